@@ -1,0 +1,24 @@
+"""LoRA Orchestrator: a job spec and a data file in, the best adapter out.
+
+The names in `__all__`, the command line and the spec are public; everything else may change.
+Importing this loads no torch, Ray or MLflow.
+"""
+
+from orchestrator.driver import run
+from orchestrator.results import Run, Trial
+from orchestrator.runs import open_run
+from orchestrator.specs import load_spec
+from workers.errors import InputError, OrchestratorError, RunError
+from workers.spec import Spec
+
+__all__ = [
+    "InputError",
+    "OrchestratorError",
+    "Run",
+    "RunError",
+    "Spec",
+    "Trial",
+    "load_spec",
+    "open_run",
+    "run",
+]

@@ -1,0 +1,54 @@
+"""Prepared shards, kept under a fingerprint of everything that went into them."""
+
+import tempfile
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from orchestrator.identity import folder_digest
+from orchestrator.results import DataSummary
+from workers.data.shards import Split
+from workers.spec import Spec
+from workers.storage import Folder, digest
+
+# Raise this whenever the same input would give other shards.
+FORMAT = 1
+_MANIFEST = "manifest.json"
+
+
+@dataclass(frozen=True)
+class Prepared:
+    train: Split
+    eval: Split
+    summary: DataSummary
+    longest: int  # tokens in the longest sequence
+    first_drops: dict[str, str]  # reason → place and cause
+
+
+class ShardCache:
+    def __init__(self, spec: Spec, contents: dict[str, str], tokenizer: Any, limit: int) -> None:
+        with tempfile.TemporaryDirectory() as saved:
+            tokenizer.save_pretrained(saved)  # with its template and the template's options
+            tokenizer_digest = folder_digest(Path(saved))
+        files = [contents["data.train"], contents.get("data.eval")]
+        settings = spec.data.model_dump(exclude={"train", "eval"})
+        fingerprint = digest([FORMAT, files, settings, tokenizer_digest, limit])
+        self.folder = Folder(spec.output) / ".shards" / fingerprint[:32]
+
+    def describe(self, summary: DataSummary, longest: int, first_drops: dict[str, str]) -> Prepared:
+        train = Split(self.folder / "train", summary.train_rows)
+        return Prepared(train, Split(self.folder / "eval", summary.eval_rows), summary, longest, first_drops)
+
+    def seal(self, prepared: Prepared) -> None:
+        """Call once every shard is written."""
+        manifest = {"summary": asdict(prepared.summary), "first_drops": prepared.first_drops}
+        self.folder.write_json(_MANIFEST, {"format": FORMAT, "longest": prepared.longest} | manifest)
+
+    def find(self) -> Prepared | None:
+        if not self.folder.has(_MANIFEST):
+            return None
+        manifest = self.folder.read_json(_MANIFEST, FORMAT)
+        prepared = self.describe(
+            DataSummary(**manifest["summary"]), manifest["longest"], manifest["first_drops"]
+        )
+        return prepared if prepared.train.is_whole() and prepared.eval.is_whole() else None

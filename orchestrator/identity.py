@@ -1,0 +1,61 @@
+"""What makes two specs the same run: their settings and their files' contents, never their paths."""
+
+from pathlib import Path
+
+from orchestrator.specs.explain import shown
+from workers.data.sources import Source
+from workers.spec import Params, Spec, flatten
+from workers.storage import digest, file_digest
+
+_NAMING = ("name", "output", "on_change")
+_FREE = ("compute", "tracking", "train.checkpoint_every", "train.keep_checkpoints")
+_EXTENDING = ("sweep.trials", "sweep.space")
+_MODEL_FILES = ("name", "adapter", "tokenizer", "chat_template")
+
+
+def content_digests(spec: Spec, sources: list[Source]) -> dict[str, str]:
+    """A fingerprint for each key that names local files."""
+    contents = {}
+    for key, held_out in (("data.train", False), ("data.eval", True)):
+        if files := [source.path for source in sources if source.held_out == held_out]:
+            contents[key] = digest([file_digest(file) for file in files])
+    for name in _MODEL_FILES:
+        if (path := Path(getattr(spec.model, name) or "")).is_absolute() and path.exists():
+            contents[f"model.{name}"] = folder_digest(path) if path.is_dir() else file_digest(path)
+    return contents
+
+
+def folder_digest(folder: Path) -> str:
+    """Of a model, adapter or tokenizer. Notes, specs and data that lie beside it do not count."""
+    ignored = (".md", ".yaml", ".yml", ".csv", ".jsonl", ".log")
+    files = [f for f in folder.iterdir() if f.is_file() and f.name[0] != "." and f.suffix not in ignored]
+    return digest({file.name: file_digest(file) for file in files})
+
+
+def differences(
+    old: Spec, old_contents: dict[str, str], new: Spec, new_contents: dict[str, str]
+) -> list[str]:
+    """Why `new` is not the run that `old` started. Empty if it is."""
+    before, after = _identity(old) | old_contents, _identity(new) | new_contents
+    found = []
+    for section in ("lora", "sweep"):
+        if (getattr(old, section) is None) != (getattr(new, section) is None):
+            found.append(f"{section} was {'added' if getattr(new, section) else 'removed'}")
+            before, after = (_without(keys, (section,)) for keys in (before, after))
+    for key in before | after:
+        if before.get(key) == after.get(key):
+            continue
+        if key in old_contents or key in new_contents:
+            found.append(f"the contents of {key} changed")
+        else:
+            found.append(f"{key} was {shown(before.get(key))} and is now {shown(after.get(key))}")
+    return found
+
+
+def _identity(spec: Spec) -> Params:
+    return _without(flatten(spec.model_dump()), _NAMING + _FREE + _EXTENDING)
+
+
+def _without(keys: Params, sections: tuple[str, ...]) -> Params:
+    prefixes = tuple(f"{section}." for section in sections)
+    return {key: value for key, value in keys.items() if not f"{key}.".startswith(prefixes)}

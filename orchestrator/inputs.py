@@ -1,0 +1,51 @@
+"""Opens and checks everything a job needs but the weights, before any cluster starts."""
+
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from workers.data.encode import Encoder
+from workers.data.readers import read
+from workers.data.sources import Source
+from workers.errors import InputError
+from workers.model.files import context_length, find_commit, load_config, load_tokenizer
+from workers.spec import Spec
+
+_ROWS_TO_TRY = 100
+
+
+@dataclass(frozen=True)
+class Inputs:
+    spec: Spec  # with model.revision pinned to the commit
+    tokenizer: Any
+    encoder: Encoder
+
+
+def open_inputs(spec: Spec, commit: str | None = None) -> Inputs:
+    spec = spec.with_params({"model.revision": commit or find_commit(spec.model)})
+    config, tokenizer = load_config(spec.model), load_tokenizer(spec.model)
+    vocabulary = getattr(config.get_text_config(), "vocab_size", None)
+    if spec.model.tokenizer and vocabulary and len(tokenizer) > vocabulary:
+        raise InputError(
+            f"model.tokenizer has {len(tokenizer)} tokens, but the model has {vocabulary}. Name one that fits."
+        )
+    return Inputs(spec, tokenizer, Encoder(tokenizer, spec.data, context_length(config)))
+
+
+def check_early(inputs: Inputs, sources: list[Source]) -> None:
+    """Finds the usual mistakes now, which would otherwise surface only after start-up."""
+    from workers.model.load import load_skeleton
+    from workers.model.targets import resolve_targets
+
+    spec = inputs.spec
+    if spec.data.max_rows is None:  # a row outside the sample is no error
+        for record in islice(read(sources[0].path), _ROWS_TO_TRY):
+            inputs.encoder.encode(sources[0], record)
+    skeleton = load_skeleton(spec.model)
+    variants = [spec]
+    for key in ("lora.targets", "lora.modules_to_save"):
+        if spec.sweep and key in spec.sweep.space:
+            variants += [spec.with_params({key: value}) for value in spec.sweep.choices(key) or []]
+    for variant in variants:
+        if variant.lora and not spec.model.adapter:
+            resolve_targets(skeleton, variant.lora)

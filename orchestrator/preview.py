@@ -1,0 +1,72 @@
+"""Examples exactly as they would be trained, without Ray or weights."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+from workers.data.encode import Dropped, nothing_left
+from workers.data.example import TokenSequence
+from workers.data.readers import read
+from workers.data.sources import Source
+from workers.spec import Spec
+
+
+@dataclass(frozen=True)
+class ShownSequence:
+    input_ids: list[int]
+    weights: list[float]
+    spans: list[tuple[str, bool]]  # the text in pieces, and whether each is trained
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "input_ids": self.input_ids,
+            "weights": self.weights,
+            "text": "".join(piece for piece, _ in self.spans),
+            "trained": [piece for piece, trained in self.spans if trained],
+        }
+
+
+@dataclass(frozen=True)
+class ShownExample:
+    row: int
+    sequences: list[ShownSequence]
+    truncated: bool
+
+
+def preview(spec: Spec, sources: list[Source], rows: int | None) -> Iterator[ShownExample | Dropped]:
+    """The first `rows` examples in file order, before any sample or split, and the rows dropped on the way."""
+    from orchestrator.inputs import open_inputs
+
+    inputs = open_inputs(spec)
+    records = ((source, record) for source in sources if not source.held_out for record in read(source.path))
+    shown, drops = 0, []
+    for row, (source, record) in enumerate(records):
+        fate = inputs.encoder.encode(source, record)
+        if isinstance(fate, Dropped):
+            drops.append(fate)  # held back, so that a file with nothing left gives one message
+            continue
+        yield from drops
+        drops.clear()
+        yield ShownExample(
+            row, [_show(one, inputs.tokenizer) for one in fate.example.sequences], fate.truncated
+        )
+        if (shown := shown + 1) == rows:
+            return
+    if not shown:
+        raise nothing_left("data.train", drops[0])
+    yield from drops
+
+
+def _show(sequence: TokenSequence, tokenizer: Any) -> ShownSequence:
+    ids, weights = sequence.ids.tolist(), sequence.weights.tolist()
+    spans, end, before = [], 0, ""
+    for trained, run in groupby(weights, key=bool):
+        # Decoded with all that precedes it, since a span decoded alone can lose its leading space.
+        end += len(list(run))
+        so_far = tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False)
+        if end < len(ids):
+            so_far = so_far.rstrip("\ufffd")  # a character split over two spans goes to the later one
+        spans.append((so_far[len(before) :], trained))
+        before = so_far
+    return ShownSequence(ids, weights, spans)

@@ -1,0 +1,110 @@
+"""Writes what users take from a run folder: metrics, weights, the winner and result.json."""
+
+import json
+from typing import Any
+
+from orchestrator.results import DataSummary, Run, Sample, Scores, Trial, can_win, ranked
+from orchestrator.sweep.journal import Journal, TrialState
+from workers.checkpoint import WEIGHTS, Checkpoints
+from workers.spec import Spec
+from workers.storage import Folder
+
+CARD = "README.md"
+
+
+def weights_name(spec: Spec) -> str:
+    return "adapter" if spec.lora else "model"
+
+
+def publish_trial(run: Folder, spec: Spec, tokenizer: Any, state: TrialState) -> None:
+    folder = run / "trials" / state.id
+    folder.write("metrics.jsonl", "".join(json.dumps(record) + "\n" for record in state.history).encode())
+    if step := _published_step(spec, state):
+        with (folder / weights_name(spec)).staged() as stage:
+            (Checkpoints(folder).at(step) / WEIGHTS).copy_to(stage)
+            tokenizer.save_pretrained(stage)
+
+
+def _published_step(spec: Spec, state: TrialState) -> int | None:
+    return None if state.status in ("running", "failed") else state.kept_step(spec.train.select)
+
+
+def publish_winner(run: Folder, spec: Spec, result: Run) -> None:
+    if result.best is None or result.best.path is None:
+        return
+    target, card = run / weights_name(spec), _model_card(spec, result, result.best)
+    if target.has(CARD) and target.read(CARD).decode() == card:
+        return
+    with target.staged() as stage:
+        Folder(result.best.path).copy_to(stage)
+        (stage / CARD).write_text(card, encoding="utf-8")
+
+
+def summarize(
+    run: Folder, spec: Spec, data: DataSummary, journal: Journal, mlflow_ids: dict[str, str]
+) -> Run:
+    """The result so far, with the status `running`. `mlflow_ids` has the parent's under an empty key."""
+    trials = [_trial(run, spec, state, mlflow_ids.get(state.id)) for state in journal.trials.values()]
+    best = next(filter(can_win, ranked(trials)), None)
+    answers = zip(
+        journal.answers.get(None, []), journal.answers.get(best.id, []) if best else [], strict=False
+    )
+    return Run(
+        path=run.path,
+        status="running",
+        data=data,
+        base=Scores(journal.baseline["eval_loss"] if journal.baseline else None),
+        trials=trials,
+        best=best,
+        samples=[
+            Sample(old["prompt"], old["reference"], old["answer"], new["answer"]) for old, new in answers
+        ],
+        mlflow_run_id=mlflow_ids.get(""),
+        error=None,
+    )
+
+
+def _trial(run: Folder, spec: Spec, state: TrialState, mlflow_run_id: str | None) -> Trial:
+    weights = run / "trials" / state.id / weights_name(spec)
+    return Trial(
+        id=state.id,
+        params=state.params,
+        status=state.status,
+        steps=len(state.history),
+        eval_loss=state.score(spec.train.select),
+        metrics={},
+        path=weights.path if _published_step(spec, state) else None,
+        mlflow_run_id=mlflow_run_id,
+        error=state.error,
+    )
+
+
+def _model_card(spec: Spec, result: Run, best: Trial) -> str:
+    trained = spec.with_params(best.params)
+    facts: dict[str, Any] = {
+        "Base model": spec.model.name,
+        "Trial": best.id,
+        "Training rows": result.data.train_rows,
+    }
+    if trained.lora:
+        facts |= {"Rank": trained.lora.r, "Alpha": trained.lora.effective_alpha}
+    facts |= {"Learning rate": trained.train.lr, "Batch size": trained.train.batch_size}
+    if best.eval_loss is not None and result.base.eval_loss is not None:
+        loss = f"{result.base.eval_loss:.4f} before, {best.eval_loss:.4f} after"
+        facts[f"Loss on {result.data.eval_rows} held-out rows"] = loss
+    library, loader = (
+        ("peft", "AutoPeftModelForCausalLM") if spec.lora else ("transformers", "AutoModelForCausalLM")
+    )
+    on_hub = not spec.model.name.startswith("/")
+    lines = [
+        *("---", *[f"base_model: {spec.model.name}"] * on_hub, f"library_name: {library}", "---", ""),
+        *(f"# {spec.name}", "", "Fine-tuned with LoRA Orchestrator.", "", "| | |", "|---|---|"),
+        *(f"| {name} | {value} |" for name, value in facts.items()),
+        *("", "```python", f"from {library} import {loader}", "from transformers import AutoTokenizer", ""),
+        *(
+            f"model = {loader}.from_pretrained(folder)",
+            "tokenizer = AutoTokenizer.from_pretrained(folder)",
+            "```",
+        ),
+    ]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,139 @@
+"""The run folder: finding the one that a spec belongs to, claiming it, and opening it later."""
+
+import io
+import os
+import re
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import count
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from orchestrator import results
+from orchestrator.identity import differences
+from orchestrator.results import Run
+from orchestrator.specs import default_output
+from orchestrator.specs.document import yaml
+from workers.errors import InputError, RunError, nearest
+from workers.spec import Spec
+from workers.storage import Folder
+
+FORMAT = 1  # of run.json and spec.yaml
+RESULT = "result.json"
+SPEC = "spec.yaml"
+LOG = "ray.log"
+_IDENTITY = "run.json"
+_LOCK = ".lock"
+
+
+@dataclass(frozen=True)
+class Identity:
+    id: str
+    commit: str | None  # of a Hub model; a resumed run stays on it
+    contents: dict[str, str]
+
+
+def read_spec(folder: Folder) -> Spec:
+    return Spec.model_validate(yaml().load(folder.read(SPEC).decode()))
+
+
+def read_identity(folder: Folder) -> Identity | None:
+    if not folder.has(_IDENTITY):
+        return None
+    stored = folder.read_json(_IDENTITY, FORMAT)
+    return Identity(stored["id"], stored["commit"], stored["contents"])
+
+
+def write_spec(folder: Folder, spec: Spec) -> None:
+    text = io.StringIO()
+    yaml().dump(spec.model_dump(), text)
+    folder.write(SPEC, text.getvalue().encode())
+
+
+def start_run(folder: Folder, spec: Spec, commit: str | None, contents: dict[str, str]) -> Identity:
+    """From here on, the folder belongs to this spec."""
+    identity = Identity(uuid.uuid4().hex, commit, contents)
+    write_spec(folder, spec)
+    folder.write_json(_IDENTITY, {"format": FORMAT, **vars(identity)})
+    return identity
+
+
+def choose_folder(spec: Spec, contents: dict[str, str]) -> tuple[Folder, str | None]:
+    """The folder of this spec's run, and a note if that is a new one because the spec changed."""
+    output = Folder(spec.output)
+    pattern = re.compile(re.escape(spec.name) + r"(-\d+)?")
+    names = sorted(filter(pattern.fullmatch, output.names()), key=lambda name: (len(name), name))
+    closest: tuple[Folder, list[str]] | None = None
+    for folder in (output / name for name in names):
+        if (identity := read_identity(folder)) and (stored := read_spec(folder)):
+            if not (found := differences(stored, identity.contents, spec, contents)):
+                return folder, None
+            if stored.name == spec.name and (closest is None or len(found) <= len(closest[1])):
+                closest = folder, found
+    candidates = (output / (spec.name if number == 1 else f"{spec.name}-{number}") for number in count(1))
+    free = next(folder for folder in candidates if _is_free(folder))
+    if closest is None:
+        return free, None
+    change = f"{closest[0].path} is a different run: {'; '.join(closest[1])}"
+    if spec.on_change == "error":
+        raise InputError(f"{change}. Undo that, choose another name, or set on_change: new.")
+    return free, f"{change}. Starting {free.name}."
+
+
+def _is_free(folder: Folder) -> bool:
+    """A start that never reached training leaves these at most."""
+    if Path(folder.path).is_file():
+        return False
+    names = set(folder.names())
+    return names <= ({LOG, _LOCK, SPEC} if _LOCK in names else set())
+
+
+@contextmanager
+def claim(folder: Folder) -> Iterator[None]:
+    """Keeps other drivers out. The system frees the lock when its holder dies."""
+    try:
+        folder.create()
+        # `status` holds the lock for an instant to see whether anyone else does.
+        lock = FileLock(folder.file(_LOCK), timeout=1).acquire()
+    except Timeout:
+        raise RunError(f"{folder.path} is being run by another process. Wait for it, or stop it.") from None
+    except OSError as error:
+        raise InputError(f"output: cannot write to {folder.path} ({error}). Name another folder.") from None
+    with lock:
+        try:
+            yield
+        except InputError:
+            if not folder.has(_IDENTITY):
+                folder.delete()
+            raise
+
+
+def _is_claimed(folder: Folder) -> bool:
+    try:
+        with FileLock(folder.file(_LOCK), timeout=0):
+            return False
+    except Timeout:
+        return True
+    except OSError:  # read-only, so no driver is writing there either
+        return False
+
+
+def open_run(run: str | os.PathLike[str]) -> Run:
+    """Reads a run's result, finished or not. `run` is its folder, or its name in the default output."""
+    given = Path(run).expanduser()
+    for path in (given.absolute(), Path(default_output(), given)):
+        folder = Folder(os.path.normpath(path))
+        if (path / RESULT).is_file():
+            result = results.run_from_dict(folder.read_json(RESULT, results.FORMAT), folder.path)
+            dead = result.status == "running" and not _is_claimed(folder)
+            return replace(result, status="interrupted") if dead else result
+    match = nearest(given.name, (path.name for path in run_folders(Path(default_output()))))
+    fix = f"Did you mean {match}?" if match else "Name a folder that `orchestrator run` wrote."
+    raise InputError(f"{run} is not a run: it has no {RESULT}. {fix}")
+
+
+def run_folders(output: Path) -> list[Path]:
+    return sorted(result.parent for result in output.glob(f"*/{RESULT}"))

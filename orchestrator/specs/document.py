@@ -1,0 +1,87 @@
+"""A spec as it was written: YAML 1.2 or JSON, with the line of each key."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, MappingNode, YAMLError
+
+from orchestrator.specs.keys import holds_text
+from workers.errors import InputError, first_line
+
+
+@dataclass
+class Document:
+    tree: dict[str, Any]
+    origin: str = ""
+    places: dict[str, str] = field(default_factory=dict)  # dotted key → "job.yaml line 3"
+
+    def error(self, key: str, message: str) -> InputError:
+        """An error placed at the key, or else at the nearest section that was written."""
+        while key and key not in self.places:
+            key = key.rpartition(".")[0]
+        place = self.places.get(key, self.origin)
+        return InputError(f"{place}: {message}" if place else message)
+
+
+def yaml() -> YAML:
+    parser = YAML(typ="safe", pure=True)  # the C parser is YAML 1.1, where 1e-4 is text and `no` is false
+    parser.default_flow_style = False
+    parser.representer.sort_base_mapping_type_on_output = False
+    return parser
+
+
+def read_document(path: Path) -> Document:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise InputError(f"{path}: cannot read the spec ({error.strerror}). Check the path.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    if path.suffix.lower() == ".json":
+        text = text.replace("\t", " ")  # JSON is YAML, but for its tabs; none can be inside a string
+    document = Document({}, str(path))
+    try:
+        _record_places(document, yaml().compose(text), "")
+        tree = yaml().load(text)
+    except (YAMLError, ValueError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f"{path} line {mark.line + 1}" if mark else str(path)
+        problem = getattr(error, "problem", None) or first_line(error)
+        raise InputError(
+            f"{place}: not valid YAML ({problem}). Indent with spaces, and quote text that has a colon."
+        ) from None
+    if not isinstance(tree, dict):
+        raise InputError(f"{path} holds no keys. A spec needs at least model.name and data.train.")
+    document.tree = json.loads(json.dumps(tree, default=str))  # dates stay text, and aliases become copies
+    return document
+
+
+def _record_places(document: Document, node: Any, prefix: str) -> None:
+    for name, value in node.value if isinstance(node, MappingNode) else []:
+        key, place = f"{prefix}{name.value}", f"{document.origin} line {name.start_mark.line + 1}"
+        if key in document.places:
+            first = document.places[key].removeprefix(f"{document.origin} ")
+            raise InputError(f"{place}: {key} is set again, after {first}. Keep one.")
+        document.places[key] = place
+        _record_places(document, value, f"{key}.")
+
+
+def parse_overrides(arguments: list[str]) -> dict[str, Any]:
+    """`key=value` arguments. A value is read as YAML, unless its key holds text."""
+    overrides: dict[str, Any] = {}
+    for argument in arguments:
+        key, equals, text = argument.partition("=")
+        if not equals or not re.fullmatch(r"[\w.-]+", key):
+            raise InputError(
+                f'"{argument}" is not an override. Give one spec, then pairs such as train.lr=1e-4.'
+            )
+        if key in overrides:
+            raise InputError(f"{key} is overridden twice. Keep one.")
+        try:
+            overrides[key] = text if holds_text(key) and text != "null" else yaml().load(text)
+        except (YAMLError, ValueError):
+            raise InputError(f'The value in "{argument}" is not valid YAML. Put quotes around it.') from None
+    return overrides

@@ -1,0 +1,94 @@
+"""Turns pydantic's findings into one message with the key, the value, the rule and the fix."""
+
+import json
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from orchestrator.specs.keys import fields, suggestion
+
+_EXAMPLES = {
+    "model": "{name: HuggingFaceTB/SmolLM2-135M-Instruct}",
+    "model.name": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "data": "{train: train.csv}",
+    "data.train": "train.csv",
+    "data.columns": "{prompt: question, completion: answer}",
+    "lora": "{r: 16}",
+    "lora.targets": "[q_proj, v_proj]",
+    "sweep.space": "{train.lr: [1e-4, 1e-3]}",
+}
+
+
+def explain(error: ValidationError) -> tuple[str, str]:
+    """The key at fault, and what to say about it."""
+    # An unknown key comes first, since a typo is often why another one is missing.
+    findings = sorted(error.errors(), key=lambda finding: finding["type"] != "extra_forbidden")
+    first = findings[0]
+    key = _key(first)
+    if first["type"] == "extra_forbidden":
+        key = ".".join(map(str, first["loc"]))
+        if key in fields():
+            return key, f"{key} is written as one key. Nest it, with each part on its own indented line."
+        return key, f"{key} is not a spec key. {suggestion(key, list(fields()))}"
+    if first["type"] == "missing":
+        return key, f"{key} is required. {_example(key)}".rstrip()
+    if first["type"] == "value_error":
+        return key, f"{key} {first['ctx']['error']}."
+    # Of a union's options, the one that got past the type check has the rule that matters.
+    own = [finding for finding in findings if _key(finding) == key]
+    own = [finding for finding in own if not finding["type"].endswith("_type")][:2] or own
+    if all(finding["type"] == "literal_error" for finding in own):
+        own = [finding for finding in findings if _key(finding) == key]
+    rules = " or ".join(dict.fromkeys(_rule(finding) for finding in own))
+    value = own[0]["input"]
+    quote = own[0]["type"] == "string_type" and isinstance(value, int | float)
+    verb = "has" if isinstance(own[0]["loc"][-1], int) else "is"
+    fix = "Put quotes around it." if quote else _example(key)
+    return key, f"{key} {verb} {shown(value)}, but must be {rules}. {fix}".rstrip()
+
+
+def shown(value: Any) -> str:
+    text = json.dumps(value, default=repr, ensure_ascii=False)
+    return text if len(text) <= 60 else text[:59] + "…"
+
+
+def _key(finding: ErrorDetails) -> str:
+    """The location without list indexes and the names of union options."""
+    parts = [str(part) for part in finding["loc"]]
+    if parts[:2] == ["sweep", "space"]:
+        return ".".join(parts[:3])
+    while parts and ".".join(parts) not in fields():
+        parts.pop()
+    return ".".join(parts)
+
+
+def _rule(finding: ErrorDetails) -> str:
+    match finding["type"]:
+        case "model_type" | "dict_type":
+            return "a section of keys"
+        case "string_type":
+            return "text"
+        case "bool_type":
+            return "true or false"
+        case "string_too_short":
+            return "filled in"
+        case "too_short":
+            return f"of length {finding['ctx']['min_length']} or more"
+        case "too_long":
+            return f"of length {finding['ctx']['max_length']} or less"
+    return (
+        finding["msg"]
+        .removeprefix("Input should be ")
+        .replace("a valid integer", "a whole number")
+        .replace("a valid ", "a ")
+    )
+
+
+def _example(key: str) -> str:
+    default = fields()[key].default if key in fields() else None
+    if key in _EXAMPLES:
+        return f"For example, {key.rpartition('.')[2]}: {_EXAMPLES[key]}"
+    if isinstance(default, str | int | float | list):
+        return f"Leave it out for the default, {shown(default)}."
+    return "Correct it, or leave it out."

@@ -1,0 +1,51 @@
+"""What a job takes over from the adapter that it starts from."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from orchestrator.specs.document import Document
+from orchestrator.specs.explain import shown
+
+
+def inherit_from_adapter(document: Document) -> None:
+    model = document.tree["model"]
+    folder = Path(model["adapter"])
+    if (folder / "result.json").exists():
+        folder /= "adapter"
+    try:
+        config = json.loads((folder / "adapter_config.json").read_text(encoding="utf-8"))
+    except (OSError, ValueError):
+        raise document.error(
+            "model.adapter",
+            f"model.adapter: {folder} has no readable adapter_config.json. Name a PEFT folder or a finished run.",
+        ) from None
+    if config.get("peft_type") != "LORA":
+        message = f"model.adapter: {folder} is a {config.get('peft_type')} adapter. Name a LoRA adapter."
+        raise document.error("model.adapter", message)
+
+    model["adapter"] = str(folder)
+    base = config.get("base_model_name_or_path")
+    if base and model.setdefault("name", base) == base and config.get("revision"):
+        model["revision"] = model.get("revision") or config["revision"]
+
+    lora = document.tree.setdefault("lora", {})
+    if not isinstance(lora, dict):
+        raise document.error(
+            "lora", "lora must be a section, since model.adapter is set. Remove one of them."
+        )
+    lora.setdefault("dropout", config.get("lora_dropout", 0.0))
+    targets = config.get("target_modules")
+    fixed: dict[str, Any] = {
+        "r": config.get("r"),
+        "alpha": config.get("lora_alpha"),
+        "alpha_ratio": None,
+        "targets": sorted(targets) if isinstance(targets, list) and targets else [str(targets)],
+        "modules_to_save": sorted(config.get("modules_to_save") or []),
+    }
+    for name, value in fixed.items():
+        given = lora.get(name, value)
+        if (sorted(given, key=str) if isinstance(given, list) else given) != value:
+            message = f"lora.{name} is {shown(given)}, but model.adapter has {shown(value)}. Remove the key."
+            raise document.error(f"lora.{name}", message)
+    lora.update(fixed)

@@ -1,0 +1,58 @@
+"""The dotted keys that a spec has."""
+
+from collections.abc import Iterator
+from functools import cache
+from typing import get_args
+
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from workers.errors import nearest
+from workers.spec import Spec
+
+
+def _walk(model: type[BaseModel], prefix: str) -> Iterator[tuple[str, FieldInfo]]:
+    for name, field in model.model_fields.items():
+        yield prefix + name, field
+        for option in (field.annotation, *get_args(field.annotation)):
+            if isinstance(option, type) and issubclass(option, BaseModel):
+                yield from _walk(option, f"{prefix}{name}.")
+
+
+@cache
+def fields() -> dict[str, FieldInfo]:
+    return dict(_walk(Spec, ""))
+
+
+def holds_text(key: str) -> bool:
+    """Whether a key takes text and nothing else."""
+    annotation = fields()[key].annotation if key in fields() else None
+    options = [option for option in get_args(annotation) or [annotation] if option is not type(None)]
+    return all((get_args(option) or [option])[0] is str for option in options) and len(options) == 1
+
+
+def suggestion(key: str, known: list[str]) -> str:
+    """Points from an unknown key to the same key in another section, or else to a near one."""
+    section, _, leaf = key.rpartition(".")
+    siblings = [name.rpartition(".")[2] for name in known if name.rpartition(".")[0] == section]
+    matches = [name for name in known if name.rpartition(".")[2] == leaf]
+    if not matches and (sibling := nearest(leaf, siblings) or _SYNONYMS.get(leaf)):
+        matches = [name for name in known if name in (sibling, f"{section}.{sibling}")]
+    if not matches and (near := nearest(leaf, (name.rpartition(".")[2] for name in known))):
+        matches = [name for name in known if name.rpartition(".")[2] == near]
+    if matches:
+        return f"Did you mean {' or '.join(matches)}?"
+    return f"Use one of: {', '.join(siblings or known)}."
+
+
+# What other trainers call them.
+_SYNONYMS = {
+    "learning_rate": "train.lr",
+    "num_epochs": "train.epochs",
+    "num_train_epochs": "train.epochs",
+    "max_grad_norm": "train.clip",
+    "rank": "lora.r",
+    "lora_r": "lora.r",
+    "target_modules": "lora.targets",
+    "base_model": "model.name",
+}

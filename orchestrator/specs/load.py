@@ -1,0 +1,99 @@
+"""From a file, a dict or a Spec, and overrides, to a resolved Spec."""
+
+import copy
+import glob
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from orchestrator.specs.document import Document, read_document
+from orchestrator.specs.explain import explain
+from orchestrator.specs.inherit import inherit_from_adapter
+from orchestrator.specs.rules import check_rules
+from workers.spec import Spec, assign
+
+SpecLike = str | os.PathLike[str] | Mapping[str, Any] | Spec
+
+_PATHS = ("output", "data.train", "data.eval", "model.adapter", "model.chat_template")
+_FOLDERS_OR_HUB_IDS = ("model.name", "model.tokenizer")
+
+
+def load_spec(spec: SpecLike, overrides: Mapping[str, Any] | None = None) -> Spec:
+    """Reads and checks a spec: a YAML or JSON file, a dict or a `Spec`.
+
+    `overrides` maps dotted keys to values, such as `{"train.lr": 3e-4}`. Paths in a file are relative to
+    that file; all others, to the current folder. Raises `InputError` if anything is wrong.
+    """
+    name = None
+    if isinstance(spec, Spec | Mapping):
+        document = Document(spec.model_dump() if isinstance(spec, Spec) else _plain(spec))
+    else:
+        path = Path(spec).expanduser()
+        document, name = read_document(path), path.stem
+        _anchor_paths(document.tree, path.absolute().parent)
+    for key, value in (overrides or {}).items():
+        assign(document.tree, key, _plain(value))
+        document.places = {k: p for k, p in document.places.items() if not f"{k}.".startswith(f"{key}.")}
+        document.places[key] = "override"
+    _anchor_paths(document.tree, Path.cwd())
+    _fill_in(document, name)
+    try:
+        resolved = Spec.model_validate(document.tree)
+    except ValidationError as error:
+        raise document.error(*explain(error)) from None
+    check_rules(resolved, document)
+    return resolved
+
+
+def default_output() -> str:
+    return _absolute(os.environ.get("ORCHESTRATOR_OUTPUT") or "runs", Path.cwd())
+
+
+def _plain(value: Any) -> Any:
+    """A copy, with Python's paths and tuples as the text and lists that a file would have."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else copy.copy(value)
+
+
+def _fill_in(document: Document, name: str | None) -> None:
+    tree = document.tree
+    model = tree.get("model")
+    if isinstance(model, dict):
+        if isinstance(model.get("adapter"), str):
+            inherit_from_adapter(document)
+        if isinstance(model.get("name"), str):
+            name = name or Path(model["name"]).name
+            if Path(model["name"], "result.json").exists() and Path(model["name"], "model").is_dir():
+                model["name"] = str(Path(model["name"], "model"))  # a finished run of full weights
+    for key, default in {"name": (name or "").lstrip(".") or "run", "output": default_output()}.items():
+        if tree.get(key) is None:
+            tree[key] = default
+
+
+def _anchor_paths(tree: dict[str, Any], base: Path) -> None:
+    for key in _PATHS + _FOLDERS_OR_HUB_IDS:
+        section, _, leaf = key.rpartition(".")
+        holder = tree.get(section) if section else tree
+        if isinstance(holder, dict) and (value := holder.get(leaf)):
+            listed = isinstance(value, list)
+            holder[leaf] = [_anchor(key, one, base) for one in value] if listed else _anchor(key, value, base)
+
+
+def _anchor(key: str, value: Any, base: Path) -> Any:
+    if not isinstance(value, str) or (key, value) == ("model.chat_template", "none"):
+        return value
+    if key in _FOLDERS_OR_HUB_IDS and not value.startswith((".", "~")) and not (base / value).is_dir():
+        return value
+    if key.startswith("data.") and glob.has_magic(value) and not (base / value).exists():
+        base = Path(glob.escape(str(base)))  # brackets in the folder's name are not part of the pattern
+    return _absolute(value, base)
+
+
+def _absolute(path: str, base: Path) -> str:
+    return path if "://" in path else os.path.normpath(base / Path(path).expanduser())

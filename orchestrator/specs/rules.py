@@ -1,0 +1,95 @@
+"""Rules that span several keys."""
+
+import sys
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from orchestrator.specs.document import Document
+from orchestrator.specs.explain import explain
+from orchestrator.specs.keys import fields, suggestion
+from workers.spec import Lora, Spec, Sweep, Train
+
+# They decide when things are saved and measured, not what is learned.
+_NOT_SEARCHABLE = ("train.checkpoint_every", "train.keep_checkpoints", "train.eval_every", "train.select")
+
+
+def check_rules(spec: Spec, document: Document) -> None:
+    model, data, compute = spec.model, spec.data, spec.compute
+    template = model.chat_template
+    rules = {
+        "output": (
+            "://" in spec.output and "is a URL. Name a folder, which every node of a cluster must see",
+            "/runtime_resources/working_dir_files/" in spec.output
+            and "is inside Ray's copy of the working folder, which vanishes with the job. Give an absolute path",
+            Path(spec.output).is_file() and "is a file. Name a folder",
+        ),
+        "model.name": (
+            Path(model.name).is_absolute()
+            and not Path(model.name).is_dir()
+            and f"is {model.name}, which is not a folder. Name a model folder or a Hub id",
+            any(
+                Path(model.name, file).exists()
+                for file in ("adapter_config.json", "adapter/adapter_config.json")
+            )
+            and "is an adapter. Name it in model.adapter instead",
+        ),
+        "model.revision": (model.revision and Path(model.name).is_dir() and "is for Hub models. Remove it",),
+        "model.chat_template": (
+            template not in (None, "none")
+            and not Path(str(template)).is_file()
+            and f"is {template}, which is not a file. Name a .jinja file, or none",
+        ),
+        "data.max_eval_rows": (
+            data.max_eval_rows and not data.evaluated and "limits an evaluation that is off. Remove it",
+        ),
+        "sweep": (
+            spec.sweep and not data.evaluated and "needs held-out rows. Set data.eval or data.eval_fraction",
+        ),
+        "compute.strategy": (
+            compute.strategy == "zero3" and sys.platform != "linux" and "needs DeepSpeed, on Linux. Set ddp",
+        ),
+    }
+    for key, complaints in rules.items():
+        for complaint in filter(None, complaints):
+            raise document.error(key, f"{key} {complaint}.")
+    if spec.sweep:
+        _check_space(spec, spec.sweep, document)
+
+
+def _check_space(spec: Spec, sweep: Sweep, document: Document) -> None:
+    searchable = [
+        key for key in fields() if key.startswith(("lora.", "train.")) and key not in _NOT_SEARCHABLE
+    ]
+    for key, domain in sweep.space.items():
+        place = f"sweep.space.{key}"
+        if key not in searchable:
+            raise document.error(
+                place, f"sweep.space: {key} cannot be searched. {suggestion(key, searchable)}"
+            )
+        if complaint := _without_effect(spec, sweep, key):
+            raise document.error(place, f"sweep.space: {key} cannot be searched {complaint}. Remove one.")
+        for value in domain if isinstance(domain, list) else (domain.low, domain.high):
+            try:
+                spec.with_params({key: value})
+            except ValidationError as error:
+                whole = isinstance(value, float) and not isinstance(domain, list) and value.is_integer()
+                hint = " For whole numbers, use a list or {int: [low, high]}." if whole else ""
+                problem = explain(error)[1].partition(". ")[0]
+                raise document.error(
+                    place, f"sweep.space: {problem}.{hint or ' Change that value.'}"
+                ) from None
+
+
+def _without_effect(spec: Spec, sweep: Sweep, key: str) -> str | None:
+    section = key.partition(".")[0]
+    rivals = [f"{section}.{name}" for name in (Lora if section == "lora" else Train).rivals]
+    if section == "lora" and spec.lora is None:
+        return "with lora: null"
+    if section == "lora" and spec.model.adapter and key != "lora.dropout":
+        return "with model.adapter, which fixes it"
+    if key == rivals[1] and rivals[0] in sweep.space:
+        return f"with {rivals[0]}"
+    if key == "train.epochs" and (spec.train.max_steps or "train.max_steps" in sweep.space):
+        return "with train.max_steps, which decides the length"
+    return None

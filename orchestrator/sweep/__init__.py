@@ -1,0 +1,1 @@
+"""Which trials to run, which to stop, and the record of both."""

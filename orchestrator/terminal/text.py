@@ -1,0 +1,55 @@
+"""How values and tables are written."""
+
+import json
+from collections.abc import Iterable
+from typing import Any, TextIO
+
+from rich.console import Console
+from rich.table import Table
+
+from workers.spec import Params
+
+_UNLIMITED = 10_000
+STATUS_STYLES = {"finished": "green", "stopped": "dim", "diverged": "yellow", "failed": "red"}
+
+
+def console(file: TextIO) -> Console:
+    """Users' text is never read as markup, and nothing is wrapped or cut unless this is a terminal."""
+    width = None if file.isatty() else _UNLIMITED
+    return Console(file=file, width=width, markup=False, highlight=False, emoji=False, force_jupyter=False)
+
+
+def table(*headers: str, left: Iterable[str] = ("trial", "status")) -> Table:
+    grid = Table(box=None, header_style="dim", pad_edge=False)
+    for header in headers:
+        grid.add_column(header, justify="left" if header in left else "right", no_wrap=True)
+    return grid
+
+
+def printable(text: str) -> str:
+    """Control characters in users' text must not reach the terminal."""
+    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
+
+
+def value(setting: Any) -> str:
+    return setting if isinstance(setting, str) else json.dumps(setting)
+
+
+def loss(number: float | None) -> str:
+    return "–" if number is None else f"{number:.4f}" if number < 1e4 else f"{number:.2e}"
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return (
+        f"{rest}s"
+        if not minutes
+        else f"{minutes}m{rest:02d}s"
+        if minutes < 60
+        else f"{minutes // 60}h{minutes % 60:02d}m"
+    )
+
+
+def searched_keys(params: Iterable[Params]) -> dict[str, str]:
+    """Each key that any trial sets, with its column heading."""
+    return {key: key.rpartition(".")[2] for one in params for key in one}

@@ -1,0 +1,69 @@
+"""Decides the fate of each record: an example, a counted drop, or an error."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from workers.data.example import BadRow, Example, TokenSequence
+from workers.data.readers import Record
+from workers.data.render import Renderer
+from workers.data.shapes import shape
+from workers.data.sources import Source
+from workers.errors import InputError
+from workers.spec import Data
+from workers.storage import digest
+
+
+@dataclass(frozen=True)
+class Kept:
+    example: Example
+    group: int  # a seeded hash of the prompt, which decides what is held out
+    truncated: bool
+
+
+@dataclass(frozen=True)
+class Dropped:
+    reason: str
+    detail: str  # place and cause
+
+
+class Encoder:
+    def __init__(self, tokenizer: Any, data: Data, context: int | None) -> None:
+        self._renderer = Renderer(tokenizer, data.train_on)
+        self._data = data
+        self.limit = min(data.max_length, context or data.max_length)
+
+    def encode(self, source: Source, record: Record) -> Kept | Dropped:
+        place = f"{source.path} {record.place}"
+        try:
+            row = record.parse()
+            content = shape(row, source.columns, self._data.system)
+            sequences = self._renderer.render(content)
+        except BadRow as bad:
+            if self._data.bad_rows == "error":
+                raise InputError(f"{place}: {bad.cause}. {bad.fix}, or set data.bad_rows: skip.") from None
+            return Dropped(bad.reason, f"{place}: {bad.cause}")
+
+        longest = max(len(sequence) for sequence in sequences)
+        if longest > self.limit:
+            limit = "data.max_length" if self.limit == self._data.max_length else "the model's context"
+            cause = f"{place}: {longest} tokens, but {limit} is {self.limit}"
+            if self._data.overlong == "error":
+                raise InputError(f"{cause}. Shorten the row, or set data.overlong: drop or truncate.")
+            sequences = [cut for sequence in sequences if (cut := self._cut(sequence)).weights.any()]
+            if self._data.overlong == "drop":
+                return Dropped("overlong", cause)
+            if not sequences:
+                return Dropped("overlong", f"{cause}, and truncating leaves nothing to train")
+
+        prompt, opening = ("", [content]) if isinstance(content, str) else (content.prompt, content.opening)
+        others = {name: value for name, value in row.items() if name not in source.columns.named.values()}
+        group = int(digest([self._data.seed, opening])[:15], 16)
+        return Kept(Example(tuple(sequences), prompt, columns=others), group, longest > self.limit)
+
+    def _cut(self, sequence: TokenSequence) -> TokenSequence:
+        return replace(sequence, ids=sequence.ids[: self.limit], weights=sequence.weights[: self.limit])
+
+
+def nothing_left(key: str, first: Dropped) -> InputError:
+    fix = "Raise data.max_length, or shorten the rows" if first.reason == "overlong" else "Correct the rows"
+    return InputError(f"{key}: every row was dropped. The first is {first.detail}. {fix}.")

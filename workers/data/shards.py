@@ -1,0 +1,86 @@
+"""Examples in Parquet shards, read back by position.
+
+A shard has a row per example. Its `tokens` and `weights` columns hold the sequences back to back,
+and `lengths` is the index of where each ends.
+"""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from workers.data.example import Example, TokenSequence
+from workers.storage import Folder
+
+SHARD_ROWS = 1024  # also the block size of an epoch's order, so a change alters every run
+
+SCHEMA = pa.schema(
+    {
+        "tokens": pa.list_(pa.int32()),
+        "weights": pa.list_(pa.float32()),
+        "lengths": pa.list_(pa.int32()),
+        "reply_starts": pa.list_(pa.int32()),
+        "prompt": pa.string(),
+        "media": pa.list_(pa.string()),
+        "columns": pa.string(),
+    }
+)
+
+
+def to_row(example: Example) -> dict[str, Any]:
+    return {
+        "tokens": np.concatenate([sequence.ids for sequence in example.sequences]),
+        "weights": np.concatenate([sequence.weights for sequence in example.sequences]),
+        "lengths": [len(sequence) for sequence in example.sequences],
+        "reply_starts": [sequence.reply_start for sequence in example.sequences],
+        "prompt": example.prompt,
+        "media": list(example.media),
+        "columns": json.dumps(example.columns),
+    }
+
+
+def _from_row(shard: pa.Table, index: int) -> Example:
+    row = {name: shard[name][index] for name in SCHEMA.names}
+    ends = np.cumsum(row["lengths"].as_py())[:-1]
+    ids, weights = (np.split(row[name].values.to_numpy(), ends) for name in ("tokens", "weights"))
+    sequences = tuple(map(TokenSequence, ids, weights, row["reply_starts"].as_py()))
+    columns = json.loads(row["columns"].as_py())
+    return Example(sequences, row["prompt"].as_py(), tuple(row["media"].as_py()), columns)
+
+
+@dataclass(frozen=True)
+class Split:
+    """The training or the held-out examples. Every shard but the last is full."""
+
+    folder: Folder
+    rows: int
+
+    def write(self, shard: int, table: pa.Table) -> None:
+        buffer = pa.BufferOutputStream()
+        pq.write_table(table.select(SCHEMA.names).cast(SCHEMA), buffer, compression="zstd")
+        self.folder.write(shard_name(shard), buffer.getvalue().to_pybytes())
+
+    def is_whole(self) -> bool:
+        return {shard_name(shard) for shard in range(-(-self.rows // SHARD_ROWS))} <= set(self.folder.names())
+
+
+def shard_name(shard: int) -> str:
+    return f"{shard:06d}.parquet"
+
+
+class SplitReader:
+    """Holds two shards at most, which is enough for a step that crosses from one to the next."""
+
+    def __init__(self, split: Split) -> None:
+        self.rows = split.rows
+        self._shard = lru_cache(maxsize=2)(
+            lambda shard: pq.read_table(pa.BufferReader(split.folder.read(shard_name(shard))))
+        )
+
+    def take(self, positions: Iterable[int]) -> list[Example]:
+        return [_from_row(self._shard(p // SHARD_ROWS), p % SHARD_ROWS) for p in positions]

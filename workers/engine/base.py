@@ -1,0 +1,116 @@
+"""What the loop asks of a way to spread training over ranks. An engine serves one trial."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from workers.data.pack import Pack
+from workers.model.scorer import Scorer
+from workers.ranks import Ranks
+from workers.spec import Train
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+INITIAL_LOSS_SCALE = 2.0**16
+
+
+@dataclass(frozen=True)
+class OptimizerState:
+    """The same for any strategy and worker count."""
+
+    moments: dict[str, Tensor]  # "<parameter name>.<moment>" → a whole tensor
+    steps: int
+    loss_scale: float
+
+
+class Engine(ABC):
+    # Whether all ranks must make the same module calls, because each call gathers weights.
+    lockstep: ClassVar[bool]
+
+    def __init__(
+        self, ranks: Ranks, network: Any, train: Train, dtype: torch.dtype, state: OptimizerState | None
+    ) -> None:
+        self.ranks, self.device, self.dtype = ranks, ranks.device, dtype
+        self.scorer = Scorer(network).train()
+        self.trainable: dict[str, nn.Parameter] = {
+            name: parameter for name, parameter in network.named_parameters() if parameter.requires_grad
+        }
+        self.clip = train.clip
+        matrices = [p for p in self.trainable.values() if p.ndim > 1]
+        vectors = [p for p in self.trainable.values() if p.ndim <= 1]  # biases and norms do not decay
+        groups: list[dict[str, Any]] = [
+            {"params": matrices, "weight_decay": train.weight_decay},
+            {"params": vectors, "weight_decay": 0.0},
+        ]
+        self.optimizer = torch.optim.AdamW(
+            [group for group in groups if group["params"]],
+            lr=train.lr,
+            betas=(train.betas[0], train.betas[1]),
+        )
+        self._start(state)
+
+    @staticmethod
+    @abstractmethod
+    def make_accelerator(use_gpu: bool, dtype: torch.dtype) -> Any:
+        """The process's one `Accelerator`."""
+
+    @abstractmethod
+    def _start(self, state: OptimizerState | None) -> None:
+        """Puts the model on its device, and takes up `state` if the trial is resuming."""
+
+    @abstractmethod
+    def score(self, pack: Pack, packed: bool, chunks: int) -> Tensor:
+        """The scorer's forward pass."""
+
+    @abstractmethod
+    def backward(self, loss: Tensor, last: bool) -> None:
+        """Adds this loss's gradient to the step's. `last` marks this rank's last micro-batch."""
+
+    @abstractmethod
+    def finish_step(self) -> float:
+        """Sums gradients over ranks, clips and steps. Returns the norm before clipping.
+
+        If the norm is not finite, the weights are left alone and the loss scale is lowered.
+        """
+
+    @property
+    @abstractmethod
+    def loss_scale(self) -> float:
+        """1 unless computing in fp16."""
+
+    @abstractmethod
+    def gather(self, parameter: nn.Parameter) -> Tensor:
+        """A whole parameter, on the CPU."""
+
+    @abstractmethod
+    def _gather_moment(self, parameter: nn.Parameter, moment: str) -> Tensor: ...
+
+    def begin_step(self, lr: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
+
+    def gather_moments(self) -> dict[str, Tensor]:
+        return {
+            f"{name}.{moment}": self._gather_moment(parameter, moment)
+            for name, parameter in self.trainable.items()
+            for moment in MOMENTS
+        }
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        self.scorer.eval()
+        try:
+            with torch.no_grad(), self.autocast():
+                yield
+        finally:
+            self.scorer.train()
+
+    def close(self) -> None:
+        self.ranks.accelerator.free_memory()

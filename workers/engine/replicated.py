@@ -1,0 +1,94 @@
+"""Data parallelism: every rank has the whole model, and gradients are summed once per step.
+
+The sum is ours and not DistributedDataParallel's, whose buckets are laid out anew after the first
+step: that changes the order of additions, and a resumed run would not match an unbroken one bit for
+bit. It also lets ranks run different numbers of micro-batches, or none.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+
+from workers.data.pack import Pack
+from workers.engine.base import INITIAL_LOSS_SCALE, MOMENTS, Engine, OptimizerState
+
+_BUCKET_ELEMENTS = 2**24
+
+
+class ReplicatedEngine(Engine):
+    lockstep = False
+
+    @staticmethod
+    def make_accelerator(use_gpu: bool, dtype: torch.dtype) -> Any:
+        # Accelerate's own loss scaler lives as long as the process, and would leak between trials.
+        return Accelerator(cpu=not use_gpu, mixed_precision="no")
+
+    def _start(self, state: OptimizerState | None) -> None:
+        self.scorer.to(self.device)
+        scale = state.loss_scale if state and state.loss_scale > 1 else INITIAL_LOSS_SCALE
+        self._scaler = torch.amp.GradScaler(self.device.type, scale, enabled=self.dtype == torch.float16)
+        if state:
+            for name, parameter in self.trainable.items():
+                moments = {moment: state.moments[f"{name}.{moment}"].to(self.device) for moment in MOMENTS}
+                self.optimizer.state[parameter] = {"step": torch.tensor(float(state.steps)), **moments}
+
+    def score(self, pack: Pack, packed: bool, chunks: int) -> Tensor:
+        with self.autocast():
+            scores: Tensor = self.scorer(pack, packed, chunks)
+        return scores
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        self.ranks.accelerator.backward(self._scaler.scale(loss))
+
+    def finish_step(self) -> float:
+        self._sum_gradients()
+        self._scaler.scale(torch.zeros((), device=self.device))  # sets it up on a rank that had no work
+        self._scaler.unscale_(self.optimizer)
+        parameters = list(self.trainable.values())
+        norm = self.ranks.accelerator.clip_grad_norm_(parameters, self.clip or float("inf"))
+        if norm.isfinite():
+            self.optimizer.step()
+        self._scaler.update(None if norm.isfinite() else self.loss_scale / 2)
+        self.optimizer.zero_grad()
+        return float(norm)
+
+    @property
+    def loss_scale(self) -> float:
+        return self._scaler.get_scale()
+
+    def gather(self, parameter: nn.Parameter) -> Tensor:
+        return parameter.detach().cpu()
+
+    def _gather_moment(self, parameter: nn.Parameter, moment: str) -> Tensor:
+        tensor: Tensor = self.optimizer.state[parameter][moment]
+        return tensor.cpu()
+
+    def _sum_gradients(self) -> None:
+        gradients = []
+        for parameter in self.trainable.values():
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            gradients.append(parameter.grad)
+        if self.ranks.count == 1:
+            return
+        for bucket in _buckets(gradients):
+            total = self.ranks.accelerator.reduce(
+                torch.cat([gradient.flatten() for gradient in bucket]), "sum"
+            )
+            for gradient, part in zip(bucket, total.split([g.numel() for g in bucket]), strict=True):
+                gradient.copy_(part.view_as(gradient))
+
+
+def _buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
+    bucket, size = [], 0
+    for tensor in tensors:
+        bucket.append(tensor)
+        size += tensor.numel()
+        if size >= _BUCKET_ELEMENTS:
+            yield bucket
+            bucket, size = [], 0
+    if bucket:
+        yield bucket

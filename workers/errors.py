@@ -1,0 +1,26 @@
+"""The errors that users see. Each holds only its message, so it survives pickling."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class OrchestratorError(Exception):
+    """The base of every error that this package raises on purpose."""
+
+
+class InputError(OrchestratorError):
+    """The spec or the data is wrong. The message gives the place, the cause and the fix."""
+
+
+class RunError(OrchestratorError):
+    """The input was accepted, but the run could not finish."""
+
+
+def nearest(word: str, candidates: Iterable[str]) -> str | None:
+    """The candidate that `word` is most likely a typo of."""
+    return next(iter(get_close_matches(word, list(candidates), n=1)), None)
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote inside one of ours."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")

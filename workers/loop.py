@@ -1,0 +1,92 @@
+"""The training loop: one trial, from wherever it stands to the end of a segment."""
+
+import math
+import time
+from dataclasses import dataclass
+
+from safetensors.torch import save_file
+
+from workers.checkpoint import OPTIMIZER, WEIGHTS, Checkpoints
+from workers.data.order import step_positions
+from workers.data.shards import SplitReader
+from workers.model.weights import gather_weights, save_weights
+from workers.protocol import Channel, Outcome, StepRecord, has_diverged, kept_record
+from workers.schedule import Schedule
+from workers.spec import Spec
+from workers.step import Stepper
+from workers.storage import digest
+
+CHECKPOINT_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A trial in memory. The step number decides its data, rate and randomness, so `history` is its state."""
+
+    id: str
+    spec: Spec
+    stepper: Stepper
+    checkpoints: Checkpoints
+    history: list[StepRecord]
+
+
+def train_until(
+    trial: Trial, until: int, train: SplitReader, held_out: SplitReader, channel: Channel
+) -> Outcome:
+    ranks = trial.stepper.engine.ranks
+    schedule = Schedule(trial.spec.train, train.rows)
+    stops = set(schedule.stops)
+    saved_at = time.monotonic()
+    for step in range(len(trial.history) + 1, until + 1):
+        record = _train_step(trial, step, schedule, train)
+        if step in stops and held_out.rows and not has_diverged(record):
+            record["eval_loss"] = _finite(trial.stepper.evaluate(held_out))
+        trial.history.append(record)
+        if has_diverged(record):
+            return Outcome(history=list(trial.history))
+
+        overdue = (
+            trial.spec.train.checkpoint_every is None and time.monotonic() - saved_at > CHECKPOINT_SECONDS
+        )
+        stop, overdue = ranks.from_first((ranks.is_first and channel.report(trial.id, record), overdue))
+        if step in stops or schedule.wants_checkpoint(step) or overdue or stop:
+            _checkpoint(trial)
+            saved_at = time.monotonic()
+        if stop and step < until:
+            return Outcome(history=list(trial.history), abandoned=True)
+    return Outcome(history=list(trial.history))
+
+
+def _train_step(trial: Trial, step: int, schedule: Schedule, train: SplitReader) -> StepRecord:
+    started = time.perf_counter()
+    settings = trial.spec.train
+    order_seed = settings.seed if trial.spec.data.shuffle else None
+    examples = train.take(step_positions(step, train.rows, settings.batch_size, order_seed))
+    dropout_seed = int(digest([settings.seed, step, trial.stepper.engine.ranks.rank])[:15], 16)
+    loss, norm = trial.stepper.train(examples, schedule.lr(step), dropout_seed)
+    return {
+        "step": step,
+        "loss": _finite(loss),
+        "lr": schedule.lr(step),
+        "grad_norm": _finite(norm),
+        "tokens": sum(len(example) for example in examples),
+        "seconds": time.perf_counter() - started,
+    }
+
+
+def _checkpoint(trial: Trial) -> None:
+    engine = trial.stepper.engine
+    weights, moments = gather_weights(engine.scorer.network, engine.gather), engine.gather_moments()
+    if not engine.ranks.is_first:
+        return
+    kept = kept_record(trial.history, trial.spec.train.select)
+    with trial.checkpoints.writing(
+        trial.history, kept["step"] if kept else None, engine.loss_scale
+    ) as folder:
+        save_weights(engine.scorer.network, weights, folder / WEIGHTS)
+        save_file(moments, folder / OPTIMIZER)
+    trial.checkpoints.prune(len(trial.history), trial.spec.train.keep_checkpoints)
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None

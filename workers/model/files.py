@@ -1,0 +1,76 @@
+"""A model's configuration and tokenizer: all that can be known without its weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import hf_hub_download
+from transformers import AutoConfig, AutoTokenizer
+
+from workers.errors import InputError, first_line
+from workers.spec import Model
+
+
+@contextmanager
+def loading(key: str, name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        if "trust_remote_code" in str(error):
+            fix = "If you trust its code, set model.trust_remote_code: true"
+        elif Path(name).is_dir():
+            fix = "Name a folder that transformers' save_pretrained wrote"
+        else:
+            fix = "Check the name, model.revision and the network; a gated model needs HF_TOKEN"
+        raise InputError(f"{key}: cannot load {name} ({first_line(error)}). {fix}.") from None
+
+
+def find_commit(model: Model) -> str | None:
+    """The Hub commit that the name and revision stand for now; None for a folder."""
+    if Path(model.name).is_dir():
+        return None
+    with loading("model.name", model.name):
+        return Path(hf_hub_download(model.name, "config.json", revision=model.revision)).parent.name
+
+
+def load_config(model: Model) -> Any:
+    with loading("model.name", model.name):
+        return AutoConfig.from_pretrained(
+            model.name, revision=model.revision, trust_remote_code=model.trust_remote_code
+        )
+
+
+def context_length(config: Any) -> int | None:
+    length = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return length if length and length > 0 else None
+
+
+def load_tokenizer(model: Model) -> Any:
+    """The tokenizer with the template that the spec asks for, ready to be saved beside an adapter."""
+    key, name, revision = "model.name", model.name, model.revision
+    if model.tokenizer:
+        key, name, revision = "model.tokenizer", model.tokenizer, None
+    elif model.adapter and Path(model.adapter, "tokenizer_config.json").exists():
+        key, name, revision = "model.adapter", model.adapter, None
+    with loading(key, name):
+        tokenizer = AutoTokenizer.from_pretrained(
+            name, revision=revision, trust_remote_code=model.trust_remote_code
+        )
+    if tokenizer.eos_token_id is None or not tokenizer.encode("a", add_special_tokens=False):
+        raise InputError(
+            f"{key}: {name} has no tokenizer with an end-of-text token. Name one in model.tokenizer."
+        )
+    if model.chat_template == "none":
+        tokenizer.chat_template = None
+    elif model.chat_template:
+        tokenizer.chat_template = Path(model.chat_template).read_text(encoding="utf-8-sig")
+    # Kept in tokenizer_config.json, so that a job which starts from the adapter renders alike.
+    if model.chat_template_kwargs:
+        if not tokenizer.chat_template:
+            raise InputError(
+                "model.chat_template_kwargs: there is no chat template to pass them to. Remove them."
+            )
+        inherited = tokenizer.init_kwargs.get("chat_template_kwargs", {})
+        tokenizer.init_kwargs["chat_template_kwargs"] = inherited | model.chat_template_kwargs
+    return tokenizer

@@ -1,0 +1,88 @@
+"""Loads a causal language model in the right precision, with its own dropout off."""
+
+import re
+from typing import Any
+
+import torch
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+)
+
+from workers.errors import InputError
+from workers.model.files import load_config, loading
+from workers.spec import Model
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_NOISE = re.compile(r"dropout|pdrop|layerdrop|jitter_noise")
+
+
+def choose_dtype(model: Model, device: torch.device) -> torch.dtype:
+    """The precision to compute in."""
+    if model.dtype != "auto":
+        return _DTYPES[model.dtype]
+    if device.type != "cuda":
+        return torch.float32
+    if torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.bfloat16
+    # A model that was trained in bf16 may have activations beyond fp16's range.
+    return torch.float32 if load_config(model).dtype == torch.bfloat16 else torch.float16
+
+
+def load_model(model: Model, dtype: torch.dtype) -> Any:
+    config = load_config(model)
+    if not model.dropout:
+        _silence_dropout(config)
+    with loading("model.name", model.name):
+        network, report = _auto_class(model, config).from_pretrained(
+            model.name,
+            config=config,
+            revision=model.revision,
+            dtype=dtype,
+            trust_remote_code=model.trust_remote_code,
+            output_loading_info=True,
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(
+            f"model.name: {model.name} has no weights for {missing[0]} ({len(missing)} missing in all), "
+            "which would start out random. Name a whole causal language model."
+        )
+    return network
+
+
+def load_skeleton(model: Model) -> Any:
+    """The model's modules without their weights."""
+    config = load_config(model)
+    with loading("model.name", model.name), torch.device("meta"):
+        return _auto_class(model, config).from_config(config, trust_remote_code=model.trust_remote_code)
+
+
+def text_modules(network: Any) -> dict[str, torch.nn.Module]:
+    """The language model's modules by name, which leaves out any vision or audio tower."""
+    has_towers = network.config.get_text_config() is not network.config
+    roots = [network.get_decoder(), network.get_output_embeddings()] if has_towers else [network]
+    inside = {module for root in roots for module in root.modules()}
+    return {name: module for name, module in network.named_modules() if module in inside}
+
+
+def _auto_class(model: Model, config: Any) -> Any:
+    remote = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    if not config.is_encoder_decoder:
+        if remote or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
+            return AutoModelForCausalLM
+        if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            return AutoModelForImageTextToText
+    raise InputError(
+        f"model.name: {model.name} is a {config.model_type} model, not a causal language model. Name one that is."
+    )
+
+
+def _silence_dropout(config: Any) -> None:
+    for name, value in list(vars(config).items()):
+        if isinstance(value, PreTrainedConfig):
+            _silence_dropout(value)
+        elif isinstance(value, float) and _NOISE.search(name):
+            setattr(config, name, 0.0)

@@ -1,0 +1,54 @@
+"""Which modules LoRA adapts. Every name in the spec must match something."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from workers.errors import InputError, nearest
+from workers.model.load import text_modules
+from workers.spec import Lora
+
+
+def resolve_targets(network: Any, lora: Lora) -> list[str]:
+    """The names to give PEFT: short ones, unless they would also match outside the language model."""
+    modules = text_modules(network)
+    weighted = [name for name, module in modules.items() if name and any(True for _ in module.parameters())]
+    saved = _match("lora.modules_to_save", lora.modules_to_save, weighted)
+    linear = [
+        name
+        for name, module in modules.items()
+        if isinstance(module, nn.Linear | Conv1D)
+        and module is not network.get_output_embeddings()
+        and not _is_fused(network, name)
+    ]
+    chosen = linear if lora.targets == "all-linear" else _match("lora.targets", lora.targets, linear)
+    chosen = [name for name in chosen if not any(f"{name}.".startswith(f"{whole}.") for whole in saved)]
+    if not chosen:
+        raise InputError("lora.modules_to_save covers every target. Set lora: null to train all weights.")
+    short = _last_parts(chosen)
+    everywhere = {name for name, _ in network.named_modules() if name.rpartition(".")[2] in short}
+    return short if everywhere == set(chosen) else chosen
+
+
+def _is_fused(network: Any, name: str) -> bool:
+    """A state-space mixer's kernel reads out_proj's weight without calling it, so PEFT refuses it."""
+    parent, _, leaf = name.rpartition(".")
+    return leaf == "out_proj" and hasattr(network.get_submodule(parent), "A_log")
+
+
+def _match(key: str, wanted: list[str], names: list[str]) -> list[str]:
+    for suffix in wanted:
+        if not any(f".{name}".endswith(f".{suffix}") for name in names):
+            real = _last_parts(names)
+            match = nearest(suffix, real)
+            fix = f'Did you mean "{match}"?' if match else "Name one of those."
+            raise InputError(
+                f'{key}: "{suffix}" is none of the modules it can name ({", ".join(real)}). {fix}'
+            )
+    return [name for name in names if any(f".{name}".endswith(f".{suffix}") for suffix in wanted)]
+
+
+def _last_parts(names: Iterable[str]) -> list[str]:
+    return sorted({part for name in names if not (part := name.rpartition(".")[2]).isdigit()})

@@ -1,0 +1,123 @@
+"""Gives a trial its trainable weights, and saves them as an ordinary PEFT or transformers folder."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from workers.errors import InputError, first_line
+from workers.model.load import load_model, text_modules
+from workers.model.targets import resolve_targets
+from workers.spec import Lora, Spec
+
+ADAPTER_FILE = "adapter_model.safetensors"
+
+
+class Base:
+    """The base model, kept loaded for as long as trials leave it as they found it."""
+
+    def __init__(self, spec: Spec, dtype: torch.dtype) -> None:
+        self._model, self._dtype = spec.model, dtype
+        self._idle = load_model(spec.model, dtype) if spec.lora else None
+
+    def lend(self, spec: Spec, weights: str | None) -> Any:
+        """A model to train. It starts from the folder `weights`, else from where the spec says."""
+        if spec.lora is None:
+            return self._whole_model(weights)
+        base, self._idle = self._idle, None
+        if base is None or spec.lora.modules_to_save:
+            del base  # a module that an earlier ZeRO trial partitioned cannot be copied
+            base = load_model(self._model, self._dtype)
+        config = self._lora_config(base, spec.lora)
+        torch.manual_seed(spec.train.seed)
+        network = get_peft_model(base, config, revision=self._model.revision)
+        for parameter in network.parameters():
+            if parameter.requires_grad:
+                parameter.data = parameter.data.float()
+        if folder := weights or self._model.adapter:
+            _load_adapter(network, folder)
+        return network
+
+    def take_back(self, network: Any) -> None:
+        # PEFT's unload() leaves the trained copy of each module in modules_to_save in the base.
+        if isinstance(network, PeftModel) and not network.active_peft_config.modules_to_save:
+            self._idle = network.unload()
+
+    def _whole_model(self, weights: str | None) -> Any:
+        model = self._model.model_copy(update={"name": weights, "revision": None}) if weights else self._model
+        network = load_model(model, torch.float32).requires_grad_(False)
+        for module in text_modules(network).values():
+            module.requires_grad_(True)
+        return network
+
+    def _lora_config(self, base: Any, lora: Lora) -> LoraConfig:
+        if self._model.adapter:
+            config = LoraConfig.from_pretrained(self._model.adapter)
+            config.inference_mode, config.lora_dropout, config.task_type = False, lora.dropout, "CAUSAL_LM"
+            config.base_model_name_or_path = config.revision = None
+            config.init_lora_weights = True
+            return config
+        return LoraConfig(
+            task_type="CAUSAL_LM",
+            r=lora.r,
+            lora_alpha=lora.effective_alpha,
+            lora_dropout=lora.dropout,
+            target_modules=resolve_targets(base, lora),
+            modules_to_save=list(lora.modules_to_save) or None,
+            fan_in_fan_out=any(isinstance(module, Conv1D) for module in base.modules()),
+        )
+
+
+def _adapter_tensors(network: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    return dict(get_peft_model_state_dict(network, state, save_embedding_layers=False))
+
+
+def _load_adapter(network: Any, folder: str) -> None:
+    """PEFT passes over tensors that it does not recognise, which would leave the base's output."""
+    try:
+        found = load_file(Path(folder, ADAPTER_FILE))
+    except (OSError, SafetensorError) as error:
+        raise InputError(
+            f"model.adapter: cannot read {folder}/{ADAPTER_FILE} ({first_line(error)}). Save the adapter again."
+        ) from None
+    expected = _adapter_tensors(network, network.state_dict())
+    faults = [f"it has {name}, which the model has no place for" for name in found if name not in expected]
+    faults += [f"it lacks {name}" for name in expected if name not in found]
+    faults += [
+        f"{name} has shape {list(found[name].shape)}, not {list(tensor.shape)}"
+        for name, tensor in expected.items()
+        if name in found and found[name].shape != tensor.shape
+    ]
+    if faults:
+        raise InputError(
+            f"model.adapter: {folder} does not fit this model: {faults[0]} ({len(faults)} such faults). "
+            "Set model.name to the model that it was trained on."
+        )
+    set_peft_model_state_dict(network, found)
+
+
+def gather_weights(network: Any, gather: Callable[[nn.Parameter], Tensor]) -> dict[str, Tensor]:
+    """The state to save, with whole tensors. Every rank must call this, since `gather` may communicate."""
+    adapted = isinstance(network, PeftModel)
+    whole = {p: gather(p) for p in network.parameters() if p.requires_grad or not adapted}
+    # Tied names must get the same tensor, or transformers saves it twice.
+    named = {name: whole[p] for name, p in network.named_parameters(remove_duplicate=False) if p in whole}
+    return dict(network.state_dict()) | named
+
+
+def save_weights(network: Any, state: dict[str, Tensor], folder: Path) -> None:
+    if not isinstance(network, PeftModel):
+        network.save_pretrained(folder, state_dict=state)
+        return
+    config = network.active_peft_config
+    config.inference_mode = True
+    config.save_pretrained(folder)
+    config.inference_mode = False
+    tensors = {name: tensor.contiguous() for name, tensor in _adapter_tensors(network, state).items()}
+    save_file(tensors, folder / ADAPTER_FILE, metadata={"format": "pt"})

@@ -1,0 +1,21 @@
+"""The job spec: the contract between the driver and the workers."""
+
+from workers.spec.job import Spec, assign, flatten
+from workers.spec.sections import Columns, Compute, Data, Lora, Model, Train
+from workers.spec.sweep import Domain, Params, Range, Sweep
+
+__all__ = [
+    "Columns",
+    "Compute",
+    "Data",
+    "Domain",
+    "Lora",
+    "Model",
+    "Params",
+    "Range",
+    "Spec",
+    "Sweep",
+    "Train",
+    "assign",
+    "flatten",
+]

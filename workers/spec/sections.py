@@ -1,0 +1,151 @@
+"""The sections of a spec. docs/spec.md says what each key means."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, model_validator
+
+Count = Annotated[int, Field(ge=1)]
+Natural = Annotated[int, Field(ge=0)]
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Text = Annotated[str, Field(min_length=1)]
+Texts = Annotated[list[Text], Field(min_length=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+    # Two keys that say the same thing in different ways. The first has the default.
+    rivals: ClassVar[tuple[str, ...]] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_rival(cls, values: Any) -> Any:
+        if not (cls.rivals and isinstance(values, dict)):
+            return values
+        usual, other = cls.rivals
+        if values.get(other) is None:
+            return {key: value for key, value in values.items() if key != usual or value is not None}
+        if values.get(usual) is not None:
+            raise ValueError(f"sets both {usual} and {other}. Keep one")
+        return {**values, usual: None}
+
+
+class Model(Section):
+    name: Text
+    revision: Text | None = None
+    adapter: Text | None = None
+    tokenizer: Text | None = None
+    dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    dropout: bool = False
+    chat_template: Text | None = None
+    chat_template_kwargs: dict[str, JsonValue] = {}
+    trust_remote_code: bool = False
+
+
+class Columns(Section):
+    prompt: Text | None = None
+    completion: Text | None = None
+    messages: Text | None = None
+    text: Text | None = None
+    system: Text | None = None
+
+    @model_validator(mode="after")
+    def _one_shape(self) -> Self:
+        shapes = [{"prompt", "completion"}, {"messages"}, {"text"}]
+        if set(self.named) - {"system"} not in shapes:
+            raise ValueError("must name prompt and completion, or messages, or text")
+        if self.text and self.system:
+            raise ValueError("names system, which plain text has no place for. Remove it")
+        return self
+
+    @property
+    def named(self) -> dict[str, str]:
+        return self.model_dump(exclude_none=True)
+
+
+class Data(Section):
+    train: Text | Texts
+    eval: Text | Texts | None = None
+    eval_fraction: Fraction = 0.05
+    columns: Columns | None = None
+    system: Text | None = None
+    train_on: Literal["assistant", "last", "all"] = "assistant"
+    max_length: Annotated[int, Field(ge=2)] = 2048
+    overlong: Literal["drop", "truncate", "error"] = "drop"
+    bad_rows: Literal["error", "skip"] = "error"
+    max_rows: Count | None = None
+    max_eval_rows: Count | None = None
+    shuffle: bool = True
+    seed: Seed = 0
+
+    @property
+    def evaluated(self) -> bool:
+        return self.eval is not None or self.eval_fraction > 0
+
+
+class Lora(Section):
+    rivals = ("alpha", "alpha_ratio")
+
+    r: Count = 16
+    alpha: Count | Positive | None = 32
+    alpha_ratio: Positive | None = None
+    dropout: Fraction = 0.0
+    targets: Literal["all-linear"] | Texts = "all-linear"
+    modules_to_save: list[Text] = []
+
+    @property
+    def effective_alpha(self) -> float:
+        alpha = self.alpha or self.r * (self.alpha_ratio or 0)
+        return int(alpha) if alpha == int(alpha) else alpha
+
+
+class Train(Section):
+    rivals = ("warmup_ratio", "warmup_steps")
+
+    lr: Positive = 2e-4
+    batch_size: Count = 16
+    epochs: Count | Positive = 1
+    max_steps: Count | None = None
+    optimizer: Literal["adamw"] = "adamw"
+    betas: Annotated[list[Fraction], Field(min_length=2, max_length=2)] = [0.9, 0.999]
+    weight_decay: NonNegative = 0.0
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    warmup_ratio: Annotated[float, Field(ge=0, le=1)] | None = 0.03
+    warmup_steps: Natural | None = None
+    clip: NonNegative = 1.0
+    seed: Seed = 0
+    eval_every: Count | Literal["epoch"] | None = None
+    select: Literal["best", "last"] = "best"
+    checkpoint_every: Count | Literal["epoch"] | None = None
+    keep_checkpoints: Count = 2
+
+
+class Compute(Section):
+    device: Literal["auto", "cpu", "gpu"] = "auto"
+    workers: Count = 1
+    groups: Count | Literal["auto"] = "auto"
+    max_gpus: Count | None = None
+    cpus_per_worker: Count | None = None
+    strategy: Literal["ddp", "zero3"] = "ddp"
+    micro_batch_tokens: Count | Literal["auto"] = "auto"
+    packing: Literal["auto", "flat", "none"] = "auto"
+    activation_checkpointing: bool | Literal["auto"] = "auto"
+    max_failures: Natural = 3
+
+
+class Generation(Section):
+    max_new_tokens: Count = 256
+
+
+class Eval(Section):
+    samples: Natural = 3
+    generation: Generation = Generation()
+
+
+class Tracking(Section):
+    uri: Text | None = None
+    experiment: Text | None = None
+    tags: dict[str, str | int | float | bool] = {}
