@@ -19,8 +19,9 @@ _PRIVATE = {
     "GLOO_SOCKET_IFNAME": _LOOPBACK,
     "NCCL_SOCKET_IFNAME": _LOOPBACK,
 }
-_QUIET = {
+_LEAN = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
 }
 
@@ -30,7 +31,7 @@ def connect(address: str | None) -> Iterator[None]:
     """Uses this process's connection if it has one; else `address`, RAY_ADDRESS or a private cluster."""
     address = address or os.environ.get("RAY_ADDRESS")
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.dict(os.environ, _QUIET))
+        stack.enter_context(mock.patch.dict(os.environ, _LEAN))
         if not ray.is_initialized():
             stack.enter_context(private_cluster() if address in (None, "local") else _joined(str(address)))
         yield

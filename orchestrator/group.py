@@ -1,19 +1,71 @@
 """One group of workers: a single TorchTrainer run."""
 
 import logging
+import socket
 import tempfile
 import traceback
 import uuid
 from typing import Any
+from unittest import mock
 
+import ray
 from ray.train import RunConfig, ScalingConfig
-from ray.train.torch import TorchTrainer
+from ray.train.torch import TorchConfig, TorchTrainer
+from ray.train.torch import config as torch_setup
+from torch.distributed import TCPStore
 
 from orchestrator.plan import Placement
 from workers.entry import serve
 from workers.errors import first_line
 
 logger = logging.getLogger(__name__)
+
+_OPEN_STORES: list[TCPStore] = []  # on rank 0, keeps the store alive as long as the process
+
+
+class _Backend(torch_setup._TorchBackend):
+    """PyTorch's rendezvous store listens on every interface, with no authentication.
+
+    So rank 0 opens it first, on the node's own address alone, and PyTorch then shares that one.
+    """
+
+    def on_start(self, worker_group: Any, backend_config: TorchConfig) -> None:
+        with mock.patch.object(torch_setup, "get_address_and_port", _open_store):
+            super().on_start(worker_group, backend_config)
+
+
+def _open_store() -> tuple[str, int]:
+    address = ray.util.get_node_ip_address()
+    listener = socket.create_server(
+        (address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET
+    )
+    port = listener.getsockname()[1]
+    _OPEN_STORES.append(
+        TCPStore(
+            address,
+            port,
+            is_master=True,
+            wait_for_workers=False,
+            multi_tenant=True,
+            master_listen_fd=listener.detach(),
+        )
+    )
+    return address, port
+
+
+class _Config(TorchConfig):
+    @property
+    def backend_cls(self) -> type[_Backend]:
+        return _Backend
+
+
+class _Trainer(TorchTrainer):
+    def _create_default_callbacks(self) -> list[Any]:
+        """Without a dashboard to ask, Ray's placement-group cleaner only puts a traceback in the log."""
+        callbacks = super()._create_default_callbacks()
+        if ray._private.worker.global_worker.node.webui_url:
+            return callbacks
+        return [callback for callback in callbacks if "PlacementGroupCleaner" not in type(callback).__name__]
 
 
 def run_group(config: dict[str, Any], placement: Placement) -> None:
@@ -27,7 +79,13 @@ def run_group(config: dict[str, Any], placement: Placement) -> None:
     # Ray Train wants a folder that every worker can see, though nothing of ours goes through it.
     with tempfile.TemporaryDirectory(prefix=".ray-train-", dir=config["job"].spec.output) as scratch:
         run_config = RunConfig(name=f"group-{uuid.uuid4().hex[:12]}", storage_path=scratch)
-        TorchTrainer(serve, train_loop_config=config, scaling_config=scaling, run_config=run_config).fit()
+        _Trainer(
+            serve,
+            train_loop_config=config,
+            torch_config=_Config(),
+            scaling_config=scaling,
+            run_config=run_config,
+        ).fit()
 
 
 def cause_of(error: Exception) -> str:

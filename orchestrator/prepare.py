@@ -47,7 +47,7 @@ def prepare(data: Data, encoder: Encoder, sources: list[Source], cache: ShardCac
     train_keys = read_rows.numbers["key"][~from_eval_file[read_rows.numbers["source"]]]
     last_key = last_key_within(train_keys, data.max_rows)
     records.context.target_max_block_size = ray.data.DataContext.get_current().target_max_block_size
-    examples = _each(records, partial(_render, encoder, sources, last_key)).materialize()
+    examples = _each(records, partial(_render, encoder, sources, last_key), _ROWS_AT_ONCE).materialize()
 
     tally = _Tally.of(examples, ["source", "key", "group", "longest"])
     kept = tally.numbers
@@ -78,7 +78,7 @@ def prepare(data: Data, encoder: Encoder, sources: list[Source], cache: ShardCac
     return prepared
 
 
-def _each(dataset: Any, function: Any, rows: int | None = _ROWS_AT_ONCE) -> Any:
+def _each(dataset: Any, function: Any, rows: int | None) -> Any:
     return dataset.map_batches(function, batch_size=rows, batch_format="pyarrow")
 
 

@@ -38,6 +38,7 @@ def load_spec(spec: SpecLike, overrides: Mapping[str, Any] | None = None) -> Spe
         assign(document.tree, key, _plain(value))
         document.places = {k: p for k, p in document.places.items() if not f"{k}.".startswith(f"{key}.")}
         document.places[key] = "override"
+        document.places.setdefault(key.partition(".")[0], "override")
     _anchor_paths(document.tree, Path.cwd())
     _fill_in(document, name)
     try:

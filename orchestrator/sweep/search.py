@@ -53,10 +53,28 @@ def _tpe(spec: Spec, sweep: Sweep, trials: list[TrialState]) -> Iterator[Params]
 
     # With Optuna's ten random trials to start, a small sweep would never learn from its results.
     startup = min(10, max(3, trial_count(sweep) // 3))
+    if len(trials) < startup:
+        yield _spread_out(spec, sweep, len(trials), startup)
     for draw in range(_TPE_DRAWS):
         sampler = TPESampler(seed=_seed(spec, len(trials), draw), n_startup_trials=startup)
         yield _ask(spec, sweep, trials, sampler)
     yield from _random(spec, sweep, trials)
+
+
+def _spread_out(spec: Spec, sweep: Sweep, index: int, count: int) -> Params:
+    """Point `index` of a Latin hypercube. A few purely random points often share a rank or a rate."""
+    params = {}
+    for key, domain in sweep.space.items():
+        strata = sorted(range(count), key=lambda stratum: digest([spec.train.seed, key, stratum]))
+        share = (strata[index] + 0.5) / count
+        if choices := sweep.choices(key):
+            params[key] = choices[int(share * len(choices))]
+        elif isinstance(domain, Range):
+            low, high = domain.low, domain.high
+            params[key] = _value(
+                domain, low * (high / low) ** share if domain.scale == "log" else low + (high - low) * share
+            )
+    return params
 
 
 SEARCHES: dict[str, Callable[[Spec, Sweep, list[TrialState]], Iterator[Params]]] = {

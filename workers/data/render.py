@@ -64,7 +64,7 @@ class Renderer:
             reply = reply.removesuffix(tail) if reply.endswith(stop + tail) else reply.rstrip()
         else:
             # The generation prompt starts the reply itself, as with a forced "<think>".
-            forced = prompt[len(os.path.commonprefix([prompt, whole])) :]
+            forced = prompt[len(os.path.commonprefix([prompt, whole])) :]  # noqa: RUF071
             reply = messages[-1]["content"].removeprefix(forced) + stop
         prompt_ids, reply_ids = self._split(prompt, reply)
         return prompt_ids, self._stopped(reply_ids)

@@ -51,7 +51,7 @@ class Engine(ABC):
             lr=train.lr,
             betas=(train.betas[0], train.betas[1]),
         )
-        self._start(state)
+        self._start(state, state.loss_scale if state and state.loss_scale > 1 else INITIAL_LOSS_SCALE)
 
     @staticmethod
     @abstractmethod
@@ -59,7 +59,7 @@ class Engine(ABC):
         """The process's one `Accelerator`."""
 
     @abstractmethod
-    def _start(self, state: OptimizerState | None) -> None:
+    def _start(self, state: OptimizerState | None, fp16_scale: float) -> None:
         """Puts the model on its device, and takes up `state` if the trial is resuming."""
 
     @abstractmethod

@@ -13,7 +13,7 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from workers.data.pack import Pack
-from workers.engine.base import INITIAL_LOSS_SCALE, MOMENTS, Engine, OptimizerState
+from workers.engine.base import MOMENTS, Engine, OptimizerState
 
 _BUCKET_ELEMENTS = 2**24
 
@@ -26,10 +26,9 @@ class ReplicatedEngine(Engine):
         # Accelerate's own loss scaler lives as long as the process, and would leak between trials.
         return Accelerator(cpu=not use_gpu, mixed_precision="no")
 
-    def _start(self, state: OptimizerState | None) -> None:
+    def _start(self, state: OptimizerState | None, fp16_scale: float) -> None:
         self.scorer.to(self.device)
-        scale = state.loss_scale if state and state.loss_scale > 1 else INITIAL_LOSS_SCALE
-        self._scaler = torch.amp.GradScaler(self.device.type, scale, enabled=self.dtype == torch.float16)
+        self._scaler = torch.amp.GradScaler(self.device.type, fp16_scale, enabled=self.dtype == torch.float16)
         if state:
             for name, parameter in self.trainable.items():
                 moments = {moment: state.moments[f"{name}.{moment}"].to(self.device) for moment in MOMENTS}

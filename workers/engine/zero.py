@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from accelerate import Accelerator, DeepSpeedPlugin, InitProcessGroupKwargs
 from torch import Tensor, nn
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from workers.data.pack import Pack
-from workers.engine.base import INITIAL_LOSS_SCALE, MOMENTS, Engine, OptimizerState
+from workers.engine.base import MOMENTS, Engine, OptimizerState
 from workers.errors import RunError
 
 
@@ -33,13 +34,17 @@ class ZeroEngine(Engine):
             "zero_optimization": {"stage": 3},
         }
         # `cpu=True` would turn DeepSpeed off; without a backend, every CPU rank thinks it is the first.
-        return Accelerator(
+        accelerator = Accelerator(
             mixed_precision={torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype, "no"),
             deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=config, zero3_init_flag=False),
             kwargs_handlers=[InitProcessGroupKwargs(backend="nccl" if use_gpu else "gloo")],
         )
+        # Accelerate tells transformers to partition models as they load; `_start` needs them whole.
+        unset_hf_deepspeed_config()
+        return accelerator
 
-    def _start(self, state: OptimizerState | None) -> None:
+    def _start(self, state: OptimizerState | None, fp16_scale: float) -> None:
+        from deepspeed.runtime.zero import register_external_parameter
         from deepspeed.utils import safe_set_local_fp32_param
 
         config = self.ranks.accelerator.state.deepspeed_plugin.deepspeed_config
@@ -48,9 +53,8 @@ class ZeroEngine(Engine):
         hidden_size = getattr(self.scorer.text_config, "hidden_size", 0)
         config["zero_optimization"]["stage3_param_persistence_threshold"] = hidden_size
         if self.dtype == torch.float16:
-            scale = state.loss_scale if state and state.loss_scale > 1 else INITIAL_LOSS_SCALE
             config["fp16"] |= {
-                "initial_scale_power": int(math.log2(scale)),
+                "initial_scale_power": int(math.log2(fp16_scale)),
                 "hysteresis": 1,
                 "auto_cast": False,
             }
@@ -60,6 +64,11 @@ class ZeroEngine(Engine):
         self._engine, _ = self.ranks.accelerator.prepare(self.scorer, self.optimizer)
         if not all(hasattr(parameter, "ds_tensor") for parameter in self.scorer.parameters()):
             raise RunError("DeepSpeed did not partition the model.")
+        # Convolutional and state-space mixers read their children's weights without calling them.
+        for module in self.scorer.modules():
+            if any(isinstance(child, nn.Conv1d) for child in module.children()):
+                for parameter in (p for child in module.children() for p in child.parameters(recurse=False)):
+                    register_external_parameter(module, parameter)
         for parameter, part in exact.items():
             safe_set_local_fp32_param(parameter, part)
         if state:

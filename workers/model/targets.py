@@ -33,9 +33,9 @@ def resolve_targets(network: Any, lora: Lora) -> list[str]:
 
 
 def _is_fused(network: Any, name: str) -> bool:
-    """A state-space mixer's kernel reads out_proj's weight without calling it, so PEFT refuses it."""
+    """A state-space mixer's kernel reads these weights without calling the module, so LoRA has no effect."""
     parent, _, leaf = name.rpartition(".")
-    return leaf == "out_proj" and hasattr(network.get_submodule(parent), "A_log")
+    return leaf in ("out_proj", "dt_proj") and hasattr(network.get_submodule(parent), "A_log")
 
 
 def _match(key: str, wanted: list[str], names: list[str]) -> list[str]:

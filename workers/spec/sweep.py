@@ -33,7 +33,7 @@ class Range(Section):
         raise ValueError("must be a list of values, {log: [low, high]}, {uniform: […]} or {int: […]}")
 
     @model_serializer
-    def _to_written(self) -> dict[str, list[float]]:
+    def _to_written(self) -> dict[str, list[int | float]]:
         return {self.scale: [self.low, self.high]}
 
 

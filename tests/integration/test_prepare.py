@@ -1,0 +1,102 @@
+"""G6 through real Ray Data: every row is accounted for, in an order that scheduling cannot change."""
+
+import pytest
+
+import orchestrator as orc
+from orchestrator.cache import ShardCache
+from orchestrator.identity import content_digests
+from orchestrator.inputs import open_inputs
+from orchestrator.prepare import prepare
+from orchestrator.results import DataSummary
+from tests.support.tiny import write_jsonl
+from workers.data.shards import SHARD_ROWS, SplitReader
+from workers.data.sources import find_sources
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
+
+
+def numbered(numbers, prompt=str):
+    return [{"prompt": prompt(number), "completion": "yes", "number": number} for number in numbers]
+
+
+@pytest.fixture
+def prepared(tiny, tmp_path):
+    def prepared(files, output="runs", **data):
+        paths = [write_jsonl(tmp_path / f"{index}.jsonl", rows) for index, rows in enumerate(files)]
+        spec = orc.load_spec(
+            {"output": tmp_path / output, "model": {"name": tiny()}, "data": {"train": paths} | data}
+        )
+        inputs, sources = open_inputs(spec), find_sources(spec.data)
+        cache = ShardCache(spec, content_digests(spec, sources), inputs.tokenizer, inputs.encoder.limit)
+        assert cache.find() is None
+        result = prepare(spec.data, inputs.encoder, sources, cache)
+        assert cache.find() == result
+        return result
+
+    return prepared
+
+
+def numbers(split):
+    return [example.columns["number"] for example in SplitReader(split).take(range(split.rows))]
+
+
+def test_every_row_is_trained_on_held_out_unused_or_dropped(prepared, tmp_path):
+    count = 2 * SHARD_ROWS + 600
+    rows = numbered(range(count), prompt=lambda number: str(number // 2))
+    rows[5]["completion"], rows[700]["prompt"], rows[900]["completion"] = " ", "?" * 100, "?" * 100
+    data = prepared(
+        [rows], max_length=32, overlong="truncate", bad_rows="skip", eval_fraction=0.1, max_eval_rows=200
+    )
+
+    train, held_out, summary = numbers(data.train), numbers(data.eval), data.summary
+    assert (summary.rows_read, summary.dropped, summary.truncated) == (count, {"empty": 1, "overlong": 1}, 1)
+    assert len(set(train + held_out)) == summary.train_rows + summary.eval_rows
+    assert summary.train_rows + 200 + summary.unused["data.max_eval_rows"] + 2 == count
+    assert abs(200 + summary.unused["data.max_eval_rows"] - 0.1 * count) <= 2
+    assert not {5, 700} & set(train + held_out)
+    assert not {number // 2 for number in train} & {
+        number // 2 for number in held_out
+    }  # no prompt on both sides
+    assert max(train[:SHARD_ROWS]) > 2 * SHARD_ROWS  # shuffled across shards
+    assert "line 6" in data.first_drops["empty"]
+    assert data.longest == 32
+
+    (tmp_path / data.train.folder.file("000001.parquet")).unlink()
+    assert not data.train.is_whole()
+
+
+def test_the_order_does_not_depend_on_how_the_work_was_split(prepared, monkeypatch):
+    files = [numbered(range(start, start + 10)) for start in range(0, 40, 10)]
+    first = prepared(files, "one", max_rows=30, eval_fraction=0.2)
+    monkeypatch.setattr("orchestrator.prepare._RECORD_BLOCK_BYTES", 200)
+    monkeypatch.setattr("orchestrator.prepare._ROWS_AT_ONCE", 3)
+    second = prepared(files, "two", max_rows=30, eval_fraction=0.2)
+
+    assert first.summary == DataSummary(40, 24, 6, {}, {"data.max_rows": 10}, 0)
+    assert (numbers(first.train), numbers(first.eval)) == (numbers(second.train), numbers(second.eval))
+    assert not set(numbers(first.train)) & set(numbers(first.eval))
+    assert numbers(prepared(files, max_rows=30, eval_fraction=0.2, seed=1).train) != numbers(first.train)
+
+
+def test_without_shuffling_the_first_rows_are_taken_in_file_order(prepared, tmp_path):
+    held_out = write_jsonl(tmp_path / "eval.jsonl", numbered([100, 101]))
+    data = prepared([numbered(range(5)), numbered(range(5, 10))], shuffle=False, max_rows=7, eval=held_out)
+    assert (numbers(data.train), numbers(data.eval)) == (list(range(7)), [100, 101])
+
+
+def test_the_first_bad_row_is_the_one_reported(prepared):
+    files = [numbered(range(900)), numbered(range(3))]
+    files[0][800]["completion"] = files[0][850]["completion"] = files[1][1]["completion"] = ""
+    with pytest.raises(orc.InputError, match=r'^\S*0.jsonl line 801: column "completion" is empty'):
+        prepared(files)
+
+
+def test_a_file_that_breaks_half_way_is_reported(prepared, tmp_path):
+    (tmp_path / "eval.csv").write_text('prompt,completion\na,b\nc,"d\n')
+    with pytest.raises(orc.InputError, match=r"eval.csv line 3: broken quoting"):
+        prepared([numbered(range(3))], eval=str(tmp_path / "eval.csv"), bad_rows="skip")
+
+
+def test_it_is_an_error_if_every_row_is_dropped(prepared):
+    with pytest.raises(orc.InputError, match=r"every row was dropped.*line 1: 111 tokens"):
+        prepared([numbered(range(3), prompt=lambda number: "?" * 100)], max_length=32)

@@ -1,0 +1,168 @@
+"""A whole sweep on real Ray Tune, Ray Train and MLflow, and what can be done with it afterwards."""
+
+import json
+import shutil
+import signal
+import urllib.request
+from pathlib import Path
+
+import pytest
+from mlflow import MlflowClient
+from typer.testing import CliRunner
+
+import orchestrator as orc
+from orchestrator.cli import app
+from tests.integration.conftest import all_cpus_are_free, eventually, is_alive, is_loopback, sockets
+from tests.integration.replay import alone, metrics
+from tests.support import local
+from tests.support.local import without_times
+from tests.support.processes import free_port, fresh_process_loss
+
+pytestmark = pytest.mark.slow
+
+# In grid order: a good rate, one that blows up, and one too low to keep up.
+SPACE = {"lora.r": [2, 4], "lora.alpha": [8], "train.lr": [1e-2, 1e30, 1e-6]}
+
+
+@pytest.fixture(scope="module")
+def swept(cluster, write_job, tmp_path_factory):
+    """A sweep of three trials, then extended to six on two groups."""
+    job = write_job(
+        tmp_path_factory.mktemp("sweep"),
+        lora={"dropout": 0.1},
+        train={"batch_size": 3, "epochs": 2, "clip": 0},
+        sweep={"space": SPACE, "search": "grid", "trials": 3},
+        compute={"cpus_per_worker": 1, "groups": 1},
+        tracking={"tags": {"team": "support"}},
+    )
+    first = orc.run(job)
+    written = {file: file.stat().st_mtime_ns for file in Path(first.path, "trials").rglob("*")}
+    spec = orc.load_spec(job, {"sweep.trials": 6, "compute.groups": 2})
+    return spec, orc.run(spec), first, written
+
+
+def test_trials_end_as_their_rates_deserve_and_the_best_wins(swept):
+    _, run, first, _ = swept
+    assert [trial.status for trial in first.trials] == ["finished", "diverged", "stopped"]
+    assert [trial.status for trial in run.trials[4:]] == ["diverged", "stopped"]
+    assert run.trials[5].steps == 2  # ASHA knew the first start's results
+    assert run.status == "finished" and run.best.params["train.lr"] == 1e-2
+    assert run.best.eval_loss == min(trial.eval_loss for trial in run.trials if trial.eval_loss)
+    assert len(run.samples) == 3
+    assert eventually(all_cpus_are_free)
+
+
+def test_extending_runs_only_the_new_trials(swept):
+    _, run, first, written = swept
+    assert (run.path, run.trials[:3], len(run.trials)) == (first.path, first.trials, 6)
+    assert {file: file.stat().st_mtime_ns for file in written} == written
+
+
+def test_a_trial_inside_the_sweep_equals_its_spec_run_alone(swept, tmp_path):
+    spec, run, _, _ = swept
+    for trial in (run.trials[2], run.trials[3]):
+        history, weights = alone(spec, trial.params, tmp_path / trial.id, until=trial.steps)
+        assert without_times(metrics(run, trial)) == without_times(history)
+        assert local.identical(local.tensors(trial.path), weights)
+
+
+def test_plain_peft_in_a_fresh_process_gets_the_reported_loss(swept, tmp_path):
+    run = swept[1]
+    loss = fresh_process_loss(Path(run.path, "adapter"), local.EVAL_ROWS, tmp_path)
+    assert loss == pytest.approx(run.best.eval_loss, rel=1e-5)
+    assert loss < 0.99 * run.base.eval_loss
+
+
+def test_the_run_folder_is_as_documented(swept):
+    spec, run, _, _ = swept
+    result = json.loads(Path(run.path, "result.json").read_text())
+    assert result == run.to_dict() and result["format"] == 1
+    assert orc.load_spec(Path(run.path, "spec.yaml")) == spec
+    saved = {file.name for file in Path(run.path, "adapter").iterdir()}
+    assert saved >= {"adapter_config.json", "tokenizer.json", "chat_template.jinja", "README.md"}
+    steps = metrics(run, run.trials[0])
+    assert [record["step"] for record in steps] == list(range(1, 9))
+    assert list(steps[1]) == ["step", "loss", "lr", "grad_norm", "tokens", "seconds", "eval_loss"]
+    assert "eval_loss" not in steps[0]
+
+
+def assert_mirrored(run, uri):
+    client = MlflowClient(uri)
+    parent = client.get_run(run.mlflow_run_id)
+    everything = client.search_runs([parent.info.experiment_id])
+    assert {found.info.run_id for found in everything} == {
+        run.mlflow_run_id,
+        *(t.mlflow_run_id for t in run.trials),
+    }
+    assert (parent.info.status, parent.data.metrics["best_eval_loss"]) == ("FINISHED", run.best.eval_loss)
+    for trial in run.trials:
+        child = client.get_run(trial.mlflow_run_id)
+        assert child.info.status == ("FAILED" if trial.status == "diverged" else "FINISHED")
+        assert (child.data.tags["mlflow.parentRunId"], child.data.tags["team"]) == (
+            run.mlflow_run_id,
+            "support",
+        )
+        assert float(child.data.params["train.lr"]) == trial.params["train.lr"]
+        for name in ("loss", "eval_loss"):
+            logged = sorted(
+                (point.step, point.value) for point in client.get_metric_history(trial.mlflow_run_id, name)
+            )
+            assert logged == [(r["step"], r[name]) for r in metrics(run, trial) if r.get(name) is not None]
+        artifacts = {artifact.path for artifact in client.list_artifacts(trial.mlflow_run_id, "adapter")}
+        assert ("adapter/adapter_model.safetensors" in artifacts) == bool(trial.path)
+
+
+def test_mlflow_has_each_trial_and_each_step_once(swept):
+    spec, run, _, _ = swept
+    assert_mirrored(run, f"sqlite:///{spec.output}/mlflow.db")
+
+
+@pytest.fixture
+def copy(swept, tmp_path):
+    """The finished run's spec, with the run moved to a new output folder that has no MLflow store."""
+    shutil.copytree(swept[1].path, tmp_path / "runs/job")
+    return orc.load_spec(swept[0], {"output": tmp_path / "runs"})
+
+
+def test_a_tracking_outage_is_one_warning_and_mlflow_is_rebuilt_from_the_folder(
+    copy, swept, capsys, monkeypatch
+):
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    offline = orc.run(orc.load_spec(copy, {"tracking.uri": f"http://127.0.0.1:{free_port()}"}))
+    assert (offline.status, offline.best.eval_loss) == ("finished", swept[1].best.eval_loss)
+    assert capsys.readouterr().err.count("MLflow is not being updated") == 1
+    assert_mirrored(orc.run(copy), f"sqlite:///{copy.output}/mlflow.db")
+
+
+def test_a_finished_run_prints_its_result_and_starts_nothing(swept, command):
+    run = swept[1]
+    again = command("run", Path(run.path, "spec.yaml"), "--json").finish()
+    assert json.loads(again.stdout) == run.to_dict()
+    assert "already finished" in again.stderr and "Starting" not in again.stderr
+
+
+def test_status_shows_a_moved_run(copy, swept, monkeypatch):
+    monkeypatch.setenv("ORCHESTRATOR_OUTPUT", copy.output)
+    best = swept[1].best
+    assert orc.open_run("job").best.path == f"{copy.output}/job/trials/{best.id}/adapter"
+    assert f"{best.eval_loss:.4f}" in CliRunner().invoke(app, ["status"]).stdout
+    board = CliRunner().invoke(app, ["status", "job"]).stdout
+    assert [line for line in board.splitlines() if line.startswith("t0")][0].startswith(best.id)  # noqa: RUF015
+    assert f"{copy.output}/job/adapter" in board
+    missing = CliRunner().invoke(app, ["status", "jobb"])
+    assert missing.exit_code == 2 and "Did you mean job?" in missing.stderr
+
+
+def test_the_dashboard_serves_the_runs_on_loopback_and_leaves_nothing_behind(swept, command):
+    run, port = swept[1], free_port()
+    dashboard = command("dashboard", run.path, "--port", port)
+    dashboard.until(lambda: f"http://127.0.0.1:{port}" in dashboard.stdout)
+    with urllib.request.urlopen(
+        f"http://127.0.0.1:{port}/api/2.0/mlflow/runs/get?run_id={run.mlflow_run_id}"
+    ) as page:
+        assert json.load(page)["run"]["info"]["run_name"] == "job"
+    family = dashboard.family()
+    assert {is_loopback(found.laddr) for found in sockets(family)} == {True}
+    dashboard.process.send_signal(signal.SIGINT)
+    dashboard.finish(130)
+    assert eventually(lambda: not any(map(is_alive, family)))

@@ -1,0 +1,83 @@
+"""G1: losses and gradients equal a plain transformers + PEFT loop's, whatever the architecture."""
+
+import json
+
+import pytest
+import torch
+
+from tests.support import local, plain
+from tests.support.local import EVAL_ROWS, TRAIN_ROWS, Listener, column, make_job
+from workers.errors import InputError
+from workers.model import scorer
+from workers.protocol import Baseline
+from workers.worker import Worker
+
+BATCHES = [TRAIN_ROWS[:4], TRAIN_ROWS[4:]] * 2
+LEAKY = ["lfm2", "mamba", "phi3", "recurrent_gemma"]
+
+
+def plain_run(job, history):
+    lora = None
+    if job.spec.lora:
+        saved = json.loads((local.weights_folder(job) / "adapter_config.json").read_text())
+        lora = {"r": 3, "lora_alpha": 6} | {key: saved[key] for key in ("target_modules", "fan_in_fan_out")}
+    rates = column(history, "lr")
+    return plain.train(job.spec.model.name, BATCHES, rates, EVAL_ROWS, lora=lora, clip=0.3, weight_decay=0.1)
+
+
+def gradients(job, step):
+    """A step's clipped gradients, recovered from how it moved Adam's first moments."""
+    before = local.first_moments(job, step=step - 1) if step > 1 else {}
+    now = local.first_moments(job, step=step)
+    return {name: (now[name] - 0.9 * before.get(name, 0)) / 0.1 for name in now}
+
+
+def assert_equals_plain_loop(job, history):
+    expected, expected_gradients = plain_run(job, history)
+    for name in ("loss", "grad_norm", "eval_loss"):
+        torch.testing.assert_close(column(history, name), column(expected, name), rtol=1e-5, atol=0)
+    for step, wanted in enumerate(expected_gradients, 1):
+        local.assert_close_tensors(gradients(job, step), wanted)
+
+
+@pytest.mark.parametrize(
+    "architecture", ["llama", "qwen3", "gpt2", "gemma2", "gemma3", "granite", "qwen3_moe", *LEAKY]
+)
+def test_training_equals_the_plain_loop(tiny, tmp_path, monkeypatch, architecture):
+    monkeypatch.setattr(scorer, "CHUNK_LOGITS", 320 * 16)  # several chunks, as with a real vocabulary
+    job, listener = make_job(tiny(architecture), tmp_path), Listener()
+    assert_equals_plain_loop(job, local.train(job, Worker(job, listener)))
+    assert any("each runs alone" in note for note in listener.notes) == (architecture in LEAKY)
+    assert any("not chunked" in note for note in listener.notes) == (architecture == "recurrent_gemma")
+
+
+def test_training_all_weights_equals_the_plain_loop(tiny, tmp_path):
+    job = make_job(tiny("tied"), tmp_path, {"lora": None})
+    assert_equals_plain_loop(job, local.train(job))
+
+
+def test_the_yardstick_tells_a_mean_of_means_from_a_mean_over_tokens(tiny, tmp_path):
+    loss = local.train(make_job(tiny(), tmp_path))[0]["loss"]
+    assert loss == pytest.approx(plain.saved_loss(tiny(), BATCHES[0]), rel=1e-5)
+    mean_of_means = sum(plain.saved_loss(tiny(), [row]) for row in BATCHES[0]) / 4
+    assert loss != pytest.approx(mean_of_means, rel=1e-3)
+
+
+def test_the_base_is_scored_as_total_nll_over_total_tokens(tiny, tmp_path):
+    loss = Worker(make_job(tiny(), tmp_path), Listener()).do(Baseline()).eval_loss
+    assert loss == pytest.approx(plain.saved_loss(tiny(), EVAL_ROWS), rel=1e-5)
+    assert loss != pytest.approx(plain.saved_loss(tiny(), EVAL_ROWS[:6]), rel=1e-4)
+
+
+def test_packing_is_refused_where_it_is_asked_for_and_would_leak(tiny, tmp_path):
+    with pytest.raises(InputError, match=r"compute\.packing: .* affect each other"):
+        local.train(make_job(tiny("lfm2"), tmp_path, {"compute.packing": "flat"}))
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_the_bases_own_dropout_is_on_only_when_asked_for(tiny, tmp_path, architecture):
+    off, on = (
+        local.train(make_job(tiny(architecture), tmp_path / str(flag), {"model.dropout": flag}))[0]["loss"]
+        for flag in (False, True)
+    )
+    assert off != pytest.approx(on, rel=1e-4)

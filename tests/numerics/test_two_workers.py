@@ -1,0 +1,151 @@
+"""G2 and G4 over two real ranks. Starting them is slow, so each strategy runs all its cases in one launch."""
+
+import shutil
+import sys
+from dataclasses import replace
+
+import pytest
+from accelerate.state import AcceleratorState
+
+from tests.support import local, plain
+from tests.support.local import EVAL_ROWS, Listener, identical, make_job, tensors, weights_folder
+from tests.support.processes import on_two_ranks
+from workers.model import scorer
+from workers.protocol import Answer, Baseline, Segment, has_diverged
+from workers.worker import Worker
+
+pytestmark = pytest.mark.slow
+
+# Trials, in the order in which one warm group runs them.
+TRIALS = {
+    "first": {},
+    "second": {"lora.r": 5, "train.clip": 0, "train.lr": 1e-3},
+    "short steps": {"train.batch_size": 2},  # the last step has one example for two workers
+    "saved modules": {"lora.modules_to_save": ["lm_head"]},
+    "ten steps": {"train.max_steps": 10, "train.warmup_steps": 3},
+}
+# Groups of their own: (architecture, settings, held-out rows).
+JOBS = {
+    "recomputed": ("llama", {"compute.activation_checkpointing": True}, EVAL_ROWS),
+    "one eval row": ("gpt2", {}, EVAL_ROWS[:1]),
+    "unpacked": ("lfm2", {}, EVAL_ROWS),
+    "state space": ("mamba", {}, EVAL_ROWS),
+    "all weights": ("tied", {"lora": None}, EVAL_ROWS),
+    "tower": ("gemma3", {"lora": None}, EVAL_ROWS),
+}
+DROPOUT = {"lora.dropout": 0.2}
+SHORT_ANSWERS = {"eval.generation.max_new_tokens": 5}
+
+
+def run_everything(main, others):
+    scorer.CHUNK_LOGITS = 320 * 16
+    worker = Worker(main, Listener())
+    found = {"base": worker.do(Baseline()).eval_loss}
+    found["exploded"] = local.train(main, worker, "exploded", {"train.lr": 1e30, "train.clip": 0})
+    found |= {name: local.train(main, worker, name, params) for name, params in TRIALS.items()}
+    sizes = [(p.numel(), getattr(p, "ds_numel", p.numel())) for p in worker._engine.scorer.parameters()]
+    found["share held"] = sum(held for held, _ in sizes) / sum(whole for _, whole in sizes)
+    found["answers"] = worker.do(Answer({}, str(weights_folder(main, "first")))).samples
+
+    worker.do(Segment("broken", DROPOUT, 2))
+    local.train(main, worker, "unbroken", DROPOUT)
+    local.train(main, worker, "broken", DROPOUT)
+    worker.do(Segment("handed over", {}, 2))
+    found["taken over"] = local.train(main, worker, "taken over")
+    for name, job in others.items():
+        AcceleratorState._reset_state()  # a real group has a process to itself
+        found[name] = local.train(job)
+    return found
+
+
+@pytest.fixture(scope="module")
+def alone(tiny, tmp_path_factory):
+    job = make_job(tiny(), tmp_path_factory.mktemp("alone"), SHORT_ANSWERS)
+    Worker(job, Listener()).do(Segment("taken over", {}, 2))
+    return job, {name: local.train(job, trial=name, params=params) for name, params in TRIALS.items()}
+
+
+@pytest.fixture(scope="module", params=["ddp", "zero3"] if sys.platform == "linux" else ["ddp"])
+def pair(request, tiny, tmp_path_factory, alone):
+    folder = tmp_path_factory.mktemp(request.param)
+    # A small budget gives the ranks unequal numbers of micro-batches.
+    compute = {"compute.workers": 2, "compute.strategy": request.param, "compute.micro_batch_tokens": 30}
+    main = make_job(tiny(), folder / "main", compute | SHORT_ANSWERS)
+    shutil.copytree((alone[0].trials / "taken over").path, (main.trials / "taken over").path)
+    others = {
+        name: make_job(tiny(architecture), folder / name, compute | settings, held_out=held_out)
+        for name, (architecture, settings, held_out) in JOBS.items()
+    }
+    return main, others, on_two_ranks(run_everything, folder, main, others)
+
+
+@pytest.mark.parametrize("trial", TRIALS)
+def test_successive_trials_on_two_workers_equal_each_alone_on_one(pair, alone, trial):
+    main, _, found = pair
+    assert has_diverged(found["exploded"][-1])  # it ran before them
+    local.assert_same_training(found[trial], alone[1][trial])
+    local.assert_close_tensors(local.first_moments(main, trial), local.first_moments(alone[0], trial))
+    reloaded = plain.saved_loss(weights_folder(main, trial), EVAL_ROWS, main.spec.model.name)
+    assert reloaded == pytest.approx(found[trial][-1]["eval_loss"], rel=1e-5)
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_other_kinds_of_job_on_two_workers_equal_one(pair, tiny, tmp_path, name):
+    architecture, settings, held_out = JOBS[name]
+    _, others, found = pair
+    local.assert_same_training(
+        found[name], local.train(make_job(tiny(architecture), tmp_path, settings, held_out=held_out))
+    )
+    reloaded = plain.saved_loss(weights_folder(others[name]), held_out, tiny(architecture))
+    assert reloaded == pytest.approx(found[name][-1]["eval_loss"], rel=1e-5)
+
+
+def test_each_held_out_row_counts_once(pair, tiny):
+    assert pair[2]["base"] == pytest.approx(plain.saved_loss(tiny(), EVAL_ROWS), rel=1e-5)
+
+
+def test_zero_really_partitions(pair):
+    main, _, found = pair
+    assert found["share held"] < 0.6 if main.spec.compute.strategy == "zero3" else found["share held"] == 1
+
+
+def test_resuming_with_dropout_is_bit_for_bit(pair):
+    main = pair[0]
+    assert identical(tensors(weights_folder(main, "broken")), tensors(weights_folder(main, "unbroken")))
+    assert not identical(tensors(weights_folder(main, "broken")), tensors(weights_folder(main, "first")))
+
+
+def test_a_checkpoint_moves_between_worker_counts_and_strategies(pair, alone):
+    main, _, found = pair
+    local.assert_same_training(found["taken over"], alone[1]["first"])
+    listener = Listener()
+    on_one = replace(alone[0], trials=main.trials)
+    local.assert_same_training(
+        local.train(on_one, Worker(on_one, listener), "handed over"), alone[1]["first"]
+    )
+    assert listener.steps == [3, 4]
+
+
+def test_answers_are_the_same_on_two_workers(pair, alone):
+    expected = Worker(alone[0], Listener()).do(Answer({}, str(weights_folder(alone[0], "first")))).samples
+    assert pair[2]["answers"] == expected != []
+
+
+def run_in_half_precision(job):
+    scorer.CHUNK_LOGITS = 320 * 16
+    worker = Worker(job, Listener())
+    worker.do(Segment("broken", {}, 2))
+    history = local.train(job, worker, "unbroken")
+    local.train(job, worker, "broken")
+    return history
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="DeepSpeed is installed on Linux only")
+def test_zero_in_bf16_resumes_from_its_fp32_weights(tiny, tmp_path, alone):
+    job = make_job(
+        tiny(), tmp_path, {"compute.workers": 2, "compute.strategy": "zero3", "model.dtype": "bf16"}
+    )
+    local.assert_same_training(
+        on_two_ranks(run_in_half_precision, tmp_path, job), alone[1]["first"], rtol=0.05
+    )
+    assert identical(tensors(weights_folder(job, "broken")), tensors(weights_folder(job, "unbroken")))

@@ -1,0 +1,1 @@
+"""Tiny models, and ways to drive and to check the workers. Needs neither Ray nor MLflow."""

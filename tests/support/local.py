@@ -1,0 +1,126 @@
+"""Drives a Worker directly, without Ray."""
+
+import json
+from pathlib import Path
+
+import pyarrow as pa
+import torch
+from safetensors.torch import load_file
+
+from tests.support import tiny
+from workers.checkpoint import OPTIMIZER, WEIGHTS, Checkpoints
+from workers.data import shards
+from workers.data.encode import Encoder
+from workers.data.readers import Record
+from workers.data.sources import Source
+from workers.model.files import load_tokenizer
+from workers.protocol import Job, Segment
+from workers.schedule import Schedule
+from workers.spec import Columns, Spec
+from workers.storage import Folder
+from workers.worker import Worker
+
+TRAIN_ROWS, EVAL_ROWS = tiny.rows(7), tiny.rows(7, start=100)
+# With 7 rows, each epoch ends on a short step. The clip is low enough to bite.
+DEFAULTS = {
+    "data.shuffle": False,
+    "lora.r": 3,
+    "lora.alpha": 6,
+    "train.lr": 3e-3,
+    "train.batch_size": 4,
+    "train.epochs": 2,
+    "train.clip": 0.3,
+    "train.weight_decay": 0.1,
+    "train.keep_checkpoints": 20,
+}
+
+
+def make_job(model, folder, settings=None, train=TRAIN_ROWS, held_out=EVAL_ROWS, use_gpu=False, threads=1):
+    tree = {"name": "test", "output": str(folder), "model": {"name": model}, "data": {"train": "rows.jsonl"}}
+    spec = Spec.model_validate(tree).with_params(DEFAULTS | (settings or {}))
+    encoder = Encoder(load_tokenizer(spec.model), spec.data, None)
+    source = Source("rows", Columns(prompt="prompt", completion="completion"), (), False)
+    splits, longest = [], 0
+    for name, content in (("train", train), ("eval", held_out)):
+        examples = [encoder.encode(source, Record("", json.dumps(row))).example for row in content]
+        splits.append(write_split(Folder(str(folder)) / name, examples))
+        longest = max([longest, *map(len, examples)])
+    return Job(spec, Folder(str(folder)) / "trials", *splits, longest, use_gpu, threads)
+
+
+def write_split(folder, examples):
+    split = shards.Split(folder, len(examples))
+    for shard, start in enumerate(range(0, len(examples), shards.SHARD_ROWS)):
+        content = [shards.to_row(example) for example in examples[start : start + shards.SHARD_ROWS]]
+        split.write(shard, pa.Table.from_pylist(content, shards.SCHEMA))
+    return split
+
+
+class Listener:
+    """The driver's end of the channel. It can ask for a stop, as Ctrl-C does."""
+
+    def __init__(self, stop_at=None):
+        self.notes, self.steps, self.stop_at = [], [], stop_at
+
+    def note(self, text):
+        self.notes.append(text)
+
+    def report(self, trial, record):
+        self.steps.append(record["step"])
+        return record["step"] == self.stop_at
+
+
+def train(job, worker=None, trial="t", params=None):
+    """Runs a whole trial as one segment, and returns its history."""
+    steps = Schedule(job.spec.with_params(params or {}).train, job.train.rows).steps
+    return (worker or Worker(job, Listener())).do(Segment(trial, params or {}, steps)).history
+
+
+def checkpoint_folder(job, trial="t", step=None):
+    checkpoints = Checkpoints(job.trials / trial)
+    return Path(checkpoints.at(step or checkpoints.steps()[-1]).path)
+
+
+def weights_folder(job, trial="t", step=None):
+    return checkpoint_folder(job, trial, step) / WEIGHTS
+
+
+def tensors(folder):
+    (file,) = Path(folder).glob("*model.safetensors")
+    return load_file(file)
+
+
+def first_moments(job, trial="t", step=None):
+    """Adam's running mean of the clipped gradients.
+
+    Runs are compared by these and not by their weights: where a gradient happens to be near Adam's epsilon,
+    the update magnifies its rounding ten thousand times.
+    """
+    saved = load_file(checkpoint_folder(job, trial, step) / OPTIMIZER)
+    return {name.removesuffix(".exp_avg"): saved[name] for name in saved if name.endswith(".exp_avg")}
+
+
+def without_times(history):
+    return [{key: value for key, value in record.items() if key != "seconds"} for record in history]
+
+
+def column(history, name):
+    return [record[name] for record in history if name in record]
+
+
+def assert_same_training(one, other, rtol=1e-5):
+    for name in ("step", "lr", "tokens"):
+        assert column(one, name) == column(other, name)
+    for name in ("loss", "grad_norm", "eval_loss"):
+        torch.testing.assert_close(column(one, name), column(other, name), rtol=rtol, atol=0)
+
+
+def assert_close_tensors(one, other, tolerance=1e-4):
+    assert one.keys() == other.keys()
+    for name in one:
+        assert one[name].shape == other[name].shape, name
+        assert (one[name] - other[name]).norm() <= tolerance * other[name].norm(), name
+
+
+def identical(one, other):
+    return one.keys() == other.keys() and all(torch.equal(one[name], other[name]) for name in one)

@@ -1,0 +1,71 @@
+"""The yardstick: transformers and PEFT alone, one unpadded example at a time. It imports none of our code.
+
+As a script, it prints the loss of a saved folder on a JSON Lines file of prompts and completions.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+
+def labelled(tokenizer, row):
+    question = [{"role": "user", "content": row["prompt"]}]
+    prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True, tokenize=False)
+    whole = tokenizer.apply_chat_template(
+        [*question, {"role": "assistant", "content": row["completion"]}], tokenize=False
+    )
+    start = len(tokenizer.encode(prompt, add_special_tokens=False))
+    ids = tokenizer.encode(whole.removesuffix("\n"), add_special_tokens=False)
+    return torch.tensor([ids]), torch.tensor([[-100] * start + ids[start:]])
+
+
+def mean_nll(model, tokenizer, rows):
+    total, count = 0, 0
+    for row in rows:
+        ids, labels = labelled(tokenizer, row)
+        logits = model(input_ids=ids).logits[0, :-1]
+        total += torch.nn.functional.cross_entropy(logits, labels[0, 1:], reduction="sum")
+        count += (labels != -100).sum()
+    return total / count
+
+
+def saved_loss(folder, rows, tokenizer_folder=None):
+    adapted = Path(folder, "adapter_config.json").exists()
+    loader = AutoPeftModelForCausalLM if adapted else AutoModelForCausalLM
+    model = loader.from_pretrained(str(folder), dtype=torch.float32)
+    with torch.no_grad():
+        return mean_nll(model.eval(), AutoTokenizer.from_pretrained(tokenizer_folder or folder), rows).item()
+
+
+def train(folder, batches, rates, held_out, *, lora, clip, weight_decay):
+    """Returns each step's loss, gradient norm and held-out loss, and its clipped gradients."""
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    if lora:
+        torch.manual_seed(0)
+        model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", **lora))
+    model.eval()  # no dropout
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    groups = [{"params": [p], "weight_decay": weight_decay if p.ndim > 1 else 0} for p in trained.values()]
+    optimizer = torch.optim.AdamW(groups)
+    history, gradients = [], []
+    for batch, rate in zip(batches, rates, strict=True):
+        loss = mean_nll(model, tokenizer, batch)
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(trained.values(), clip)
+        gradients.append({name: p.grad.clone() for name, p in trained.items() if p.grad is not None})
+        for group in optimizer.param_groups:
+            group["lr"] = rate
+        optimizer.step()
+        optimizer.zero_grad()
+        with torch.no_grad():
+            eval_loss = mean_nll(model, tokenizer, held_out).item()
+        history.append({"loss": loss.item(), "grad_norm": norm.item(), "eval_loss": eval_loss})
+    return history, gradients
+
+
+if __name__ == "__main__":
+    print(saved_loss(sys.argv[1], [json.loads(line) for line in Path(sys.argv[2]).read_text().splitlines()]))

@@ -1,0 +1,114 @@
+"""Random models of a few thousand parameters, and rows to train them on."""
+
+import json
+from functools import cache
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+VOCABULARY = 320
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<|{{ m.role }}|>\n{{ m.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>\n{% endif %}"
+)
+WORDS = ["red", "green", "blue", "one", "two", "three", "cat", "dog", "yes", "no", "sun"]
+
+_SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "intermediate_size": 47,  # odd, so that two workers cannot split every tensor evenly
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "initializer_range": 0.1,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+    "pad_token_id": 1,
+}
+_GEMMA = _SIZES | {"head_dim": 8, "sliding_window": 6, "query_pre_attn_scalar": 8}
+_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+_LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "rope_theta": 1e4}
+CONFIGS = {
+    "llama": ("llama", _SIZES | {"attention_dropout": 0.3}),
+    "tied": ("llama", _SIZES | {"tie_word_embeddings": True}),
+    "qwen3": ("qwen3", _SIZES | {"head_dim": 8}),
+    "gpt2": ("gpt2", {"vocab_size": VOCABULARY, "n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 256}),
+    "gemma2": ("gemma2", _GEMMA | {"final_logit_softcapping": 1.0}),
+    "gemma3": (
+        "gemma3",
+        {
+            "text_config": _GEMMA,
+            "vision_config": _TOWER | {"image_size": 16, "patch_size": 8},
+            "mm_tokens_per_image": 4,
+        },
+    ),
+    "granite": ("granite", _SIZES | {"logits_scaling": 3.0}),
+    "qwen3_moe": (
+        "qwen3_moe",
+        _SIZES | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    ),
+    "lfm2": ("lfm2", _SIZES | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8}),
+    "mamba": (
+        "mamba",
+        {"vocab_size": VOCABULARY, "hidden_size": 16, "num_hidden_layers": 1, "state_size": 4},
+    ),
+    "phi3": ("phi3", _SIZES | {"original_max_position_embeddings": 24, "rope_parameters": _LONG_ROPE}),
+    "recurrent_gemma": (
+        "recurrent_gemma",
+        _SIZES | {"num_hidden_layers": 3, "intermediate_size": 48, "logits_soft_cap": 1.0},
+    ),
+}
+
+
+@cache
+def _backend():
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY,
+        special_tokens=["<s>", "</s>", "<|system|>", "<|user|>", "<|assistant|>", "<|end|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator(["Answer: " + " ".join(WORDS)] * 10, trainer)
+    backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    return backend.to_str()
+
+
+def tokenizer(template=TEMPLATE):
+    """It pads with EOS and adds BOS, as does its template: two classic traps."""
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer.from_str(_backend()),
+        bos_token="<s>",
+        eos_token="</s>",
+        pad_token="</s>",
+        chat_template=template,
+    )
+
+
+def save_model(architecture, folder):
+    kind, settings = CONFIGS[architecture]
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **settings)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def rows(count, start=0):
+    """Distinct prompts, with answers of 1, 2, 10 and 40 words in turn."""
+    return [
+        {
+            "prompt": f"{index} {WORDS[index % 11]}",
+            "completion": " ".join(WORDS[(index + k) % 11] for k in range((1, 2, 10, 40)[index % 4])),
+        }
+        for index in range(start, start + count)
+    ]
+
+
+def write_jsonl(path, content):
+    path.write_text("".join(json.dumps(row) + "\n" for row in content))
+    return str(path)

@@ -1,0 +1,88 @@
+"""Which examples a step gets, at what rate, and how they are split."""
+
+import pytest
+import torch
+
+from tests.support.local import write_split
+from workers.data.example import Example, TokenSequence
+from workers.data.order import step_positions
+from workers.data.pack import first_fit_decreasing, make_pack, share_of
+from workers.data.shards import SHARD_ROWS, SplitReader
+from workers.schedule import Schedule
+from workers.spec import Train
+from workers.storage import Folder
+
+
+def sized(*lengths):
+    return [Example((TokenSequence.of([7] * length, [1.0] * length),)) for length in lengths]
+
+
+def epoch(number, rows, batch_size, seed):
+    steps = -(-rows // batch_size)
+    return [
+        p for s in range(1, steps + 1) for p in step_positions(number * steps + s, rows, batch_size, seed)
+    ]
+
+
+@pytest.mark.parametrize("rows", [1, 7, SHARD_ROWS, 2 * SHARD_ROWS + 5])
+def test_an_epoch_has_every_row_once_in_an_order_that_the_batch_size_does_not_change(rows):
+    assert sorted(epoch(1, rows, 100, seed=3)) == list(range(rows))
+    assert epoch(1, rows, 100, seed=3) == epoch(1, rows, 33, seed=3)
+
+
+def test_the_order_follows_the_seed_and_the_epoch():
+    assert len({tuple(epoch(number, 50, 8, seed)) for number in (0, 1) for seed in (0, 1)}) == 4
+    assert epoch(1, 50, 8, seed=None) == list(range(50))
+
+
+def test_micro_batches_are_filled_first_fit_decreasing():
+    batches = first_fit_decreasing(sized(2, 5, 4, 7, 12, 3, 6), budget=10)
+    assert [[len(example) for example in batch] for batch in batches] == [[12], [7, 3], [6, 4], [5, 2]]
+
+
+def test_ranks_split_a_step_by_tokens():
+    examples = sized(9, 2, 3, 4)
+    assert [[len(example) for example in share_of(examples, rank, 2)] for rank in (0, 1)] == [[9], [4, 3, 2]]
+    assert share_of(sized(5), 1, 2) == []
+
+
+def test_a_pack_shifts_targets_within_each_sequence():
+    sequences = (TokenSequence.of([10, 11, 12], [0, 0, 0.5]), TokenSequence.of([20, 21], [1, 1]))
+    pack = make_pack([Example(sequences)], torch.device("cpu"))
+    assert (pack.positions.tolist(), pack.spans) == ([0, 1, 2, 0, 1], ((0, 3), (3, 5)))
+    targets = {name: tensor.tolist() for name, tensor in vars(pack.targets).items()}
+    assert targets == {"position": [1, 3], "token": [12, 21], "weight": [0.5, 1], "sequence": [0, 1]}
+
+
+def test_an_example_comes_back_whole_from_its_shard(tmp_path):
+    sequences = (TokenSequence.of([1, 2, 3], [0, 0, 1], 2), TokenSequence.of([4, 5], [0, 1], 1))
+    last = Example(sequences, "why?", ("a.png",), {"id": [1, "x"]})
+    reader = SplitReader(write_split(Folder(str(tmp_path)), [*sized(*[2] * SHARD_ROWS), last]))
+    (found,) = reader.take([SHARD_ROWS])
+    assert (found.prompt, found.media, found.columns) == (last.prompt, last.media, last.columns)
+    assert [(s.ids.tolist(), s.weights.tolist(), s.reply_start) for s in found.sequences] == [
+        ([1, 2, 3], [0, 0, 1], 2),
+        ([4, 5], [0, 1], 1),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("shape", "rates"),
+    [("constant", [1, 1, 1, 1]), ("linear", [1, 0.75, 0.5, 0.25]), ("cosine", [1, 0.853553, 0.5, 0.146447])],
+)
+def test_the_rate_warms_up_and_then_follows_the_schedule(shape, rates):
+    schedule = Schedule(Train(lr=1, max_steps=6, warmup_steps=2, schedule=shape), rows=100)
+    assert [schedule.lr(step) for step in range(1, 7)] == pytest.approx([0.5, 1, *rates], abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("settings", "stops"),
+    [
+        ({}, [2, 4, 6, 7]),
+        ({"epochs": 0.25}, [1, 2]),
+        ({"epochs": 2, "eval_every": "epoch"}, [7, 14]),
+        ({"epochs": 9, "max_steps": 10, "eval_every": 4}, [4, 8, 10]),
+    ],
+)
+def test_a_trial_is_evaluated_a_few_times_and_at_its_end(settings, stops):
+    assert Schedule(Train(**settings), rows=100).stops == stops

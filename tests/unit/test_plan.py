@@ -1,0 +1,66 @@
+import numpy as np
+import pytest
+
+from orchestrator.plan import Placement, Resources, place, trial_count
+from orchestrator.selection import lay_out
+from workers.errors import InputError
+from workers.spec import Compute, Data, Sweep
+
+LAPTOP, GPU_NODES = [Resources(8, 0)], [Resources(4, 0), Resources(32, 4), Resources(32, 4)]
+
+
+def placed(nodes, trials=16, free=None, **compute):
+    total = Resources(sum(node.cpus for node in nodes), sum(node.gpus for node in nodes))
+    return place(Compute(**compute), nodes, free or total, trials)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "options", "expected"),
+    [
+        (LAPTOP, {}, (1, 1, 8, 0)),
+        (LAPTOP, {"workers": 2}, (1, 2, 4, 0)),
+        (LAPTOP, {"groups": 2, "workers": 2}, (2, 2, 2, 0)),
+        (LAPTOP, {"cpus_per_worker": 2}, (4, 1, 2, 0)),
+        (GPU_NODES, {}, (8, 1, 4, 1)),
+        (GPU_NODES, {"trials": 3}, (3, 1, 4, 1)),
+        (GPU_NODES, {"workers": 2, "max_gpus": 5}, (2, 2, 4, 1)),
+        (GPU_NODES, {"free": Resources(60, 3)}, (3, 1, 4, 1)),
+        (GPU_NODES, {"device": "cpu"}, (2, 1, 32, 0)),
+    ],
+)
+def test_groups_take_what_is_free(nodes, options, expected):
+    assert placed(nodes, **options) == Placement(*expected[:2], Resources(*expected[2:]))
+
+
+@pytest.mark.parametrize(
+    ("nodes", "options", "message"),
+    [
+        ([Resources(2, 0)], {"workers": 8}, "compute.workers is 8, but the cluster has room for 2"),
+        (LAPTOP, {"cpus_per_worker": 9}, "room for 0 with 9 CPUs"),
+        (LAPTOP, {"device": "gpu"}, "has no GPU"),
+        (GPU_NODES, {"workers": 4, "max_gpus": 2}, "compute.max_gpus is 2, but the workers need 4"),
+    ],
+)
+def test_what_the_cluster_can_never_give_is_refused(nodes, options, message):
+    with pytest.raises(InputError, match=message):
+        placed(nodes, **options)
+
+
+def test_a_sweep_has_no_more_trials_than_its_space():
+    space = {"lora.r": [4, 8, 8], "train.batch_size": {"int": [1, 10]}}
+    assert trial_count(Sweep(space=space, search="grid")) == 20
+    assert trial_count(Sweep(space=space)) == 16
+    assert trial_count(Sweep(space=space, trials=50)) == 20
+    assert trial_count(None) == 1
+
+
+@pytest.mark.parametrize(("fraction", "held_out"), [(0.0, 0), (0.001, 3), (0.2, 6), (0.999, 27)])
+def test_whole_prompts_are_held_out_and_each_side_gets_one(fraction, held_out):
+    rows = np.arange(30)
+    layout = lay_out(Data(train="a.csv", eval_fraction=fraction), rows, rows // 3, np.zeros(30, bool))
+    assert (layout.train_rows, layout.eval_rows) == (30 - held_out, held_out)
+
+
+def test_a_single_prompt_cannot_be_split():
+    with pytest.raises(InputError, match="only one distinct prompt"):
+        lay_out(Data(train="a.csv"), np.arange(5), np.zeros(5, int), np.zeros(5, bool))
