@@ -12,7 +12,7 @@ import ray
 from ray.train import RunConfig, ScalingConfig
 from ray.train.torch import TorchConfig, TorchTrainer
 from ray.train.torch import config as torch_setup
-from torch.distributed import TCPStore
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from orchestrator.plan import Placement
 from workers.entry import serve
@@ -29,7 +29,7 @@ class _Backend(torch_setup._TorchBackend):
     So rank 0 opens it first, on the node's own address alone, and PyTorch then shares that one.
     """
 
-    def on_start(self, worker_group: Any, backend_config: TorchConfig) -> None:
+    def on_start(self, worker_group: Any, backend_config: Any) -> None:
         with mock.patch.object(torch_setup, "get_address_and_port", _open_store):
             super().on_start(worker_group, backend_config)
 
@@ -62,8 +62,8 @@ class _Config(TorchConfig):
 class _Trainer(TorchTrainer):
     def _create_default_callbacks(self) -> list[Any]:
         """Without a dashboard to ask, Ray's placement-group cleaner only puts a traceback in the log."""
-        callbacks = super()._create_default_callbacks()
-        if ray._private.worker.global_worker.node.webui_url:
+        callbacks: list[Any] = super()._create_default_callbacks()  # type: ignore[misc]
+        if getattr(ray._private.worker.global_worker.node, "webui_url", None):
             return callbacks
         return [callback for callback in callbacks if "PlacementGroupCleaner" not in type(callback).__name__]
 

@@ -27,7 +27,8 @@ def open_inputs(spec: Spec, commit: str | None = None) -> Inputs:
     vocabulary = getattr(config.get_text_config(), "vocab_size", None)
     if spec.model.tokenizer and vocabulary and len(tokenizer) > vocabulary:
         raise InputError(
-            f"model.tokenizer has {len(tokenizer)} tokens, but the model has {vocabulary}. Name one that fits."
+            f"model.tokenizer has {len(tokenizer)} tokens, but the model has {vocabulary}. "
+            "Name one that fits."
         )
     return Inputs(spec, tokenizer, Encoder(tokenizer, spec.data, context_length(config)))
 

@@ -135,7 +135,8 @@ def _supervise(work: Callable[[], None], pool: Pool, recorder: Recorder, display
 
     def guarded() -> None:
         try:
-            done.set_result(work())
+            work()
+            done.set_result(None)
         except BaseException as error:
             done.set_exception(error)
 

@@ -4,6 +4,7 @@ import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import ray
 
@@ -15,11 +16,15 @@ from workers.protocol import Job, Outcome, Task
 _LEAVE_SECONDS = 60
 
 
+def _call(method: Any, *arguments: Any) -> Any:
+    return ray.get(method.remote(*arguments))
+
+
 def perform(pool_name: str, task: Task) -> Outcome:
     """Has a group do a task, and waits for it. Works from any process of the driver's Ray job."""
     queue = ray.get_actor(pool_name)
     while True:
-        outcome: Outcome | None = ray.get(queue.perform.remote(task))
+        outcome: Outcome | None = _call(queue.perform, task)
         if outcome is not None:
             return outcome
 
@@ -29,7 +34,7 @@ class Pool:
         self.name = f"orchestrator-{uuid.uuid4().hex[:12]}"
         self.groups = placement.groups
         options = {"name": self.name, "num_cpus": 0, "label_selector": _on_this_node()}
-        self._queue = (
+        self._queue: Any = (
             ray.remote(TaskQueue).options(**options).remote(self.groups, job.spec.compute.max_failures)
         )
         self._killed = False
@@ -44,20 +49,20 @@ class Pool:
         return perform(self.name, task)
 
     def take_news(self) -> News:
-        news: News = ray.get(self._queue.take_news.remote())
+        news: News = _call(self._queue.take_news)
         return news
 
     def is_open(self) -> bool:
-        return bool(ray.get(self._queue.state.remote())[0])
+        return bool(_call(self._queue.state)[0])
 
     def failure(self) -> OrchestratorError | None:
         """Why no group is left, if that is so."""
-        failure: OrchestratorError | None = ray.get(self._queue.state.remote())[1]
+        failure: OrchestratorError | None = _call(self._queue.state)[1]
         return failure
 
     def close(self) -> None:
         """Asks the groups to checkpoint and leave."""
-        ray.get(self._queue.close.remote())
+        _call(self._queue.close)
 
     def _keep_running(self, group: int, job: Job, placement: Placement) -> None:
         from orchestrator.group import cause_of, run_group
@@ -66,7 +71,7 @@ class Pool:
             try:
                 run_group({"queue": self._queue, "group": group, "job": job}, placement)
             except Exception as error:
-                if self._killed or not ray.get(self._queue.group_died.remote(group, cause_of(error))):
+                if self._killed or not _call(self._queue.group_died, group, cause_of(error)):
                     return
 
     def wait_until_gone(self) -> None:

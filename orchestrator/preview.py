@@ -35,7 +35,7 @@ class ShownExample:
 
 
 def preview(spec: Spec, sources: list[Source], rows: int | None) -> Iterator[ShownExample | Dropped]:
-    """The first `rows` examples in file order, before any sample or split, and the rows dropped on the way."""
+    """The first `rows` examples in file order, before any sample or split, and the drops among them."""
     from orchestrator.inputs import open_inputs
 
     inputs = open_inputs(spec)

@@ -29,7 +29,7 @@ def order_keys(data: Data, source: int, rows: Numbers) -> Numbers:
     mixed = keys.astype(np.uint64) + np.uint64(int(digest(data.seed)[:16], 16))
     mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return ((mixed ^ (mixed >> np.uint64(31))) >> np.uint64(1)).astype(np.int64)
+    return np.asarray((mixed ^ (mixed >> np.uint64(31))) >> np.uint64(1), np.int64)
 
 
 def last_key_within(keys: Numbers, limit: int | None) -> int:

@@ -73,8 +73,8 @@ class Tracker:
             if not self._warned:
                 self._warned = True
                 self._warn(
-                    f"MLflow is not being updated ({first_line(error)[:200]}). The run folder has everything, "
-                    "and the same command catches MLflow up."
+                    f"MLflow is not being updated ({first_line(error)[:200]}). "
+                    "The run folder has everything, and the same command catches MLflow up."
                 )
 
     def _connect(self) -> None:

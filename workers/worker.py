@@ -25,7 +25,7 @@ from workers.spec import Spec
 from workers.step import Stepper
 
 # Attention over a pack costs the square of its length, so a larger budget soon stops paying.
-_AUTO_BUDGET = {"cpu": 1024, "cuda": 4096}
+AUTO_BUDGET = {"cpu": 1024, "cuda": 4096}
 _SAMPLE_POOL = 256
 
 
@@ -40,7 +40,7 @@ class Worker:
         accelerator = self._engine_class.make_accelerator(job.use_gpu, self._dtype)
         self.ranks = Ranks(accelerator, job.spec.compute.workers)
         budget = job.spec.compute.micro_batch_tokens
-        self._budget = _AUTO_BUDGET[self.ranks.device.type] if budget == "auto" else budget
+        self._budget = AUTO_BUDGET[self.ranks.device.type] if budget == "auto" else budget
         self._train, self._eval = SplitReader(job.train), SplitReader(job.eval)
         self._base = Base(job.spec, self._dtype)
         self._route: Route | None = None

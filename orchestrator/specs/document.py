@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, MappingNode, YAMLError
+from ruamel.yaml import YAML, MappingNode
+from ruamel.yaml.error import YAMLError
 
 from orchestrator.specs.keys import holds_text
 from workers.errors import InputError, first_line

@@ -18,7 +18,8 @@ def inherit_from_adapter(document: Document) -> None:
     except (OSError, ValueError):
         raise document.error(
             "model.adapter",
-            f"model.adapter: {folder} has no readable adapter_config.json. Name a PEFT folder or a finished run.",
+            f"model.adapter: {folder} has no readable adapter_config.json. "
+            "Name a PEFT folder or a finished run.",
         ) from None
     if config.get("peft_type") != "LORA":
         message = f"model.adapter: {folder} is a {config.get('peft_type')} adapter. Name a LoRA adapter."

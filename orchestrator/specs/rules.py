@@ -21,7 +21,7 @@ def check_rules(spec: Spec, document: Document) -> None:
         "output": (
             "://" in spec.output and "is a URL. Name a folder, which every node of a cluster must see",
             "/runtime_resources/working_dir_files/" in spec.output
-            and "is inside Ray's copy of the working folder, which vanishes with the job. Give an absolute path",
+            and "is in Ray's copy of the working folder, which vanishes with the job. Give an absolute path",
             Path(spec.output).is_file() and "is a file. Name a folder",
         ),
         "model.name": (

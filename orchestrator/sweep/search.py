@@ -130,7 +130,7 @@ def _value(domain: list[Any] | Range, drawn: Any) -> Any:
 
 def _point(sweep: Sweep, settings: Params) -> Params | None:
     """Where a trial lies in today's space; None if outside it."""
-    point = {}
+    point: Params = {}
     for key, domain in sweep.space.items():
         value = settings[key]
         if isinstance(domain, list) and value in domain:

@@ -121,7 +121,7 @@ class _JournalSearcher(_Unsaved, Searcher):
 
 class _JournalScheduler(_Unsaved, FIFOScheduler):
     def __init__(self, journal: Journal, referee: Referee, on_end: Callable[[TrialState], None]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._journal, self._referee, self._on_end = journal, referee, on_end
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:

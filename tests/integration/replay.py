@@ -13,10 +13,14 @@ from workers.storage import Folder
 from workers.worker import Worker
 
 
+def prepared(spec):
+    inputs, contents = open_inputs(spec), content_digests(spec, find_sources(spec.data))
+    return ShardCache(spec, contents, inputs.tokenizer, inputs.encoder.limit).find()
+
+
 def alone(spec, params, folder, until):
     """The trial's history, and the weights that it keeps."""
-    inputs, contents = open_inputs(spec), content_digests(spec, find_sources(spec.data))
-    data = ShardCache(spec, contents, inputs.tokenizer, inputs.encoder.limit).find()
+    data = prepared(spec)
     plain = spec.with_params(params | {"sweep": None, "compute": {}})
     job = Job(plain, Folder(str(folder)), data.train, data.eval, data.longest, use_gpu=False, threads=1)
     history = Worker(job, local.Listener()).do(Segment("t", {}, until)).history

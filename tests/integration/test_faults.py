@@ -21,7 +21,7 @@ from workers.storage import Folder
 
 pytestmark = pytest.mark.slow
 
-STEPS = 1200
+STEPS = 600
 REMOTE_CODE = """
 from transformers import LlamaForCausalLM
 

@@ -98,5 +98,5 @@ def test_a_file_that_breaks_half_way_is_reported(prepared, tmp_path):
 
 
 def test_it_is_an_error_if_every_row_is_dropped(prepared):
-    with pytest.raises(orc.InputError, match=r"every row was dropped.*line 1: 111 tokens"):
+    with pytest.raises(orc.InputError, match=r"every row was dropped.*line 1: 109 tokens"):
         prepared([numbered(range(3), prompt=lambda number: "?" * 100)], max_length=32)

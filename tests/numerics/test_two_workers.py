@@ -9,7 +9,7 @@ from accelerate.state import AcceleratorState
 
 from tests.support import local, plain
 from tests.support.local import EVAL_ROWS, Listener, identical, make_job, tensors, weights_folder
-from tests.support.processes import on_two_ranks
+from tests.support.processes import on_ranks
 from workers.model import scorer
 from workers.protocol import Answer, Baseline, Segment, has_diverged
 from workers.worker import Worker
@@ -76,7 +76,7 @@ def pair(request, tiny, tmp_path_factory, alone):
         name: make_job(tiny(architecture), folder / name, compute | settings, held_out=held_out)
         for name, (architecture, settings, held_out) in JOBS.items()
     }
-    return main, others, on_two_ranks(run_everything, folder, main, others)
+    return main, others, on_ranks(run_everything, folder, main, others)
 
 
 @pytest.mark.parametrize("trial", TRIALS)
@@ -145,7 +145,5 @@ def test_zero_in_bf16_resumes_from_its_fp32_weights(tiny, tmp_path, alone):
     job = make_job(
         tiny(), tmp_path, {"compute.workers": 2, "compute.strategy": "zero3", "model.dtype": "bf16"}
     )
-    local.assert_same_training(
-        on_two_ranks(run_in_half_precision, tmp_path, job), alone[1]["first"], rtol=0.05
-    )
+    local.assert_same_training(on_ranks(run_in_half_precision, tmp_path, job), alone[1]["first"], rtol=0.05)
     assert identical(tensors(weights_folder(job, "broken")), tensors(weights_folder(job, "unbroken")))

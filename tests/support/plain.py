@@ -13,7 +13,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
 def labelled(tokenizer, row):
-    question = [{"role": "user", "content": row["prompt"]}]
+    question = [{"role": "system", "content": row["system"]}] if row.get("system") else []
+    question += [{"role": "user", "content": row["prompt"]}]
     prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True, tokenize=False)
     whole = tokenizer.apply_chat_template(
         [*question, {"role": "assistant", "content": row["completion"]}], tokenize=False

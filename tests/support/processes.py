@@ -1,4 +1,4 @@
-"""Other processes: two ranks without Ray, and plain PEFT without this project."""
+"""Other processes: ranks without Ray, and plain PEFT without this project."""
 
 import os
 import pickle
@@ -17,17 +17,18 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def on_two_ranks(function, folder, *arguments):
-    """Calls function(*arguments) on both ranks of a gloo group, and returns rank 0's result."""
-    torch.multiprocessing.spawn(_rank, (function, Path(folder), free_port(), arguments), nprocs=2)
+def on_ranks(function, folder, *arguments, count=2, backend="gloo"):
+    """Calls function(*arguments) on each rank of a new process group, and returns rank 0's result."""
+    torch.multiprocessing.spawn(_rank, (count, backend, function, Path(folder), arguments), nprocs=count)
     return pickle.loads(Path(folder, "returned").read_bytes())
 
 
-def _rank(rank, function, folder, port, arguments):
-    os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
-    os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "OMP_NUM_THREADS": "1"}
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    torch.distributed.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=2)
+def _rank(rank, count, backend, function, folder, arguments):
+    os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "OMP_NUM_THREADS": "1"}
+    os.environ |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ |= {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    torch.distributed.init_process_group(backend, f"file://{folder}/rendezvous", rank=rank, world_size=count)
     result = function(*arguments)
     if rank == 0:
         (folder / "returned").write_bytes(pickle.dumps(result))

@@ -100,7 +100,8 @@ def test_a_token_never_spans_the_prompt_and_the_answer(show, bare):
         ((sequence,),) = show([{"prompt": "Answer: ", "completion": "yes"}], "model.chat_template=none")
         prompt = encode("<s>Answer: ")
     else:
-        template = "{% for m in messages %}{{ m.content }}{{ 'Answer: ' if m.role == 'user' else '</s>' }}{% endfor %}"
+        template = "{% for m in messages %}{{ m.content }}"
+        template += "{{ 'Answer: ' if m.role == 'user' else '</s>' }}{% endfor %}"
         ((sequence,),) = show([chat("cat?", "yes")], template=template)
         prompt = encode("cat?Answer: ")
     assert sequence["input_ids"][: len(prompt)] == prompt

@@ -61,6 +61,8 @@ class ZeroEngine(Engine):
 
         # DeepSpeed derives its fp32 master weights from the half-precision ones, which loses digits.
         exact = {parameter: self._own_part(parameter.data) for parameter in self.trainable.values()}
+        for parameter in exact:  # DeepSpeed casts nothing once an earlier trial has partitioned the base
+            parameter.data = parameter.data.to(self.dtype)
         self._engine, _ = self.ranks.accelerator.prepare(self.scorer, self.optimizer)
         if not all(hasattr(parameter, "ds_tensor") for parameter in self.scorer.parameters()):
             raise RunError("DeepSpeed did not partition the model.")

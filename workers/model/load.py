@@ -76,7 +76,8 @@ def _auto_class(model: Model, config: Any) -> Any:
         if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             return AutoModelForImageTextToText
     raise InputError(
-        f"model.name: {model.name} is a {config.model_type} model, not a causal language model. Name one that is."
+        f"model.name: {model.name} is a {config.model_type} model, not a causal language model. "
+        "Name one that is."
     )
 
 

@@ -84,7 +84,7 @@ def _load_adapter(network: Any, folder: str) -> None:
         found = load_file(Path(folder, ADAPTER_FILE))
     except (OSError, SafetensorError) as error:
         raise InputError(
-            f"model.adapter: cannot read {folder}/{ADAPTER_FILE} ({first_line(error)}). Save the adapter again."
+            f"model.adapter: cannot read {folder}/{ADAPTER_FILE} ({first_line(error)}). Save it again."
         ) from None
     expected = _adapter_tensors(network, network.state_dict())
     faults = [f"it has {name}, which the model has no place for" for name in found if name not in expected]

@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: install quickstart test test-fast acceptance checks constraints
+
+install: $(INSTALLED)
+
+# torch goes first and alone, so that no other package's open range picks a different build.
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet -c constraints.txt torch
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@
+
+quickstart: install
+	$(BIN)/orchestrator run configs/quickstart.yaml
+
+test: install
+	$(BIN)/pytest tests/unit tests/numerics tests/gpu tests/integration
+
+test-fast: install
+	$(BIN)/pytest tests/unit tests/numerics -m 'not slow'
+
+# BANKING77 is the path of that data set's train.csv. Without it, its test is skipped.
+acceptance: install
+	BANKING77='$(BANKING77)' $(BIN)/pytest tests/acceptance -rs
+
+checks: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Pins what .venv has now.
+constraints:
+	$(BIN)/python -m pip list --format=freeze --exclude-editable --exclude pip --exclude setuptools \
+		| sed 's/+.*//' > constraints.txt
