@@ -4,10 +4,12 @@ The names in `__all__`, the command line and the spec are public; everything els
 Importing this loads no torch, Ray or MLflow.
 """
 
-from orchestrator.driver import run
+from orchestrator.driver import Session, run, run_all, session
 from orchestrator.results import Run, Trial
 from orchestrator.runs import open_run
 from orchestrator.specs import load_spec
+from orchestrator.upkeep import cancel
+from orchestrator.views.frames import compare
 from workers.errors import InputError, OrchestratorError, RunError
 from workers.spec import Spec
 
@@ -16,9 +18,14 @@ __all__ = [
     "OrchestratorError",
     "Run",
     "RunError",
+    "Session",
     "Spec",
     "Trial",
+    "cancel",
+    "compare",
     "load_spec",
     "open_run",
     "run",
+    "run_all",
+    "session",
 ]

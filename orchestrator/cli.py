@@ -4,7 +4,7 @@ import json
 import os
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
@@ -14,11 +14,14 @@ from rich.text import Text
 
 import orchestrator
 from orchestrator import dashboard as mlflow_page
+from orchestrator.claims import IDENTITY, Cancelled
+from orchestrator.driver import Ending
 from orchestrator.plan import counted
 from orchestrator.preview import ShownExample, preview
 from orchestrator.runs import RESULT, run_folders
-from orchestrator.specs import default_output, parse_overrides
+from orchestrator.specs import default_output, list_specs, parse_overrides
 from orchestrator.terminal import summary, text
+from orchestrator.upkeep import caught_up
 from workers.data.encode import Dropped
 from workers.data.sources import find_sources
 
@@ -30,6 +33,7 @@ app = typer.Typer(
 )
 
 SpecFile = Annotated[Path, typer.Argument(metavar="SPEC", help="A YAML or JSON file.", show_default=False)]
+RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="Its folder or name.", show_default=False)]
 Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.lr=1e-4.", show_default=False),
@@ -43,28 +47,76 @@ def _exit_codes(interrupted: str = "Interrupted.") -> Iterator[None]:
         yield
     except orchestrator.OrchestratorError as error:
         print(text.printable(str(error)), file=sys.stderr)
-        raise typer.Exit(2 if isinstance(error, orchestrator.InputError) else 1) from None
+        raise typer.Exit(_exit_code([error])) from None
     except KeyboardInterrupt:
         print(interrupted, file=sys.stderr)
         raise typer.Exit(130) from None
 
 
+def _exit_code(errors: list[orchestrator.OrchestratorError]) -> int:
+    codes = {
+        2 if isinstance(e, orchestrator.InputError) else 130 if isinstance(e, Cancelled) else 1
+        for e in errors
+    }
+    return min(codes, default=0)
+
+
 @app.command("run")
 def run_command(
-    spec: SpecFile,
-    overrides: Overrides = None,
+    arguments: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="SPEC... [KEY=VALUE]...",
+            help="Spec files or folders of them, then overrides for all, such as train.lr=1e-4.",
+            show_default=False,
+        ),
+    ],
     address: Annotated[str | None, typer.Option(help="Join the Ray cluster at host:port, or auto.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Train, or sweep if the spec has `sweep`. The same command resumes."""
+    """Train, or sweep if the spec has `sweep`. Several specs share one cluster. The same command resumes."""
     with _exit_codes("Interrupted. Run the same command to resume."):
-        result = orchestrator.run(
-            orchestrator.load_spec(spec, parse_overrides(overrides or [])), address=address
+        paths = [Path(word) for word in arguments if "=" not in word or os.path.lexists(word)]
+        if not paths:
+            raise orchestrator.InputError(
+                "There is no spec among the arguments. Name a YAML or JSON file first."
+            )
+        overrides = parse_overrides([word for word in arguments if Path(word) not in paths])
+        specs = [orchestrator.load_spec(path, overrides) for path in list_specs(paths)]
+        several = len(paths) > 1 or (paths[0].is_dir() and not (paths[0] / IDENTITY).exists())
+        endings = (
+            orchestrator.run_all(specs, address=address)
+            if several
+            else [orchestrator.run(specs[0], address=address)]
         )
+    _print_endings([spec.name for spec in specs], endings, several, as_json)
+    raise typer.Exit(_exit_code([e for e in endings if isinstance(e, orchestrator.OrchestratorError)]))
+
+
+def _print_endings(names: list[str], endings: Sequence[Ending], several: bool, as_json: bool) -> None:
+    runs = [ending for ending in endings if isinstance(ending, orchestrator.Run)]
     if as_json:
-        print(json.dumps(result.to_dict(), indent=2))
+        results = [
+            ending.to_dict()
+            if isinstance(ending, orchestrator.Run)
+            else {
+                "name": name,
+                "status": "interrupted" if isinstance(ending, Cancelled) else "failed",
+                "error": str(ending),
+            }
+            for name, ending in zip(names, endings, strict=True)
+        ]
+        print(json.dumps(results if several else results[0], indent=2))
     else:
-        summary.print_run(text.console(sys.stdout), result)
+        console = text.console(sys.stdout)
+        for run in runs:
+            summary.print_run(console, run)
+        if len(runs) > 1:
+            console.line()
+            summary.print_runs(console, runs)
+    for name, ending in zip(names, endings, strict=True):
+        if isinstance(ending, orchestrator.OrchestratorError):
+            print(text.printable(f"\n{name}: {ending}"), file=sys.stderr)
 
 
 @app.command("preview")
@@ -121,8 +173,8 @@ def status_command(
         named, listed = [], []
         for path in runs or [Path(default_output())]:
             inside = [] if (path / RESULT).exists() else run_folders(path)
-            listed += [orchestrator.open_run(folder) for folder in inside]
-            named += [orchestrator.open_run(path)] if runs and not inside else []
+            listed += [caught_up(folder) for folder in inside]
+            named += [caught_up(path)] if runs and not inside else []
     if as_json:
         print(json.dumps([run.to_dict() for run in named + listed], indent=2))
         return
@@ -136,6 +188,25 @@ def status_command(
         console.print(
             f"No runs in {default_output()} yet. Start one with: orchestrator run SPEC", soft_wrap=True
         )
+
+
+@app.command("cancel")
+def cancel_command(run: RunFolder) -> None:
+    """Stop a run that another process is running. It checkpoints first, and can be resumed."""
+    with _exit_codes():
+        print(text.printable(f"{run} has stopped." if orchestrator.cancel(run) else f"{run} is not running."))
+
+
+@app.command("report")
+def report_command(
+    run: RunFolder,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="By default, report.html in the run folder.")
+    ] = None,
+) -> None:
+    """Write one HTML file with a run's leaderboard, curves, data and sample answers."""
+    with _exit_codes():
+        print(orchestrator.open_run(run).report(output))
 
 
 @app.command("dashboard")

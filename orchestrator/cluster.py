@@ -7,11 +7,13 @@ from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import ray
-from ray._private import ray_constants, services
+from ray._private import ray_constants, services, utils
 
+from orchestrator.environment import variables
 from orchestrator.plan import Resources
 from workers.errors import InputError, first_line
 
+_SPARE = "orchestrator_spare_cpu"
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -27,30 +29,40 @@ _LEAN = {
 
 
 @contextmanager
-def connect(address: str | None) -> Iterator[None]:
+def connect(address: str | None, spare_cpu: bool = False) -> Iterator[None]:
     """Uses this process's connection if it has one; else `address`, RAY_ADDRESS or a private cluster."""
     address = address or os.environ.get("RAY_ADDRESS")
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.dict(os.environ, _LEAN))
+        stack.enter_context(variables(_LEAN))
         if not ray.is_initialized():
-            stack.enter_context(private_cluster() if address in (None, "local") else _joined(str(address)))
+            private = address in (None, "local")
+            stack.enter_context(private_cluster(spare_cpu=spare_cpu) if private else _joined(str(address)))
         yield
 
 
 @contextmanager
-def private_cluster(cpus: int | None = None) -> Iterator[None]:
+def private_cluster(cpus: int | None = None, spare_cpu: bool = False) -> Iterator[None]:
     """A cluster that listens on loopback and contacts nothing.
 
     Even without a dashboard, Ray starts the dashboard's process for the sake of usage statistics, and even
     with those off, it queries the clouds' metadata addresses. No option stops that, so it is not started.
+
+    A spare CPU is one that Ray counts and no group takes, so that data can be prepared beside warm workers.
     """
-    with mock.patch.dict(os.environ, _PRIVATE), mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
+    with variables(_PRIVATE), mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
+        ours = None
         try:
             with mock.patch.object(services, "start_api_server", return_value=("", None)):
-                ray.init("local", num_cpus=cpus, include_dashboard=False)
+                ray.init(
+                    "local",
+                    num_cpus=(cpus or int(utils.get_num_cpus(override_docker_cpu_warning=True))) + spare_cpu,
+                    resources={_SPARE: 1} if spare_cpu else None,
+                    include_dashboard=False,
+                )
+            ours = connection_id()
             yield
         finally:
-            ray.shutdown()
+            _disconnect(ours)
 
 
 @contextmanager
@@ -61,10 +73,22 @@ def _joined(address: str) -> Iterator[None]:
         ray.init(address)
     except (ConnectionError, ValueError) as error:
         raise InputError(f"address: no Ray cluster at {address} ({first_line(error)}). Check it.") from None
+    ours = connection_id()
     try:
         yield
     finally:
+        _disconnect(ours)
+
+
+def _disconnect(ours: str | None) -> None:
+    """Unless the user has made a connection of their own since."""
+    if ours in (None, connection_id()):
         ray.shutdown()
+
+
+def connection_id() -> str | None:
+    """Tells this process's present connection from any earlier one."""
+    return ray.get_runtime_context().get_worker_id() if ray.is_initialized() else None
 
 
 def nodes() -> list[Resources]:
@@ -75,5 +99,10 @@ def free() -> Resources:
     return _resources(ray.available_resources())
 
 
+def has_a_free_cpu() -> bool:
+    available = ray.available_resources()
+    return bool(available.get("CPU", 0) >= 1 or _SPARE in available)
+
+
 def _resources(amounts: dict[str, float]) -> Resources:
-    return Resources(int(amounts.get("CPU", 0)), int(amounts.get("GPU", 0)))
+    return Resources(max(0, int(amounts.get("CPU", 0) - amounts.get(_SPARE, 0))), int(amounts.get("GPU", 0)))

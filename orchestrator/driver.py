@@ -1,24 +1,121 @@
-"""`run`: from a spec to a finished run folder. Heavy libraries load only once there is work for them."""
+"""`run` and sessions: from specs to finished run folders. Heavy libraries load once there is work."""
 
 import os
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any, Self
 
-from orchestrator.identity import content_digests
-from orchestrator.record import Recorder
+from orchestrator import backend
+from orchestrator.claims import claim, discard_unstarted
+from orchestrator.memory_data import is_ray_dataset, save_rows
+from orchestrator.record import finished_result
+from orchestrator.request import Request, make_requests
 from orchestrator.results import Run
-from orchestrator.runs import LOG, RESULT, choose_folder, claim, open_run, read_identity, write_spec
+from orchestrator.runs import LOG
 from orchestrator.specs import SpecLike, load_spec
-from orchestrator.sweep.journal import Journal
-from orchestrator.sweep.search import propose
 from orchestrator.terminal.progress import Progress
 from orchestrator.terminal.streams import diverted_output
-from workers.data.sources import find_sources
+from orchestrator.tracking import impatient_client
+from workers.errors import InputError, OrchestratorError
 from workers.spec import Spec
-from workers.storage import Folder
+
+Ending = Run | OrchestratorError
 
 
-def run(spec: SpecLike, *, address: str | None = None, progress: bool = True) -> Run:
+class Session:
+    """Keeps Ray and the workers up from one run to the next. Make one with `orchestrator.session`."""
+
+    def __init__(self, address: str | None, progress: bool, keep_warm: bool) -> None:
+        self._address, self._progress = address, progress
+        self._backend = backend.shared()
+        self._leave = weakref.finalize(self, self._backend.leave, self._backend.join(keep_warm))
+
+    def run(self, spec: SpecLike, *, data: Any = None) -> Run:
+        """As `orchestrator.run`."""
+        with self._turn():
+            (ending,) = self._execute([load_spec(spec) if data is None else self._with_data(spec, data)])
+        if isinstance(ending, OrchestratorError):
+            raise ending
+        return ending
+
+    def run_all(self, specs: Iterable[SpecLike]) -> list[Ending]:
+        """Checks every spec, then runs them side by side. A job that fails leaves its error in the list."""
+        with self._turn():
+            return self._execute([load_spec(spec) for spec in specs])
+
+    def close(self) -> None:
+        """Frees the workers, and ends the Ray connection if this package opened it."""
+        self._leave()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        if not self._leave.alive:
+            raise InputError("This session is closed. Open another with orchestrator.session().")
+        with self._backend.turn:
+            yield
+
+    def _with_data(self, spec: SpecLike, data: Any) -> Spec:
+        checked = load_spec(spec, {"data.train": "data.jsonl"})
+        if is_ray_dataset(data):
+            self._backend.free_a_cpu()
+        return load_spec(checked, {"data.train": save_rows(data, checked.output)})
+
+    def _execute(self, specs: list[Spec]) -> list[Ending]:
+        requests = make_requests(specs)
+        os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+        endings: dict[str, Ending] = {}
+        with ExitStack() as stack:
+            claimed = []
+            for request in requests:
+                try:
+                    stack.enter_context(claim(request.folder))
+                    claimed.append(request)
+                except OrchestratorError as error:
+                    endings[request.folder.path] = error
+            if claimed:
+                log = Path(claimed[0].folder.path if len(requests) == 1 else claimed[0].spec.output, LOG)
+                terminal = stack.enter_context(diverted_output(log))
+                display = stack.enter_context(Progress(terminal, self._progress, several=len(requests) > 1))
+                stack.enter_context(impatient_client())
+                endings |= self._advance(claimed, display, log)
+            for request in claimed:
+                if isinstance(endings[request.folder.path], InputError):
+                    discard_unstarted(request.folder)
+        return [endings[request.folder.path] for request in requests]
+
+    def _advance(self, requests: list[Request], display: Progress, log: Path) -> dict[str, Ending]:
+        endings: dict[str, Ending] = {}
+        for request in requests:
+            if request.change:
+                display.of(request.folder).note(request.change)
+            if result := finished_result(request, display.of(request.folder)):
+                endings[request.folder.path] = result
+        if pending := [request for request in requests if request.folder.path not in endings]:
+            display.stage("Checking the inputs")
+            from orchestrator.launch import launch
+
+            endings |= launch(pending, self._backend, self._address, display, log)
+        return endings
+
+
+def session(*, address: str | None = None, progress: bool = True) -> Session:
+    """Opens a session, whose runs share one cluster and warm workers until `close()` or the end of `with`."""
+    return Session(address, progress, keep_warm=True)
+
+
+def run(spec: SpecLike, *, data: Any = None, address: str | None = None, progress: bool = True) -> Run:
     """Trains, or sweeps if the spec has `sweep`. Run again, it resumes or returns the finished result.
+
+    `data` takes the place of `data.train`: a pandas DataFrame, an Arrow table, a Ray or Hugging Face dataset,
+    or a list of dicts.
 
     It uses this process's Ray connection if there is one, else the cluster at `address` or RAY_ADDRESS,
     else a private local cluster. Progress goes to standard error, and other output to the run's ray.log.
@@ -26,34 +123,14 @@ def run(spec: SpecLike, *, address: str | None = None, progress: bool = True) ->
     Raises `InputError` if the spec or the data is wrong, and `RunError` if no trial ends well. On Ctrl-C it
     checkpoints, then raises `KeyboardInterrupt`.
     """
-    spec = load_spec(spec)
-    sources = find_sources(spec.data)
-    contents = content_digests(spec, sources)
-    folder, change = choose_folder(spec, contents)
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    with (
-        claim(folder),
-        diverted_output(Path(folder.file(LOG))) as terminal,
-        Progress(terminal, enabled=progress) as display,
-    ):
-        if change:
-            display.note(change)
-        identity, journal = read_identity(folder), Journal(folder)
-        if identity and _is_complete(folder, spec, journal):
-            display.note(f"{folder.path} is already finished.")
-            write_spec(folder, spec)
-            return Recorder(folder, identity, spec, open_run(folder.path).data, journal, display).finish(
-                "finished"
-            )
-
-        display.stage(f"Resuming {folder.name}: checking the inputs" if identity else "Checking the inputs")
-        from orchestrator.launch import launch
-
-        return launch(spec, sources, contents, folder, journal, address, display)
+    with Session(address, progress, keep_warm=False) as once:
+        return once.run(spec, data=data)
 
 
-def _is_complete(folder: Folder, spec: Spec, journal: Journal) -> bool:
-    if not folder.has(RESULT):
-        return False
-    result, trials = open_run(folder.path), list(journal.trials.values())
-    return result.status == "finished" and propose(spec, trials) is None
+def run_all(specs: Iterable[SpecLike], *, address: str | None = None, progress: bool = True) -> list[Ending]:
+    """Checks every spec, then runs them side by side on one cluster.
+
+    Returns a `Run` for each, or the error that ended it: one job's failure stops no other.
+    """
+    with Session(address, progress, keep_warm=False) as once:
+        return once.run_all(specs)

@@ -1,10 +1,11 @@
 """One group of workers: a single TorchTrainer run."""
 
 import logging
+import shutil
 import socket
-import tempfile
 import traceback
 import uuid
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -14,7 +15,7 @@ from ray.train.torch import TorchConfig, TorchTrainer
 from ray.train.torch import config as torch_setup
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-from orchestrator.plan import Placement
+from orchestrator.plan import Shape
 from workers.entry import serve
 from workers.errors import first_line
 
@@ -68,17 +69,18 @@ class _Trainer(TorchTrainer):
         return [callback for callback in callbacks if "PlacementGroupCleaner" not in type(callback).__name__]
 
 
-def run_group(config: dict[str, Any], placement: Placement) -> None:
-    """Returns when the queue closes, and raises if a worker dies."""
-    each = placement.per_worker
+def run_group(config: dict[str, Any], shape: Shape, output: str) -> None:
+    """Returns when the group is retired, and raises if a worker dies."""
+    each = shape.per_worker
     scaling = ScalingConfig(
-        num_workers=placement.workers,
+        num_workers=shape.workers,
         use_gpu=each.gpus > 0,
         resources_per_worker={"CPU": each.cpus} | ({"GPU": each.gpus} if each.gpus else {}),
     )
     # Ray Train wants a folder that every worker can see, though nothing of ours goes through it.
-    with tempfile.TemporaryDirectory(prefix=".ray-train-", dir=config["job"].spec.output) as scratch:
-        run_config = RunConfig(name=f"group-{uuid.uuid4().hex[:12]}", storage_path=scratch)
+    scratch = Path(output, ".ray-train")
+    run_config = RunConfig(name=f"group-{uuid.uuid4().hex[:12]}", storage_path=str(scratch))
+    try:
         _Trainer(
             serve,
             train_loop_config=config,
@@ -86,6 +88,8 @@ def run_group(config: dict[str, Any], placement: Placement) -> None:
             scaling_config=scaling,
             run_config=run_config,
         ).fit()
+    finally:
+        shutil.rmtree(scratch / str(run_config.name), ignore_errors=True)
 
 
 def cause_of(error: Exception) -> str:

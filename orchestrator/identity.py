@@ -9,7 +9,7 @@ from workers.storage import digest, file_digest
 
 _NAMING = ("name", "output", "on_change")
 _FREE = ("compute", "tracking", "train.checkpoint_every", "train.keep_checkpoints")
-_EXTENDING = ("sweep.trials", "sweep.space")
+_EXTENDING = ("sweep.trials", "sweep.space", "sweep.max_time")
 _MODEL_FILES = ("name", "adapter", "tokenizer", "chat_template")
 
 
@@ -22,7 +22,18 @@ def content_digests(spec: Spec, sources: list[Source]) -> dict[str, str]:
     for name in _MODEL_FILES:
         if (path := Path(getattr(spec.model, name) or "")).is_absolute() and path.exists():
             contents[f"model.{name}"] = folder_digest(path) if path.is_dir() else file_digest(path)
+    if functions := [metric.function.rpartition(":") for metric in spec.eval.metrics if metric.function]:
+        code = [
+            (file_digest(place) if place.endswith(".py") else place, name) for place, _, name in functions
+        ]
+        contents["eval.metrics"] = digest([[metric.name for metric in spec.eval.metrics], code])
     return contents
+
+
+def base_key(pinned: Spec, contents: dict[str, str]) -> str:
+    """Equal for jobs that load the same base model in the same way."""
+    settings = pinned.model.model_dump(include={"name", "revision", "dtype", "dropout", "trust_remote_code"})
+    return digest([settings, contents.get("model.name")])
 
 
 def folder_digest(folder: Path) -> str:

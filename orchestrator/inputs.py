@@ -8,6 +8,7 @@ from workers.data.encode import Encoder
 from workers.data.readers import read
 from workers.data.sources import Source
 from workers.errors import InputError
+from workers.metrics import load_metric
 from workers.model.files import context_length, find_commit, load_config, load_tokenizer
 from workers.spec import Spec
 
@@ -42,6 +43,8 @@ def check_early(inputs: Inputs, sources: list[Source]) -> None:
     if spec.data.max_rows is None:  # a row outside the sample is no error
         for record in islice(read(sources[0].path), _ROWS_TO_TRY):
             inputs.encoder.encode(sources[0], record)
+    for metric in spec.eval.metrics:
+        load_metric(metric.name, metric.function)
     skeleton = load_skeleton(spec.model)
     variants = [spec]
     for key in ("lora.targets", "lora.modules_to_save"):

@@ -1,177 +1,121 @@
-"""The part of a run that needs a cluster: prepare the data, start the workers, sweep, and wind down."""
+"""The part that needs a cluster: prepare each job's data, then share the pool out until all have ended."""
 
-import logging
+import signal
 import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import Future, wait
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 from orchestrator import cluster
+from orchestrator.backend import Backend
 from orchestrator.cache import Prepared, ShardCache
+from orchestrator.execution import TICK_SECONDS, Execution, check_not_cancelled, explained
+from orchestrator.identity import base_key
 from orchestrator.inputs import Inputs, check_early, open_inputs
-from orchestrator.plan import Placement, place, room, trial_count
-from orchestrator.pool import Pool, warm_pool
+from orchestrator.plan import Placement, place, trial_count
+from orchestrator.pool import Pool
 from orchestrator.prepare import prepare
-from orchestrator.publish import publish_trial
-from orchestrator.record import Recorder
+from orchestrator.request import Request, naming
 from orchestrator.results import Run
-from orchestrator.runs import LOG, read_identity, start_run, write_spec
-from orchestrator.sweep.journal import Journal
-from orchestrator.sweep.tuner import run_sweep
+from orchestrator.runs import read_identity
 from orchestrator.terminal.progress import Progress
 from orchestrator.terminal.summary import data_lines
-from workers.data.sources import Source
-from workers.errors import InputError, OrchestratorError, RunError, first_line
-from workers.protocol import Answer, Baseline, Job
-from workers.spec import Spec
-from workers.storage import Folder
-
-logger = logging.getLogger(__name__)
-
-_REFRESH_SECONDS = 0.25
+from workers.errors import OrchestratorError
+from workers.protocol import Job
 
 
 def launch(
-    spec: Spec,
-    sources: list[Source],
-    contents: dict[str, str],
-    folder: Folder,
-    journal: Journal,
-    address: str | None,
-    display: Progress,
-) -> Run:
-    identity = read_identity(folder)
-    inputs = open_inputs(spec, identity.commit if identity else None)
-    check_early(inputs, sources)
+    requests: list[Request], backend: Backend, address: str | None, display: Progress, log: Path
+) -> dict[str, Run | OrchestratorError]:
+    """Each job's ending, by its folder. An input error that shows before Ray starts is raised instead."""
+    checked = [(request, _check(request, display)) for request in requests]
     display.stage("Starting Ray")
-    with cluster.connect(address):
-        placement = place(spec.compute, cluster.nodes(), cluster.free(), trial_count(spec.sweep))
-        _wait_for_room(placement, display)
-        cache = ShardCache(spec, contents, inputs.tokenizer, inputs.encoder.limit)
-        if not (data := cache.find()):
-            display.stage("Preparing the data")
-            data = prepare(spec.data, inputs.encoder, sources, cache)
-        display.stage(f"Starting {placement}")
-        for line in data_lines(data.summary, data.first_drops, sources):
-            display.note(line)
+    pool = backend.start(address, log)
+    bases = {base_key(inputs.spec, request.contents) for request, inputs in checked}
 
-        identity = identity or start_run(folder, spec, inputs.spec.model.revision, contents)
-        write_spec(folder, spec)
-        for state in journal.trials.values():
-            if state.status == "failed":
-                journal.record_retry(state.id)
-        recorder = Recorder(folder, identity, spec, data.summary, journal, display)
+    endings: dict[str, Run | OrchestratorError] = {}
+    ready: list[tuple[Request, Inputs, Placement, Prepared]] = []
+    for request, inputs in checked:
         try:
-            with warm_pool(_job(inputs.spec, folder, data, placement), placement) as pool:
-                work = partial(_work, inputs, folder, data, journal, recorder, pool, display)
-                _supervise(work, pool, recorder, display)
-        except KeyboardInterrupt:
-            recorder.finish("interrupted")
-            raise
+            spec, base = request.spec, base_key(inputs.spec, request.contents)
+            placement = place(spec.compute, base, cluster.nodes(), trial_count(spec.sweep), len(bases))
+            ready.append((request, inputs, placement, _data(request, inputs, backend, display)))
         except Exception as error:
-            failure = _explained(error, folder)
-            recorder.finish("failed", str(failure))
-            raise failure from None
-        return recorder.finish("finished")
+            endings[request.folder.path] = explained(error, log)
+
+    executions = []
+    for request, inputs, placement, data in ready:
+        each, base = placement.shape.per_worker, base_key(inputs.spec, request.contents)
+        trials = request.folder / "trials"
+        job = Job(inputs.spec, trials, data.train, data.eval, data.longest, each.gpus > 0, each.cpus, base)
+        executions.append(
+            Execution(request, inputs, data, pool.open(job, placement), display.of(request.folder), log)
+        )
+    _run_together(executions, pool, backend, display)
+    return endings | {execution.folder.path: execution.ending.result() for execution in executions}
 
 
-def _wait_for_room(placement: Placement, display: Progress) -> None:
-    while room([cluster.free()], placement.per_worker) < placement.workers:
-        display.stage(f"Waiting for the cluster to have room for {placement}")
-        time.sleep(1)
+def _check(request: Request, display: Progress) -> Inputs:
+    identity = read_identity(request.folder)
+    if identity:
+        display.of(request.folder).note(f"Resuming {request.folder.path}.")
+    with naming(request.spec, display.several):
+        inputs = open_inputs(request.spec, identity.commit if identity else None)
+        check_early(inputs, request.sources)
+    return inputs
 
 
-def _job(spec: Spec, folder: Folder, data: Prepared, placement: Placement) -> Job:
-    each = placement.per_worker
-    return Job(spec, folder / "trials", data.train, data.eval, data.longest, each.gpus > 0, each.cpus)
+def _data(request: Request, inputs: Inputs, backend: Backend, display: Progress) -> Prepared:
+    check_not_cancelled(request.folder)
+    cache = ShardCache(request.spec, request.contents, inputs.tokenizer, inputs.encoder.limit)
+    if not (data := cache.find()):
+        display.stage(f"Preparing the data{f' of {request.folder.name}' * display.several}")
+        backend.free_a_cpu()
+        data = prepare(request.spec.data, inputs.encoder, request.sources, cache)
+    for line in data_lines(data.summary, data.first_drops, request.sources):
+        display.of(request.folder).note(line)
+    check_not_cancelled(request.folder)
+    return data
 
 
-def _work(
-    inputs: Inputs,
-    folder: Folder,
-    data: Prepared,
-    journal: Journal,
-    recorder: Recorder,
-    pool: Pool,
-    display: Progress,
-) -> None:
-    """Each step skips what the journal already has. Returns early if the pool closes."""
-    spec = inputs.spec
-    if journal.baseline is None:
-        outcome = pool.perform(Baseline())
-        if outcome.error:
-            raise outcome.error
-        if outcome.abandoned:
-            return
-        journal.record_baseline(outcome.eval_loss)
-        if outcome.eval_loss is not None:
-            display.note(f"Held-out loss before training: {outcome.eval_loss:.4f}")
-    run_sweep(spec, data.train.rows, journal, pool, partial(publish_trial, folder, spec, inputs.tokenizer))
-    if not pool.is_open():
-        return
-    result = recorder.result()
-    if result.best is None or any(trial.status == "running" for trial in result.trials):
-        raise _no_winner(result)
-    if not (spec.eval.samples and data.eval.rows):
-        return
-    display.stage("Answering held-out prompts")
-    for trial, task in (
-        (None, Answer({}, None)),
-        (result.best.id, Answer(result.best.params, result.best.path)),
-    ):
-        if trial not in journal.answers:
-            outcome = pool.perform(task)
-            if outcome.error:
-                display.note(f"There are no sample answers: {outcome.error}")
-            if outcome.error or outcome.abandoned:
-                return
-            journal.record_answers(trial, outcome.samples)
-
-
-def _supervise(work: Callable[[], None], pool: Pool, recorder: Recorder, display: Progress) -> None:
-    """Runs `work` on another thread, because Tune would swallow Ctrl-C on this one."""
-    done: Future[None] = Future()
-
-    def guarded() -> None:
-        try:
-            work()
-            done.set_result(None)
-        except BaseException as error:
-            done.set_exception(error)
-
-    def watch() -> None:
-        while wait([done], _REFRESH_SECONDS).not_done:
-            recorder.update(pool.take_news())
-        recorder.update(pool.take_news())
-
-    threading.Thread(target=guarded, daemon=True).start()
+def _run_together(executions: list[Execution], pool: Pool, backend: Backend, display: Progress) -> None:
+    display.stage("")
     try:
-        watch()
-    except KeyboardInterrupt:
-        display.stage("Stopping after this step, with a checkpoint (Ctrl-C again to skip it)")
-        pool.close()
-        watch()
-        pool.wait_until_gone()
+        with _first_interrupt_deferred() as interrupted:
+            for execution in executions:
+                execution.start(interrupted)
+            while live := [execution for execution in executions if not execution.ending.done()]:
+                if interrupted.is_set():
+                    display.stage("Stopping after this step, with a checkpoint (interrupt again to skip it)")
+                pool.balance([execution.line for execution in live], backend.keep_warm)
+                time.sleep(TICK_SECONDS)
+            if not backend.keep_warm:
+                pool.empty()
+    except BaseException:
+        backend.stop(wait=False)
+        for execution in executions:
+            execution.wait_for_record()
         raise
-    if failure := pool.failure():
-        raise failure
-    done.result()
+    if interrupted.is_set():
+        raise KeyboardInterrupt
 
 
-def _no_winner(result: Run) -> RunError:
-    if any(trial.status == "running" for trial in result.trials):
-        return RunError("Ray Tune lost a trial. The same command resumes it.")
-    if failed := next((trial for trial in result.trials if trial.error), None):
-        return RunError(f"Trial {failed.id} failed: {failed.error}")
-    return RunError(
-        "Training diverged in every trial: the loss or its gradient was not finite. Lower train.lr."
-    )
+@contextmanager
+def _first_interrupt_deferred() -> Iterator[threading.Event]:
+    """The first Ctrl-C sets the event, so that it cuts nothing in half. The second is raised as usual."""
+    interrupted = threading.Event()
 
+    def on_interrupt(*_: object) -> None:
+        if interrupted.is_set():
+            raise KeyboardInterrupt
+        interrupted.set()
 
-def _explained(error: Exception, folder: Folder) -> OrchestratorError:
-    if isinstance(error, InputError):
-        return error
-    logger.error("The run failed", exc_info=error)
-    cause = str(error) if isinstance(error, RunError) else f"{type(error).__name__}: {first_line(error)}"
-    return RunError(f"{cause}\nDetails are in {folder.file(LOG)}.")
+    if threading.current_thread() is not threading.main_thread():
+        yield interrupted
+        return
+    before = signal.signal(signal.SIGINT, on_interrupt)
+    try:
+        yield interrupted
+    finally:
+        signal.signal(signal.SIGINT, before)

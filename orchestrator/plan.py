@@ -15,17 +15,37 @@ class Resources:
     cpus: int
     gpus: int
 
+    def __sub__(self, other: "Resources") -> "Resources":
+        return Resources(max(0, self.cpus - other.cpus), max(0, self.gpus - other.gpus))
+
+    def __mul__(self, times: int) -> "Resources":
+        return Resources(self.cpus * times, self.gpus * times)
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What a group fixes when it starts. It can serve any job of the same shape."""
+
+    workers: int
+    per_worker: Resources
+    strategy: str
+    base: str | None  # DeepSpeed is set up once per process, for one model's precision
+
+    @property
+    def total(self) -> Resources:
+        return self.per_worker * self.workers
+
 
 @dataclass(frozen=True)
 class Placement:
-    groups: int
-    workers: int  # in each group
-    per_worker: Resources
+    groups: int  # the most that the job can use
+    shape: Shape
 
-    def __str__(self) -> str:
-        device = "a GPU" if self.per_worker.gpus else counted(self.per_worker.cpus, "CPU")
-        workers = f"{counted(self.workers, 'worker')} with {device}{' each' * (self.workers > 1)}"
-        return workers if self.groups == 1 else f"{self.groups} groups of {workers}"
+    def of(self, groups: int) -> str:
+        each, count = self.shape.per_worker, self.shape.workers
+        device = "a GPU" if each.gpus else counted(each.cpus, "CPU")
+        workers = f"{counted(count, 'worker')} with {device}{' each' * (count > 1)}"
+        return workers if groups == 1 else f"{groups} groups of {workers}"
 
 
 def counted(number: int, noun: str) -> str:
@@ -41,8 +61,8 @@ def trial_count(sweep: Sweep | None) -> int:
     return int(min(trial_limit(sweep), sweep.combinations)) if sweep else 1
 
 
-def place(compute: Compute, nodes: list[Resources], free: Resources, trials: int) -> Placement:
-    """Refuses at once what the cluster can never give. With `groups: auto`, takes what is free."""
+def place(compute: Compute, base: str, nodes: list[Resources], trials: int, models: int = 1) -> Placement:
+    """Refuses at once what the cluster can never give. `models` is how many base models share it."""
     use_gpu = compute.device == "gpu" or (compute.device == "auto" and any(node.gpus for node in nodes))
     nodes = [node for node in nodes if node.gpus or not use_gpu]
     if not nodes:
@@ -54,7 +74,8 @@ def place(compute: Compute, nodes: list[Resources], free: Resources, trials: int
     else:
         # As many cores as leave room for every worker: a second copy of the model costs more memory.
         sizes = range(max(node.cpus for node in nodes), 0, -1)
-        cpus = compute.cpus_per_worker or next((n for n in sizes if room(nodes, Resources(n, 0)) >= asked), 1)
+        fitting = (n for n in sizes if room(nodes, Resources(n, 0)) >= asked * models)
+        cpus = compute.cpus_per_worker or next(fitting, 1)
     each = Resources(cpus, int(use_gpu))
 
     most = room(nodes, each)
@@ -68,10 +89,9 @@ def place(compute: Compute, nodes: list[Resources], free: Resources, trials: int
         most = min(most, compute.max_gpus)
         if asked > most:
             raise InputError(f"compute.max_gpus is {most}, but the workers need {asked}. Raise it.")
-    if compute.groups != "auto":
-        return Placement(asked_groups, compute.workers, each)
+    shape = Shape(compute.workers, each, compute.strategy, None if compute.strategy == "ddp" else base)
     return Placement(
-        max(1, min(trials, min(most, room([free], each)) // compute.workers)), compute.workers, each
+        min(trials, most // compute.workers) if compute.groups == "auto" else asked_groups, shape
     )
 
 

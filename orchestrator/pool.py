@@ -1,16 +1,17 @@
-"""The warm groups of a run, and the queue that feeds them."""
+"""Warm groups, and the lines that jobs reach them by."""
 
+import itertools
 import threading
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import ray
 
-from orchestrator.plan import Placement
-from orchestrator.queue import News, TaskQueue
-from workers.errors import OrchestratorError
+from orchestrator import cluster
+from orchestrator.plan import Placement, Shape
+from orchestrator.queue import Dispatcher, News
+from orchestrator.sharing import Demand, share
 from workers.protocol import Job, Outcome, Task
 
 _LEAVE_SECONDS = 60
@@ -20,85 +21,147 @@ def _call(method: Any, *arguments: Any) -> Any:
     return ray.get(method.remote(*arguments))
 
 
-def perform(pool_name: str, task: Task) -> Outcome:
+def perform(address: tuple[str, str], task: Task) -> Outcome:
     """Has a group do a task, and waits for it. Works from any process of the driver's Ray job."""
-    queue = ray.get_actor(pool_name)
+    dispatcher = ray.get_actor(address[0])
     while True:
-        outcome: Outcome | None = _call(queue.perform, task)
+        outcome: Outcome | None = _call(dispatcher.call, address[1], "perform", task)
         if outcome is not None:
             return outcome
 
 
-class Pool:
-    def __init__(self, job: Job, placement: Placement) -> None:
-        self.name = f"orchestrator-{uuid.uuid4().hex[:12]}"
-        self.groups = placement.groups
-        options = {"name": self.name, "num_cpus": 0, "label_selector": _on_this_node()}
-        self._queue: Any = (
-            ray.remote(TaskQueue).options(**options).remote(self.groups, job.spec.compute.max_failures)
-        )
-        self._killed = False
-        self._threads = [
-            threading.Thread(target=self._keep_running, args=(group, job, placement), daemon=True)
-            for group in range(self.groups)
-        ]
-        for thread in self._threads:
-            thread.start()
+class Line:
+    """One job's way to the pool."""
+
+    def __init__(self, pool_name: str, dispatcher: Any, job: Job, placement: Placement) -> None:
+        self.job, self.placement, self.key = job, placement, uuid.uuid4().hex[:12]
+        self.address = pool_name, self.key
+        self.wanted = placement.groups
+        self.held: int | None = None  # groups given to it, started or not; None until they are shared out
+        self.working = 0
+        self._dispatcher = dispatcher
+        _call(dispatcher.open, self.key, self.wanted, job.spec.compute.max_failures)
 
     def perform(self, task: Task) -> Outcome:
-        return perform(self.name, task)
+        return perform(self.address, task)
 
-    def take_news(self) -> News:
-        news: News = _call(self._queue.take_news)
+    def take_news(self, trials_left: int) -> News:
+        news: News = self._ask("take_news", min(max(1, trials_left), self.placement.groups))
+        self.wanted, self.working = news.wanted, news.working
         return news
 
     def is_open(self) -> bool:
-        return bool(_call(self._queue.state)[0])
+        return bool(self._ask("is_open"))
 
-    def failure(self) -> OrchestratorError | None:
-        """Why no group is left, if that is so."""
-        failure: OrchestratorError | None = _call(self._queue.state)[1]
-        return failure
+    def wrap_up(self) -> None:
+        self._ask("wrap_up")
 
     def close(self) -> None:
-        """Asks the groups to checkpoint and leave."""
-        _call(self._queue.close)
+        """Asks the job's groups to checkpoint and leave it."""
+        self.wanted = 0
+        self._ask("close")
 
-    def _keep_running(self, group: int, job: Job, placement: Placement) -> None:
-        from orchestrator.group import cause_of, run_group
+    def group_died(self, group: int, cause: str) -> None:
+        self.wanted = 0  # until the queue has said whether to try again
+        self._ask("group_died", group, cause)
 
-        while self.is_open():
-            try:
-                run_group({"queue": self._queue, "group": group, "job": job}, placement)
-            except Exception as error:
-                if self._killed or not _call(self._queue.group_died, group, cause_of(error)):
-                    return
+    def _ask(self, method: str, *arguments: Any) -> Any:
+        return _call(self._dispatcher.call, self.key, method, *arguments)
 
-    def wait_until_gone(self) -> None:
-        """Closes, and waits until the groups have given back their CPUs and GPUs."""
-        self.close()
-        for thread in self._threads:
-            thread.join(_LEAVE_SECONDS)
+
+@dataclass
+class _Group:
+    line: Line  # its present or last job
+    thread: threading.Thread
+    state: str = "busy"  # or idle, or leaving
+
+    @property
+    def shape(self) -> Shape:
+        return self.line.placement.shape
+
+
+class Pool:
+    """One thread at a time may use it. Lines may be used from any."""
+
+    def __init__(self) -> None:
+        self._name = f"orchestrator-{uuid.uuid4().hex[:12]}"
+        options = {"name": self._name, "num_cpus": 0, "label_selector": _on_this_node()}
+        self._dispatcher: Any = ray.remote(Dispatcher).options(**options).remote()
+        self._groups: dict[int, _Group] = {}
+        self._numbers = itertools.count()
+        self._killed = False
+
+    def open(self, job: Job, placement: Placement) -> Line:
+        return Line(self._name, self._dispatcher, job, placement)
+
+    def balance(self, lines: list[Line], keep_warm: bool) -> None:
+        """Hands idle groups to the jobs that want more, and starts and ends groups. Call it often."""
+        self._groups = {number: group for number, group in self._groups.items() if group.thread.is_alive()}
+        for number in _call(self._dispatcher.idle) & self._groups.keys():
+            self._groups[number].state = "idle"
+        free = cluster.free()
+        for line in lines:
+            # Ray does not know yet what the groups that are starting will take.
+            free -= line.placement.shape.total * max(0, self._held(line) - line.working)
+        by_key = {line.key: line for line in lines}
+        moves = share(
+            {k: Demand(v.placement.shape, v.job.base, v.wanted, self._held(v)) for k, v in by_key.items()},
+            {
+                n: (group.shape, group.line.job.base)
+                for n, group in self._groups.items()
+                if group.state == "idle"
+            },
+            free,
+            keep_warm,
+        )
+        for key, idle in moves.grants:
+            if idle is None:
+                self._start(by_key[key])
+            else:
+                self._groups[idle].line, self._groups[idle].state = by_key[key], "busy"
+                _call(self._dispatcher.send, idle, key, by_key[key].job)
+        for number in moves.retirements:
+            self._retire(number)
+        for line in lines:
+            line.held = self._held(line)
+
+    def empty(self) -> None:
+        """Ends every group, and waits until they have given back their CPUs and GPUs."""
+        for number in self._groups:
+            self._retire(number)
+        for group in self._groups.values():
+            group.thread.join(_LEAVE_SECONDS)
+        self._groups = {}
 
     def kill(self) -> None:
-        """A group that is still up fails at its next call to the queue, and so frees its devices."""
+        """A group that is still up fails at its next call to the dispatcher, and so frees its devices."""
         self._killed = True
-        ray.kill(self._queue)
+        ray.kill(self._dispatcher)
 
+    def _held(self, line: Line) -> int:
+        return sum(group.line is line and group.state == "busy" for group in self._groups.values())
 
-@contextmanager
-def warm_pool(job: Job, placement: Placement) -> Iterator[Pool]:
-    pool = Pool(job, placement)
-    try:
-        yield pool
-        pool.wait_until_gone()
-    except Exception:  # not Ctrl-C, which gets here only when the user will wait no longer
-        pool.wait_until_gone()
-        raise
-    finally:
-        pool.kill()
+    def _retire(self, number: int) -> None:
+        self._groups[number].state = "leaving"
+        _call(self._dispatcher.send, number, "", None)
+
+    def _start(self, line: Line) -> None:
+        number = next(self._numbers)
+        thread = threading.Thread(target=lambda: self._run(number, group), daemon=True)
+        group = self._groups[number] = _Group(line, thread)
+        thread.start()
+
+    def _run(self, number: int, group: _Group) -> None:
+        from orchestrator.group import cause_of, run_group
+
+        config = {"dispatcher": self._dispatcher, "group": number, "first": (group.line.key, group.line.job)}
+        try:
+            run_group(config, group.shape, group.line.job.spec.output)
+        except Exception as error:
+            if not self._killed and group.state == "busy":
+                group.line.group_died(number, cause_of(error))
 
 
 def _on_this_node() -> dict[str, str]:
-    """The queue must not be lost with a worker's node."""
+    """The dispatcher must not be lost with a worker's node."""
     return {"ray.io/node-id": ray.get_runtime_context().get_node_id()}

@@ -69,6 +69,7 @@ def prepare(data: Data, encoder: Encoder, sources: list[Source], cache: ShardCac
         dropped={fate: count for fate, count in sorted(tally.fates.items()) if fate not in _KEPT},
         unused={key: count for key, count in unused.items() if count},
         truncated=tally.fates["truncated"],
+        fingerprint=cache.folder.name,
     )
     first_drops = {drop.reason: drop.detail for _, drop in sorted(tally.drops.items(), reverse=True)}
     prepared = cache.describe(summary, int(kept["longest"].max()), first_drops)

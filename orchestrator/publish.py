@@ -1,12 +1,18 @@
 """Writes what users take from a run folder: metrics, weights, the winner and result.json."""
 
 import json
+import math
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from orchestrator.results import DataSummary, Run, Sample, Scores, Trial, can_win, ranked
+from safetensors import safe_open
+
+from orchestrator.results import DataSummary, Run, Sample, Scores, Trial, can_win
 from orchestrator.sweep.journal import Journal, TrialState
-from workers.checkpoint import WEIGHTS, Checkpoints
-from workers.spec import Spec
+from orchestrator.tracking.mirror import PARENT
+from workers.checkpoint import SCORED_ROWS, WEIGHTS, Checkpoints
+from workers.spec import LOSS, Spec
 from workers.storage import Folder
 
 CARD = "README.md"
@@ -16,17 +22,28 @@ def weights_name(spec: Spec) -> str:
     return "adapter" if spec.lora else "model"
 
 
-def publish_trial(run: Folder, spec: Spec, tokenizer: Any, state: TrialState) -> None:
+def publish_trial(run: Folder, spec: Spec, tokenizer: Any, state: TrialState) -> TrialState:
+    """Returns the trial with the size of its weights."""
     folder = run / "trials" / state.id
     folder.write("metrics.jsonl", "".join(json.dumps(record) + "\n" for record in state.history).encode())
-    if step := _published_step(spec, state):
-        with (folder / weights_name(spec)).staged() as stage:
-            (Checkpoints(folder).at(step) / WEIGHTS).copy_to(stage)
-            tokenizer.save_pretrained(stage)
+    if not (step := _published_step(spec, state)):
+        return state
+    checkpoint = Checkpoints(folder).at(step)
+    if checkpoint.has(SCORED_ROWS):
+        folder.write(SCORED_ROWS, checkpoint.read(SCORED_ROWS))
+    with (folder / weights_name(spec)).staged() as stage:
+        (checkpoint / WEIGHTS).copy_to(stage)
+        tokenizer.save_pretrained(stage)
+        return replace(state, parameters=sum(map(_parameters, stage.glob("*.safetensors"))))
+
+
+def _parameters(file: Path) -> int:
+    with safe_open(file, "numpy") as tensors:
+        return sum(math.prod(tensors.get_slice(name).get_shape()) for name in tensors.keys())  # noqa: SIM118
 
 
 def _published_step(spec: Spec, state: TrialState) -> int | None:
-    return None if state.status in ("running", "failed") else state.kept_step(spec.train.select)
+    return None if state.status in ("running", "failed") else state.kept_step(spec)
 
 
 def publish_winner(run: Folder, spec: Spec, result: Run) -> None:
@@ -43,39 +60,44 @@ def publish_winner(run: Folder, spec: Spec, result: Run) -> None:
 def summarize(
     run: Folder, spec: Spec, data: DataSummary, journal: Journal, mlflow_ids: dict[str, str]
 ) -> Run:
-    """The result so far, with the status `running`. `mlflow_ids` has the parent's under an empty key."""
-    trials = [_trial(run, spec, state, mlflow_ids.get(state.id)) for state in journal.trials.values()]
-    best = next(filter(can_win, ranked(trials)), None)
-    answers = zip(
-        journal.answers.get(None, []), journal.answers.get(best.id, []) if best else [], strict=False
-    )
-    return Run(
+    """The result so far, with the status `running`."""
+    result = Run(
         path=run.path,
         status="running",
         data=data,
-        base=Scores(journal.baseline["eval_loss"] if journal.baseline else None),
-        trials=trials,
-        best=best,
-        samples=[
-            Sample(old["prompt"], old["reference"], old["answer"], new["answer"]) for old, new in answers
-        ],
-        mlflow_run_id=mlflow_ids.get(""),
+        base=_scores(journal.baseline or {}),
+        trials=[_trial(run, spec, state, mlflow_ids.get(state.id)) for state in journal.trials.values()],
+        best=None,
+        samples=[],
+        mlflow_run_id=mlflow_ids.get(PARENT),
         error=None,
+        metric=spec.goal.metric,
+        mode=spec.goal.mode,
     )
+    if not (best := next(filter(can_win, result.ranked()), None)):
+        return result
+    answers = zip(journal.answers.get(None, []), journal.answers.get(best.id, []), strict=False)
+    samples = [Sample(old["prompt"], old["reference"], old["answer"], new["answer"]) for old, new in answers]
+    return replace(result, best=best, samples=samples)
+
+
+def _scores(named: dict[str, Any]) -> Scores:
+    return Scores(named.get(LOSS), {name: score for name, score in named.items() if name != LOSS})
 
 
 def _trial(run: Folder, spec: Spec, state: TrialState, mlflow_run_id: str | None) -> Trial:
-    weights = run / "trials" / state.id / weights_name(spec)
+    weights, scores = run / "trials" / state.id / weights_name(spec), _scores(state.scores(spec))
     return Trial(
         id=state.id,
         params=state.params,
         status=state.status,
         steps=len(state.history),
-        eval_loss=state.score(spec.train.select),
-        metrics={},
+        eval_loss=scores.eval_loss,
+        metrics=scores.metrics,
         path=weights.path if _published_step(spec, state) else None,
         mlflow_run_id=mlflow_run_id,
         error=state.error,
+        parameters=state.parameters,
     )
 
 
@@ -83,7 +105,7 @@ def _model_card(spec: Spec, result: Run, best: Trial) -> str:
     trained = spec.with_params(best.params)
     facts: dict[str, Any] = {
         "Base model": spec.model.name,
-        "Trial": best.id,
+        "Trial": f"{best.id}, {best.steps} steps",
         "Training rows": result.data.train_rows,
     }
     if trained.lora:
@@ -92,6 +114,8 @@ def _model_card(spec: Spec, result: Run, best: Trial) -> str:
     if best.eval_loss is not None and result.base.eval_loss is not None:
         loss = f"{result.base.eval_loss:.4f} before, {best.eval_loss:.4f} after"
         facts[f"Loss on {result.data.eval_rows} held-out rows"] = loss
+    for name, before in result.base.metrics.items():
+        facts[name] = f"{before:.4f} before, {best.metrics[name]:.4f} after"
     library, loader = (
         ("peft", "AutoPeftModelForCausalLM") if spec.lora else ("transformers", "AutoModelForCausalLM")
     )

@@ -1,41 +1,69 @@
-"""The queue between trials and groups. It runs as an actor, and knows nothing of Ray."""
+"""The queues between trials and groups. The dispatcher runs as an actor, and knows nothing of Ray."""
 
 import asyncio
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import Any
 
 from workers.errors import OrchestratorError, RunError
-from workers.protocol import Outcome, Segment, StepRecord, Task, task_key
+from workers.protocol import Job, Order, Outcome, Segment, StepRecord, Task, task_key
 
 POLL_SECONDS = 2.0
+_NO_TASK = ""
 
 
-@dataclass
+@dataclass(frozen=True)
 class News:
-    notes: list[str] = field(default_factory=list)
-    steps: list[tuple[str, StepRecord]] = field(default_factory=list)  # with the trial's id
+    notes: list[str]
+    steps: list[tuple[str, StepRecord]]  # with the trial's id
+    working: int  # groups that are up and serve this job
+    wanted: int  # groups that it should have
+    is_open: bool
+    failure: OrchestratorError | None  # what closed it
 
 
-class TaskQueue:
-    """Leases each task to one group at a time, and takes it back if that group dies.
+class _Polled:
+    """No call blocks for longer than POLL_SECONDS."""
 
-    No call blocks for longer than POLL_SECONDS, and nobody is left waiting once the queue has closed.
+    def __init__(self) -> None:
+        self._changed = asyncio.Event()
+
+    def _notify(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(POLL_SECONDS):
+                while not condition():
+                    await self._changed.wait()
+
+
+class TaskQueue(_Polled):
+    """Leases each task of a job to one group at a time, and takes it back if that group dies.
+
+    Nobody is left waiting once the queue has closed.
     """
 
-    def __init__(self, groups: int, max_failures: int) -> None:
-        self._groups = set(range(groups))
-        self._max_failures = max_failures
+    def __init__(self, wanted: int, max_failures: int) -> None:
+        super().__init__()
+        self._wanted, self._max_failures = wanted, max_failures
         self._waiting: list[Task] = []
         self._leases: dict[int, Task] = {}
         self._outcomes: dict[str, Outcome] = {}
-        self._in_memory: dict[int, str | None] = {}  # the trial that each group last worked on
+        self._groups: dict[int, str | None] = {}  # each with the trial that it has in memory
         self._failures: Counter[str] = Counter()
-        self._news = News()
-        self._open = True
+        self._blamed: dict[int, OrchestratorError] = {}
+        self._notes: list[str] = []
+        self._steps: list[tuple[str, StepRecord]] = []
+        self._order: Order = "continue"
         self._failure: OrchestratorError | None = None
-        self._changed = asyncio.Event()
+
+    @property
+    def _open(self) -> bool:
+        return self._order != "stop"
 
     async def perform(self, task: Task) -> Outcome | None:
         """Submits a task, unless it is already under way. None means: ask again."""
@@ -49,78 +77,117 @@ class TaskQueue:
         return self._outcomes.pop(key, None)
 
     async def lease(self, group: int) -> tuple[bool, Task | None]:
-        """Whether the queue is still open, and the group's next task if there is one yet."""
+        """Whether the job still needs the group, and the group's next task if there is one yet."""
+        self._groups.setdefault(group, None)
         await self._until(lambda: not self._open or self._next_for(group) is not None)
-        task = self._next_for(group) if self._open else None
-        if task:
+        if group not in self._groups:  # it died while it waited
+            return False, None
+        if self._open and (task := self._next_for(group)):
             self._waiting.remove(task)
-            self._leases[group] = task
-            self._in_memory[group] = _trial(task)
+            self._leases[group], self._groups[group] = task, _trial(task)
             self._notify()
-        return self._open, task
+            return True, task
+        if self._open and len(self._groups) <= self._wanted:
+            return True, None
+        del self._groups[group]
+        self._notify()
+        return False, None
 
     async def complete(self, group: int, outcome: Outcome) -> None:
         if task := self._leases.pop(group, None):
             self._outcomes[task_key(task)] = outcome
             self._notify()
 
-    async def group_died(self, group: int, cause: str) -> bool:
-        """Takes back the group's task. Returns whether to start the group again."""
-        self._in_memory.pop(group, None)
+    async def blame(self, group: int, error: OrchestratorError) -> None:
+        """The group is about to die of its task, which would kill the next group too."""
+        self._blamed[group] = error
+
+    async def group_died(self, group: int, cause: str) -> None:
+        """Takes back the group's task, or fails it if it has been tried often enough."""
+        self._groups.pop(group, None)
         task = self._leases.pop(group, None)
-        culprit = task_key(task) if task else f"group {group}"
+        culprit = task_key(task) if task else _NO_TASK
         self._failures[culprit] += 1
-        given_up = self._failures[culprit] > self._max_failures
-        error = RunError(f"A worker failed: {cause}")
+        given_up = self._failures[culprit] > self._max_failures or group in self._blamed
+        error = self._blamed.pop(group, RunError(f"A worker failed: {cause}"))
         if task and given_up and self._open:
             self._outcomes[culprit] = Outcome(error=error)
         elif task:
             self._waiting.insert(0, task)
-        elif given_up:
-            self._groups.discard(group)
-            if not self._groups:
-                await self.close(error)
+        if self._starting_fails and not self._groups:
+            await self.close(error)
         if self._open and not given_up:
-            self._news.notes.append(f"{error} Starting again from the last checkpoint.")
+            self._notes.append(f"{error} Starting again from the last checkpoint.")
         self._notify()
-        return self._open and group in self._groups
+
+    async def wrap_up(self) -> None:
+        """From now on, a segment ends after one more step, with an evaluation."""
+        if self._open:
+            self._order = "wrap up"
 
     async def close(self, failure: OrchestratorError | None = None) -> None:
         """Groups checkpoint and leave. Tasks that they have not finished are abandoned."""
         if self._open:
-            self._open, self._failure = False, failure
+            self._order, self._failure = "stop", failure
             self._notify()
 
-    async def state(self) -> tuple[bool, OrchestratorError | None]:
-        """Whether the queue is open, and the failure that closed it."""
-        return self._open, self._failure
+    async def is_open(self) -> bool:
+        return self._open
 
     async def note(self, text: str) -> None:
-        self._news.notes.append(text)
+        self._notes.append(text)
 
-    async def report(self, trial: str, record: StepRecord) -> bool:
-        self._news.steps.append((trial, record))
-        return not self._open
+    async def report(self, trial: str, record: StepRecord) -> Order:
+        self._steps.append((trial, record))
+        return self._order
 
-    async def take_news(self) -> News:
-        news, self._news = self._news, News()
-        return news
+    async def take_news(self, wanted: int) -> News:
+        """`wanted` is how many groups the job has work for. Any more leave once they are idle."""
+        self._wanted = min(wanted, len(self._groups)) if self._starting_fails else wanted
+        notes, steps, self._notes, self._steps = self._notes, self._steps, [], []
+        return News(notes, steps, len(self._groups), self._wanted * self._open, self._open, self._failure)
+
+    @property
+    def _starting_fails(self) -> bool:
+        return self._failures[_NO_TASK] > self._max_failures
 
     def _next_for(self, group: int) -> Task | None:
         """Its own trial first. A trial that another idle group has in memory is left to that group."""
-        idle = {g: trial for g, trial in self._in_memory.items() if trial and g not in self._leases}
+        idle = {g: trial for g, trial in self._groups.items() if trial and g not in self._leases}
         own = [task for task in self._waiting if group in idle and _trial(task) == idle[group]]
         return next(iter(own + [task for task in self._waiting if _trial(task) not in idle.values()]), None)
 
-    def _notify(self) -> None:
-        self._changed.set()
-        self._changed = asyncio.Event()
 
-    async def _until(self, condition: Callable[[], bool]) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(POLL_SECONDS):
-                while not condition():
-                    await self._changed.wait()
+class Dispatcher(_Polled):
+    """A queue for each job, and the place where groups wait between jobs."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._queues: dict[str, TaskQueue] = {}
+        self._idle: set[int] = set()
+        self._next: dict[int, tuple[str, Job | None]] = {}
+
+    async def open(self, key: str, wanted: int, max_failures: int) -> None:
+        self._queues[key] = TaskQueue(wanted, max_failures)
+
+    async def call(self, key: str, method: str, *arguments: Any) -> Any:
+        return await getattr(self._queues[key], method)(*arguments)
+
+    async def idle(self) -> set[int]:
+        return self._idle
+
+    async def send(self, group: int, key: str, job: Job | None) -> None:
+        """Gives an idle group its next job. With None, it frees its devices and ends."""
+        self._idle.discard(group)
+        self._next[group] = key, job
+        self._notify()
+
+    async def next_job(self, group: int) -> tuple[str, Job | None] | None:
+        """None means: ask again."""
+        if group not in self._next:
+            self._idle.add(group)
+        await self._until(lambda: group in self._next)
+        return self._next.pop(group, None)
 
 
 def _trial(task: Task) -> str | None:

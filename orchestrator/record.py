@@ -1,22 +1,24 @@
 """Keeps a run's views in step with its journal: result.json, MLflow and the terminal."""
 
-import time
 from dataclasses import replace
 
 from orchestrator.plan import trial_count
 from orchestrator.publish import publish_winner, summarize
 from orchestrator.queue import News
+from orchestrator.request import Request
 from orchestrator.results import DataSummary, Run
-from orchestrator.runs import RESULT, Identity
+from orchestrator.runs import RESULT, Identity, read_identity, read_result, read_spec, write_spec
+from orchestrator.sweep.clock import Clock
 from orchestrator.sweep.journal import Journal, TrialState
-from orchestrator.terminal.progress import Progress, TrialProgress
+from orchestrator.sweep.noise import with_gaps
+from orchestrator.sweep.search import propose
+from orchestrator.terminal.progress import JobProgress, TrialProgress
 from orchestrator.tracking import Tracker
 from workers.protocol import StepRecord
 from workers.schedule import Schedule
 from workers.spec import Spec
 from workers.storage import Folder
 
-_TRACK_SECONDS = 3.0
 _RECENT_STEPS = 10
 
 
@@ -28,20 +30,15 @@ class Recorder:
         spec: Spec,
         data: DataSummary,
         journal: Journal,
-        progress: Progress,
+        progress: JobProgress,
     ) -> None:
-        self._folder, self._spec, self._data, self._journal, self._progress = (
-            folder,
-            spec,
-            data,
-            journal,
-            progress,
-        )
-        self._tracker = Tracker(spec, identity.id, folder.name, progress.note)
+        self._folder, self._spec, self._data = folder, spec, data
+        self._journal, self._progress = journal, progress
+        self._written = read_result(folder)
+        self._tracker = Tracker(folder, spec, identity.id, self._written, progress.note)
         self._live: dict[str, dict[int, StepRecord]] = {}  # steps that the journal does not have yet
         self._lengths: dict[str, int] = {}
-        self._written: Run | None = None
-        self._tracked_at = -_TRACK_SECONDS
+        self._seen: tuple[int, int] | None = None
 
     def result(self) -> Run:
         return summarize(self._folder, self._spec, self._data, self._journal, self._tracker.ids)
@@ -49,21 +46,29 @@ class Recorder:
     def update(self, news: News) -> None:
         for note in news.notes:
             self._progress.note(note)
+        seen, self._seen = self._seen, (len(self._journal), len(self._tracker.ids))
+        if seen == self._seen and not news.steps:
+            return
         for trial, record in news.steps:
             self._live.setdefault(trial, {})[record["step"]] = record
         result = self._write(self.result())
         rows = [self._row(state) for state in self._journal.trials.values()]
-        self._progress.trials(rows, max(len(rows), trial_count(self._spec.sweep)))
-        if time.monotonic() - self._tracked_at >= _TRACK_SECONDS:
-            self._tracked_at = time.monotonic()
-            self._tracker.sync_soon(result, self._steps())
+        self._progress.trials(rows, max(len(rows), trial_count(self._spec.sweep)), self._spec.goal.metric)
+        self._tracker.sync_soon(result, self._steps())
 
     def finish(self, status: str, error: str | None = None) -> Run:
-        result = replace(self.result(), status=status, error=error)
+        states = list(self._journal.trials.values())
+        unspent = any(state.cut_short for state in states) or len(states) < trial_count(self._spec.sweep)
+        out_of_time = unspent and Clock(self._folder, self._spec).is_up
+
+        def final() -> Run:
+            return with_gaps(replace(self.result(), status=status, error=error, out_of_time=out_of_time))
+
+        result = final()
         publish_winner(self._folder, self._spec, result)
         self._write(result)
-        self._tracker.finish(result, self._steps())
-        return self._write(replace(self.result(), status=status, error=error))  # now with every MLflow id
+        registered = self._tracker.finish(result, self._steps())
+        return self._write(replace(final(), registered_model=registered))  # now with every MLflow id
 
     def _write(self, result: Run) -> Run:
         if result != self._written:
@@ -94,7 +99,37 @@ class Recorder:
             step=recent[-1]["step"] if recent else 0,
             steps=self._lengths[state.id],
             loss=recent[-1]["loss"] if recent else None,
-            eval_loss=state.score(self._spec.train.select),
+            score=state.scores(self._spec).get(self._spec.goal.metric),
             tokens_per_second=sum(record["tokens"] for record in recent) / seconds if recent else None,
             step_seconds=seconds / len(recent) if recent else None,
         )
+
+
+def trials_to_reopen(folder: Folder, spec: Spec, journal: Journal, clock: Clock) -> list[str]:
+    """Trials that ran out of time go on if there is more. Failed ones are tried again if it may help."""
+    if not (result := read_result(folder)):
+        return []
+    retry = result.status == "failed" or read_spec(folder).compute != spec.compute
+    return [
+        state.id
+        for state in journal.trials.values()
+        if (state.status == "failed" and retry and not (clock.is_up and result.best))
+        or (state.cut_short and not clock.is_up)
+    ]
+
+
+def finished_result(request: Request, progress: JobProgress) -> Run | None:
+    """The result, with MLflow brought up to date, if the spec asks for nothing that the run lacks."""
+    folder, spec = request.folder, request.spec
+    identity, result = read_identity(folder), read_result(folder)
+    if not (identity and result and result.status == "finished"):
+        return None
+    journal, clock = Journal(folder), Clock(folder, spec)
+    states = list(journal.trials.values())
+    if trials_to_reopen(folder, spec, journal, clock) or any(state.status == "running" for state in states):
+        return None
+    if not clock.is_up and propose(spec, states) is not None:
+        return None
+    progress.note(f"{folder.path} is already finished.")
+    write_spec(folder, spec)
+    return Recorder(folder, identity, spec, result.data, journal, progress).finish("finished")

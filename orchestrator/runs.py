@@ -1,23 +1,20 @@
-"""The run folder: finding the one that a spec belongs to, claiming it, and opening it later."""
+"""The run folder: finding the one that a spec belongs to, and opening it later."""
 
 import io
 import os
 import re
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from orchestrator import results
+from orchestrator.claims import CANCEL, GATE, IDENTITY, LOCK, visit
 from orchestrator.identity import differences
 from orchestrator.results import Run
 from orchestrator.specs import default_output
 from orchestrator.specs.document import yaml
-from workers.errors import InputError, RunError, nearest
+from workers.errors import InputError, nearest
 from workers.spec import Spec
 from workers.storage import Folder
 
@@ -25,8 +22,6 @@ FORMAT = 1  # of run.json and spec.yaml
 RESULT = "result.json"
 SPEC = "spec.yaml"
 LOG = "ray.log"
-_IDENTITY = "run.json"
-_LOCK = ".lock"
 
 
 @dataclass(frozen=True)
@@ -41,9 +36,9 @@ def read_spec(folder: Folder) -> Spec:
 
 
 def read_identity(folder: Folder) -> Identity | None:
-    if not folder.has(_IDENTITY):
+    if not folder.has(IDENTITY):
         return None
-    stored = folder.read_json(_IDENTITY, FORMAT)
+    stored = folder.read_json(IDENTITY, FORMAT)
     return Identity(stored["id"], stored["commit"], stored["contents"])
 
 
@@ -57,7 +52,7 @@ def start_run(folder: Folder, spec: Spec, commit: str | None, contents: dict[str
     """From here on, the folder belongs to this spec."""
     identity = Identity(uuid.uuid4().hex, commit, contents)
     write_spec(folder, spec)
-    folder.write_json(_IDENTITY, {"format": FORMAT, **vars(identity)})
+    folder.write_json(IDENTITY, {"format": FORMAT, **vars(identity)})
     return identity
 
 
@@ -88,51 +83,36 @@ def _is_free(folder: Folder) -> bool:
     if Path(folder.path).is_file():
         return False
     names = set(folder.names())
-    return names <= ({LOG, _LOCK, SPEC} if _LOCK in names else set())
+    return names <= ({LOG, LOCK, GATE, CANCEL, SPEC} if names & {GATE, LOCK} else set())
 
 
-@contextmanager
-def claim(folder: Folder) -> Iterator[None]:
-    """Keeps other drivers out. The system frees the lock when its holder dies."""
-    try:
-        folder.create()
-        # `status` holds the lock for an instant to see whether anyone else does.
-        lock = FileLock(folder.file(_LOCK), timeout=1).acquire()
-    except Timeout:
-        raise RunError(f"{folder.path} is being run by another process. Wait for it, or stop it.") from None
-    except OSError as error:
-        raise InputError(f"output: cannot write to {folder.path} ({error}). Name another folder.") from None
-    with lock:
-        try:
-            yield
-        except InputError:
-            if not folder.has(_IDENTITY):
-                folder.delete()
-            raise
+def read_result(folder: Folder) -> Run | None:
+    if not folder.has(RESULT):
+        return None
+    return results.run_from_dict(folder.read_json(RESULT, results.FORMAT), folder.path)
 
 
-def _is_claimed(folder: Folder) -> bool:
-    try:
-        with FileLock(folder.file(_LOCK), timeout=0):
-            return False
-    except Timeout:
-        return True
-    except OSError:  # read-only, so no driver is writing there either
-        return False
+def find_run(run: str | os.PathLike[str], having: str = RESULT) -> Folder:
+    given = Path(run).expanduser()
+    for path in (given.absolute(), Path(default_output(), given)):
+        if (path / having).is_file() or (path / RESULT).is_file():
+            return Folder(os.path.normpath(path))
+    match = nearest(given.name, (path.name for path in run_folders(Path(default_output()))))
+    fix = f"Did you mean {match}?" if match else "Name a folder that `orchestrator run` wrote."
+    raise InputError(f"{run} is not a run: it has no {RESULT}. {fix}")
 
 
 def open_run(run: str | os.PathLike[str]) -> Run:
     """Reads a run's result, finished or not. `run` is its folder, or its name in the default output."""
-    given = Path(run).expanduser()
-    for path in (given.absolute(), Path(default_output(), given)):
-        folder = Folder(os.path.normpath(path))
-        if (path / RESULT).is_file():
-            result = results.run_from_dict(folder.read_json(RESULT, results.FORMAT), folder.path)
-            dead = result.status == "running" and not _is_claimed(folder)
-            return replace(result, status="interrupted") if dead else result
-    match = nearest(given.name, (path.name for path in run_folders(Path(default_output()))))
-    fix = f"Did you mean {match}?" if match else "Name a folder that `orchestrator run` wrote."
-    raise InputError(f"{run} is not a run: it has no {RESULT}. {fix}")
+    folder = find_run(run)
+    with visit(folder) as vacant:
+        result = read_result(folder)
+    assert result
+    return (
+        replace(result, status="interrupted")
+        if result.status == "running" and vacant is not False
+        else result
+    )
 
 
 def run_folders(output: Path) -> list[Path]:

@@ -13,6 +13,7 @@ from workers.storage import Folder, file_digest, files_under
 FORMAT = 1
 WEIGHTS = "weights"
 OPTIMIZER = "optimizer.safetensors"
+SCORED_ROWS = "eval.parquet"
 _HISTORY = "history.json"
 _MANIFEST = "manifest.json"
 

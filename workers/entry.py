@@ -1,45 +1,69 @@
-"""The function that a TorchTrainer runs on every worker: load once, then pull tasks until told to stop."""
+"""The function that a TorchTrainer runs on every worker: start once, then serve one job after another."""
 
 import logging
+import re
 import traceback
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray
 
-from workers.errors import InputError, OrchestratorError, RunError
-from workers.protocol import Outcome, StepRecord, Task
+from workers.errors import InputError, OrchestratorError, RunError, first_line
+from workers.protocol import Order, Outcome, StepRecord
+
+if TYPE_CHECKING:
+    from workers.worker import Worker
 
 logger = logging.getLogger(__name__)
 
+_NO_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory", re.IGNORECASE)
 
-class _QueueChannel:
-    def __init__(self, queue: Any) -> None:
-        self._queue = queue
+
+class _Queue:
+    """One job's queue, inside the dispatcher. Each call returns within seconds, so no rank times out."""
+
+    def __init__(self, dispatcher: Any, key: str) -> None:
+        self._dispatcher, self._key = dispatcher, key
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        return ray.get(self._dispatcher.call.remote(self._key, method, *arguments))
 
     def note(self, text: str) -> None:
-        ray.get(self._queue.note.remote(text))
+        self.call("note", text)
 
-    def report(self, trial: str, record: StepRecord) -> bool:
-        return bool(ray.get(self._queue.report.remote(trial, record)))
+    def report(self, trial: str, record: StepRecord) -> Order:
+        order: Order = self.call("report", trial, record)
+        return order
 
 
 def serve(config: dict[str, Any]) -> None:
     from workers.worker import Worker  # here, so that Ray Train's controller need not load transformers
 
-    queue, group = config["queue"], config["group"]
-    try:
-        worker = Worker(config["job"], _QueueChannel(queue))
-    except Exception as error:  # a restart would meet it again
-        ray.get(queue.close.remote(_portable(error)))
-        raise
+    dispatcher, group, (key, job) = config["dispatcher"], config["group"], config["first"]
+    worker = None
+    while job:
+        queue = _Queue(dispatcher, key)
+        try:
+            if worker:
+                worker.take(job, queue)
+            worker = worker or Worker(job, queue)
+        except Exception as error:  # a restart would meet it again
+            queue.call("close", _portable(error))
+            if worker is None or worker.ranks.count > 1:
+                raise
+        _do_tasks(worker, queue, group)
+        ranks, following = worker.ranks, None
+        while following is None:
+            following = ranks.from_first(
+                ray.get(dispatcher.next_job.remote(group)) if ranks.is_first else None
+            )
+        key, job = following
+
+
+def _do_tasks(worker: "Worker", queue: _Queue, group: int) -> None:
     ranks = worker.ranks
     while True:
-        # A lease returns within seconds, so the other ranks never wait long enough to time out.
-        task: Task | None
-        is_open, task = ranks.from_first(
-            ray.get(queue.lease.remote(group)) if ranks.is_first else (True, None)
-        )
-        if not is_open:
+        needed, task = ranks.from_first(queue.call("lease", group) if ranks.is_first else (True, None))
+        if not needed:
             return
         if task is None:
             continue
@@ -48,14 +72,25 @@ def serve(config: dict[str, Any]) -> None:
         except Exception as error:
             # Other ranks may be waiting for this one, and only a restart of the group frees them.
             if ranks.count > 1 and not isinstance(error, InputError):
+                if _lacks_memory(error):
+                    queue.call("blame", group, _portable(error))
                 raise
             outcome = Outcome(error=_portable(error))
         if ranks.is_first:
-            ray.get(queue.complete.remote(group, outcome))
+            queue.call("complete", group, outcome)
+
+
+def _lacks_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or bool(_NO_MEMORY.search(str(error)))
 
 
 def _portable(error: Exception) -> OrchestratorError:
     if isinstance(error, OrchestratorError):
         return error
     logger.error("A task failed", exc_info=error)
+    if _lacks_memory(error):
+        return RunError(
+            f"Out of memory ({first_line(error)[:200]}). Lower compute.micro_batch_tokens or lora.r, "
+            "or set compute.activation_checkpointing: true."
+        )
     return RunError("".join(traceback.format_exception_only(error)).strip())

@@ -4,11 +4,14 @@ import math
 import time
 from dataclasses import dataclass
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 from safetensors.torch import save_file
 
-from workers.checkpoint import OPTIMIZER, WEIGHTS, Checkpoints
+from workers.checkpoint import OPTIMIZER, SCORED_ROWS, WEIGHTS, Checkpoints
 from workers.data.order import step_positions
 from workers.data.shards import SplitReader
+from workers.evaluate import Evaluator
 from workers.model.weights import gather_weights, save_weights
 from workers.protocol import Channel, Outcome, StepRecord, has_diverged, kept_record
 from workers.schedule import Schedule
@@ -31,7 +34,7 @@ class Trial:
 
 
 def train_until(
-    trial: Trial, until: int, train: SplitReader, held_out: SplitReader, channel: Channel
+    trial: Trial, until: int, train: SplitReader, evaluator: Evaluator, channel: Channel
 ) -> Outcome:
     ranks = trial.stepper.engine.ranks
     schedule = Schedule(trial.spec.train, train.rows)
@@ -39,21 +42,25 @@ def train_until(
     saved_at = time.monotonic()
     for step in range(len(trial.history) + 1, until + 1):
         record = _train_step(trial, step, schedule, train)
-        if step in stops and held_out.rows and not has_diverged(record):
-            record["eval_loss"] = _finite(trial.stepper.evaluate(held_out))
         trial.history.append(record)
         if has_diverged(record):
-            return Outcome(history=list(trial.history))
-
+            break
         overdue = (
             trial.spec.train.checkpoint_every is None and time.monotonic() - saved_at > CHECKPOINT_SECONDS
         )
-        stop, overdue = ranks.from_first((ranks.is_first and channel.report(trial.id, record), overdue))
-        if step in stops or schedule.wants_checkpoint(step) or overdue or stop:
-            _checkpoint(trial)
+        order, overdue = ranks.from_first((ranks.is_first and channel.report(trial.id, record), overdue))
+
+        scored_rows = None
+        if (step in stops or order == "wrap up") and evaluator.rows:
+            scores, scored_rows = evaluator.evaluate(trial.stepper)
+            record |= scores
+            if has_diverged(record):
+                break
+        if step in stops or schedule.wants_checkpoint(step) or overdue or order != "continue":
+            _checkpoint(trial, scored_rows)
             saved_at = time.monotonic()
-        if stop and step < until:
-            return Outcome(history=list(trial.history), abandoned=True)
+        if order != "continue":
+            return Outcome(history=list(trial.history), abandoned=order == "stop" and step < until)
     return Outcome(history=list(trial.history))
 
 
@@ -74,17 +81,19 @@ def _train_step(trial: Trial, step: int, schedule: Schedule, train: SplitReader)
     }
 
 
-def _checkpoint(trial: Trial) -> None:
+def _checkpoint(trial: Trial, scored_rows: pa.Table | None) -> None:
     engine = trial.stepper.engine
     weights, moments = gather_weights(engine.scorer.network, engine.gather), engine.gather_moments()
     if not engine.ranks.is_first:
         return
-    kept = kept_record(trial.history, trial.spec.train.select)
+    kept = kept_record(trial.history, trial.spec)
     with trial.checkpoints.writing(
         trial.history, kept["step"] if kept else None, engine.loss_scale
     ) as folder:
         save_weights(engine.scorer.network, weights, folder / WEIGHTS)
         save_file(moments, folder / OPTIMIZER)
+        if scored_rows is not None:
+            pq.write_table(scored_rows, folder / SCORED_ROWS)
     trial.checkpoints.prune(len(trial.history), trial.spec.train.keep_checkpoints)
 
 

@@ -2,15 +2,18 @@
 
 import json
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from workers.data.shards import Split
 from workers.errors import OrchestratorError
-from workers.spec import Params, Spec
+from workers.spec import LOSS, Params, Spec
 from workers.storage import Folder
 
-# A line of metrics.jsonl: step, loss, lr, grad_norm, tokens, seconds, and eval_loss where measured.
+# A line of metrics.jsonl: step, loss, lr, grad_norm, tokens, seconds, and any scores that were measured.
 StepRecord = dict[str, Any]
+
+# What a trial does after a step. To stop is to checkpoint and leave; to wrap up is to evaluate first.
+Order = Literal["continue", "stop", "wrap up"]
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class Job:
     longest: int  # tokens in the longest sequence
     use_gpu: bool
     threads: int
+    base: str  # equal for jobs that can share one loaded base model
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,7 @@ def task_key(task: Task) -> str:
 
 @dataclass(frozen=True)
 class Outcome:
-    eval_loss: float | None = None  # of a Baseline
+    scores: dict[str, float | None] = field(default_factory=dict)  # of a Baseline
     history: list[StepRecord] = field(default_factory=list)  # of a Segment: the trial's, from step 1
     samples: list[dict[str, str]] = field(default_factory=list)  # of an Answer
     error: OrchestratorError | None = None  # this task failed
@@ -71,8 +75,8 @@ class Channel(Protocol):
     def note(self, text: str) -> None:
         """Tells the user something."""
 
-    def report(self, trial: str, record: StepRecord) -> bool:
-        """Passes on a finished step. True asks the group to checkpoint and stop."""
+    def report(self, trial: str, record: StepRecord) -> Order:
+        """Passes on a finished step."""
 
 
 def has_diverged(record: StepRecord) -> bool:
@@ -80,9 +84,9 @@ def has_diverged(record: StepRecord) -> bool:
     return None in record.values()
 
 
-def kept_record(history: list[StepRecord], select: str) -> StepRecord | None:
-    """The evaluation whose weights and score a trial keeps; None if there is none yet."""
-    scored = [record for record in history if record.get("eval_loss") is not None]
+def kept_record(history: list[StepRecord], spec: Spec) -> StepRecord | None:
+    """The evaluation whose weights and scores a trial keeps; None if there is none yet."""
+    scored = [record for record in history if record.get(LOSS) is not None]
     if not scored:
         return None
-    return min(scored, key=lambda record: record["eval_loss"]) if select == "best" else scored[-1]
+    return min(scored, key=spec.goal.cost) if spec.train.select == "best" else scored[-1]

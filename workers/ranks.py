@@ -43,6 +43,13 @@ class Ranks:
             dist.broadcast_object_list(box, src=0, device=self.device)
         return box[0]
 
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.count
+        if self.count > 1:
+            dist.all_gather_object(values, value)
+        return values
+
     def _reduce(self, values: Sequence[float], operation: Any) -> list[float]:
         if self.count == 1:
             return list(values)

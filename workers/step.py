@@ -9,13 +9,9 @@ from torch import Tensor
 
 from workers.data.example import Example
 from workers.data.pack import Pack, first_fit_decreasing, idle_pack, make_pack, share_of
-from workers.data.shards import SplitReader
 from workers.engine import Engine
 from workers.model.scorer import Route
 from workers.objectives import Objective
-from workers.objectives.likelihood import Likelihood
-
-_EVAL_ROWS_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -39,7 +35,7 @@ class Stepper:
             scale = engine.loss_scale
             engine.begin_step(lr)
             total = torch.zeros((), dtype=torch.float64, device=engine.device)
-            for pack, scores, last in self._score(share):
+            for _, pack, scores, last in self._score(share):
                 sums = self.objective.sums(scores, pack.targets)
                 loss = torch.stack([sums[name] / (denominators[name] or 1) for name in sums]).sum()
                 engine.backward(loss, last)
@@ -50,30 +46,32 @@ class Stepper:
             if math.isfinite(norm) or not math.isfinite(step_loss) or scale <= 2:
                 return step_loss, norm
 
-    def evaluate(self, reader: SplitReader) -> float:
-        """Total negative log-likelihood over total trained tokens."""
-        ranks = self.engine.ranks
-        nll = torch.zeros((), dtype=torch.float64, device=self.engine.device)
-        tokens = 0
+    def losses(self, examples: list[Example]) -> list[float]:
+        """Each example's negative log-likelihood, summed over its trained tokens."""
+        ranks, device = self.engine.ranks, self.engine.device
+        singles = [
+            Example((sequence,), columns={"row": row})
+            for row, example in enumerate(examples)
+            for sequence in example.sequences
+        ]
+        nll = torch.zeros(len(examples), dtype=torch.float64, device=device)
         with self.engine.evaluating():
-            for start in range(0, reader.rows, _EVAL_ROWS_AT_ONCE):
-                examples = reader.take(range(start, min(start + _EVAL_ROWS_AT_ONCE, reader.rows)))
-                share = share_of(Likelihood().expand(examples), ranks.rank, ranks.count)
-                tokens += sum(int((example.sequences[0].weights > 0).sum()) for example in share)
-                for pack, scores, _ in self._score(share):
-                    nll -= (scores.double() * (pack.targets.weight > 0)).sum()
-        total_nll, total_tokens = ranks.sum([nll.item(), tokens])
-        return total_nll / total_tokens
+            for batch, pack, scores, _ in self._score(share_of(singles, ranks.rank, ranks.count)):
+                if batch:
+                    rows = torch.tensor([single.columns["row"] for single in batch], device=device)
+                    nll.index_add_(0, rows[pack.targets.sequence], -scores.double())
+        return ranks.sum(nll.tolist())
 
-    def _score(self, examples: list[Example]) -> Iterator[tuple[Pack, Tensor, bool]]:
-        """Each micro-batch, its log-probabilities, and whether it is the last."""
+    def _score(self, examples: list[Example]) -> Iterator[tuple[list[Example], Pack, Tensor, bool]]:
+        """Each micro-batch's examples, its pack, its log-probabilities, and whether it is the last."""
         engine = self.engine
         batches = first_fit_decreasing(examples, self.budget if self.route.packed else 0)
         packs = [make_pack(batch, engine.device) for batch in batches]
         chunks = [engine.scorer.chunks_for(len(pack.targets.token), self.route) for pack in packs]
         if engine.lockstep:
             count, most_chunks = engine.ranks.max([len(packs), max(chunks, default=1)])
+            batches += [[]] * (count - len(packs))
             packs += [idle_pack(engine.device)] * (count - len(packs))
             chunks = [most_chunks] * count
-        for index, pack in enumerate(packs):
-            yield pack, engine.score(pack, self.route.packed, chunks[index]), index == len(packs) - 1
+        for index, (batch, pack) in enumerate(zip(batches, packs, strict=True)):
+            yield batch, pack, engine.score(pack, self.route.packed, chunks[index]), index == len(packs) - 1

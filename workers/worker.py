@@ -1,4 +1,4 @@
-"""One rank of a warm group: it keeps the base model, and the last trial, between tasks."""
+"""One rank of a warm group: it keeps the base model, and the last trial, between tasks and between jobs."""
 
 import warnings
 from typing import Any
@@ -7,13 +7,11 @@ import torch
 from safetensors.torch import load_file
 
 from workers.checkpoint import OPTIMIZER, WEIGHTS, Checkpoints
-from workers.data.render import Renderer
 from workers.data.shards import SplitReader
 from workers.engine import ENGINES, Engine, OptimizerState
 from workers.errors import InputError
+from workers.evaluate import Evaluator
 from workers.loop import Trial, train_until
-from workers.model.files import context_length, load_tokenizer
-from workers.model.generate import generate
 from workers.model.load import choose_dtype
 from workers.model.probe import choose_route
 from workers.model.scorer import Route
@@ -26,37 +24,46 @@ from workers.step import Stepper
 
 # Attention over a pack costs the square of its length, so a larger budget soon stops paying.
 AUTO_BUDGET = {"cpu": 1024, "cuda": 4096}
-_SAMPLE_POOL = 256
 
 
 class Worker:
-    """Every rank of a group must be given the same tasks in the same order."""
+    """Every rank of a group must be given the same jobs and tasks in the same order."""
 
     def __init__(self, job: Job, channel: Channel) -> None:
         torch.set_num_threads(job.threads)
-        self._job, self._channel = job, channel
-        self._dtype = choose_dtype(job.spec.model, torch.device("cuda" if job.use_gpu else "cpu"))
         self._engine_class = ENGINES[job.spec.compute.strategy]
-        accelerator = self._engine_class.make_accelerator(job.use_gpu, self._dtype)
+        accelerator = self._engine_class.make_accelerator(job.use_gpu, _dtype(job))
         self.ranks = Ranks(accelerator, job.spec.compute.workers)
-        budget = job.spec.compute.micro_batch_tokens
-        self._budget = AUTO_BUDGET[self.ranks.device.type] if budget == "auto" else budget
-        self._train, self._eval = SplitReader(job.train), SplitReader(job.eval)
-        self._base = Base(job.spec, self._dtype)
-        self._route: Route | None = None
+        self._bases: dict[str, Base] = {}  # one at most
         self._engine: Engine | None = None
         self._trial: Trial | None = None
+        self.take(job, channel)
+
+    def take(self, job: Job, channel: Channel) -> None:
+        """Turns to a job that has the first one's devices and strategy."""
+        self._release()
+        self._job, self._channel, self._dtype = job, channel, _dtype(job)
+        budget = job.spec.compute.micro_batch_tokens
+        self._budget = AUTO_BUDGET[self.ranks.device.type] if budget == "auto" else budget
+        self._train, self._evaluator = SplitReader(job.train), Evaluator(job.spec, SplitReader(job.eval))
+        self._route: Route | None = None
+        if job.base not in self._bases:
+            self._bases.clear()
+            self._bases[job.base] = Base(job.spec, self._dtype)
 
     def do(self, task: Task) -> Outcome:
         try:
             match task:
                 case Baseline():
                     stepper = self._build(self._job.spec)
-                    return Outcome(eval_loss=stepper.evaluate(self._eval) if self._eval.rows else None)
+                    return Outcome(
+                        scores=self._evaluator.evaluate(stepper)[0] if self._evaluator.rows else {}
+                    )
                 case Segment():
                     return self._segment(task)
                 case Answer():
-                    return self._answer(task)
+                    stepper = self._build(self._job.spec.with_params(task.params), task.weights)
+                    return Outcome(samples=self._evaluator.samples(stepper))
         except BaseException:
             self._trial = None  # it may be half-way through a step
             raise
@@ -66,7 +73,7 @@ class Worker:
             self._trial = None
             self._trial = self._resume(task)
         assert self._trial
-        outcome = train_until(self._trial, task.until, self._train, self._eval, self._channel)
+        outcome = train_until(self._trial, task.until, self._train, self._evaluator, self._channel)
         if has_diverged(outcome.history[-1]):
             self._trial = None
         return outcome
@@ -94,7 +101,7 @@ class Worker:
     def _build(self, spec: Spec, weights: str | None = None, state: OptimizerState | None = None) -> Stepper:
         """Replaces whatever is in memory with a fresh engine, so that nothing carries over."""
         self._release()
-        network = self._base.lend(spec, weights)
+        network = self._bases[self._job.base].lend(spec, weights)
         self._set_activation_checkpointing(network)
         self._engine = self._engine_class(self.ranks, network, spec.train, self._dtype, state)
         if self._route is None:
@@ -107,7 +114,7 @@ class Worker:
         engine, self._engine, self._trial = self._engine, None, None
         if engine:
             engine.close()
-            self._base.take_back(engine.scorer.network)
+            self._bases[self._job.base].take_back(engine.scorer.network)
 
     def _set_activation_checkpointing(self, network: Any) -> None:
         wanted = self._job.spec.compute.activation_checkpointing
@@ -117,11 +124,12 @@ class Worker:
             raise InputError(
                 "compute.activation_checkpointing: this model does not support it. Set it to auto."
             )
-        if wanted and not any(
-            getattr(module, "gradient_checkpointing", False) for module in network.modules()
-        ):
-            with warnings.catch_warnings(action="ignore", category=FutureWarning):  # its new name is too new
+        active = any(getattr(module, "gradient_checkpointing", False) for module in network.modules())
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # its new name is too new
+            if wanted and not active:
                 network.gradient_checkpointing_enable({"use_reentrant": False})
+            elif active and not wanted:
+                network.gradient_checkpointing_disable()
 
     def _activations_are_large(self, network: Any) -> bool:
         """Whether a micro-batch's activations may pass a quarter of a GPU's memory, or 8 GB on a CPU."""
@@ -133,33 +141,6 @@ class Worker:
         room = torch.cuda.get_device_properties(device).total_memory / 4 if device.type == "cuda" else 8e9
         return self.ranks.any(size > room)
 
-    def _answer(self, task: Answer) -> Outcome:
-        spec = self._job.spec.with_params(task.params)
-        pool = self._eval.take(range(min(self._eval.rows, max(_SAMPLE_POOL, spec.eval.samples))))
-        asked = {example.prompt: example.sequences[-1] for example in pool if example.prompt}
-        chosen = [(prompt, one) for prompt, one in asked.items() if one.reply_start < len(one)]
-        if not (chosen := chosen[: spec.eval.samples]):
-            return Outcome()
-        tokenizer = load_tokenizer(spec.model)
-        stop_ids = sorted(Renderer(tokenizer, spec.data.train_on).stop_ids)
-        engine = self._build(spec, task.weights).engine
-        network = engine.scorer.network
-        prompts = [one.ids[: one.reply_start].tolist() for _, one in chosen]
-        limit = spec.eval.generation.max_new_tokens
-        if context := context_length(network.config):
-            limit = min(limit, context - max(len(prompt) for prompt in prompts))
-        with engine.evaluating():
-            answers = generate(network, prompts, stop_ids, limit, engine.device)
-        references = [
-            [i for i in one.ids[one.reply_start :].tolist() if i not in stop_ids] for _, one in chosen
-        ]
-        return Outcome(
-            samples=[
-                {
-                    "prompt": prompt,
-                    "reference": tokenizer.decode(reference),
-                    "answer": tokenizer.decode(answer),
-                }
-                for (prompt, _), reference, answer in zip(chosen, references, answers, strict=True)
-            ]
-        )
+
+def _dtype(job: Job) -> torch.dtype:
+    return choose_dtype(job.spec.model, torch.device("cuda" if job.use_gpu else "cpu"))

@@ -77,7 +77,7 @@ def parse_overrides(arguments: list[str]) -> dict[str, Any]:
         key, equals, text = argument.partition("=")
         if not equals or not re.fullmatch(r"[\w.-]+", key):
             raise InputError(
-                f'"{argument}" is not an override. Give one spec, then pairs such as train.lr=1e-4.'
+                f'"{argument}" is not an override. Give the specs, then pairs such as train.lr=1e-4.'
             )
         if key in overrides:
             raise InputError(f"{key} is overridden twice. Keep one.")

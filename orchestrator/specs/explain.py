@@ -14,6 +14,7 @@ _EXAMPLES = {
     "data": "{train: train.csv}",
     "data.train": "train.csv",
     "data.columns": "{prompt: question, completion: answer}",
+    "eval.metrics": "[exact_match]",
     "lora": "{r: 16}",
     "lora.targets": "[q_proj, v_proj]",
     "sweep.space": "{train.lr: [1e-4, 1e-3]}",
@@ -30,7 +31,7 @@ def explain(error: ValidationError) -> tuple[str, str]:
         key = ".".join(map(str, first["loc"]))
         if key in fields():
             return key, f"{key} is written as one key. Nest it, with each part on its own indented line."
-        return key, f"{key} is not a spec key. {suggestion(key, list(fields()))}"
+        return key, f"{key} is not a spec key. {suggestion(key, [*fields(), 'extends'])}"
     if first["type"] == "missing":
         return key, f"{key} is required. {_example(key)}".rstrip()
     if first["type"] == "value_error":

@@ -11,8 +11,10 @@ from pydantic import ValidationError
 
 from orchestrator.specs.document import Document, read_document
 from orchestrator.specs.explain import explain
+from orchestrator.specs.extends import extended
 from orchestrator.specs.inherit import inherit_from_adapter
 from orchestrator.specs.rules import check_rules
+from orchestrator.specs.space import default_space, written_domain
 from workers.spec import Spec, assign
 
 SpecLike = str | os.PathLike[str] | Mapping[str, Any] | Spec
@@ -32,9 +34,12 @@ def load_spec(spec: SpecLike, overrides: Mapping[str, Any] | None = None) -> Spe
         document = Document(spec.model_dump() if isinstance(spec, Spec) else _plain(spec))
     else:
         path = Path(spec).expanduser()
-        document, name = read_document(path), path.stem
-        _anchor_paths(document.tree, path.absolute().parent)
-    for key, value in (overrides or {}).items():
+        document, name = _read(path), path.stem
+    overrides = dict(overrides or {})
+    if "extends" in overrides:
+        document.tree["extends"], document.places["extends"] = _plain(overrides.pop("extends")), "override"
+    document = extended(document, Path.cwd(), _read)
+    for key, value in overrides.items():
         assign(document.tree, key, _plain(value))
         document.places = {k: p for k, p in document.places.items() if not f"{k}.".startswith(f"{key}.")}
         document.places[key] = "override"
@@ -49,12 +54,23 @@ def load_spec(spec: SpecLike, overrides: Mapping[str, Any] | None = None) -> Spe
     return resolved
 
 
+def _read(path: Path, below: tuple[Path, ...] = ()) -> Document:
+    """A file with all that it extends, each with its paths resolved from its own folder."""
+    document, folder = read_document(path), path.absolute().parent
+    _anchor_paths(document.tree, folder)
+    return extended(document, folder, _read, (*below, path.resolve()))
+
+
 def default_output() -> str:
     return _absolute(os.environ.get("ORCHESTRATOR_OUTPUT") or "runs", Path.cwd())
 
 
 def _plain(value: Any) -> Any:
     """A copy, with Python's paths and tuples as the text and lists that a file would have."""
+    if type(value).__module__ == "ray.tune.search.sample":
+        return _plain(written_domain(value))
+    if isinstance(value, Mapping) and list(value) == ["grid_search"]:
+        return _plain(value["grid_search"])
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -72,6 +88,8 @@ def _fill_in(document: Document, name: str | None) -> None:
             name = name or Path(model["name"]).name
             if Path(model["name"], "result.json").exists() and Path(model["name"], "model").is_dir():
                 model["name"] = str(Path(model["name"], "model"))  # a finished run of full weights
+    if isinstance(sweep := tree.get("sweep"), dict) and sweep.get("space") is None:
+        sweep["space"] = default_space(tree)
     for key, default in {"name": (name or "").lstrip(".") or "run", "output": default_output()}.items():
         if tree.get(key) is None:
             tree[key] = default
@@ -84,6 +102,11 @@ def _anchor_paths(tree: dict[str, Any], base: Path) -> None:
         if isinstance(holder, dict) and (value := holder.get(leaf)):
             listed = isinstance(value, list)
             holder[leaf] = [_anchor(key, one, base) for one in value] if listed else _anchor(key, value, base)
+    metrics = tree["eval"].get("metrics") if isinstance(tree.get("eval"), dict) else None
+    for metric in metrics if isinstance(metrics, list) else []:
+        if isinstance(metric, dict) and isinstance(function := metric.get("function"), str):
+            file, colon, name = function.rpartition(":")
+            metric["function"] = _absolute(file, base) + colon + name if file.endswith(".py") else function
 
 
 def _anchor(key: str, value: Any, base: Path) -> Any:

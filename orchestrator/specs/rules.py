@@ -1,5 +1,6 @@
 """Rules that span several keys."""
 
+import re
 import sys
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from pydantic import ValidationError
 from orchestrator.specs.document import Document
 from orchestrator.specs.explain import explain
 from orchestrator.specs.keys import fields, suggestion
-from workers.spec import Lora, Spec, Sweep, Train
+from workers.spec import LOSS, Lora, Spec, Sweep, Train
 
 # They decide when things are saved and measured, not what is learned.
 _NOT_SEARCHABLE = ("train.checkpoint_every", "train.keep_checkpoints", "train.eval_every", "train.select")
@@ -16,7 +17,8 @@ _NOT_SEARCHABLE = ("train.checkpoint_every", "train.keep_checkpoints", "train.ev
 
 def check_rules(spec: Spec, document: Document) -> None:
     model, data, compute = spec.model, spec.data, spec.compute
-    template = model.chat_template
+    template, tracking, goal = model.chat_template, spec.tracking, spec.goal
+    metrics = {metric.name: metric.function for metric in spec.eval.metrics}
     rules = {
         "output": (
             "://" in spec.output and "is a URL. Name a folder, which every node of a cluster must see",
@@ -45,6 +47,37 @@ def check_rules(spec: Spec, document: Document) -> None:
         ),
         "sweep": (
             spec.sweep and not data.evaluated and "needs held-out rows. Set data.eval or data.eval_fraction",
+        ),
+        "eval.metrics": (
+            metrics and not data.evaluated and "need held-out rows. Set data.eval or data.eval_fraction",
+            *(
+                f"names {file}, which is not a file. A path in a spec file is relative to that file"
+                for file in ((function or "").rpartition(":")[0] for function in metrics.values())
+                if file.endswith(".py") and not Path(file).is_file()
+            ),
+        ),
+        "sweep.metric": (
+            goal.metric not in (LOSS, *metrics)
+            and f"is {goal.metric}, which is not measured. "
+            + (f"Use one of {', '.join([LOSS, *metrics])}" if metrics else "List it in eval.metrics"),
+            spec.sweep
+            and metrics.get(goal.metric)
+            and not spec.sweep.mode
+            and "is your own function, so say which way is better: set sweep.mode to max or min",
+        ),
+        "sweep.mode": (
+            not metrics.get(goal.metric)
+            and (goal.mode == "min") != (goal.metric == LOSS)
+            and f"is {goal.mode}, which would pick the worst {goal.metric}. Remove it",
+        ),
+        "tracking.register": (
+            re.search(r"[/:@]", tracking.register or "") and "has /, : or @, which MLflow refuses. Remove it",
+        ),
+        "tracking.alias": (
+            tracking.alias and not tracking.register and "names a registered version. Set tracking.register",
+            tracking.alias
+            and not re.fullmatch(r"(?i)(?!latest$|v\d+$)[\w-]+", tracking.alias)
+            and "is one that MLflow refuses. Use a word such as champion",
         ),
         "compute.strategy": (
             compute.strategy == "zero3" and sys.platform != "linux" and "needs DeepSpeed, on Linux. Set ddp",

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from workers.protocol import StepRecord, kept_record
-from workers.spec import Params
+from workers.spec import LOSS, Params, Spec
 from workers.storage import Folder
 
 FORMAT = 1
+_FATE = ("status", "error", "parameters", "cut_short")
 
 
 @dataclass(frozen=True)
@@ -18,14 +19,22 @@ class TrialState:
     status: str = "running"
     history: list[StepRecord] = field(default_factory=list)
     error: str | None = None
+    parameters: int | None = None  # in its published weights
+    cut_short: bool = False  # stopped by the time budget, and not for its score
 
-    def score(self, select: str) -> float | None:
-        kept = kept_record(self.history, select)
-        return kept["eval_loss"] if kept else None
+    def scores(self, spec: Spec) -> dict[str, float]:
+        """Of the evaluation that it keeps; empty before the first."""
+        kept = kept_record(self.history, spec)
+        return {name: kept[name] for name in (LOSS, *(one.name for one in spec.eval.metrics))} if kept else {}
 
-    def kept_step(self, select: str) -> int | None:
+    def cost(self, spec: Spec) -> float | None:
+        """Its score on the sweep's metric, signed so that lower is better."""
+        scores = self.scores(spec)
+        return spec.goal.cost(scores)[0] if scores else None
+
+    def kept_step(self, spec: Spec) -> int | None:
         """The step whose weights the trial keeps. Without evaluation, that is the last of a whole trial."""
-        if kept := kept_record(self.history, select):
+        if kept := kept_record(self.history, spec):
             return int(kept["step"])
         return len(self.history) if self.status == "finished" else None
 
@@ -46,8 +55,11 @@ class Journal:
                 self._apply(self._folder.read_json(name, FORMAT))
                 self._length = int(name.removesuffix(".json"))
 
-    def record_baseline(self, eval_loss: float | None) -> None:
-        self._record("baseline", eval_loss=eval_loss)
+    def __len__(self) -> int:
+        return self._length
+
+    def record_baseline(self, scores: dict[str, float | None]) -> None:
+        self._record("baseline", scores=scores)
 
     def record_suggestion(self, params: Params) -> TrialState:
         trial = f"t{len(self.trials) + 1:03d}"
@@ -57,10 +69,10 @@ class Journal:
     def record_report(self, state: TrialState) -> None:
         """A segment's steps and the decision that follows from them, as one event."""
         steps = state.history[len(self.trials[state.id].history) :]
-        self._record("reported", trial=state.id, steps=steps, status=state.status, error=state.error)
+        self._record("reported", trial=state.id, steps=steps, **{name: vars(state)[name] for name in _FATE})
 
-    def record_retry(self, trial: str) -> None:
-        self._record("reported", trial=trial, steps=[], status="running", error=None)
+    def record_reopening(self, trial: str) -> None:
+        self._record("reopened", trial=trial)
 
     def record_answers(self, trial: str | None, samples: list[dict[str, str]]) -> None:
         self._record("answered", trial=trial, samples=samples)
@@ -69,21 +81,29 @@ class Journal:
         event = {"format": FORMAT, "event": kind, **values}
         with self._lock:
             self._folder.write_json(f"{self._length + 1:08d}.json", event)
-            self._length += 1
             self._apply(event)
+            self._length += 1
 
     def _apply(self, event: dict[str, Any]) -> None:
         match event["event"]:
             case "baseline":
-                self.baseline = {"eval_loss": event["eval_loss"]}
+                self.baseline = event["scores"]
             case "suggested":
                 self.trials = self.trials | {event["trial"]: TrialState(event["trial"], event["params"])}
             case "reported":
                 state = self.trials[event["trial"]]
                 history = state.history + event["steps"]
-                state = replace(state, history=history, status=event["status"], error=event["error"])
+                state = replace(state, history=history, **{name: event[name] for name in _FATE})
                 self.trials = self.trials | {state.id: state}
                 if event["steps"]:
                     self.reports = [*self.reports, (state.id, len(history))]
+            case "reopened":
+                state = self.trials[event["trial"]]
+                self.trials = self.trials | {
+                    state.id: TrialState(state.id, state.params, history=state.history)
+                }
+                self.answers = {
+                    trial: samples for trial, samples in self.answers.items() if trial != state.id
+                }
             case "answered":
                 self.answers = self.answers | {event["trial"]: event["samples"]}

@@ -9,7 +9,7 @@ from typing import Any
 
 from orchestrator.plan import trial_count, trial_limit
 from orchestrator.sweep.journal import TrialState
-from workers.spec import Params, Range, Spec, Sweep, flatten
+from workers.spec import LOSS, Params, Range, Spec, Sweep, flatten
 from workers.storage import digest
 
 _TPE_DRAWS = 8  # before a repeating TPE gives way to chance
@@ -97,7 +97,7 @@ def _ask(spec: Spec, sweep: Sweep, trials: list[TrialState], sampler: Any) -> Pa
     space = {key: _distribution(domain) for key, domain in sweep.space.items()}
     study = optuna.create_study(sampler=sampler)
     for trial in trials:
-        point, score = _point(sweep, _settings(spec, trial.params)), trial.score(spec.train.select)
+        point, score = _point(sweep, _settings(spec, trial.params)), trial.cost(spec)
         if point is None or trial.status == "running":
             continue
         # A stopped trial's score is not comparable with a whole one's; TPE ranks it below them all.
@@ -105,7 +105,9 @@ def _ask(spec: Spec, sweep: Sweep, trials: list[TrialState], sampler: Any) -> Pa
         if trial.status == "finished":
             outcome = {"value": score}
         elif trial.status == "stopped":
-            outcome["intermediate_values"] = {len(trial.history): score}
+            # By rung and not by step, because trials may differ in length.
+            rung = sum(LOSS in record for record in trial.history)
+            outcome["intermediate_values"] = {rung: score}
         study.add_trial(optuna.trial.create_trial(params=point, distributions=space, **outcome))
     drawn = study.ask(space).params
     return {key: _value(domain, drawn[key]) for key, domain in sweep.space.items()}

@@ -1,17 +1,18 @@
-"""Progress while a run is under way: a live table on a terminal, and plain lines anywhere else."""
+"""Progress of runs: a live table on a terminal or in a notebook, and plain lines elsewhere."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
-from types import TracebackType
 from typing import Self, TextIO
 
 from rich.console import Group, RenderableType
-from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
 from orchestrator.terminal import text
-from workers.spec import Params
+from orchestrator.terminal.screens import open_screen
+from workers.spec import LOSS, Params
+from workers.storage import Folder
 
 _LINE_SECONDS = 30
 _MOST_ROWS = 16
@@ -26,7 +27,7 @@ class TrialProgress:
     step: int
     steps: int
     loss: float | None
-    eval_loss: float | None
+    score: float | None  # on the metric that trials are ranked by
     tokens_per_second: float | None
     step_seconds: float | None
 
@@ -39,77 +40,102 @@ class TrialProgress:
         return text.duration((self.steps - self.step) * self.step_seconds) if self.step_seconds else "–"
 
 
-class Progress:
-    def __init__(self, file: TextIO, enabled: bool = True) -> None:
-        self._console = text.console(file)
-        self._console.quiet = not enabled
-        self._interactive = enabled and file.isatty() and not self._console.is_dumb_terminal
-        self._started = time.monotonic()
-        self._stage = ""
-        self._spinner = Spinner("dots", style="cyan")
+class JobProgress:
+    """One job's part of the display."""
+
+    def __init__(self, prefix: str, say: Callable[[str], None], live: bool) -> None:
+        self._prefix, self._say, self._live = prefix, say, live
+        self.doing = ""
         self._rows: list[TrialProgress] = []
-        self._planned = 0
+        self._planned, self._metric = 0, LOSS
         self._noted: set[str] = set()
         self._printed: dict[str, tuple[float, TrialProgress]] = {}
-        self._live = Live(
-            console=self._console,
-            get_renderable=self._render,
-            refresh_per_second=4,
-            transient=True,
-            redirect_stdout=False,
-            redirect_stderr=False,
-        )
-
-    def __enter__(self) -> Self:
-        if self._interactive:
-            self._live.start()
-        return self
-
-    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
-        if self._interactive:
-            self._live.stop()
 
     def stage(self, what: str) -> None:
         """What is happening now."""
-        if what != self._stage and not self._interactive:
-            self._line(what)
-        self._stage = what
+        if what and what != self.doing and not self._live:
+            self._say(self._prefix + what)
+        self.doing = what or self.doing
+
+    def end(self) -> None:
+        self.doing = ""
 
     def note(self, what: str) -> None:
         """Something that stays on the screen. Each is said once, however many groups say it."""
         if what not in self._noted:
             self._noted.add(what)
-            self._line(text.printable(what))
+            self._say(self._prefix + what)
 
-    def trials(self, rows: list[TrialProgress], planned: int) -> None:
-        steps_before = [row.step for row in self._rows]
-        if self._stage.startswith("Starting") and steps_before and steps_before != [row.step for row in rows]:
-            self.stage("Training")
-        self._rows, self._planned = rows, planned
-        for row in [] if self._interactive else rows:
+    def trials(self, rows: list[TrialProgress], planned: int, metric: str) -> None:
+        resumed = not self._planned  # and so these rows are old news
+        self._rows, self._planned, self._metric = rows, planned, metric
+        for row in [] if self._live else rows:
             at, last = self._printed.setdefault(row.id, (time.monotonic(), row))
             overdue = row.step != last.step and time.monotonic() - at > _LINE_SECONDS
-            if overdue or (row.status, row.eval_loss) != (last.status, last.eval_loss):
+            new_and_scored = last is row and row.score is not None and not resumed
+            if overdue or new_and_scored or (row.status, row.score) != (last.status, last.score):
                 self._printed[row.id] = time.monotonic(), row
-                self._line(_plain_row(row))
+                self._say(self._prefix + _plain_row(row, metric))
 
-    def _line(self, what: str) -> None:
-        stamp = "" if self._interactive else f"[{text.duration(time.monotonic() - self._started):>6}] "
-        self._console.print(stamp + what, soft_wrap=True)
+    def table(self, most_rows: int) -> list[RenderableType]:
+        return ["", _table(self._rows, self._metric, most_rows), ""] if self._rows else []
+
+    def headline(self) -> Text:
+        ended = sum(row.status != "running" for row in self._rows)
+        count = f"  {ended} of {self._planned} trials ended" if self._rows and self._planned > 1 else ""
+        return Text.assemble(text.printable(self._prefix + self.doing), (count, "dim"))
+
+
+class Progress:
+    def __init__(self, file: TextIO, enabled: bool = True, several: bool = False) -> None:
+        self.several = several
+        self._started = time.monotonic()
+        self._stage = ""
+        self._jobs: dict[Folder, JobProgress] = {}
+        self._spinner = Spinner("dots", style="cyan")
+        self._screen = open_screen(file, enabled, self._render)
+
+    def __enter__(self) -> Self:
+        self._screen.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._screen.stop()
+
+    def of(self, run: Folder) -> JobProgress:
+        if run not in self._jobs:
+            job = JobProgress(f"{run.name}: " * self.several, self._say, self._screen.live)
+            self._jobs = self._jobs | {run: job}  # replaced, because another thread draws it
+        return self._jobs[run]
+
+    def stage(self, what: str) -> None:
+        """What is happening now to all jobs."""
+        if what and what != self._stage and not self._screen.live:
+            self._say(what)
+        self._stage = what
+
+    def _say(self, what: str) -> None:
+        self._screen.say(("" if self._screen.live else f"[{self._elapsed():>6}] ") + text.printable(what))
+
+    def _elapsed(self) -> str:
+        return text.duration(time.monotonic() - self._started)
 
     def _render(self) -> RenderableType:
-        ended = sum(row.status != "running" for row in self._rows)
-        count = f"{ended} of {self._planned} trials ended, " if self._rows and self._planned > 1 else ""
-        elapsed = text.duration(time.monotonic() - self._started)
-        self._spinner.update(text=Text.assemble(self._stage, (f"  {count}{elapsed}", "dim")))
-        return Group("", _table(self._rows), "", self._spinner) if self._rows else self._spinner
+        jobs = [job for job in self._jobs.values() if job.doing]
+        parts: list[RenderableType] = []
+        for job in jobs:
+            table = job.table(max(2, _MOST_ROWS // len(jobs)))
+            parts += [job.headline(), *table[1:]] if self.several else table
+        last = jobs[0].headline() if jobs and not (self.several or self._stage) else Text(self._stage)
+        self._spinner.update(text=Text.assemble(last, (f"  {self._elapsed()}", "dim")))
+        return Group(*parts, self._spinner)
 
 
-def _table(rows: list[TrialProgress]) -> RenderableType:
+def _table(rows: list[TrialProgress], metric: str, most_rows: int) -> RenderableType:
     keys = text.searched_keys(row.params for row in rows)
-    headers = ["trial", *keys.values(), "progress", "loss", "eval loss", "tok/s", "left"]
+    headers = ["trial", *keys.values(), "progress", "loss", text.heading(metric), "tok/s", "left"]
     grid = text.table(*headers, left=("trial", "progress"))
-    visible = {row.id for row in sorted(rows, key=lambda row: row.status == "running")[-_MOST_ROWS:]}
+    visible = {row.id for row in sorted(rows, key=lambda row: row.status == "running")[-most_rows:]}
     for row in (row for row in rows if row.id in visible):
         running, filled = row.status == "running", _BAR * row.step // row.steps
         bar = Text.assemble(("━" * filled, "cyan"), ("─" * (_BAR - filled), "dim"))
@@ -118,16 +144,16 @@ def _table(rows: list[TrialProgress]) -> RenderableType:
             row.id,
             *(text.value(row.params.get(key, "–")) for key in keys),
             Text.assemble(state, f" {row.step}/{row.steps}"),
-            text.loss(row.loss),
-            text.loss(row.eval_loss),
+            text.score(row.loss),
+            text.score(row.score),
             row.speed,
             row.time_left if running else "",
         )
     return grid
 
 
-def _plain_row(row: TrialProgress) -> str:
+def _plain_row(row: TrialProgress, metric: str) -> str:
     params = "".join(f" {key}={text.value(setting)}" for key, setting in row.params.items())
     state = f"{row.time_left} left" if row.status == "running" else row.status
-    losses = f"loss {text.loss(row.loss)}, eval loss {text.loss(row.eval_loss)}"
-    return f"{row.id}{params}: step {row.step}/{row.steps}, {losses}, {row.speed} tokens/s, {state}"
+    scores = text.scores_line({"loss": row.loss, metric: row.score})
+    return f"{row.id}{params}: step {row.step}/{row.steps}, {scores}, {row.speed} tokens/s, {state}"

@@ -1,23 +1,23 @@
 """Results as people read them: the data, the leaderboard, sample answers, and lists of runs."""
 
+import io
 from pathlib import Path
 
 from rich.console import Console
+from rich.table import Table
 from rich.text import Text
 
 from orchestrator.plan import counted
-from orchestrator.results import DataSummary, Run, ranked
+from orchestrator.results import DataSummary, Run, scores_of
 from orchestrator.terminal import text
+from orchestrator.views import board
 from workers.data.sources import Source
 
 _LONGEST_ANSWER = 200
 
 
 def data_lines(data: DataSummary, first_drops: dict[str, str], sources: list[Source]) -> list[str]:
-    parts = [f"{data.train_rows:,} to train on", f"{data.eval_rows:,} held out"]
-    parts += [f"{count:,} beyond {key}" for key, count in data.unused.items()]
-    parts += [f"{sum(data.dropped.values()):,} dropped"] * bool(data.dropped)
-    lines = [f"Read {counted(data.rows_read, 'row')}: {', '.join(parts)}."]
+    lines = [board.data_line(data)]
     for reason, count in data.dropped.items():
         lines.append(f"Dropped {counted(count, 'row')} ({reason}), first at {first_drops[reason]}.")
     if data.truncated:
@@ -31,61 +31,76 @@ def unused_column_lines(sources: list[Source]) -> list[str]:
 
 
 def print_run(console: Console, run: Run) -> None:
-    console.print(Text.assemble("\n", (Path(run.path).name, "bold"), f"  {run.status}\n"))
-    keys = text.searched_keys(trial.params for trial in run.trials)
-    grid = text.table("trial", *keys.values(), "steps", "eval loss", "status")
-    for trial in ranked(run.trials):
-        won = trial == run.best and len(run.trials) > 1
-        status = run.status if trial.status == "running" else trial.status
-        grid.add_row(
-            trial.id,
-            *(text.value(trial.params.get(key, "–")) for key in keys),
-            str(trial.steps),
-            text.loss(trial.eval_loss),
-            Text(status + ", best" * won, text.STATUS_STYLES.get(status, "")),
-            style="bold" if won else None,
-        )
-    grid.add_row("base", *[""] * (len(keys) + 1), text.loss(run.base.eval_loss), "", style="dim")
-    console.print(grid)
+    console.print(Text.assemble("\n", (text.printable(run.name), "bold"), f"  {run.status}\n"))
+    _print_leaderboard(console, run)
     for sample in run.samples:
-        console.print()
+        grid = Table.grid(padding=(0, 2))
+        grid.add_column(style="dim", no_wrap=True)
+        grid.add_column(overflow="fold")
         for label, words in vars(sample).items():
-            console.print(Text.assemble((f"{label:<11}", "dim"), _one_line(words)), soft_wrap=True)
-    console.print()
-    for line in _closing_lines(run):
+            grid.add_row(label, _one_line(words))
+        console.line()
+        _print_trimmed(console, grid)
+    console.line()
+    for line in board.verdict(run) + _where_to_go(run):
         console.print(text.printable(line), soft_wrap=True)
 
 
-def _closing_lines(run: Run) -> list[str]:
-    lines = [run.error] if run.error else [f"{t.id} failed: {t.error}" for t in run.trials if t.error]
-    if run.best and run.best.eval_loss is not None:
-        change = f"{text.loss(run.base.eval_loss)} → {text.loss(run.best.eval_loss)}"
-        lines.append(f"Held-out loss: {change} on {counted(run.data.eval_rows, 'row')}")
+def as_text(run: Run) -> str:
+    console = text.console(buffer := io.StringIO())
+    _print_leaderboard(console, run)
+    return "\n".join([f"{run.path}  {run.status}", buffer.getvalue(), *board.verdict(run)]).strip()
+
+
+def _print_leaderboard(console: Console, run: Run) -> None:
+    headings, rows = board.leaderboard(run)
+    grid = text.table(*headings)
+    for row in rows:
+        status = Text(row.cells[-1], text.STATUS_STYLES.get(row.status, ""))
+        style = "bold" if row.won else "dim" if row.status == "base" else None
+        grid.add_row(*map(text.printable, row.cells[:-1]), status, style=style)
+    _print_trimmed(console, grid)
+
+
+def _print_trimmed(console: Console, grid: Table) -> None:
+    """A table that is wider than the terminal is left to wrap, since cutting it would cut numbers."""
+    natural = console.measure(grid, options=console.options.update_width(10_000)).maximum
+    width = natural if all(column.no_wrap for column in grid.columns) else console.width
+    for segments in console.render_lines(grid, console.options.update_width(width), pad=False):
+        line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+        line.rstrip()
+        console.print(line, soft_wrap=True)
+
+
+def _where_to_go(run: Run) -> list[str]:
+    lines = []
     if run.best and run.best.path:
         kind = Path(run.best.path).name
         winner = Path(run.path, kind) if run.status == "finished" else Path(run.best.path)
         lines.append(f"{kind.capitalize()}: {short_path(winner)}")
+    if run.registered_model:
+        lines.append(f"Registered as {run.registered_model}")
     if run.status in ("interrupted", "failed"):
         lines.append(f"To resume: orchestrator run {short_path(Path(run.path, 'spec.yaml'))}")
     return lines
 
 
 def print_runs(console: Console, runs: list[Run]) -> None:
-    grid = text.table(
-        "run", "status", "trials", "base loss", "best loss", "best", left=("run", "status", "best")
-    )
+    headings = ["run", "status", "trials", "metric", "base", "best", "settings"]
+    grid = text.table(*headings, left=("run", "status", "metric", "settings"))
     for run in runs:
         best = run.best
         params = " ".join(f"{key}={text.value(value)}" for key, value in best.params.items()) if best else ""
         grid.add_row(
-            Path(run.path).name,
+            text.printable(run.name),
             Text(run.status, text.STATUS_STYLES.get(run.status, "")),
             str(len(run.trials)),
-            text.loss(run.base.eval_loss),
-            text.loss(best.eval_loss if best else None),
-            params,
+            text.heading(run.metric),
+            text.score(scores_of(run.base).get(run.metric)),
+            text.score(scores_of(best).get(run.metric) if best else None),
+            text.printable(params),
         )
-    console.print(grid)
+    _print_trimmed(console, grid)
 
 
 def short_path(path: Path) -> Path:

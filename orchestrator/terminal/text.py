@@ -7,7 +7,7 @@ from typing import Any, TextIO
 from rich.console import Console
 from rich.table import Table
 
-from workers.spec import Params
+from workers.spec import LOSS, Params
 
 _UNLIMITED = 10_000
 STATUS_STYLES = {"finished": "green", "stopped": "dim", "diverged": "yellow", "failed": "red"}
@@ -35,8 +35,16 @@ def value(setting: Any) -> str:
     return setting if isinstance(setting, str) else json.dumps(setting)
 
 
-def loss(number: float | None) -> str:
-    return "–" if number is None else f"{number:.4f}" if number < 1e4 else f"{number:.2e}"
+def score(number: float | None) -> str:
+    return "–" if number is None else f"{number:.4f}" if abs(number) < 1e4 else f"{number:.2e}"
+
+
+def heading(metric: str) -> str:
+    return "eval loss" if metric == LOSS else metric
+
+
+def scores_line(scores: dict[str, float | None]) -> str:
+    return ", ".join(f"{heading(name)} {score(number)}" for name, number in scores.items())
 
 
 def duration(seconds: float) -> str:

@@ -3,6 +3,8 @@ import os
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import psutil
 import pytest
@@ -96,8 +98,31 @@ def eventually(condition, seconds=400):
     return found
 
 
-def all_cpus_are_free():
-    return ray.available_resources().get("CPU") == 2
+@contextmanager
+def meanwhile(condition, action):
+    """Acts from another thread once the condition holds."""
+    with ThreadPoolExecutor(1) as threads:
+        acted = threads.submit(lambda: eventually(condition, seconds=120) and action())
+        yield
+        acted.result()
+
+
+def everything_is_free():
+    free, total = ray.available_resources(), ray.cluster_resources()
+    return all(free.get(name) == total[name] for name in ("CPU", "memory"))
+
+
+def train_workers():
+    """The worker processes of the shared cluster."""
+    ours = filter(is_alive, psutil.Process().children(recursive=True))
+    return {process for process in ours if title(process).startswith("ray::RayTrainWorker")}
+
+
+def title(process):
+    try:
+        return " ".join(process.cmdline())
+    except psutil.NoSuchProcess:
+        return ""
 
 
 def sockets(processes):

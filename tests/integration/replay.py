@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+from mlflow import MlflowClient
+
 from orchestrator.cache import ShardCache
 from orchestrator.identity import content_digests
 from orchestrator.inputs import open_inputs
@@ -22,12 +24,37 @@ def alone(spec, params, folder, until):
     """The trial's history, and the weights that it keeps."""
     data = prepared(spec)
     plain = spec.with_params(params | {"sweep": None, "compute": {}})
-    job = Job(plain, Folder(str(folder)), data.train, data.eval, data.longest, use_gpu=False, threads=1)
+    job = Job(plain, Folder(str(folder)), data.train, data.eval, data.longest, False, threads=1, base="")
     history = Worker(job, local.Listener()).do(Segment("t", {}, until)).history
-    kept = kept_record(history, plain.train.select)["step"]
+    kept = kept_record(history, plain)["step"]
     return history, local.tensors(local.weights_folder(job, step=kept))
 
 
 def metrics(run, trial):
     lines = Path(run.path, "trials", trial.id, "metrics.jsonl").read_text().splitlines()
     return [json.loads(line) for line in lines]
+
+
+def assert_mirrored(run, uri):
+    client = MlflowClient(uri)
+    parent = client.get_run(run.mlflow_run_id)
+    everything = client.search_runs([parent.info.experiment_id])
+    assert {found.info.run_id for found in everything} == {
+        run.mlflow_run_id,
+        *(t.mlflow_run_id for t in run.trials),
+    }
+    assert (parent.info.status, parent.data.metrics["best_eval_loss"]) == ("FINISHED", run.best.eval_loss)
+    assert [artifact.path for artifact in client.list_artifacts(run.mlflow_run_id)] == ["spec.yaml"]
+    for trial in run.trials:
+        child = client.get_run(trial.mlflow_run_id)
+        assert child.info.status == ("FAILED" if trial.status in ("diverged", "failed") else "FINISHED")
+        assert child.data.tags["mlflow.parentRunId"] == run.mlflow_run_id
+        assert [used.dataset.digest for used in child.inputs.dataset_inputs] == [run.data.fingerprint]
+        assert all(float(child.data.params[key]) == value for key, value in trial.params.items())
+        for name in ("loss", "eval_loss"):
+            logged = sorted(
+                (point.step, point.value) for point in client.get_metric_history(trial.mlflow_run_id, name)
+            )
+            assert logged == [(r["step"], r[name]) for r in metrics(run, trial) if r.get(name) is not None]
+        artifacts = {artifact.path for artifact in client.list_artifacts(trial.mlflow_run_id, "adapter")}
+        assert ("adapter/adapter_model.safetensors" in artifacts) == bool(trial.path)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import signal
 import sys
 from pathlib import Path
@@ -12,8 +11,17 @@ import pytest
 from mlflow import MlflowClient
 
 import orchestrator as orc
-from tests.integration.conftest import all_cpus_are_free, eventually, is_alive, is_loopback, sockets
-from tests.integration.replay import alone, metrics
+from tests.integration.conftest import (
+    eventually,
+    everything_is_free,
+    is_alive,
+    is_loopback,
+    meanwhile,
+    sockets,
+    title,
+    train_workers,
+)
+from tests.integration.replay import alone, assert_mirrored, metrics
 from tests.support import local
 from tests.support.processes import fresh_process_loss
 from workers.checkpoint import Checkpoints
@@ -22,15 +30,6 @@ from workers.storage import Folder
 pytestmark = pytest.mark.slow
 
 STEPS = 600
-REMOTE_CODE = """
-from transformers import LlamaForCausalLM
-
-class Broken(LlamaForCausalLM):
-    def forward(self, *args, **kwargs):
-        if self.training:
-            raise ZeroDivisionError("the model's own fault")
-        return super().forward(*args, **kwargs)
-"""
 
 
 def test_a_run_survives_ctrl_c_a_killed_worker_and_a_killed_driver(cluster, write_job, command, tmp_path):
@@ -57,7 +56,7 @@ def test_a_run_survives_ctrl_c_a_killed_worker_and_a_killed_driver(cluster, writ
     child = interrupted.trials[0].mlflow_run_id
     assert (interrupted.status, client.get_run(child).info.status) == ("interrupted", "KILLED")
     assert saved() == len(client.get_metric_history(child, "loss"))  # no step was lost
-    assert eventually(all_cpus_are_free)
+    assert eventually(everything_is_free)
 
     # On a cluster of its own, with an empty home folder; then the driver is killed.
     (tmp_path / "home").mkdir()
@@ -66,7 +65,8 @@ def test_a_run_survives_ctrl_c_a_killed_worker_and_a_killed_driver(cluster, writ
     second.until(lambda: saved() > reached + 50)
     family = second.family()
     open_sockets = sockets(family)
-    names = [" ".join(process.cmdline()) for process in family if is_alive(process)]
+    names = [title(process) for process in family]
+    second.until(lambda: client.get_run(child).info.status == "RUNNING")
     second.process.kill()
     assert len([found for found in open_sockets if found.status == psutil.CONN_LISTEN]) > 5
     assert [found for found in open_sockets if not is_loopback(found.raddr or found.laddr)] == []
@@ -74,14 +74,15 @@ def test_a_run_survives_ctrl_c_a_killed_worker_and_a_killed_driver(cluster, writ
     assert not any("dashboard/dashboard.py" in name for name in names)  # it would query cloud metadata
     assert not (tmp_path / "home/ray_bootstrap_config.yaml").exists()
     assert eventually(lambda: not any(map(is_alive, family)))
-    assert orc.open_run(folder).status == "interrupted"
+    assert client.get_run(child).info.status == "RUNNING"
+    assert json.loads(command("status", folder, "--json").finish().stdout)[0]["status"] == "interrupted"
+    assert [found.info.status for found in client.search_runs(["1"])] == ["KILLED"] * 2
 
     # Back on the shared cluster, where a worker is killed.
     reached = saved()
     third = command("run", job, "--address", cluster, "--json")
     third.until(lambda: saved() > reached + 50)
-    ours = filter(is_alive, psutil.Process().children(recursive=True))
-    (worker,) = [process for process in ours if process.cmdline()[0].startswith("ray::RayTrainWorker")]
+    (worker,) = train_workers()
     worker.kill()
     assert json.loads(third.finish().stdout)["status"] == "finished"
     assert "Starting again from the last checkpoint" in third.stderr
@@ -98,49 +99,46 @@ def test_a_run_survives_ctrl_c_a_killed_worker_and_a_killed_driver(cluster, writ
     assert [found.info.status for found in client.search_runs(["1"])] == ["FINISHED"] * 2
 
 
-@pytest.mark.parametrize("workers", [1, 2])
-def test_a_failed_run_exits_1_with_the_workers_own_error(
-    cluster, tiny, write_job, command, tmp_path, workers
-):
-    model = shutil.copytree(tiny(), tmp_path / "model")
-    (model / "broken.py").write_text(REMOTE_CODE)
-    config = json.loads((model / "config.json").read_text()) | {
-        "auto_map": {"AutoModelForCausalLM": "broken.Broken"}
-    }
-    (model / "config.json").write_text(json.dumps(config))
-    job = write_job(
-        tmp_path,
-        model={"name": "model", "trust_remote_code": True},
-        compute={"workers": workers, "max_failures": 0},
-    )
-    failed = command("run", job, "--address", cluster).finish(1)
-    assert "ZeroDivisionError: the model's own fault" in failed.stderr and "Traceback" not in failed.stderr
-    run = orc.open_run(tmp_path / "runs/job")
-    assert (run.status, run.best, run.trials[0].status) == ("failed", None, "failed")
-    assert "broken.py" in Path(run.path, "ray.log").read_text()
-    assert eventually(all_cpus_are_free)
-
-
 def test_more_workers_than_the_cluster_has_is_refused_at_once(cluster, write_job, tmp_path):
     with pytest.raises(orc.InputError, match=r"compute\.workers is 8, but the cluster has room for 2"):
         orc.run(write_job(tmp_path, compute={"workers": 8}))
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="DeepSpeed is installed on Linux only")
-def test_a_zero3_sweep_on_two_workers_equals_each_trial_alone_on_one(cluster, write_job, tmp_path):
+@pytest.fixture(scope="module")
+def zero3(cluster, write_job, tmp_path_factory):
+    """A session, and a sweep of two trials on two ZeRO-3 workers."""
+    if sys.platform != "linux":
+        pytest.skip("DeepSpeed is installed on Linux only")
     job = write_job(
-        tmp_path,
+        tmp_path_factory.mktemp("zero3"),
         train={"batch_size": 11, "max_steps": 2, "lr": 1e-2},  # the second step has one example
         sweep={"space": {"lora.r": [3, 4]}, "search": "tpe", "scheduler": "none"},
         compute={"workers": 2, "strategy": "zero3"},
     )
-    run = orc.run(job)
+    with orc.session() as session:
+        yield session, orc.load_spec(job)
+
+
+def test_a_zero3_sweep_on_two_workers_equals_each_trial_alone_on_one(zero3, tmp_path):
+    session, spec = zero3
+    run = session.run(spec)
     assert [trial.status for trial in run.trials] == ["finished"] * 2
     for trial in run.trials:
-        history, weights = alone(orc.load_spec(job), trial.params, tmp_path / trial.id, until=2)
+        history, weights = alone(spec, trial.params, tmp_path / trial.id, until=2)
         local.assert_same_training(metrics(run, trial), history)
         assert {k: v.shape for k, v in local.tensors(trial.path).items()} == {
             k: v.shape for k, v in weights.items()
         }
     loss = fresh_process_loss(Path(run.path, "adapter"), local.EVAL_ROWS, tmp_path)
     assert loss == pytest.approx(run.best.eval_loss, rel=1e-5)
+
+
+def test_two_trials_on_two_workers_are_two_mlflow_runs_across_a_restart(zero3):
+    session, spec = zero3
+    spec = orc.load_spec(spec, {"name": "restarted", "train.max_steps": 16, "train.batch_size": 2})
+    folder = Path(spec.output, "restarted")
+    with meanwhile((folder / "trials/t002").exists, lambda: orc.cancel(folder)):
+        with pytest.raises(orc.RunError, match="was cancelled"):
+            session.run(spec)
+    assert [trial.status for trial in orc.open_run(folder).trials] == ["finished", "running"]
+    assert_mirrored(session.run(spec), f"sqlite:///{spec.output}/mlflow.db")

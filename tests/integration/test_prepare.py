@@ -72,7 +72,7 @@ def test_the_order_does_not_depend_on_how_the_work_was_split(prepared, monkeypat
     monkeypatch.setattr("orchestrator.prepare._ROWS_AT_ONCE", 3)
     second = prepared(files, "two", max_rows=30, eval_fraction=0.2)
 
-    assert first.summary == DataSummary(40, 24, 6, {}, {"data.max_rows": 10}, 0)
+    assert first.summary == DataSummary(40, 24, 6, {}, {"data.max_rows": 10}, 0, second.summary.fingerprint)
     assert (numbers(first.train), numbers(first.eval)) == (numbers(second.train), numbers(second.eval))
     assert not set(numbers(first.train)) & set(numbers(first.eval))
     assert numbers(prepared(files, max_rows=30, eval_fraction=0.2, seed=1).train) != numbers(first.train)

@@ -4,6 +4,7 @@ import json
 import shutil
 import signal
 import urllib.request
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,8 +13,8 @@ from typer.testing import CliRunner
 
 import orchestrator as orc
 from orchestrator.cli import app
-from tests.integration.conftest import all_cpus_are_free, eventually, is_alive, is_loopback, sockets
-from tests.integration.replay import alone, metrics
+from tests.integration.conftest import eventually, everything_is_free, is_alive, is_loopback, sockets
+from tests.integration.replay import alone, assert_mirrored, metrics
 from tests.support import local
 from tests.support.local import without_times
 from tests.support.processes import free_port, fresh_process_loss
@@ -21,7 +22,7 @@ from tests.support.processes import free_port, fresh_process_loss
 pytestmark = pytest.mark.slow
 
 # In grid order: a good rate, one that blows up, and one too low to keep up.
-SPACE = {"lora.r": [2, 4], "lora.alpha": [8], "train.lr": [1e-2, 1e30, 1e-6]}
+SPACE = {"lora.r": [4], "lora.alpha": [8, 9], "train.lr": [1e-2, 1e30, 1e-6]}
 
 
 @pytest.fixture(scope="module")
@@ -49,12 +50,13 @@ def test_trials_end_as_their_rates_deserve_and_the_best_wins(swept):
     assert run.status == "finished" and run.best.params["train.lr"] == 1e-2
     assert run.best.eval_loss == min(trial.eval_loss for trial in run.trials if trial.eval_loss)
     assert len(run.samples) == 3
-    assert eventually(all_cpus_are_free)
+    assert eventually(everything_is_free)
 
 
 def test_extending_runs_only_the_new_trials(swept):
     _, run, first, written = swept
-    assert (run.path, run.trials[:3], len(run.trials)) == (first.path, first.trials, 6)
+    assert (run.path, len(run.trials)) == (first.path, 6)
+    assert [replace(trial, gap=None) for trial in run.trials[:3]] == first.trials
     assert {file: file.stat().st_mtime_ns for file in written} == written
 
 
@@ -86,35 +88,10 @@ def test_the_run_folder_is_as_documented(swept):
     assert "eval_loss" not in steps[0]
 
 
-def assert_mirrored(run, uri):
-    client = MlflowClient(uri)
-    parent = client.get_run(run.mlflow_run_id)
-    everything = client.search_runs([parent.info.experiment_id])
-    assert {found.info.run_id for found in everything} == {
-        run.mlflow_run_id,
-        *(t.mlflow_run_id for t in run.trials),
-    }
-    assert (parent.info.status, parent.data.metrics["best_eval_loss"]) == ("FINISHED", run.best.eval_loss)
-    for trial in run.trials:
-        child = client.get_run(trial.mlflow_run_id)
-        assert child.info.status == ("FAILED" if trial.status == "diverged" else "FINISHED")
-        assert (child.data.tags["mlflow.parentRunId"], child.data.tags["team"]) == (
-            run.mlflow_run_id,
-            "support",
-        )
-        assert float(child.data.params["train.lr"]) == trial.params["train.lr"]
-        for name in ("loss", "eval_loss"):
-            logged = sorted(
-                (point.step, point.value) for point in client.get_metric_history(trial.mlflow_run_id, name)
-            )
-            assert logged == [(r["step"], r[name]) for r in metrics(run, trial) if r.get(name) is not None]
-        artifacts = {artifact.path for artifact in client.list_artifacts(trial.mlflow_run_id, "adapter")}
-        assert ("adapter/adapter_model.safetensors" in artifacts) == bool(trial.path)
-
-
 def test_mlflow_has_each_trial_and_each_step_once(swept):
     spec, run, _, _ = swept
-    assert_mirrored(run, f"sqlite:///{spec.output}/mlflow.db")
+    assert_mirrored(run, uri := f"sqlite:///{spec.output}/mlflow.db")
+    assert MlflowClient(uri).get_run(run.best.mlflow_run_id).data.tags["team"] == "support"
 
 
 @pytest.fixture
@@ -124,10 +101,7 @@ def copy(swept, tmp_path):
     return orc.load_spec(swept[0], {"output": tmp_path / "runs"})
 
 
-def test_a_tracking_outage_is_one_warning_and_mlflow_is_rebuilt_from_the_folder(
-    copy, swept, capsys, monkeypatch
-):
-    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+def test_a_tracking_outage_is_one_warning_and_mlflow_is_rebuilt_from_the_folder(copy, swept, capsys):
     offline = orc.run(orc.load_spec(copy, {"tracking.uri": f"http://127.0.0.1:{free_port()}"}))
     assert (offline.status, offline.best.eval_loss) == ("finished", swept[1].best.eval_loss)
     assert capsys.readouterr().err.count("MLflow is not being updated") == 1

@@ -64,7 +64,7 @@ def test_the_yardstick_tells_a_mean_of_means_from_a_mean_over_tokens(tiny, tmp_p
 
 
 def test_the_base_is_scored_as_total_nll_over_total_tokens(tiny, tmp_path):
-    loss = Worker(make_job(tiny(), tmp_path), Listener()).do(Baseline()).eval_loss
+    loss = Worker(make_job(tiny(), tmp_path), Listener()).do(Baseline()).scores["eval_loss"]
     assert loss == pytest.approx(plain.saved_loss(tiny(), EVAL_ROWS), rel=1e-5)
     assert loss != pytest.approx(plain.saved_loss(tiny(), EVAL_ROWS[:6]), rel=1e-4)
 

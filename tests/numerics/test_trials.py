@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import local
+from tests.support import local, plain
 from tests.support import tiny as tiny_data
 from tests.support.local import Listener, column, identical, make_job, tensors, weights_folder, without_times
 from workers.checkpoint import Checkpoints
@@ -25,7 +25,7 @@ def test_a_trial_after_others_equals_the_same_trial_alone(tiny, tmp_path, settin
 
     job = make_job(tiny(), tmp_path / "swept", settings)
     worker = Worker(job, Listener())
-    base_loss = worker.do(Baseline()).eval_loss
+    base_loss = worker.do(Baseline()).scores["eval_loss"]
     other = {"train.clip": 0.001, "train.seed": 5} | ({"lora.r": 8} if job.spec.lora else {})
     local.train(job, worker, "other", other)
     worker.do(Segment("t", {}, 2))
@@ -36,15 +36,15 @@ def test_a_trial_after_others_equals_the_same_trial_alone(tiny, tmp_path, settin
     assert without_times(history) == without_times(expected)
     assert identical(tensors(weights_folder(job)), tensors(weights_folder(alone)))
     assert not identical(tensors(weights_folder(job, "other")), tensors(weights_folder(alone)))
-    assert worker.do(Baseline()).eval_loss == base_loss
+    assert worker.do(Baseline()).scores["eval_loss"] == base_loss
 
 
 def test_saved_modules_do_not_stay_in_the_base(tiny, tmp_path):
     job = make_job(tiny(), tmp_path)
     worker = Worker(job, Listener())
-    base_loss = worker.do(Baseline()).eval_loss
+    base_loss = worker.do(Baseline()).scores["eval_loss"]
     local.train(job, worker, params={"lora.modules_to_save": ["lm_head"]})
-    assert worker.do(Baseline()).eval_loss == base_loss
+    assert worker.do(Baseline()).scores["eval_loss"] == base_loss
 
 
 @pytest.mark.parametrize("settings", KINDS.values(), ids=KINDS)
@@ -125,3 +125,29 @@ def test_a_memorised_answer_is_generated_and_stops_by_itself(tiny, tmp_path):
         {"prompt": r["prompt"], "reference": r["completion"], "answer": r["completion"]} for r in rows
     ]
     assert worker.do(Answer({}, None)).samples != after
+
+
+def test_a_worker_that_has_served_other_jobs_equals_a_fresh_one(tiny, tmp_path):
+    expected = local.train(make_job(tiny(), tmp_path / "alone", KINDS["lora"]))
+    first = make_job(tiny("qwen3"), tmp_path / "first")
+    worker = Worker(first, Listener())
+    local.train(first, worker)
+    others = [KINDS["all weights"] | {"model.dropout": False}, {"compute.activation_checkpointing": True}]
+    for number, settings in enumerate([*others, KINDS["lora"]]):
+        job = make_job(tiny(), tmp_path / str(number), settings)
+        worker.take(job, Listener())
+        history = local.train(job, worker)  # under the same trial id each time
+    assert without_times(history) == without_times(expected)
+    assert not worker._engine.scorer.network.is_gradient_checkpointing
+
+
+def test_a_trial_that_is_wrapped_up_is_evaluated_there_and_can_go_on(tiny, tmp_path):
+    unbroken = make_job(tiny(), tmp_path / "unbroken", RESUMABLE, TWELVE_ROWS)
+    local.train(unbroken)
+    job = make_job(tiny(), tmp_path / "cut", RESUMABLE, TWELVE_ROWS)
+    outcome = Worker(job, Listener(stop_at=2, order="wrap up")).do(Segment("t", {}, 3))
+    assert not outcome.abandoned
+    reloaded = plain.saved_loss(weights_folder(job), local.EVAL_ROWS, tiny())
+    assert column(outcome.history, "eval_loss") == [pytest.approx(reloaded, rel=1e-5)]
+    local.train(job)
+    assert identical(tensors(weights_folder(job)), tensors(weights_folder(unbroken)))

@@ -31,6 +31,11 @@ JOBS = {
     "unpacked": ("lfm2", {}, EVAL_ROWS),
     "state space": ("mamba", {}, EVAL_ROWS),
     "all weights": ("tied", {"lora": None}, EVAL_ROWS),
+    "task metrics": (
+        "llama",
+        {"eval.metrics": ["exact_match"], "eval.generation.max_new_tokens": 25, "train.eval_every": 9},
+        EVAL_ROWS,
+    ),
     "tower": ("gemma3", {"lora": None}, EVAL_ROWS),
 }
 DROPOUT = {"lora.dropout": 0.2}
@@ -40,7 +45,7 @@ SHORT_ANSWERS = {"eval.generation.max_new_tokens": 5}
 def run_everything(main, others):
     scorer.CHUNK_LOGITS = 320 * 16
     worker = Worker(main, Listener())
-    found = {"base": worker.do(Baseline()).eval_loss}
+    found = {"base": worker.do(Baseline()).scores["eval_loss"]}
     found["exploded"] = local.train(main, worker, "exploded", {"train.lr": 1e30, "train.clip": 0})
     found |= {name: local.train(main, worker, name, params) for name, params in TRIALS.items()}
     sizes = [(p.numel(), getattr(p, "ds_numel", p.numel())) for p in worker._engine.scorer.parameters()]
@@ -93,9 +98,11 @@ def test_successive_trials_on_two_workers_equal_each_alone_on_one(pair, alone, t
 def test_other_kinds_of_job_on_two_workers_equal_one(pair, tiny, tmp_path, name):
     architecture, settings, held_out = JOBS[name]
     _, others, found = pair
-    local.assert_same_training(
-        found[name], local.train(make_job(tiny(architecture), tmp_path, settings, held_out=held_out))
-    )
+    on_one = make_job(tiny(architecture), tmp_path, settings, held_out=held_out)
+    local.assert_same_training(found[name], local.train(on_one))
+    rows, expected = local.scored_rows(others[name]), local.scored_rows(on_one)
+    assert rows.pop("nll") == pytest.approx(expected.pop("nll"), rel=1e-5)
+    assert rows == expected
     reloaded = plain.saved_loss(weights_folder(others[name]), held_out, tiny(architecture))
     assert reloaded == pytest.approx(found[name][-1]["eval_loss"], rel=1e-5)
 

@@ -84,7 +84,7 @@ def earlier(tiny, tmp_path_factory):
 def test_training_starts_from_the_given_adapter(tiny, tmp_path, earlier):
     job = make_job(tiny(), tmp_path, {"model.adapter": str(earlier[1])})
     worker = Worker(job, Listener())
-    assert worker.do(Baseline()).eval_loss == earlier[0]
+    assert worker.do(Baseline()).scores["eval_loss"] == earlier[0]
     reported = local.train(job, worker)[-1]["eval_loss"]
     assert reported < earlier[0]
     assert plain.saved_loss(weights_folder(job), EVAL_ROWS, tiny()) == pytest.approx(reported, rel=1e-5)

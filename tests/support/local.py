@@ -4,11 +4,12 @@ import json
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import torch
 from safetensors.torch import load_file
 
 from tests.support import tiny
-from workers.checkpoint import OPTIMIZER, WEIGHTS, Checkpoints
+from workers.checkpoint import OPTIMIZER, SCORED_ROWS, WEIGHTS, Checkpoints
 from workers.data import shards
 from workers.data.encode import Encoder
 from workers.data.readers import Record
@@ -45,7 +46,7 @@ def make_job(model, folder, settings=None, train=TRAIN_ROWS, held_out=EVAL_ROWS,
         examples = [encoder.encode(source, Record("", json.dumps(row))).example for row in content]
         splits.append(write_split(Folder(str(folder)) / name, examples))
         longest = max([longest, *map(len, examples)])
-    return Job(spec, Folder(str(folder)) / "trials", *splits, longest, use_gpu, threads)
+    return Job(spec, Folder(str(folder)) / "trials", *splits, longest, use_gpu, threads, base=model)
 
 
 def write_split(folder, examples):
@@ -59,15 +60,15 @@ def write_split(folder, examples):
 class Listener:
     """The driver's end of the channel. It can ask for a stop, as Ctrl-C does."""
 
-    def __init__(self, stop_at=None):
-        self.notes, self.steps, self.stop_at = [], [], stop_at
+    def __init__(self, stop_at=None, order="stop"):
+        self.notes, self.steps, self.stop_at, self.order = [], [], stop_at, order
 
     def note(self, text):
         self.notes.append(text)
 
     def report(self, trial, record):
         self.steps.append(record["step"])
-        return record["step"] == self.stop_at
+        return self.order if record["step"] == self.stop_at else "continue"
 
 
 def train(job, worker=None, trial="t", params=None):
@@ -83,6 +84,10 @@ def checkpoint_folder(job, trial="t", step=None):
 
 def weights_folder(job, trial="t", step=None):
     return checkpoint_folder(job, trial, step) / WEIGHTS
+
+
+def scored_rows(job, trial="t", step=None):
+    return pq.read_table(checkpoint_folder(job, trial, step) / SCORED_ROWS).to_pydict()
 
 
 def tensors(folder):

@@ -42,6 +42,18 @@ def saved_loss(folder, rows, tokenizer_folder=None):
         return mean_nll(model.eval(), AutoTokenizer.from_pretrained(tokenizer_folder or folder), rows).item()
 
 
+def greedy_answer(model, tokenizer, row, max_new_tokens):
+    """One token at a time, with no cache, batch or padding."""
+    ids, labels = labelled(tokenizer, row)
+    prompt = sequence = ids[labels == -100].tolist()
+    while len(sequence) < len(prompt) + max_new_tokens:
+        token = model(input_ids=torch.tensor([sequence])).logits[0, -1].argmax().item()
+        if token in (tokenizer.eos_token_id, ids[0, -1].item()):
+            break
+        sequence = [*sequence, token]
+    return tokenizer.decode(sequence[len(prompt) :])
+
+
 def train(folder, batches, rates, held_out, *, lora, clip, weight_decay):
     """Returns each step's loss, gradient norm and held-out loss, and its clipped gradients."""
     model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)

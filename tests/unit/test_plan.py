@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from orchestrator.plan import Placement, Resources, place, trial_count
+from orchestrator.plan import Placement, Resources, Shape, place, trial_count
 from orchestrator.selection import lay_out
 from workers.errors import InputError
 from workers.spec import Compute, Data, Sweep
@@ -9,9 +9,8 @@ from workers.spec import Compute, Data, Sweep
 LAPTOP, GPU_NODES = [Resources(8, 0)], [Resources(4, 0), Resources(32, 4), Resources(32, 4)]
 
 
-def placed(nodes, trials=16, free=None, **compute):
-    total = Resources(sum(node.cpus for node in nodes), sum(node.gpus for node in nodes))
-    return place(Compute(**compute), nodes, free or total, trials)
+def placed(nodes, trials=16, models=1, **compute):
+    return place(Compute(**compute), "base", nodes, trials, models)
 
 
 @pytest.mark.parametrize(
@@ -21,15 +20,16 @@ def placed(nodes, trials=16, free=None, **compute):
         (LAPTOP, {"workers": 2}, (1, 2, 4, 0)),
         (LAPTOP, {"groups": 2, "workers": 2}, (2, 2, 2, 0)),
         (LAPTOP, {"cpus_per_worker": 2}, (4, 1, 2, 0)),
+        (LAPTOP, {"models": 2, "trials": 1}, (1, 1, 4, 0)),
         (GPU_NODES, {}, (8, 1, 4, 1)),
         (GPU_NODES, {"trials": 3}, (3, 1, 4, 1)),
         (GPU_NODES, {"workers": 2, "max_gpus": 5}, (2, 2, 4, 1)),
-        (GPU_NODES, {"free": Resources(60, 3)}, (3, 1, 4, 1)),
         (GPU_NODES, {"device": "cpu"}, (2, 1, 32, 0)),
     ],
 )
-def test_groups_take_what_is_free(nodes, options, expected):
-    assert placed(nodes, **options) == Placement(*expected[:2], Resources(*expected[2:]))
+def test_a_job_may_use_as_many_groups_as_fit(nodes, options, expected):
+    groups, workers, *each = expected
+    assert placed(nodes, **options) == Placement(groups, Shape(workers, Resources(*each), "ddp", None))
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,11 @@ import functools
 import pytest
 
 from orchestrator.queue import TaskQueue
+from workers.errors import RunError
 from workers.protocol import Outcome, Segment
 
 A, B = Segment("a", {}, 1), Segment("b", {}, 1)
-DONE = Outcome(eval_loss=1.0)
+DONE = Outcome(scores={"eval_loss": 1.0})
 
 
 @pytest.fixture(autouse=True)
@@ -21,7 +22,7 @@ def synchronous(test):
 
 @synchronous
 async def test_a_task_is_leased_once_however_often_it_is_asked_for():
-    queue = TaskQueue(groups=2, max_failures=0)
+    queue = TaskQueue(wanted=2, max_failures=0)
     assert await queue.perform(A) is None
     assert await queue.lease(0) == (True, A)
     assert await queue.perform(A) is None
@@ -32,30 +33,43 @@ async def test_a_task_is_leased_once_however_often_it_is_asked_for():
 
 @synchronous
 async def test_a_dead_groups_task_is_retried_and_then_fails_with_the_cause():
-    queue = TaskQueue(groups=1, max_failures=1)
+    queue = TaskQueue(wanted=1, max_failures=1)
     await queue.perform(A)
-    for _ in range(2):
-        assert await queue.lease(0) == (True, A)
-        assert await queue.group_died(0, "out of memory")
+    for group in range(2):
+        assert await queue.lease(group) == (True, A)
+        await queue.group_died(group, "out of memory")
     assert "out of memory" in str((await queue.perform(A)).error)
     await queue.perform(B)
-    assert await queue.lease(0) == (True, B)  # the other trials go on
+    assert (await queue.take_news(1)).wanted == 1
+    assert await queue.lease(2) == (True, B)  # the other trials go on
 
 
 @synchronous
-async def test_waiters_are_released_when_no_group_is_left():
-    queue = TaskQueue(groups=2, max_failures=0)
-    assert not await queue.group_died(0, "no driver")
+async def test_a_task_that_is_sure_to_kill_its_group_is_not_retried():
+    queue = TaskQueue(wanted=1, max_failures=3)
+    await queue.perform(A)
+    await queue.lease(0)
+    await queue.blame(0, RunError("too large"))
+    await queue.group_died(0, "lost its peer")
+    assert str((await queue.perform(A)).error) == "too large"
+
+
+@synchronous
+async def test_waiters_are_released_when_no_group_is_left_and_none_can_start():
+    queue = TaskQueue(wanted=2, max_failures=0)
+    await queue.lease(1)
+    await queue.group_died(0, "no driver")
+    assert (await queue.take_news(2)).wanted == 1
     assert await queue.perform(A) is None
-    assert not await queue.group_died(1, "no driver")
+    await queue.group_died(1, "no driver")
     assert (await queue.perform(A)).abandoned
-    is_open, failure = await queue.state()
-    assert not is_open and "no driver" in str(failure)
+    news = await queue.take_news(2)
+    assert (news.is_open, news.wanted) == (False, 0) and "no driver" in str(news.failure)
 
 
 @synchronous
 async def test_a_trial_returns_to_the_group_that_has_it_in_memory():
-    queue = TaskQueue(groups=2, max_failures=1)
+    queue = TaskQueue(wanted=2, max_failures=1)
     await queue.perform(A)
     await queue.lease(0)
     await queue.complete(0, DONE)
@@ -67,13 +81,26 @@ async def test_a_trial_returns_to_the_group_that_has_it_in_memory():
 
 
 @synchronous
+async def test_an_idle_group_leaves_a_job_that_has_no_more_work_for_it():
+    queue = TaskQueue(wanted=2, max_failures=0)
+    await queue.perform(A)
+    assert [await queue.lease(group) for group in (0, 1)] == [(True, A), (True, None)]
+    assert (await queue.take_news(1)).working == 2
+    assert await queue.lease(1) == (False, None)
+    await queue.complete(0, DONE)
+    assert await queue.lease(0) == (True, None)
+
+
+@synchronous
 async def test_closing_lets_a_running_task_checkpoint_first():
-    queue = TaskQueue(groups=1, max_failures=0)
+    queue = TaskQueue(wanted=1, max_failures=0)
     await queue.perform(A)
     await queue.lease(0)
-    assert not await queue.report("a", {})
+    assert await queue.report("a", {}) == "continue"
+    await queue.wrap_up()
+    assert await queue.report("a", {}) == "wrap up"
     await queue.close()
-    assert await queue.report("a", {})
+    assert await queue.report("a", {}) == "stop"
     assert await queue.perform(A) is None
     await queue.complete(0, DONE)
     assert await queue.perform(A) == DONE

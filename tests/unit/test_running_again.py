@@ -7,9 +7,10 @@ import pytest
 
 import orchestrator as orc
 from orchestrator.cache import ShardCache
+from orchestrator.claims import claim
 from orchestrator.identity import content_digests
 from orchestrator.inputs import open_inputs
-from orchestrator.runs import choose_folder, claim, start_run
+from orchestrator.runs import choose_folder, start_run
 from tests.support import tiny as tiny_data
 from workers.data.sources import find_sources
 

@@ -17,4 +17,4 @@ def test_every_example_spec_is_valid(path):
 def test_the_reference_has_exactly_the_keys_that_a_spec_accepts():
     documented = set(re.findall(r"^\| `([a-z_.]+)` \|", (ROOT / "docs/spec.md").read_text(), re.MULTILINE))
     leaves = {key for key in fields() if not any(other.startswith(f"{key}.") for other in fields())}
-    assert documented == leaves
+    assert documented == leaves | {"extends"}

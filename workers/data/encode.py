@@ -55,10 +55,12 @@ class Encoder:
             if not sequences:
                 return Dropped("overlong", f"{cause}, and truncating leaves nothing to train")
 
-        prompt, opening = ("", [content]) if isinstance(content, str) else (content.prompt, content.opening)
-        others = {name: value for name, value in row.items() if name not in source.columns.named.values()}
-        group = int(digest([self._data.seed, opening])[:15], 16)
-        return Kept(Example(tuple(sequences), prompt, columns=others), group, longest > self.limit)
+        shown = {name for role, name in source.columns.named.items() if role != "completion"}
+        example = Example(tuple(sequences), columns={k: v for k, v in row.items() if k not in shown})
+        if not isinstance(content, str):
+            example = replace(example, prompt=content.prompt, reply=content.messages[-1]["content"])
+        opening = [content] if isinstance(content, str) else content.opening
+        return Kept(example, int(digest([self._data.seed, opening])[:15], 16), longest > self.limit)
 
     def _cut(self, sequence: TokenSequence) -> TokenSequence:
         return replace(sequence, ids=sequence.ids[: self.limit], weights=sequence.weights[: self.limit])

@@ -27,8 +27,9 @@ class Example:
 
     sequences: tuple[TokenSequence, ...]
     prompt: str = ""  # the last thing the user said, as typed
+    reply: str = ""  # the last reply, as typed
     media: tuple[str, ...] = ()  # references to inputs other than text
-    columns: dict[str, Any] = field(default_factory=dict)  # the row's other columns
+    columns: dict[str, Any] = field(default_factory=dict)  # the row's other columns, and its completion
 
     def __len__(self) -> int:
         return sum(len(sequence) for sequence in self.sequences)

@@ -84,13 +84,13 @@ class Renderer:
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def _with_bos(self, ids: list[int]) -> list[int]:
-        return ids if ids[:1] == self._bos else self._bos + ids
+        return ids if ids[:1] == self.bos else self.bos + ids
 
     def _stopped(self, ids: list[int]) -> list[int]:
         return ids if ids and ids[-1] in self.stop_ids else [*ids, self._tokenizer.eos_token_id]
 
     @cached_property
-    def _bos(self) -> list[int]:
+    def bos(self) -> list[int]:
         """What the tokenizer puts before a text when it is called in the usual way."""
         first = self._tokenizer.encode("a")[:1]
         return first if first == [self._tokenizer.bos_token_id] else []

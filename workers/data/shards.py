@@ -26,6 +26,7 @@ SCHEMA = pa.schema(
         "lengths": pa.list_(pa.int32()),
         "reply_starts": pa.list_(pa.int32()),
         "prompt": pa.string(),
+        "reply": pa.string(),
         "media": pa.list_(pa.string()),
         "columns": pa.string(),
     }
@@ -39,6 +40,7 @@ def to_row(example: Example) -> dict[str, Any]:
         "lengths": [len(sequence) for sequence in example.sequences],
         "reply_starts": [sequence.reply_start for sequence in example.sequences],
         "prompt": example.prompt,
+        "reply": example.reply,
         "media": list(example.media),
         "columns": json.dumps(example.columns),
     }
@@ -50,7 +52,9 @@ def _from_row(shard: pa.Table, index: int) -> Example:
     ids, weights = (np.split(row[name].values.to_numpy(), ends) for name in ("tokens", "weights"))
     sequences = tuple(map(TokenSequence, ids, weights, row["reply_starts"].as_py()))
     columns = json.loads(row["columns"].as_py())
-    return Example(sequences, row["prompt"].as_py(), tuple(row["media"].as_py()), columns)
+    return Example(
+        sequences, row["prompt"].as_py(), row["reply"].as_py(), tuple(row["media"].as_py()), columns
+    )
 
 
 @dataclass(frozen=True)

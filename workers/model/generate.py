@@ -1,8 +1,26 @@
-"""Greedy answers to prompts that are already tokens."""
+"""Greedy answers, from a model in memory or from a saved folder.
 
+A copy of this file answers for each registered MLflow model, so it imports nothing of this project.
+"""
+
+import json
+from pathlib import Path
 from typing import Any
 
 import torch
+
+SETTINGS = "generation.json"
+_BATCH_TOKENS = 8192
+
+
+def batches(prompts: list[list[int]], max_new_tokens: int, budget: int) -> list[list[int]]:
+    """The prompts' indexes, grouped by length so that each batch's cache stays within `budget` tokens."""
+    groups: list[list[int]] = [[]]
+    for index in sorted(range(len(prompts)), key=lambda index: len(prompts[index])):
+        if groups[-1] and (len(groups[-1]) + 1) * (len(prompts[index]) + max_new_tokens) > budget:
+            groups.append([])
+        groups[-1].append(index)
+    return groups if prompts else []
 
 
 def generate(
@@ -10,6 +28,11 @@ def generate(
 ) -> list[list[int]]:
     """Each answer without its stop token. The model's own sampling defaults are ignored."""
     width = max(len(prompt) for prompt in prompts)
+    context = getattr(network.config.get_text_config(), "max_position_embeddings", None) or 0
+    if context > 0 and width + max_new_tokens > context:
+        if any(len(prompt) < width for prompt in prompts):  # a long prompt must not cut a short one's answer
+            return [generate(network, [prompt], stop_ids, max_new_tokens, device)[0] for prompt in prompts]
+        max_new_tokens = max(1, context - width)
     ids = [[stop_ids[0]] * (width - len(prompt)) + prompt for prompt in prompts]
     mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
     output = network.generate(
@@ -26,3 +49,92 @@ def generate(
     )
     answers = output[:, width:].tolist()
     return [row[: next((i for i, token in enumerate(row) if token in stop_ids), None)] for row in answers]
+
+
+class Responder:
+    """Answers with saved weights. `settings` is a run's generation.json, which says how it was trained."""
+
+    def __init__(self, folder: str, settings: dict[str, Any]) -> None:
+        from transformers import AutoTokenizer
+
+        self._settings = settings
+        trusted = settings["trust_remote_code"]
+        self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
+        self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self._network = _load(folder, trusted, self._device)
+
+    def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> list[str]:
+        """An answer for each prompt, which is a text or a list of chat messages."""
+        limit = (params or {}).get("max_new_tokens") or self._settings["max_new_tokens"]
+        prompts = [self.prompt_ids(prompt) for prompt in _prompts(model_input)]
+        answers = [""] * len(prompts)
+        for batch in batches(prompts, limit, _BATCH_TOKENS):
+            chosen = [prompts[index] for index in batch]
+            found = generate(self._network, chosen, self._settings["stop_ids"], limit, self._device)
+            for index, ids in zip(batch, found, strict=True):
+                answers[index] = self._tokenizer.decode(ids)
+        return answers
+
+    def prompt_ids(self, prompt: str | list[dict[str, str]]) -> list[int]:
+        tokenizer, system = self._tokenizer, self._settings["system"]
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if not self._settings["chat"]:
+            if len(messages) > 1:
+                raise ValueError("This model was trained without a chat template. Give it one text.")
+            ids, bos = (
+                tokenizer.encode(messages[0]["content"], add_special_tokens=False),
+                self._settings["bos"],
+            )
+            return list(ids if ids[:1] == bos else bos + ids)
+        if system and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": system}, *messages]
+        options = tokenizer.init_kwargs.get("chat_template_kwargs", {})
+        text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **options)
+        return list(tokenizer.encode(text, add_special_tokens=False))
+
+
+def _prompts(given: Any) -> list[Any]:
+    if hasattr(given, "columns"):
+        given = given.to_dict("records")
+    elif hasattr(given, "tolist"):
+        given = given.tolist()
+    if isinstance(given, str | dict) or (given and isinstance(given[0], dict) and "role" in given[0]):
+        given = [given]
+    return [prompt for item in given for prompt in _unwrapped(item)]
+
+
+def _unwrapped(item: Any) -> list[Any]:
+    """The prompts in a row of a table, or in a mapping of columns."""
+    if isinstance(item, dict) and (
+        names := [n for n in item if len(item) == 1 or n in ("prompt", "messages")]
+    ):
+        return _prompts(item[names[0]])
+    if isinstance(item, str) or (isinstance(item, list) and item and all("role" in one for one in item)):
+        return [item]
+    raise ValueError(f"{item!r:.60} is no prompt. Give texts, lists of messages, or a table of one column.")
+
+
+def _load(folder: str, trusted: bool, device: torch.device) -> Any:
+    import peft
+    import transformers
+
+    adapter = (
+        peft.PeftConfig.from_pretrained(folder) if Path(folder, "adapter_config.json").exists() else None
+    )
+    name = adapter.base_model_name_or_path if adapter else folder
+    options = {"revision": adapter and adapter.revision, "trust_remote_code": trusted}
+    kind = type(transformers.AutoConfig.from_pretrained(name, **options))
+    loader = transformers.AutoModelForCausalLM
+    if kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and (
+        kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    ):
+        loader = transformers.AutoModelForImageTextToText
+    network = loader.from_pretrained(
+        name, dtype="auto" if device.type == "cuda" else torch.float32, **options
+    )
+    return (peft.PeftModel.from_pretrained(network, folder) if adapter else network).to(device).eval()
+
+
+def _load_pyfunc(folder: str) -> Responder:
+    """What MLflow calls."""
+    return Responder(folder, json.loads(Path(folder, SETTINGS).read_text(encoding="utf-8")))

@@ -1,5 +1,6 @@
 """Gives a trial its trainable weights, and saves them as an ordinary PEFT or transformers folder."""
 
+import copy
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from workers.errors import InputError, first_line
 from workers.model.load import load_model, text_modules
 from workers.model.targets import resolve_targets
-from workers.spec import Lora, Spec
+from workers.spec import Lora, Model, Spec
 
 ADAPTER_FILE = "adapter_model.safetensors"
 
@@ -23,24 +24,25 @@ class Base:
     """The base model, kept loaded for as long as trials leave it as they found it."""
 
     def __init__(self, spec: Spec, dtype: torch.dtype) -> None:
-        self._model, self._dtype = spec.model, dtype
+        self._dtype = dtype
         self._idle = load_model(spec.model, dtype) if spec.lora else None
 
     def lend(self, spec: Spec, weights: str | None) -> Any:
         """A model to train. It starts from the folder `weights`, else from where the spec says."""
         if spec.lora is None:
-            return self._whole_model(weights)
+            self._idle = None
+            return _whole_model(spec.model, weights)
         base, self._idle = self._idle, None
         if base is None or spec.lora.modules_to_save:
             del base  # a module that an earlier ZeRO trial partitioned cannot be copied
-            base = load_model(self._model, self._dtype)
-        config = self._lora_config(base, spec.lora)
+            base = load_model(spec.model, self._dtype)
+        config = _lora_config(base, spec.lora, spec.model.adapter)
         torch.manual_seed(spec.train.seed)
-        network = get_peft_model(base, config, revision=self._model.revision)
+        network = get_peft_model(base, config, revision=spec.model.revision)
         for parameter in network.parameters():
             if parameter.requires_grad:
                 parameter.data = parameter.data.float()
-        if folder := weights or self._model.adapter:
+        if folder := weights or spec.model.adapter:
             _load_adapter(network, folder)
         return network
 
@@ -49,29 +51,31 @@ class Base:
         if isinstance(network, PeftModel) and not network.active_peft_config.modules_to_save:
             self._idle = network.unload()
 
-    def _whole_model(self, weights: str | None) -> Any:
-        model = self._model.model_copy(update={"name": weights, "revision": None}) if weights else self._model
-        network = load_model(model, torch.float32).requires_grad_(False)
-        for module in text_modules(network).values():
-            module.requires_grad_(True)
-        return network
 
-    def _lora_config(self, base: Any, lora: Lora) -> LoraConfig:
-        if self._model.adapter:
-            config = LoraConfig.from_pretrained(self._model.adapter)
-            config.inference_mode, config.lora_dropout, config.task_type = False, lora.dropout, "CAUSAL_LM"
-            config.base_model_name_or_path = config.revision = None
-            config.init_lora_weights = True
-            return config
-        return LoraConfig(
-            task_type="CAUSAL_LM",
-            r=lora.r,
-            lora_alpha=lora.effective_alpha,
-            lora_dropout=lora.dropout,
-            target_modules=resolve_targets(base, lora),
-            modules_to_save=list(lora.modules_to_save) or None,
-            fan_in_fan_out=any(isinstance(module, Conv1D) for module in base.modules()),
-        )
+def _whole_model(model: Model, weights: str | None) -> Any:
+    model = model.model_copy(update={"name": weights, "revision": None}) if weights else model
+    network = load_model(model, torch.float32).requires_grad_(False)
+    for module in text_modules(network).values():
+        module.requires_grad_(True)
+    return network
+
+
+def _lora_config(base: Any, lora: Lora, adapter: str | None) -> LoraConfig:
+    if adapter:
+        config = LoraConfig.from_pretrained(adapter)
+        config.inference_mode, config.lora_dropout, config.task_type = False, lora.dropout, "CAUSAL_LM"
+        config.base_model_name_or_path = config.revision = None
+        config.init_lora_weights = True
+        return config
+    return LoraConfig(
+        task_type="CAUSAL_LM",
+        r=lora.r,
+        lora_alpha=lora.effective_alpha,
+        lora_dropout=lora.dropout,
+        target_modules=resolve_targets(base, lora),
+        modules_to_save=list(lora.modules_to_save) or None,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in base.modules()),
+    )
 
 
 def _adapter_tensors(network: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -115,9 +119,10 @@ def save_weights(network: Any, state: dict[str, Tensor], folder: Path) -> None:
     if not isinstance(network, PeftModel):
         network.save_pretrained(folder, state_dict=state)
         return
-    config = network.active_peft_config
+    config = copy.copy(network.active_peft_config)
     config.inference_mode = True
+    if isinstance(config.target_modules, set):  # whose order, and so the file, would vary by process
+        config.target_modules = sorted(config.target_modules)
     config.save_pretrained(folder)
-    config.inference_mode = False
     tensors = {name: tensor.contiguous() for name, tensor in _adapter_tensors(network, state).items()}
     save_file(tensors, folder / ADAPTER_FILE, metadata={"format": "pt"})

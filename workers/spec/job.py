@@ -4,7 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator
 
-from workers.spec.sections import Compute, Data, Eval, Lora, Model, Section, Text, Tracking, Train
+from workers.spec.evaluation import LOSS, Eval, Goal
+from workers.spec.sections import Compute, Data, Lora, Model, Section, Text, Tracking, Train
 from workers.spec.sweep import Params, Sweep
 
 _RIVALS = {"lora": Lora.rivals, "train": Train.rivals}
@@ -31,6 +32,12 @@ class Spec(Section):
     sweep: Sweep | None = None
     eval: Eval = Eval()
     tracking: Tracking = Tracking()
+
+    @property
+    def goal(self) -> Goal:
+        if self.sweep is None:
+            return Goal()
+        return Goal(self.sweep.metric, self.sweep.mode or ("min" if self.sweep.metric == LOSS else "max"))
 
     def with_params(self, params: Params) -> "Spec":
         tree = self.model_dump()

@@ -1,5 +1,6 @@
 """The sections of a spec. docs/spec.md says what each key means."""
 
+import warnings
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, model_validator
@@ -136,16 +137,11 @@ class Compute(Section):
     max_failures: Natural = 3
 
 
-class Generation(Section):
-    max_new_tokens: Count = 256
+with warnings.catch_warnings(action="ignore"):  # pydantic minds that `register` hides a method of ABCMeta
 
-
-class Eval(Section):
-    samples: Natural = 3
-    generation: Generation = Generation()
-
-
-class Tracking(Section):
-    uri: Text | None = None
-    experiment: Text | None = None
-    tags: dict[str, str | int | float | bool] = {}
+    class Tracking(Section):
+        uri: Text | None = None
+        experiment: Text | None = None
+        tags: dict[str, str | int | float | bool] = {}
+        register: Text | None = None
+        alias: Text | None = None

@@ -1,13 +1,17 @@
 """The `sweep` section: a search space and how to walk it."""
 
 import math
+import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Discriminator, Field, Tag, model_serializer, model_validator
+from pydantic import BeforeValidator, Discriminator, Field, Tag, model_serializer, model_validator
 
-from workers.spec.sections import Count, Section
+from workers.spec.sections import Count, Section, Text
 
 Params = dict[str, Any]  # dotted key → value
+
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_SPAN = r"(\d+(?:\.\d+)?) ?([smhd]) ?"
 
 
 class Range(Section):
@@ -43,13 +47,24 @@ Domain = Annotated[
 ]
 
 
+def _duration(text: Any) -> Any:
+    if not (isinstance(text, str) and re.fullmatch(f"({_SPAN})+", text) and _seconds(text)):
+        raise ValueError(f'is "{text}", which is no length of time. Write one such as 90s, 45m or 1h30m')
+    return text
+
+
+def _seconds(duration: str) -> float:
+    return sum(float(number) * _UNITS[unit] for number, unit in re.findall(_SPAN, duration))
+
+
 class Sweep(Section):
     space: Annotated[dict[str, Domain], Field(min_length=1)]
     trials: Count | None = None
     search: Literal["tpe", "random", "grid"] = "tpe"
     scheduler: Literal["asha", "none"] = "asha"
-    metric: Literal["eval_loss"] = "eval_loss"
-    mode: Literal["min"] | None = None
+    metric: Text = "eval_loss"
+    mode: Literal["min", "max"] | None = None
+    max_time: Annotated[str, BeforeValidator(_duration)] | None = None
 
     @model_validator(mode="after")
     def _grid_is_finite(self) -> Self:
@@ -64,6 +79,10 @@ class Sweep(Section):
         if isinstance(domain, list):
             return [value for index, value in enumerate(domain) if value not in domain[:index]]
         return range(int(domain.low), int(domain.high) + 1) if domain.scale == "int" else None
+
+    @property
+    def max_seconds(self) -> float:
+        return _seconds(self.max_time) if self.max_time else math.inf
 
     @property
     def combinations(self) -> float:

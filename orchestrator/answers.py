@@ -1,0 +1,46 @@
+"""Answers from a run's winner, with prompts written as they were in training."""
+
+from typing import Any
+
+from orchestrator.inputs import Inputs
+from orchestrator.results import Run
+from workers.data.render import Renderer
+from workers.data.sources import Source
+from workers.errors import InputError, first_line
+from workers.model.generate import SETTINGS, Responder
+from workers.storage import Folder
+
+FORMAT = 1
+
+
+def write_settings(run: Folder, inputs: Inputs, sources: list[Source]) -> None:
+    spec, renderer = inputs.spec, Renderer(inputs.tokenizer, inputs.spec.data.train_on)
+    settings = {
+        "chat": bool(inputs.tokenizer.chat_template) and not all(source.columns.text for source in sources),
+        "system": spec.data.system,
+        "bos": renderer.bos,
+        "stop_ids": sorted(renderer.stop_ids),
+        "max_new_tokens": spec.eval.generation.max_new_tokens,
+        "trust_remote_code": spec.model.trust_remote_code,
+    }
+    run.write_json(SETTINGS, {"format": FORMAT} | settings)
+
+
+def open_responder(run: Run) -> Responder:
+    if run.best is None or run.best.path is None:
+        raise InputError(f"{run.path} has no trained weights yet. Run it to the end first.")
+    try:
+        return Responder(run.best.path, Folder(run.path).read_json(SETTINGS, FORMAT))
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"{run.best.path} cannot be loaded ({first_line(error)}). Check that its base model is in place."
+        ) from None
+
+
+def answer(responder: Responder, prompt: Any, max_new_tokens: int | None) -> str | list[str]:
+    try:
+        answers = responder.predict(prompt, {"max_new_tokens": max_new_tokens})
+    except ValueError as error:
+        raise InputError(f"generate: {error}") from None
+    is_chat = isinstance(prompt, list) and any(isinstance(one, dict) and "role" in one for one in prompt)
+    return answers[0] if isinstance(prompt, str) or is_chat else answers

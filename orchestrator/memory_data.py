@@ -1,0 +1,98 @@
+"""Rows held in Python become a JSON Lines file named by its contents, so that they resume like any file."""
+
+import json
+import math
+import os
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from workers.errors import InputError
+from workers.storage import PARTIAL, file_digest
+
+_KINDS = "a pandas DataFrame, an Arrow table, a Ray or Hugging Face dataset, or a list of dicts"
+
+
+def save_rows(data: Any, output: str) -> str:
+    """Streams the rows to `<output>/.data`, and returns the file's path."""
+    rows, folder = _rows(data), Path(output, ".data")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=folder) as scratch:
+            partial = Path(scratch, "rows")
+            with partial.open("w", encoding="ascii", newline="\n") as file:
+                file.writelines(_line(number, row) for number, row in enumerate(rows))
+                file.flush()
+                os.fsync(file.fileno())
+            if not partial.stat().st_size:
+                raise InputError("data has no rows. Add some.")
+            return str(partial.replace(folder / f"{file_digest(partial)[:16]}.jsonl"))
+    except OSError as error:
+        raise InputError(f"output: cannot write to {folder} ({error}). Name another folder.") from None
+
+
+def is_ray_dataset(data: Any) -> bool:
+    return _library(data) == "ray"
+
+
+def _library(data: Any) -> str:
+    """Told by name, so that no library is imported just to ask."""
+    libraries = [kind.__module__.partition(".")[0] for kind in type(data).__mro__]
+    return next((name for name in libraries if name in ("pandas", "pyarrow", "ray", "datasets")), "")
+
+
+def _rows(data: Any) -> Iterable[Any]:
+    match _library(data):
+        case "pandas" if hasattr(data, "columns"):
+            if len(set(data.columns)) < len(data.columns):
+                raise InputError(
+                    f'data has two columns named "{data.columns[data.columns.duplicated()][0]}". Rename one.'
+                )
+            cells = data.astype(object).where(data.notna(), None).itertuples(index=False, name=None)
+            return (dict(zip(data.columns, row, strict=True)) for row in cells)
+        case "pyarrow" if hasattr(data, "column_names"):
+            return _arrow_rows(data.slice(start, 1024) for start in range(0, len(data), 1024))
+        case "ray":
+            ordered = data.copy(data, _deep_copy=True)
+            ordered.context.execution_options.preserve_order = True
+            return _arrow_rows(ordered.iter_batches(batch_format="pyarrow"))
+        case "datasets" if isinstance(data, Mapping):
+            raise InputError(
+                f'data has the splits {", ".join(data)}. Pass one, such as data["{next(iter(data))}"].'
+            )
+        case "datasets":
+            rows: Iterable[Any] = data.with_format(None)
+            return rows
+    if isinstance(data, str | os.PathLike):
+        raise InputError(f"data is the path {data}. Set data.train to it, or pass {_KINDS}.")
+    if isinstance(data, Mapping | bytes) or not isinstance(data, Iterable):
+        raise InputError(f"data is of type {type(data).__name__}. Pass {_KINDS}.")
+    return data
+
+
+def _arrow_rows(tables: Iterable[Any]) -> Iterator[Any]:
+    for table in tables:
+        yield from table.to_pylist()
+
+
+def _line(number: int, row: Any) -> str:
+    if not isinstance(row, Mapping):
+        raise InputError(
+            f"data: row {number} is of type {type(row).__name__}. Make each a dict of its columns."
+        )
+    return json.dumps(_plain(row)) + "\n"
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # NumPy's arrays and numbers
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float) and math.isnan(value):  # an empty cell, and never the text "NaN"
+        return None
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")
+    return value if value is None or isinstance(value, str | int | float) else str(value)

@@ -1,0 +1,50 @@
+"""A job that has been asked for: its spec, its files, and the run folder that it belongs to."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from orchestrator.identity import content_digests
+from orchestrator.runs import choose_folder
+from workers.data.sources import Source, find_sources
+from workers.errors import InputError
+from workers.spec import Spec
+from workers.storage import Folder
+
+
+@dataclass(frozen=True)
+class Request:
+    spec: Spec
+    sources: list[Source]
+    contents: dict[str, str]
+    folder: Folder
+    change: str | None  # why this is a new run beside an old one of the same name
+
+
+def make_requests(specs: list[Spec]) -> list[Request]:
+    """Checks all that can be checked without a heavy library, and writes nothing."""
+    requests: dict[Folder, Request] = {}
+    for spec in specs:
+        with naming(spec, len(specs) > 1):
+            sources = find_sources(spec.data)
+            scored = [source for source in sources if source.held_out == bool(spec.data.eval)]
+            if spec.eval.metrics and (plain := [source.path for source in scored if source.columns.text]):
+                raise InputError(
+                    f"eval.metrics: {plain[0]} is plain text, with no prompts to answer. Remove them."
+                )
+            contents = content_digests(spec, sources)
+            request = Request(spec, sources, contents, *choose_folder(spec, contents))
+            if requests.setdefault(request.folder, request) is not request:
+                raise InputError(
+                    f"two specs would both run in {request.folder.path}. Give each its own name."
+                )
+    return list(requests.values())
+
+
+@contextmanager
+def naming(spec: Spec, among_several: bool) -> Iterator[None]:
+    """Says which job an input error is about."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{spec.name}: {error}") if among_several else error from None

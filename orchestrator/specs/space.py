@@ -1,0 +1,40 @@
+"""Search spaces that the user did not write out: the default one, and Ray Tune's domains."""
+
+from typing import Any
+
+from workers.errors import InputError
+
+_RANKS, _ALPHAS = [4, 16, 64], [16, 32]
+# An adapter wants about ten times the rate of full weights. With alpha fixed, the best rate hardly moves
+# with the rank, so one range serves all three.
+_ADAPTER_RATES, _FULL_RATES = [1e-4, 3e-4, 1e-3, 3e-3], [1e-5, 3e-5, 1e-4, 3e-4]
+
+
+def default_space(tree: dict[str, Any]) -> dict[str, Any]:
+    """Rank, alpha and rate, without those that the rest of the spec fixes."""
+    lora, model = tree.get("lora", {}), tree.get("model")
+    space: dict[str, Any] = {}
+    if isinstance(lora, dict) and not (isinstance(model, dict) and model.get("adapter")):
+        space["lora.r"] = list(_RANKS)
+        if lora.get("alpha_ratio") is None:
+            space["lora.alpha"] = list(_ALPHAS)
+    rates = list(_FULL_RATES if lora is None else _ADAPTER_RATES)
+    space["train.lr"] = rates if tree["sweep"].get("search") == "grid" else {"log": [rates[0], rates[-1]]}
+    return space
+
+
+def written_domain(domain: Any) -> list[Any] | dict[str, list[Any]]:
+    """A domain such as `tune.loguniform(1e-4, 1e-2)`, as a spec file would have it."""
+    match type(domain).__name__, str(domain.get_sampler()):
+        case "Categorical", "Uniform":
+            return list(domain.categories)
+        case "Float", "Uniform":
+            return {"uniform": [domain.lower, domain.upper]}
+        case "Float", "LogUniform":
+            return {"log": [domain.lower, domain.upper]}
+        case "Integer", "Uniform":
+            return {"int": [domain.lower, domain.upper - 1]}  # Tune leaves the upper end out
+    raise InputError(
+        "sweep.space: of Ray Tune's domains, only choice, grid_search, uniform, loguniform and randint "
+        "can be searched. Use one of those, or a list."
+    )

@@ -1,0 +1,64 @@
+"""Registers a run's winner as a model that answers through `mlflow.pyfunc`, without this package."""
+
+import shutil
+import tempfile
+from importlib import metadata, resources
+from pathlib import Path
+from typing import Any
+
+from orchestrator.results import Trial
+from workers.spec import Spec
+
+_MODULE = "lora_responder"
+_SETTINGS = "generation.json"
+_REQUIREMENTS = ("mlflow", "torch", "transformers", "peft")
+_STEPS_TAG = "orchestrator.steps"
+
+
+def register(client: Any, spec: Spec, run_folder: str, best: Trial, run_id: str) -> str:
+    """Returns the version's URI. A winner that has a version already gets no second one."""
+    from mlflow.exceptions import MlflowException
+
+    name = spec.tracking.register
+    # A trial that was given more time is another model under the same run.
+    versions = [
+        version
+        for version in client.search_model_versions(f"run_id = '{run_id}'")
+        if version.name == name and version.tags.get(_STEPS_TAG) == str(best.steps)
+    ]
+    if not versions:
+        try:
+            client.create_registered_model(name)
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                raise
+        artifact = f"model-{best.steps}"
+        with tempfile.TemporaryDirectory() as scratch:
+            client.log_artifacts(run_id, _save_model(Path(scratch), run_folder, best), artifact)
+        source = f"{client.get_run(run_id).info.artifact_uri}/{artifact}"
+        versions = [client.create_model_version(name, source, run_id, tags={_STEPS_TAG: str(best.steps)})]
+    if spec.tracking.alias:
+        client.set_registered_model_alias(name, spec.tracking.alias, versions[0].version)
+    return f"models:/{name}/{versions[0].version}"
+
+
+def _save_model(scratch: Path, run_folder: str, best: Trial) -> str:
+    from mlflow import pyfunc
+    from mlflow.models import ModelSignature
+    from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
+
+    weights = shutil.copytree(str(best.path), scratch / "weights")
+    shutil.copy(Path(run_folder, _SETTINGS), weights)
+    code = scratch / f"{_MODULE}.py"
+    code.write_bytes(resources.files("workers.model").joinpath("generate.py").read_bytes())
+    pyfunc.save_model(
+        str(scratch / "model"),
+        loader_module=_MODULE,
+        data_path=str(weights),
+        code_paths=[str(code)],
+        pip_requirements=[f"{name}=={metadata.version(name).partition('+')[0]}" for name in _REQUIREMENTS],
+        signature=ModelSignature(
+            outputs=Schema([ColSpec("string")]), params=ParamSchema([ParamSpec("max_new_tokens", "long", 0)])
+        ),
+    )
+    return str(scratch / "model")

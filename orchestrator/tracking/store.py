@@ -1,0 +1,40 @@
+"""Which MLflow store a run uses, and how it is reached."""
+
+import os
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from orchestrator.environment import variables
+from workers.spec import Spec
+
+OFFLINE = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
+# MLflow's own retries take minutes, and may create a run twice. The tracker retries whole syncs instead.
+_IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "15"}
+
+
+def tracking_uri(configured: str | None, output: str) -> str:
+    return configured or os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{output}/mlflow.db"
+
+
+def impatient_client() -> AbstractContextManager[None]:
+    return variables({name: value for name, value in _IMPATIENT.items() if name not in os.environ})
+
+
+def connect(spec: Spec) -> tuple[Any, str]:
+    """A client, and the id of the run's experiment."""
+    for name, value in OFFLINE.items():
+        os.environ.setdefault(name, value)
+    from mlflow import MlflowClient
+
+    uri, name = tracking_uri(spec.tracking.uri, spec.output), spec.tracking.experiment or spec.name
+    # Two jobs that create one store, or one experiment, at the same time would both fail.
+    with FileLock(Path(spec.output, ".mlflow.lock")):
+        client = MlflowClient(uri, registry_uri=uri)
+        if experiment := client.get_experiment_by_name(name):
+            return client, experiment.experiment_id
+        # Left to itself, a database store puts artifacts under whichever folder is the current one.
+        artifacts = Path(spec.output, "mlartifacts").as_uri() if uri.startswith("sqlite:") else None
+        return client, client.create_experiment(name, artifacts)

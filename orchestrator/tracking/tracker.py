@@ -1,0 +1,97 @@
+"""Syncs a run to MLflow on a thread of its own, and tries again for as long as the run lasts."""
+
+import logging
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from orchestrator.results import Run
+from orchestrator.runs import read_spec
+from orchestrator.tracking.mirror import PARENT, Mirror, Steps
+from orchestrator.tracking.store import tracking_uri
+from workers.errors import first_line
+from workers.spec import Spec
+from workers.storage import Folder, digest
+
+logger = logging.getLogger(__name__)
+
+_SYNC_SECONDS = 3.0
+_RETRY_SECONDS = 10.0
+_BEHIND = ".mlflow-behind"  # holds a digest of the store's address, which may have a password in it
+
+
+def is_behind(folder: Folder) -> bool:
+    """Whether the store that the run would use now is one that has missed some of it."""
+    try:
+        return folder.read(_BEHIND) == _store_digest(read_spec(folder))
+    except FileNotFoundError:
+        return False
+
+
+def _store_digest(spec: Spec) -> bytes:
+    return digest(tracking_uri(spec.tracking.uri, spec.output)).encode()
+
+
+class Tracker:
+    def __init__(
+        self, folder: Folder, spec: Spec, run_id: str, earlier: Run | None, tell: Callable[[str], None]
+    ) -> None:
+        self._folder, self._spec, self._run_id, self._tell = folder, spec, run_id, tell
+        known = (
+            {PARENT: earlier.mlflow_run_id} | {t.id: t.mlflow_run_id for t in earlier.trials}
+            if earlier
+            else {}
+        )
+        self.ids = {key: id_ for key, id_ in known.items() if id_}  # by trial, and the parent's by PARENT
+        self._mirror: Mirror | None = None
+        self._latest: tuple[Run, Steps] | None = None
+        self._registered: str | None = None
+        self._warned = False
+        self._finishing = threading.Event()
+        self._thread = threading.Thread(target=self._keep_syncing, name="tracking", daemon=True)
+        folder.write(_BEHIND, _store_digest(spec))
+        self._thread.start()
+
+    def sync_soon(self, run: Run, steps: Steps) -> None:
+        self._latest = run, steps
+
+    def finish(self, run: Run, steps: Steps) -> str | None:
+        """Waits for a last sync, or for one failure. Returns the registered model's URI, if any."""
+        self._latest = run, steps
+        self._finishing.set()
+        self._thread.join()
+        return self._registered
+
+    def _keep_syncing(self) -> None:
+        sent = None
+        while True:
+            last, latest = self._finishing.is_set(), self._latest
+            worked = latest is None or latest is sent or self._try_sync(*latest)
+            sent = latest if worked else None
+            if last and worked:
+                Path(self._folder.file(_BEHIND)).unlink(missing_ok=True)
+            if last or (not worked and self._finishing.is_set()):
+                return
+            self._finishing.wait(_SYNC_SECONDS if worked else _RETRY_SECONDS)
+
+    def _try_sync(self, run: Run, steps: Steps) -> bool:
+        try:
+            self._mirror = self._mirror or Mirror(self._spec, self._run_id)
+            try:
+                self._mirror.sync(run, steps)
+            finally:
+                self.ids = self.ids | self._mirror.ids
+            self._registered = self._mirror.register(run)
+        except Exception as error:
+            logger.error("MLflow failed", exc_info=error)
+            self._mirror = None  # what it has must be read anew
+            if not self._warned:
+                self._warned = True
+                self._tell(
+                    f"MLflow is not being updated ({first_line(error)[:200]}). The run folder has "
+                    "everything. This run keeps trying, and so does `orchestrator status`."
+                )
+            return False
+        if self._warned and self._finishing.is_set():
+            self._tell("MLflow has caught up.")
+        return True

@@ -1,0 +1,43 @@
+"""What another process can do for a run: stop it, or send MLflow what it missed."""
+
+import os
+from pathlib import Path
+
+from orchestrator.claims import LOCK, ask_to_stop, visit
+from orchestrator.record import Recorder
+from orchestrator.results import Run
+from orchestrator.runs import LOG, find_run, open_run, read_identity, read_spec
+from orchestrator.sweep.journal import Journal
+from orchestrator.terminal.progress import Progress
+from orchestrator.terminal.streams import diverted_output
+from orchestrator.tracking import impatient_client, is_behind
+from workers.storage import Folder
+
+
+def cancel(run: str | os.PathLike[str]) -> bool:
+    """Stops a run that another process is running, and waits until it has checkpointed.
+
+    `run` is its folder, or its name in the default output. Returns whether it was running.
+    """
+    return ask_to_stop(find_run(run, LOCK))
+
+
+def caught_up(path: Path) -> Run:
+    """Opens a run. If its driver has gone and left MLflow behind, sends the rest first."""
+    run = open_run(path)
+    folder = Folder(run.path)
+    if not is_behind(folder):
+        return run
+    with visit(folder) as vacant:
+        if not (vacant and (identity := read_identity(folder))):
+            return run
+        with (
+            diverted_output(Path(folder.file(LOG))) as terminal,
+            Progress(terminal) as display,
+            impatient_client(),
+        ):
+            display.stage(f"Catching MLflow up with {folder.name}")
+            recorder = Recorder(
+                folder, identity, read_spec(folder), run.data, Journal(folder), display.of(folder)
+            )
+            return recorder.finish("interrupted" if run.status == "running" else run.status, run.error)

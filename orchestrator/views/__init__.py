@@ -1,0 +1,1 @@
+"""A run's result as tables, charts and a page."""

@@ -1,0 +1,48 @@
+"""A run as HTML: a page that needs no other file, and a fragment for notebooks. All text is escaped."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from orchestrator.results import Run
+from orchestrator.runs import SPEC
+from orchestrator.views import board
+from workers.errors import InputError
+
+
+def fragment(run: Run) -> str:
+    return _render("board.html", run)
+
+
+def write_report(run: Run, path: str | os.PathLike[str] | None) -> Path:
+    from orchestrator.views.charts import drawn, overview
+
+    target = Path(path or run.path).expanduser().absolute()
+    target = target / "report.html" if target.is_dir() else target
+    svg = drawn(overview(run), "svg").decode()
+    page = _render(
+        "report.html", run, chart=svg[svg.index("<svg") :], spec=Path(run.path, SPEC).read_text("utf-8")
+    )
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.write_text(page, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise InputError(f"{target} cannot be written ({error.strerror}). Name another file.") from None
+    return target
+
+
+def _render(template: str, run: Run, **values: Any) -> str:
+    environment = Environment(
+        loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, trim_blocks=True
+    )
+    headings, rows = board.leaderboard(run)
+    return environment.get_template(template).render(
+        run=run,
+        headings=headings,
+        rows=rows,
+        verdict=board.verdict(run),
+        data=board.data_line(run.data),
+        **values,
+    )

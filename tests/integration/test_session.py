@@ -1,0 +1,229 @@
+"""Many runs on the warm groups of one session: fan-out, failures, time budgets, metrics and tracking."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pandas
+import pytest
+import ray
+from mlflow import MlflowClient
+from typer.testing import CliRunner
+
+import orchestrator as orc
+from orchestrator.cli import app
+from orchestrator.dashboard import serving
+from orchestrator.memory_data import save_rows
+from tests.integration.conftest import eventually, everything_is_free, meanwhile, train_workers
+from tests.integration.replay import alone, assert_mirrored, metrics
+from tests.support import local
+from tests.support import tiny as tiny_data
+from tests.support.processes import free_port
+
+pytestmark = pytest.mark.slow
+
+REMOTE_CODE = """
+from transformers import LlamaForCausalLM
+
+class Broken(LlamaForCausalLM):
+    def forward(self, *args, **kwargs):
+        if self.training:
+            raise ZeroDivisionError("the model's own fault")
+        return super().forward(*args, **kwargs)
+"""
+ENDLESS = {"train.max_steps": 10**6, "train.checkpoint_every": 5}
+
+
+@pytest.fixture(scope="module")
+def session(cluster):
+    with orc.session() as session:
+        yield session
+    assert ray.is_initialized()  # the connection was not the session's to close
+    assert eventually(everything_is_free)
+
+
+@pytest.fixture(scope="module")
+def base(write_job, tmp_path_factory):
+    return write_job(
+        tmp_path_factory.mktemp("session"),
+        train={"batch_size": 3, "lr": 1e-2},
+        compute={"cpus_per_worker": 1},
+    )
+
+
+@pytest.fixture
+def spec(base, request):
+    """Each test has a run of its own, in one output folder, so that all share the shards."""
+    return lambda overrides=None: orc.load_spec(base, {"name": request.node.name[5:60]} | (overrides or {}))
+
+
+def folder_of(spec):
+    return Path(spec.output, spec.name)
+
+
+def test_several_jobs_share_the_groups_and_one_failure_stops_no_other(session, base, tiny, tmp_path):
+    broken = shutil.copytree(tiny(), tmp_path / "broken")
+    (broken / "broken.py").write_text(REMOTE_CODE)
+    config = json.loads((broken / "config.json").read_text())
+    config["auto_map"] = {"AutoModelForCausalLM": "broken.Broken"}
+    (broken / "config.json").write_text(json.dumps(config))
+    jobs = {
+        "a": {"model": {"name": str(broken), "trust_remote_code": True}},
+        "b": {"sweep": {"trials": 4}},
+        "c": {"lora": {"r": 2}},
+        "d": {"model": {"name": tiny("qwen3")}},
+    }
+    for name, own in jobs.items():
+        (tmp_path / f"{name}.json").write_text(json.dumps({"extends": str(base)} | own))
+
+    done = CliRunner().invoke(app, ["run", str(tmp_path), "--json"])
+    results = json.loads(done.stdout)
+    assert (done.exit_code, [result["status"] for result in results]) == (1, ["failed"] + ["finished"] * 3)
+    assert "a: Trial t001 failed: ZeroDivisionError: the model's own fault" in done.stderr
+    assert "Traceback" not in done.stderr
+    output = base.parent / "runs"
+    assert eventually(lambda: "broken.py" in (output / "ray.log").read_text(), seconds=5)
+    failed = orc.open_run(output / "a")
+    assert (failed.status, failed.best, failed.trials[0].status) == ("failed", None, "failed")
+
+    assert len(train_workers()) == 2 and len(list(output.glob(".shards/*"))) == 1
+    for name in "bcd":
+        run = orc.open_run(output / name)
+        spec = orc.load_spec(tmp_path / f"{name}.json")
+        _, weights = alone(spec, run.best.params, tmp_path / "alone" / name, run.best.steps)
+        assert local.identical(local.tensors(run.best.path), weights)
+        assert_mirrored(run, f"sqlite:///{output}/mlflow.db")
+
+
+def test_the_next_run_finds_the_workers_warm(session, spec):
+    first = session.run(spec())
+    workers = train_workers()
+    second = orc.run(spec({"train.lr": 1e-3}))  # shares the open session's workers
+    assert train_workers() == workers != set()
+    assert Path(second.path).name == f"{first.name}-2"
+    assert list(orc.compare([first, second])["train.lr"]) == [1e-2, 1e-3]
+
+
+def test_a_trial_that_runs_out_of_memory_is_marked_and_the_sweep_goes_on(session, spec):
+    grid = {"sweep.search": "grid", "sweep.space.lora.r": [2**50, 2], "compute.groups": 1}
+    run = session.run(spec(grid))
+    assert [trial.status for trial in run.trials] == ["failed", "finished"] and run.status == "finished"
+    assert run.trials[0].error.startswith("Out of memory")
+
+    journal = Path(run.path, "journal")
+    session.run(spec(grid | {"sweep.space.lora.r": [2**50, 2, 3]}))
+    assert not any("reopened" in event.read_text() for event in journal.iterdir())
+    session.run(spec(grid | {"compute.micro_batch_tokens": 64}))  # which might have helped
+    assert any("reopened" in event.read_text() for event in journal.iterdir())
+
+    with pytest.raises(orc.RunError, match=r"No trial ended well.*Out of memory"):
+        session.run(spec(grid | {"name": "all-too-large", "sweep.space.lora.r": [2**50, 2**51]}))
+
+
+def test_a_time_budget_ends_with_the_best_so_far_and_more_time_goes_on(session, spec, tmp_path):
+    budget = ENDLESS | {"sweep.max_time": "1s", "compute.groups": 1}
+    run = session.run(spec(budget))
+    assert (run.status, run.out_of_time, [t.status for t in run.trials]) == ("finished", True, ["stopped"])
+    assert run.best.eval_loss == metrics(run, run.best)[-1]["eval_loss"]
+    assert session.run(spec(budget)) == run
+
+    used = json.loads(Path(run.path, "clock.json").read_text())["seconds"]
+    longer = session.run(spec(budget | {"sweep.max_time": f"{used + 1:.1f}s"}))
+    assert (longer.path, len(longer.trials)) == (run.path, 1) and longer.best.steps > run.best.steps
+    assert_mirrored(longer, f"sqlite:///{Path(run.path).parent}/mlflow.db")
+
+
+def test_the_users_metric_picks_the_winner_which_is_registered_and_answers(session, spec, tmp_path):
+    (tmp_path / "scores.py").write_text("def size(prompts, completions):\n    return map(len, completions)\n")
+    settings = {"eval.metrics": [{"function": f"{tmp_path}/scores.py:size"}, "exact_match"]}
+    settings |= {
+        "sweep": {"metric": "size", "mode": "max", "space": {"train.lr": [1e-6, 3e-2]}, "scheduler": "none"}
+    }
+    job = spec(settings | {"tracking.register": "tiny", "tracking.alias": "champion"})
+    run = session.run(job)
+    other = run.ranked()[1]
+    assert run.best.metrics["size"] > other.metrics["size"]
+    rows = pandas.read_parquet(Path(run.best.path).with_name("eval.parquet"))
+    assert rows["answer"].map(len).mean() == pytest.approx(run.best.metrics["size"])
+    assert other.gap.mean == pytest.approx(other.metrics["size"] - run.best.metrics["size"])
+
+    prompts, answers = list(rows["prompt"]), list(rows["answer"])
+    assert run.generate(prompts) == answers
+    assert run.generate([{"role": "user", "content": prompts[0]}]) == run.generate(prompts[0]) == answers[0]
+    assert run.registered_model == session.run(job).registered_model == "models:/tiny/1"
+    script = (
+        "import json, sys; sys.modules.update(orchestrator=None, workers=None); import mlflow, pandas;"
+        "model, prompts = mlflow.pyfunc.load_model('models:/tiny@champion'), sys.argv[1:];"
+        "inputs = [prompts, pandas.DataFrame({'prompt': prompts}), prompts[0]];"
+        "print(json.dumps([model.predict(one) for one in inputs] + [model.predict(prompts, {'max_new_tokens': 1})]))"
+    )
+    environment = os.environ | {"MLFLOW_TRACKING_URI": f"sqlite:///{job.output}/mlflow.db"}
+    printed = subprocess.check_output([sys.executable, "-c", script, *prompts], cwd=tmp_path, env=environment)
+    assert json.loads(printed) == [answers, answers, answers[:1], run.generate(prompts, max_new_tokens=1)]
+
+
+def test_cancel_from_another_terminal_checkpoints_and_exits_130(session, spec, command):
+    job = spec(ENDLESS)
+    folder, said = folder_of(job), []
+    (folder.parent / "endless.json").write_text(job.model_dump_json())
+    with meanwhile(
+        (folder / "trials").exists, lambda: said.append(command("cancel", folder).finish().stdout)
+    ):
+        stopped = CliRunner().invoke(app, ["run", str(folder.parent / "endless.json")])
+    assert stopped.exit_code == 130 and "was cancelled" in stopped.stderr
+    assert said == [f"{folder} has stopped.\n"] and not orc.cancel(folder)
+    run = orc.open_run(folder)
+    losses = MlflowClient(f"sqlite:///{job.output}/mlflow.db").get_metric_history(
+        run.trials[0].mlflow_run_id, "loss"
+    )
+    assert (
+        run.status == "interrupted" and (folder / f"trials/t001/checkpoints/step-{len(losses):06d}").exists()
+    )
+
+
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "hangs"])
+def test_training_goes_on_without_its_mlflow_server_which_status_catches_up(
+    session, spec, tmp_path, capsys, monkeypatch, fault
+):
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "5")
+    port, store = free_port(), f"sqlite:///{tmp_path}/server.db"
+    uri = f"http://127.0.0.1:{port}"
+    settings = {"train.max_steps": 400, "tracking.uri": uri, "tracking.tags.note": "x" * 10_000}
+    job = spec(settings | {"name": f"outage-{fault}", "lora.modules_to_save": ["norm"] * 1300})
+    assert len(str(job.lora.modules_to_save)) > 10_000
+    monkeypatch.chdir(tmp_path)  # where the server keeps artifacts
+    client = MlflowClient(uri)
+
+    def has_steps():
+        found = client.search_runs([experiment.experiment_id for experiment in client.search_experiments()])
+        return any("loss" in one.data.metrics for one in found)
+
+    with serving(store, port) as server:
+        with meanwhile(has_steps, lambda: os.killpg(server.pid, fault)):
+            run = session.run(job)
+        os.killpg(server.pid, signal.SIGKILL)
+    assert (run.status, run.best.steps) == ("finished", 400)
+    assert capsys.readouterr().err.count("MLflow is not being updated") == 1
+
+    with serving(store, port):
+        assert client.get_run(run.mlflow_run_id).info.status == "RUNNING"
+        assert CliRunner().invoke(app, ["status", run.path]).exit_code == 0
+        assert_mirrored(orc.open_run(run.path), uri)
+        assert "MLflow" not in CliRunner().invoke(app, ["status", run.path]).stderr
+
+
+def test_a_ray_dataset_is_read_in_order(cluster, session, tmp_path):
+    rows = tiny_data.rows(40)
+
+    def early_rows_last(batch):
+        time.sleep(0.5 * (batch["prompt"][0] == rows[0]["prompt"]))
+        return batch
+
+    dataset = ray.data.from_items(rows, override_num_blocks=4).map_batches(early_rows_last, batch_size=None)
+    spec = session._with_data({"model": {"name": "org/m"}, "output": tmp_path}, dataset)
+    assert spec.data.train == save_rows(rows, str(tmp_path))
