@@ -1,3 +1,4 @@
+import json
 import os
 from functools import cache
 
@@ -19,3 +20,37 @@ def tiny(tmp_path_factory):
     from tests.support.tiny import save_model
 
     return cache(lambda architecture="llama": save_model(architecture, tmp_path_factory.mktemp(architecture)))
+
+
+@pytest.fixture(scope="session")
+def write_job(tiny):
+    from tests.support import tiny as tiny_data
+    from tests.support.local import EVAL_ROWS
+
+    def write_job(folder, **sections):
+        data = {
+            "train": tiny_data.write_jsonl(folder / "train.jsonl", tiny_data.rows(12)),
+            "eval": tiny_data.write_jsonl(folder / "eval.jsonl", EVAL_ROWS),
+        }
+        spec = {"output": "runs", "model": {"name": tiny()}, "data": data}
+        spec["eval"] = {"generation": {"max_new_tokens": 4}}
+        (folder / "job.json").write_text(json.dumps(spec | sections))
+        return folder / "job.json"
+
+    return write_job
+
+
+@pytest.fixture
+def command(tmp_path):
+    from tests.support.commands import Command
+
+    started = []
+
+    def command(*arguments, **environment):
+        started.append(Command(tmp_path, *arguments, **environment))
+        return started[-1]
+
+    yield command
+    for one in started:
+        for process in one.family() if one.process.poll() is None else []:
+            process.kill()

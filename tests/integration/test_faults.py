@@ -11,18 +11,10 @@ import pytest
 from mlflow import MlflowClient
 
 import orchestrator as orc
-from tests.integration.conftest import (
-    eventually,
-    everything_is_free,
-    is_alive,
-    is_loopback,
-    meanwhile,
-    sockets,
-    title,
-    train_workers,
-)
+from tests.integration.conftest import everything_is_free
 from tests.integration.replay import alone, assert_mirrored, metrics
 from tests.support import local
+from tests.support.commands import eventually, is_alive, is_loopback, meanwhile, sockets, title, train_workers
 from tests.support.processes import fresh_process_loss
 from workers.checkpoint import Checkpoints
 from workers.storage import Folder
@@ -137,8 +129,10 @@ def test_two_trials_on_two_workers_are_two_mlflow_runs_across_a_restart(zero3):
     session, spec = zero3
     spec = orc.load_spec(spec, {"name": "restarted", "train.max_steps": 16, "train.batch_size": 2})
     folder = Path(spec.output, "restarted")
-    with meanwhile((folder / "trials/t002").exists, lambda: orc.cancel(folder)):
-        with pytest.raises(orc.RunError, match="was cancelled"):
-            session.run(spec)
+    with (
+        meanwhile((folder / "trials/t002").exists, lambda: orc.cancel(folder)),
+        pytest.raises(orc.RunError, match="was cancelled"),
+    ):
+        session.run(spec)
     assert [trial.status for trial in orc.open_run(folder).trials] == ["finished", "running"]
     assert_mirrored(session.run(spec), f"sqlite:///{spec.output}/mlflow.db")

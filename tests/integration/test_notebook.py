@@ -10,18 +10,18 @@ import pytest
 from nbclient import NotebookClient
 
 import orchestrator as orc
-from tests.integration.conftest import meanwhile
+from tests.support.commands import meanwhile
 
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
-ON_OTHER_DATA = "other = session.run(spec | {'name': 'other'}, data=frame[:20].to_dict('records'))"
-ENDLESS = "session.run(spec | {'name': 'endless', 'train': {'max_steps': 10**6, 'checkpoint_every': 5}}, data=frame)"
+ON_OTHER_DATA = "import ray; session.run(spec | {'name': 'other'}, data=ray.data.from_pandas(frame[:20]))"
+ENDLESS = "session.run(spec | {'name': 'endless', 'train': endless}, data=frame)"
 WORKERS = """
 import psutil
 def workers():
     return [p.pid for p in psutil.Process().children(True) if 'RayTrainWorker' in ''.join(p.cmdline()[:1])]
-warm = workers()
+warm, endless = workers(), {'max_steps': 10**6, 'checkpoint_every': 5}
 """
 
 

@@ -2,8 +2,8 @@
 
 import json
 import os
-import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -17,25 +17,17 @@ from typer.testing import CliRunner
 
 import orchestrator as orc
 from orchestrator.cli import app
-from orchestrator.dashboard import serving
 from orchestrator.memory_data import save_rows
-from tests.integration.conftest import eventually, everything_is_free, meanwhile, train_workers
+from orchestrator.tracking import OFFLINE
+from tests.integration.conftest import everything_is_free
 from tests.integration.replay import alone, assert_mirrored, metrics
 from tests.support import local
 from tests.support import tiny as tiny_data
+from tests.support.commands import eventually, meanwhile, train_workers
 from tests.support.processes import free_port
 
 pytestmark = pytest.mark.slow
 
-REMOTE_CODE = """
-from transformers import LlamaForCausalLM
-
-class Broken(LlamaForCausalLM):
-    def forward(self, *args, **kwargs):
-        if self.training:
-            raise ZeroDivisionError("the model's own fault")
-        return super().forward(*args, **kwargs)
-"""
 ENDLESS = {"train.max_steps": 10**6, "train.checkpoint_every": 5}
 
 
@@ -67,13 +59,9 @@ def folder_of(spec):
 
 
 def test_several_jobs_share_the_groups_and_one_failure_stops_no_other(session, base, tiny, tmp_path):
-    broken = shutil.copytree(tiny(), tmp_path / "broken")
-    (broken / "broken.py").write_text(REMOTE_CODE)
-    config = json.loads((broken / "config.json").read_text())
-    config["auto_map"] = {"AutoModelForCausalLM": "broken.Broken"}
-    (broken / "config.json").write_text(json.dumps(config))
+    broken = tiny_data.break_training(tiny(), tmp_path / "broken")
     jobs = {
-        "a": {"model": {"name": str(broken), "trust_remote_code": True}},
+        "a": {"model": {"name": broken, "trust_remote_code": True}},
         "b": {"sweep": {"trials": 4}},
         "c": {"lora": {"r": 2}},
         "d": {"model": {"name": tiny("qwen3")}},
@@ -160,7 +148,8 @@ def test_the_users_metric_picks_the_winner_which_is_registered_and_answers(sessi
         "import json, sys; sys.modules.update(orchestrator=None, workers=None); import mlflow, pandas;"
         "model, prompts = mlflow.pyfunc.load_model('models:/tiny@champion'), sys.argv[1:];"
         "inputs = [prompts, pandas.DataFrame({'prompt': prompts}), prompts[0]];"
-        "print(json.dumps([model.predict(one) for one in inputs] + [model.predict(prompts, {'max_new_tokens': 1})]))"
+        "short = model.predict(prompts, {'max_new_tokens': 1});"
+        "print(json.dumps([*map(model.predict, inputs), short]))"
     )
     environment = os.environ | {"MLFLOW_TRACKING_URI": f"sqlite:///{job.output}/mlflow.db"}
     printed = subprocess.check_output([sys.executable, "-c", script, *prompts], cwd=tmp_path, env=environment)
@@ -186,35 +175,69 @@ def test_cancel_from_another_terminal_checkpoints_and_exits_130(session, spec, c
     )
 
 
-@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "hangs"])
+class Server:
+    """`mlflow server` on loopback, which also keeps the artifacts."""
+
+    def __init__(self, folder):
+        self._folder, self._port = folder, free_port()
+        self.uri = f"http://127.0.0.1:{self._port}"
+        self.start()
+
+    def start(self):
+        options = ["--backend-store-uri", "sqlite:///server.db", "--port", str(self._port), "--workers", "1"]
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", *options],
+            cwd=self._folder,
+            env=os.environ | OFFLINE | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"},
+            start_new_session=True,
+        )
+        eventually(self._listens)
+
+    def _listens(self):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self._port)) == 0
+
+    def send(self, number):
+        os.killpg(self._process.pid, number)
+
+    def kill(self):
+        self.send(signal.SIGKILL)
+        self._process.wait()
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    server = Server(tmp_path_factory.mktemp("server"))
+    yield server
+    server.kill()
+
+
+@pytest.mark.parametrize("fault", ["hangs", "dies"])
 def test_training_goes_on_without_its_mlflow_server_which_status_catches_up(
-    session, spec, tmp_path, capsys, monkeypatch, fault
+    session, spec, server, capsys, monkeypatch, fault
 ):
-    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "5")
-    port, store = free_port(), f"sqlite:///{tmp_path}/server.db"
-    uri = f"http://127.0.0.1:{port}"
-    settings = {"train.max_steps": 400, "tracking.uri": uri, "tracking.tags.note": "x" * 10_000}
-    job = spec(settings | {"name": f"outage-{fault}", "lora.modules_to_save": ["norm"] * 1300})
-    assert len(str(job.lora.modules_to_save)) > 10_000
-    monkeypatch.chdir(tmp_path)  # where the server keeps artifacts
-    client = MlflowClient(uri)
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "8")
+    settings = {"name": fault, "train.max_steps": 500, "tracking.uri": server.uri, "tracking.register": fault}
+    job = spec(settings | {"tracking.tags.note": "x" * 10_000, "lora.targets": ["q_proj"] * 1000})
+    assert len(str(job.lora.targets)) == 10_000
+    client = MlflowClient(server.uri, server.uri)
 
     def has_steps():
-        found = client.search_runs([experiment.experiment_id for experiment in client.search_experiments()])
-        return any("loss" in one.data.metrics for one in found)
+        experiment = client.get_experiment_by_name(fault)
+        return experiment and any(
+            one.data.metrics.get("loss") for one in client.search_runs(experiment.experiment_id)
+        )
 
-    with serving(store, port) as server:
-        with meanwhile(has_steps, lambda: os.killpg(server.pid, fault)):
-            run = session.run(job)
-        os.killpg(server.pid, signal.SIGKILL)
-    assert (run.status, run.best.steps) == ("finished", 400)
+    with meanwhile(has_steps, server.kill if fault == "dies" else lambda: server.send(signal.SIGSTOP)):
+        run = session.run(job)
+    assert (run.status, run.best.steps, run.registered_model) == ("finished", 500, None)
     assert capsys.readouterr().err.count("MLflow is not being updated") == 1
 
-    with serving(store, port):
-        assert client.get_run(run.mlflow_run_id).info.status == "RUNNING"
-        assert CliRunner().invoke(app, ["status", run.path]).exit_code == 0
-        assert_mirrored(orc.open_run(run.path), uri)
-        assert "MLflow" not in CliRunner().invoke(app, ["status", run.path]).stderr
+    server.start() if fault == "dies" else server.send(signal.SIGCONT)
+    assert client.get_run(run.mlflow_run_id).info.status == "RUNNING"
+    assert f"Registered as models:/{fault}/1" in CliRunner().invoke(app, ["status", run.path]).stdout
+    assert_mirrored(orc.open_run(run.path), server.uri)
+    assert "MLflow" not in CliRunner().invoke(app, ["status", run.path]).stderr
 
 
 def test_a_ray_dataset_is_read_in_order(cluster, session, tmp_path):

@@ -138,7 +138,7 @@ def test_a_worker_that_has_served_other_jobs_equals_a_fresh_one(tiny, tmp_path):
         worker.take(job, Listener())
         history = local.train(job, worker)  # under the same trial id each time
     assert without_times(history) == without_times(expected)
-    assert not worker._engine.scorer.network.is_gradient_checkpointing
+    assert not worker._engine.scorer.network.get_decoder().gradient_checkpointing
 
 
 def test_a_trial_that_is_wrapped_up_is_evaluated_there_and_can_go_on(tiny, tmp_path):

@@ -1,6 +1,7 @@
 """Random models of a few thousand parameters, and rows to train them on."""
 
 import json
+import shutil
 from functools import cache
 
 import torch
@@ -95,6 +96,27 @@ def save_model(architecture, folder):
     config = transformers.AutoConfig.for_model(kind, **settings)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+_BROKEN = """
+from transformers import LlamaForCausalLM
+
+class Broken(LlamaForCausalLM):
+    def forward(self, *args, **kwargs):
+        if self.training:
+            raise ZeroDivisionError("the model's own fault")
+        return super().forward(*args, **kwargs)
+"""
+
+
+def break_training(llama, folder):
+    """A copy of the model whose remote code can evaluate, and fails in training."""
+    shutil.copytree(llama, folder)
+    (folder / "broken.py").write_text(_BROKEN)
+    config = json.loads((folder / "config.json").read_text())
+    config["auto_map"] = {"AutoModelForCausalLM": "broken.Broken"}
+    (folder / "config.json").write_text(json.dumps(config))
     return str(folder)
 
 

@@ -1,5 +1,7 @@
 """Which examples a step gets, at what rate, and how they are split."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -56,10 +58,10 @@ def test_a_pack_shifts_targets_within_each_sequence():
 
 def test_an_example_comes_back_whole_from_its_shard(tmp_path):
     sequences = (TokenSequence.of([1, 2, 3], [0, 0, 1], 2), TokenSequence.of([4, 5], [0, 1], 1))
-    last = Example(sequences, "why?", ("a.png",), {"id": [1, "x"]})
+    last = Example(sequences, "why?", "so", ("a.png",), {"id": [1, "x"]})
     reader = SplitReader(write_split(Folder(str(tmp_path)), [*sized(*[2] * SHARD_ROWS), last]))
     (found,) = reader.take([SHARD_ROWS])
-    assert (found.prompt, found.media, found.columns) == (last.prompt, last.media, last.columns)
+    assert replace(found, sequences=()) == replace(last, sequences=())
     assert [(s.ids.tolist(), s.weights.tolist(), s.reply_start) for s in found.sequences] == [
         ([1, 2, 3], [0, 0, 1], 2),
         ([4, 5], [0, 1], 1),

@@ -11,7 +11,7 @@ def gpus(count):
 
 def test_free_devices_are_dealt_out_evenly_and_no_job_gets_more_than_it_wants():
     demands = {"a": Demand(ONE, "m", 16, 0), "b": Demand(ONE, "m", 1, 0), "c": Demand(PAIR, "m", 16, 0)}
-    assert [job for job, _ in share(demands, {}, gpus(8), False).grants] == ["a", "b", "c", "a", "c"]
+    assert [job for job, _ in share(demands, {}, gpus(8), False).grants] == list("abcaca")
 
 
 def test_different_models_start_side_by_side():

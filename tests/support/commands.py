@@ -1,0 +1,100 @@
+"""Runs the command line as a shell would, and watches processes."""
+
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import psutil
+
+
+class Command:
+    """`orchestrator …` in a process group of its own, as a shell starts it."""
+
+    def __init__(self, folder, *arguments, **environment):
+        self._out, self._err = folder / f"{id(self)}.out", folder / f"{id(self)}.err"
+        with self._out.open("w") as out, self._err.open("w") as err:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "orchestrator", *map(str, arguments)],
+                cwd=folder,
+                env=os.environ | environment,
+                stdout=out,
+                stderr=err,
+                start_new_session=True,
+            )
+
+    @property
+    def stdout(self):
+        return self._out.read_text()
+
+    @property
+    def stderr(self):
+        return self._err.read_text()
+
+    def family(self):
+        parent = psutil.Process(self.process.pid)
+        return [parent, *parent.children(recursive=True)]
+
+    def until(self, condition):
+        def checked():
+            assert self.process.poll() is None, self.stderr
+            return condition()
+
+        return eventually(checked)
+
+    def finish(self, status=0):
+        assert self.process.wait() == status, self.stderr
+        return self
+
+
+def eventually(condition, seconds=400, pause=0.05):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(pause)
+    return found
+
+
+@contextmanager
+def meanwhile(condition, action):
+    """Acts from another thread once the condition holds."""
+    with ThreadPoolExecutor(1) as threads:
+        acted = threads.submit(lambda: eventually(condition, pause=0.2) and action())
+        yield
+        acted.result()
+
+
+def train_workers():
+    """The worker processes of the shared cluster."""
+    ours = filter(is_alive, psutil.Process().children(recursive=True))
+    return {process for process in ours if title(process).startswith("ray::RayTrainWorker")}
+
+
+def title(process):
+    try:
+        return " ".join(process.cmdline())
+    except psutil.NoSuchProcess:
+        return ""
+
+
+def sockets(processes):
+    found = []
+    for process in processes:
+        try:
+            found += process.net_connections("inet")
+        except psutil.NoSuchProcess:
+            continue
+    return found
+
+
+def is_loopback(address):
+    return address.ip in ("127.0.0.1", "::1", "::ffff:127.0.0.1")
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
