@@ -74,7 +74,10 @@ def prepare(data: Data, encoder: Encoder, sources: list[Source], cache: ShardCac
     first_drops = {drop.reason: drop.detail for _, drop in sorted(tally.drops.items(), reverse=True)}
     prepared = cache.describe(summary, int(kept["longest"].max()), first_drops)
     placed = _each(examples, partial(_place, layout, from_eval_file), rows=None)
-    placed.groupby("slot").map_groups(partial(_write, prepared), batch_format="pyarrow").materialize()
+    # Left alone, Ray makes all its partitions, and a task for each, however few shards there are.
+    most_shards = (layout.train_rows + layout.eval_rows) // shards.SHARD_ROWS + 2
+    by_shard = placed.groupby("slot", min(most_shards, placed.context.default_hash_shuffle_parallelism))
+    by_shard.map_groups(partial(_write, prepared), batch_format="pyarrow").materialize()
     cache.seal(prepared)
     return prepared
 

@@ -40,6 +40,13 @@ class _SegmentSubmitter(tune.Trainable):
         return {"outcome": perform(self.config["line"], segment)}
 
 
+class _Silent(tune.ProgressReporter):
+    """In a notebook, Tune's own reporter clears the cell, even when it has been told to say nothing."""
+
+    def should_report(self, trials: Any, done: bool = False) -> bool:
+        return False
+
+
 class _Unsaved:
     """Tune pickles its searcher and scheduler, whose real state is the journal."""
 
@@ -127,6 +134,7 @@ def run_sweep(spec: Spec, rows: int, journal: Journal, line: Line, clock: Clock,
                 name=line.key,
                 storage_path=scratch,
                 verbose=0,
+                progress_reporter=_Silent(),
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
             ),
         ).fit()
