@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from orchestrator.runs import SPEC, read_spec
+from orchestrator.claims import IDENTITY
+from orchestrator.runs import read_spec
 from orchestrator.tracking import OFFLINE, tracking_uri
 from workers.errors import InputError, RunError
 from workers.storage import Folder
@@ -22,7 +23,7 @@ HOST = "127.0.0.1"
 def find_store(folder: Path) -> str:
     """The tracking store of a run, or of a folder of runs."""
     folder = folder.expanduser().absolute()
-    if (folder / SPEC).is_file():
+    if (folder / IDENTITY).is_file():
         uri = tracking_uri(read_spec(Folder(str(folder))).tracking.uri, str(folder.parent))
     else:
         uri = tracking_uri(None, str(folder))

@@ -11,7 +11,7 @@ from orchestrator import backend
 from orchestrator.claims import claim, discard_unstarted
 from orchestrator.memory_data import is_ray_dataset, save_rows
 from orchestrator.record import finished_result
-from orchestrator.request import Request, make_requests
+from orchestrator.request import Ending, OnEnd, Request, make_requests
 from orchestrator.results import Run
 from orchestrator.runs import LOG
 from orchestrator.specs import SpecLike, load_spec
@@ -20,8 +20,7 @@ from orchestrator.terminal.streams import diverted_output
 from orchestrator.tracking import impatient_client
 from workers.errors import InputError, OrchestratorError
 from workers.spec import Spec
-
-Ending = Run | OrchestratorError
+from workers.storage import Folder
 
 
 class Session:
@@ -71,39 +70,45 @@ class Session:
     def _execute(self, specs: list[Spec]) -> list[Ending]:
         requests = make_requests(specs)
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-        endings: dict[str, Ending] = {}
+        endings: dict[Folder, Ending] = {}
+        claims: dict[Folder, ExitStack] = {}
+
+        def end(folder: Folder, ending: Ending) -> None:
+            """Gives the folder up at once, so that it can be resumed while other jobs go on."""
+            endings[folder] = ending
+            if isinstance(ending, InputError):
+                discard_unstarted(folder)
+            claims[folder].close()
+
         with ExitStack() as stack:
-            claimed = []
             for request in requests:
                 try:
-                    stack.enter_context(claim(request.folder))
-                    claimed.append(request)
+                    claims[request.folder] = stack.enter_context(ExitStack())
+                    claims[request.folder].enter_context(claim(request.folder))
                 except OrchestratorError as error:
-                    endings[request.folder.path] = error
-            if claimed:
+                    endings[request.folder] = error
+            if claimed := [request for request in requests if request.folder not in endings]:
                 log = Path(claimed[0].folder.path if len(requests) == 1 else claimed[0].spec.output, LOG)
                 terminal = stack.enter_context(diverted_output(log))
                 display = stack.enter_context(Progress(terminal, self._progress, several=len(requests) > 1))
                 stack.enter_context(impatient_client())
-                endings |= self._advance(claimed, display, log)
-            for request in claimed:
-                if isinstance(endings[request.folder.path], InputError):
-                    discard_unstarted(request.folder)
-        return [endings[request.folder.path] for request in requests]
+                self._advance(claimed, display, log, end)
+        return [endings[request.folder] for request in requests]
 
-    def _advance(self, requests: list[Request], display: Progress, log: Path) -> dict[str, Ending]:
-        endings: dict[str, Ending] = {}
+    def _advance(self, requests: list[Request], display: Progress, log: Path, end: OnEnd) -> None:
+        pending = []
         for request in requests:
             if request.change:
                 display.of(request.folder).note(request.change)
             if result := finished_result(request, display.of(request.folder)):
-                endings[request.folder.path] = result
-        if pending := [request for request in requests if request.folder.path not in endings]:
+                end(request.folder, result)
+            else:
+                pending.append(request)
+        if pending:
             display.stage("Checking the inputs")
             from orchestrator.launch import launch
 
-            endings |= launch(pending, self._backend, self._address, display, log)
-        return endings
+            launch(pending, self._backend, self._address, display, log, end)
 
 
 def session(*, address: str | None = None, progress: bool = True) -> Session:

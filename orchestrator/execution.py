@@ -18,9 +18,9 @@ from orchestrator.pool import Line
 from orchestrator.publish import publish_trial
 from orchestrator.queue import News
 from orchestrator.record import Recorder, trials_to_reopen
-from orchestrator.request import Request
+from orchestrator.request import Ending, Request
 from orchestrator.results import Run
-from orchestrator.runs import read_identity, start_run, write_spec
+from orchestrator.runs import start_run
 from orchestrator.sweep.clock import Clock
 from orchestrator.sweep.journal import Journal
 from orchestrator.sweep.tuner import run_sweep
@@ -42,7 +42,7 @@ class Execution:
         self, request: Request, inputs: Inputs, data: Prepared, line: Line, display: JobProgress, log: Path
     ) -> None:
         self.folder, self.line = request.folder, line
-        self.ending: Future[Run | OrchestratorError] = Future()
+        self.ending: Future[Ending] = Future()
         self._request, self._inputs, self._data, self._display, self._log = (
             request,
             inputs,
@@ -60,7 +60,7 @@ class Execution:
     def wait_for_record(self) -> None:
         wait([self.ending], _RECORD_SECONDS)
 
-    def _run(self) -> Run | OrchestratorError:
+    def _run(self) -> Ending:
         try:
             self._begin()
             try:
@@ -83,8 +83,7 @@ class Execution:
         for trial in trials_to_reopen(folder, spec, self._journal, self._clock):
             self._journal.record_reopening(trial)
         commit = self._inputs.spec.model.revision
-        identity = read_identity(folder) or start_run(folder, spec, commit, self._request.contents)
-        write_spec(folder, spec)
+        identity = start_run(folder, spec, commit, self._request.contents)
         write_settings(folder, self._inputs, self._request.sources)
         self._recorder = Recorder(folder, identity, spec, self._data.summary, self._journal, self._display)
 

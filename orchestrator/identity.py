@@ -1,5 +1,6 @@
 """What makes two specs the same run: their settings and their files' contents, never their paths."""
 
+import importlib.util
 from pathlib import Path
 
 from orchestrator.specs.explain import shown
@@ -23,11 +24,20 @@ def content_digests(spec: Spec, sources: list[Source]) -> dict[str, str]:
         if (path := Path(getattr(spec.model, name) or "")).is_absolute() and path.exists():
             contents[f"model.{name}"] = folder_digest(path) if path.is_dir() else file_digest(path)
     if functions := [metric.function.rpartition(":") for metric in spec.eval.metrics if metric.function]:
-        code = [
-            (file_digest(place) if place.endswith(".py") else place, name) for place, _, name in functions
-        ]
+        code = [(_code_digest(place), name) for place, _, name in functions]
         contents["eval.metrics"] = digest([[metric.name for metric in spec.eval.metrics], code])
     return contents
+
+
+def _code_digest(place: str) -> str:
+    """Of a file, or of a module's file. A module that cannot be found is reported when it is loaded."""
+    if place.endswith(".py"):
+        return file_digest(place)
+    try:
+        found = importlib.util.find_spec(place)
+    except Exception:  # it imports the packages above the module, which may raise anything
+        return place
+    return file_digest(found.origin) if found and found.origin and Path(found.origin).is_file() else place
 
 
 def base_key(pinned: Spec, contents: dict[str, str]) -> str:
@@ -64,7 +74,7 @@ def differences(
 
 
 def _identity(spec: Spec) -> Params:
-    return _without(flatten(spec.model_dump()), _NAMING + _FREE + _EXTENDING)
+    return _without(flatten(spec.model_dump(mode="json")), _NAMING + _FREE + _EXTENDING)
 
 
 def _without(keys: Params, sections: tuple[str, ...]) -> Params:

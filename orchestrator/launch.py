@@ -16,25 +16,22 @@ from orchestrator.inputs import Inputs, check_early, open_inputs
 from orchestrator.plan import Placement, place, trial_count
 from orchestrator.pool import Pool
 from orchestrator.prepare import prepare
-from orchestrator.request import Request, naming
-from orchestrator.results import Run
+from orchestrator.request import OnEnd, Request, naming
 from orchestrator.runs import read_identity
 from orchestrator.terminal.progress import Progress
 from orchestrator.terminal.summary import data_lines
-from workers.errors import OrchestratorError
 from workers.protocol import Job
 
 
 def launch(
-    requests: list[Request], backend: Backend, address: str | None, display: Progress, log: Path
-) -> dict[str, Run | OrchestratorError]:
-    """Each job's ending, by its folder. An input error that shows before Ray starts is raised instead."""
+    requests: list[Request], backend: Backend, address: str | None, display: Progress, log: Path, end: OnEnd
+) -> None:
+    """Calls `end` for each job. An input error that shows before Ray starts is raised instead."""
     checked = [(request, _check(request, display)) for request in requests]
     display.stage("Starting Ray")
     pool = backend.start(address, log)
     bases = {base_key(inputs.spec, request.contents) for request, inputs in checked}
 
-    endings: dict[str, Run | OrchestratorError] = {}
     ready: list[tuple[Request, Inputs, Placement, Prepared]] = []
     for request, inputs in checked:
         try:
@@ -42,7 +39,7 @@ def launch(
             placement = place(spec.compute, base, cluster.nodes(), trial_count(spec.sweep), len(bases))
             ready.append((request, inputs, placement, _data(request, inputs, backend, display)))
         except Exception as error:
-            endings[request.folder.path] = explained(error, log)
+            end(request.folder, explained(error, log))
 
     executions = []
     for request, inputs, placement, data in ready:
@@ -52,8 +49,7 @@ def launch(
         executions.append(
             Execution(request, inputs, data, pool.open(job, placement), display.of(request.folder), log)
         )
-    _run_together(executions, pool, backend, display)
-    return endings | {execution.folder.path: execution.ending.result() for execution in executions}
+    _run_together(executions, pool, backend, display, end)
 
 
 def _check(request: Request, display: Progress) -> Inputs:
@@ -79,13 +75,19 @@ def _data(request: Request, inputs: Inputs, backend: Backend, display: Progress)
     return data
 
 
-def _run_together(executions: list[Execution], pool: Pool, backend: Backend, display: Progress) -> None:
+def _run_together(
+    executions: list[Execution], pool: Pool, backend: Backend, display: Progress, end: OnEnd
+) -> None:
     display.stage("")
+    unreported = executions
     try:
         with _first_interrupt_deferred() as interrupted:
             for execution in executions:
                 execution.start(interrupted)
             while live := [execution for execution in executions if not execution.ending.done()]:
+                for ended in (execution for execution in unreported if execution not in live):
+                    end(ended.folder, ended.ending.result())
+                unreported = live
                 if interrupted.is_set():
                     display.stage("Stopping after this step, with a checkpoint (interrupt again to skip it)")
                 pool.balance([execution.line for execution in live], backend.keep_warm)
@@ -99,6 +101,8 @@ def _run_together(executions: list[Execution], pool: Pool, backend: Backend, dis
         raise
     if interrupted.is_set():
         raise KeyboardInterrupt
+    for ended in unreported:  # only now, so that `cancel` returns once the devices are free
+        end(ended.folder, ended.ending.result())
 
 
 @contextmanager

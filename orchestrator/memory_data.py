@@ -8,10 +8,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from workers.errors import InputError
 from workers.storage import PARTIAL, file_digest
 
 _KINDS = "a pandas DataFrame, an Arrow table, a Ray or Hugging Face dataset, or a list of dicts"
+_FLOAT32 = ("float32", "float", "float[pyarrow]")  # as NumPy, Arrow and pandas spell it
 
 
 def save_rows(data: Any, output: str) -> str:
@@ -50,7 +53,9 @@ def _rows(data: Any) -> Iterable[Any]:
                     f'data has two columns named "{data.columns[data.columns.duplicated()][0]}". Rename one.'
                 )
             cells = data.astype(object).where(data.notna(), None).itertuples(index=False, name=None)
-            return (dict(zip(data.columns, row, strict=True)) for row in cells)
+            return _narrowed(
+                (dict(zip(data.columns, row, strict=True)) for row in cells), data.dtypes.items()
+            )
         case "pyarrow" if hasattr(data, "column_names"):
             return _arrow_rows(data.slice(start, 1024) for start in range(0, len(data), 1024))
         case "ray":
@@ -62,8 +67,8 @@ def _rows(data: Any) -> Iterable[Any]:
                 f'data has the splits {", ".join(data)}. Pass one, such as data["{next(iter(data))}"].'
             )
         case "datasets":
-            rows: Iterable[Any] = data.with_format(None)
-            return rows
+            types = {name: getattr(kind, "dtype", None) for name, kind in (data.features or {}).items()}
+            return _narrowed(data.with_format(None), types.items())
     if isinstance(data, str | os.PathLike):
         raise InputError(f"data is the path {data}. Set data.train to it, or pass {_KINDS}.")
     if isinstance(data, Mapping | bytes) or not isinstance(data, Iterable):
@@ -73,7 +78,14 @@ def _rows(data: Any) -> Iterable[Any]:
 
 def _arrow_rows(tables: Iterable[Any]) -> Iterator[Any]:
     for table in tables:
-        yield from table.to_pylist()
+        yield from _narrowed(table.to_pylist(), ((field.name, field.type) for field in table.schema))
+
+
+def _narrowed(rows: Iterable[Any], types: Iterable[tuple[Any, Any]]) -> Iterator[Any]:
+    """Gives back their type to the float32 cells that became Python's floats, and gained digits."""
+    names = [name for name, kind in types if str(kind).lower() in _FLOAT32]
+    for row in rows:
+        yield row | {name: np.float32(row[name]) for name in names if row[name] is not None}
 
 
 def _line(number: int, row: Any) -> str:
@@ -85,6 +97,8 @@ def _line(number: int, row: Any) -> str:
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, np.float32):
+        value = float(str(value))  # 0.1, and not 0.10000000149011612
     if hasattr(value, "tolist"):  # NumPy's arrays and numbers
         value = value.tolist()
     if isinstance(value, Mapping):

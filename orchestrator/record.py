@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from orchestrator.plan import trial_count
+from orchestrator.plan import trial_count, trial_limit
 from orchestrator.publish import publish_winner, summarize
 from orchestrator.queue import News
 from orchestrator.request import Request
@@ -131,5 +131,8 @@ def finished_result(request: Request, progress: JobProgress) -> Run | None:
     if not clock.is_up and propose(spec, states) is not None:
         return None
     progress.note(f"{folder.path} is already finished.")
-    write_spec(folder, spec)
+    before = read_spec(folder).sweep
+    if spec.sweep and before and spec.sweep.space != before.space and len(states) >= trial_limit(spec.sweep):
+        progress.note(f"To search the changed space, set sweep.trials above {len(states)}.")
+    write_spec(folder, identity, spec)
     return Recorder(folder, identity, spec, result.data, journal, progress).finish("finished")

@@ -1,15 +1,19 @@
 """A job that has been asked for: its spec, its files, and the run folder that it belongs to."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from orchestrator.identity import content_digests
+from orchestrator.results import Run
 from orchestrator.runs import choose_folder
 from workers.data.sources import Source, find_sources
-from workers.errors import InputError
+from workers.errors import InputError, OrchestratorError
 from workers.spec import Spec
 from workers.storage import Folder
+
+Ending = Run | OrchestratorError
+OnEnd = Callable[[Folder, Ending], None]
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import io
 import os
-import re
 import uuid
 from dataclasses import dataclass, replace
 from itertools import count
@@ -14,11 +13,12 @@ from orchestrator.identity import differences
 from orchestrator.results import Run
 from orchestrator.specs import default_output
 from orchestrator.specs.document import yaml
+from orchestrator.specs.load import is_folder_of
 from workers.errors import InputError, nearest
 from workers.spec import Spec
 from workers.storage import Folder
 
-FORMAT = 1  # of run.json and spec.yaml
+FORMAT = 1  # of run.json
 RESULT = "result.json"
 SPEC = "spec.yaml"
 LOG = "ray.log"
@@ -32,7 +32,9 @@ class Identity:
 
 
 def read_spec(folder: Folder) -> Spec:
-    return Spec.model_validate(yaml().load(folder.read(SPEC).decode()))
+    """The run's settings, with `output` where the folder is now. spec.yaml is a copy that users may edit."""
+    stored = folder.read_json(IDENTITY, FORMAT)["spec"]
+    return Spec.model_validate(stored | {"output": str(Path(folder.path).parent)})
 
 
 def read_identity(folder: Folder) -> Identity | None:
@@ -42,32 +44,39 @@ def read_identity(folder: Folder) -> Identity | None:
     return Identity(stored["id"], stored["commit"], stored["contents"])
 
 
-def write_spec(folder: Folder, spec: Spec) -> None:
+def spec_text(spec: Spec) -> str:
     text = io.StringIO()
     yaml().dump(spec.model_dump(), text)
-    folder.write(SPEC, text.getvalue().encode())
+    return text.getvalue()
+
+
+def write_spec(folder: Folder, identity: Identity, spec: Spec) -> None:
+    folder.write_json(IDENTITY, {"format": FORMAT, **vars(identity), "spec": spec.model_dump(mode="json")})
+    folder.write(SPEC, spec_text(spec).encode())
 
 
 def start_run(folder: Folder, spec: Spec, commit: str | None, contents: dict[str, str]) -> Identity:
-    """From here on, the folder belongs to this spec."""
-    identity = Identity(uuid.uuid4().hex, commit, contents)
-    write_spec(folder, spec)
-    folder.write_json(IDENTITY, {"format": FORMAT, **vars(identity)})
+    """From here on, the folder belongs to this spec. A run that has started keeps its identity."""
+    identity = read_identity(folder) or Identity(uuid.uuid4().hex, commit, contents)
+    write_spec(folder, identity, spec)
     return identity
 
 
 def choose_folder(spec: Spec, contents: dict[str, str]) -> tuple[Folder, str | None]:
     """The folder of this spec's run, and a note if that is a new one because the spec changed."""
     output = Folder(spec.output)
-    pattern = re.compile(re.escape(spec.name) + r"(-\d+)?")
-    names = sorted(filter(pattern.fullmatch, output.names()), key=lambda name: (len(name), name))
+    names = sorted((n for n in output.names() if is_folder_of(n, spec.name)), key=lambda n: (len(n), n))
     closest: tuple[Folder, list[str]] | None = None
     for folder in (output / name for name in names):
-        if (identity := read_identity(folder)) and (stored := read_spec(folder)):
-            if not (found := differences(stored, identity.contents, spec, contents)):
-                return folder, None
-            if stored.name == spec.name and (closest is None or len(found) <= len(closest[1])):
-                closest = folder, found
+        if not (identity := read_identity(folder)):
+            continue
+        stored = read_spec(folder)
+        if spec.name not in (stored.name, folder.name):  # another job, whose own name ends in a number
+            continue
+        if not (found := differences(stored, identity.contents, spec, contents)):
+            return folder, None
+        if stored.name == spec.name and (closest is None or len(found) <= len(closest[1])):
+            closest = folder, found
     candidates = (output / (spec.name if number == 1 else f"{spec.name}-{number}") for number in count(1))
     free = next(folder for folder in candidates if _is_free(folder))
     if closest is None:
@@ -83,7 +92,7 @@ def _is_free(folder: Folder) -> bool:
     if Path(folder.path).is_file():
         return False
     names = set(folder.names())
-    return names <= ({LOG, LOCK, GATE, CANCEL, SPEC} if names & {GATE, LOCK} else set())
+    return names <= ({LOG, LOCK, GATE, CANCEL} if names & {GATE, LOCK} else set())
 
 
 def read_result(folder: Folder) -> Run | None:

@@ -63,7 +63,7 @@ class Evaluator:
         answers, ranks = self._answers(stepper, examples), stepper.engine.ranks
         prompts, references = [one.prompt for one in examples], [one.reply for one in examples]
         names = dict.fromkeys(name for example in examples for name in example.columns)
-        columns = {"references": references} | {n: [one.columns.get(n) for one in examples] for n in names}
+        columns = {n: [one.columns.get(n) for one in examples] for n in names} | {"references": references}
         scores: dict[str, list[float]] = {}
         failure = None
         try:

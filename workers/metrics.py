@@ -75,16 +75,13 @@ def apply_metric(
     name: str, function: MetricFunction, prompts: list[str], answers: list[str], columns: dict[str, list[Any]]
 ) -> list[float]:
     """A finite score for each answer. The function gets the columns that it has parameters for."""
-    parameters = inspect.signature(function).parameters
-    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    first_two = list(parameters)[:2]
-    given = {k: v for k, v in columns.items() if (takes_all or k in parameters) and k not in first_two}
+    lists = columns | {"prompts": list(prompts), "completions": list(answers)}
     try:
-        scores = list(function(list(prompts), list(answers), **given))
+        scores = list(_call(function, lists))
     except Exception as error:
         raise InputError(
-            f"eval.metrics: {name} failed ({_described(error)}). It is called with prompts, completions "
-            f"and the lists {', '.join(columns)}, and must return a list of numbers."
+            f"eval.metrics: {name} failed ({_described(error)}). It may take the lists {', '.join(lists)} "
+            "by name, and must return a list of numbers."
         ) from None
     if len(scores) != len(answers):
         raise InputError(
@@ -96,6 +93,23 @@ def apply_metric(
                 f"eval.metrics: {name} gave {score!r} for the prompt {prompt[:60]!r}. Return a finite number."
             )
     return [float(score) for score in scores]
+
+
+def _call(function: MetricFunction, lists: dict[str, list[Any]]) -> Any:
+    """By name. Only a function that has its own names for prompts and completions gets those by position."""
+    parameters = inspect.signature(function).parameters
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    wanted = {name: values for name, values in lists.items() if takes_all or name in parameters}
+    first_two = [name for name, one in parameters.items() if one.kind is not one.VAR_KEYWORD][:2]
+    if (
+        not first_two
+        or "completions" in parameters
+        or "references" in first_two
+        or "prompts" in first_two[1:]
+    ):
+        return function(**wanted)
+    rest = {name: wanted[name] for name in wanted.keys() - {"prompts", "completions", *first_two}}
+    return function(lists["prompts"], lists["completions"], **rest)
 
 
 def _described(error: Exception) -> str:

@@ -3,6 +3,7 @@
 import copy
 import glob
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -35,17 +36,22 @@ def load_spec(spec: SpecLike, overrides: Mapping[str, Any] | None = None) -> Spe
     else:
         path = Path(spec).expanduser()
         document, name = _read(path), path.stem
+        if path.name == "spec.yaml" and path.with_name("run.json").is_file():
+            _follow_run_folder(document.tree, path.resolve().parent)
     overrides = dict(overrides or {})
     if "extends" in overrides:
         document.tree["extends"], document.places["extends"] = _plain(overrides.pop("extends")), "override"
     document = extended(document, Path.cwd(), _read)
+    sweep = document.tree.get("sweep")
+    widens_default = isinstance(sweep, dict) and sweep.get("space") is None
+    widens_default &= not overrides.keys() & {"sweep", "sweep.space"}
     for key, value in overrides.items():
         assign(document.tree, key, _plain(value))
         document.places = {k: p for k, p in document.places.items() if not f"{k}.".startswith(f"{key}.")}
         document.places[key] = "override"
         document.places.setdefault(key.partition(".")[0], "override")
     _anchor_paths(document.tree, Path.cwd())
-    _fill_in(document, name)
+    _fill_in(document, name, widens_default)
     try:
         resolved = Spec.model_validate(document.tree)
     except ValidationError as error:
@@ -59,6 +65,17 @@ def _read(path: Path, below: tuple[Path, ...] = ()) -> Document:
     document, folder = read_document(path), path.absolute().parent
     _anchor_paths(document.tree, folder)
     return extended(document, folder, _read, (*below, path.resolve()))
+
+
+def _follow_run_folder(tree: dict[str, Any], folder: Path) -> None:
+    """A run's own spec resumes that folder, even if it has been moved or renamed."""
+    tree["output"] = str(folder.parent)
+    if not is_folder_of(folder.name, str(tree.get("name"))):
+        tree["name"] = folder.name
+
+
+def is_folder_of(folder_name: str, name: str) -> bool:
+    return bool(re.fullmatch(re.escape(name) + r"(-\d+)?", folder_name))
 
 
 def default_output() -> str:
@@ -78,7 +95,7 @@ def _plain(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else copy.copy(value)
 
 
-def _fill_in(document: Document, name: str | None) -> None:
+def _fill_in(document: Document, name: str | None, widens_default: bool) -> None:
     tree = document.tree
     model = tree.get("model")
     if isinstance(model, dict):
@@ -88,8 +105,8 @@ def _fill_in(document: Document, name: str | None) -> None:
             name = name or Path(model["name"]).name
             if Path(model["name"], "result.json").exists() and Path(model["name"], "model").is_dir():
                 model["name"] = str(Path(model["name"], "model"))  # a finished run of full weights
-    if isinstance(sweep := tree.get("sweep"), dict) and sweep.get("space") is None:
-        sweep["space"] = default_space(tree)
+    if isinstance(sweep := tree.get("sweep"), dict) and (widens_default or sweep.get("space") is None):
+        sweep["space"] = default_space(tree) | (sweep.get("space") or {})
     for key, default in {"name": (name or "").lstrip(".") or "run", "output": default_output()}.items():
         if tree.get(key) is None:
             tree[key] = default

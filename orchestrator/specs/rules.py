@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -19,7 +20,7 @@ def check_rules(spec: Spec, document: Document) -> None:
     model, data, compute = spec.model, spec.data, spec.compute
     template, tracking, goal = model.chat_template, spec.tracking, spec.goal
     metrics = {metric.name: metric.function for metric in spec.eval.metrics}
-    rules = {
+    rules: dict[str, Sequence[object]] = {
         "output": (
             "://" in spec.output and "is a URL. Name a folder, which every node of a cluster must see",
             "/runtime_resources/working_dir_files/" in spec.output
@@ -70,6 +71,15 @@ def check_rules(spec: Spec, document: Document) -> None:
             and (goal.mode == "min") != (goal.metric == LOSS)
             and f"is {goal.mode}, which would pick the worst {goal.metric}. Remove it",
         ),
+        "tracking.uri": (
+            re.search(r"://[^/@]*:[^/]*@|[?&;]password=", tracking.uri or "")
+            and "has a password, which would be saved with the run. Put the URI in MLFLOW_TRACKING_URI",
+        ),
+        "tracking.tags": [
+            f'has the name "{tag}", which MLflow refuses. Use letters, digits, spaces and _ - . :'
+            for tag in tracking.tags
+            if not _is_tag_name(tag)
+        ],
         "tracking.register": (
             re.search(r"[/:@]", tracking.register or "") and "has /, : or @, which MLflow refuses. Remove it",
         ),
@@ -88,6 +98,13 @@ def check_rules(spec: Spec, document: Document) -> None:
             raise document.error(key, f"{key} {complaint}.")
     if spec.sweep:
         _check_space(spec, spec.sweep, document)
+
+
+def _is_tag_name(name: str) -> bool:
+    """MLflow also takes slashes, where they make a plain relative path."""
+    parts = name.split("/")
+    plain = all(re.fullmatch(r"[\w.\- :]+", part) and part not in (".", "..") for part in parts)
+    return plain and len(name) <= 250 and not name.startswith("..")
 
 
 def _check_space(spec: Spec, sweep: Sweep, document: Document) -> None:

@@ -16,7 +16,7 @@ def default_space(tree: dict[str, Any]) -> dict[str, Any]:
     space: dict[str, Any] = {}
     if isinstance(lora, dict) and not (isinstance(model, dict) and model.get("adapter")):
         space["lora.r"] = list(_RANKS)
-        if lora.get("alpha_ratio") is None:
+        if lora.get("alpha_ratio") is None and "lora.alpha_ratio" not in (tree["sweep"].get("space") or {}):
             space["lora.alpha"] = list(_ALPHAS)
     rates = list(_FULL_RATES if lora is None else _ADAPTER_RATES)
     space["train.lr"] = rates if tree["sweep"].get("search") == "grid" else {"log": [rates[0], rates[-1]]}

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from orchestrator.results import Gap, Run
 from workers.checkpoint import SCORED_ROWS
+from workers.data.shards import read_table
 from workers.spec import LOSS
 from workers.storage import Folder
 
@@ -18,11 +18,12 @@ _CELLS_AT_ONCE = 2**22
 def with_gaps(run: Run) -> Run:
     """Adds each finished trial's gap to the winner, and the smallest trial that is tied with it."""
     best = run.best
-    if best is None or best.eval_loss is None:
+    folders = {trial.id: Folder(run.path) / "trials" / trial.id for trial in run.trials}
+    scored = {id_ for id_, folder in folders.items() if folder.has(SCORED_ROWS)}  # some may have been deleted
+    if best is None or best.id not in scored:
         return run
-    others = [trial for trial in run.trials if trial.status == "finished" and trial.id != best.id]
-    folders = [Folder(run.path) / "trials" / trial.id for trial in (best, *others)]
-    found = gaps([pq.read_table(pa.BufferReader(folder.read(SCORED_ROWS))) for folder in folders], run.metric)
+    others = [trial for trial in run.trials if trial.status == "finished" and trial.id in scored - {best.id}]
+    found = gaps([read_table(folders[trial.id], SCORED_ROWS) for trial in (best, *others)], run.metric)
     by_id = {trial.id: gap for trial, gap in zip(others, found, strict=False)}
     trials = [replace(trial, gap=by_id.get(trial.id)) for trial in run.trials]
     tied = [trial for trial in replace(run, trials=trials).ranked() if trial.gap and trial.gap.tied]

@@ -32,7 +32,12 @@ def propose(spec: Spec, trials: list[TrialState]) -> Params | None:
 
 def _settings(spec: Spec, params: Params) -> Params:
     """With the spec's own values filled in, since older trials may predate a key of the space."""
-    return flatten(spec.with_params(params).model_dump(include={"lora", "train"}))
+    trial = spec.with_params(params)
+    settings = flatten(trial.model_dump(include={"lora", "train"}))
+    if lora := trial.lora:  # however alpha was given
+        ratio = lora.alpha_ratio or lora.effective_alpha / lora.r
+        settings |= {"lora.alpha": lora.effective_alpha, "lora.alpha_ratio": ratio}
+    return settings
 
 
 def _grid(spec: Spec, sweep: Sweep, trials: list[TrialState]) -> Iterator[Params]:

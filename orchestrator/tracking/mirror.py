@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from orchestrator.results import Run, Trial, scores_of
-from orchestrator.runs import SPEC
+from orchestrator.runs import SPEC, spec_text
 from orchestrator.tracking import registry
 from orchestrator.tracking.store import connect
 from workers.protocol import StepRecord
@@ -56,7 +56,7 @@ class Mirror:
     def sync(self, run: Run, steps: Steps) -> None:
         parent = self._open(run, PARENT, run.name, {})
         if not self._spec_is_sent:
-            self._client.log_artifact(parent.id, str(Path(run.path, SPEC)))
+            self._client.log_text(parent.id, spec_text(self._spec), SPEC)
             self._spec_is_sent = True
         for trial in run.trials:
             self._sync_trial(run, trial, parent, steps.get(trial.id, []))
@@ -85,9 +85,9 @@ class Mirror:
             self._log(
                 child, [(f"kept_{name}", trial.steps, score) for name, score in scores_of(trial).items()]
             )
-            self._client.log_artifacts(child.id, trial.path, Path(trial.path).name)
-        if trial.error:
-            self._tag(child, {"error": trial.error})
+            if Path(trial.path).is_dir():  # a loser may have been deleted to make room
+                self._client.log_artifacts(child.id, trial.path, Path(trial.path).name)
+        self._tag(child, {"error": trial.error or ""})
         self._set_status(child, run.status if trial.status == "running" else trial.status)
         self._tag(child, {_SENT_TAG: "" if trial.status == "running" else state})
 

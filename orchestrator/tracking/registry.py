@@ -37,9 +37,12 @@ def register(client: Any, spec: Spec, run_folder: str, best: Trial, run_id: str)
             client.log_artifacts(run_id, _save_model(Path(scratch), run_folder, best), artifact)
         source = f"{client.get_run(run_id).info.artifact_uri}/{artifact}"
         versions = [client.create_model_version(name, source, run_id, tags={_STEPS_TAG: str(best.steps)})]
-    if spec.tracking.alias:
-        client.set_registered_model_alias(name, spec.tracking.alias, versions[0].version)
-    return f"models:/{name}/{versions[0].version}"
+    version, alias = versions[0], spec.tracking.alias
+    # Only once, or printing an old run's result would take the alias back from a newer model.
+    if alias and (given := f"orchestrator.alias.{alias}") not in version.tags:
+        client.set_registered_model_alias(name, alias, version.version)
+        client.set_model_version_tag(name, version.version, given, "given")
+    return f"models:/{name}/{version.version}"
 
 
 def _save_model(scratch: Path, run_folder: str, best: Trial) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 from filelock import FileLock
 
 from orchestrator.environment import variables
+from workers.errors import InputError
 from workers.spec import Spec
 
 OFFLINE = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
@@ -34,6 +35,8 @@ def connect(spec: Spec) -> tuple[Any, str]:
     with FileLock(Path(spec.output, ".mlflow.lock")):
         client = MlflowClient(uri, registry_uri=uri)
         if experiment := client.get_experiment_by_name(name):
+            if experiment.lifecycle_stage == "deleted":
+                raise InputError(f"its experiment {name} was deleted: restore it, or set tracking.experiment")
             return client, experiment.experiment_id
         # Left to itself, a database store puts artifacts under whichever folder is the current one.
         artifacts = Path(spec.output, "mlartifacts").as_uri() if uri.startswith("sqlite:") else None

@@ -35,6 +35,14 @@ def leaderboard_frame(run: Run) -> "pandas.DataFrame":
     return pandas.DataFrame([row(trial) for trial in run.ranked()])
 
 
+def _opened(run: object) -> Run:
+    if isinstance(run, str | os.PathLike):
+        return open_run(run)
+    if not isinstance(run, Run):  # such as the error that run_all gives for a job that failed
+        raise InputError(f"compare takes runs and their folders, and was given {run!r}. Leave it out.")
+    return run
+
+
 def compare(runs: Iterable[Run | str | os.PathLike[str]]) -> "pandas.DataFrame":
     """A row per run: its winner's scores, and the settings in which the winners differ.
 
@@ -44,7 +52,7 @@ def compare(runs: Iterable[Run | str | os.PathLike[str]]) -> "pandas.DataFrame":
 
     if isinstance(runs, Run | str | os.PathLike):
         raise InputError("compare takes a list of runs. Put brackets around them.")
-    opened = [run if isinstance(run, Run) else open_run(run) for run in runs]
+    opened = [_opened(run) for run in runs]
     specs = [read_spec(Folder(run.path)).with_params(run.best.params if run.best else {}) for run in opened]
     settings = [flatten(spec.model_dump(include=_LEARNED_FROM)) for spec in specs]
     keys = dict.fromkeys(key for one in settings for key in one)

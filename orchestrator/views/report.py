@@ -7,9 +7,10 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from orchestrator.results import Run
-from orchestrator.runs import SPEC
+from orchestrator.runs import read_spec, spec_text
 from orchestrator.views import board
 from workers.errors import InputError
+from workers.storage import Folder
 
 
 def fragment(run: Run) -> str:
@@ -22,9 +23,8 @@ def write_report(run: Run, path: str | os.PathLike[str] | None) -> Path:
     target = Path(path or run.path).expanduser().absolute()
     target = target / "report.html" if target.is_dir() else target
     svg = drawn(overview(run), "svg").decode()
-    page = _render(
-        "report.html", run, chart=svg[svg.index("<svg") :], spec=Path(run.path, SPEC).read_text("utf-8")
-    )
+    spec = spec_text(read_spec(Folder(run.path)))
+    page = _render("report.html", run, chart=svg[svg.index("<svg") :], spec=spec)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         target.write_text(page, encoding="utf-8", errors="replace")

@@ -144,9 +144,13 @@ def test_the_users_metric_picks_the_winner_which_is_registered_and_answers(sessi
     assert run.generate(prompts) == answers
     assert run.generate([{"role": "user", "content": prompts[0]}]) == run.generate(prompts[0]) == answers[0]
     assert run.registered_model == session.run(job).registered_model == "models:/tiny/1"
+    newer = session.run(orc.load_spec(job, {"name": "newer", "sweep.trials": 1}))
+    assert (newer.registered_model, session.run(job).registered_model) == ("models:/tiny/2", "models:/tiny/1")
+    client = MlflowClient(*[f"sqlite:///{job.output}/mlflow.db"] * 2)
+    assert client.get_model_version_by_alias("tiny", "champion").run_id == newer.best.mlflow_run_id
     script = (
         "import json, sys; sys.modules.update(orchestrator=None, workers=None); import mlflow, pandas;"
-        "model, prompts = mlflow.pyfunc.load_model('models:/tiny@champion'), sys.argv[1:];"
+        "model, prompts = mlflow.pyfunc.load_model('models:/tiny/1'), sys.argv[1:];"
         "inputs = [prompts, pandas.DataFrame({'prompt': prompts}), prompts[0]];"
         "short = model.predict(prompts, {'max_new_tokens': 1});"
         "print(json.dumps([*map(model.predict, inputs), short]))"
@@ -172,6 +176,31 @@ def test_cancel_from_another_terminal_checkpoints_and_exits_130(session, spec, c
     )
     assert (
         run.status == "interrupted" and (folder / f"trials/t001/checkpoints/step-{len(losses):06d}").exists()
+    )
+
+
+def test_a_cancelled_job_is_given_up_while_the_others_go_on(session, spec):
+    jobs, seen = [spec(ENDLESS | {"name": name}) for name in ("first", "second")], []
+    folders = [folder_of(job) for job in jobs]
+
+    def cancel_in_turn():
+        for folder in folders:
+            seen.append((orc.cancel(folder), [orc.open_run(one).status for one in folders]))
+
+    with meanwhile(lambda: all((folder / "trials").exists() for folder in folders), cancel_in_turn):
+        endings = session.run_all(jobs)
+    assert seen == [(True, ["interrupted", "running"]), (True, ["interrupted", "interrupted"])]
+    assert all("was cancelled" in str(ending) for ending in endings)
+
+
+def test_running_a_finished_job_again_says_what_holds_it_back(session, spec, capsys):
+    job = spec({"sweep": {"trials": 1}})
+    run, client = session.run(job), MlflowClient(f"sqlite:///{job.output}/mlflow.db")
+    client.delete_experiment(client.get_experiment_by_name(job.name).experiment_id)
+    assert session.run(orc.load_spec(job, {"sweep.space.lora.r": [2, 3]})).trials == run.trials
+    said = capsys.readouterr().err
+    assert (
+        "set sweep.trials above 1" in said and "was deleted: restore it, or set tracking.experiment" in said
     )
 
 

@@ -21,7 +21,11 @@ from workers.storage import Folder
 from workers.worker import Worker
 
 # Prompts of several lengths, so that batches are padded.
-ROWS = [row | {"prompt": row["prompt"] + " sun" * n, "size": n} for n, row in enumerate(local.EVAL_ROWS)]
+# A column that happens to be called `references` must not take the place of the real ones.
+ROWS = [
+    row | {"prompt": row["prompt"] + " sun" * n, "size": n, "references": "a book"}
+    for n, row in enumerate(local.EVAL_ROWS)
+]
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma2"])
@@ -78,7 +82,7 @@ def test_the_users_function_sees_the_rows_columns(tiny, tmp_path):
     [
         (
             "columns['label']",
-            r"mine failed \(.*scores.py line 2: KeyError: 'label'\).*references, completion, size",
+            r"mine failed \(.*scores.py line 2: KeyError: 'label'\).*completion, size",
         ),
         ("[1]", "gave 1 scores for 7 answers"),
         ("0.5", "must return a list of numbers"),

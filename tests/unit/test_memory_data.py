@@ -51,3 +51,11 @@ def test_what_is_not_rows_is_refused_and_leaves_no_file(tmp_path, data, message)
     with pytest.raises(InputError, match=message):
         save_rows(data, str(tmp_path))
     assert not list(tmp_path.glob(".data/*"))
+
+
+def test_a_float32_gains_no_digits(tmp_path):
+    table = pa.table({"score": pa.array([0.1, None], pa.float32())})
+    frames = [table.to_pandas(types_mapper=kind) for kind in (None, pandas.ArrowDtype)]
+    rows = [{"score": np.float32(0.1)}, {"score": None}]
+    for data in (table, *frames, frames[0].astype("Float32"), datasets.Dataset(table), rows):
+        assert saved(data, tmp_path) == [{"score": 0.1}, {"score": None}]

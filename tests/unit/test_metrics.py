@@ -75,3 +75,25 @@ def test_a_function_keeps_its_files_imports_and_helpers(tmp_path):
     )
     function = load_metric("correct", f"{tmp_path}/scores.py:correct")
     assert apply_metric("correct", function, ["?"], ["!"], {"size": [9], "other": [0]}) == [6]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda prompts, completions: map(int, completions),
+        lambda completions, references: map(int, completions),
+        lambda references, completions: map(int, completions),
+        lambda completions: map(int, completions),
+        lambda **lists: map(int, lists["completions"]),
+        lambda questions, answers, references: map(int, answers),
+        lambda prompts, answers, **columns: map(int, answers),
+        lambda *lists: map(int, lists[1]),
+    ],
+)
+def test_a_function_gets_the_answers_whatever_its_signature(function):
+    assert apply_metric("mine", function, ["1"], ["2"], {"references": ["3"], "answers": ["4"]}) == [2]
+
+
+def test_a_function_is_never_given_the_answers_as_its_references():
+    with pytest.raises(InputError, match="references, prompts, completions by name"):
+        apply_metric("mine", lambda answers, references: [1], ["1"], ["2"], {"references": ["3"]})

@@ -13,6 +13,7 @@ from orchestrator.inputs import open_inputs
 from orchestrator.runs import choose_folder, start_run
 from tests.support import tiny as tiny_data
 from workers.data.sources import find_sources
+from workers.storage import Folder
 
 SWEEP = {"space": {"lora.r": [4, 8]}}
 
@@ -85,6 +86,39 @@ def test_changed_data_is_a_different_run(spec, tmp_path):
     with pytest.raises(orc.InputError, match=r"the contents of data\.train changed"):
         start(spec, {"on_change": "error"})
     assert start(spec)[0] == "job-2"
+
+
+def test_editing_a_runs_own_spec_makes_a_different_run(spec, tmp_path):
+    start(spec)
+    copy = tmp_path / "runs/job/spec.yaml"
+    assert start(copy) == ("job", None)
+    copy.write_text(copy.read_text().replace("batch_size: 16", "batch_size: 2"))
+    name, note = start(copy)
+    assert name == "job-2" and "train.batch_size was 16 and is now 2" in note
+    copy.write_text("spoilt: [")
+    assert start(spec) == ("job", None)
+
+
+@pytest.mark.parametrize("name", ["job", "job-7", "keeper"])
+def test_a_moved_runs_own_spec_resumes_it_where_it_is_now(spec, tmp_path, name):
+    start(spec)
+    moved = shutil.move(tmp_path / "runs/job", tmp_path / "elsewhere" / name)
+    own = orc.load_spec(moved / "spec.yaml")
+    assert choose_folder(own, contents(own)) == (Folder(str(moved)), None)
+
+
+def test_a_job_whose_name_ends_in_a_number_keeps_its_folder_to_itself(spec):
+    start(spec, {"name": "job-2", "sweep.space": {"train.lr": [1e-3]}})
+    assert start(spec) == ("job", None)
+
+
+def test_a_changed_metric_module_is_a_different_run(spec, tmp_path, monkeypatch):
+    (tmp_path / "my_scores.py").write_text("def mine(prompts, completions): return 'c,d'")
+    monkeypatch.syspath_prepend(tmp_path)
+    metric = {"eval.metrics": [{"function": "my_scores:mine"}]}
+    assert start(spec, metric) == start(spec, metric) == ("job", None)
+    change_one_character(tmp_path / "my_scores.py")
+    assert "the contents of eval.metrics changed" in start(spec, metric)[1]
 
 
 def test_someone_elses_folder_is_never_taken(spec, tmp_path):

@@ -57,6 +57,15 @@ def test_an_override_reaches_a_searched_key(load):
     assert spec.sweep.space == {"lora.r": [4, 8], "train.lr": [1e-4, 1e-3]}
 
 
+def test_an_override_widens_the_default_space(load):
+    default = load("sweep: {}").sweep.space
+    assert load("sweep: {}", "sweep.space.lora.r=[4, 128]").sweep.space == default | {"lora.r": [4, 128]}
+    by_ratio = load("sweep: {}", "sweep.space.lora.alpha_ratio=[1, 2]")
+    assert list(by_ratio.sweep.space) == ["lora.r", "train.lr", "lora.alpha_ratio"]
+    assert load("sweep: {}", "sweep.space={lora.r: [4]}").sweep.space == {"lora.r": [4]}
+    assert load("", "sweep.space.lora.r=[4]").sweep.space == {"lora.r": [4]}
+
+
 def test_a_key_displaces_its_rival(load):
     spec = load("lora: {r: 8, alpha: 4}", "lora.alpha_ratio=2", "train.warmup_steps=5")
     assert (spec.lora.effective_alpha, spec.train.warmup_ratio) == (16, None)
@@ -100,6 +109,9 @@ def test_paths_follow_the_file_and_overrides_the_current_folder(load, tmp_path, 
         ("name: 7", "Put quotes around it"),
         ("output: s3://bucket/runs", "output is a URL"),
         ("output: /tmp/ray/s/runtime_resources/working_dir_files/x/runs", "vanishes with the job"),
+        ("tracking: {uri: 'postgresql://me:secret@db/runs'}", "has a password, .* MLFLOW_TRACKING_URI"),
+        ("tracking: {tags: {cost($): 1}}", r'has the name "cost\(\$\)", which MLflow refuses'),
+        ("tracking: {tags: {a//b: 1}}", "which MLflow refuses"),
         ("train: [", "line 5: not valid YAML"),
         ("model: org/model\ndata: {train: a.csv}", "model is .*, but must be a section of keys. For example"),
         ("model: {name: org/model}", "data is required. For example"),

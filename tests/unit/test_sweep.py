@@ -77,6 +77,12 @@ def test_widening_the_space_adds_only_what_is_new():
     assert added == [(4, 1e-3), (8, 2e-4), (8, 1e-3)]  # the first trial had the default rate
 
 
+def test_an_alpha_is_the_same_configuration_as_its_ratio():
+    first = explore(spec_with({"search": "grid", "space": {"lora.alpha": [16]}}))
+    by_ratio = spec_with({"search": "grid", "space": {"lora.alpha_ratio": [1, 2]}})
+    assert [trial.params for trial in explore(by_ratio, earlier=first)[1:]] == [{"lora.alpha_ratio": 2}]
+
+
 def play(referee, journal, eval_losses, params=None):
     state = journal.record_suggestion(params or {})
     for steps in range(1, len(eval_losses) + 1):

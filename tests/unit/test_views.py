@@ -1,6 +1,7 @@
 """The leaderboard's verdict, the report and the tables, on a run with made-up losses."""
 
 import pickle
+import shutil
 from dataclasses import replace
 from html.parser import HTMLParser
 
@@ -14,7 +15,7 @@ import orchestrator as orc
 from orchestrator.cli import app
 from orchestrator.publish import summarize
 from orchestrator.results import DataSummary
-from orchestrator.runs import RESULT, write_spec
+from orchestrator.runs import RESULT, start_run
 from orchestrator.sweep.journal import Journal
 from orchestrator.sweep.noise import with_gaps
 from workers.storage import Folder
@@ -31,7 +32,7 @@ def made_up(path, trials=TRIALS):
     spec = orc.load_spec(
         {"model": {"name": "org/m"}, "data": {"train": "a.csv", "system": HOSTILE}, "sweep": {}}
     )
-    write_spec(folder, spec)
+    start_run(folder, spec, None, {})
     journal = Journal(folder)
     journal.record_baseline({"eval_loss": 3.0})
     for rank, status, nll in trials:
@@ -79,6 +80,13 @@ def test_without_a_tie_the_winner_is_the_smallest(tmp_path):
     assert run.smallest_tied == run.best and "Nothing smaller is tied with t001." in repr(run)
 
 
+def test_a_deleted_trial_has_no_gap_and_the_others_keep_theirs(tmp_path):
+    run = made_up(tmp_path)
+    shutil.rmtree(tmp_path / "trials/t002")
+    after = with_gaps(run)
+    assert (after.trials[1].gap, after.trials[2:], after.smallest_tied.id) == (None, run.trials[2:], "t005")
+
+
 def test_the_report_is_one_file_in_which_users_text_stays_text(run, tmp_path):
     written = CliRunner().invoke(app, ["report", run.path, "-o", str(tmp_path / "new/page.html")])
     assert written.stdout == f"{tmp_path}/new/page.html\n"
@@ -108,3 +116,5 @@ def test_tables_have_the_trials_in_order_and_the_settings_that_differ(run, tmp_p
     compared = orc.compare([run, made_up(tmp_path, TRIALS[2:3]).path])
     assert list(compared["lora.r"]) == [64, 4] and list(compared["eval_loss"]) == [1, 2]
     assert "train.lr" not in compared
+    with pytest.raises(orc.InputError, match=r"given RunError.*Leave it out"):
+        orc.compare([run, orc.RunError("it failed")])

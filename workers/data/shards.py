@@ -33,6 +33,11 @@ SCHEMA = pa.schema(
 )
 
 
+def read_table(folder: Folder, name: str) -> pa.Table:
+    """On this thread: one of Arrow's that still holds Python's bytes at exit would abort the process."""
+    return pq.ParquetFile(pa.BufferReader(folder.read(name)), pre_buffer=False).read(use_threads=False)
+
+
 def to_row(example: Example) -> dict[str, Any]:
     return {
         "tokens": np.concatenate([sequence.ids for sequence in example.sequences]),
@@ -82,9 +87,7 @@ class SplitReader:
 
     def __init__(self, split: Split) -> None:
         self.rows = split.rows
-        self._shard = lru_cache(maxsize=2)(
-            lambda shard: pq.read_table(pa.BufferReader(split.folder.read(shard_name(shard))))
-        )
+        self._shard = lru_cache(maxsize=2)(lambda shard: read_table(split.folder, shard_name(shard)))
 
     def take(self, positions: Iterable[int]) -> list[Example]:
         return [_from_row(self._shard(p // SHARD_ROWS), p % SHARD_ROWS) for p in positions]
