@@ -49,7 +49,8 @@ def print_run(console: Console, run: Run) -> None:
 def as_text(run: Run) -> str:
     console = text.console(buffer := io.StringIO())
     _print_leaderboard(console, run)
-    return "\n".join([f"{run.path}  {run.status}", buffer.getvalue(), *board.verdict(run)]).strip()
+    plain = Text.from_ansi(buffer.getvalue()).plain.rstrip()  # Jupyter sets FORCE_COLOR
+    return "\n".join([f"{run.path}  {run.status}", plain, "", *board.verdict(run)]).strip()
 
 
 def _print_leaderboard(console: Console, run: Run) -> None:

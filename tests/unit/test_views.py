@@ -98,7 +98,10 @@ def test_the_report_is_one_file_in_which_users_text_stays_text(run, tmp_path):
         assert words in page.text
 
 
-def test_a_run_shows_itself_in_a_notebook(run):
+def test_a_run_shows_itself_in_a_notebook(run, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm-color")
+    assert "finished, best" in repr(run) and "\x1b" not in repr(run)
     page = Page(run._repr_html_())
     assert "table" in page.tags and not page.tags & {"script", "img", "b"} and "finished, tied" in page.text
     figure = run.plot()
