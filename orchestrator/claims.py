@@ -7,10 +7,10 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from orchestrator.names import IDENTITY
 from workers.errors import InputError, RunError
 from workers.storage import Folder
 
-IDENTITY = "run.json"
 LOCK = ".lock"
 GATE = ".gate"  # held by whoever holds the lock for a short while only, so that a driver knows to wait
 CANCEL = ".cancel"

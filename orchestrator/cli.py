@@ -14,11 +14,12 @@ from rich.text import Text
 
 import orchestrator
 from orchestrator import dashboard as mlflow_page
-from orchestrator.claims import IDENTITY, Cancelled
+from orchestrator.claims import Cancelled
+from orchestrator.names import IDENTITY, RESULT
 from orchestrator.plan import counted
 from orchestrator.preview import ShownExample, preview
 from orchestrator.request import Ending
-from orchestrator.runs import RESULT, run_folders
+from orchestrator.runs import run_folders
 from orchestrator.specs import default_output, list_specs, parse_overrides
 from orchestrator.terminal import summary, text
 from orchestrator.upkeep import caught_up

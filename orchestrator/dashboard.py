@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from orchestrator.claims import IDENTITY
+from orchestrator.names import IDENTITY
 from orchestrator.runs import read_spec
 from orchestrator.tracking import OFFLINE, tracking_uri
 from workers.errors import InputError, RunError

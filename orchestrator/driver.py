@@ -10,10 +10,10 @@ from typing import Any, Self
 from orchestrator import backend
 from orchestrator.claims import claim, discard_unstarted
 from orchestrator.memory_data import is_ray_dataset, save_rows
+from orchestrator.names import LOG
 from orchestrator.record import finished_result
 from orchestrator.request import Ending, OnEnd, Request, make_requests
 from orchestrator.results import Run
-from orchestrator.runs import LOG
 from orchestrator.specs import SpecLike, load_spec
 from orchestrator.terminal.progress import Progress
 from orchestrator.terminal.streams import diverted_output

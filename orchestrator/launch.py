@@ -30,20 +30,21 @@ def launch(
     checked = [(request, _check(request, display)) for request in requests]
     display.stage("Starting Ray")
     pool = backend.start(address, log)
-    bases = {base_key(inputs.spec, request.contents) for request, inputs in checked}
+    bases = {request.folder: base_key(inputs.spec, request.contents) for request, inputs in checked}
+    models = len(set(bases.values()))
 
     ready: list[tuple[Request, Inputs, Placement, Prepared]] = []
     for request, inputs in checked:
         try:
-            spec, base = request.spec, base_key(inputs.spec, request.contents)
-            placement = place(spec.compute, base, cluster.nodes(), trial_count(spec.sweep), len(bases))
+            spec, base = request.spec, bases[request.folder]
+            placement = place(spec.compute, base, cluster.nodes(), trial_count(spec.sweep), models)
             ready.append((request, inputs, placement, _data(request, inputs, backend, display)))
         except Exception as error:
             end(request.folder, explained(error, log))
 
     executions = []
     for request, inputs, placement, data in ready:
-        each, base = placement.shape.per_worker, base_key(inputs.spec, request.contents)
+        each, base = placement.shape.per_worker, bases[request.folder]
         trials = request.folder / "trials"
         job = Job(inputs.spec, trials, data.train, data.eval, data.longest, each.gpus > 0, each.cpus, base)
         executions.append(

@@ -57,19 +57,17 @@ def publish_winner(run: Folder, spec: Spec, result: Run) -> None:
         (stage / CARD).write_text(card, encoding="utf-8")
 
 
-def summarize(
-    run: Folder, spec: Spec, data: DataSummary, journal: Journal, mlflow_ids: dict[str, str]
-) -> Run:
-    """The result so far, with the status `running`."""
+def summarize(run: Folder, spec: Spec, data: DataSummary, journal: Journal) -> Run:
+    """The result so far, with the status `running` and nothing of MLflow."""
     result = Run(
         path=run.path,
         status="running",
         data=data,
         base=_scores(journal.baseline or {}),
-        trials=[_trial(run, spec, state, mlflow_ids.get(state.id)) for state in journal.trials.values()],
+        trials=[_trial(run, spec, state) for state in journal.trials.values()],
         best=None,
         samples=[],
-        mlflow_run_id=mlflow_ids.get(PARENT),
+        mlflow_run_id=None,
         error=None,
         metric=spec.goal.metric,
         mode=spec.goal.mode,
@@ -81,11 +79,22 @@ def summarize(
     return replace(result, best=best, samples=samples)
 
 
+def with_mlflow_ids(run: Run, ids: dict[str, str]) -> Run:
+    trials = {trial.id: replace(trial, mlflow_run_id=ids.get(trial.id)) for trial in run.trials}
+    return replace(
+        run,
+        trials=list(trials.values()),
+        best=run.best and trials[run.best.id],
+        smallest_tied=run.smallest_tied and trials[run.smallest_tied.id],
+        mlflow_run_id=ids.get(PARENT),
+    )
+
+
 def _scores(named: dict[str, Any]) -> Scores:
     return Scores(named.get(LOSS), {name: score for name, score in named.items() if name != LOSS})
 
 
-def _trial(run: Folder, spec: Spec, state: TrialState, mlflow_run_id: str | None) -> Trial:
+def _trial(run: Folder, spec: Spec, state: TrialState) -> Trial:
     weights, scores = run / "trials" / state.id / weights_name(spec), _scores(state.scores(spec))
     return Trial(
         id=state.id,
@@ -95,7 +104,7 @@ def _trial(run: Folder, spec: Spec, state: TrialState, mlflow_run_id: str | None
         eval_loss=scores.eval_loss,
         metrics=scores.metrics,
         path=weights.path if _published_step(spec, state) else None,
-        mlflow_run_id=mlflow_run_id,
+        mlflow_run_id=None,
         error=state.error,
         parameters=state.parameters,
     )

@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 
+from orchestrator.names import RESULT
 from orchestrator.plan import trial_count, trial_limit
-from orchestrator.publish import publish_winner, summarize
+from orchestrator.publish import publish_winner, summarize, with_mlflow_ids
 from orchestrator.queue import News
 from orchestrator.request import Request
 from orchestrator.results import DataSummary, Run
-from orchestrator.runs import RESULT, Identity, read_identity, read_result, read_spec, write_spec
+from orchestrator.runs import Identity, read_identity, read_result, read_spec, write_spec
 from orchestrator.sweep.clock import Clock
 from orchestrator.sweep.journal import Journal, TrialState
 from orchestrator.sweep.noise import with_gaps
@@ -41,7 +42,8 @@ class Recorder:
         self._seen: tuple[int, int] | None = None
 
     def result(self) -> Run:
-        return summarize(self._folder, self._spec, self._data, self._journal, self._tracker.ids)
+        result = summarize(self._folder, self._spec, self._data, self._journal)
+        return with_mlflow_ids(result, self._tracker.ids)
 
     def update(self, news: News) -> None:
         for note in news.notes:
@@ -60,15 +62,11 @@ class Recorder:
         states = list(self._journal.trials.values())
         unspent = any(state.cut_short for state in states) or len(states) < trial_count(self._spec.sweep)
         out_of_time = unspent and Clock(self._folder, self._spec).is_up
-
-        def final() -> Run:
-            return with_gaps(replace(self.result(), status=status, error=error, out_of_time=out_of_time))
-
-        result = final()
+        result = with_gaps(replace(self.result(), status=status, error=error, out_of_time=out_of_time))
         publish_winner(self._folder, self._spec, result)
         self._write(result)
         registered = self._tracker.finish(result, self._steps())
-        return self._write(replace(final(), registered_model=registered))  # now with every MLflow id
+        return self._write(replace(with_mlflow_ids(result, self._tracker.ids), registered_model=registered))
 
     def _write(self, result: Run) -> Run:
         if result != self._written:

@@ -8,20 +8,17 @@ from itertools import count
 from pathlib import Path
 
 from orchestrator import results
-from orchestrator.claims import CANCEL, GATE, IDENTITY, LOCK, visit
+from orchestrator.claims import CANCEL, GATE, LOCK, visit
 from orchestrator.identity import differences
+from orchestrator.names import IDENTITY, LOG, RESULT, SPEC, is_folder_of
 from orchestrator.results import Run
 from orchestrator.specs import default_output
 from orchestrator.specs.document import yaml
-from orchestrator.specs.load import is_folder_of
 from workers.errors import InputError, nearest
 from workers.spec import Spec
 from workers.storage import Folder
 
 FORMAT = 1  # of run.json
-RESULT = "result.json"
-SPEC = "spec.yaml"
-LOG = "ray.log"
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,10 @@ import os
 from pathlib import Path
 
 from orchestrator.claims import LOCK, ask_to_stop, visit
+from orchestrator.names import LOG
 from orchestrator.record import Recorder
 from orchestrator.results import Run
-from orchestrator.runs import LOG, find_run, open_run, read_identity, read_spec
+from orchestrator.runs import find_run, open_run, read_identity, read_spec
 from orchestrator.sweep.journal import Journal
 from orchestrator.terminal.progress import Progress
 from orchestrator.terminal.streams import diverted_output

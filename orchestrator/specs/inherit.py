@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from orchestrator.names import RESULT
 from orchestrator.specs.document import Document
 from orchestrator.specs.explain import shown
 
@@ -11,7 +12,7 @@ from orchestrator.specs.explain import shown
 def inherit_from_adapter(document: Document) -> None:
     model = document.tree["model"]
     folder = Path(model["adapter"])
-    if (folder / "result.json").exists():
+    if (folder / RESULT).exists():
         folder /= "adapter"
     try:
         config = json.loads((folder / "adapter_config.json").read_text(encoding="utf-8"))

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from orchestrator.names import IDENTITY, SPEC
 from orchestrator.specs.document import read_document
 from workers.errors import InputError
 
@@ -18,8 +19,8 @@ def list_specs(paths: list[Path]) -> list[Path]:
 
 
 def _in_folder(folder: Path) -> list[Path]:
-    if (folder / "run.json").is_file():
-        return [folder / "spec.yaml"]
+    if (folder / IDENTITY).is_file():
+        return [folder / SPEC]
     files = sorted(f for f in folder.iterdir() if f.suffix.lower() in _ENDINGS and f.name[0] not in "._")
     trees = {file: read_document(file).tree for file in files if not _is_rows(file)}
     bases = {(folder / str(tree["extends"])).resolve() for tree in trees.values() if "extends" in tree}

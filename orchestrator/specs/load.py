@@ -3,13 +3,13 @@
 import copy
 import glob
 import os
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
+from orchestrator.names import IDENTITY, RESULT, SPEC, is_folder_of
 from orchestrator.specs.document import Document, read_document
 from orchestrator.specs.explain import explain
 from orchestrator.specs.extends import extended
@@ -36,7 +36,7 @@ def load_spec(spec: SpecLike, overrides: Mapping[str, Any] | None = None) -> Spe
     else:
         path = Path(spec).expanduser()
         document, name = _read(path), path.stem
-        if path.name == "spec.yaml" and path.with_name("run.json").is_file():
+        if path.name == SPEC and path.with_name(IDENTITY).is_file():
             _follow_run_folder(document.tree, path.resolve().parent)
     overrides = dict(overrides or {})
     if "extends" in overrides:
@@ -74,10 +74,6 @@ def _follow_run_folder(tree: dict[str, Any], folder: Path) -> None:
         tree["name"] = folder.name
 
 
-def is_folder_of(folder_name: str, name: str) -> bool:
-    return bool(re.fullmatch(re.escape(name) + r"(-\d+)?", folder_name))
-
-
 def default_output() -> str:
     return _absolute(os.environ.get("ORCHESTRATOR_OUTPUT") or "runs", Path.cwd())
 
@@ -103,7 +99,7 @@ def _fill_in(document: Document, name: str | None, widens_default: bool) -> None
             inherit_from_adapter(document)
         if isinstance(model.get("name"), str):
             name = name or Path(model["name"]).name
-            if Path(model["name"], "result.json").exists() and Path(model["name"], "model").is_dir():
+            if Path(model["name"], RESULT).exists() and Path(model["name"], "model").is_dir():
                 model["name"] = str(Path(model["name"], "model"))  # a finished run of full weights
     if isinstance(sweep := tree.get("sweep"), dict) and (widens_default or sweep.get("space") is None):
         sweep["space"] = default_space(tree) | (sweep.get("space") or {})

@@ -4,7 +4,7 @@ import io
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any, TextIO
+from typing import TextIO
 
 from rich.console import Console, RenderableType
 from rich.live import Live
@@ -66,13 +66,7 @@ class _Cell(Screen):
     live = True
 
     def __init__(self, render: Render) -> None:
-        options: dict[str, Any] = {
-            "markup": False,
-            "highlight": False,
-            "emoji": False,
-            "force_jupyter": False,
-        }
-        super().__init__(Console(file=io.StringIO(), width=120, record=True, **options))
+        super().__init__(text.console(io.StringIO(), width=120, record=True))
         self._render, self._lines = render, list[str]()
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._keep_drawing, daemon=True)

@@ -65,7 +65,7 @@ def _print_leaderboard(console: Console, run: Run) -> None:
 
 def _print_trimmed(console: Console, grid: Table) -> None:
     """A table that is wider than the terminal is left to wrap, since cutting it would cut numbers."""
-    natural = console.measure(grid, options=console.options.update_width(10_000)).maximum
+    natural = console.measure(grid, options=console.options.update_width(text.UNLIMITED)).maximum
     width = natural if all(column.no_wrap for column in grid.columns) else console.width
     for segments in console.render_lines(grid, console.options.update_width(width), pad=False):
         line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))

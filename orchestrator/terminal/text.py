@@ -9,14 +9,21 @@ from rich.table import Table
 
 from workers.spec import LOSS, Params
 
-_UNLIMITED = 10_000
+UNLIMITED = 10_000
 STATUS_STYLES = {"finished": "green", "stopped": "dim", "diverged": "yellow", "failed": "red"}
 
 
-def console(file: TextIO) -> Console:
-    """Users' text is never read as markup, and nothing is wrapped or cut unless this is a terminal."""
-    width = None if file.isatty() else _UNLIMITED
-    return Console(file=file, width=width, markup=False, highlight=False, emoji=False, force_jupyter=False)
+def console(file: TextIO, width: int = UNLIMITED, record: bool = False) -> Console:
+    """Users' text is never read as markup, and `width` holds unless this is a terminal."""
+    return Console(
+        file=file,
+        width=None if file.isatty() else width,
+        record=record,
+        markup=False,
+        highlight=False,
+        emoji=False,
+        force_jupyter=False,
+    )
 
 
 def table(*headers: str, left: Iterable[str] = ("trial", "status")) -> Table:

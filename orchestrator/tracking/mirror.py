@@ -8,8 +8,9 @@ import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from orchestrator.names import SPEC
 from orchestrator.results import Run, Trial, scores_of
-from orchestrator.runs import SPEC, spec_text
+from orchestrator.runs import spec_text
 from orchestrator.tracking import registry
 from orchestrator.tracking.store import connect
 from workers.protocol import StepRecord

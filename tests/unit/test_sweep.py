@@ -170,7 +170,7 @@ def test_a_task_metric_ranks_stops_and_selects_with_the_loss_breaking_ties(tmp_p
         while state.status == "running":
             state = referee.judge(state, Outcome(history=steps[: len(state.history) + 1]))
             journal.record_report(state)
-    result = summarize(folder, spec, DataSummary(2, 1, 1, {}, {}, 0), journal, {})
+    result = summarize(folder, spec, DataSummary(2, 1, 1, {}, {}, 0), journal)
     assert [(t.id, t.status) for t in result.ranked()] == [
         ("t003", "finished"),
         ("t001", "finished"),
@@ -228,7 +228,7 @@ def test_the_winner_has_the_best_kept_score_and_the_weights_that_earned_it(
                 (stage / WEIGHTS / "origin").write_text(f"{state.id} step {done}")
         publish_trial(folder, spec, tiny_data.tokenizer(), state)
 
-    result = summarize(folder, spec, DataSummary(2, 1, 1, {}, {}, 0), journal, {})
+    result = summarize(folder, spec, DataSummary(2, 1, 1, {}, {}, 0), journal)
     publish_winner(folder, spec, replace(result, status="finished"))
     assert [trial.status for trial in result.trials] == ["diverged", "finished", "finished", "diverged"]
     assert (result.best.id, result.best.eval_loss) == (winner, loss)

@@ -13,9 +13,10 @@ from typer.testing import CliRunner
 
 import orchestrator as orc
 from orchestrator.cli import app
+from orchestrator.names import RESULT
 from orchestrator.publish import summarize
 from orchestrator.results import DataSummary
-from orchestrator.runs import RESULT, start_run
+from orchestrator.runs import start_run
 from orchestrator.sweep.journal import Journal
 from orchestrator.sweep.noise import with_gaps
 from workers.storage import Folder
@@ -45,7 +46,7 @@ def made_up(path, trials=TRIALS):
     journal.record_report(replace(journal.record_suggestion({}), status="failed", error=HOSTILE))
     for trial in (None, "t001"):
         journal.record_answers(trial, [dict.fromkeys(("prompt", "reference", "answer"), HOSTILE)])
-    result = summarize(folder, spec, DataSummary(61, 10, 50, {"empty": 1}, {}, 0, "abc"), journal, {})
+    result = summarize(folder, spec, DataSummary(61, 10, 50, {"empty": 1}, {}, 0, "abc"), journal)
     folder.write_json(RESULT, with_gaps(replace(result, status="finished")).to_dict())
     return orc.open_run(path)
 

@@ -1,0 +1,12 @@
+"""The names of a run's folder and of the files that mark it."""
+
+import re
+
+IDENTITY = "run.json"
+RESULT = "result.json"
+SPEC = "spec.yaml"
+LOG = "ray.log"
+
+
+def is_folder_of(folder_name: str, name: str) -> bool:
+    return bool(re.fullmatch(re.escape(name) + r"(-\d+)?", folder_name))
