@@ -6,6 +6,7 @@ nothing that Tune saves is ever read.
 
 import json
 import tempfile
+import threading
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -24,6 +25,8 @@ from workers.spec import Spec
 
 Publisher = Callable[[TrialState], TrialState]
 
+_REGISTRY_LOCK = threading.Lock()
+
 
 class _SegmentSubmitter(tune.Trainable):
     """A trial as Tune sees it. It holds no CPU or GPU, so Tune cannot starve the workers."""
@@ -38,6 +41,15 @@ class _SegmentSubmitter(tune.Trainable):
     def step(self) -> dict[str, Any]:
         segment = Segment(self.config["trial"], json.loads(self.config["params"]), next(self._stops))
         return {"outcome": perform(self.config["line"], segment)}
+
+
+def registered_trainable() -> str:
+    """Its name. Given the class, each Tuner would register it, and Tune's registry is not thread-safe."""
+    name = "orchestrator-segments"
+    trainable = tune.with_resources(_SegmentSubmitter, tune.PlacementGroupFactory([{"memory": 2**20}]))
+    with _REGISTRY_LOCK:
+        tune.register_trainable(name, trainable)
+    return name
 
 
 class _Silent(tune.ProgressReporter):
@@ -122,7 +134,7 @@ def run_sweep(spec: Spec, rows: int, journal: Journal, line: Line, clock: Clock,
     referee = Referee(spec, rows, journal)
     with tempfile.TemporaryDirectory(prefix="orchestrator-tune-") as scratch:
         tune.Tuner(
-            tune.with_resources(_SegmentSubmitter, tune.PlacementGroupFactory([{"memory": 2**20}])),
+            registered_trainable(),
             tune_config=tune.TuneConfig(
                 search_alg=_JournalSearcher(spec, journal, referee, line, clock),
                 scheduler=_JournalScheduler(journal, referee, clock, publish),

@@ -4,15 +4,19 @@ import json
 import shutil
 import signal
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from mlflow import MlflowClient
+from ray import tune
+from ray.tune.registry import get_trainable_cls
 from typer.testing import CliRunner
 
 import orchestrator as orc
 from orchestrator.cli import app
+from orchestrator.sweep.tuner import registered_trainable
 from tests.integration.conftest import everything_is_free
 from tests.integration.replay import alone, assert_mirrored, metrics
 from tests.support import local
@@ -52,6 +56,12 @@ def test_trials_end_as_their_rates_deserve_and_the_best_wins(swept):
     assert run.best.eval_loss == min(trial.eval_loss for trial in run.trials if trial.eval_loss)
     assert len(run.samples) == 3
     assert eventually(everything_is_free)
+
+
+def test_jobs_that_start_their_sweeps_at_once_do_not_collide_in_tunes_registry(cluster):
+    with ThreadPoolExecutor(8) as threads:
+        (name,) = set(threads.map(lambda _: registered_trainable(), range(200)))
+    assert issubclass(get_trainable_cls(name), tune.Trainable)
 
 
 def test_extending_runs_only_the_new_trials(swept):
