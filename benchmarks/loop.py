@@ -1,113 +1,150 @@
-"""Times the workers' loop against a plain padded transformers + PEFT loop, in one process.
+"""Times our training loop against TRL's best setting, and fails if their losses differ.
 
-Both train the same random Llama on the same examples, taking turns step by step. Needs neither Ray, MLflow
-nor downloads. From the project's root:
+Both get the same model, examples, labels, order, LoRA and optimizer, and take turns step by step. The random
+work needs no Ray and no downloads, and on a GPU its model has 1B parameters. From the project's root:
 
+    python -m benchmarks.loop gsm8k --data FOLDER
+    python -m benchmarks.loop banking77 --data FOLDER
     python -m benchmarks.loop
 """
 
 import argparse
+import importlib.util
+import statistics
 import tempfile
-import time
-from typing import Any
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
 
-import numpy as np
 import torch
-from peft import LoraConfig, get_peft_model
-from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForCausalLM, LlamaConfig
 
-from workers.data.example import Example, TokenSequence
-from workers.engine import ENGINES
-from workers.model.load import choose_dtype
-from workers.model.probe import choose_route
-from workers.model.weights import Base
-from workers.objectives import OBJECTIVES
-from workers.ranks import Ranks
-from workers.spec import Spec
-from workers.step import Stepper
-from workers.worker import AUTO_BUDGET
+from benchmarks import contenders, works
+from benchmarks.arithmetic import operations, product_rate
+from benchmarks.contenders import Contender, Step, Trainer
+from benchmarks.peers import Setting
+from benchmarks.works import Work
+from workers.data.batching import computed_tokens
 
-# The sizes of SmolLM2-135M.
-SIZES = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
-SIZES |= {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True}
-LR = 2e-4
+ROUNDS = 3
+FINALISTS = 2  # a short trial may not tell the peer's best settings apart
+_TRIED_TOKENS = {False: 2500, True: 40_000}  # in the largest micro-batch, without and with a GPU
+# In fp32, PyTorch's log_softmax (ours) and logsumexp (TRL's) differ by up to 3e-5 over 49,152 logits.
+_TOLERANCE = {False: 1e-4, True: 0.02}
 
 
-def random_examples(count: int, longest: int, random: np.random.Generator) -> list[Example]:
-    """Lengths are uniform from an eighth of `longest` up, and the last third of each is trained."""
-    examples = []
-    for length in random.integers(longest // 8, longest, count, endpoint=True):
-        weights = [float(index >= 2 * length // 3) for index in range(length)]
-        examples.append(Example((TokenSequence.of(random.integers(49152, size=length).tolist(), weights),)))
-    return examples
+def make_work(options: argparse.Namespace, scratch: Path) -> Work:
+    use_gpu, data = torch.cuda.is_available(), options.data
+    batch_size = {"gsm8k": 8, "banking77": 16, "random": 32 if use_gpu else 8}[options.work]
+    steps = options.steps or (10 if use_gpu else 1 if options.work == "banking77" else 2)
+    count, model = batch_size * (1 + ROUNDS * steps), works.SMOL
+    if options.work == "gsm8k":
+        examples = works.public_examples(model, data / "gsm8k/train.jsonl", ("question", "answer"), count)
+    elif options.work == "banking77":
+        system = works.existing(data / "banking77/system.txt").read_text()
+        examples = works.public_examples(
+            model, data / "banking77/train.csv", ("text", "category"), count, system
+        )
+    else:
+        model = works.random_model(scratch, large=use_gpu)
+        examples = works.random_examples(count, 1024 if use_gpu else 256, options.common)
+    return Work(model, examples, batch_size, use_gpu)
 
 
-def our_stepper(folder: str, device: torch.device, longest: int) -> Stepper:
-    spec = Spec.model_validate(
-        {"name": "b", "output": folder, "model": {"name": folder}, "data": {"train": "-"}}
-    )
-    dtype, engine_class = choose_dtype(spec.model, device), ENGINES["ddp"]
-    ranks = Ranks(engine_class.make_accelerator(device.type == "cuda", dtype), 1)
-    engine = engine_class(ranks, Base(spec, dtype).lend(spec, None), spec.train, dtype, None)
-    route, _ = choose_route(engine, "auto", longest)
-    return Stepper(engine, OBJECTIVES["sft"](), route, AUTO_BUDGET[device.type])
+def best_settings(peer: Trainer, work: Work) -> list[Setting]:
+    """Tries each on the same examples."""
+    mean = statistics.mean(map(len, work.examples))
+    sizes = [
+        n for n in (1, 2, 4, 8, 16, 32) if n <= work.batch_size and n * mean <= _TRIED_TOKENS[work.use_gpu]
+    ]
+    settings = [Setting(size) for size in sizes or [1]]
+    if peer is contenders.trl:
+        settings += [Setting(size, padding_free=True) for size in sizes[1:]]
+        settings += [Setting(max(sizes, default=1), checkpointing=True)]
+    short, rates = replace(work, batch_size=max(sizes, default=1)), {}
+    for setting in settings:
+        try:
+            with Contender(peer, short, setting) as contender:
+                contender.step()
+        except EOFError:
+            print(f"  {setting!s:<28}failed", flush=True)
+            continue
+        rates[setting] = sum(map(len, short.batch(1))) / contender.steps[1].seconds
+        print(f"  {setting!s:<28}{rates[setting]:>9,.0f} tokens/s", flush=True)
+    return sorted(rates, key=lambda setting: -rates[setting])[:FINALISTS]
 
 
-class PlainLoop:
-    def __init__(self, folder: str, device: torch.device, dtype: torch.dtype) -> None:
-        base = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
-        torch.manual_seed(0)
-        config = LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear")
-        self.model: Any = get_peft_model(base, config).to(device).train()
-        self.trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        self.optimizer = torch.optim.AdamW(self.trained, lr=LR, weight_decay=0)
-        self.device, self.dtype = device, dtype
+def check_losses(results: dict[str, list[Step]], tolerance: float) -> float:
+    """The largest relative difference from ours at any step."""
+    worst = 0.0
+    for name, steps in results.items():
+        for number, (step, own) in enumerate(zip(steps, results["ours"], strict=True), 1):
+            if not (difference := abs(step.loss / own.loss - 1)) <= tolerance:
+                raise SystemExit(
+                    f"The losses differ at step {number}: {own.loss} for ours, {step.loss} for {name}."
+                )
+            worst = max(worst, difference)
+    return worst
 
-    def step(self, examples: list[Example]) -> float:
-        sequences = [example.sequences[0] for example in examples]
-        ids = pad_sequence([torch.tensor(one.ids).long() for one in sequences], True, -1).to(self.device)
-        weights = pad_sequence([torch.tensor(one.weights) for one in sequences], True).to(self.device)
-        labels = ids.masked_fill(weights == 0, -100)
-        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
-            loss = self.model(ids.clamp(min=0), attention_mask=ids >= 0, labels=labels, use_cache=False).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(self.trained, 1.0)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        return float(loss.detach())  # waits for the device
+
+def report(work: Work, results: dict[str, list[Step]], shared: bool) -> None:
+    rate, (per_token, per_target) = product_rate(work.use_gpu), operations(work.model)
+    timed = range(1, work.steps)
+    rounds = [timed[index::ROUNDS] for index in range(ROUNDS)]
+    useful = [sum(map(len, work.batch(step))) for step in range(work.steps)]
+    distinct = [computed_tokens(work.batch(step), shared) for step in range(work.steps)]
+    targets = sum(int(example.sequences[0].weights.sum()) for step in timed for example in work.batch(step))
+    print(f"\n{len(timed)} timed steps: {sum(useful[1:]):,} tokens, of which {targets:,} are trained.")
+    print(f"Ours has {sum(distinct[1:]):,} to compute.")
+    print(f"Matrix products run at {rate / 1e9:,.0f} GFLOP/s here.\n")
+    print(f"{'':<34}{'tokens/s':>10}{'peak MB':>10}{'of rate':>10}{'ours is':>10}  in each round")
+    for name, steps in results.items():
+        seconds = [sum(steps[step].seconds for step in one) for one in rounds]
+        speeds = [sum(useful[step] for step in one) / time for one, time in zip(rounds, seconds, strict=True)]
+        ratios = [
+            time / sum(results["ours"][s].seconds for s in one)
+            for one, time in zip(rounds, seconds, strict=True)
+        ]
+        needed = per_token * sum((distinct if name == "ours" else useful)[1:]) + per_target * targets
+        line = f"{name:<34}{statistics.median(speeds):>10,.0f}{steps[-1].peak_bytes / 1e6:>10,.0f}"
+        line += f"{needed / sum(seconds) / rate:>10.0%}"
+        each = ", ".join(f"{ratio:.2f}" for ratio in ratios)
+        print(line if name == "ours" else f"{line}{statistics.median(ratios):>9.2f}×  {each}")
 
 
 def main() -> None:
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=30 if device.type == "cuda" else 5)
-    parser.add_argument("--batch-size", type=int, default=32 if device.type == "cuda" else 8)
-    parser.add_argument("--longest", type=int, default=1024 if device.type == "cuda" else 128)
-    options = parser.parse_args()
-
-    with tempfile.TemporaryDirectory() as folder:
-        torch.manual_seed(0)
-        AutoModelForCausalLM.from_config(LlamaConfig(**SIZES)).save_pretrained(folder)
-        ours = our_stepper(folder, device, options.longest)
-        plain = PlainLoop(folder, device, ours.engine.dtype)
-        loops = {"ours": lambda examples: ours.train(examples, LR, 0)[0], "plain": plain.step}
-        random, tokens = np.random.default_rng(0), 0
-        seconds, losses = dict.fromkeys(loops, 0.0), dict.fromkeys(loops, 0.0)
-        for step in range(options.steps + 1):
-            examples, timed = random_examples(options.batch_size, options.longest, random), step > 0
-            tokens += timed * sum(len(example) for example in examples)
-            for name, loop in loops.items():
-                started = time.perf_counter()
-                losses[name] = loop(examples)
-                seconds[name] += timed * (time.perf_counter() - started)
-
-    print(
-        f"{device.type}, {ours.engine.dtype}, {options.steps} steps after one to warm up, {tokens:,} tokens"
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    for name in loops:
-        print(f"{name:<6}{tokens / seconds[name]:>10,.0f} tokens/s   last loss {losses[name]:.5f}")
-    print(f"ratio {seconds['plain'] / seconds['ours']:>10.2f}")
+    parser.add_argument("work", nargs="?", choices=["gsm8k", "banking77", "random"], default="random")
+    parser.add_argument("--data", type=Path, default=Path("data"), help="the folder of public data sets")
+    parser.add_argument("--steps", type=int, help=f"in each of the {ROUNDS} rounds")
+    parser.add_argument("--common", type=int, default=0, help="tokens that all random examples start with")
+    parser.add_argument("--packing", choices=["tree", "flat", "none"], default="tree")
+    options = parser.parse_args()
+    if options.common and options.work != "random":
+        parser.error("--common is for the random work")
+    has_trl = importlib.util.find_spec("trl")
+    peer_name, peer = ("TRL", contenders.trl) if has_trl else ("Plain PEFT", contenders.plain)
+
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+        work = make_work(options, Path(scratch))
+        print(
+            f"Trying {peer_name}'s settings{'' if has_trl else ', since TRL is not installed'}:", flush=True
+        )
+        settings = best_settings(peer, work)
+        field = {
+            "ours": stack.enter_context(
+                Contender(contenders.ours, work, {"compute.packing": options.packing})
+            )
+        }
+        field |= {f"{peer_name}, {one}": stack.enter_context(Contender(peer, work, one)) for one in settings}
+        for _ in range(1, work.steps):
+            for contender in field.values():
+                contender.step()
+        results = {name: contender.steps for name, contender in field.items()}
+        worst = check_losses(results, _TOLERANCE[work.use_gpu])
+        report(work, results, options.packing == "tree")
+        print(f"\nThe losses agree at every step, within {worst:.0e}.")
 
 
 if __name__ == "__main__":

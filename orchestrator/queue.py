@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from workers.errors import OrchestratorError, RunError
-from workers.protocol import Job, Order, Outcome, Segment, StepRecord, Task, task_key
+from workers.protocol import Fit, Job, Order, Outcome, Segment, StepRecord, Task, task_key
 
 POLL_SECONDS = 2.0
 _NO_TASK = ""
@@ -56,6 +56,8 @@ class TaskQueue(_Polled):
         self._groups: dict[int, str | None] = {}  # each with the trial that it has in memory
         self._failures: Counter[str] = Counter()
         self._blamed: dict[int, OrchestratorError] = {}
+        self._shrunk: dict[int, str] = {}  # groups that die to start again smaller, each with what to say
+        self._fits: dict[str, Fit] = {}  # by trial, or by task
         self._notes: list[str] = []
         self._steps: list[tuple[str, StepRecord]] = []
         self._order: Order = "continue"
@@ -76,22 +78,22 @@ class TaskQueue(_Polled):
             return Outcome(abandoned=True)
         return self._outcomes.pop(key, None)
 
-    async def lease(self, group: int) -> tuple[bool, Task | None]:
-        """Whether the job still needs the group, and the group's next task if there is one yet."""
+    async def lease(self, group: int) -> tuple[bool, Task | None, Fit | None]:
+        """Whether the job still needs the group, its next task if there is one yet, and any smaller fit."""
         self._groups.setdefault(group, None)
         await self._until(lambda: not self._open or self._next_for(group) is not None)
         if group not in self._groups:  # it died while it waited
-            return False, None
+            return False, None, None
         if self._open and (task := self._next_for(group)):
             self._waiting.remove(task)
             self._leases[group], self._groups[group] = task, _trial(task)
             self._notify()
-            return True, task
+            return True, task, self._fits.get(_trial(task) or task_key(task))
         if self._open and len(self._groups) <= self._wanted:
-            return True, None
+            return True, None, None
         del self._groups[group]
         self._notify()
-        return False, None
+        return False, None, None
 
     async def complete(self, group: int, outcome: Outcome) -> None:
         if task := self._leases.pop(group, None):
@@ -102,12 +104,18 @@ class TaskQueue(_Polled):
         """The group is about to die of its task, which would kill the next group too."""
         self._blamed[group] = error
 
+    async def shrink(self, group: int, fit: Fit, change: str) -> None:
+        """The group is about to die for lack of memory. That is no failure while there is less to try."""
+        if (task := self._leases.get(group)) and group not in self._shrunk:
+            self._fits[_trial(task) or task_key(task)], self._shrunk[group] = fit, change
+
     async def group_died(self, group: int, cause: str) -> None:
         """Takes back the group's task, or fails it if it has been tried often enough."""
         self._groups.pop(group, None)
         task = self._leases.pop(group, None)
         culprit = task_key(task) if task else _NO_TASK
-        self._failures[culprit] += 1
+        change = self._shrunk.pop(group, None)
+        self._failures[culprit] += not change
         given_up = self._failures[culprit] > self._max_failures or group in self._blamed
         error = self._blamed.pop(group, RunError(f"A worker failed: {cause}"))
         if task and given_up and self._open:
@@ -117,7 +125,7 @@ class TaskQueue(_Polled):
         if self._starting_fails and not self._groups:
             await self.close(error)
         if self._open and not given_up:
-            self._notes.append(f"{error} Starting again from the last checkpoint.")
+            self._notes.append(f"{change or error} Starting again from the last checkpoint.")
         self._notify()
 
     async def wrap_up(self) -> None:

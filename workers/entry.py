@@ -1,21 +1,18 @@
 """The function that a TorchTrainer runs on every worker: start once, then serve one job after another."""
 
 import logging
-import re
 import traceback
 from typing import TYPE_CHECKING, Any
 
 import ray
 
-from workers.errors import InputError, OrchestratorError, RunError, first_line
-from workers.protocol import Order, Outcome, StepRecord
+from workers.errors import InputError, OrchestratorError, RunError, first_line, lacks_memory
+from workers.protocol import Order, Outcome, RestartSmaller, StepRecord
 
 if TYPE_CHECKING:
     from workers.worker import Worker
 
 logger = logging.getLogger(__name__)
-
-_NO_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory", re.IGNORECASE)
 
 
 class _Queue:
@@ -62,17 +59,22 @@ def serve(config: dict[str, Any]) -> None:
 def _do_tasks(worker: "Worker", queue: _Queue, group: int) -> None:
     ranks = worker.ranks
     while True:
-        needed, task = ranks.from_first(queue.call("lease", group) if ranks.is_first else (True, None))
+        needed, task, fit = ranks.from_first(
+            queue.call("lease", group) if ranks.is_first else (True, None, None)
+        )
         if not needed:
             return
         if task is None:
             continue
         try:
-            outcome = worker.do(task)
+            outcome = worker.do(task, fit)
+        except RestartSmaller as restart:
+            queue.call("shrink", group, restart.fit, restart.change)
+            raise
         except Exception as error:
             # Other ranks may be waiting for this one, and only a restart of the group frees them.
             if ranks.count > 1 and not isinstance(error, InputError):
-                if _lacks_memory(error):
+                if lacks_memory(error):
                     queue.call("blame", group, _portable(error))
                 raise
             outcome = Outcome(error=_portable(error))
@@ -80,17 +82,13 @@ def _do_tasks(worker: "Worker", queue: _Queue, group: int) -> None:
             queue.call("complete", group, outcome)
 
 
-def _lacks_memory(error: Exception) -> bool:
-    return isinstance(error, MemoryError) or bool(_NO_MEMORY.search(str(error)))
-
-
 def _portable(error: Exception) -> OrchestratorError:
     if isinstance(error, OrchestratorError):
         return error
     logger.error("A task failed", exc_info=error)
-    if _lacks_memory(error):
+    if lacks_memory(error):
         return RunError(
-            f"Out of memory ({first_line(error)[:200]}). Lower compute.micro_batch_tokens or lora.r, "
-            "or set compute.activation_checkpointing: true."
+            f"Out of memory ({first_line(error)[:200]}). Lower data.max_length or lora.r, "
+            "or share the model between workers with compute.strategy: zero3."
         )
     return RunError("".join(traceback.format_exception_only(error)).strip())

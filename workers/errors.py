@@ -1,5 +1,6 @@
 """The errors that users see. Each holds only its message, so it survives pickling."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -24,3 +25,9 @@ def nearest(word: str, candidates: Iterable[str]) -> str | None:
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote inside one of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
+
+
+def lacks_memory(error: BaseException) -> bool:
+    """On a CPU, PyTorch says so only in words."""
+    words = r"out of memory|can't allocate memory|not enough memory|ALLOC_FAILED"
+    return isinstance(error, MemoryError) or bool(re.search(words, str(error), re.IGNORECASE))

@@ -9,10 +9,11 @@ import pyarrow as pa
 from workers.data.example import Example
 from workers.data.render import Renderer
 from workers.data.shards import SplitReader
-from workers.errors import InputError
+from workers.errors import InputError, lacks_memory
 from workers.metrics import MetricFunction, apply_metric, load_metric
 from workers.model.files import load_tokenizer
 from workers.model.generate import batches, generate
+from workers.protocol import RestartSmaller
 from workers.spec import LOSS, Spec
 from workers.step import Stepper
 
@@ -82,13 +83,13 @@ class Evaluator:
         engine, limit = stepper.engine, self._spec.eval.generation.max_new_tokens
         lasts = [example.sequences[-1] for example in examples]
         prompts = [one.ids[: one.reply_start].tolist() for one in lasts]
-        work = batches(prompts, limit, _CACHE_BUDGETS * stepper.budget)
+        # Ranks must agree on the batches, though one may have had to lower its budget.
+        budget = -engine.ranks.max([-stepper.fit.enough])[0]
+        work = batches(prompts, limit, _CACHE_BUDGETS * budget)
         own: dict[int, list[int]] = {}
         with engine.evaluating():
             for batch in work if engine.lockstep else work[engine.ranks.rank :: engine.ranks.count]:
-                chosen = [prompts[index] for index in batch]
-                found = generate(engine.scorer.network, chosen, self._stop_ids, limit, engine.device)
-                own |= zip(batch, found, strict=True)
+                own |= zip(batch, self._generate(stepper, [prompts[index] for index in batch]), strict=True)
         generated = {index: ids for part in engine.ranks.gather(own) for index, ids in part.items()}
         answers = []
         for index, (example, last) in enumerate(zip(examples, lasts, strict=True)):
@@ -98,6 +99,20 @@ class Evaluator:
             )
             answers.append(self._tokenizer.decode(generated[index]).removeprefix(opening if reply else ""))
         return answers
+
+    def _generate(self, stepper: Stepper, prompts: list[list[int]]) -> list[list[int]]:
+        """In two halves, if there is no memory for all at once."""
+        engine, limit = stepper.engine, self._spec.eval.generation.max_new_tokens
+        try:
+            return generate(engine.scorer.network, prompts, self._stop_ids, limit, engine.device)
+        except Exception as error:
+            smaller = stepper.fit.smaller(stepper.fit.enough, training=False)
+            if not (lacks_memory(error) and len(prompts) > 1 and smaller):
+                raise
+            if engine.lockstep:
+                raise RestartSmaller(smaller, smaller.change_from(stepper.fit)) from error
+        half = len(prompts) // 2
+        return self._generate(stepper, prompts[:half]) + self._generate(stepper, prompts[half:])
 
     @cached_property
     def _metrics(self) -> dict[str, MetricFunction]:

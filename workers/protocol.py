@@ -1,7 +1,7 @@
 """What the driver and a group of workers say to each other."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol
 
 from workers.data.shards import Split
@@ -69,8 +69,39 @@ class Outcome:
     abandoned: bool = False  # the run is ending, and the task is still to be done
 
 
+@dataclass(frozen=True)
+class Fit:
+    """How much a rank computes at once."""
+
+    enough: int  # tokens in a micro-batch
+    most: int  # tokens in one that spares a long common start
+    recompute: bool  # activation checkpointing
+    may_recompute: bool
+
+    def smaller(self, tokens: int | None, training: bool) -> "Fit | None":
+        """What to try after a micro-batch of `tokens`, or of one example, has run out of memory."""
+        if tokens:
+            return replace(self, enough=min(self.enough, tokens // 2), most=tokens // 2)
+        return (
+            replace(self, recompute=True) if training and self.may_recompute and not self.recompute else None
+        )
+
+    def change_from(self, before: "Fit") -> str:
+        if self.recompute != before.recompute:
+            return "Out of memory. Going on with activation checkpointing."
+        return f"Out of memory. Going on with micro-batches of at most {self.most:,} tokens."
+
+
+class RestartSmaller(Exception):
+    """A rank ran out of memory where the others wait for it, so the whole group must start again."""
+
+    def __init__(self, fit: Fit, change: str) -> None:
+        super().__init__(fit, change)
+        self.fit, self.change = fit, change
+
+
 class Channel(Protocol):
-    """A group's line to the driver. Only rank 0 uses it."""
+    """A group's line to the driver. Only rank 0 reports."""
 
     def note(self, text: str) -> None:
         """Tells the user something."""

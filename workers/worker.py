@@ -1,29 +1,25 @@
 """One rank of a warm group: it keeps the base model, and the last trial, between tasks and between jobs."""
 
-import warnings
-from typing import Any
-
 import torch
 from safetensors.torch import load_file
 
 from workers.checkpoint import OPTIMIZER, WEIGHTS, Checkpoints
+from workers.data.order import step_positions
 from workers.data.shards import SplitReader
 from workers.engine import ENGINES, Engine, OptimizerState
-from workers.errors import InputError
 from workers.evaluate import Evaluator
 from workers.loop import Trial, train_until
+from workers.memory import choose_fit, keep_freed_memory, set_recomputing
+from workers.model.attention import use_tree_attention
 from workers.model.load import choose_dtype
 from workers.model.probe import choose_route
 from workers.model.scorer import Route
 from workers.model.weights import Base
 from workers.objectives import OBJECTIVES
-from workers.protocol import Answer, Baseline, Channel, Job, Outcome, Segment, Task, has_diverged
+from workers.protocol import Answer, Baseline, Channel, Fit, Job, Outcome, Segment, Task, has_diverged
 from workers.ranks import Ranks
 from workers.spec import Spec
 from workers.step import Stepper
-
-# Attention over a pack costs the square of its length, so a larger budget soon stops paying.
-AUTO_BUDGET = {"cpu": 1024, "cuda": 4096}
 
 
 class Worker:
@@ -31,6 +27,8 @@ class Worker:
 
     def __init__(self, job: Job, channel: Channel) -> None:
         torch.set_num_threads(job.threads)
+        if not job.use_gpu:
+            keep_freed_memory()
         self._engine_class = ENGINES[job.spec.compute.strategy]
         accelerator = self._engine_class.make_accelerator(job.use_gpu, _dtype(job))
         self.ranks = Ranks(accelerator, job.spec.compute.workers)
@@ -43,15 +41,16 @@ class Worker:
         """Turns to a job that has the first one's devices and strategy."""
         self._release()
         self._job, self._channel, self._dtype = job, channel, _dtype(job)
-        budget = job.spec.compute.micro_batch_tokens
-        self._budget = AUTO_BUDGET[self.ranks.device.type] if budget == "auto" else budget
+        self._given_fit: Fit | None = None
         self._train, self._evaluator = SplitReader(job.train), Evaluator(job.spec, SplitReader(job.eval))
         self._route: Route | None = None
         if job.base not in self._bases:
             self._bases.clear()
             self._bases[job.base] = Base(job.spec, self._dtype)
 
-    def do(self, task: Task) -> Outcome:
+    def do(self, task: Task, fit: Fit | None = None) -> Outcome:
+        """`fit` is what an earlier group, which ran out of memory on this trial, left word to try."""
+        self._given_fit = fit
         try:
             match task:
                 case Baseline():
@@ -101,45 +100,41 @@ class Worker:
     def _build(self, spec: Spec, weights: str | None = None, state: OptimizerState | None = None) -> Stepper:
         """Replaces whatever is in memory with a fresh engine, so that nothing carries over."""
         self._release()
-        network = self._bases[self._job.base].lend(spec, weights)
-        self._set_activation_checkpointing(network)
+        job = self._job
+        network = self._bases[job.base].lend(spec, weights)
+        fit = self._given_fit or choose_fit(network, spec.compute, self._dtype, self.ranks, job.longest)
+        set_recomputing(network, fit.recompute)
         self._engine = self._engine_class(self.ranks, network, spec.train, self._dtype, state)
-        if self._route is None:
-            self._route, notes = choose_route(self._engine, spec.compute.packing, self._job.longest)
-            for note in notes if self.ranks.is_first else []:
-                self._channel.note(note)
-        return Stepper(self._engine, OBJECTIVES[spec.task](), self._route, self._budget)
+        route, reason = (
+            (self._route, None)
+            if self._route
+            else choose_route(self._engine, spec.compute.packing, job.longest)
+        )
+        self._route = route
+        use_tree_attention(network, route.packing == "tree")
+        stepper = Stepper(self._engine, OBJECTIVES[spec.task](), route, fit, self._channel.note)
+        if reason is not None and self.ranks.is_first:
+            self._channel.note(self._describe(stepper, reason))
+        return stepper
+
+    def _describe(self, stepper: Stepper, reason: str) -> str:
+        route, train = stepper.route, self._job.spec.train
+        text = f"Packing: {route.packing}{f', since {reason}' * bool(reason)}."
+        if route.packing == "tree":
+            examples = self._train.take(step_positions(1, self._train.rows, train.batch_size, None))
+            computed, whole = stepper.computed_tokens(examples), sum(map(len, examples))
+            text += (
+                f" Common starts are computed once, which leaves {computed:,} of a batch's {whole:,} tokens."
+            )
+        if not route.chunked:
+            text += " The model alters its logits in its own way, so they are not chunked."
+        return text + " Activations are recomputed, to save memory." * stepper.fit.recompute
 
     def _release(self) -> None:
         engine, self._engine, self._trial = self._engine, None, None
         if engine:
             engine.close()
             self._bases[self._job.base].take_back(engine.scorer.network)
-
-    def _set_activation_checkpointing(self, network: Any) -> None:
-        wanted = self._job.spec.compute.activation_checkpointing
-        if wanted == "auto":
-            wanted = network.supports_gradient_checkpointing and self._activations_are_large(network)
-        elif wanted and not network.supports_gradient_checkpointing:
-            raise InputError(
-                "compute.activation_checkpointing: this model does not support it. Set it to auto."
-            )
-        active = any(getattr(module, "gradient_checkpointing", False) for module in network.modules())
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # its new name is too new
-            if wanted and not active:
-                network.gradient_checkpointing_enable({"use_reentrant": False})
-            elif active and not wanted:
-                network.gradient_checkpointing_disable()
-
-    def _activations_are_large(self, network: Any) -> bool:
-        """Whether a micro-batch's activations may pass a quarter of a GPU's memory, or 8 GB on a CPU."""
-        config = network.config.get_text_config()
-        # A layer keeps about 40 vectors of the hidden size for each token.
-        per_token = 40 * getattr(config, "hidden_size", 0) * getattr(config, "num_hidden_layers", 0)
-        size = per_token * self._dtype.itemsize * max(self._budget, self._job.longest)
-        device = self.ranks.device
-        room = torch.cuda.get_device_properties(device).total_memory / 4 if device.type == "cuda" else 8e9
-        return self.ranks.any(size > room)
 
 
 def _dtype(job: Job) -> torch.dtype:

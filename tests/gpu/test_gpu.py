@@ -43,6 +43,6 @@ def test_training_on_a_gpu_follows_the_cpu(tiny, tmp_path, architecture, setting
     history, notes, memory = on_ranks(train_with_a_restart, tmp_path, job, count=1, backend="nccl")
     on_cpu = make_job(tiny(architecture), tmp_path / "cpu", settings | {"model.dtype": "fp32", "compute": {}})
     local.assert_same_training(history, local.train(on_cpu), rtol)
-    assert memory > 0 and notes == []
+    assert memory > 0 and [note[:14] for note in notes] == ["Packing: tree."]
     reloaded = plain.saved_loss(local.weights_folder(job), EVAL_ROWS, tiny(architecture))
     assert reloaded == pytest.approx(history[-1]["eval_loss"], rel=rtol)

@@ -26,7 +26,9 @@ def usual(tiny, tmp_path_factory):
     "settings",
     [
         {"compute.packing": "none"},
+        {"compute.packing": "flat"},
         {"compute.packing": "flat", "compute.micro_batch_tokens": 1},
+        {"compute.packing": "tree", "compute.micro_batch_tokens": 1},
         {"compute.micro_batch_tokens": 40},
     ],
     ids=str,
@@ -61,7 +63,9 @@ def calls_to(module_class, job):
 
 def test_packing_computes_each_token_once_with_no_padding(tiny, tmp_path):
     embedding = lambda module: isinstance(module, torch.nn.Embedding)  # noqa: E731
-    shapes, history = calls_to(embedding, make_job(tiny(), tmp_path / "flat", held_out=[]))
+    shapes, history = calls_to(
+        embedding, make_job(tiny(), tmp_path / "flat", {"compute.packing": "flat"}, held_out=[])
+    )
     assert shapes == [(1, tokens) for tokens in column(history, "tokens")]
     shapes, _ = calls_to(
         embedding, make_job(tiny(), tmp_path / "none", {"compute.packing": "none"}, held_out=[])
@@ -83,7 +87,8 @@ def example(ids, trained_from=1):
 
 def scores(network, examples, packed=True, chunks=1):
     with torch.no_grad():
-        return Scorer(network)(make_pack(examples, torch.device("cpu")), packed, chunks)
+        route = scorer.Route("flat" if packed else "none", chunked=True)
+        return Scorer(network)(make_pack(examples, torch.device("cpu")), route, chunks)
 
 
 @pytest.mark.parametrize(
@@ -103,8 +108,9 @@ def test_logits_are_computed_only_at_trained_positions_and_in_chunks(tiny, monke
     monkeypatch.setattr(scorer, "CHUNK_LOGITS", 320 * 4)
     network, rows = load_model(Model(name=tiny()), torch.float32), []
     network.lm_head.register_forward_hook(lambda module, inputs, logits: rows.append(logits.shape[-2]))
-    chunks = Scorer(network).chunks_for(10, scorer.Route(packed=True, chunked=True))
-    scores(network, [example(list(range(50)), trained_from=40)], chunks=chunks)
+    examples = [example(list(range(50)), trained_from=40)]
+    chunks = Scorer(network).chunks_for(make_pack(examples, torch.device("cpu")), scorer.Route("flat", True))
+    scores(network, examples, chunks=chunks)
     assert rows == [4, 3, 3]
 
 

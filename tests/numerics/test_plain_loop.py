@@ -13,7 +13,12 @@ from workers.protocol import Baseline
 from workers.worker import Worker
 
 BATCHES = [TRAIN_ROWS[:4], TRAIN_ROWS[4:]] * 2
-LEAKY = ["lfm2", "mamba", "phi3", "recurrent_gemma"]
+ROUTES = dict.fromkeys(["llama", "qwen3", "gpt2", "gemma2", "gemma3", "granite", "qwen3_moe"], "tree.")
+ROUTES |= dict.fromkeys(
+    ["lfm2", "mamba", "recurrent_gemma"], "none, since examples in a pack would affect each other"
+)
+ROUTES |= {"phi3": "none, since this model encodes positions by the longest", "phi3_short": "tree."}
+ROUTES |= {"llama4": "tree.", "gpt_oss": "tree.", "xglm": "flat, since this model does not use"}
 
 
 def plain_run(job, history):
@@ -40,15 +45,14 @@ def assert_equals_plain_loop(job, history):
         local.assert_close_tensors(gradients(job, step), wanted)
 
 
-@pytest.mark.parametrize(
-    "architecture", ["llama", "qwen3", "gpt2", "gemma2", "gemma3", "granite", "qwen3_moe", *LEAKY]
-)
+@pytest.mark.parametrize("architecture", ROUTES)
 def test_training_equals_the_plain_loop(tiny, tmp_path, monkeypatch, architecture):
     monkeypatch.setattr(scorer, "CHUNK_LOGITS", 320 * 16)  # several chunks, as with a real vocabulary
     job, listener = make_job(tiny(architecture), tmp_path), Listener()
     assert_equals_plain_loop(job, local.train(job, Worker(job, listener)))
-    assert any("each runs alone" in note for note in listener.notes) == (architecture in LEAKY)
-    assert any("not chunked" in note for note in listener.notes) == (architecture == "recurrent_gemma")
+    (note,) = listener.notes
+    assert note.startswith(f"Packing: {ROUTES[architecture]}")
+    assert ("not chunked" in note) == (architecture == "recurrent_gemma")
 
 
 def test_training_all_weights_equals_the_plain_loop(tiny, tmp_path):
@@ -69,9 +73,10 @@ def test_the_base_is_scored_as_total_nll_over_total_tokens(tiny, tmp_path):
     assert loss != pytest.approx(plain.saved_loss(tiny(), EVAL_ROWS[:6]), rel=1e-4)
 
 
-def test_packing_is_refused_where_it_is_asked_for_and_would_leak(tiny, tmp_path):
+@pytest.mark.parametrize("packing", ["tree", "flat"])
+def test_packing_is_refused_where_it_is_asked_for_and_would_leak(tiny, tmp_path, packing):
     with pytest.raises(InputError, match=r"compute\.packing: .* affect each other"):
-        local.train(make_job(tiny("lfm2"), tmp_path, {"compute.packing": "flat"}))
+        local.train(make_job(tiny("lfm2"), tmp_path, {"compute.packing": packing}))
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2"])

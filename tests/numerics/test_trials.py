@@ -82,7 +82,7 @@ def test_a_cut_off_checkpoint_gives_way_to_the_one_before(tiny, tmp_path, file):
     listener = Listener()
     local.train(job, Worker(job, listener))
     assert listener.steps == [7, 8, 9]
-    (note,) = listener.notes
+    note, _packing = listener.notes
     assert "step 9" in note and file in note and "cut off" in note
     assert identical(tensors(weights_folder(job)), expected)
 

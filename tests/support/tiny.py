@@ -36,7 +36,7 @@ CONFIGS = {
     "tied": ("llama", _SIZES | {"tie_word_embeddings": True}),
     "qwen3": ("qwen3", _SIZES | {"head_dim": 8}),
     "gpt2": ("gpt2", {"vocab_size": VOCABULARY, "n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 256}),
-    "gemma2": ("gemma2", _GEMMA | {"final_logit_softcapping": 1.0}),
+    "gemma2": ("gemma2", _GEMMA | {"final_logit_softcapping": 1.0, "attn_logit_softcapping": 0.5}),
     "gemma3": (
         "gemma3",
         {
@@ -56,6 +56,19 @@ CONFIGS = {
         {"vocab_size": VOCABULARY, "hidden_size": 16, "num_hidden_layers": 1, "state_size": 4},
     ),
     "phi3": ("phi3", _SIZES | {"original_max_position_embeddings": 24, "rope_parameters": _LONG_ROPE}),
+    "phi3_short": ("phi3", _SIZES | {"sliding_window": 6}),
+    "llama4": (
+        "llama4_text",
+        _SIZES | {"head_dim": 8, "attention_chunk_size": 5, "intermediate_size_mlp": 47, "moe_layers": []},
+    ),
+    "gpt_oss": (
+        "gpt_oss",
+        _SIZES | {"head_dim": 8, "sliding_window": 6, "num_local_experts": 4, "intermediate_size": 16},
+    ),
+    "xglm": (
+        "xglm",
+        {"vocab_size": VOCABULARY, "d_model": 32, "ffn_dim": 47, "num_layers": 2, "attention_heads": 4},
+    ),
     "recurrent_gemma": (
         "recurrent_gemma",
         _SIZES | {"num_hidden_layers": 3, "intermediate_size": 48, "logits_soft_cap": 1.0},

@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from tests.support.local import write_split
+from workers.data.batching import micro_batches, shares
 from workers.data.example import Example, TokenSequence
 from workers.data.order import step_positions
-from workers.data.pack import first_fit_decreasing, make_pack, share_of
+from workers.data.pack import make_pack
 from workers.data.shards import SHARD_ROWS, SplitReader
 from workers.schedule import Schedule
 from workers.spec import Train
@@ -38,20 +39,20 @@ def test_the_order_follows_the_seed_and_the_epoch():
 
 
 def test_micro_batches_are_filled_first_fit_decreasing():
-    batches = first_fit_decreasing(sized(2, 5, 4, 7, 12, 3, 6), budget=10)
+    batches = micro_batches(sized(2, 5, 4, 7, 12, 3, 6), 10, 10, share=False)
     assert [[len(example) for example in batch] for batch in batches] == [[12], [7, 3], [6, 4], [5, 2]]
 
 
 def test_ranks_split_a_step_by_tokens():
     examples = sized(9, 2, 3, 4)
-    assert [[len(example) for example in share_of(examples, rank, 2)] for rank in (0, 1)] == [[9], [4, 3, 2]]
-    assert share_of(sized(5), 1, 2) == []
+    assert [[len(example) for example in part] for part in shares(examples, 2, False)] == [[9], [4, 3, 2]]
+    assert shares(sized(5), 2, False)[1] == []
 
 
 def test_a_pack_shifts_targets_within_each_sequence():
     sequences = (TokenSequence.of([10, 11, 12], [0, 0, 0.5]), TokenSequence.of([20, 21], [1, 1]))
     pack = make_pack([Example(sequences)], torch.device("cpu"))
-    assert (pack.positions.tolist(), pack.spans) == ([0, 1, 2, 0, 1], ((0, 3), (3, 5)))
+    assert (pack.positions.tolist(), pack.tree.branches) == ([0, 1, 2, 0, 1], ((0, 3), (3, 5)))
     targets = {name: tensor.tolist() for name, tensor in vars(pack.targets).items()}
     assert targets == {"position": [1, 3], "token": [12, 21], "weight": [0.5, 1], "sequence": [0, 1]}
 

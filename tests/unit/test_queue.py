@@ -24,9 +24,9 @@ def synchronous(test):
 async def test_a_task_is_leased_once_however_often_it_is_asked_for():
     queue = TaskQueue(wanted=2, max_failures=0)
     assert await queue.perform(A) is None
-    assert await queue.lease(0) == (True, A)
+    assert await queue.lease(0) == (True, A, None)
     assert await queue.perform(A) is None
-    assert await queue.lease(1) == (True, None)
+    assert await queue.lease(1) == (True, None, None)
     await queue.complete(0, DONE)
     assert await queue.perform(A) == DONE
 
@@ -36,12 +36,12 @@ async def test_a_dead_groups_task_is_retried_and_then_fails_with_the_cause():
     queue = TaskQueue(wanted=1, max_failures=1)
     await queue.perform(A)
     for group in range(2):
-        assert await queue.lease(group) == (True, A)
+        assert await queue.lease(group) == (True, A, None)
         await queue.group_died(group, "out of memory")
     assert "out of memory" in str((await queue.perform(A)).error)
     await queue.perform(B)
     assert (await queue.take_news(1)).wanted == 1
-    assert await queue.lease(2) == (True, B)  # the other trials go on
+    assert await queue.lease(2) == (True, B, None)  # the other trials go on
 
 
 @synchronous
@@ -75,20 +75,20 @@ async def test_a_trial_returns_to_the_group_that_has_it_in_memory():
     await queue.complete(0, DONE)
     following = Segment("a", {}, 2)
     await queue.perform(following)
-    assert await queue.lease(1) == (True, None)
+    assert await queue.lease(1) == (True, None, None)
     await queue.group_died(0, "gone")
-    assert await queue.lease(1) == (True, following)
+    assert await queue.lease(1) == (True, following, None)
 
 
 @synchronous
 async def test_an_idle_group_leaves_a_job_that_has_no_more_work_for_it():
     queue = TaskQueue(wanted=2, max_failures=0)
     await queue.perform(A)
-    assert [await queue.lease(group) for group in (0, 1)] == [(True, A), (True, None)]
+    assert [await queue.lease(group) for group in (0, 1)] == [(True, A, None), (True, None, None)]
     assert (await queue.take_news(1)).working == 2
-    assert await queue.lease(1) == (False, None)
+    assert await queue.lease(1) == (False, None, None)
     await queue.complete(0, DONE)
-    assert await queue.lease(0) == (True, None)
+    assert await queue.lease(0) == (True, None, None)
 
 
 @synchronous
@@ -104,4 +104,4 @@ async def test_closing_lets_a_running_task_checkpoint_first():
     assert await queue.perform(A) is None
     await queue.complete(0, DONE)
     assert await queue.perform(A) == DONE
-    assert await queue.lease(0) == (False, None)
+    assert await queue.lease(0) == (False, None, None)

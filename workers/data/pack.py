@@ -1,17 +1,20 @@
-"""Fits a step's examples to the hardware. Nothing here changes the result, only its cost."""
+"""One micro-batch, as the model is given it."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from workers.data.example import Example, TokenSequence
+from workers.data.tree import Tree, context, grow
 
 
 @dataclass(frozen=True)
 class Targets:
-    """What to score, an entry per trained token. One position may have several."""
+    """What to score, an entry per trained token, sequence by sequence. One position may have several."""
 
     position: Tensor  # in the pack, of the token that makes the prediction
     token: Tensor
@@ -21,30 +24,26 @@ class Targets:
 
 @dataclass(frozen=True)
 class Pack:
-    """One micro-batch: sequences back to back, without padding."""
+    """Sequences without padding."""
 
     tokens: Tensor
     positions: Tensor
-    spans: tuple[tuple[int, int], ...]  # a token attends to the earlier tokens of its own span
+    tree: Tree  # who attends to whom
     targets: Targets
 
 
-def make_pack(examples: list[Example], device: torch.device) -> Pack:
+def make_pack(examples: list[Example], device: torch.device, share: bool = False) -> Pack:
+    """With `share`, it holds a common start once, and no token that nothing is predicted from."""
     sequences = [sequence for example in examples for sequence in example.sequences]
-    lengths = [len(sequence) for sequence in sequences]
-    ends = np.cumsum(lengths).tolist()
-    tokens = torch.from_numpy(np.concatenate([sequence.ids for sequence in sequences])).long()
-    weights = torch.from_numpy(np.concatenate([sequence.weights for sequence in sequences]))
-    owners = torch.repeat_interleave(torch.tensor(lengths))
-    # The only shift. A sequence's first weight is 0, so no target reaches back into its neighbour.
-    trained = weights.nonzero()[:, 0]
-    targets = (trained - 1, tokens[trained], weights[trained], owners[trained])
-    return Pack(
-        tokens=tokens.to(device),
-        positions=torch.cat([torch.arange(length) for length in lengths]).to(device),
-        spans=tuple(zip([0, *ends[:-1]], ends, strict=True)),
-        targets=Targets(*(tensor.to(device) for tensor in targets)),
-    )
+    tree, paths = grow([context(one) if share else one.ids for one in sequences], share)
+    parts = []
+    for number, (one, path) in enumerate(zip(sequences, paths, strict=True)):
+        # The only shift. A sequence's first weight is 0, so no target reaches back into its neighbour.
+        (trained,) = one.weights.nonzero()
+        owner = np.full(len(trained), number)
+        parts.append((path[trained - 1], one.ids[trained].astype(np.int64), one.weights[trained], owner))
+    targets = Targets(*(on_device(np.concatenate(part), device) for part in zip(*parts, strict=True)))
+    return Pack(on_device(tree.tokens.astype(np.int64), device), on_device(tree.depth, device), tree, targets)
 
 
 def idle_pack(device: torch.device) -> Pack:
@@ -54,27 +53,6 @@ def idle_pack(device: torch.device) -> Pack:
     return pack
 
 
-def first_fit_decreasing(examples: list[Example], budget: int) -> list[list[Example]]:
-    """Groups examples into few micro-batches of `budget` tokens. A longer example goes alone."""
-    batches: list[list[Example]] = []
-    room: list[int] = []
-    for example in sorted(examples, key=len, reverse=True):
-        index = next((i for i, free in enumerate(room) if free >= len(example)), len(room))
-        if index == len(room):
-            batches.append([])
-            room.append(budget)
-        batches[index].append(example)
-        room[index] -= len(example)
-    return batches
-
-
-def share_of(examples: list[Example], rank: int, ranks: int) -> list[Example]:
-    """A rank's examples: the longest goes to whichever rank has the fewest tokens, and so on."""
-    loads = [0] * ranks
-    share = []
-    for example in sorted(examples, key=len, reverse=True):
-        lightest = loads.index(min(loads))
-        loads[lightest] += len(example)
-        if lightest == rank:
-            share.append(example)
-    return share
+def on_device(array: NDArray[Any], device: torch.device) -> Tensor:
+    """Without waiting for the work that the device has queued."""
+    return torch.from_numpy(array).to(device, non_blocking=True)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from workers.data.pack import Pack
-from workers.model.scorer import Scorer
+from workers.model.scorer import Route, Scorer
 from workers.ranks import Ranks
 from workers.spec import Train
 
@@ -35,7 +35,7 @@ class Engine(ABC):
         self, ranks: Ranks, network: Any, train: Train, dtype: torch.dtype, state: OptimizerState | None
     ) -> None:
         self.ranks, self.device, self.dtype = ranks, ranks.device, dtype
-        self.scorer = Scorer(network).train()
+        self.scorer = Scorer(network, partitioned=self.lockstep).train()
         self.trainable: dict[str, nn.Parameter] = {
             name: parameter for name, parameter in network.named_parameters() if parameter.requires_grad
         }
@@ -50,6 +50,7 @@ class Engine(ABC):
             [group for group in groups if group["params"]],
             lr=train.lr,
             betas=(train.betas[0], train.betas[1]),
+            fused=None if self.lockstep else True,
         )
         self._start(state, state.loss_scale if state and state.loss_scale > 1 else INITIAL_LOSS_SCALE)
 
@@ -63,7 +64,7 @@ class Engine(ABC):
         """Puts the model on its device, and takes up `state` if the trial is resuming."""
 
     @abstractmethod
-    def score(self, pack: Pack, packed: bool, chunks: int) -> Tensor:
+    def score(self, pack: Pack, route: Route, chunks: int) -> Tensor:
         """The scorer's forward pass."""
 
     @abstractmethod

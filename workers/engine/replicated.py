@@ -5,6 +5,7 @@ step: that changes the order of additions, and a resumed run would not match an 
 bit. It also lets ranks run different numbers of micro-batches, or none.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +15,8 @@ from torch import Tensor, nn
 
 from workers.data.pack import Pack
 from workers.engine.base import MOMENTS, Engine, OptimizerState
+from workers.model.fused import fuse
+from workers.model.scorer import Route
 
 _BUCKET_ELEMENTS = 2**24
 
@@ -27,16 +30,21 @@ class ReplicatedEngine(Engine):
         return Accelerator(cpu=not use_gpu, mixed_precision="no")
 
     def _start(self, state: OptimizerState | None, fp16_scale: float) -> None:
-        self.scorer.to(self.device)
+        fuse(self.scorer.to(self.device))
         self._scaler = torch.amp.GradScaler(self.device.type, fp16_scale, enabled=self.dtype == torch.float16)
         if state:
             for name, parameter in self.trainable.items():
                 moments = {moment: state.moments[f"{name}.{moment}"].to(self.device) for moment in MOMENTS}
-                self.optimizer.state[parameter] = {"step": torch.tensor(float(state.steps)), **moments}
+                step = torch.tensor(float(state.steps), device=self.device)
+                self.optimizer.state[parameter] = {"step": step, **moments}
 
-    def score(self, pack: Pack, packed: bool, chunks: int) -> Tensor:
+    def begin_step(self, lr: float) -> None:
+        super().begin_step(lr)
+        self.optimizer.zero_grad()  # of an attempt that ran out of memory
+
+    def score(self, pack: Pack, route: Route, chunks: int) -> Tensor:
         with self.autocast():
-            scores: Tensor = self.scorer(pack, packed, chunks)
+            scores: Tensor = self.scorer(pack, route, chunks)
         return scores
 
     def backward(self, loss: Tensor, last: bool) -> None:
@@ -47,12 +55,13 @@ class ReplicatedEngine(Engine):
         self._scaler.scale(torch.zeros((), device=self.device))  # sets it up on a rank that had no work
         self._scaler.unscale_(self.optimizer)
         parameters = list(self.trainable.values())
-        norm = self.ranks.accelerator.clip_grad_norm_(parameters, self.clip or float("inf"))
-        if norm.isfinite():
+        # The one place in a step where the host waits for the device.
+        norm = float(self.ranks.accelerator.clip_grad_norm_(parameters, self.clip or math.inf))
+        if math.isfinite(norm):
             self.optimizer.step()
-        self._scaler.update(None if norm.isfinite() else self.loss_scale / 2)
+        self._scaler.update(None if math.isfinite(norm) else self.loss_scale / 2)
         self.optimizer.zero_grad()
-        return float(norm)
+        return norm
 
     @property
     def loss_scale(self) -> float:

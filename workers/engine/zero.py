@@ -15,6 +15,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from workers.data.pack import Pack
 from workers.engine.base import MOMENTS, Engine, OptimizerState
 from workers.errors import RunError
+from workers.model.scorer import Route
 
 
 class ZeroEngine(Engine):
@@ -92,8 +93,8 @@ class ZeroEngine(Engine):
         padded = nn.functional.pad(whole.flatten(), (0, -whole.numel() % self.ranks.count))
         return padded.chunk(self.ranks.count)[self.ranks.rank].clone()
 
-    def score(self, pack: Pack, packed: bool, chunks: int) -> Tensor:
-        scores: Tensor = self._engine(pack, packed, chunks)
+    def score(self, pack: Pack, route: Route, chunks: int) -> Tensor:
+        scores: Tensor = self._engine(pack, route, chunks)
         return scores
 
     def backward(self, loss: Tensor, last: bool) -> None:

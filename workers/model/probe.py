@@ -6,64 +6,111 @@ import torch
 from torch import Tensor
 
 from workers.data.example import Example, TokenSequence
-from workers.data.pack import make_pack
+from workers.data.pack import Pack, make_pack
 from workers.engine.base import Engine
-from workers.errors import InputError, RunError
-from workers.model.scorer import Route
+from workers.errors import InputError, RunError, first_line, lacks_memory
+from workers.model.attention import use_tree_attention
+from workers.model.scorer import Packing, Route
 
-_LENGTH = 12
+_LENGTH, _COMMON = 12, 5
 # Largest change in a log-probability: (from the model's own pass, when only the neighbour changes).
 # The second can be tight in any precision, because both passes do the same arithmetic.
 _FULL_PRECISION = (1e-3, 1e-4)
 _HALF_PRECISION = (0.5, 0.05)
 
 
-def choose_route(engine: Engine, packing: str, longest: int) -> tuple[Route, list[str]]:
-    """The route, and a note for each short cut that is not safe. Every rank runs the same probe."""
-    tolerance, leak_tolerance = _FULL_PRECISION if engine.dtype == torch.float32 else _HALF_PRECISION
-    subject, neighbour, other_neighbour = _random_examples(engine)
-    alone = make_pack([subject], engine.device)
-
-    def beside(first: Example) -> Tensor:
-        pack = make_pack([first, subject], engine.device)
-        # Some rotary embeddings switch on the pack's largest position, so make it the data's largest.
-        positions = pack.positions.clone()
-        positions[:_LENGTH] += max(0, longest - _LENGTH)
-        return engine.score(replace(pack, positions=positions), True, 1)[_LENGTH - 1 :]
-
-    def differ(one: Tensor, other: Tensor, limit: float) -> bool:
-        return engine.ranks.any(not (one - other).abs().max().item() <= limit)
-
+def choose_route(engine: Engine, packing: str, longest: int) -> tuple[Route, str]:
+    """The route, and why a faster one is not safe, if there is one. Every rank runs the same probe."""
+    network = engine.scorer.network
+    use_tree_attention(network, False)
     with engine.evaluating():
+        probe = _Probe(engine, longest)
+        faults: list[str] = []
+        chosen: Packing = "none"
+        candidates: list[Packing] = ["tree", "flat"]
+        for candidate in (one for one in candidates if packing in (one, "auto")):
+            if not (fault := probe.fault_of(candidate)):
+                chosen = candidate
+                break
+            if packing != "auto":
+                raise InputError(f"compute.packing: {packing} is not safe, since {fault}. Set it to auto.")
+            faults.append(fault)
+    return Route(chosen, probe.chunked), faults[-1] if faults else ""
+
+
+class _Probe:
+    def __init__(self, engine: Engine, longest: int) -> None:
+        self._engine, self._longest = engine, longest
+        self._near, self._same = _FULL_PRECISION if engine.dtype == torch.float32 else _HALF_PRECISION
+        # Low ids, because the high ones tend to be markers for images and the like.
+        ordinary = max(2, engine.scorer.text_config.vocab_size // 2)
+        rows = torch.randint(1, ordinary, (3, _LENGTH), generator=torch.Generator().manual_seed(0)).tolist()
+        self._subject, self._neighbours = rows[0], rows[1:]
+
+        alone = self._pack([self._subject])
         logits = engine.scorer.network(input_ids=alone.tokens[None], use_cache=False).logits[0, :-1]
-        own = logits.float().log_softmax(-1).gather(-1, alone.tokens[1:, None])[:, 0]
-        if engine.ranks.any(not own.isfinite().all()):
+        self._own = logits.float().log_softmax(-1).gather(-1, alone.tokens[1:, None])[:, 0]
+        if engine.ranks.any(not self._own.isfinite().all()):
             raise InputError(
                 f"model.dtype: in {engine.dtype}, the model's output is not finite before any training. "
                 "Set model.dtype: fp32, or check its weights."
             )
-        if differ(engine.score(alone, False, 1), own, tolerance):
+        if self._differ(engine.score(alone, Route("none", False), 1), self._own, self._near):
             raise RunError(
                 "The model's own forward pass cannot be reproduced, so it cannot be trained safely."
             )
-        chunked = not differ(engine.score(alone, False, 3), own, tolerance)
-        packed = packing != "none"
-        if packed:
-            scores = beside(neighbour)
-            packed = not (
-                differ(scores, own, tolerance) or differ(scores, beside(other_neighbour), leak_tolerance)
+        try:
+            self.chunked = not self._differ(
+                engine.score(alone, Route("none", True), 3), self._own, self._near
             )
+        except (RuntimeError, IndexError) as error:  # as from a head that cannot be given no rows
+            if lacks_memory(error):
+                raise
+            self.chunked = False
 
-    notes = [] if chunked else ["This model alters its logits in its own way, so they are not chunked."]
-    if not packed and packing == "flat":
-        raise InputError("compute.packing: in this model, packed examples affect each other. Set it to auto.")
-    if not packed and packing == "auto":
-        notes.append("In this model, packed examples would affect each other, so each runs alone.")
-    return Route(packed, chunked), notes
+    def fault_of(self, packing: Packing) -> str | None:
+        """Leaves the model with the attention that the packing needs, or else with its own."""
+        network = self._engine.scorer.network
+        if packing == "tree" and not use_tree_attention(network, True):
+            return "this model does not use transformers' attention interface"
+        try:
+            fault = self._compare(packing)
+        except Exception as error:
+            if lacks_memory(error):
+                raise
+            fault = f"this model fails on a {packing} pack ({first_line(error)})"
+        if fault:
+            use_tree_attention(network, False)
+        return fault
 
+    def _compare(self, packing: Packing) -> str | None:
+        tree, route = packing == "tree", Route(packing, self.chunked)
 
-def _random_examples(engine: Engine) -> list[Example]:
-    # Low ids, because the high ones tend to be markers for images and the like.
-    ordinary = max(2, engine.scorer.text_config.vocab_size // 2)
-    rows = torch.randint(ordinary, (3, _LENGTH), generator=torch.Generator().manual_seed(0))
-    return [Example((TokenSequence.of(row.tolist(), [1.0] * _LENGTH),)) for row in rows]
+        def last_scores(pack: Pack, positions: Tensor) -> Tensor:
+            return self._engine.score(replace(pack, positions=positions), route, 1)[1 - _LENGTH :]
+
+        # A layer may learn from the positions where a sequence starts. It cannot learn where a branch comes
+        # from, so in a tree only attention may mix tokens: with unbroken positions, any other layer leaks.
+        packs = [self._pack([neighbour, self._subject]) for neighbour in self._neighbours]
+        positions = torch.arange(2 * _LENGTH, device=self._engine.device) if tree else packs[0].positions
+        if self._differ(last_scores(packs[0], positions), last_scores(packs[1], positions), self._same):
+            return "examples in a pack would affect each other in this model"
+
+        # The lowest id sorts first, so the subject branches off a sibling that lies between its two parts.
+        sibling = self._subject[:_COMMON] + [0] * (_LENGTH - _COMMON)
+        pack = self._pack([sibling, self._subject], tree)
+        # Some rotary embeddings switch on the pack's largest position, so make it the data's largest.
+        stretched, end = pack.positions.clone(), pack.tree.branches[0][1]
+        stretched[_COMMON if tree else 0 : end] += max(0, self._longest - end)
+        if self._differ(last_scores(pack, pack.positions), self._own, self._near):
+            return f"a {packing} pack does not give this model's own results"
+        if self._differ(last_scores(pack, stretched), self._own, self._near):
+            return "this model encodes positions by the longest example in a pack"
+        return None
+
+    def _pack(self, rows: list[list[int]], share: bool = False) -> Pack:
+        examples = [Example((TokenSequence.of(row, [1.0] * _LENGTH),)) for row in rows]
+        return make_pack(examples, self._engine.device, share)
+
+    def _differ(self, one: Tensor, other: Tensor, limit: float) -> bool:
+        return self._engine.ranks.any(not (one - other).abs().max().item() <= limit)

@@ -1,83 +1,96 @@
 """Per-token log-probabilities of a pack, with logits only where there is a target."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from workers.data.pack import Pack
+from workers.model.attention import attending
+from workers.model.head import FrozenHead, log_probabilities, usual_head
 
 CHUNK_LOGITS = 2**26  # 256 MB in fp32
+_CPU_CHUNK_ROWS = 160  # more are no faster there
+
+Packing = Literal["tree", "flat", "none"]
 
 
 @dataclass(frozen=True)
 class Route:
     """The short cuts that are safe for a model."""
 
-    packed: bool  # several sequences in one forward pass
+    packing: Packing
     chunked: bool  # logits a chunk at a time
 
 
 class Scorer(nn.Module):
     """Wraps the model so that everything which touches its weights is one forward call, as ZeRO needs."""
 
-    def __init__(self, network: Any) -> None:
+    def __init__(self, network: Any, partitioned: bool = False) -> None:
         super().__init__()
         self.network = network
         self.text_config = network.config.get_text_config()
+        self._head = usual_head(network)
+        # ZeRO would take a gradient that is computed inside the forward pass for the step's backward pass.
+        trained = any(parameter.requires_grad for parameter in network.get_output_embeddings().parameters())
+        self._head_is_frozen = not (trained or partitioned)
 
-    def chunks_for(self, targets: int, route: Route) -> int:
-        return max(1, -(-targets * int(self.text_config.vocab_size) // CHUNK_LOGITS)) if route.chunked else 1
+    def chunks_for(self, pack: Pack, route: Route) -> int:
+        rows = max(1, CHUNK_LOGITS // int(self.text_config.vocab_size))
+        rows = min(rows, _CPU_CHUNK_ROWS) if pack.tokens.is_cpu else rows
+        return max(1, -(-len(pack.targets.token) // rows)) if route.chunked else 1
 
-    def forward(self, pack: Pack, packed: bool, chunks: int) -> Tensor:
+    def forward(self, pack: Pack, route: Route, chunks: int) -> Tensor:
         """The fp32 log-probability of each of the pack's targets."""
         position, token = pack.targets.position, pack.targets.token
-        if packed or len(pack.spans) == 1:
-            return self._score(pack.tokens, pack.positions, position, token, chunks)
+        inputs = {"input_ids": pack.tokens[None], "position_ids": pack.positions[None]}
+        if route.packing != "none" or len(pack.tree.branches) == 1:
+            # Given no mask, transformers keeps sequences apart by their positions. A tree needs its own rule.
+            tree = route.packing == "tree"
+            mask = {"attention_mask": torch.ones_like(inputs["input_ids"])} if tree else {}
+            with attending(pack.tree) if tree else nullcontext():
+                return self._score(inputs | mask, position, token, chunks, route.chunked)
         scores = []
-        for start, end in pack.spans:
+        for start, end in pack.tree.branches:
             own = (position >= start) & (position < end)
-            span = pack.tokens[start:end], pack.positions[start:end]
-            scores.append(self._score(*span, position[own] - start, token[own], chunks))
+            span = {name: tensor[:, start:end] for name, tensor in inputs.items()}
+            scores.append(self._score(span, position[own] - start, token[own], chunks, route.chunked))
         return torch.cat(scores)
 
-    def _score(self, tokens: Tensor, positions: Tensor, at: Tensor, targets: Tensor, chunks: int) -> Tensor:
-        """The first chunk goes through the model's own head and whatever it does to the logits.
-
-        The other chunks are recomputed during backward, so at most two chunks of logits are ever alive.
-        """
-        at_chunks, target_chunks = at.tensor_split(chunks), targets.tensor_split(chunks)
+    def _score(
+        self, inputs: dict[str, Tensor], at: Tensor, targets: Tensor, chunks: int, chunked: bool
+    ) -> Tensor:
+        """The model's own head, with whatever it does to logits, gets all rows, the first chunk, or none."""
+        pieces = list(zip(at.tensor_split(chunks), targets.tensor_split(chunks), strict=True))
+        own_rows, own_targets = (at[:0], targets[:0]) if chunked and self._head_is_frozen else pieces.pop(0)
         hidden: list[Tensor] = []
 
-        def select(_head: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor]:
-            hidden.append(inputs[0])
-            return (inputs[0][:, at_chunks[0]],)
+        def select(_head: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor]:
+            hidden.append(arguments[0])
+            return (arguments[0].index_select(1, own_rows),)
 
-        # transformers keeps sequences apart by their positions, if given neither a mask nor a cache.
         with self.network.get_output_embeddings().register_forward_pre_hook(select, prepend=True):
-            logits = self.network(
-                input_ids=tokens[None], position_ids=positions[None], use_cache=False
-            ).logits
+            logits = self.network(**inputs, use_cache=False).logits
         if not hidden:  # the model used the head's weight without calling it
-            return _log_probabilities(logits[0, at], targets)
-        scores = [_log_probabilities(logits[0], target_chunks[0])]
-        for rows, wanted in zip(at_chunks[1:], target_chunks[1:], strict=True):
-            scores.append(checkpoint(self._head_chunk, hidden[0][0, rows], wanted, use_reentrant=False))
+            return log_probabilities(logits[0, at], targets)
+        scores = [log_probabilities(logits[0], own_targets)] if len(own_rows) or not pieces else []
+        # Not by indexing, whose gradient adds up a shared token's targets in no fixed order.
+        states = hidden[0][0].index_select(0, at[len(own_rows) :]).split([len(rows) for rows, _ in pieces])
+        scores += [self._chunk(state, wanted) for state, (_, wanted) in zip(states, pieces, strict=True)]
         return torch.cat(scores)
 
-    def _head_chunk(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        """The usual things done to logits. The probe finds out whether they are right for this model."""
-        logits = self.network.get_output_embeddings()(hidden)
-        if scale := getattr(self.text_config, "logit_scale", None):
-            logits = logits * scale
-        if divisor := getattr(self.text_config, "logits_scaling", None):
-            logits = logits / divisor
-        if cap := getattr(self.text_config, "final_logit_softcapping", None):
-            logits = torch.tanh(logits / cap) * cap
-        return _log_probabilities(logits, targets)
+    def _chunk(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        def plainly(states: Tensor) -> Tensor:
+            return log_probabilities(self._head(states), targets)
 
-
-def _log_probabilities(logits: Tensor, targets: Tensor) -> Tensor:
-    return -nn.functional.cross_entropy(logits.float(), targets, reduction="none")
+        if not torch.is_grad_enabled():
+            return plainly(hidden)
+        scores: Tensor = (
+            FrozenHead.apply(hidden, targets, self._head)  # type: ignore[no-untyped-call]
+            if self._head_is_frozen
+            else checkpoint(plainly, hidden, use_reentrant=False)
+        )
+        return scores

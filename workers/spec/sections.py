@@ -132,7 +132,7 @@ class Compute(Section):
     cpus_per_worker: Count | None = None
     strategy: Literal["ddp", "zero3"] = "ddp"
     micro_batch_tokens: Count | Literal["auto"] = "auto"
-    packing: Literal["auto", "flat", "none"] = "auto"
+    packing: Literal["auto", "tree", "flat", "none"] = "auto"
     activation_checkpointing: bool | Literal["auto"] = "auto"
     max_failures: Natural = 3
 

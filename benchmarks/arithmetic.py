@@ -1,0 +1,37 @@
+"""The matrix products that a step needs, and how fast this machine does them."""
+
+import time
+
+import torch
+from torch import nn
+
+from workers.model.load import load_skeleton
+from workers.spec import Model
+
+_RANK = 16
+
+
+def operations(model: str) -> tuple[int, int]:
+    """For each computed token, and for each trained one. Attention's own products are left out.
+
+    A frozen weight is used twice, forward and for the input's gradient. A trained one is used three times.
+    """
+    network = load_skeleton(Model(name=model))
+    head = network.get_output_embeddings()
+    layers = [module for module in network.modules() if isinstance(module, nn.Linear) and module is not head]
+    body = sum(4 * layer.weight.numel() + 6 * _RANK * sum(layer.weight.shape) for layer in layers)
+    return body, 4 * head.weight.numel()
+
+
+def product_rate(use_gpu: bool) -> float:
+    """Operations a second in the best of ten large products, in the precision that training uses."""
+    size = 8192 if use_gpu else 2048
+    matrix = (
+        torch.randn(size, size, device="cuda", dtype=torch.bfloat16) if use_gpu else torch.randn(size, size)
+    )
+    result, seconds = torch.empty_like(matrix), []
+    for _ in range(10):
+        started = time.perf_counter()
+        torch.mm(matrix, matrix, out=result)[0, 0].item()
+        seconds.append(time.perf_counter() - started)
+    return 2 * size**3 / min(seconds)

@@ -1,0 +1,131 @@
+"""Each trainer in a process of its own, for its peak memory, and a step at a time, to take turns."""
+
+import multiprocessing
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any, Self
+
+import pyarrow as pa
+import torch
+
+from benchmarks import peers
+from benchmarks.peers import Row, Setting
+from benchmarks.processes import peak_bytes
+from benchmarks.works import Work, make_spec
+from workers.data import shards
+from workers.data.example import Example
+from workers.protocol import Job, Order, Segment, StepRecord
+from workers.storage import Folder
+
+OnStep = Callable[[float], None]  # takes the step's loss, and returns when it is time for the next
+Trainer = Callable[[Work, Any, OnStep], None]
+
+
+@dataclass(frozen=True)
+class Step:
+    loss: float
+    seconds: float
+    peak_bytes: int
+
+
+class Contender:
+    def __init__(self, trainer: Trainer, work: Work, setting: Any) -> None:
+        """Returns after a first step, which warms it up. Raises `EOFError` if it dies."""
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(trainer, work, setting, theirs), daemon=True)
+        self._process.start()
+        theirs.close()
+        self.steps: list[Step] = [self._pipe.recv()]
+
+    def step(self) -> None:
+        self._pipe.send(True)
+        self.steps.append(self._pipe.recv())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._pipe.close()
+        self._process.join()
+
+
+def _serve(trainer: Trainer, work: Work, setting: Any, pipe: Connection) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # TRL prints every log line
+    started = time.perf_counter()
+
+    def on_step(loss: float) -> None:
+        nonlocal started
+        if work.use_gpu:
+            torch.cuda.synchronize()
+        seconds = time.perf_counter() - started
+        peak = torch.cuda.max_memory_allocated() if work.use_gpu else peak_bytes(os.getpid())
+        pipe.send(Step(loss, seconds, peak))
+        try:
+            pipe.recv()
+        except EOFError:
+            raise SystemExit from None
+        started = time.perf_counter()
+
+    trainer(work, setting, on_step)
+
+
+def as_rows(examples: list[Example]) -> list[Row]:
+    sequences = [example.sequences[0] for example in examples]
+    return [
+        {"input_ids": one.ids.tolist(), "completion_mask": one.weights.astype(int).tolist()}
+        for one in sequences
+    ]
+
+
+def ours(work: Work, settings: dict[str, Any], on_step: OnStep) -> None:
+    """A worker as a run has it, reading from shards."""
+    from workers.worker import Worker
+
+    class Channel:
+        def note(self, text: str) -> None:
+            os.write(2, f"{text}\n".encode())
+
+        def report(self, trial: str, record: StepRecord) -> Order:
+            on_step(record["loss"])
+            return "continue"
+
+    train = {"lr": work.lr, "batch_size": work.batch_size, "schedule": "constant", "warmup_ratio": 0}
+    train |= {"eval_every": "epoch"}
+    with tempfile.TemporaryDirectory() as scratch:
+        spec = make_spec(work.model, scratch, {"train": train, "data.shuffle": False} | settings)
+        folder = Folder(scratch)
+        split, none = shards.Split(folder / "train", len(work.examples)), shards.Split(folder / "eval", 0)
+        for shard, start in enumerate(range(0, split.rows, shards.SHARD_ROWS)):
+            rows = map(shards.to_row, work.examples[start : start + shards.SHARD_ROWS])
+            split.write(shard, pa.Table.from_pylist(list(rows), shards.SCHEMA))
+        longest, threads = max(map(len, work.examples)), torch.get_num_threads()
+        job = Job(spec, folder / "trials", split, none, longest, work.use_gpu, threads, work.model)
+        Worker(job, Channel()).do(Segment("t", {}, work.steps))
+
+
+def trl(work: Work, setting: Setting, on_step: OnStep) -> None:
+    from transformers import TrainerCallback, logging
+
+    logging.set_verbosity_error()
+
+    class Callback(TrainerCallback):  # type: ignore[misc]
+        def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
+            if "loss" in logs:
+                on_step(logs["loss"])
+
+    with tempfile.TemporaryDirectory() as scratch:
+        network, rows = peers.adapted(work.model, work.use_gpu), as_rows(work.examples)
+        options = {"output_dir": scratch, "learning_rate": work.lr, "logging_steps": 1}
+        trainer = peers.trl_trainer(network, rows, [], work.batch_size, setting, **options)
+        trainer.add_callback(Callback())
+        trainer.train()
+
+
+def plain(work: Work, setting: Setting, on_step: OnStep) -> None:
+    network = peers.adapted(work.model, work.use_gpu)
+    peers.train_plainly(network, as_rows(work.examples), work.batch_size, setting, work.lr, on_step)

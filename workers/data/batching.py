@@ -1,0 +1,109 @@
+"""Splits a step's examples over ranks and micro-batches. Nothing here changes the result, only its cost."""
+
+from bisect import bisect_left
+from itertools import pairwise
+
+import numpy as np
+
+from workers.data.example import Example
+from workers.data.tree import Ids, Indices, common_start, context
+
+# A micro-batch may grow to this many times its common start, which is then a small part of its cost.
+_GROWTH = 8
+
+Batch = list[Example]
+
+
+def computed_tokens(examples: Batch, share: bool) -> int:
+    """The length of their pack."""
+    if not share:
+        return sum(map(len, examples))
+    rows = sorted((context(one) for example in examples for one in example.sequences), key=_in_tree_order)
+    return sum(map(len, rows)) - sum(common_start(*pair) for pair in pairwise(rows))
+
+
+def micro_batches(examples: Batch, enough: int, most: int, share: bool) -> list[Batch]:
+    """Few batches of `enough` computed tokens, or of up to `most` where that spares a long common start.
+
+    A longer example goes alone.
+    """
+    runs = _Sorted(examples).cheapest_runs(enough, most) if share else [[example] for example in examples]
+    batches: list[Batch] = []
+    room: list[int] = []
+    sized = [(computed_tokens(run, share), run) for run in runs]
+    for size, run in sorted(sized, key=lambda pair: -pair[0]):  # first-fit decreasing
+        index = next((i for i, free in enumerate(room) if free >= size), len(room))
+        if index == len(room):
+            batches.append([])
+            room.append(enough)
+        batches[index] += run
+        room[index] -= size
+    return batches
+
+
+def shares(examples: Batch, ranks: int, share: bool) -> list[Batch]:
+    """Each rank's examples, so that the busiest computes few tokens."""
+    if ranks == 1:
+        return [examples]
+    dealt: list[Batch] = [[] for _ in range(ranks)]
+    loads = [0] * ranks
+    for example in sorted(examples, key=len, reverse=True):
+        lightest = loads.index(min(loads))
+        dealt[lightest].append(example)
+        loads[lightest] += len(example)
+    # Dealing is the more even; runs keep the examples with a common start together.
+    splits = [dealt, _Sorted(examples).even_runs(ranks)] if share else [dealt]
+    return min(splits, key=lambda split: max(computed_tokens(part, share) for part in split))
+
+
+def _in_tree_order(ids: Ids) -> bytes:
+    return ids.tobytes()
+
+
+class _Sorted:
+    """Examples in the tree's order, where a run of neighbours shares all that there is to share."""
+
+    def __init__(self, examples: Batch) -> None:
+        self._examples = sorted(examples, key=lambda example: _in_tree_order(context(example.sequences[0])))
+        firsts = [context(example.sequences[0]) for example in self._examples]
+        # What each has in common with the one before it.
+        self._common = np.array([0, *(common_start(*pair) for pair in pairwise(firsts))][: len(examples)])
+        alone = np.array([computed_tokens([example], True) for example in self._examples], np.int64)
+        self._added = np.concatenate([[0], np.cumsum(alone - self._common)])
+
+    def _sizes(self, end: int) -> Indices:
+        """Of the run from each earlier example up to `end`."""
+        return np.asarray(self._added[end] - self._added[:end] + self._common[:end], np.int64)
+
+    def cheapest_runs(self, enough: int, most: int) -> list[Batch]:
+        """The cuts that leave the fewest tokens to compute, by dynamic programming."""
+        count = len(self._examples)
+        cost, starts = np.zeros(count + 1), [0] * (count + 1)
+        for end in range(1, count + 1):
+            sizes = self._sizes(end)
+            common = np.minimum.accumulate(self._common[1:end][::-1])[::-1]
+            allowed = np.append(sizes[:-1] <= np.clip(_GROWTH * common, enough, most), True)
+            totals = np.where(allowed, cost[:end] + sizes, np.inf)
+            # Among equals the shortest, since short runs fill micro-batches better.
+            starts[end] = end - 1 - int(totals[::-1].argmin())
+            cost[end] = totals[starts[end]]
+        runs, end = [], count
+        while end:
+            runs.append(self._examples[starts[end] : end])
+            end = starts[end]
+        return runs
+
+    def even_runs(self, count: int) -> list[Batch]:
+        """`count` runs, of which the largest is as small as can be."""
+
+        def cuts(limit: int) -> list[int]:
+            found = [0]
+            for _ in range(count):
+                start = found[-1]
+                room = limit + self._added[start] - self._common[start : start + 1].sum()
+                found.append(max(start, int(np.searchsorted(self._added, room, "right")) - 1))
+            return found
+
+        limits = range(int(self._added[-1]) + 1)
+        least = bisect_left(limits, True, key=lambda limit: cuts(limit)[-1] == len(self._examples))
+        return [self._examples[start:end] for start, end in pairwise(cuts(least))]

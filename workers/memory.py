@@ -1,0 +1,90 @@
+"""How much a device can take at once, and what to give up when it turns out to be less."""
+
+import ctypes
+import os
+import platform
+import warnings
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from workers.errors import InputError
+from workers.model.attention import keeps_weights
+from workers.protocol import Fit
+from workers.ranks import Ranks
+from workers.spec import Compute
+
+ENOUGH_TOKENS = {"cpu": 512, "cuda": 8192}  # a larger micro-batch is hardly faster
+_USABLE = {"cpu": 0.6, "cuda": 0.8}  # of the memory; the rest is for logits, the allocator and other programs
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def choose_fit(network: Any, compute: Compute, dtype: torch.dtype, ranks: Ranks, longest: int) -> Fit:
+    """By the device's whole memory and not by what is free, so that a resumed run splits its steps alike."""
+    recompute, budget = compute.activation_checkpointing, compute.micro_batch_tokens
+    if recompute is True and not network.supports_gradient_checkpointing:
+        raise InputError("compute.activation_checkpointing: this model does not support it. Set it to auto.")
+    # A trained weight comes with its gradient and two moments, all in fp32.
+    held = sum(
+        getattr(p, "ds_numel", p.numel()) * (16 if p.requires_grad else dtype.itemsize)
+        for p in network.parameters()
+    )
+    held //= 1 if compute.strategy == "ddp" else ranks.count
+    room = _USABLE[ranks.device.type] * device_bytes(ranks.device) - held
+
+    def most(recomputing: bool) -> int:
+        tokens = max(1, int(room / bytes_per_token(network, dtype, longest, recomputing)))
+        return -ranks.max([-tokens])[0]
+
+    optional = recompute == "auto" and network.supports_gradient_checkpointing
+    if recompute == "auto":
+        recompute = optional and most(False) < max(longest, 0 if budget == "auto" else budget)
+    if budget != "auto":
+        return Fit(budget, budget, recompute, optional)
+    limit = most(recompute)
+    return Fit(min(limit, ENOUGH_TOKENS[ranks.device.type]), limit, recompute, optional)
+
+
+def bytes_per_token(network: Any, dtype: torch.dtype, longest: int, recomputing: bool) -> int:
+    """An estimate of what is kept for the backward pass, on the high side."""
+    config = network.config.get_text_config()
+    hidden, layers = getattr(config, "hidden_size", 1024), getattr(config, "num_hidden_layers", 32)
+    inner = getattr(config, "intermediate_size", None) or 4 * hidden
+    inner = max(inner) if isinstance(inner, list | tuple) else inner
+    if experts := getattr(config, "num_experts_per_tok", None):
+        inner = experts * ((getattr(config, "moe_intermediate_size", None) or inner) + hidden)
+    layer = (12 * hidden + 4 * inner) * dtype.itemsize + 4 * hidden * 4  # norms work in fp32
+    if keeps_weights(config):
+        layer += 3 * getattr(config, "num_attention_heads", 0) * longest * 4
+    return int(layers * hidden * dtype.itemsize + 2 * layer if recomputing else layers * layer)
+
+
+def device_bytes(device: torch.device) -> float:
+    """A CPU worker's share of the memory is its share of the cores."""
+    if device.type == "cuda":
+        return float(torch.cuda.get_device_properties(device).total_memory)
+    total: float = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    total = total * min(1, torch.get_num_threads() / (os.cpu_count() or 1))
+    for file in _CGROUP_LIMITS:
+        with suppress(OSError, ValueError):
+            total = min(total, int(Path(file).read_text()))
+    return total
+
+
+def keep_freed_memory() -> None:
+    """glibc hands each freed tensor back to the system, and the next step then pays for every page again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 2**31 - 1)
+        libc.mallopt(mmap_threshold, 2**25)  # the most that it allows
+
+
+def set_recomputing(network: Any, wanted: bool) -> None:
+    active = any(getattr(module, "gradient_checkpointing", False) for module in network.modules())
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # its new name is too new
+        if wanted and not active:
+            network.gradient_checkpointing_enable({"use_reentrant": False})
+        elif active and not wanted:
+            network.gradient_checkpointing_disable()
