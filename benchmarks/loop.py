@@ -50,7 +50,7 @@ def make_work(options: argparse.Namespace, scratch: Path) -> Work:
     return Work(model, examples, batch_size, use_gpu)
 
 
-def best_settings(peer: Trainer, work: Work) -> list[Setting]:
+def best_settings(peer: Trainer, work: Work, steps: int = 1) -> list[Setting]:
     """Tries each on the same examples."""
     mean = statistics.mean(map(len, work.examples))
     sizes = [
@@ -64,11 +64,13 @@ def best_settings(peer: Trainer, work: Work) -> list[Setting]:
     for setting in settings:
         try:
             with Contender(peer, short, setting) as contender:
-                contender.step()
+                for _ in range(steps):
+                    contender.step()
         except EOFError:
             print(f"  {setting!s:<28}failed", flush=True)
             continue
-        rates[setting] = sum(map(len, short.batch(1))) / contender.steps[1].seconds
+        timed = list(enumerate(contender.steps))[1:]
+        rates[setting] = max(sum(map(len, short.batch(number))) / step.seconds for number, step in timed)
         print(f"  {setting!s:<28}{rates[setting]:>9,.0f} tokens/s", flush=True)
     return sorted(rates, key=lambda setting: -rates[setting])[:FINALISTS]
 

@@ -1,7 +1,6 @@
 """Measures how the time and memory of preparing data grow with the number of rows.
 
-Each size gets a fresh process and a fresh cluster, and rows are rendered with SmolLM2's chat template. From
-the project's root:
+Each size gets a fresh process and a fresh cluster. From the project's root:
 
     python -m benchmarks.prepare
 """
@@ -16,7 +15,6 @@ import time
 from pathlib import Path
 
 from benchmarks.processes import Peaks
-from benchmarks.works import SMOL
 
 _WORDS = [
     "card",
@@ -45,7 +43,7 @@ def write_rows(file: Path, count: int) -> None:
         )
 
 
-def timed_preparation(file: Path, output: Path) -> None:
+def timed_preparation(model: str, file: Path, output: Path) -> None:
     import orchestrator
     from orchestrator import cluster
     from orchestrator.cache import ShardCache
@@ -55,7 +53,7 @@ def timed_preparation(file: Path, output: Path) -> None:
     from orchestrator.terminal.streams import diverted_output
     from workers.data.sources import find_sources
 
-    spec = orchestrator.load_spec({"output": output, "model": {"name": SMOL}, "data": {"train": file}})
+    spec = orchestrator.load_spec({"output": output, "model": {"name": model}, "data": {"train": file}})
     inputs, sources = open_inputs(spec), find_sources(spec.data)
     cache = ShardCache(spec, content_digests(spec, sources), inputs.tokenizer, inputs.encoder.limit)
     with diverted_output(output / "ray.log"), cluster.connect("local"):
@@ -66,11 +64,11 @@ def timed_preparation(file: Path, output: Path) -> None:
         )
 
 
-def measure(file: Path, rows: int) -> tuple[float, float]:
+def measure(model: str, file: Path, rows: int) -> tuple[float, float]:
     """Seconds, and the peak resident megabytes of the largest process."""
     with tempfile.TemporaryDirectory() as output:
         driver = multiprocessing.get_context("spawn").Process(
-            target=timed_preparation, args=(file, Path(output))
+            target=timed_preparation, args=(model, file, Path(output))
         )
         driver.start()
         peaks = Peaks(driver.pid)
@@ -93,6 +91,7 @@ def main() -> None:
     )
     parser.add_argument("--rows", type=int, default=1_000_000, help="compared with a tenth as many")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--model", default="distilbert/distilgpt2", help="whose tokenizer renders the rows")
     options = parser.parse_args()
     ratios = []
     with tempfile.TemporaryDirectory() as scratch:
@@ -100,7 +99,7 @@ def main() -> None:
         for rows, file in files.items():
             write_rows(file, rows)
         for _ in range(options.rounds):
-            few, many = (measure(file, rows) for rows, file in files.items())
+            few, many = (measure(options.model, file, rows) for rows, file in files.items())
             ratios.append((many[0] / few[0], many[1] / few[1]))
     seconds, memory = (statistics.median(column) for column in zip(*ratios, strict=True))
     print(f"Ten times the rows take {seconds:.2f}× the time and {memory:.2f}× the memory.")

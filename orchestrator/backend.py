@@ -48,7 +48,7 @@ class Backend:
             self.stop()
         self._log = log
         if self._pool is None:
-            self._connection.enter_context(cluster.connect(address, spare_cpu=self.keep_warm))
+            self._connection.enter_context(cluster.connect(address))
             self._pool, self._pool_connection = Pool(), cluster.connection_id()
         return self._pool
 

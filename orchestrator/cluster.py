@@ -30,14 +30,14 @@ _LEAN = {
 
 
 @contextmanager
-def connect(address: str | None, spare_cpu: bool = False) -> Iterator[None]:
+def connect(address: str | None) -> Iterator[None]:
     """Uses this process's connection if it has one; else `address`, RAY_ADDRESS or a private cluster."""
     address = address or os.environ.get("RAY_ADDRESS")
     with ExitStack() as stack:
         stack.enter_context(variables(_LEAN))
         if not ray.is_initialized():
             private = address in (None, "local")
-            stack.enter_context(private_cluster(spare_cpu=spare_cpu) if private else _joined(str(address)))
+            stack.enter_context(private_cluster(spare_cpu=True) if private else _joined(str(address)))
         yield
 
 
@@ -48,7 +48,7 @@ def private_cluster(cpus: int | None = None, spare_cpu: bool = False) -> Iterato
     Even without a dashboard, Ray starts the dashboard's process for the sake of usage statistics, and even
     with those off, it queries the clouds' metadata addresses. No option stops that, so it is not started.
 
-    A spare CPU is one that Ray counts and no group takes, so that data can be prepared beside warm workers.
+    A spare CPU is one that Ray counts and no group takes, so that data can be prepared beside the workers.
     """
     with variables(_PRIVATE), mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
         ours = None
@@ -100,9 +100,9 @@ def free() -> Resources:
     return _resources(ray.available_resources())
 
 
-def has_a_free_cpu() -> bool:
+def has_a_free_cpu(beyond: int = 0) -> bool:
     available = ray.available_resources()
-    return bool(available.get("CPU", 0) >= 1 or _SPARE in available)
+    return bool(available.get("CPU", 0) >= beyond + 1 or _SPARE in available)
 
 
 def _resources(amounts: dict[str, float]) -> Resources:

@@ -54,7 +54,7 @@ def _open_store() -> tuple[str, int]:
     return address, port
 
 
-class _Config(TorchConfig):
+class LoopbackConfig(TorchConfig):
     @property
     def backend_cls(self) -> type[_Backend]:
         return _Backend
@@ -84,7 +84,7 @@ def run_group(config: dict[str, Any], shape: Shape, output: str) -> None:
         _Trainer(
             serve,
             train_loop_config=config,
-            torch_config=_Config(),
+            torch_config=LoopbackConfig(),
             scaling_config=scaling,
             run_config=run_config,
         ).fit()

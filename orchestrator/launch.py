@@ -3,8 +3,10 @@
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from orchestrator import cluster
@@ -13,14 +15,17 @@ from orchestrator.cache import Prepared, ShardCache
 from orchestrator.execution import TICK_SECONDS, Execution, check_not_cancelled, explained
 from orchestrator.identity import base_key
 from orchestrator.inputs import Inputs, check_early, open_inputs
-from orchestrator.plan import Placement, place, trial_count
-from orchestrator.pool import Pool
+from orchestrator.plan import place, trial_count
+from orchestrator.pool import Line, Pool
 from orchestrator.prepare import prepare
 from orchestrator.request import OnEnd, Request, naming
 from orchestrator.runs import read_identity
 from orchestrator.terminal.progress import Progress
 from orchestrator.terminal.summary import data_lines
+from workers.data.shards import Split
 from workers.protocol import Job
+
+_SMALL_DATA_BYTES = 2**22
 
 
 def launch(
@@ -33,23 +38,24 @@ def launch(
     bases = {request.folder: base_key(inputs.spec, request.contents) for request, inputs in checked}
     models = len(set(bases.values()))
 
-    ready: list[tuple[Request, Inputs, Placement, Prepared]] = []
+    executions = []
     for request, inputs in checked:
+        line = None
         try:
             spec, base = request.spec, bases[request.folder]
             placement = place(spec.compute, base, cluster.nodes(), trial_count(spec.sweep), models)
-            ready.append((request, inputs, placement, _data(request, inputs, backend, display)))
-        except Exception as error:
+            each, none = placement.shape.per_worker, Split(request.folder, 0)
+            job = Job(inputs.spec, request.folder / "trials", none, none, 0, each.gpus > 0, each.cpus, base)
+            line = pool.open(job, placement)
+            data = _data(request, inputs, backend, display, partial(_start_early, pool, line, requests))
+            line.provide(replace(job, train=data.train, eval=data.eval, longest=data.longest))
+            executions.append(Execution(request, inputs, data, line, display.of(request.folder), log))
+        except BaseException as error:
+            if line:
+                line.close()
+            if not isinstance(error, Exception):
+                raise
             end(request.folder, explained(error, log))
-
-    executions = []
-    for request, inputs, placement, data in ready:
-        each, base = placement.shape.per_worker, bases[request.folder]
-        trials = request.folder / "trials"
-        job = Job(inputs.spec, trials, data.train, data.eval, data.longest, each.gpus > 0, each.cpus, base)
-        executions.append(
-            Execution(request, inputs, data, pool.open(job, placement), display.of(request.folder), log)
-        )
     _run_together(executions, pool, backend, display, end)
 
 
@@ -63,12 +69,23 @@ def _check(request: Request, display: Progress) -> Inputs:
     return inputs
 
 
-def _data(request: Request, inputs: Inputs, backend: Backend, display: Progress) -> Prepared:
+def _start_early(pool: Pool, line: Line, requests: list[Request]) -> None:
+    """Starts a lone job's groups beside its data, if that is little enough for the CPUs that they leave."""
+    small = sum(Path(source.path).stat().st_size for source in requests[0].sources) <= _SMALL_DATA_BYTES
+    taken = line.placement.shape.total * line.placement.groups
+    if len(requests) == 1 and small and pool.is_cold and cluster.has_a_free_cpu(beyond=taken.cpus):
+        pool.balance([line], keep_warm=True)
+
+
+def _data(
+    request: Request, inputs: Inputs, backend: Backend, display: Progress, meanwhile: Callable[[], None]
+) -> Prepared:
     check_not_cancelled(request.folder)
     cache = ShardCache(request.spec, request.contents, inputs.tokenizer, inputs.encoder.limit)
     if not (data := cache.find()):
         display.stage(f"Preparing the data{f' of {request.folder.name}' * display.several}")
         backend.free_a_cpu()
+        meanwhile()
         data = prepare(request.spec.data, inputs.encoder, request.sources, cache)
     for line in data_lines(data.summary, data.first_drops, request.sources):
         display.of(request.folder).note(line)

@@ -42,6 +42,11 @@ class Line:
         self._dispatcher = dispatcher
         _call(dispatcher.open, self.key, self.wanted, job.spec.compute.max_failures)
 
+    def provide(self, job: Job) -> None:
+        """Replaces a job that awaits its data."""
+        self.job = job
+        self._ask("provide", job)
+
     def perform(self, task: Task) -> Outcome:
         return perform(self.address, task)
 
@@ -91,6 +96,10 @@ class Pool:
         self._numbers = itertools.count()
         self._killed = False
 
+    @property
+    def is_cold(self) -> bool:
+        return not self._groups
+
     def open(self, job: Job, placement: Placement) -> Line:
         return Line(self._name, self._dispatcher, job, placement)
 
@@ -103,6 +112,11 @@ class Pool:
         for line in lines:
             # Ray does not know yet what the groups that are starting will take.
             free -= line.placement.shape.total * max(0, self._held(line) - line.working)
+        for group in self._groups.values():
+            if (
+                group.state == "busy" and group.line not in lines
+            ):  # it may be starting for a job that has ended
+                free -= group.shape.total
         by_key = {line.key: line for line in lines}
         moves = share(
             {k: Demand(v.placement.shape, v.job.base, v.wanted, self._held(v)) for k, v in by_key.items()},

@@ -1,55 +1,79 @@
 """The Ray Data pipeline: read, sample, render, hold out, shuffle, and write shards.
 
-Rows stay in Ray's object store, in blocks. The driver sees a few numbers for each.
+Between its three stages, rows wait in scratch files. The driver sees a few numbers for each.
 """
 
+import uuid
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import ray.data
 
+from orchestrator import sorting
 from orchestrator.cache import Prepared, ShardCache
 from orchestrator.results import DataSummary
-from orchestrator.selection import Layout, last_key_within, lay_out, order_keys
+from orchestrator.selection import last_key_within, lay_out, order_keys
 from workers.data import shards
 from workers.data.encode import Dropped, Encoder, nothing_left
 from workers.data.readers import Record, read
 from workers.data.sources import Source
 from workers.errors import InputError
 from workers.spec import Data
+from workers.storage import Folder
 
+# A block of records is rendered by one task. Even a modest file has several, and a huge one not too many.
+_BLOCK_BYTES = (2**18, 2**23)
+_BLOCKS = 64
 _ROWS_AT_ONCE = 512
-_RECORD_BLOCK_BYTES = 2**20  # small, so that even one modest file is rendered on several cores
 
 # `fate` is "kept", "truncated", "error", or the reason for a drop.
-_INDEX = pa.schema(
-    {"source": pa.int64(), "row": pa.int64(), "key": pa.int64(), "fate": pa.string(), "detail": pa.string()}
-)
-_RECORDS = pa.schema([*_INDEX, ("place", pa.string()), ("text", pa.large_binary())])
-_EXAMPLES = pa.schema([*_INDEX, ("group", pa.int64()), ("longest", pa.int64()), *shards.SCHEMA])
+_PLACE = pa.schema({"source": pa.int64(), "row": pa.int64(), "key": pa.int64()})
+_INDEX = pa.schema([*_PLACE, ("fate", pa.string()), ("detail", pa.string())])
+_NUMBERS = ["source", "key", "group", "longest", "bytes"]
+_RENDERED = pa.schema([*_INDEX, *((name, pa.int64()) for name in _NUMBERS[2:])])
+_RECORDS = pa.schema([*_PLACE, ("place", pa.string()), ("text", pa.large_binary()), ("problem", pa.string())])
+_EXAMPLES = pa.schema([*_PLACE, ("group", pa.int64()), *shards.SCHEMA])
 _KEPT = ["kept", "truncated"]
 
 
 def prepare(data: Data, encoder: Encoder, sources: list[Source], cache: ShardCache) -> Prepared:
-    files = ray.data.range(len(sources), override_num_blocks=len(sources))
-    files.context.enable_progress_bars = False
-    files.context.target_max_block_size = _RECORD_BLOCK_BYTES
-    records = _each(files, partial(_read, data, sources), rows=1).materialize()
+    """Clears all scratch files when it succeeds, those of killed attempts too."""
+    everyones = cache.folder / "scratch"
+    scratch = everyones / uuid.uuid4().hex
+    try:
+        cache.seal(prepared := _prepare(data, encoder, sources, cache, scratch))
+        scratch = everyones
+        return prepared
+    except Exception:
+        if found := cache.find():  # another driver finished first
+            return found
+        raise
+    finally:
+        scratch.discard()
+
+
+def _prepare(
+    data: Data, encoder: Encoder, sources: list[Source], cache: ShardCache, scratch: Folder
+) -> Prepared:
+    records, piles = scratch / "records", scratch / "examples"
     from_eval_file = np.array([source.held_out for source in sources])
-
-    read_rows = _Tally.of(records, ["source", "key"])
-    train_keys = read_rows.numbers["key"][~from_eval_file[read_rows.numbers["source"]]]
+    size = int(np.clip(sum(Path(source.path).stat().st_size for source in sources) / _BLOCKS, *_BLOCK_BYTES))
+    reading = _each(list(enumerate(sources)), partial(_read, data, records, size))
+    read_rows = _Tally.of(reading, _NUMBERS[:2]).numbers
+    rows_read, train_keys = len(read_rows["key"]), read_rows["key"][~from_eval_file[read_rows["source"]]]
     last_key = last_key_within(train_keys, data.max_rows)
-    records.context.target_max_block_size = ray.data.DataContext.get_current().target_max_block_size
-    examples = _each(records, partial(_render, encoder, sources, last_key), _ROWS_AT_ONCE).materialize()
+    over_limit = int((train_keys > last_key).sum())
+    del read_rows, train_keys
 
-    tally = _Tally.of(examples, ["source", "key", "group", "longest"])
+    tally = _Tally.of(
+        _each(records.names(), partial(_render, encoder, sources, last_key, records, piles)), _NUMBERS
+    )
     kept = tally.numbers
     held_out = from_eval_file[kept["source"]]
     if held_out.all():
@@ -58,12 +82,9 @@ def prepare(data: Data, encoder: Encoder, sources: list[Source], cache: ShardCac
         raise nothing_left("data.eval", tally.first_drop(from_eval_file))
     layout = lay_out(data, kept["key"], kept["group"], held_out)
 
-    unused = {
-        "data.max_rows": int((train_keys > last_key).sum()),
-        "data.max_eval_rows": layout.over_eval_limit,
-    }
+    unused = {"data.max_rows": over_limit, "data.max_eval_rows": layout.over_eval_limit}
     summary = DataSummary(
-        rows_read=len(read_rows.numbers["key"]),
+        rows_read=rows_read,
         train_rows=layout.train_rows,
         eval_rows=layout.eval_rows,
         dropped={fate: count for fate, count in sorted(tally.fates.items()) if fate not in _KEPT},
@@ -73,72 +94,95 @@ def prepare(data: Data, encoder: Encoder, sources: list[Source], cache: ShardCac
     )
     first_drops = {drop.reason: drop.detail for _, drop in sorted(tally.drops.items(), reverse=True)}
     prepared = cache.describe(summary, int(kept["longest"].max()), first_drops)
-    placed = _each(examples, partial(_place, layout, from_eval_file), rows=None)
-    # Left alone, Ray makes all its partitions, and a task for each, however few shards there are.
-    most_shards = (layout.train_rows + layout.eval_rows) // shards.SHARD_ROWS + 2
-    by_shard = placed.groupby("slot", min(most_shards, placed.context.default_hash_shuffle_parallelism))
-    by_shard.map_groups(partial(_write, prepared), batch_format="pyarrow").materialize()
-    cache.seal(prepared)
+    write = partial(sorting.write_shards, piles, layout, from_eval_file, prepared)
+    _each(sorting.stretches(layout, kept["bytes"].mean()), write).materialize()
     return prepared
 
 
-def _each(dataset: Any, function: Any, rows: int | None) -> Any:
-    return dataset.map_batches(function, batch_size=rows, batch_format="pyarrow")
+def _each(items: list[Any], function: Callable[[Any], Iterator[pa.Table] | None]) -> Any:
+    """A data set of the tables that `function` yields, with a task for each item."""
+
+    def task(batch: pa.Table) -> Iterator[pa.Table]:
+        yield from function(items[batch["id"][0].as_py()]) or []
+
+    numbers = ray.data.range(len(items), override_num_blocks=len(items))
+    numbers.context.enable_progress_bars = False
+    numbers.context.target_max_block_size = 2**20
+    return numbers.map_batches(task, batch_size=1, batch_format="pyarrow")
 
 
-def _read(data: Data, sources: list[Source], batch: pa.Table) -> Iterator[pa.Table]:
-    source = batch["id"][0].as_py()
-    numbered = enumerate(read(sources[source].path))
+def _read(data: Data, records: Folder, block_bytes: int, numbered: tuple[int, Source]) -> Iterator[pa.Table]:
+    number, source = numbered
+    first = 0
     try:
-        while chunk := list(islice(numbered, _ROWS_AT_ONCE)):
-            keys = order_keys(data, source, np.array([row for row, _ in chunk]))
-            rows = [
-                {"source": source, "row": row, "key": key, "fate": "kept", "detail": record.problem}
-                | {"place": record.place, "text": record.text.encode(errors="surrogateescape")}
-                for (row, record), key in zip(chunk, keys, strict=True)
-            ]
-            yield pa.Table.from_pylist(rows, _RECORDS)
+        for block in _blocks(read(source.path), block_bytes):
+            rows = np.arange(first, first + len(block))
+            place = {
+                "source": np.full(len(block), number),
+                "row": rows,
+                "key": order_keys(data, number, rows),
+            }
+            content = {
+                "place": [record.place for record in block],
+                "text": [record.text.encode(errors="surrogateescape") for record in block],
+                "problem": [record.problem for record in block],
+            }
+            shards.write_table(records, f"{number}-{first}", pa.table(place | content, _RECORDS))
+            yield pa.table(place | {"fate": ["kept"] * len(block), "detail": [None] * len(block)}, _INDEX)
+            first += len(block)
     except InputError as error:
         yield pa.Table.from_pylist(
-            [{"source": source, "row": 0, "fate": "error", "detail": str(error)}], _RECORDS
+            [{"source": number, "row": 0, "fate": "error", "detail": str(error)}], _INDEX
         )
 
 
-def _render(encoder: Encoder, sources: list[Source], last_key: int, batch: pa.Table) -> pa.Table:
+def _blocks(records: Iterator[Record], limit: int) -> Iterator[list[Record]]:
+    block, size = [], 0
+    for record in records:
+        block.append(record)
+        size += len(record.text)
+        if size >= limit:
+            yield block
+            block, size = [], 0
+    if block:
+        yield block
+
+
+def _render(
+    encoder: Encoder, sources: list[Source], last_key: int, records: Folder, piles: Folder, name: str
+) -> Iterator[pa.Table]:
     """Errors travel as rows, so that the one reported is the first in the file and not the first found."""
-    rows = []
-    for item in batch.to_pylist():
-        source = sources[item["source"]]
-        if item["key"] > last_key and not source.held_out:
-            continue
-        row = {name: item[name] for name in ("source", "row", "key")}
-        record = Record(item["place"], item["text"].decode(errors="surrogateescape"), item["detail"])
-        try:
-            fate = encoder.encode(source, record)
-        except InputError as error:
-            fate = Dropped("error", str(error))
-        if isinstance(fate, Dropped):
-            rows.append(row | {"fate": fate.reason, "detail": fate.detail})
-        else:
-            row |= {"fate": "truncated" if fate.truncated else "kept", "group": fate.group}
-            rows.append(
-                row | {"longest": max(map(len, fate.example.sequences))} | shards.to_row(fate.example)
-            )
-    return pa.Table.from_pylist(rows, _EXAMPLES)
+    pile: list[pa.Table] = []
+    batches = shards.read_table(records, name).to_batches(_ROWS_AT_ONCE)
+    for number, batch in enumerate(batches, 1):
+        wanted = [
+            item for item in batch.to_pylist() if item["key"] <= last_key or sources[item["source"]].held_out
+        ]
+        rows = [_rendered(encoder, sources[item["source"]], item) for item in wanted]
+        if kept := [row for row in rows if row["fate"] in _KEPT]:
+            pile.append(pa.Table.from_pylist(kept, _EXAMPLES))
+        if pile and (number == len(batches) or sum(part.nbytes for part in pile) > sorting.PILE_BYTES):
+            sorting.write_pile(piles, f"{name}-{number}", pa.concat_tables(pile))
+            pile = []
+        yield pa.Table.from_pylist(rows, _RENDERED)
 
 
-def _place(layout: Layout, from_eval_file: Any, batch: pa.Table) -> pa.Table:
-    """Adds `slot`: twice the shard's number, plus one if it is held out."""
-    batch = batch.filter(batch["group"].is_valid())
-    keys, groups, source = (batch[name].to_numpy() for name in ("key", "group", "source"))
-    held_out, shard = layout.shards(keys, groups, from_eval_file[source])
-    return batch.append_column("slot", pa.array(2 * shard + held_out)).filter(shard >= 0)
-
-
-def _write(prepared: Prepared, batch: pa.Table) -> pa.Table:
-    shard, held_out = divmod(batch["slot"][0].as_py(), 2)
-    (prepared.eval if held_out else prepared.train).write(shard, batch.sort_by("key"))
-    return pa.table({"rows": [len(batch)]})
+def _rendered(encoder: Encoder, source: Source, item: dict[str, Any]) -> dict[str, Any]:
+    row = {name: item[name] for name in _PLACE.names}
+    try:
+        fate = encoder.encode(
+            source, Record(item["place"], item["text"].decode(errors="surrogateescape"), item["problem"])
+        )
+    except InputError as error:
+        fate = Dropped("error", str(error))
+    if isinstance(fate, Dropped):
+        return row | {"fate": fate.reason, "detail": fate.detail}
+    row |= {"fate": "truncated" if fate.truncated else "kept", "group": fate.group}
+    row |= {
+        "longest": max(map(len, fate.example.sequences)),
+        "bytes": 8 * len(fate.example) + 2 * len(item["text"]),
+    }
+    return row | shards.to_row(fate.example)
 
 
 @dataclass
@@ -154,8 +198,7 @@ class _Tally:
         tally = cls()
         parts: dict[str, list[Any]] = {name: [np.empty(0, np.int64)] for name in columns}
         first: dict[tuple[int, str], tuple[int, str]] = {}
-        index = dataset.select_columns(list(dict.fromkeys(_INDEX.names + columns)))
-        for batch in index.iter_batches(batch_size=None, batch_format="pyarrow"):
+        for batch in dataset.iter_batches(batch_size=None, batch_format="pyarrow"):
             fates = batch["fate"].to_pylist()
             tally.fates.update(fates)
             kept = np.isin(fates, _KEPT)
@@ -164,7 +207,7 @@ class _Tally:
             for drop in batch.filter(~kept).to_pylist():
                 kind, found = (drop["source"], drop["fate"]), (drop["row"], drop["detail"])
                 first[kind] = min(first.get(kind, found), found)
-        tally.numbers = {name: np.concatenate(arrays) for name, arrays in parts.items()}
+        tally.numbers = {name: np.concatenate(parts.pop(name)) for name in columns}
         tally.drops = {
             (source, row): Dropped(fate, detail) for (source, fate), (row, detail) in first.items()
         }

@@ -50,6 +50,7 @@ class TaskQueue(_Polled):
     def __init__(self, wanted: int, max_failures: int) -> None:
         super().__init__()
         self._wanted, self._max_failures = wanted, max_failures
+        self._job: Job | None = None
         self._waiting: list[Task] = []
         self._leases: dict[int, Task] = {}
         self._outcomes: dict[str, Outcome] = {}
@@ -77,6 +78,16 @@ class TaskQueue(_Polled):
         if not self._open and task in self._waiting:
             return Outcome(abandoned=True)
         return self._outcomes.pop(key, None)
+
+    async def provide(self, job: Job) -> None:
+        """For the groups that started before the data was ready."""
+        self._job = job
+        self._notify()
+
+    async def provided(self) -> tuple[bool, Job | None]:
+        """Whether the queue is open, and the job with its data if that is ready."""
+        await self._until(lambda: not self._open or self._job is not None)
+        return self._open, self._job
 
     async def lease(self, group: int) -> tuple[bool, Task | None, Fit | None]:
         """Whether the job still needs the group, its next task if there is one yet, and any smaller fit."""

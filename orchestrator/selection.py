@@ -47,12 +47,8 @@ class Layout:
     eval_rows: int
     over_eval_limit: int
 
-    def shards(self, keys: Numbers, groups: Numbers, from_eval_file: Flags) -> tuple[Flags, Numbers]:
-        """Whether each example is held out, and its shard: -1 if it is past `data.max_eval_rows`."""
-        held_out = from_eval_file | (groups <= self.last_held_out_group)
-        eval_shard = np.searchsorted(self.eval_ends, keys)
-        eval_shard[eval_shard == len(self.eval_ends)] = -1
-        return held_out, np.where(held_out, eval_shard, np.searchsorted(self.train_ends, keys))
+    def is_held_out(self, groups: Numbers, from_eval_file: Flags) -> Flags:
+        return from_eval_file | (groups <= self.last_held_out_group)
 
 
 def lay_out(data: Data, keys: Numbers, groups: Numbers, from_eval_file: Flags) -> Layout:

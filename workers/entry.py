@@ -47,6 +47,8 @@ def serve(config: dict[str, Any]) -> None:
             queue.call("close", _portable(error))
             if worker is None or worker.ranks.count > 1:
                 raise
+        if job.awaits_data:
+            _await_data(worker, queue)
         _do_tasks(worker, queue, group)
         ranks, following = worker.ranks, None
         while following is None:
@@ -54,6 +56,14 @@ def serve(config: dict[str, Any]) -> None:
                 ray.get(dispatcher.next_job.remote(group)) if ranks.is_first else None
             )
         key, job = following
+
+
+def _await_data(worker: "Worker", queue: _Queue) -> None:
+    ranks, is_open, job = worker.ranks, True, None
+    while is_open and not job:
+        is_open, job = ranks.from_first(queue.call("provided") if ranks.is_first else (True, None))
+    if job:
+        worker.take(job, queue)
 
 
 def _do_tasks(worker: "Worker", queue: _Queue, group: int) -> None:

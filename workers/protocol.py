@@ -29,6 +29,11 @@ class Job:
     threads: int
     base: str  # equal for jobs that can share one loaded base model
 
+    @property
+    def awaits_data(self) -> bool:
+        """A group may start on such a job, and load the model while the data is prepared."""
+        return not self.train.rows
+
 
 @dataclass(frozen=True)
 class Baseline:

@@ -50,6 +50,10 @@ class Folder:
         if self.filesystem.get_file_info(self.path).type == fs.FileType.Directory:
             self.filesystem.delete_dir(self.path)
 
+    def discard(self) -> None:
+        """Deletes as much as it can, even while others write here."""
+        shutil.rmtree(self.path, ignore_errors=True)
+
     def delete_unfinished(self) -> None:
         """Clears the staged folders that a killed writer left."""
         for name in self._entries():

@@ -2,16 +2,19 @@
 
 import json
 import random
+import re
+import sys
 import time
 from pathlib import Path
 
 import pytest
 
 import orchestrator as orc
-from tests.integration.replay import assert_mirrored, metrics
+from tests.integration.replay import alone, assert_mirrored, metrics
+from tests.support import local
 from tests.support.commands import eventually, is_alive
 from tests.support.local import without_times
-from tests.support.tiny import break_training
+from tests.support.tiny import break_training, limit_memory
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
@@ -88,3 +91,18 @@ def test_out_of_memory_on_two_workers_costs_one_restart_and_the_sweep_goes_on(wr
     run = orc.open_run(tmp_path / "runs/job")
     assert [trial.status for trial in run.trials] == ["failed", "finished"]
     assert run.trials[0].error.startswith("Out of memory") and "Starting again" not in done.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="DeepSpeed is installed on Linux only")
+def test_zero3_restarts_with_half_the_budget_when_memory_runs_out(tiny, write_job, command, tmp_path):
+    model = {"name": limit_memory(tiny(), tmp_path / "model", tokens=80), "trust_remote_code": True}
+    job = write_job(tmp_path, train={"batch_size": 12, "max_steps": 3, "lr": 1e-2})
+    compute = {"workers": 2, "strategy": "zero3", "max_failures": 0}
+    done = command("run", job, f"model={json.dumps(model)}", f"compute={json.dumps(compute)}").finish()
+    assert re.search(
+        r"Out of memory\. Going on with micro-batches of at most \d+ tokens\. Starting again", done.stderr
+    )
+    run = orc.open_run(tmp_path / "runs/job")
+    local.assert_same_training(
+        metrics(run, run.best), alone(orc.load_spec(job), {}, tmp_path / "roomy", 3)[0]
+    )

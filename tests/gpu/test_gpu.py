@@ -29,6 +29,8 @@ def train_with_a_restart(job):
     [
         ("llama", {"model.dtype": "fp32"}, 1e-5),
         ("gemma3", {"model.dtype": "fp32", "compute.activation_checkpointing": True}, 1e-5),
+        ("gemma2", {"model.dtype": "fp32", "data.system": "one two three " * 40}, 1e-5),
+        ("llama", {"data.system": "one two three " * 40}, 0.05),
         ("llama", {}, 0.05),
         ("llama", {"model.dtype": "fp16"}, 0.05),
         ("tied", {"lora": None}, 0.05),
@@ -44,5 +46,6 @@ def test_training_on_a_gpu_follows_the_cpu(tiny, tmp_path, architecture, setting
     on_cpu = make_job(tiny(architecture), tmp_path / "cpu", settings | {"model.dtype": "fp32", "compute": {}})
     local.assert_same_training(history, local.train(on_cpu), rtol)
     assert memory > 0 and [note[:14] for note in notes] == ["Packing: tree."]
-    reloaded = plain.saved_loss(local.weights_folder(job), EVAL_ROWS, tiny(architecture))
+    rows = [row | {"system": settings.get("data.system")} for row in EVAL_ROWS]
+    reloaded = plain.saved_loss(local.weights_folder(job), rows, tiny(architecture))
     assert reloaded == pytest.approx(history[-1]["eval_loss"], rel=rtol)

@@ -30,7 +30,7 @@ def prepared(tiny, tmp_path):
         cache = ShardCache(spec, content_digests(spec, sources), inputs.tokenizer, inputs.encoder.limit)
         assert cache.find() is None
         result = prepare(spec.data, inputs.encoder, sources, cache)
-        assert cache.find() == result
+        assert cache.find() == result and not cache.folder.has("scratch")
         return result
 
     return prepared
@@ -40,7 +40,9 @@ def numbers(split):
     return [example.columns["number"] for example in SplitReader(split).take(range(split.rows))]
 
 
-def test_every_row_is_trained_on_held_out_unused_or_dropped(prepared, tmp_path):
+def test_every_row_is_trained_on_held_out_unused_or_dropped(prepared, tmp_path, monkeypatch):
+    monkeypatch.setattr("orchestrator.prepare._BLOCK_BYTES", (50_000, 50_000))
+    monkeypatch.setattr("orchestrator.sorting.PILE_BYTES", 1)  # a task for each shard
     count = 2 * SHARD_ROWS + 600
     rows = numbered(range(count), prompt=lambda number: str(number // 2))
     rows[5]["completion"], rows[700]["prompt"], rows[900]["completion"] = " ", "?" * 100, "?" * 100
@@ -68,7 +70,7 @@ def test_every_row_is_trained_on_held_out_unused_or_dropped(prepared, tmp_path):
 def test_the_order_does_not_depend_on_how_the_work_was_split(prepared, monkeypatch):
     files = [numbered(range(start, start + 10)) for start in range(0, 40, 10)]
     first = prepared(files, "one", max_rows=30, eval_fraction=0.2)
-    monkeypatch.setattr("orchestrator.prepare._RECORD_BLOCK_BYTES", 200)
+    monkeypatch.setattr("orchestrator.prepare._BLOCK_BYTES", (200, 200))
     monkeypatch.setattr("orchestrator.prepare._ROWS_AT_ONCE", 3)
     second = prepared(files, "two", max_rows=30, eval_fraction=0.2)
 

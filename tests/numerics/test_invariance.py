@@ -6,14 +6,13 @@ import pytest
 import torch
 
 from tests.support import local
-from tests.support.local import Listener, column, make_job
+from tests.support.local import calls_to, column, make_job
 from workers.data.example import Example, TokenSequence
 from workers.data.pack import make_pack
 from workers.model import scorer
 from workers.model.load import load_model
 from workers.model.scorer import Scorer
 from workers.spec import Model
-from workers.worker import Worker
 
 
 @pytest.fixture(scope="module")
@@ -45,20 +44,6 @@ def test_activation_checkpointing_gives_the_same_adapter(tiny, tmp_path, usual):
     weights = local.tensors(local.weights_folder(job))
     assert local.identical(weights, local.tensors(local.weights_folder(usual[1])))
     assert all(tensor.any() for name, tensor in weights.items() if "lora_B" in name)
-
-
-def calls_to(module_class, job):
-    """The shape of the first input of each call to such a module, during one trial."""
-    worker, shapes = Worker(job, Listener()), []
-    local.train(job, worker, trial="warm-up")  # so that the start-up probe is not counted
-
-    def record(module, inputs):
-        if module_class(module):
-            shapes.append(tuple(inputs[0].shape))
-
-    with torch.nn.modules.module.register_module_forward_pre_hook(record):
-        history = local.train(job, worker)
-    return shapes, history
 
 
 def test_packing_computes_each_token_once_with_no_padding(tiny, tmp_path):

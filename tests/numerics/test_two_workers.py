@@ -10,6 +10,7 @@ from accelerate.state import AcceleratorState
 from tests.support import local, plain
 from tests.support.local import EVAL_ROWS, Listener, identical, make_job, tensors, weights_folder
 from tests.support.processes import on_ranks
+from tests.support.scarce import room_for
 from workers.model import scorer
 from workers.protocol import Answer, Baseline, Segment, has_diverged
 from workers.worker import Worker
@@ -27,6 +28,11 @@ TRIALS = {
 # Groups of their own: (architecture, settings, held-out rows).
 JOBS = {
     "recomputed": ("llama", {"compute.activation_checkpointing": True}, EVAL_ROWS),
+    "system prompt": (
+        "gemma2",
+        {"data.system": "one two three " * 9, "compute.micro_batch_tokens": "auto"},
+        EVAL_ROWS,
+    ),
     "one eval row": ("gpt2", {}, EVAL_ROWS[:1]),
     "unpacked": ("lfm2", {}, EVAL_ROWS),
     "state space": ("mamba", {}, EVAL_ROWS),
@@ -40,6 +46,17 @@ JOBS = {
 }
 DROPOUT = {"lora.dropout": 0.2}
 SHORT_ANSWERS = {"eval.generation.max_new_tokens": 5}
+
+
+def run_out_of_memory_on_one_rank(job, worker):
+    job, listener = (
+        replace(job, spec=job.spec.with_params({"compute.micro_batch_tokens": "auto"})),
+        Listener(),
+    )
+    worker.take(job, listener)
+    with room_for(20 if worker.ranks.rank else 10**6, "keeping"):
+        history = local.train(job, worker, "scarce")
+    return history, worker.ranks.gather(sum("Out of memory" in note for note in listener.notes))
 
 
 def run_everything(main, others):
@@ -57,6 +74,8 @@ def run_everything(main, others):
     local.train(main, worker, "broken", DROPOUT)
     worker.do(Segment("handed over", {}, 2))
     found["taken over"] = local.train(main, worker, "taken over")
+    if main.spec.compute.strategy == "ddp":
+        found["scarce"] = run_out_of_memory_on_one_rank(main, worker)
     for name, job in others.items():
         AcceleratorState._reset_state()  # a real group has a process to itself
         found[name] = local.train(job)
@@ -105,6 +124,14 @@ def test_other_kinds_of_job_on_two_workers_equal_one(pair, tiny, tmp_path, name)
     assert rows == expected
     reloaded = plain.saved_loss(weights_folder(others[name]), held_out, tiny(architecture))
     assert reloaded == pytest.approx(found[name][-1]["eval_loss"], rel=1e-5)
+
+
+def test_one_rank_that_runs_out_of_memory_redoes_its_share(pair, alone):
+    if pair[0].spec.compute.strategy != "ddp":
+        pytest.skip("ZeRO restarts the group, which needs Ray")
+    history, complaints = pair[2]["scarce"]
+    local.assert_same_training(history, alone[1]["first"])
+    assert complaints[0] == 0 < complaints[1]
 
 
 def test_each_held_out_row_counts_once(pair, tiny):

@@ -77,6 +77,20 @@ def train(job, worker=None, trial="t", params=None):
     return (worker or Worker(job, Listener())).do(Segment(trial, params or {}, steps)).history
 
 
+def calls_to(module_class, job):
+    """The shape of the first input of each call to such a module, during one trial."""
+    worker, shapes = Worker(job, Listener()), []
+    train(job, worker, trial="warm-up")  # so that the start-up probe is not counted
+
+    def record(module, inputs):
+        if module_class(module):
+            shapes.append(tuple(inputs[0].shape))
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(record):
+        history = train(job, worker)
+    return shapes, history
+
+
 def checkpoint_folder(job, trial="t", step=None):
     checkpoints = Checkpoints(job.trials / trial)
     return Path(checkpoints.at(step or checkpoints.steps()[-1]).path)

@@ -113,24 +113,30 @@ def save_model(architecture, folder):
 
 
 _BROKEN = """
+import torch
 from transformers import LlamaForCausalLM
 
 class Broken(LlamaForCausalLM):
     def forward(self, *args, **kwargs):
         if self.training:
-            raise ZeroDivisionError("the model's own fault")
+            {fault}
         return super().forward(*args, **kwargs)
 """
 
 
-def break_training(llama, folder):
+def break_training(llama, folder, fault='raise ZeroDivisionError("the model\'s own fault")'):
     """A copy of the model whose remote code can evaluate, and fails in training."""
     shutil.copytree(llama, folder)
-    (folder / "broken.py").write_text(_BROKEN)
+    (folder / "broken.py").write_text(_BROKEN.format(fault=fault))
     config = json.loads((folder / "config.json").read_text())
     config["auto_map"] = {"AutoModelForCausalLM": "broken.Broken"}
     (folder / "config.json").write_text(json.dumps(config))
     return str(folder)
+
+
+def limit_memory(llama, folder, tokens):
+    """A copy that asks for more memory than there is, to train on more than this many tokens at once."""
+    return break_training(llama, folder, f"torch.empty(2**58 * (kwargs['input_ids'].numel() > {tokens}))")
 
 
 def rows(count, start=0):

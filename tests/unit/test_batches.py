@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
 from tests.support.local import write_split
-from workers.data.batching import micro_batches, shares
+from workers.data.batching import computed_tokens, micro_batches, shares
 from workers.data.example import Example, TokenSequence
 from workers.data.order import step_positions
 from workers.data.pack import make_pack
@@ -47,6 +48,52 @@ def test_ranks_split_a_step_by_tokens():
     examples = sized(9, 2, 3, 4)
     assert [[len(example) for example in part] for part in shares(examples, 2, False)] == [[9], [4, 3, 2]]
     assert shares(sized(5), 2, False)[1] == []
+
+
+def with_start(start, count, own=11):
+    """Examples that have `own` - 1 tokens to compute after their common start."""
+    return [Example((TokenSequence.of(start + [n] * own, [1.0] * (len(start) + own)),)) for n in range(count)]
+
+
+def sizes(batches):
+    return sorted(computed_tokens(batch, True) for batch in batches)
+
+
+def test_a_micro_batch_grows_only_to_spare_a_long_common_start():
+    assert sizes(micro_batches(with_start([99] * 2, 12), 42, 1000, True)) == [42] * 3
+    assert sizes(micro_batches(with_start([99] * 100, 12), 42, 1000, True)) == [220]
+    assert sizes(micro_batches(with_start([99] * 100, 12), 42, 160, True)) == [160, 160]
+    assert sizes(micro_batches(with_start([99] * 100, 2), 42, 42, True)) == [110, 110]
+
+
+def test_cuts_fall_between_different_starts():
+    examples = with_start([98] * 100, 3) + with_start([99] * 100, 3)
+    assert sizes(micro_batches(examples, 250, 250, True)) == sizes(shares(examples, 2, True)) == [130, 130]
+
+
+def test_ranks_split_a_step_by_the_tokens_that_they_compute():
+    examples = with_start([99] * 100, 10) + with_start([98], 1, own=200)
+    assert sizes(shares(examples, 2, True)) == [200, 200]
+
+
+@pytest.mark.parametrize("count", [0, 1, 2, 30])
+def test_every_example_is_in_one_share_and_one_batch_within_the_budget(count):
+    random = np.random.default_rng(count)
+    rows = [random.integers(2, size=random.integers(2, 30)).tolist() for _ in range(count)]
+    examples = [Example((TokenSequence.of(row, [1.0] * len(row)),)) for row in rows]
+    batches = [batch for part in shares(examples, 3, True) for batch in micro_batches(part, 20, 40, True)]
+    assert sorted(id(example) for batch in batches for example in batch) == sorted(map(id, examples))
+    for batch in batches:
+        assert len(make_pack(batch, torch.device("cpu"), True).tokens) == computed_tokens(batch, True) <= 40
+
+
+def test_a_shard_spends_next_to_nothing_on_a_common_start(tmp_path):
+    def stored(name, start):
+        write_split(Folder(str(tmp_path / name)), with_start(start, SHARD_ROWS))
+        return (tmp_path / name / "000000.parquet").stat().st_size
+
+    start = np.random.default_rng(0).integers(50_000, size=2000).tolist()
+    assert stored("long", start) - stored("none", []) < 0.02 * SHARD_ROWS * len(start) * 2
 
 
 def test_a_pack_shifts_targets_within_each_sequence():

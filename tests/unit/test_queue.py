@@ -5,7 +5,7 @@ import pytest
 
 from orchestrator.queue import TaskQueue
 from workers.errors import RunError
-from workers.protocol import Outcome, Segment
+from workers.protocol import Fit, Outcome, Segment
 
 A, B = Segment("a", {}, 1), Segment("b", {}, 1)
 DONE = Outcome(scores={"eval_loss": 1.0})
@@ -52,6 +52,29 @@ async def test_a_task_that_is_sure_to_kill_its_group_is_not_retried():
     await queue.blame(0, RunError("too large"))
     await queue.group_died(0, "lost its peer")
     assert str((await queue.perform(A)).error) == "too large"
+
+
+@synchronous
+async def test_a_restart_with_less_at_once_is_no_failure_and_holds_for_that_trial_alone():
+    queue, smaller = TaskQueue(wanted=1, max_failures=0), Fit(8, 8, False, True)
+    await queue.perform(A)
+    await queue.lease(0)
+    await queue.shrink(0, smaller, "Halved.")
+    await queue.group_died(0, "out of memory")
+    assert (await queue.take_news(1)).notes == ["Halved. Starting again from the last checkpoint."]
+    assert await queue.lease(1) == (True, A, smaller)
+    await queue.perform(B)
+    assert await queue.lease(2) == (True, B, None)
+
+
+@synchronous
+async def test_a_group_that_waits_for_data_gets_it_or_is_let_go():
+    queue = TaskQueue(wanted=1, max_failures=0)
+    assert await queue.provided() == (True, None)
+    await queue.provide("the job")
+    assert await queue.provided() == (True, "the job")
+    await queue.close()
+    assert not (await queue.provided())[0]
 
 
 @synchronous

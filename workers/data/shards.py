@@ -38,6 +38,13 @@ def read_table(folder: Folder, name: str) -> pa.Table:
     return pq.ParquetFile(pa.BufferReader(folder.read(name)), pre_buffer=False).read(use_threads=False)
 
 
+def write_table(folder: Folder, name: str, table: pa.Table) -> None:
+    """Without dictionaries, whose bit-packing would hide a start that rows share from the compressor."""
+    buffer = pa.BufferOutputStream()
+    pq.write_table(table, buffer, compression="zstd", use_dictionary=False)
+    folder.write(name, buffer.getvalue().to_pybytes())
+
+
 def to_row(example: Example) -> dict[str, Any]:
     return {
         "tokens": np.concatenate([sequence.ids for sequence in example.sequences]),
@@ -70,9 +77,7 @@ class Split:
     rows: int
 
     def write(self, shard: int, table: pa.Table) -> None:
-        buffer = pa.BufferOutputStream()
-        pq.write_table(table.select(SCHEMA.names).cast(SCHEMA), buffer, compression="zstd")
-        self.folder.write(shard_name(shard), buffer.getvalue().to_pybytes())
+        write_table(self.folder, shard_name(shard), table.select(SCHEMA.names).cast(SCHEMA))
 
     def is_whole(self) -> bool:
         return {shard_name(shard) for shard in range(-(-self.rows // SHARD_ROWS))} <= set(self.folder.names())

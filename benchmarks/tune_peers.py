@@ -1,0 +1,132 @@
+"""The two usual ways to sweep with TRL, each as a whole command. It reads a task and writes the losses.
+
+python -m benchmarks.tune_peers {tune,sequential} FOLDER
+"""
+
+import json
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+Task = dict[str, Any]
+
+
+def train(task: Task, r: int, lr: float, every: int, on_eval: Callable[[int, float], None]) -> None:
+    from transformers import TrainerCallback
+
+    from benchmarks.peers import Setting, adapted, trl_trainer
+
+    held_out = sorted(
+        task["eval"], key=lambda row: len(row["input_ids"])
+    )  # so that batches need little padding
+    with tempfile.TemporaryDirectory() as scratch:
+        trainer = trl_trainer(
+            adapted(task["model"], False, r),
+            task["train"],
+            held_out,
+            task["batch_size"],
+            Setting(**task["setting"]),
+            output_dir=scratch,
+            learning_rate=lr,
+            eval_strategy="steps",
+            eval_steps=every,
+        )
+        # TRL's own figure is a mean over batches. Ours is over tokens, so that is what is compared.
+        predict, sums = trainer.prediction_step, []
+
+        def weighed(model: Any, inputs: dict[str, Any], *arguments: Any, **options: Any) -> Any:
+            count = int((inputs["labels"] != -100).sum())
+            result = predict(model, inputs, *arguments, **options)
+            sums.append((float(result[0]) * count, count))
+            return result
+
+        class Callback(TrainerCallback):  # type: ignore[misc]
+            def on_evaluate(self, _: Any, state: Any, *__: Any, **___: Any) -> None:
+                total, count = map(sum, zip(*sums, strict=True))
+                sums.clear()
+                on_eval(state.global_step, total / count)
+
+        trainer.prediction_step = weighed
+        trainer.add_callback(Callback())
+        trainer.train()
+
+
+def sequential(task: Task, folder: Path) -> None:
+    """Each configuration to its end, where it is evaluated once."""
+    for r, lr in task["configurations"]:
+        train(task, r, lr, task["steps"], lambda step, loss, r=r, lr=lr: _record(folder, r, lr, step, loss))  # type: ignore[misc]
+
+
+def tuned(task: Task, folder: Path) -> None:
+    """A TorchTrainer for each trial, whose reports reach Tune's ASHA through Ray's own callback."""
+    import ray.train
+    from ray import tune
+    from ray.train.torch import TorchTrainer
+    from ray.tune.integration.ray_train import TuneReportCallback
+    from ray.tune.schedulers import ASHAScheduler, FIFOScheduler, TrialScheduler
+
+    from orchestrator import cluster
+    from orchestrator.group import LoopbackConfig
+
+    steps = task["steps"]
+
+    class SameRungs(FIFOScheduler):
+        """As ours: a quarter of the way among trials of one rank, and half-way among all."""
+
+        def __init__(self) -> None:
+            super().__init__()  # type: ignore[no-untyped-call]
+            self.heats: dict[tuple[int, int], ASHAScheduler] = {}
+
+        def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
+            (r, lr), step = trial.config["configuration"], result["step"]
+            _record(folder, r, lr, step, result["loss"])
+            if step not in (steps // 4, steps // 2):
+                return TrialScheduler.CONTINUE
+            asha = ASHAScheduler("rung", "loss", "min", max_t=2, grace_period=1, reduction_factor=2)
+            asha = self.heats.setdefault((step, r * (step == steps // 4)), asha)
+            asha.on_trial_add(tune_controller, trial)
+            return asha.on_trial_result(tune_controller, trial, {"rung": 1, "loss": result["loss"]})
+
+    def on_worker(config: dict[str, Any]) -> None:
+        import torch
+
+        torch.set_num_threads(task["threads"])
+        r, lr = config["configuration"]
+        train(task, r, lr, steps // 4, lambda step, loss: ray.train.report({"step": step, "loss": loss}))
+
+    def trial(config: dict[str, Any]) -> None:
+        TorchTrainer(
+            on_worker,
+            train_loop_config=config,
+            torch_config=LoopbackConfig(),
+            scaling_config=ray.train.ScalingConfig(
+                num_workers=1, resources_per_worker={"CPU": task["threads"]}
+            ),
+            run_config=ray.train.RunConfig(
+                name=tune.get_context().get_trial_id(),
+                storage_path=str(folder / "train"),
+                callbacks=[TuneReportCallback()],  # type: ignore[list-item]
+            ),
+        ).fit()
+
+    # The same private cluster as ours, whose spare CPU is for the trial's own process.
+    with cluster.connect("local"):
+        tune.Tuner(
+            trial,
+            param_space={"configuration": tune.grid_search(task["configurations"])},
+            tune_config=tune.TuneConfig(scheduler=SameRungs(), max_concurrent_trials=1),
+            run_config=tune.RunConfig(storage_path=str(folder / "tune"), verbose=0),
+        ).fit()
+
+
+def _record(folder: Path, r: int, lr: float, step: int, loss: float) -> None:
+    with (folder / "losses.jsonl").open("a") as file:
+        print(json.dumps([r, lr, step, loss]), file=file)
+
+
+if __name__ == "__main__":
+    way, place = sys.argv[1], Path(sys.argv[2])
+    (place / way).mkdir()
+    {"tune": tuned, "sequential": sequential}[way](json.loads((place / "task.json").read_text()), place / way)
