@@ -57,6 +57,7 @@ def trl_trainer(
         max_length=None,
         bf16=half,
         use_cpu=not half,
+        ddp_find_unused_parameters=False,
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
