@@ -27,9 +27,9 @@ from workers.data.batching import computed_tokens
 
 ROUNDS = 3
 FINALISTS = 2  # a short trial may not tell the peer's best settings apart
-_TRIED_TOKENS = {False: 2500, True: 40_000}  # in the largest micro-batch, without and with a GPU
+_TRIED_TOKENS = {False: 2000, True: 40_000}  # in the largest micro-batch, without and with a GPU
 # In fp32, PyTorch's log_softmax (ours) and logsumexp (TRL's) differ by up to 3e-5 over 49,152 logits.
-_TOLERANCE = {False: 1e-4, True: 0.02}
+_TOLERANCE = {False: 1e-4, True: 2e-3}
 
 
 def make_work(options: argparse.Namespace, scratch: Path) -> Work:
@@ -72,6 +72,8 @@ def best_settings(peer: Trainer, work: Work, steps: int = 1) -> list[Setting]:
         timed = list(enumerate(contender.steps))[1:]
         rates[setting] = max(sum(map(len, short.batch(number))) / step.seconds for number, step in timed)
         print(f"  {setting!s:<28}{rates[setting]:>9,.0f} tokens/s", flush=True)
+    if not rates:
+        raise SystemExit("None of these settings ran.")
     return sorted(rates, key=lambda setting: -rates[setting])[:FINALISTS]
 
 

@@ -103,7 +103,7 @@ def main() -> None:
         own_seconds = timed(folder, "orchestrator", "run", folder / "job.json", f"output={folder}/runs")
         ours = our_losses(folder / "runs/job")
         print(describe("ours", own_seconds, ours, options.steps), flush=True)
-        worst = 0.0
+        gaps = []
         for way, name in (("tune", "Tune + TRL"), ("sequential", "TRL alone")):
             seconds = timed(folder, "benchmarks.tune_peers", way, folder)
             lines = map(json.loads, (folder / way / "losses.jsonl").read_text().splitlines())
@@ -113,11 +113,15 @@ def main() -> None:
                 flush=True,
             )
             if way == "tune" and ours.keys() != theirs.keys():
-                print(f"Only one of them evaluated: {sorted(ours.keys() ^ theirs.keys())}")
-            worst = max(worst, *(abs(theirs[key] / ours[key] - 1) for key in ours.keys() & theirs.keys()))
-    if not worst <= _TOLERANCE:
-        raise SystemExit(f"The held-out losses differ, by up to {worst:.1e}.")
-    print(f"The held-out losses agree wherever both were measured, within {worst:.0e}.")
+                raise SystemExit(
+                    f"Only one of the two evaluated these: {sorted(ours.keys() ^ theirs.keys())}"
+                )
+            gaps += [abs(theirs[key] / ours[key] - 1) for key in ours.keys() & theirs.keys()]
+    winner = min(loss for key, loss in ours.items() if key[2] == options.steps)
+    print(f"Our winner's loss is {winner / min(theirs.values()) - 1:+.2%} from the best of all twelve.")
+    if not all(gap <= _TOLERANCE for gap in gaps):
+        raise SystemExit(f"The held-out losses differ, by up to {max(gaps):.1e}.")
+    print(f"The held-out losses agree wherever both were measured, within {max(gaps):.0e}.")
 
 
 if __name__ == "__main__":

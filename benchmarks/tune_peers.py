@@ -113,12 +113,14 @@ def tuned(task: Task, folder: Path) -> None:
 
     # The same private cluster as ours, whose spare CPU is for the trial's own process.
     with cluster.connect("local"):
-        tune.Tuner(
+        results = tune.Tuner(
             trial,
             param_space={"configuration": tune.grid_search(task["configurations"])},
             tune_config=tune.TuneConfig(scheduler=SameRungs(), max_concurrent_trials=1),
             run_config=tune.RunConfig(storage_path=str(folder / "tune"), verbose=0),
         ).fit()
+    if results.errors:
+        raise results.errors[0]
 
 
 def _record(folder: Path, r: int, lr: float, step: int, loss: float) -> None:

@@ -53,6 +53,9 @@ def launch(
         except BaseException as error:
             if line:
                 line.close()
+            if line and line.held and not backend.keep_warm:
+                display.stage("Stopping the workers")
+                pool.empty()
             if not isinstance(error, Exception):
                 raise
             end(request.folder, explained(error, log))

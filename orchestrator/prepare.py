@@ -23,7 +23,7 @@ from workers.data import shards
 from workers.data.encode import Dropped, Encoder, nothing_left
 from workers.data.readers import Record, read
 from workers.data.sources import Source
-from workers.errors import InputError
+from workers.errors import InputError, RunError
 from workers.spec import Data
 from workers.storage import Folder
 
@@ -74,6 +74,8 @@ def _prepare(
     tally = _Tally.of(
         _each(records.names(), partial(_render, encoder, sources, last_key, records, piles)), _NUMBERS
     )
+    if tally.fates.total() + over_limit != rows_read:
+        raise RunError(f"Files in {scratch.path} were removed while the data was prepared. Run it again.")
     kept = tally.numbers
     held_out = from_eval_file[kept["source"]]
     if held_out.all():

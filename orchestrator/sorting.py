@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 from orchestrator.cache import Prepared
 from orchestrator.selection import Flags, Layout
 from workers.data.shards import SHARD_ROWS
+from workers.errors import RunError
 from workers.storage import Folder
 
 PILE_BYTES = 2**25  # the most that a task gathers
@@ -57,7 +58,7 @@ def write_shards(
     split = prepared.eval if stretch.held_out else prepared.train
     expected = min(stretch.count * SHARD_ROWS, split.rows - stretch.first * SHARD_ROWS)
     if len(table) != expected:
-        raise FileNotFoundError(f"{piles.path} has {len(table)} of {expected} rows: files there were removed")
+        raise RunError(f"Files in {piles.path} were removed while the data was prepared. Run it again.")
     for index in range(stretch.count):
         split.write(stretch.first + index, table.slice(index * SHARD_ROWS, SHARD_ROWS))
 

@@ -1,6 +1,7 @@
 """Scores a model on the held-out rows, and keeps each row's part in the score."""
 
 import math
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -106,10 +107,10 @@ class Evaluator:
         try:
             return generate(engine.scorer.network, prompts, self._stop_ids, limit, engine.device)
         except Exception as error:
-            smaller = stepper.fit.smaller(stepper.fit.enough, training=False)
-            if not (lacks_memory(error) and len(prompts) > 1 and smaller):
+            if not lacks_memory(error) or len(prompts) == 1:
                 raise
             if engine.lockstep:
+                smaller = replace(stepper.fit, enough=stepper.fit.enough // 2)
                 raise RestartSmaller(smaller, smaller.change_from(stepper.fit)) from error
         half = len(prompts) // 2
         return self._generate(stepper, prompts[:half]) + self._generate(stepper, prompts[half:])

@@ -18,7 +18,7 @@ from workers.spec import Compute
 
 ENOUGH_TOKENS = {"cpu": 512, "cuda": 8192}  # a larger micro-batch is hardly faster
 _USABLE = {"cpu": 0.6, "cuda": 0.8}  # of the memory; the rest is for logits, the allocator and other programs
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_CGROUP = Path("/sys/fs/cgroup")
 
 
 def choose_fit(network: Any, compute: Compute, dtype: torch.dtype, ranks: Ranks, longest: int) -> Fit:
@@ -41,10 +41,13 @@ def choose_fit(network: Any, compute: Compute, dtype: torch.dtype, ranks: Ranks,
     optional = recompute == "auto" and network.supports_gradient_checkpointing
     if recompute == "auto":
         recompute = optional and most(False) < max(longest, 0 if budget == "auto" else budget)
-    if budget != "auto":
-        return Fit(budget, budget, recompute, optional)
-    limit = most(recompute)
-    return Fit(min(limit, ENOUGH_TOKENS[ranks.device.type]), limit, recompute, optional)
+    limit = max(most(recompute), longest) if budget == "auto" else budget
+    enough = ENOUGH_TOKENS[ranks.device.type] if budget == "auto" else budget
+    config = network.config.get_text_config()
+    # Llama 4 scales a query by its place in the pack, not in its example, further in than the probe goes.
+    if getattr(config, "attn_temperature_tuning", False):
+        limit = min(limit, config.floor_scale - 1)
+    return Fit(min(enough, limit), limit, recompute, optional)
 
 
 def bytes_per_token(network: Any, dtype: torch.dtype, longest: int, recomputing: bool) -> int:
@@ -65,12 +68,13 @@ def device_bytes(device: torch.device) -> float:
     """A CPU worker's share of the memory is its share of the cores."""
     if device.type == "cuda":
         return float(torch.cuda.get_device_properties(device).total_memory)
-    total: float = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    total = total * min(1, torch.get_num_threads() / (os.cpu_count() or 1))
-    for file in _CGROUP_LIMITS:
-        with suppress(OSError, ValueError):
-            total = min(total, int(Path(file).read_text()))
-    return total
+    total, cores = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), float(os.cpu_count() or 1)
+    with suppress(OSError, ValueError):  # a container's limits, where it has any
+        total = min(total, int((_CGROUP / "memory.max").read_text()))
+    with suppress(OSError, ValueError):
+        quota, period = map(int, (_CGROUP / "cpu.max").read_text().split())
+        cores = min(cores, quota / period)
+    return total * min(1, torch.get_num_threads() / cores)
 
 
 def keep_freed_memory() -> None:

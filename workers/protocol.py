@@ -83,18 +83,14 @@ class Fit:
     recompute: bool  # activation checkpointing
     may_recompute: bool
 
-    def smaller(self, tokens: int | None, training: bool) -> "Fit | None":
-        """What to try after a micro-batch of `tokens`, or of one example, has run out of memory."""
-        if tokens:
-            return replace(self, enough=min(self.enough, tokens // 2), most=tokens // 2)
-        return (
-            replace(self, recompute=True) if training and self.may_recompute and not self.recompute else None
-        )
+    def within(self, tokens: int) -> "Fit":
+        return replace(self, enough=min(self.enough, tokens), most=min(self.most, tokens))
 
     def change_from(self, before: "Fit") -> str:
         if self.recompute != before.recompute:
             return "Out of memory. Going on with activation checkpointing."
-        return f"Out of memory. Going on with micro-batches of at most {self.most:,} tokens."
+        tokens = self.most if self.most < before.most else self.enough
+        return f"Out of memory. Going on with micro-batches of at most {tokens:,} tokens."
 
 
 class RestartSmaller(Exception):

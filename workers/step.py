@@ -3,7 +3,7 @@
 import gc
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import torch
@@ -20,6 +20,7 @@ from workers.objectives import Objective
 from workers.protocol import Fit, RestartSmaller
 
 T = TypeVar("T")
+_RECOMPUTING_COST = 1.5  # three passes over the frozen weights, for two
 
 
 @dataclass
@@ -118,8 +119,7 @@ class Stepper:
             try:
                 return attempt()
             except Exception as error:
-                tokens = computed_tokens(self._current, self._shares) if len(self._current) > 1 else None
-                smaller = self.fit.smaller(tokens, training) if lacks_memory(error) else None
+                smaller = self._smaller_fit(training) if lacks_memory(error) else None
                 if smaller is None:
                     raise
                 if self.engine.lockstep:
@@ -130,3 +130,18 @@ class Stepper:
             self.note(smaller.change_from(self.fit))
             self.fit = smaller
             set_recomputing(self.engine.scorer.network, smaller.recompute)
+
+    def _smaller_fit(self, training: bool) -> Fit | None:
+        """Half the micro-batch that failed, unless that is impossible or dearer than recomputing."""
+        fit, batch = self.fit, self._current
+        recomputing = (
+            replace(fit, recompute=True) if training and fit.may_recompute and not fit.recompute else None
+        )
+        if len(batch) < 2:
+            return recomputing
+        tokens = computed_tokens(batch, self._shares)
+        half = fit.within(tokens // 2)
+        parts = micro_batches(batch, half.enough, half.most, self._shares)
+        # Each part computes a common start again.
+        dear = sum(computed_tokens(part, self._shares) for part in parts) > _RECOMPUTING_COST * tokens
+        return recomputing if dear and recomputing else half

@@ -8,6 +8,7 @@ from orchestrator.identity import content_digests
 from orchestrator.inputs import open_inputs
 from orchestrator.prepare import prepare
 from orchestrator.results import DataSummary
+from orchestrator.selection import LAST_KEY
 from tests.support.tiny import write_jsonl
 from workers.data.shards import SHARD_ROWS, SplitReader
 from workers.data.sources import find_sources
@@ -97,6 +98,16 @@ def test_a_file_that_breaks_half_way_is_reported(prepared, tmp_path):
     (tmp_path / "eval.csv").write_text('prompt,completion\na,b\nc,"d\n')
     with pytest.raises(orc.InputError, match=r"eval.csv line 3: broken quoting"):
         prepared([numbered(range(3))], eval=str(tmp_path / "eval.csv"), bad_rows="skip")
+
+
+def test_scratch_files_that_vanish_are_an_error_and_not_fewer_rows(prepared, tmp_path, monkeypatch):
+    def after_a_loss(keys, limit):
+        next(tmp_path.glob("runs/.shards/*/scratch/*/records/0-0")).unlink()
+        return LAST_KEY
+
+    monkeypatch.setattr("orchestrator.prepare.last_key_within", after_a_loss)
+    with pytest.raises(orc.RunError, match="were removed while the data was prepared"):
+        prepared([numbered(range(5)), numbered(range(5, 10))])
 
 
 def test_it_is_an_error_if_every_row_is_dropped(prepared):

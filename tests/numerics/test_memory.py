@@ -44,6 +44,22 @@ def test_one_example_that_is_too_large_turns_checkpointing_on_unless_it_is_forbi
     assert listener.notes[-1] == "Out of memory. Going on with activation checkpointing."
 
 
+def test_checkpointing_comes_first_where_halving_would_repeat_a_long_common_start(tiny, tmp_path):
+    job, listener = make_job(tiny(), tmp_path, {"data.system": "one two three " * 40}), Listener()
+    with room_for(job.longest, "keeping"):
+        local.train(job, Worker(job, listener))
+    assert listener.notes[1:] == ["Out of memory. Going on with activation checkpointing."]
+
+
+def test_a_worker_in_a_container_counts_on_its_share_of_the_container(tmp_path, monkeypatch):
+    (tmp_path / "memory.max").write_text("4000000\n")
+    (tmp_path / "cpu.max").write_text("400000 100000\n")
+    monkeypatch.setattr(memory, "_CGROUP", tmp_path)
+    monkeypatch.setattr("os.cpu_count", lambda: 64)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    assert memory.device_bytes(torch.device("cpu")) == 1e6
+
+
 def test_auto_follows_the_devices_memory(tiny, tmp_path, monkeypatch):
     def fit(size, **compute):
         monkeypatch.setattr(memory, "device_bytes", lambda device: size)

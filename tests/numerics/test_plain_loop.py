@@ -18,7 +18,7 @@ ROUTES |= dict.fromkeys(
     ["lfm2", "mamba", "recurrent_gemma"], "none, since examples in a pack would affect each other"
 )
 ROUTES |= {"phi3": "none, since this model encodes positions by the longest", "phi3_short": "tree."}
-ROUTES |= {"llama4": "tree.", "gpt_oss": "tree.", "xglm": "flat, since this model does not use"}
+ROUTES |= {"llama4_scaled": "tree.", "gpt_oss": "tree.", "xglm": "flat, since this model does not use"}
 
 
 def plain_run(job, history):
@@ -53,6 +53,16 @@ def test_training_equals_the_plain_loop(tiny, tmp_path, monkeypatch, architectur
     (note,) = listener.notes
     assert note.startswith(f"Packing: {ROUTES[architecture]}")
     assert ("not chunked" in note) == (architecture == "recurrent_gemma")
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "lfm2", "phi3", "recurrent_gemma"])
+def test_the_probe_is_as_sharp_in_half_precision(tiny, tmp_path, architecture):
+    listener = Listener()
+    Worker(make_job(tiny(architecture), tmp_path, {"model.dtype": "bf16"}, held_out=[]), listener).do(
+        Baseline()
+    )
+    assert listener.notes[0].startswith(f"Packing: {ROUTES[architecture]}")
+    assert ("not chunked" in listener.notes[0]) == (architecture == "recurrent_gemma")
 
 
 def test_training_all_weights_equals_the_plain_loop(tiny, tmp_path):

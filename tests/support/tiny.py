@@ -61,6 +61,12 @@ CONFIGS = {
         "llama4_text",
         _SIZES | {"head_dim": 8, "attention_chunk_size": 5, "intermediate_size_mlp": 47, "moe_layers": []},
     ),
+    "llama4_scaled": (
+        "llama4_text",
+        _SIZES
+        | {"head_dim": 8, "intermediate_size_mlp": 47, "moe_layers": []}
+        | {"no_rope_layers": [1, 0], "floor_scale": 30, "attn_scale": 1.0},
+    ),
     "gpt_oss": (
         "gpt_oss",
         _SIZES | {"head_dim": 8, "sliding_window": 6, "num_local_experts": 4, "intermediate_size": 16},

@@ -33,9 +33,10 @@ class _LoraLinear(lora.Linear):  # type: ignore[misc]
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         (name,) = self.active_adapters
         drops = self.training and not isinstance(self.lora_dropout[name], nn.Identity)
-        if drops or self.disable_adapters or self.merged or args or kwargs:
+        base, device = self.base_layer, x.device.type
+        recast = torch.is_autocast_enabled(device) and base.weight.dtype != torch.get_autocast_dtype(device)
+        if drops or recast or self.disable_adapters or self.merged or args or kwargs:
             return super().forward(x, *args, **kwargs)
-        base = self.base_layer
         weight = base.weight.T if isinstance(base, Conv1D) else base.weight
         down, up = self.lora_A[name].weight, self.lora_B[name].weight
         return _LoraProduct.apply(x, weight, base.bias, down, up, self.scaling[name])  # type: ignore[no-untyped-call]

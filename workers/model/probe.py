@@ -10,10 +10,11 @@ from workers.data.pack import Pack, make_pack
 from workers.engine.base import Engine
 from workers.errors import InputError, RunError, first_line, lacks_memory
 from workers.model.attention import use_tree_attention
+from workers.model.head import usual_head
 from workers.model.scorer import Packing, Route
 
 _LENGTH, _COMMON = 12, 5
-# Largest change in a log-probability: (from the model's own pass, when only the neighbour changes).
+# Largest change in a log-probability: (from the model's own pass, when only something else changes).
 # The second can be tight in any precision, because both passes do the same arithmetic.
 _FULL_PRECISION = (1e-3, 1e-4)
 _HALF_PRECISION = (0.5, 0.05)
@@ -48,8 +49,12 @@ class _Probe:
         self._subject, self._neighbours = rows[0], rows[1:]
 
         alone = self._pack([self._subject])
-        logits = engine.scorer.network(input_ids=alone.tokens[None], use_cache=False).logits[0, :-1]
-        self._own = logits.float().log_softmax(-1).gather(-1, alone.tokens[1:, None])[:, 0]
+        network, hidden = engine.scorer.network, list[Tensor]()
+        with network.get_output_embeddings().register_forward_pre_hook(
+            lambda _, given: hidden.append(given[0])
+        ):
+            logits = network(input_ids=alone.tokens[None], use_cache=False).logits.float()
+        self._own = logits[0, :-1].log_softmax(-1).gather(-1, alone.tokens[1:, None])[:, 0]
         if engine.ranks.any(not self._own.isfinite().all()):
             raise InputError(
                 f"model.dtype: in {engine.dtype}, the model's output is not finite before any training. "
@@ -60,10 +65,12 @@ class _Probe:
                 "The model's own forward pass cannot be reproduced, so it cannot be trained safely."
             )
         try:
-            self.chunked = not self._differ(
-                engine.score(alone, Route("none", True), 3), self._own, self._near
+            usual = usual_head(network)(hidden[0]).float()
+            self.chunked = not (
+                self._differ(usual, logits, self._same)
+                or self._differ(engine.score(alone, Route("none", True), 3), self._own, self._near)
             )
-        except (RuntimeError, IndexError) as error:  # as from a head that cannot be given no rows
+        except (RuntimeError, IndexError) as error:  # as when the model never calls its head
             if lacks_memory(error):
                 raise
             self.chunked = False
@@ -102,9 +109,10 @@ class _Probe:
         # Some rotary embeddings switch on the pack's largest position, so make it the data's largest.
         stretched, end = pack.positions.clone(), pack.tree.branches[0][1]
         stretched[_COMMON if tree else 0 : end] += max(0, self._longest - end)
-        if self._differ(last_scores(pack, pack.positions), self._own, self._near):
+        scores = last_scores(pack, pack.positions)
+        if self._differ(scores, self._own, self._near):
             return f"a {packing} pack does not give this model's own results"
-        if self._differ(last_scores(pack, stretched), self._own, self._near):
+        if self._differ(last_scores(pack, stretched), scores, self._same):
             return "this model encodes positions by the longest example in a pack"
         return None
 
