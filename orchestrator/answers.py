@@ -4,6 +4,7 @@ from typing import Any
 
 from orchestrator.inputs import Inputs
 from orchestrator.results import Run
+from orchestrator.runs import read_spec
 from workers.data.render import Renderer
 from workers.data.sources import Source
 from workers.errors import InputError, first_line
@@ -29,8 +30,9 @@ def write_settings(run: Folder, inputs: Inputs, sources: list[Source]) -> None:
 def open_responder(run: Run) -> Responder:
     if run.best is None or run.best.path is None:
         raise InputError(f"{run.path} has no trained weights yet. Run it to the end first.")
+    folder = Folder(run.path)
     try:
-        return Responder(run.best.path, Folder(run.path).read_json(SETTINGS, FORMAT))
+        return Responder(run.best.path, folder.read_json(SETTINGS, FORMAT), read_spec(folder).model.name)
     except (OSError, ValueError) as error:
         raise InputError(
             f"{run.best.path} cannot be loaded ({first_line(error)}). Check that its base model is in place."

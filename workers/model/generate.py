@@ -54,14 +54,15 @@ def generate(
 class Responder:
     """Answers with saved weights. `settings` is a run's generation.json, which says how it was trained."""
 
-    def __init__(self, folder: str, settings: dict[str, Any]) -> None:
+    def __init__(self, folder: str, settings: dict[str, Any], base: str | None = None) -> None:
+        """`base` is where an adapter's base model is now, if not where the adapter says."""
         from transformers import AutoTokenizer
 
         self._settings = settings
         trusted = settings["trust_remote_code"]
         self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        self._network = _load(folder, trusted, self._device)
+        self._network = _load(folder, base, trusted, self._device)
 
     def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> list[str]:
         """An answer for each prompt, which is a text or a list of chat messages."""
@@ -114,14 +115,14 @@ def _unwrapped(item: Any) -> list[Any]:
     raise ValueError(f"{item!r:.60} is no prompt. Give texts, lists of messages, or a table of one column.")
 
 
-def _load(folder: str, trusted: bool, device: torch.device) -> Any:
+def _load(folder: str, base: str | None, trusted: bool, device: torch.device) -> Any:
     import peft
     import transformers
 
     adapter = (
         peft.PeftConfig.from_pretrained(folder) if Path(folder, "adapter_config.json").exists() else None
     )
-    name = adapter.base_model_name_or_path if adapter else folder
+    name = (base or adapter.base_model_name_or_path) if adapter else folder
     options = {"revision": adapter and adapter.revision, "trust_remote_code": trusted}
     kind = type(transformers.AutoConfig.from_pretrained(name, **options))
     loader = transformers.AutoModelForCausalLM
