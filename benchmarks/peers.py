@@ -31,7 +31,14 @@ def adapted(model: str, use_gpu: bool, r: int = 16, alpha: float = 32) -> Any:
             module.p = 0.0
     torch.manual_seed(0)
     return get_peft_model(
-        base, LoraConfig(task_type="CAUSAL_LM", r=r, lora_alpha=alpha, target_modules="all-linear")
+        base,
+        LoraConfig(
+            task_type="CAUSAL_LM",
+            r=r,
+            lora_alpha=alpha,
+            target_modules="all-linear",
+            fan_in_fan_out=base.config.model_type == "gpt2",
+        ),
     )
 
 
