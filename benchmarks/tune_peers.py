@@ -97,6 +97,7 @@ def tuned(task: Task, folder: Path) -> None:
         train(task, r, lr, steps // 4, lambda step, loss: ray.train.report({"step": step, "loss": loss}))
 
     def trial(config: dict[str, Any]) -> None:
+        _free_stopped_trials()
         TorchTrainer(
             on_worker,
             train_loop_config=config,
@@ -121,6 +122,17 @@ def tuned(task: Task, folder: Path) -> None:
         ).fit()
     if results.errors:
         raise results.errors[0]
+
+
+def _free_stopped_trials() -> None:
+    """A stopped trainer's CPUs stay reserved, since Ray's own cleaner needs the dashboard to find them."""
+    import ray
+    from ray.util.placement_group import PlacementGroup
+
+    own = ray.get_runtime_context().get_placement_group_id()
+    for name, group in ray.util.placement_group_table().items():
+        if name != own and group["state"] == "CREATED":
+            ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(name)))
 
 
 def _record(folder: Path, r: int, lr: float, step: int, loss: float) -> None:
