@@ -113,9 +113,8 @@ class Pool:
             # Ray does not know yet what the groups that are starting will take.
             free -= line.placement.shape.total * max(0, self._held(line) - line.working)
         for group in self._groups.values():
-            if (
-                group.state == "busy" and group.line not in lines
-            ):  # it may be starting for a job that has ended
+            # It may be starting for a job that has ended.
+            if group.state == "busy" and group.line not in lines:
                 free -= group.shape.total
         by_key = {line.key: line for line in lines}
         moves = share(

@@ -85,7 +85,7 @@ class Evaluator:
         lasts = [example.sequences[-1] for example in examples]
         prompts = [one.ids[: one.reply_start].tolist() for one in lasts]
         # Ranks must agree on the batches, though one may have had to lower its budget.
-        budget = -engine.ranks.max([-stepper.fit.enough])[0]
+        budget = engine.ranks.min(stepper.fit.enough)
         work = batches(prompts, limit, _CACHE_BUDGETS * budget)
         own: dict[int, list[int]] = {}
         with engine.evaluating():

@@ -1,4 +1,4 @@
-"""How much a device can take at once, and what to give up when it turns out to be less."""
+"""How much a device can take at once, and the settings that trade memory for time."""
 
 import ctypes
 import os
@@ -36,7 +36,7 @@ def choose_fit(network: Any, compute: Compute, dtype: torch.dtype, ranks: Ranks,
 
     def most(recomputing: bool) -> int:
         tokens = max(1, int(room / bytes_per_token(network, dtype, longest, recomputing)))
-        return -ranks.max([-tokens])[0]
+        return ranks.min(tokens)
 
     optional = recompute == "auto" and network.supports_gradient_checkpointing
     if recompute == "auto":

@@ -33,6 +33,9 @@ class Ranks:
     def max(self, values: Sequence[int]) -> list[int]:
         return [int(value) for value in self._reduce(values, dist.ReduceOp.MAX)]
 
+    def min(self, value: int) -> int:
+        return -self.max([-value])[0]
+
     def any(self, value: bool) -> bool:
         return self.max([value])[0] > 0
 

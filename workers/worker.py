@@ -105,14 +105,11 @@ class Worker:
         fit = self._given_fit or choose_fit(network, spec.compute, self._dtype, self.ranks, job.longest)
         set_recomputing(network, fit.recompute)
         self._engine = self._engine_class(self.ranks, network, spec.train, self._dtype, state)
-        route, reason = (
-            (self._route, None)
-            if self._route
-            else choose_route(self._engine, spec.compute.packing, job.longest)
-        )
-        self._route = route
-        use_tree_attention(network, route.packing == "tree")
-        stepper = Stepper(self._engine, OBJECTIVES[spec.task](), route, fit, self._channel.note)
+        reason = None  # the probe runs, and is reported, once a job
+        if self._route is None:
+            self._route, reason = choose_route(self._engine, spec.compute.packing, job.longest)
+        use_tree_attention(network, self._route.packing == "tree")
+        stepper = Stepper(self._engine, OBJECTIVES[spec.task](), self._route, fit, self._channel.note)
         if reason is not None and self.ranks.is_first:
             self._channel.note(self._describe(stepper, reason))
         return stepper

@@ -124,16 +124,15 @@ def _attend(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """Tensors come as (1, heads, tokens, size), and leave as (1, tokens, heads, size)."""
-    mask = attention_mask
-    if not isinstance(mask, _Blocks):
-        return _own_attention(own, module)(module, query, key, value, mask, **options)[0], None
+    if not isinstance(attention_mask, _Blocks):
+        return _own_attention(own, module)(module, query, key, value, attention_mask, **options)[0], None
     attention = _fused_attention if own == "sdpa" else _own_attention(own, module)
     # One split and one fetch for all blocks, since the gradient of each is as large as the pack.
     queries, keys, values = (
-        _by_block(tensor, mask.blocks, tensor is not query) for tensor in (query, key, value)
+        _by_block(tensor, attention_mask.blocks, tensor is not query) for tensor in (query, key, value)
     )
     outputs = []
-    for block, q, k, v in zip(mask.blocks, queries, keys, values, strict=True):
+    for block, q, k, v in zip(attention_mask.blocks, queries, keys, values, strict=True):
         if block.bias is not None:
             outputs.append(attention(module, q, k, v, block.bias[None, None], **options)[0])
         elif block.ancestors is None:
