@@ -9,15 +9,14 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any, Self
 
-import pyarrow as pa
 import torch
 
 from benchmarks import peers
 from benchmarks.peers import Row, Setting
 from benchmarks.processes import peak_bytes
 from benchmarks.works import Work, make_spec
-from workers.data import shards
 from workers.data.example import Example
+from workers.data.shards import write_split
 from workers.protocol import Job, Order, Segment, StepRecord
 from workers.storage import Folder
 
@@ -99,10 +98,7 @@ def ours(work: Work, settings: dict[str, Any], on_step: OnStep) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         spec = make_spec(work.model, scratch, {"train": train, "data.shuffle": False} | settings)
         folder = Folder(scratch)
-        split, none = shards.Split(folder / "train", len(work.examples)), shards.Split(folder / "eval", 0)
-        for shard, start in enumerate(range(0, split.rows, shards.SHARD_ROWS)):
-            rows = map(shards.to_row, work.examples[start : start + shards.SHARD_ROWS])
-            split.write(shard, pa.Table.from_pylist(list(rows), shards.SCHEMA))
+        split, none = write_split(folder / "train", work.examples), write_split(folder / "eval", [])
         longest, threads = max(map(len, work.examples)), torch.get_num_threads()
         job = Job(spec, folder / "trials", split, none, longest, work.use_gpu, threads, work.model)
         Worker(job, Channel()).do(Segment("t", {}, work.steps))

@@ -3,16 +3,15 @@
 import json
 from pathlib import Path
 
-import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 from safetensors.torch import load_file
 
 from tests.support import tiny
 from workers.checkpoint import OPTIMIZER, SCORED_ROWS, WEIGHTS, Checkpoints
-from workers.data import shards
 from workers.data.encode import Encoder
 from workers.data.readers import Record
+from workers.data.shards import write_split
 from workers.data.sources import Source
 from workers.model.files import load_tokenizer
 from workers.protocol import Job, Segment
@@ -47,14 +46,6 @@ def make_job(model, folder, settings=None, train=TRAIN_ROWS, held_out=EVAL_ROWS,
         splits.append(write_split(Folder(str(folder)) / name, examples))
         longest = max([longest, *map(len, examples)])
     return Job(spec, Folder(str(folder)) / "trials", *splits, longest, use_gpu, threads, base=model)
-
-
-def write_split(folder, examples):
-    split = shards.Split(folder, len(examples))
-    for shard, start in enumerate(range(0, len(examples), shards.SHARD_ROWS)):
-        content = [shards.to_row(example) for example in examples[start : start + shards.SHARD_ROWS]]
-        split.write(shard, pa.Table.from_pylist(content, shards.SCHEMA))
-    return split
 
 
 class Listener:

@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.local import write_split
 from workers.data.batching import computed_tokens, micro_batches, shares
 from workers.data.example import Example, TokenSequence
 from workers.data.order import step_positions
 from workers.data.pack import make_pack
-from workers.data.shards import SHARD_ROWS, SplitReader
+from workers.data.shards import SHARD_ROWS, SplitReader, write_split
 from workers.schedule import Schedule
 from workers.spec import Train
 from workers.storage import Folder

@@ -4,7 +4,9 @@ from bisect import bisect_left
 from itertools import pairwise
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from workers.data.cuts import cheapest_cuts
 from workers.data.example import Example
 from workers.data.tree import Ids, Indices, common_start, context
 
@@ -76,22 +78,15 @@ class _Sorted:
         return np.asarray(self._added[end] - self._added[:end] + self._common[:end], np.int64)
 
     def cheapest_runs(self, enough: int, most: int) -> list[Batch]:
-        """The cuts that leave the fewest tokens to compute, by dynamic programming."""
-        count = len(self._examples)
-        cost, starts = np.zeros(count + 1), [0] * (count + 1)
-        for end in range(1, count + 1):
+        """Those that leave the fewest tokens to compute. Among equals short ones, which pack better."""
+
+        def costs(end: int) -> ArrayLike:
             sizes = self._sizes(end)
             common = np.minimum.accumulate(self._common[1:end][::-1])[::-1]
             allowed = np.append(sizes[:-1] <= np.clip(_GROWTH * common, enough, most), True)
-            totals = np.where(allowed, cost[:end] + sizes, np.inf)
-            # Among equals the shortest, since short runs fill micro-batches better.
-            starts[end] = end - 1 - int(totals[::-1].argmin())
-            cost[end] = totals[starts[end]]
-        runs, end = [], count
-        while end:
-            runs.append(self._examples[starts[end] : end])
-            end = starts[end]
-        return runs
+            return np.where(allowed, sizes, np.inf)
+
+        return [self._examples[start:end] for start, end in cheapest_cuts(len(self._examples), costs)]
 
     def even_runs(self, count: int) -> list[Batch]:
         """`count` runs, of which the largest is as small as can be."""

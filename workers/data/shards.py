@@ -83,6 +83,15 @@ class Split:
         return {shard_name(shard) for shard in range(-(-self.rows // SHARD_ROWS))} <= set(self.folder.names())
 
 
+def write_split(folder: Folder, examples: list[Example]) -> Split:
+    """For examples that are in memory, and in order."""
+    split = Split(folder, len(examples))
+    for shard, start in enumerate(range(0, len(examples), SHARD_ROWS)):
+        rows = [to_row(example) for example in examples[start : start + SHARD_ROWS]]
+        split.write(shard, pa.Table.from_pylist(rows, SCHEMA))
+    return split
+
+
 def shard_name(shard: int) -> str:
     return f"{shard:06d}.parquet"
 

@@ -16,9 +16,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from workers.data.cuts import cheapest_cuts
 from workers.data.pack import on_device
 from workers.data.tree import Tree
 
@@ -71,21 +73,18 @@ def attending(tree: Tree) -> Iterator[None]:
 
 
 def cut(tree: Tree, call_cost: int) -> list[tuple[int, int]]:
-    """Each block's start and end: the cheapest cuts, by dynamic programming."""
+    """Each block's start and end: the cuts that cost the least."""
     starts = [range(start, end, TILE if end - start < LONG_BRANCH else end) for start, end in tree.branches]
     places = np.array([*chain.from_iterable(starts), len(tree.tokens)])
     ancestors = tree.depth[places[:-1]]
-    cost, before = np.zeros(len(places)), [0] * len(places)
-    for end in range(1, len(places)):
+
+    def costs(end: int) -> ArrayLike:
         rows, above = places[end] - places[:end], ancestors[:end]
-        totals = cost[:end] + call_cost + FETCH_COST * above + rows * (above + rows)
-        before[end] = int(totals.argmin())
-        cost[end] = totals[before[end]]
-    blocks, end = [], len(places) - 1
-    while end:
-        blocks.append((int(places[before[end]]), int(places[end])))
-        end = before[end]
-    return blocks[::-1]
+        return np.asarray(call_cost + FETCH_COST * above + rows * (above + rows))
+
+    return sorted(
+        (int(places[start]), int(places[end])) for start, end in cheapest_cuts(len(ancestors), costs)
+    )
 
 
 def _mask(own: str, **request: Any) -> Any:
