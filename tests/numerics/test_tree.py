@@ -1,12 +1,11 @@
 """G1 and G2 for prefix trees: what examples share from their start is computed once, to the same result."""
 
-import numpy as np
 import pytest
 import torch
 
 from tests.support import local, plain
 from tests.support.local import Listener, calls_to, column, make_job
-from workers.data.example import Example, TokenSequence
+from tests.support.trees import as_a_tree, bush, example, one_by_one
 from workers.data.pack import make_pack
 from workers.model import attention
 from workers.model.load import load_model
@@ -26,40 +25,14 @@ CUTS = {
 }
 
 
-def example(ids):
-    return Example((TokenSequence.of(ids, [1.0] * len(ids)),))
-
-
-def bush():
-    """Branches off branches, twins, a sequence that is another's start, and a second root."""
-    random = np.random.default_rng(0)
-    rows = [random.integers(2, 150, 14).tolist()]
-    for keep, more in [(2, 15), (9, 4), (11, 8), (14, 0), (7, 0), (0, 9), (3, 3), (14, 5)]:
-        rows.append(rows[random.integers(len(rows))][:keep] + random.integers(2, 150, more).tolist())
-    return rows
-
-
 @pytest.mark.parametrize("cuts", CUTS)
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma2", "gemma3", "llama4"])
 def test_a_tree_gives_each_sequences_own_scores_and_gradients(tiny, monkeypatch, architecture, cuts):
     for name, value in CUTS[cuts].items():
         monkeypatch.setattr(attention, name, value)
     network, rows = load_model(Model(name=tiny(architecture)), torch.float32), bush()
-
-    def gradients(scores):
-        network.zero_grad()
-        (scores * torch.linspace(0.5, 1.5, len(scores))).sum().backward()
-        found = {name: p.grad.clone() for name, p in network.named_parameters() if p.grad is not None}
-        return {"scores": scores.detach()} | found
-
-    def own(ids):
-        return network(ids[None]).logits[0, :-1].log_softmax(-1).gather(-1, ids[1:, None])[:, 0]
-
-    expected = gradients(torch.cat([own(torch.tensor(row)) for row in rows]))
-    assert attention.use_tree_attention(network, True)
-    pack = make_pack([example(row) for row in rows], CPU, share=True)
-    assert len(pack.tokens) == len({tuple(row[:end]) for row in rows for end in range(1, len(row))})
-    local.assert_close_tensors(gradients(Scorer(network)(pack, Route("tree", True), 2)), expected, 1e-5)
+    expected = one_by_one(network, rows)
+    local.assert_close_tensors(as_a_tree(network, rows), expected, 1e-5)
 
 
 @pytest.mark.parametrize("train_on", ["assistant", "all"])

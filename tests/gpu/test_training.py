@@ -11,8 +11,6 @@ from tests.support.processes import on_ranks
 from workers.protocol import Segment
 from workers.worker import Worker
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-
 NO_DEEPSPEED = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="no DeepSpeed")
 
 
@@ -33,6 +31,9 @@ def train_with_a_restart(job):
         ("llama", {"data.system": "one two three " * 40}, 0.05),
         ("llama", {}, 0.05),
         ("llama", {"model.dtype": "fp16"}, 0.05),
+        ("llama", {"compute.activation_checkpointing": True}, 0.05),
+        ("qwen3_moe", {}, 0.05),
+        ("gpt2", {}, 0.05),
         ("tied", {"lora": None}, 0.05),
         pytest.param("llama", {"compute.strategy": "zero3"}, 0.05, marks=NO_DEEPSPEED),
         pytest.param("llama", {"compute.strategy": "zero3", "model.dtype": "fp16"}, 0.05, marks=NO_DEEPSPEED),
@@ -49,3 +50,39 @@ def test_training_on_a_gpu_follows_the_cpu(tiny, tmp_path, architecture, setting
     rows = [row | {"system": settings.get("data.system")} for row in EVAL_ROWS]
     reloaded = plain.saved_loss(local.weights_folder(job), rows, tiny(architecture))
     assert reloaded == pytest.approx(history[-1]["eval_loss"], rel=rtol)
+
+
+def train_with_room_and_without(roomy, tight):
+    worker, listener = Worker(roomy, Listener()), Listener()
+    expected = local.train(roomy, worker)
+    worker.take(tight, listener)
+    torch.cuda.empty_cache()
+    limit = (torch.cuda.memory_reserved() + torch.cuda.max_memory_reserved()) / 2
+    torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.get_device_properties(0).total_memory)
+    return expected, local.train(tight, worker), listener.notes
+
+
+def test_running_out_of_gpu_memory_changes_no_result(tiny, tmp_path):
+    rows = [{"prompt": f"{number} " + "one two three " * 300, "completion": "yes"} for number in range(128)]
+    settings = {"model.dtype": "fp32", "train.batch_size": 128, "compute.micro_batch_tokens": 200_000}
+    jobs = [make_job(tiny(), tmp_path / name, settings, rows, use_gpu=True) for name in ("roomy", "tight")]
+    expected, history, notes = on_ranks(train_with_room_and_without, tmp_path, *jobs, count=1, backend="nccl")
+    assert notes[1].startswith("Out of memory. Going on with micro-batches of at most")
+    local.assert_same_training(history, expected)
+
+
+def routes(jobs):
+    listener = Listener()
+    worker = Worker(jobs[0], listener)
+    for job in jobs:
+        worker.take(job, listener)
+        worker.do(Segment("t", {}, 1))
+    return [note.split()[1][:-1] for note in listener.notes]
+
+
+def test_the_probe_takes_the_same_routes_in_half_precision(tiny, tmp_path):
+    expected = dict.fromkeys(["qwen3", "gemma2", "gemma3", "granite", "llama4", "gpt_oss"], "tree")
+    expected |= dict.fromkeys(["lfm2", "mamba", "recurrent_gemma", "phi3"], "none")
+    jobs = [make_job(tiny(name), tmp_path / name, use_gpu=True) for name in expected]
+    found = on_ranks(routes, tmp_path, jobs, count=1, backend="nccl")
+    assert dict(zip(expected, found, strict=True)) == expected

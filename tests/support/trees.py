@@ -1,0 +1,45 @@
+"""A small prefix tree, and the scores and gradients that it must give."""
+
+import numpy as np
+import torch
+
+from workers.data.example import Example, TokenSequence
+from workers.data.pack import make_pack
+from workers.model.attention import use_tree_attention
+from workers.model.scorer import Route, Scorer
+
+
+def example(ids):
+    return Example((TokenSequence.of(ids, [1.0] * len(ids)),))
+
+
+def bush(scale=1):
+    """Branches off branches, twins, a sequence that is another's start, and a second root."""
+    random = np.random.default_rng(0)
+    rows = [random.integers(2, 150, 14 * scale).tolist()]
+    for keep, more in scale * np.array([(2, 15), (9, 4), (11, 8), (14, 0), (7, 0), (0, 9), (3, 3), (14, 5)]):
+        rows.append(rows[random.integers(len(rows))][:keep] + random.integers(2, 150, more).tolist())
+    return rows
+
+
+def one_by_one(network, rows):
+    """From the model's own forward pass."""
+
+    def own(ids):
+        return network(ids[None]).logits[0, :-1].float().log_softmax(-1).gather(-1, ids[1:, None])[:, 0]
+
+    return _with_gradients(network, torch.cat([own(torch.tensor(row).to(network.device)) for row in rows]))
+
+
+def as_a_tree(network, rows):
+    assert use_tree_attention(network, True)
+    pack = make_pack([example(row) for row in rows], network.device, share=True)
+    assert len(pack.tokens) == len({tuple(row[:end]) for row in rows for end in range(1, len(row))})
+    return _with_gradients(network, Scorer(network)(pack, Route("tree", True), 2))
+
+
+def _with_gradients(network, scores):
+    network.zero_grad()
+    (scores * torch.linspace(0.5, 1.5, len(scores), device=scores.device)).sum().backward()
+    found = {name: p.grad for name, p in network.named_parameters() if p.grad is not None}
+    return {name: one.detach().float().cpu().clone() for name, one in ({"scores": scores} | found).items()}
