@@ -7,19 +7,22 @@ All three train distilgpt2 on the same rows of E2E, over twelve configurations. 
 
 import argparse
 import csv
+import io
 import json
 import random
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import redirect_stdout
 from dataclasses import asdict
 from itertools import product
 from pathlib import Path
 
+import numpy as np
 import torch
 
-from benchmarks import contenders, works
+from benchmarks import contenders, tune_peers, works
 from benchmarks.loop import best_settings
 
 MODEL, BATCH_SIZE, EVAL_ROWS = "distilbert/distilgpt2", 8, 24
@@ -52,9 +55,8 @@ def write_task(folder: Path, data: Path, steps: int) -> None:
     }
     (folder / "job.json").write_text(json.dumps(spec))
     print("Trying TRL's settings:", flush=True)
-    setting = best_settings(contenders.trl, works.Work(MODEL, examples["train"], BATCH_SIZE, False), steps=3)[
-        0
-    ]
+    work = works.Work(MODEL, examples["train"], BATCH_SIZE, False)
+    setting = best_settings(contenders.trl, work, steps=3)[0]
     task = {"model": MODEL, "batch_size": BATCH_SIZE, "steps": steps, "threads": torch.get_num_threads()}
     task |= {"setting": asdict(setting), "configurations": list(product(RANKS, RATES))}
     task |= {name: contenders.as_rows(content) for name, content in examples.items()}
@@ -73,11 +75,10 @@ def timed(folder: Path, *arguments: str | Path) -> float:
 def our_losses(run: Path) -> Losses:
     losses = {}
     for trial in json.loads((run / "result.json").read_text())["trials"]:
+        r, lr = trial["params"]["lora.r"], trial["params"]["train.lr"]
         for line in (run / "trials" / trial["id"] / "metrics.jsonl").read_text().splitlines():
             if "eval_loss" in (record := json.loads(line)):
-                losses[trial["params"]["lora.r"], trial["params"]["train.lr"], record["step"]] = record[
-                    "eval_loss"
-                ]
+                losses[r, lr, record["step"]] = record["eval_loss"]
     return losses
 
 
@@ -85,6 +86,37 @@ def describe(name: str, seconds: float, losses: Losses, steps: int) -> str:
     reached = {(r, lr): step for r, lr, step in sorted(losses)}
     loss, (r, lr, _) = min((loss, key) for key, loss in losses.items() if key[2] == steps)
     return f"{name:<12}{seconds:>7.0f} s{sum(reached.values()):>5} steps   best {loss:.4f} at r={r}, lr={lr}"
+
+
+def largest_gap(ours: Losses, theirs: Losses, r: int, lr: float) -> float:
+    both = [key for key in ours.keys() & theirs.keys() if key[:2] == (r, lr)]
+    return float(np.max([abs(theirs[key] / ours[key] - 1) for key in both]))
+
+
+def with_the_models_own_loss(task: tune_peers.Task, r: int, lr: float) -> Losses:
+    losses: Losses = {}
+    with redirect_stdout(io.StringIO()):
+        every = task["steps"] // 4
+        tune_peers.train(task, r, lr, every, lambda s, loss: losses.update({(r, lr, s): loss}), own_loss=True)
+    return losses
+
+
+def check_losses(task: tune_peers.Task, ours: Losses, peers: list[Losses]) -> None:
+    """TRL's default loss rounds unlike the model's own, and a trial whose gradient spikes magnifies that.
+
+    Such a trial is repeated, untimed, with TRL on the model's own loss, and must then agree.
+    """
+    worst = 0.0
+    for r, lr in task["configurations"]:
+        gap = float(np.max([largest_gap(ours, theirs, r, lr) for theirs in peers]))
+        if not gap <= _TOLERANCE:
+            print(f"At r={r}, lr={lr}, TRL's default loss ends up {gap:.1e} from ours.", flush=True)
+            gap = largest_gap(ours, with_the_models_own_loss(task, r, lr), r, lr)
+            print(f"  With the model's own loss, TRL is {gap:.1e} from ours.")
+        if not gap <= _TOLERANCE:
+            raise SystemExit(f"The held-out losses differ at r={r}, lr={lr}.")
+        worst = max(worst, gap)
+    print(f"The held-out losses agree, within {worst:.0e}.")
 
 
 def main() -> None:
@@ -103,7 +135,7 @@ def main() -> None:
         own_seconds = timed(folder, "orchestrator", "run", folder / "job.json", f"output={folder}/runs")
         ours = our_losses(folder / "runs/job")
         print(describe("ours", own_seconds, ours, options.steps), flush=True)
-        gaps = []
+        peers = []
         for way, name in (("tune", "Tune + TRL"), ("sequential", "TRL alone")):
             seconds = timed(folder, "benchmarks.tune_peers", way, folder)
             lines = map(json.loads, (folder / way / "losses.jsonl").read_text().splitlines())
@@ -116,12 +148,10 @@ def main() -> None:
                 raise SystemExit(
                     f"Only one of the two evaluated these: {sorted(ours.keys() ^ theirs.keys())}"
                 )
-            gaps += [abs(theirs[key] / ours[key] - 1) for key in ours.keys() & theirs.keys()]
-    winner = min(loss for key, loss in ours.items() if key[2] == options.steps)
-    print(f"Our winner's loss is {winner / min(theirs.values()) - 1:+.2%} from the best of all twelve.")
-    if not all(gap <= _TOLERANCE for gap in gaps):
-        raise SystemExit(f"The held-out losses differ, by up to {max(gaps):.1e}.")
-    print(f"The held-out losses agree wherever both were measured, within {max(gaps):.0e}.")
+            peers.append(theirs)
+        winner = min(loss for key, loss in ours.items() if key[2] == options.steps)
+        print(f"Our winner's loss is {winner / min(theirs.values()) - 1:+.2%} from the best of all twelve.")
+        check_losses(json.loads((folder / "task.json").read_text()), ours, peers)
 
 
 if __name__ == "__main__":

@@ -13,14 +13,16 @@ from typing import Any
 Task = dict[str, Any]
 
 
-def train(task: Task, r: int, lr: float, every: int, on_eval: Callable[[int, float], None]) -> None:
+def train(
+    task: Task, r: int, lr: float, every: int, on_eval: Callable[[int, float], None], own_loss: bool = False
+) -> None:
+    """`own_loss` puts the model's loss function in the place of TRL's."""
     from transformers import TrainerCallback
 
     from benchmarks.peers import Setting, adapted, trl_trainer
 
-    held_out = sorted(
-        task["eval"], key=lambda row: len(row["input_ids"])
-    )  # so that batches need little padding
+    # Sorted, so that batches need little padding.
+    held_out = sorted(task["eval"], key=lambda row: len(row["input_ids"]))
     with tempfile.TemporaryDirectory() as scratch:
         trainer = trl_trainer(
             adapted(task["model"], False, r),
@@ -33,6 +35,10 @@ def train(task: Task, r: int, lr: float, every: int, on_eval: Callable[[int, flo
             eval_strategy="steps",
             eval_steps=every,
         )
+        if own_loss:
+            trainer.compute_loss_func = lambda outputs, labels, **counts: trainer.model.loss_function(
+                outputs.logits, labels, outputs.logits.shape[-1], **counts
+            )
         # TRL's own figure is a mean over batches. Ours is over tokens, so that is what is compared.
         predict, sums = trainer.prediction_step, []
 
