@@ -89,8 +89,9 @@ def describe(name: str, seconds: float, losses: Losses, steps: int) -> str:
 
 
 def largest_gap(ours: Losses, theirs: Losses, r: int, lr: float) -> float:
+    """0 for a trial that we stopped before the step where TRL alone evaluates."""
     both = [key for key in ours.keys() & theirs.keys() if key[:2] == (r, lr)]
-    return float(np.max([abs(theirs[key] / ours[key] - 1) for key in both]))
+    return float(np.max([abs(theirs[key] / ours[key] - 1) for key in both], initial=0))
 
 
 def with_the_models_own_loss(task: tune_peers.Task, r: int, lr: float) -> Losses:
