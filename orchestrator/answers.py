@@ -23,6 +23,7 @@ def write_settings(run: Folder, inputs: Inputs, sources: list[Source]) -> None:
         "stop_ids": sorted(renderer.stop_ids),
         "max_new_tokens": spec.eval.generation.max_new_tokens,
         "trust_remote_code": spec.model.trust_remote_code,
+        "quantization": spec.model.quantization,
     }
     run.write_json(SETTINGS, {"format": FORMAT} | settings)
 

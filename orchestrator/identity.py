@@ -42,8 +42,8 @@ def _code_digest(place: str) -> str:
 
 def base_key(pinned: Spec, contents: dict[str, str]) -> str:
     """Equal for jobs that load the same base model in the same way."""
-    settings = pinned.model.model_dump(include={"name", "revision", "dtype", "dropout", "trust_remote_code"})
-    return digest([settings, contents.get("model.name")])
+    keys = {"name", "revision", "dtype", "quantization", "dropout", "trust_remote_code"}
+    return digest([pinned.model.model_dump(include=keys), contents.get("model.name")])
 
 
 def folder_digest(folder: Path) -> str:
@@ -74,7 +74,9 @@ def differences(
 
 
 def _identity(spec: Spec) -> Params:
-    return _without(flatten(spec.model_dump(mode="json")), _NAMING + _FREE + _EXTENDING)
+    # An adapter's contents decide its variant, and a run's stored spec may not name it.
+    inherited = ("lora.variant",) if spec.model.adapter else ()
+    return _without(flatten(spec.model_dump(mode="json")), _NAMING + _FREE + _EXTENDING + inherited)
 
 
 def _without(keys: Params, sections: tuple[str, ...]) -> Params:

@@ -37,7 +37,7 @@ def open_inputs(spec: Spec, commit: str | None = None) -> Inputs:
 def check_early(inputs: Inputs, sources: list[Source]) -> None:
     """Finds the usual mistakes now, which would otherwise surface only after start-up."""
     from workers.model.load import load_skeleton
-    from workers.model.targets import resolve_targets
+    from workers.model.targets import check_quantizable, resolve_targets
 
     spec = inputs.spec
     if spec.data.max_rows is None:  # a row outside the sample is no error
@@ -53,3 +53,5 @@ def check_early(inputs: Inputs, sources: list[Source]) -> None:
     for variant in variants:
         if variant.lora and not spec.model.adapter:
             resolve_targets(skeleton, variant.lora)
+        if variant.lora and spec.model.quantization:
+            check_quantizable(skeleton, variant.lora)

@@ -30,6 +30,7 @@ class Shape:
     per_worker: Resources
     strategy: str
     base: str | None  # DeepSpeed is set up once per process, for one model's precision
+    offload: bool = False
 
     @property
     def total(self) -> Resources:
@@ -89,7 +90,8 @@ def place(compute: Compute, base: str, nodes: list[Resources], trials: int, mode
         most = min(most, compute.max_gpus)
         if asked > most:
             raise InputError(f"compute.max_gpus is {most}, but the workers need {asked}. Raise it.")
-    shape = Shape(compute.workers, each, compute.strategy, None if compute.strategy == "ddp" else base)
+    fixed_base = None if compute.strategy == "ddp" else base
+    shape = Shape(compute.workers, each, compute.strategy, fixed_base, compute.offload)
     return Placement(
         min(trials, most // compute.workers) if compute.groups == "auto" else asked_groups, shape
     )

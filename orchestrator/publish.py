@@ -16,6 +16,10 @@ from workers.spec import LOSS, Spec
 from workers.storage import Folder
 
 CARD = "README.md"
+_QUANTIZED = {
+    "nf4": 'load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True',
+    "int8": "load_in_8bit=True",
+}
 
 
 def weights_name(spec: Spec) -> str:
@@ -119,6 +123,9 @@ def _model_card(spec: Spec, result: Run, best: Trial) -> str:
     }
     if trained.lora:
         facts |= {"Rank": trained.lora.r, "Alpha": trained.lora.effective_alpha}
+        facts |= {"Variant": trained.lora.variant} if trained.lora.variant != "lora" else {}
+    if spec.model.quantization:
+        facts["Base weights in training"] = spec.model.quantization
     facts |= {"Learning rate": trained.train.lr, "Batch size": trained.train.batch_size}
     if best.eval_loss is not None and result.base.eval_loss is not None:
         loss = f"{result.base.eval_loss:.4f} before, {best.eval_loss:.4f} after"
@@ -128,14 +135,17 @@ def _model_card(spec: Spec, result: Run, best: Trial) -> str:
     library, loader = (
         ("peft", "AutoPeftModelForCausalLM") if spec.lora else ("transformers", "AutoModelForCausalLM")
     )
+    rounding = _QUANTIZED.get(spec.model.quantization or "")
     on_hub = not spec.model.name.startswith("/")
     lines = [
         *("---", *[f"base_model: {spec.model.name}"] * on_hub, f"library_name: {library}", "---", ""),
         *(f"# {spec.name}", "", "Fine-tuned with LoRA Orchestrator.", "", "| | |", "|---|---|"),
         *(f"| {name} | {value} |" for name, value in facts.items()),
-        *("", "```python", f"from {library} import {loader}", "from transformers import AutoTokenizer", ""),
+        *("", "```python", f"from {library} import {loader}"),
+        *(f"from transformers import AutoTokenizer{', BitsAndBytesConfig' * bool(rounding)}", ""),
+        *[f"quantized = BitsAndBytesConfig({rounding})"] * bool(rounding),
         *(
-            f"model = {loader}.from_pretrained(folder)",
+            f"model = {loader}.from_pretrained(folder{', quantization_config=quantized' * bool(rounding)})",
             "tokenizer = AutoTokenizer.from_pretrained(folder)",
             "```",
         ),

@@ -99,6 +99,6 @@ def _portable(error: Exception) -> OrchestratorError:
     if lacks_memory(error):
         return RunError(
             f"Out of memory ({first_line(error)[:200]}). Lower data.max_length or lora.r, "
-            "or share the model between workers with compute.strategy: zero3."
+            "set model.quantization: nf4, or share the model between workers with compute.strategy: zero3."
         )
     return RunError("".join(traceback.format_exception_only(error)).strip())

@@ -26,12 +26,7 @@ def choose_fit(network: Any, compute: Compute, dtype: torch.dtype, ranks: Ranks,
     recompute, budget = compute.activation_checkpointing, compute.micro_batch_tokens
     if recompute is True and not network.supports_gradient_checkpointing:
         raise InputError("compute.activation_checkpointing: this model does not support it. Set it to auto.")
-    # A trained weight comes with its gradient and two moments, all in fp32.
-    held = sum(
-        getattr(p, "ds_numel", p.numel()) * (16 if p.requires_grad else dtype.itemsize)
-        for p in network.parameters()
-    )
-    held //= 1 if compute.strategy == "ddp" else ranks.count
+    held = held_bytes(network, compute, dtype, ranks)
     room = _USABLE[ranks.device.type] * device_bytes(ranks.device) - held
 
     def most(recomputing: bool) -> int:
@@ -48,6 +43,20 @@ def choose_fit(network: Any, compute: Compute, dtype: torch.dtype, ranks: Ranks,
     if getattr(config, "attn_temperature_tuning", False):
         limit = min(limit, config.floor_scale - 1)
     return Fit(min(enough, limit), limit, recompute, optional)
+
+
+def held_bytes(network: Any, compute: Compute, dtype: torch.dtype, ranks: Ranks) -> float:
+    """What a rank keeps on its device between steps."""
+    weights = state = 0
+    for parameter in network.parameters():
+        count = getattr(parameter, "ds_numel", parameter.numel())
+        size = dtype.itemsize if parameter.is_floating_point() else parameter.element_size()
+        weights += count * size
+        state += count * (16 - size) * parameter.requires_grad  # in fp32, with a gradient and two moments
+    share = 0 if compute.offload and ranks.device.type == "cuda" else 1 / ranks.count
+    return {"ddp": weights + state, "zero2": weights + state * share, "zero3": (weights + state) * share}[
+        compute.strategy
+    ]
 
 
 def bytes_per_token(network: Any, dtype: torch.dtype, longest: int, recomputing: bool) -> int:

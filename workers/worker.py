@@ -1,5 +1,7 @@
 """One rank of a warm group: it keeps the base model, and the last trial, between tasks and between jobs."""
 
+from contextlib import AbstractContextManager
+
 import torch
 from safetensors.torch import load_file
 
@@ -30,7 +32,7 @@ class Worker:
         if not job.use_gpu:
             keep_freed_memory()
         self._engine_class = ENGINES[job.spec.compute.strategy]
-        accelerator = self._engine_class.make_accelerator(job.use_gpu, _dtype(job))
+        accelerator = self._engine_class.make_accelerator(job.spec.compute, job.use_gpu, _dtype(job))
         self.ranks = Ranks(accelerator, job.spec.compute.workers)
         self._bases: dict[str, Base] = {}  # one at most
         self._engine: Engine | None = None
@@ -46,7 +48,8 @@ class Worker:
         self._route: Route | None = None
         if job.base not in self._bases:
             self._bases.clear()
-            self._bases[job.base] = Base(job.spec, self._dtype)
+            with self._loading():
+                self._bases[job.base] = Base(job.spec, self._dtype, self.ranks.device)
 
     def do(self, task: Task, fit: Fit | None = None) -> Outcome:
         """`fit` is what an earlier group, which ran out of memory on this trial, left word to try."""
@@ -101,7 +104,8 @@ class Worker:
         """Replaces whatever is in memory with a fresh engine, so that nothing carries over."""
         self._release()
         job = self._job
-        network = self._bases[job.base].lend(spec, weights)
+        with self._loading():
+            network = self._bases[job.base].lend(spec, weights)
         fit = self._given_fit or choose_fit(network, spec.compute, self._dtype, self.ranks, job.longest)
         set_recomputing(network, fit.recompute)
         self._engine = self._engine_class(self.ranks, network, spec.train, self._dtype, state)
@@ -113,6 +117,9 @@ class Worker:
         if reason is not None and self.ranks.is_first:
             self._channel.note(self._describe(stepper, reason))
         return stepper
+
+    def _loading(self) -> AbstractContextManager[None]:
+        return self._engine_class.loading(self.ranks.accelerator, self._job.spec.lora is None)
 
     def _describe(self, stepper: Stepper, reason: str) -> str:
         route, train = stepper.route, self._job.spec.train

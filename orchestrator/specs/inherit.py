@@ -44,6 +44,7 @@ def inherit_from_adapter(document: Document) -> None:
         "alpha_ratio": None,
         "targets": sorted(targets) if isinstance(targets, list) and targets else [str(targets)],
         "modules_to_save": sorted(config.get("modules_to_save") or []),
+        "variant": "dora" if config.get("use_dora") else "rslora" if config.get("use_rslora") else "lora",
     }
     for name, value in fixed.items():
         given = lora.get(name, value)

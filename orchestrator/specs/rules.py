@@ -1,5 +1,6 @@
 """Rules that span several keys."""
 
+import importlib.util
 import re
 import sys
 from collections.abc import Sequence
@@ -17,7 +18,7 @@ _NOT_SEARCHABLE = ("train.checkpoint_every", "train.keep_checkpoints", "train.ev
 
 
 def check_rules(spec: Spec, document: Document) -> None:
-    model, data, compute = spec.model, spec.data, spec.compute
+    model, data = spec.model, spec.data
     template, tracking, goal = model.chat_template, spec.tracking, spec.goal
     metrics = {metric.name: metric.function for metric in spec.eval.metrics}
     rules: dict[str, Sequence[object]] = {
@@ -89,15 +90,46 @@ def check_rules(spec: Spec, document: Document) -> None:
             and not re.fullmatch(r"(?i)(?!latest$|v\d+$)[\w-]+", tracking.alias)
             and "is one that MLflow refuses. Use a word such as champion",
         ),
-        "compute.strategy": (
-            compute.strategy == "zero3" and sys.platform != "linux" and "needs DeepSpeed, on Linux. Set ddp",
-        ),
-    }
+    } | _memory_rules(spec)
     for key, complaints in rules.items():
         for complaint in filter(None, complaints):
             raise document.error(key, f"{key} {complaint}.")
     if spec.sweep:
         _check_space(spec, spec.sweep, document)
+
+
+def _memory_rules(spec: Spec) -> dict[str, Sequence[object]]:
+    """Not all ways to save memory go together."""
+    strategy, quantization = spec.compute.strategy, spec.model.quantization
+    searched = spec.sweep.space.get("train.optimizer") if spec.sweep else None
+    optimizers = [spec.train.optimizer, *(searched if isinstance(searched, list) else [])]
+    eight_bit = next((name for name in optimizers if str(name).endswith("adamw_8bit")), None)
+    lacking = not importlib.util.find_spec("bitsandbytes") and (
+        "needs bitsandbytes. Run: pip install 'lora-orchestrator[bitsandbytes]'"
+    )
+    return {
+        "compute.strategy": (
+            strategy != "ddp" and sys.platform != "linux" and "needs DeepSpeed, on Linux. Set ddp",
+        ),
+        "compute.offload": (
+            spec.compute.offload
+            and strategy == "ddp"
+            and "is done by DeepSpeed. Set compute.strategy to zero2 or zero3",
+        ),
+        "model.quantization": (
+            quantization and not spec.lora and "rounds the weights that lora: null would train. Remove one",
+            quantization
+            and strategy == "zero3"
+            and "packs weights that zero3 then cannot partition. Set compute.strategy to ddp or zero2",
+            quantization and lacking,
+        ),
+        "train.optimizer" if eight_bit == spec.train.optimizer else "sweep.space.train.optimizer": (
+            eight_bit
+            and strategy != "ddp"
+            and f"has {eight_bit}, whose state {strategy} cannot partition. Use adamw, or ddp",
+            eight_bit and lacking,
+        ),
+    }
 
 
 def _is_tag_name(name: str) -> bool:

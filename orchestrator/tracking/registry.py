@@ -1,5 +1,6 @@
 """Registers a run's winner as a model that answers through `mlflow.pyfunc`, without this package."""
 
+import json
 import shutil
 import tempfile
 from importlib import metadata, resources
@@ -50,16 +51,18 @@ def _save_model(scratch: Path, run_folder: str, best: Trial) -> str:
     from mlflow.models import ModelSignature
     from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 
-    weights = shutil.copytree(str(best.path), scratch / "weights")
+    weights = Path(shutil.copytree(str(best.path), scratch / "weights"))
     shutil.copy(Path(run_folder, _SETTINGS), weights)
     code = scratch / f"{_MODULE}.py"
     code.write_bytes(resources.files("workers.model").joinpath("generate.py").read_bytes())
+    quantized = json.loads((weights / _SETTINGS).read_bytes()).get("quantization")
+    needed = [*_REQUIREMENTS, *["bitsandbytes"] * bool(quantized)]
     pyfunc.save_model(
         str(scratch / "model"),
         loader_module=_MODULE,
         data_path=str(weights),
         code_paths=[str(code)],
-        pip_requirements=[f"{name}=={metadata.version(name).partition('+')[0]}" for name in _REQUIREMENTS],
+        pip_requirements=[f"{name}=={metadata.version(name).partition('+')[0]}" for name in needed],
         signature=ModelSignature(
             outputs=Schema([ColSpec("string")]), params=ParamSchema([ParamSpec("max_new_tokens", "long", 0)])
         ),

@@ -37,6 +37,9 @@ def train_with_a_restart(job):
         ("tied", {"lora": None}, 0.05),
         pytest.param("llama", {"compute.strategy": "zero3"}, 0.05, marks=NO_DEEPSPEED),
         pytest.param("llama", {"compute.strategy": "zero3", "model.dtype": "fp16"}, 0.05, marks=NO_DEEPSPEED),
+        pytest.param("llama", {"compute.strategy": "zero2"}, 0.05, marks=NO_DEEPSPEED),
+        pytest.param("llama", {"compute": {"strategy": "zero2", "offload": True}}, 0.05, marks=NO_DEEPSPEED),
+        pytest.param("llama", {"compute": {"strategy": "zero3", "offload": True}}, 0.05, marks=NO_DEEPSPEED),
     ],
     ids=str,
 )

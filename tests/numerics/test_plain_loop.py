@@ -1,48 +1,22 @@
 """G1: losses and gradients equal a plain transformers + PEFT loop's, whatever the architecture."""
 
-import json
 
 import pytest
-import torch
 
 from tests.support import local, plain
-from tests.support.local import EVAL_ROWS, TRAIN_ROWS, Listener, column, make_job
+from tests.support.local import EVAL_ROWS, Listener, make_job
+from tests.support.yardstick import BATCHES, assert_equals_plain_loop
 from workers.errors import InputError
 from workers.model import scorer
 from workers.protocol import Baseline
 from workers.worker import Worker
 
-BATCHES = [TRAIN_ROWS[:4], TRAIN_ROWS[4:]] * 2
 ROUTES = dict.fromkeys(["llama", "qwen3", "gpt2", "gemma2", "gemma3", "granite", "qwen3_moe"], "tree.")
 ROUTES |= dict.fromkeys(
     ["lfm2", "mamba", "recurrent_gemma"], "none, since examples in a pack would affect each other"
 )
 ROUTES |= {"phi3": "none, since this model encodes positions by the longest", "phi3_short": "tree."}
 ROUTES |= {"llama4_scaled": "tree.", "gpt_oss": "tree.", "xglm": "flat, since this model does not use"}
-
-
-def plain_run(job, history):
-    lora = None
-    if job.spec.lora:
-        saved = json.loads((local.weights_folder(job) / "adapter_config.json").read_text())
-        lora = {"r": 3, "lora_alpha": 6} | {key: saved[key] for key in ("target_modules", "fan_in_fan_out")}
-    rates = column(history, "lr")
-    return plain.train(job.spec.model.name, BATCHES, rates, EVAL_ROWS, lora=lora, clip=0.3, weight_decay=0.1)
-
-
-def gradients(job, step):
-    """A step's clipped gradients, recovered from how it moved Adam's first moments."""
-    before = local.first_moments(job, step=step - 1) if step > 1 else {}
-    now = local.first_moments(job, step=step)
-    return {name: (now[name] - 0.9 * before.get(name, 0)) / 0.1 for name in now}
-
-
-def assert_equals_plain_loop(job, history):
-    expected, expected_gradients = plain_run(job, history)
-    for name in ("loss", "grad_norm", "eval_loss"):
-        torch.testing.assert_close(column(history, name), column(expected, name), rtol=1e-5, atol=0)
-    for step, wanted in enumerate(expected_gradients, 1):
-        local.assert_close_tensors(gradients(job, step), wanted)
 
 
 @pytest.mark.parametrize("architecture", ROUTES)

@@ -23,6 +23,7 @@ TRIALS = {
     "second": {"lora.r": 5, "train.clip": 0, "train.lr": 1e-3},
     "short steps": {"train.batch_size": 2},  # the last step has one example for two workers
     "saved modules": {"lora.modules_to_save": ["lm_head"]},
+    "dora": {"lora.variant": "dora"},
     "ten steps": {"train.max_steps": 10, "train.warmup_steps": 3},
 }
 # Groups of their own: (architecture, settings, held-out rows).
@@ -34,6 +35,8 @@ JOBS = {
         EVAL_ROWS,
     ),
     "one eval row": ("gpt2", {}, EVAL_ROWS[:1]),
+    "dora from the start": ("gpt2", {"lora.variant": "dora"}, EVAL_ROWS),
+    "a head of its own": ("tied_in_name", {}, EVAL_ROWS),
     "unpacked": ("lfm2", {}, EVAL_ROWS),
     "state space": ("mamba", {}, EVAL_ROWS),
     "all weights": ("tied", {"lora": None}, EVAL_ROWS),
@@ -43,6 +46,12 @@ JOBS = {
         EVAL_ROWS,
     ),
     "tower": ("gemma3", {"lora": None}, EVAL_ROWS),
+}
+# Further groups for each stage: (settings, how near they come to one worker in fp32).
+ZERO_JOBS = {
+    "offloaded": ({"compute.offload": True}, 1e-5),
+    "bf16": ({"model.dtype": "bf16"}, 0.05),
+    "all weights in bf16": ({"model.dtype": "bf16", "lora": None, "compute.offload": True}, 0.05),
 }
 DROPOUT = {"lora.dropout": 0.2}
 SHORT_ANSWERS = {"eval.generation.max_new_tokens": 5}
@@ -59,14 +68,29 @@ def run_out_of_memory_on_one_rank(job, worker):
     return history, worker.ranks.gather(sum("Out of memory" in note for note in listener.notes))
 
 
+def train_with_a_break(job):
+    worker = Worker(job, Listener())
+    worker.do(Segment("broken", {}, 2))
+    history = local.train(job, worker, "unbroken")
+    local.train(job, worker, "broken")
+    return history, bool(worker._engine._engine.zero_use_cpu_optimizer())
+
+
+def share_held(network):
+    sizes = [(p.numel(), getattr(p, "ds_numel", p.numel())) for p in network.parameters()]
+    return sum(held for held, _ in sizes) / sum(whole for _, whole in sizes)
+
+
 def run_everything(main, others):
     scorer.CHUNK_LOGITS = 320 * 16
     worker = Worker(main, Listener())
-    found = {"base": worker.do(Baseline()).scores["eval_loss"]}
+    (base,) = worker._bases.values()
+    found = {"share loaded": share_held(base._idle), "base": worker.do(Baseline()).scores["eval_loss"]}
     found["exploded"] = local.train(main, worker, "exploded", {"train.lr": 1e30, "train.clip": 0})
     found |= {name: local.train(main, worker, name, params) for name, params in TRIALS.items()}
-    sizes = [(p.numel(), getattr(p, "ds_numel", p.numel())) for p in worker._engine.scorer.parameters()]
-    found["share held"] = sum(held for held, _ in sizes) / sum(whole for _, whole in sizes)
+    found["share held"] = share_held(worker._engine.scorer)
+    state = sum(one["exp_avg"].numel() for one in worker._engine.optimizer.state.values())
+    found["share of state"] = state / sum(one.numel() for one in local.first_moments(main, "first").values())
     found["answers"] = worker.do(Answer({}, str(weights_folder(main, "first")))).samples
 
     worker.do(Segment("broken", DROPOUT, 2))
@@ -78,7 +102,7 @@ def run_everything(main, others):
         found["scarce"] = run_out_of_memory_on_one_rank(main, worker)
     for name, job in others.items():
         AcceleratorState._reset_state()  # a real group has a process to itself
-        found[name] = local.train(job)
+        found[name] = train_with_a_break(job) if name in ZERO_JOBS else local.train(job)
     return found
 
 
@@ -89,7 +113,7 @@ def alone(tiny, tmp_path_factory):
     return job, {name: local.train(job, trial=name, params=params) for name, params in TRIALS.items()}
 
 
-@pytest.fixture(scope="module", params=["ddp", "zero3"] if sys.platform == "linux" else ["ddp"])
+@pytest.fixture(scope="module", params=["ddp", "zero2", "zero3"] if sys.platform == "linux" else ["ddp"])
 def pair(request, tiny, tmp_path_factory, alone):
     folder = tmp_path_factory.mktemp(request.param)
     # A small budget gives the ranks unequal numbers of micro-batches.
@@ -100,6 +124,9 @@ def pair(request, tiny, tmp_path_factory, alone):
         name: make_job(tiny(architecture), folder / name, compute | settings, held_out=held_out)
         for name, (architecture, settings, held_out) in JOBS.items()
     }
+    further = {name: settings for name, (settings, _) in ZERO_JOBS.items() if request.param != "ddp"}
+    further |= {"nf4": {"model.quantization": "nf4"}} if request.param != "zero3" else {}
+    others |= {name: make_job(tiny(), folder / name, compute | more) for name, more in further.items()}
     return main, others, on_ranks(run_everything, folder, main, others)
 
 
@@ -141,7 +168,13 @@ def test_each_held_out_row_counts_once(pair, tiny):
 
 def test_zero_really_partitions(pair):
     main, _, found = pair
-    assert found["share held"] < 0.6 if main.spec.compute.strategy == "zero3" else found["share held"] == 1
+    partitioned = {
+        "ddp": [],
+        "zero2": ["share of state"],
+        "zero3": ["share of state", "share loaded", "share held"],
+    }
+    for name in partitioned["zero3"]:
+        assert found[name] < 0.6 if name in partitioned[main.spec.compute.strategy] else found[name] == 1
 
 
 def test_resuming_with_dropout_is_bit_for_bit(pair):
@@ -166,19 +199,20 @@ def test_answers_are_the_same_on_two_workers(pair, alone):
     assert pair[2]["answers"] == expected != []
 
 
-def run_in_half_precision(job):
-    scorer.CHUNK_LOGITS = 320 * 16
-    worker = Worker(job, Listener())
-    worker.do(Segment("broken", {}, 2))
-    history = local.train(job, worker, "unbroken")
-    local.train(job, worker, "broken")
-    return history
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="DeepSpeed is installed on Linux only")
-def test_zero_in_bf16_resumes_from_its_fp32_weights(tiny, tmp_path, alone):
-    job = make_job(
-        tiny(), tmp_path, {"compute.workers": 2, "compute.strategy": "zero3", "model.dtype": "bf16"}
-    )
-    local.assert_same_training(on_ranks(run_in_half_precision, tmp_path, job), alone[1]["first"], rtol=0.05)
+@pytest.mark.parametrize("name", ZERO_JOBS)
+def test_zero_resumes_from_its_fp32_weights_wherever_they_are(pair, tiny, tmp_path, name):
+    _, others, found = pair
+    if name not in others:
+        pytest.skip("this is about ZeRO")
+    (settings, rtol), (history, offloaded), job = ZERO_JOBS[name], found[name], others[name]
+    on_one = make_job(tiny(), tmp_path, {"lora": None} if "lora" in settings else {})
+    local.assert_same_training(history, local.train(on_one), rtol)
+    assert offloaded == job.spec.compute.offload
     assert identical(tensors(weights_folder(job, "broken")), tensors(weights_folder(job, "unbroken")))
+
+
+def test_a_quantized_base_on_two_workers_equals_one(pair, tiny, tmp_path):
+    if "nf4" not in pair[1]:
+        pytest.skip("ZeRO-3 cannot partition it")
+    on_one = make_job(tiny(), tmp_path, {"model.quantization": "nf4"})
+    local.assert_same_training(pair[2]["nf4"], local.train(on_one))

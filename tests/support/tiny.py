@@ -34,6 +34,7 @@ _LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor":
 CONFIGS = {
     "llama": ("llama", _SIZES | {"attention_dropout": 0.3}),
     "tied": ("llama", _SIZES | {"tie_word_embeddings": True}),
+    "tied_in_name": ("llama", _SIZES),  # as after a merge, its config ties a head that has weights of its own
     "qwen3": ("qwen3", _SIZES | {"head_dim": 8}),
     "gpt2": ("gpt2", {"vocab_size": VOCABULARY, "n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 256}),
     "gemma2": ("gemma2", _GEMMA | {"final_logit_softcapping": 1.0, "attn_logit_softcapping": 0.5}),
@@ -114,6 +115,9 @@ def save_model(architecture, folder):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **settings)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    if architecture == "tied_in_name":
+        config.tie_word_embeddings = True
+        config.save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return str(folder)
 

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 import orchestrator as orc
+from orchestrator.identity import differences
 from orchestrator.specs import parse_overrides
 
 MINIMAL = "model:\n  name: org/model\ndata:\n  train: train.csv\n"
@@ -134,6 +135,17 @@ def test_paths_follow_the_file_and_overrides_the_current_folder(load, tmp_path, 
         ("tracking: {register: me/model}", "which MLflow refuses"),
         ("tracking: {alias: champion}", "Set tracking.register"),
         ("tracking: {register: m, alias: latest}", "is one that MLflow refuses"),
+        ("compute: {offload: true}", "line 5: compute.offload is done by DeepSpeed"),
+        ("model: {name: m, quantization: nf4}\ndata: {train: a}\nlora: null", "would train. Remove one"),
+        (
+            "model: {name: m, quantization: int8}\ndata: {train: a}\ncompute: {strategy: zero3}",
+            "ddp or zero2",
+        ),
+        ("train: {optimizer: adamw_8bit}\ncompute: {strategy: zero2}", "line 5: .* zero2 cannot partition"),
+        (
+            "compute: {strategy: zero3}\nsweep: {space: {train.optimizer: [adamw, paged_adamw_8bit]}}",
+            "line 6: sweep.space.train.optimizer has paged_adamw_8bit",
+        ),
         ("extend: base.yaml", r"Did you mean extends\?"),
         ("extends: base.yaml", "line 5: extends names .*base.yaml, which is not a file"),
         ("extends: job.yaml", "leads back here"),
@@ -163,6 +175,14 @@ def test_a_wrong_spec_is_refused_with_place_cause_and_fix(load, text, message):
     assert "\n" not in str(caught.value)
 
 
+@pytest.mark.parametrize("override", ["model.quantization=nf4", "train.optimizer=adamw_8bit"])
+def test_a_missing_extra_is_named(load, monkeypatch, override):
+    load("", override)
+    monkeypatch.setitem(sys.modules, "bitsandbytes", None)
+    with pytest.raises(orc.InputError, match=r"pip install .*\[bitsandbytes\]"):
+        load("", override)
+
+
 @pytest.mark.parametrize(
     ("override", "message"),
     [
@@ -179,7 +199,7 @@ def test_a_wrong_override_is_refused(load, override, message):
 @pytest.fixture
 def adapter(tmp_path):
     config = {"peft_type": "LORA", "base_model_name_or_path": "org/base", "revision": "abc", "r": 4}
-    config |= {"lora_alpha": 9, "lora_dropout": 0.1, "target_modules": ["v_proj", "q_proj"]}
+    config |= {"lora_alpha": 9, "lora_dropout": 0.1, "target_modules": ["v_proj", "q_proj"], "use_dora": True}
     (tmp_path / "earlier/adapter").mkdir(parents=True)
     (tmp_path / "earlier/result.json").write_text("{}")
     (tmp_path / "earlier/adapter/adapter_config.json").write_text(json.dumps(config))
@@ -191,11 +211,19 @@ def test_a_job_inherits_from_the_run_that_it_starts_from(load, adapter, tmp_path
     assert (spec.model.name, spec.model.revision) == ("org/base", "abc")
     assert spec.model.adapter == str(tmp_path / "earlier/adapter")
     assert (spec.lora.r, spec.lora.alpha, spec.lora.dropout) == (4, 9, 0.1)
-    assert spec.lora.targets == ["q_proj", "v_proj"]
+    assert spec.lora.targets == ["q_proj", "v_proj"] and spec.lora.variant == "dora"
     assert orc.load_spec(spec) == spec
 
 
-@pytest.mark.parametrize("text", ["lora: {r: 8}", "lora: null", "sweep: {space: {lora.r: [4, 8]}}"])
+def test_a_run_whose_stored_spec_lacks_its_adapters_variant_is_the_same_run(load, adapter):
+    spec = load(adapter)
+    assert differences(spec.with_params({"lora.variant": "lora"}), {}, spec, {}) == []
+    assert differences(load(), {}, load("", "lora.variant=dora"), {})
+
+
+@pytest.mark.parametrize(
+    "text", ["lora: {r: 8}", "lora: {variant: lora}", "lora: null", "sweep: {space: {lora.r: [4, 8]}}"]
+)
 def test_settings_that_contradict_the_adapter_are_refused(load, adapter, text):
     with pytest.raises(orc.InputError, match=r"model\.adapter"):
         load(adapter + text)

@@ -2,8 +2,9 @@
 
 from workers.engine.base import Engine, OptimizerState
 from workers.engine.replicated import ReplicatedEngine
-from workers.engine.zero import ZeroEngine
+from workers.engine.zero import Zero2Engine
+from workers.engine.zero3 import Zero3Engine
 
-ENGINES: dict[str, type[Engine]] = {"ddp": ReplicatedEngine, "zero3": ZeroEngine}
+ENGINES: dict[str, type[Engine]] = {"ddp": ReplicatedEngine, "zero2": Zero2Engine, "zero3": Zero3Engine}
 
 __all__ = ["ENGINES", "Engine", "OptimizerState"]

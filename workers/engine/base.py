@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from workers.data.pack import Pack
+from workers.engine.optimizers import make_optimizer
 from workers.model.scorer import Route, Scorer
 from workers.ranks import Ranks
-from workers.spec import Train
+from workers.spec import Compute, Train
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
 INITIAL_LOSS_SCALE = 2.0**16
 
 
@@ -28,36 +28,31 @@ class OptimizerState:
 
 
 class Engine(ABC):
-    # Whether all ranks must make the same module calls, because each call gathers weights.
+    # Whether all ranks must make the same module calls, because those gather weights or reduce gradients.
     lockstep: ClassVar[bool]
+    partitions_weights: ClassVar[bool] = False
 
     def __init__(
         self, ranks: Ranks, network: Any, train: Train, dtype: torch.dtype, state: OptimizerState | None
     ) -> None:
         self.ranks, self.device, self.dtype = ranks, ranks.device, dtype
-        self.scorer = Scorer(network, partitioned=self.lockstep).train()
+        self.scorer = Scorer(network, partitioned=self.partitions_weights).train()
         self.trainable: dict[str, nn.Parameter] = {
             name: parameter for name, parameter in network.named_parameters() if parameter.requires_grad
         }
         self.clip = train.clip
-        matrices = [p for p in self.trainable.values() if p.ndim > 1]
-        vectors = [p for p in self.trainable.values() if p.ndim <= 1]  # biases and norms do not decay
-        groups: list[dict[str, Any]] = [
-            {"params": matrices, "weight_decay": train.weight_decay},
-            {"params": vectors, "weight_decay": 0.0},
-        ]
-        self.optimizer = torch.optim.AdamW(
-            [group for group in groups if group["params"]],
-            lr=train.lr,
-            betas=(train.betas[0], train.betas[1]),
-            fused=None if self.lockstep else True,
-        )
+        self.optimizer = make_optimizer(network, train)
         self._start(state, state.loss_scale if state and state.loss_scale > 1 else INITIAL_LOSS_SCALE)
 
-    @staticmethod
+    @classmethod
     @abstractmethod
-    def make_accelerator(use_gpu: bool, dtype: torch.dtype) -> Any:
+    def make_accelerator(cls, compute: Compute, use_gpu: bool, dtype: torch.dtype) -> Any:
         """The process's one `Accelerator`."""
+
+    @classmethod
+    def loading(cls, accelerator: Any, trains_base: bool) -> AbstractContextManager[None]:
+        """Surrounds loading a model and giving it an adapter. Every rank must do both."""
+        return nullcontext()
 
     @abstractmethod
     def _start(self, state: OptimizerState | None, fp16_scale: float) -> None:
@@ -88,18 +83,12 @@ class Engine(ABC):
         """A whole parameter, on the CPU."""
 
     @abstractmethod
-    def _gather_moment(self, parameter: nn.Parameter, moment: str) -> Tensor: ...
+    def gather_moments(self) -> dict[str, Tensor]:
+        """As `OptimizerState` has them."""
 
     def begin_step(self, lr: float) -> None:
         for group in self.optimizer.param_groups:
             group["lr"] = lr
-
-    def gather_moments(self) -> dict[str, Tensor]:
-        return {
-            f"{name}.{moment}": self._gather_moment(parameter, moment)
-            for name, parameter in self.trainable.items()
-            for moment in MOMENTS
-        }
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)

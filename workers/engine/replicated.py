@@ -14,9 +14,11 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from workers.data.pack import Pack
-from workers.engine.base import MOMENTS, Engine, OptimizerState
+from workers.engine.base import Engine, OptimizerState
+from workers.engine.optimizers import restore_state, whole_state
 from workers.model.fused import fuse
 from workers.model.scorer import Route
+from workers.spec import Compute
 
 _BUCKET_ELEMENTS = 2**24
 
@@ -24,8 +26,8 @@ _BUCKET_ELEMENTS = 2**24
 class ReplicatedEngine(Engine):
     lockstep = False
 
-    @staticmethod
-    def make_accelerator(use_gpu: bool, dtype: torch.dtype) -> Any:
+    @classmethod
+    def make_accelerator(cls, compute: Compute, use_gpu: bool, dtype: torch.dtype) -> Any:
         # Accelerate's own loss scaler lives as long as the process, and would leak between trials.
         return Accelerator(cpu=not use_gpu, mixed_precision="no")
 
@@ -33,10 +35,7 @@ class ReplicatedEngine(Engine):
         fuse(self.scorer.to(self.device))
         self._scaler = torch.amp.GradScaler(self.device.type, fp16_scale, enabled=self.dtype == torch.float16)
         if state:
-            for name, parameter in self.trainable.items():
-                moments = {moment: state.moments[f"{name}.{moment}"].to(self.device) for moment in MOMENTS}
-                step = torch.tensor(float(state.steps), device=self.device)
-                self.optimizer.state[parameter] = {"step": step, **moments}
+            restore_state(self.optimizer, self.trainable, state.moments, state.steps)
 
     def begin_step(self, lr: float) -> None:
         super().begin_step(lr)
@@ -70,9 +69,8 @@ class ReplicatedEngine(Engine):
     def gather(self, parameter: nn.Parameter) -> Tensor:
         return parameter.detach().cpu()
 
-    def _gather_moment(self, parameter: nn.Parameter, moment: str) -> Tensor:
-        tensor: Tensor = self.optimizer.state[parameter][moment]
-        return tensor.cpu()
+    def gather_moments(self) -> dict[str, Tensor]:
+        return whole_state(self.optimizer, self.trainable)
 
     def _sum_gradients(self) -> None:
         gradients = []

@@ -1,11 +1,11 @@
-"""DeepSpeed ZeRO-3: weights, gradients and optimizer state are partitioned over the ranks.
+"""What DeepSpeed's ZeRO stages have in common, and ZeRO-2.
 
 DeepSpeed is imported where it is used: it is slow to load, and is installed on Linux only.
 """
 
 import math
 import os
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from accelerate import Accelerator, DeepSpeedPlugin, InitProcessGroupKwargs
@@ -13,26 +13,35 @@ from torch import Tensor, nn
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from workers.data.pack import Pack
-from workers.engine.base import MOMENTS, Engine, OptimizerState
-from workers.errors import RunError
+from workers.engine.base import Engine, OptimizerState
+from workers.engine.optimizers import MOMENTS
+from workers.model.fused import fuse
 from workers.model.scorer import Route
+from workers.spec import Compute
+
+_BUCKET_ELEMENTS = 2**26  # DeepSpeed's own default is a buffer of 2 GB, however small the adapter
 
 
 class ZeroEngine(Engine):
     lockstep = True
+    stage: ClassVar[int]
 
-    @staticmethod
-    def make_accelerator(use_gpu: bool, dtype: torch.dtype) -> Any:
+    @classmethod
+    def make_accelerator(cls, compute: Compute, use_gpu: bool, dtype: torch.dtype) -> Any:
         if not use_gpu:
             os.environ["DS_ACCELERATOR"] = "cpu"
         import deepspeed
 
         # Otherwise it compiles a shared-memory kernel on CPUs, and fails where there is no compiler.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        zero: dict[str, Any] = {"stage": cls.stage, "reduce_bucket_size": _BUCKET_ELEMENTS}
+        for part in ["optimizer", *["param"] * cls.partitions_weights] * compute.offload:
+            zero[f"offload_{part}"] = {"device": "cpu", "pin_memory": use_gpu}
         config = {
             "train_micro_batch_size_per_gpu": 1,
             "gradient_accumulation_steps": 1,
-            "zero_optimization": {"stage": 3},
+            "zero_force_ds_cpu_optimizer": False,  # that one needs a compiler, and PyTorch's does not
+            "zero_optimization": zero,
         }
         # `cpu=True` would turn DeepSpeed off; without a backend, every CPU rank thinks it is the first.
         accelerator = Accelerator(
@@ -40,58 +49,29 @@ class ZeroEngine(Engine):
             deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=config, zero3_init_flag=False),
             kwargs_handlers=[InitProcessGroupKwargs(backend="nccl" if use_gpu else "gloo")],
         )
-        # Accelerate tells transformers to partition models as they load; `_start` needs them whole.
+        # Accelerate tells transformers of ZeRO for good, which changes how it generates and saves.
         unset_hf_deepspeed_config()
         return accelerator
 
-    def _start(self, state: OptimizerState | None, fp16_scale: float) -> None:
-        from deepspeed.runtime.zero import register_external_parameter
-        from deepspeed.utils import safe_set_local_fp32_param
+    @property
+    def _config(self) -> dict[str, Any]:
+        config: dict[str, Any] = self.ranks.accelerator.state.deepspeed_plugin.deepspeed_config
+        return config
 
-        config = self.ranks.accelerator.state.deepspeed_plugin.deepspeed_config
-        config["gradient_clipping"] = self.clip
-        # Only vectors stay whole on every rank.
-        hidden_size = getattr(self.scorer.text_config, "hidden_size", 0)
-        config["zero_optimization"]["stage3_param_persistence_threshold"] = hidden_size
+    def _prepare(self, fp16_scale: float) -> None:
+        self._config["gradient_clipping"] = self.clip
         if self.dtype == torch.float16:
-            config["fp16"] |= {
+            self._config["fp16"] |= {
                 "initial_scale_power": int(math.log2(fp16_scale)),
                 "hysteresis": 1,
                 "auto_cast": False,
             }
-
-        # DeepSpeed derives its fp32 master weights from the half-precision ones, which loses digits.
-        exact = {parameter: self._own_part(parameter.data) for parameter in self.trainable.values()}
-        for parameter in exact:  # DeepSpeed casts nothing once an earlier trial has partitioned the base
-            parameter.data = parameter.data.to(self.dtype)
         self._engine, _ = self.ranks.accelerator.prepare(self.scorer, self.optimizer)
-        if not all(hasattr(parameter, "ds_tensor") for parameter in self.scorer.parameters()):
-            raise RunError("DeepSpeed did not partition the model.")
-        # Convolutional and state-space mixers read their children's weights without calling them.
-        for module in self.scorer.modules():
-            if any(isinstance(child, nn.Conv1d) for child in module.children()):
-                for parameter in (p for child in module.children() for p in child.parameters(recurse=False)):
-                    register_external_parameter(module, parameter)
-        for parameter, part in exact.items():
-            safe_set_local_fp32_param(parameter, part)
-        if state:
-            self._restore(state)
 
-    def _restore(self, state: OptimizerState) -> None:
-        from deepspeed.utils import safe_set_local_optimizer_state
-
-        for flat in self._engine.optimizer.fp32_partitioned_groups_flat:
+    def _make_room_for_moments(self, partitions: list[Tensor], steps: int) -> None:
+        for flat in partitions:
             moments = {moment: torch.zeros_like(flat) for moment in MOMENTS}
-            self.optimizer.state[flat] = {"step": torch.tensor(float(state.steps)), **moments}
-        for name, parameter in self.trainable.items():
-            for moment in MOMENTS:
-                part = self._own_part(state.moments[f"{name}.{moment}"])
-                safe_set_local_optimizer_state(parameter, part, moment)
-
-    def _own_part(self, whole: Tensor) -> Tensor:
-        """DeepSpeed's `safe_set_full_*` fail on sizes that the worker count does not divide."""
-        padded = nn.functional.pad(whole.flatten(), (0, -whole.numel() % self.ranks.count))
-        return padded.chunk(self.ranks.count)[self.ranks.rank].clone()
+            self.optimizer.state[flat] = {"step": torch.tensor(float(steps), device=flat.device), **moments}
 
     def score(self, pack: Pack, route: Route, chunks: int) -> Tensor:
         scores: Tensor = self._engine(pack, route, chunks)
@@ -103,7 +83,8 @@ class ZeroEngine(Engine):
         self.ranks.accelerator.backward(loss * self.ranks.count)
 
     def finish_step(self) -> float:
-        return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else math.inf
+        norm = float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else math.inf
+        return norm if norm >= 0 else math.inf  # DeepSpeed writes -1 for a norm that is not finite
 
     @property
     def loss_scale(self) -> float:
@@ -119,12 +100,35 @@ class ZeroEngine(Engine):
         with GatheredParameters(parameter):
             return parameter.detach().to("cpu", copy=True)
 
-    def _gather_moment(self, parameter: nn.Parameter, moment: str) -> Tensor:
+    def gather_moments(self) -> dict[str, Tensor]:
         from deepspeed.utils import safe_get_full_optimizer_state
 
-        whole: Tensor = safe_get_full_optimizer_state(parameter, moment)
-        return whole.cpu()
+        return {
+            f"{name}.{moment}": safe_get_full_optimizer_state(parameter, moment).cpu()
+            for name, parameter in self.trainable.items()
+            for moment in MOMENTS
+        }
 
-    def close(self) -> None:
-        self._engine.empty_partition_cache()
-        super().close()
+
+class Zero2Engine(ZeroEngine):
+    """Every rank has the whole model. Gradients and optimizer state are partitioned."""
+
+    stage = 2
+
+    def _start(self, state: OptimizerState | None, fp16_scale: float) -> None:
+        from deepspeed.utils import safe_set_full_fp32_param, safe_set_full_optimizer_state
+
+        fuse(self.scorer)
+        # DeepSpeed derives its fp32 master weights from the half-precision ones, which loses digits.
+        exact = {parameter: parameter.data.to("cpu", copy=True) for parameter in self.trainable.values()}
+        self._prepare(fp16_scale)
+        for parameter, whole in exact.items():
+            safe_set_full_fp32_param(parameter, whole)
+        # Left to itself, it maps all groups' moments to their parameters when only the first has any.
+        zero = self._engine.optimizer
+        self._make_room_for_moments(zero.single_partition_of_fp32_groups, state.steps if state else 0)
+        zero._lazy_init_hp_params_optimizer_state()
+        if state:
+            for name, parameter in self.trainable.items():
+                for moment in MOMENTS:
+                    safe_set_full_optimizer_state(parameter, state.moments[f"{name}.{moment}"], moment)

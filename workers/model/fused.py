@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 
 def fuse(network: nn.Module) -> None:
-    """Not for ZeRO, which gathers a layer's weights only when that layer is called."""
+    """Not for ZeRO-3, which gathers a layer's weights only when that layer is called."""
     for module in list(network.modules()):
         if type(module) is lora.Linear and _is_plain(module):
             module.__class__ = _LoraLinear

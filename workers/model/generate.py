@@ -51,6 +51,17 @@ def generate(
     return [row[: next((i for i, token in enumerate(row) if token in stop_ids), None)] for row in answers]
 
 
+def quantizing(kind: str | None, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
+    """What `from_pretrained` needs for a `model.quantization`."""
+    from transformers import BitsAndBytesConfig
+
+    if kind is None:
+        return {}
+    nf4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+    options = nf4 | {"bnb_4bit_compute_dtype": dtype} if kind == "nf4" else {"load_in_8bit": True}
+    return {"quantization_config": BitsAndBytesConfig(**options), "device_map": {"": str(device)}}
+
+
 class Responder:
     """Answers with saved weights. `settings` is a run's generation.json, which says how it was trained."""
 
@@ -62,7 +73,7 @@ class Responder:
         trusted = settings["trust_remote_code"]
         self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        self._network = _load(folder, base, trusted, self._device)
+        self._network = _load(folder, base, trusted, settings.get("quantization"), self._device)
 
     def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> list[str]:
         """An answer for each prompt, which is a text or a list of chat messages."""
@@ -115,7 +126,9 @@ def _unwrapped(item: Any) -> list[Any]:
     raise ValueError(f"{item!r:.60} is no prompt. Give texts, lists of messages, or a table of one column.")
 
 
-def _load(folder: str, base: str | None, trusted: bool, device: torch.device) -> Any:
+def _load(
+    folder: str, base: str | None, trusted: bool, quantization: str | None, device: torch.device
+) -> Any:
     import peft
     import transformers
 
@@ -124,15 +137,21 @@ def _load(folder: str, base: str | None, trusted: bool, device: torch.device) ->
     )
     name = (base or adapter.base_model_name_or_path) if adapter else folder
     options = {"revision": adapter and adapter.revision, "trust_remote_code": trusted}
-    kind = type(transformers.AutoConfig.from_pretrained(name, **options))
+    config = transformers.AutoConfig.from_pretrained(name, **options)
+    kind, dtype = type(config), (device.type == "cuda" and config.dtype) or torch.float32
     loader = transformers.AutoModelForCausalLM
     if kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and (
         kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     ):
         loader = transformers.AutoModelForImageTextToText
     network = loader.from_pretrained(
-        name, dtype="auto" if device.type == "cuda" else torch.float32, **options
+        name,
+        dtype="auto" if device.type == "cuda" else dtype,
+        **options,
+        **quantizing(quantization, dtype, device),
     )
+    for module in network.modules() if quantization == "nf4" else []:
+        module.support_avx512bf16_for_cpu = False  # that kernel refuses some sizes of layer
     return (peft.PeftModel.from_pretrained(network, folder) if adapter else network).to(device).eval()
 
 

@@ -14,9 +14,11 @@ from transformers import (
 
 from workers.errors import InputError
 from workers.model.files import load_config, loading
+from workers.model.generate import quantizing
 from workers.spec import Model
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_CPU = torch.device("cpu")
 _NOISE = re.compile(r"dropout|pdrop|layerdrop|jitter_noise")
 
 
@@ -32,7 +34,8 @@ def choose_dtype(model: Model, device: torch.device) -> torch.dtype:
     return torch.float32 if load_config(model).dtype == torch.bfloat16 else torch.float16
 
 
-def load_model(model: Model, dtype: torch.dtype) -> Any:
+def load_model(model: Model, dtype: torch.dtype, device: torch.device = _CPU) -> Any:
+    """Into main memory, unless it is quantized, which happens on `device` as it loads."""
     config = load_config(model)
     if not model.dropout:
         _silence_dropout(config)
@@ -44,12 +47,17 @@ def load_model(model: Model, dtype: torch.dtype) -> Any:
             dtype=dtype,
             trust_remote_code=model.trust_remote_code,
             output_loading_info=True,
+            **quantizing(model.quantization, dtype, device),
         )
     if missing := sorted(report["missing_keys"]):
         raise InputError(
             f"model.name: {model.name} has no weights for {missing[0]} ({len(missing)} missing in all), "
             "which would start out random. Name a whole causal language model."
         )
+    if model.quantization:
+        from workers.model.quantized import make_trainable
+
+        make_trainable(network)
     return network
 
 

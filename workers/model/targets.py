@@ -32,6 +32,24 @@ def resolve_targets(network: Any, lora: Lora) -> list[str]:
     return short if everywhere == set(chosen) else chosen
 
 
+def check_quantizable(network: Any, lora: Lora) -> None:
+    if getattr(network.config, "quantization_config", None):
+        raise InputError("model.quantization: this model's weights are quantized already. Remove the key.")
+    for name, module in network.named_modules():
+        if not isinstance(module, nn.Linear | Conv1D) or module is network.get_output_embeddings():
+            continue
+        if _is_fused(network, name):
+            raise InputError(
+                f"model.quantization: this model reads the weights of {name} directly, "
+                "so they cannot be packed. Remove the key."
+            )
+        if saved := next((one for one in lora.modules_to_save if f".{one}." in f".{name}."), None):
+            raise InputError(
+                f'lora.modules_to_save: "{saved}" cannot be trained, since model.quantization rounds {name}. '
+                "Name it in lora.targets instead."
+            )
+
+
 def _is_fused(network: Any, name: str) -> bool:
     """A state-space mixer's kernel reads these weights without calling the module, so LoRA has no effect."""
     parent, _, leaf = name.rpartition(".")

@@ -23,9 +23,9 @@ ADAPTER_FILE = "adapter_model.safetensors"
 class Base:
     """The base model, kept loaded for as long as trials leave it as they found it."""
 
-    def __init__(self, spec: Spec, dtype: torch.dtype) -> None:
-        self._dtype = dtype
-        self._idle = load_model(spec.model, dtype) if spec.lora else None
+    def __init__(self, spec: Spec, dtype: torch.dtype, device: torch.device) -> None:
+        self._dtype, self._device = dtype, device
+        self._idle = load_model(spec.model, dtype, device) if spec.lora else None
 
     def lend(self, spec: Spec, weights: str | None) -> Any:
         """A model to train. It starts from the folder `weights`, else from where the spec says."""
@@ -35,7 +35,7 @@ class Base:
         base, self._idle = self._idle, None
         if base is None or spec.lora.modules_to_save:
             del base  # a module that an earlier ZeRO trial partitioned cannot be copied
-            base = load_model(spec.model, self._dtype)
+            base = load_model(spec.model, self._dtype, self._device)
         config = _lora_config(base, spec.lora, spec.model.adapter)
         torch.manual_seed(spec.train.seed)
         network = get_peft_model(base, config, revision=spec.model.revision)
@@ -74,6 +74,8 @@ def _lora_config(base: Any, lora: Lora, adapter: str | None) -> LoraConfig:
         lora_dropout=lora.dropout,
         target_modules=resolve_targets(base, lora),
         modules_to_save=list(lora.modules_to_save) or None,
+        use_rslora=lora.variant == "rslora",
+        use_dora=lora.variant == "dora",
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in base.modules()),
     )
 

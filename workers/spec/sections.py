@@ -40,6 +40,7 @@ class Model(Section):
     adapter: Text | None = None
     tokenizer: Text | None = None
     dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    quantization: Literal["nf4", "int8"] | None = None
     dropout: bool = False
     chat_template: Text | None = None
     chat_template_kwargs: dict[str, JsonValue] = {}
@@ -96,6 +97,7 @@ class Lora(Section):
     dropout: Fraction = 0.0
     targets: Literal["all-linear"] | Texts = "all-linear"
     modules_to_save: list[Text] = []
+    variant: Literal["lora", "rslora", "dora"] = "lora"
 
     @property
     def effective_alpha(self) -> float:
@@ -110,7 +112,7 @@ class Train(Section):
     batch_size: Count = 16
     epochs: Count | Positive = 1
     max_steps: Count | None = None
-    optimizer: Literal["adamw"] = "adamw"
+    optimizer: Literal["adamw", "adamw_8bit", "paged_adamw_8bit"] = "adamw"
     betas: Annotated[list[Fraction], Field(min_length=2, max_length=2)] = [0.9, 0.999]
     weight_decay: NonNegative = 0.0
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
@@ -130,7 +132,8 @@ class Compute(Section):
     groups: Count | Literal["auto"] = "auto"
     max_gpus: Count | None = None
     cpus_per_worker: Count | None = None
-    strategy: Literal["ddp", "zero3"] = "ddp"
+    strategy: Literal["ddp", "zero2", "zero3"] = "ddp"
+    offload: bool = False
     micro_batch_tokens: Count | Literal["auto"] = "auto"
     packing: Literal["auto", "tree", "flat", "none"] = "auto"
     activation_checkpointing: bool | Literal["auto"] = "auto"

@@ -1,0 +1,30 @@
+"""G1: compares a job of the default rows with the plain loop."""
+
+import json
+
+import torch
+
+from tests.support import local, plain
+from tests.support.local import EVAL_ROWS, TRAIN_ROWS, column
+
+BATCHES = [TRAIN_ROWS[:4], TRAIN_ROWS[4:]] * 2
+
+
+def assert_equals_plain_loop(job, history, model=None, **lora):
+    """The plain loop trains `model`, or else the job's. `lora` goes to PEFT."""
+    if job.spec.lora:
+        saved = json.loads((local.weights_folder(job) / "adapter_config.json").read_text())
+        lora |= {"r": 3, "lora_alpha": 6} | {key: saved[key] for key in ("target_modules", "fan_in_fan_out")}
+    model, rates = model or job.spec.model.name, column(history, "lr")
+    expected, gradients = plain.train(model, BATCHES, rates, EVAL_ROWS, lora=lora, clip=0.3, weight_decay=0.1)
+    for name in ("loss", "grad_norm", "eval_loss"):
+        torch.testing.assert_close(column(history, name), column(expected, name), rtol=1e-5, atol=0)
+    for step, wanted in enumerate(gradients, 1):
+        local.assert_close_tensors(_gradients(job, step), wanted)
+
+
+def _gradients(job, step):
+    """A step's clipped gradients, recovered from how it moved Adam's first moments."""
+    before = local.first_moments(job, step=step - 1) if step > 1 else {}
+    now = local.first_moments(job, step=step)
+    return {name: (now[name] - 0.9 * before.get(name, 0)) / 0.1 for name in now}
