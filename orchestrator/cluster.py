@@ -10,6 +10,7 @@ import ray
 from ray._private import ray_constants, services, utils
 
 from orchestrator.environment import variables
+from orchestrator.interrupts import keeping_handlers
 from orchestrator.plan import Resources
 from workers.errors import InputError, first_line
 
@@ -53,7 +54,7 @@ def private_cluster(cpus: int | None = None, spare_cpu: bool = False) -> Iterato
     with variables(_PRIVATE), mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
         ours = None
         try:
-            with mock.patch.object(services, "start_api_server", return_value=("", None)):
+            with keeping_handlers(), mock.patch.object(services, "start_api_server", return_value=("", None)):
                 ray.init(
                     "local",
                     num_cpus=(cpus or int(utils.get_num_cpus(override_docker_cpu_warning=True))) + spare_cpu,
@@ -71,7 +72,8 @@ def _joined(address: str) -> Iterator[None]:
     if "://" in address:
         raise InputError(f"address: {address} is a URL. Give the head's host:port, from one of its nodes.")
     try:
-        ray.init(address)
+        with keeping_handlers():
+            ray.init(address)
     except (ConnectionError, ValueError) as error:
         raise InputError(f"address: no Ray cluster at {address} ({first_line(error)}). Check it.") from None
     ours = connection_id()

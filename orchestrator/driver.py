@@ -4,11 +4,14 @@ import os
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 from orchestrator import backend
 from orchestrator.claims import claim, discard_unstarted
+from orchestrator.hooks import HookRunner
+from orchestrator.interrupts import terminating_like_ctrl_c
 from orchestrator.memory_data import is_ray_dataset, save_rows
 from orchestrator.names import LOG
 from orchestrator.record import finished_result
@@ -18,7 +21,7 @@ from orchestrator.specs import SpecLike, load_spec
 from orchestrator.terminal.progress import Progress
 from orchestrator.terminal.streams import diverted_output
 from orchestrator.tracking import impatient_client
-from workers.errors import InputError, OrchestratorError
+from workers.errors import InputError, OrchestratorError, RunError
 from workers.spec import Spec
 from workers.storage import Folder
 
@@ -68,40 +71,54 @@ class Session:
         return load_spec(checked, {"data.train": save_rows(data, checked.output)})
 
     def _execute(self, specs: list[Spec]) -> list[Ending]:
-        requests = make_requests(specs)
+        with terminating_like_ctrl_c(), HookRunner(specs) as hooks:
+            requests = make_requests(specs)
+            hooks.follow(requests)
+            endings = self._claim_and_run(requests, hooks)
+        return [endings[request.folder] for request in requests]
+
+    def _claim_and_run(self, requests: list[Request], hooks: HookRunner) -> dict[Folder, Ending]:
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+        specs = {request.folder: request.spec for request in requests}
         endings: dict[Folder, Ending] = {}
         claims: dict[Folder, ExitStack] = {}
 
-        def end(folder: Folder, ending: Ending) -> None:
+        def end(folder: Folder, ending: Ending, is_news: bool = True) -> None:
             """Gives the folder up at once, so that it can be resumed while other jobs go on."""
             endings[folder] = ending
             if isinstance(ending, InputError):
                 discard_unstarted(folder)
             claims[folder].close()
+            hooks.end(specs[folder], ending, is_news)
 
         with ExitStack() as stack:
             for request in requests:
                 try:
                     claims[request.folder] = stack.enter_context(ExitStack())
                     claims[request.folder].enter_context(claim(request.folder))
-                except OrchestratorError as error:
+                except InputError as error:
                     endings[request.folder] = error
+                    hooks.end(request.spec, error)
+                except RunError as error:
+                    endings[request.folder] = error
+                    hooks.leave_running(request.spec)
             if claimed := [request for request in requests if request.folder not in endings]:
                 log = Path(claimed[0].folder.path if len(requests) == 1 else claimed[0].spec.output, LOG)
                 terminal = stack.enter_context(diverted_output(log))
                 display = stack.enter_context(Progress(terminal, self._progress, several=len(requests) > 1))
                 stack.enter_context(impatient_client())
-                self._advance(claimed, display, log, end)
-        return [endings[request.folder] for request in requests]
+                self._advance(claimed, display, log, end, partial(end, is_news=False))
+        return endings
 
-    def _advance(self, requests: list[Request], display: Progress, log: Path, end: OnEnd) -> None:
+    def _advance(
+        self, requests: list[Request], display: Progress, log: Path, end: OnEnd, ended_before: OnEnd
+    ) -> None:
         pending = []
         for request in requests:
             if request.change:
                 display.of(request.folder).note(request.change)
             if result := finished_result(request, display.of(request.folder)):
-                end(request.folder, result)
+                ended_before(request.folder, result)
             else:
                 pending.append(request)
         if pending:
@@ -125,8 +142,8 @@ def run(spec: SpecLike, *, data: Any = None, address: str | None = None, progres
     It uses this process's Ray connection if there is one, else the cluster at `address` or RAY_ADDRESS,
     else a private local cluster. Progress goes to standard error, and other output to the run's ray.log.
 
-    Raises `InputError` if the spec or the data is wrong, and `RunError` if no trial ends well. On Ctrl-C it
-    checkpoints, then raises `KeyboardInterrupt`.
+    Raises `InputError` if the spec or the data is wrong, and `RunError` if no trial ends well. On Ctrl-C or
+    SIGTERM it checkpoints, then raises `KeyboardInterrupt`.
     """
     with Session(address, progress, keep_warm=False) as once:
         return once.run(spec, data=data)

@@ -1,10 +1,7 @@
 """The part that needs a cluster: prepare each job's data, then share the pool out until all have ended."""
 
-import signal
-import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,6 +12,7 @@ from orchestrator.cache import Prepared, ShardCache
 from orchestrator.execution import TICK_SECONDS, Execution, check_not_cancelled, explained
 from orchestrator.identity import base_key
 from orchestrator.inputs import Inputs, check_early, open_inputs
+from orchestrator.interrupts import first_interrupt_deferred
 from orchestrator.plan import place, trial_count
 from orchestrator.pool import Line, Pool
 from orchestrator.prepare import prepare
@@ -102,7 +100,7 @@ def _run_together(
     display.stage("")
     unreported = executions
     try:
-        with _first_interrupt_deferred() as interrupted:
+        with first_interrupt_deferred() as interrupted:
             for execution in executions:
                 execution.start(interrupted)
             while live := [execution for execution in executions if not execution.ending.done()]:
@@ -110,7 +108,7 @@ def _run_together(
                     end(ended.folder, ended.ending.result())
                 unreported = live
                 if interrupted.is_set():
-                    display.stage("Stopping after this step, with a checkpoint (interrupt again to skip it)")
+                    display.stage("Stopping after this step, with a checkpoint (Ctrl-C again skips it)")
                 pool.balance([execution.line for execution in live], backend.keep_warm)
                 time.sleep(TICK_SECONDS)
             if not backend.keep_warm:
@@ -120,27 +118,7 @@ def _run_together(
         for execution in executions:
             execution.wait_for_record()
         raise
-    if interrupted.is_set():
-        raise KeyboardInterrupt
     for ended in unreported:  # only now, so that `cancel` returns once the devices are free
         end(ended.folder, ended.ending.result())
-
-
-@contextmanager
-def _first_interrupt_deferred() -> Iterator[threading.Event]:
-    """The first Ctrl-C sets the event, so that it cuts nothing in half. The second is raised as usual."""
-    interrupted = threading.Event()
-
-    def on_interrupt(*_: object) -> None:
-        if interrupted.is_set():
-            raise KeyboardInterrupt
-        interrupted.set()
-
-    if threading.current_thread() is not threading.main_thread():
-        yield interrupted
-        return
-    before = signal.signal(signal.SIGINT, on_interrupt)
-    try:
-        yield interrupted
-    finally:
-        signal.signal(signal.SIGINT, before)
+    if interrupted.is_set():
+        raise KeyboardInterrupt

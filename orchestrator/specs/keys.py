@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cache
-from typing import get_args
+from typing import get_args, get_origin
 
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
@@ -14,7 +14,8 @@ from workers.spec import Spec
 def _walk(model: type[BaseModel], prefix: str) -> Iterator[tuple[str, FieldInfo]]:
     for name, field in model.model_fields.items():
         yield prefix + name, field
-        for option in (field.annotation, *get_args(field.annotation)):
+        listed = get_origin(field.annotation) is list  # no dotted key reaches into a list
+        for option in () if listed else (field.annotation, *get_args(field.annotation)):
             if isinstance(option, type) and issubclass(option, BaseModel):
                 yield from _walk(option, f"{prefix}{name}.")
 

@@ -116,7 +116,8 @@ class Mirror:
         dataset = Dataset(Path(file).name, run.data.fingerprint, "local", source, profile=profile)
         self._client.log_inputs(known.id, [DatasetInput(dataset)])
 
-        settings = flatten(self._spec.with_params(params or {}).model_dump(exclude={"tracking", "sweep"}))
+        trained = self._spec.with_params(params or {})
+        settings = flatten(trained.model_dump(exclude={"tracking", "sweep", "hooks"}))
         searched = self._spec.sweep.space if self._spec.sweep and params is None else {}
         values = {key: value for key, value in settings.items() if key not in searched and value is not None}
         self._client.log_batch(

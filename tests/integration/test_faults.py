@@ -16,15 +16,16 @@ from tests.integration.replay import alone, assert_mirrored, metrics
 from tests.support import local
 from tests.support.commands import eventually, is_alive, is_loopback, meanwhile, sockets, title, train_workers
 from tests.support.processes import fresh_process_loss
+from tests.support.receiver import Receiver
 from workers.checkpoint import Checkpoints
 from workers.storage import Folder
 
 pytestmark = pytest.mark.slow
 
-STEPS = 600
+STEPS = 800
 
 
-def test_a_run_survives_ctrl_c_a_killed_worker_and_a_killed_driver(cluster, write_job, command, tmp_path):
+def test_a_run_survives_signals_a_killed_worker_and_a_killed_driver(cluster, write_job, command, tmp_path):
     job = write_job(
         tmp_path,
         lora={"r": 2, "dropout": 0.2},
@@ -49,6 +50,19 @@ def test_a_run_survives_ctrl_c_a_killed_worker_and_a_killed_driver(cluster, writ
     assert (interrupted.status, client.get_run(child).info.status) == ("interrupted", "KILLED")
     assert saved() == len(client.get_metric_history(child, "loss"))  # no step was lost
     assert eventually(everything_is_free)
+
+    # SIGTERM, sent twice as `timeout` does, on a cluster of its own.
+    reached = saved()
+    with Receiver() as receiver:
+        hooks = "hooks=[{type: webhook, url_env: CHAT, when: [interrupted]}]"
+        terminated = command("run", job, hooks, CHAT=receiver.url)
+        terminated.until(lambda: saved() > reached)
+        terminated.process.terminate()
+        terminated.until(lambda: "Stopping after this step" in terminated.stderr)
+        terminated.process.terminate()
+        terminated.finish(130)
+    assert [call.body["status"] for call in receiver.calls] == [orc.open_run(folder).status] == ["interrupted"]
+    assert saved() == len(client.get_metric_history(child, "loss"))
 
     # On a cluster of its own, with an empty home folder; then the driver is killed.
     (tmp_path / "home").mkdir()

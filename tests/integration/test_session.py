@@ -25,6 +25,8 @@ from tests.support import local
 from tests.support import tiny as tiny_data
 from tests.support.commands import eventually, meanwhile, train_workers
 from tests.support.processes import free_port
+from tests.support.receiver import Receiver
+from workers.storage import files_under
 
 pytestmark = pytest.mark.slow
 
@@ -95,6 +97,18 @@ def test_the_next_run_finds_the_workers_warm(session, spec):
     assert train_workers() == workers != set()
     assert Path(second.path).name == f"{first.name}-2"
     assert list(orc.compare([first, second])["train.lr"]) == [1e-2, 1e-3]
+
+
+def test_a_webhook_is_told_the_winner_and_its_failure_changes_nothing(session, spec, monkeypatch, capsys):
+    with Receiver() as receiver:
+        receiver.statuses["/planted"] = [410]
+        monkeypatch.setenv("CHAT", f"{receiver.url}/planted")
+        run = session.run(spec({"hooks": [{"type": "webhook", "url_env": "CHAT"}]}))
+    (call,) = receiver.calls
+    assert (call.body["status"], call.body["best"]) == ("finished", run.to_dict()["best"])
+    assert call.body["text"] == f"{run.name} finished: eval loss {run.best.eval_loss:.4f}. It is in {run.path}."
+    assert "The webhook hook failed: the server answered 410." in capsys.readouterr().err
+    assert not [file for file in files_under(Path(run.path).parent) if b"/planted" in file.read_bytes()]
 
 
 def test_a_trial_that_runs_out_of_memory_is_marked_and_the_sweep_goes_on(session, spec):

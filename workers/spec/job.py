@@ -2,9 +2,10 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, Field
 
 from workers.spec.evaluation import LOSS, Eval, Goal
+from workers.spec.hooks import Hooks
 from workers.spec.sections import Compute, Data, Lora, Model, Section, Text, Tracking, Train
 from workers.spec.sweep import Params, Sweep
 
@@ -32,6 +33,7 @@ class Spec(Section):
     sweep: Sweep | None = None
     eval: Eval = Eval()
     tracking: Tracking = Tracking()
+    hooks: Hooks = Field(default=[])
 
     @property
     def goal(self) -> Goal:
