@@ -21,7 +21,7 @@ from orchestrator.specs import SpecLike, load_spec
 from orchestrator.terminal.progress import Progress
 from orchestrator.terminal.streams import diverted_output
 from orchestrator.tracking import impatient_client
-from workers.errors import InputError, OrchestratorError, RunError
+from workers.errors import InputError, OrchestratorError, RunError, full_disk, lacks_space
 from workers.spec import Spec
 from workers.storage import Folder
 
@@ -74,7 +74,12 @@ class Session:
         with terminating_like_ctrl_c(), HookRunner(specs) as hooks:
             requests = make_requests(specs)
             hooks.follow(requests)
-            endings = self._claim_and_run(requests, hooks)
+            try:
+                endings = self._claim_and_run(requests, hooks)
+            except OSError as error:
+                if not lacks_space(error):
+                    raise
+                raise full_disk(specs[0].output) from error
         return [endings[request.folder] for request in requests]
 
     def _claim_and_run(self, requests: list[Request], hooks: HookRunner) -> dict[Folder, Ending]:

@@ -26,7 +26,7 @@ from orchestrator.sweep.journal import Journal
 from orchestrator.sweep.tuner import run_sweep
 from orchestrator.terminal.progress import JobProgress
 from orchestrator.terminal.text import scores_line
-from workers.errors import InputError, OrchestratorError, RunError, first_line
+from workers.errors import InputError, OrchestratorError, RunError, first_line, full_disk, lacks_space
 from workers.protocol import Answer, Baseline
 from workers.storage import Folder
 
@@ -207,5 +207,7 @@ def explained(error: Exception, log: Path) -> OrchestratorError:
     if isinstance(error, InputError | Cancelled):
         return error
     logger.error("The run failed", exc_info=error)
+    if lacks_space(error):
+        return full_disk(str(log.parent))
     cause = str(error) if isinstance(error, RunError) else f"{type(error).__name__}: {first_line(error)}"
     return RunError(f"{cause}\nDetails are in {log}.")

@@ -6,7 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 import ray
 
-from workers.errors import InputError, OrchestratorError, RunError, first_line, lacks_memory
+from workers.errors import (
+    InputError,
+    OrchestratorError,
+    RunError,
+    first_line,
+    full_disk,
+    lacks_memory,
+    lacks_space,
+)
 from workers.protocol import Order, Outcome, RestartSmaller, StepRecord
 
 if TYPE_CHECKING:
@@ -49,7 +57,7 @@ def serve(config: dict[str, Any]) -> None:
                 raise
         if job.awaits_data:
             _await_data(worker, queue)
-        _do_tasks(worker, queue, group)
+        _do_tasks(worker, queue, group, job.spec.output)
         ranks, following = worker.ranks, None
         while following is None:
             following = ranks.from_first(
@@ -66,7 +74,7 @@ def _await_data(worker: "Worker", queue: _Queue) -> None:
         worker.take(job, queue)
 
 
-def _do_tasks(worker: "Worker", queue: _Queue, group: int) -> None:
+def _do_tasks(worker: "Worker", queue: _Queue, group: int, output: str) -> None:
     ranks = worker.ranks
     while True:
         needed, task, fit = ranks.from_first(
@@ -82,12 +90,15 @@ def _do_tasks(worker: "Worker", queue: _Queue, group: int) -> None:
             queue.call("shrink", group, restart.fit, restart.change)
             raise
         except Exception as error:
+            if lacks_space(error):  # no fault of this trial, and the next would meet it too
+                logger.error("A task failed", exc_info=error)
+                queue.call("close", full_disk(output))
             # Other ranks may be waiting for this one, and only a restart of the group frees them.
             if ranks.count > 1 and not isinstance(error, InputError):
                 if lacks_memory(error):
                     queue.call("blame", group, _portable(error))
                 raise
-            outcome = Outcome(error=_portable(error))
+            outcome = Outcome(abandoned=True) if lacks_space(error) else Outcome(error=_portable(error))
         if ranks.is_first:
             queue.call("complete", group, outcome)
 

@@ -31,3 +31,16 @@ def lacks_memory(error: BaseException) -> bool:
     """On a CPU, PyTorch says so only in words."""
     words = r"out of memory|can't allocate memory|not enough memory|ALLOC_FAILED"
     return isinstance(error, MemoryError) or bool(re.search(words, str(error), re.IGNORECASE))
+
+
+def lacks_space(error: BaseException) -> bool:
+    """safetensors, Arrow and Ray pass the system's error on only in words."""
+    words = "No space left on device|Dis[kc] quota exceeded|not enough space on the disk"
+    return not isinstance(error, OrchestratorError) and bool(re.search(words, str(error)))
+
+
+def full_disk(output: str) -> RunError:
+    return RunError(
+        f"A disk is full. Make room, first of all for {output}, and run the same command. "
+        "It goes on from the last checkpoint."
+    )

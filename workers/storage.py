@@ -67,10 +67,13 @@ class Folder:
     def write(self, name: str, content: bytes) -> None:
         self.create()
         partial = self.file(PARTIAL + uuid.uuid4().hex)
-        with self.filesystem.open_output_stream(partial, compression=None) as stream:
-            stream.write(content)
-        _flush(Path(partial))
-        self.filesystem.move(partial, self.file(name))
+        try:
+            with self.filesystem.open_output_stream(partial, compression=None) as stream:
+                stream.write(content)
+            _flush(Path(partial))
+            self.filesystem.move(partial, self.file(name))
+        finally:
+            Path(partial).unlink(missing_ok=True)
 
     def read_json(self, name: str, newest_format: int) -> dict[str, Any]:
         """Reads a file stamped with a `format`, and refuses one from a later release."""

@@ -2,11 +2,13 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pandas
@@ -16,6 +18,7 @@ from mlflow import MlflowClient
 from typer.testing import CliRunner
 
 import orchestrator as orc
+from orchestrator.claims import is_claimed
 from orchestrator.cli import app
 from orchestrator.memory_data import save_rows
 from orchestrator.tracking import OFFLINE
@@ -26,7 +29,8 @@ from tests.support import tiny as tiny_data
 from tests.support.commands import eventually, meanwhile, train_workers
 from tests.support.processes import free_port
 from tests.support.receiver import Receiver
-from workers.storage import files_under
+from workers.checkpoint import Checkpoints
+from workers.storage import Folder, files_under
 
 pytestmark = pytest.mark.slow
 
@@ -125,6 +129,39 @@ def test_a_trial_that_runs_out_of_memory_is_marked_and_the_sweep_goes_on(session
 
     with pytest.raises(orc.RunError, match=r"No trial ended well.*Out of memory"):
         session.run(spec(grid | {"name": "all-too-large", "sweep.space.lora.r": [2**50, 2**51]}))
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    if sys.platform != "linux" or subprocess.call(["mount", "-t", "tmpfs", "-o", "size=32m", "tmpfs", disk]):
+        pytest.skip("this user cannot mount a disk")
+    yield disk
+    subprocess.check_call(["umount", "--lazy", disk])
+
+
+# The driver's small files find no room either, or only the worker's checkpoint finds none.
+@pytest.mark.parametrize("free", [0, 400_000])
+def test_a_full_disk_ends_the_run_and_costs_no_trial(session, spec, small_disk, tmp_path, free):
+    settings = {"name": "job", "output": small_disk, "lora.r": 64, "train.max_steps": 60}
+    job = spec(settings | {"train.checkpoint_every": 4, "train.select": "last"})
+    checkpoints, ballast = Checkpoints(Folder(f"{small_disk}/job/trials/t001")), small_disk / "ballast"
+
+    def fill():
+        """And keeps it full, since old checkpoints are deleted."""
+        with ballast.open("wb", buffering=0) as file:
+            while is_claimed(Folder(f"{small_disk}/job")):
+                with suppress(OSError):
+                    file.write(bytes(max(0, shutil.disk_usage(small_disk).free - free)))
+                time.sleep(0.01)
+
+    with meanwhile(checkpoints.steps, fill), pytest.raises(orc.RunError, match="A disk is full"):
+        session.run(job)
+    assert [trial.status for trial in orc.open_run(folder_of(job)).trials] == ["running"]
+    assert checkpoints.newest(60, pytest.fail)
+    ballast.unlink()
+    run = session.run(job)
+    assert local.identical(local.tensors(run.best.path), alone(job, {}, tmp_path / "alone", 60)[1])
 
 
 def test_a_time_budget_ends_with_the_best_so_far_and_more_time_goes_on(session, spec, tmp_path):
