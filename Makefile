@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install quickstart test test-fast acceptance checks constraints
+.PHONY: install quickstart test test-fast acceptance chaos checks docker-checks constraints
 
 install: $(INSTALLED)
 
@@ -26,11 +26,19 @@ test-fast: install
 acceptance: install
 	BANKING77='$(BANKING77)' $(BIN)/pytest tests/acceptance -rs
 
+# SEED chooses the kills and their moments.
+chaos: install
+	CHAOS_SEED='$(SEED)' $(BIN)/pytest tests/chaos -s
+
 checks: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Needs hadolint, docker-compose and kubernetes-validate on the PATH.
+docker-checks: install
+	$(BIN)/pytest tests/docker
 
 # Pins what .venv has now.
 constraints:

@@ -52,13 +52,14 @@ def timed_preparation(model: str, file: Path, output: Path) -> None:
     from orchestrator.prepare import prepare
     from orchestrator.terminal.streams import diverted_output
     from workers.data.sources import find_sources
+    from workers.secrets import Access
 
     spec = orchestrator.load_spec({"output": output, "model": {"name": model}, "data": {"train": file}})
     inputs, sources = open_inputs(spec), find_sources(spec.data)
     cache = ShardCache(spec, content_digests(spec, sources), inputs.tokenizer, inputs.encoder.limit)
     with diverted_output(output / "ray.log"), cluster.connect("local"):
         started = time.monotonic()
-        summary = prepare(spec.data, inputs.encoder, sources, cache).summary
+        summary = prepare(spec.data, inputs.encoder, sources, cache, Access()).summary
         (output / "result").write_text(
             f"{time.monotonic() - started} {summary.train_rows + summary.eval_rows}"
         )

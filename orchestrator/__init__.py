@@ -5,6 +5,7 @@ Importing this loads no torch, Ray or MLflow.
 """
 
 from orchestrator.driver import Session, run, run_all, session
+from orchestrator.jobs.client import Job, open_job, submit
 from orchestrator.results import Run, Trial
 from orchestrator.runs import open_run
 from orchestrator.specs import load_spec
@@ -15,6 +16,7 @@ from workers.spec import Spec
 
 __all__ = [
     "InputError",
+    "Job",
     "OrchestratorError",
     "Run",
     "RunError",
@@ -24,8 +26,10 @@ __all__ = [
     "cancel",
     "compare",
     "load_spec",
+    "open_job",
     "open_run",
     "run",
     "run_all",
     "session",
+    "submit",
 ]

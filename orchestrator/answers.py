@@ -33,7 +33,8 @@ def open_responder(run: Run) -> Responder:
         raise InputError(f"{run.path} has no trained weights yet. Run it to the end first.")
     folder = Folder(run.path)
     try:
-        return Responder(run.best.path, folder.read_json(SETTINGS, FORMAT), read_spec(folder).model.name)
+        with Folder(run.best.path).fetched() as weights:
+            return Responder(str(weights), folder.read_json(SETTINGS, FORMAT), read_spec(folder).model.name)
     except (OSError, ValueError) as error:
         raise InputError(
             f"{run.best.path} cannot be loaded ({first_line(error)}). Check that its base model is in place."

@@ -4,7 +4,7 @@ import json
 import os
 import signal
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
@@ -14,17 +14,18 @@ from rich.text import Text
 
 import orchestrator
 from orchestrator import dashboard as mlflow_page
-from orchestrator.claims import Cancelled
-from orchestrator.names import IDENTITY, RESULT
+from orchestrator.jobs.client import follow, submit_all
+from orchestrator.names import IDENTITY
 from orchestrator.plan import counted
 from orchestrator.preview import ShownExample, preview
-from orchestrator.request import Ending
-from orchestrator.runs import run_folders
+from orchestrator.runs import folder_at, is_run, run_folders
 from orchestrator.specs import default_output, list_specs, parse_overrides
 from orchestrator.terminal import summary, text
+from orchestrator.terminal.endings import INTERRUPTED, exit_code, print_endings
 from orchestrator.upkeep import caught_up
 from workers.data.encode import Dropped
 from workers.data.sources import find_sources
+from workers.secrets import hidden
 
 app = typer.Typer(
     help="Turns a job spec and a data file into the best fine-tuned adapter.",
@@ -34,7 +35,7 @@ app = typer.Typer(
 )
 
 SpecFile = Annotated[Path, typer.Argument(metavar="SPEC", help="A YAML or JSON file.", show_default=False)]
-RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="Its folder or name.", show_default=False)]
+RunFolder = Annotated[str, typer.Argument(metavar="RUN", help="Its folder or name.", show_default=False)]
 Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.lr=1e-4.", show_default=False),
@@ -48,18 +49,10 @@ def _exit_codes(interrupted: str = "Interrupted.") -> Iterator[None]:
         yield
     except orchestrator.OrchestratorError as error:
         print(text.printable(str(error)), file=sys.stderr)
-        raise typer.Exit(_exit_code([error])) from None
+        raise typer.Exit(exit_code([error])) from None
     except KeyboardInterrupt:
         print(interrupted, file=sys.stderr)
-        raise typer.Exit(130) from None
-
-
-def _exit_code(errors: list[orchestrator.OrchestratorError]) -> int:
-    codes = {
-        2 if isinstance(e, orchestrator.InputError) else 130 if isinstance(e, Cancelled) else 1
-        for e in errors
-    }
-    return min(codes, default=0)
+        raise typer.Exit(INTERRUPTED) from None
 
 
 @app.command("run")
@@ -73,10 +66,31 @@ def run_command(
         ),
     ],
     address: Annotated[str | None, typer.Option(help="Join the Ray cluster at host:port, or auto.")] = None,
+    submit: Annotated[
+        str | None, typer.Option(metavar="URL", help="Send it to Ray Jobs at this URL, and follow its log.")
+    ] = None,
+    no_wait: Annotated[
+        bool, typer.Option("--no-wait", help="With --submit, print the job's id and leave.")
+    ] = False,
+    runtime_env: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="With --submit, Ray's runtime environment, in YAML or JSON."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Train, or sweep if the spec has `sweep`. Several specs share one cluster. The same command resumes."""
-    with _exit_codes("Interrupted. Run the same command to resume."):
+    farewell = (
+        "Stopped following. A submitted job goes on."
+        if submit
+        else "Interrupted. Run the same command to resume."
+    )
+    with _exit_codes(farewell):
+        if submit and address:
+            raise orchestrator.InputError("--submit and --address both name a cluster. Keep one.")
+        if not submit and (no_wait or runtime_env):
+            raise orchestrator.InputError(
+                "--no-wait and --runtime-env are for a submitted job. Add --submit URL."
+            )
         paths = [Path(word) for word in arguments if "=" not in word or os.path.lexists(word)]
         if not paths:
             raise orchestrator.InputError(
@@ -85,39 +99,30 @@ def run_command(
         overrides = parse_overrides([word for word in arguments if Path(word) not in paths])
         specs = [orchestrator.load_spec(path, overrides) for path in list_specs(paths)]
         several = len(paths) > 1 or (paths[0].is_dir() and not (paths[0] / IDENTITY).exists())
-        endings = (
-            orchestrator.run_all(specs, address=address)
-            if several
-            else [orchestrator.run(specs[0], address=address)]
-        )
-    _print_endings([spec.name for spec in specs], endings, several, as_json)
-    raise typer.Exit(_exit_code([e for e in endings if isinstance(e, orchestrator.OrchestratorError)]))
+        if submit:
+            job = _submit(specs, submit, runtime_env, not no_wait)
+            if no_wait:
+                print(json.dumps({"id": job.id, "url": job.url}) if as_json else job.id)
+                return
+            endings = follow(job, len(specs), sys.stderr)
+        elif several:
+            endings = orchestrator.run_all(specs, address=address)
+        else:
+            endings = [orchestrator.run(specs[0], address=address)]
+    print_endings([spec.name for spec in specs], endings, several, as_json)
+    raise typer.Exit(exit_code(endings))
 
 
-def _print_endings(names: list[str], endings: Sequence[Ending], several: bool, as_json: bool) -> None:
-    runs = [ending for ending in endings if isinstance(ending, orchestrator.Run)]
-    if as_json:
-        results = [
-            ending.to_dict()
-            if isinstance(ending, orchestrator.Run)
-            else {
-                "name": name,
-                "status": "interrupted" if isinstance(ending, Cancelled) else "failed",
-                "error": str(ending),
-            }
-            for name, ending in zip(names, endings, strict=True)
-        ]
-        print(json.dumps(results if several else results[0], indent=2))
-    else:
-        console = text.console(sys.stdout)
-        for run in runs:
-            summary.print_run(console, run)
-        if len(runs) > 1:
-            console.line()
-            summary.print_runs(console, runs)
-    for name, ending in zip(names, endings, strict=True):
-        if isinstance(ending, orchestrator.OrchestratorError):
-            print(text.printable(f"\n{name}: {ending}"), file=sys.stderr)
+def _submit(
+    specs: list[orchestrator.Spec], url: str, runtime_env: Path | None, wait: bool
+) -> orchestrator.Job:
+    job = submit_all(specs, url, runtime_env)
+    print(
+        f"Submitted {job.id}. Ctrl-C leaves it running." if wait else f"Submitted {job.id}.", file=sys.stderr
+    )
+    for action, verb in (("Follow", "logs -f"), ("Stop", "stop")):
+        print(f"{action} it with: ray job {verb} --address {job.url} {job.id}", file=sys.stderr)
+    return job
 
 
 @app.command("preview")
@@ -164,7 +169,7 @@ def _print_example(example: ShownExample) -> None:
 @app.command("status")
 def status_command(
     runs: Annotated[
-        list[Path] | None,
+        list[str] | None,
         typer.Argument(metavar="[RUN]...", help="Runs, or a folder of runs.", show_default=False),
     ] = None,
     as_json: Json = False,
@@ -172,9 +177,9 @@ def status_command(
     """List the runs in the output folder, or show the leaderboards of the ones named."""
     with _exit_codes():
         named, listed = [], []
-        for path in runs or [Path(default_output())]:
-            inside = [] if (path / RESULT).exists() else run_folders(path)
-            listed += [caught_up(folder) for folder in inside]
+        for path in runs or [default_output()]:
+            inside = [] if is_run(folder_at(path)) else run_folders(folder_at(path))
+            listed += [caught_up(folder.path) for folder in inside]
             named += [caught_up(path)] if runs and not inside else []
     if as_json:
         print(json.dumps([run.to_dict() for run in named + listed], indent=2))
@@ -213,7 +218,7 @@ def report_command(
 @app.command("dashboard")
 def dashboard_command(
     folder: Annotated[
-        Path | None, typer.Argument(metavar="[RUN]", help="A run, or a folder of runs.", show_default=False)
+        str | None, typer.Argument(metavar="[RUN]", help="A run, or a folder of runs.", show_default=False)
     ] = None,
     port: Annotated[int, typer.Option(min=1, max=65535, help="The port on 127.0.0.1.")] = 5000,
 ) -> None:
@@ -221,13 +226,9 @@ def dashboard_command(
     for ending in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(ending, signal.default_int_handler)
     with _exit_codes("Stopped."):
-        store = mlflow_page.find_store(
-            Path(default_output(), folder)
-            if folder and not folder.exists()
-            else folder or Path(default_output())
-        )
+        store = mlflow_page.find_store(folder)
         if store.startswith(("http://", "https://")):
-            print(f"These runs are tracked at {store}")
+            print(f"These runs are tracked at {hidden(store)}")
             return
         with mlflow_page.serving(store, port) as server:
             print(f"MLflow is at http://{mlflow_page.HOST}:{port} (Ctrl-C stops it)", flush=True)

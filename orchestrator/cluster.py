@@ -2,19 +2,27 @@
 
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, TypeVar
 from unittest import mock
 
+import psutil
 import ray
-from ray._private import ray_constants, services, utils
+from ray._private import ray_constants, services, state, utils
+from ray.exceptions import NodeDiedError, RayTaskError, TaskUnschedulableError, WorkerCrashedError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from orchestrator.environment import variables
 from orchestrator.interrupts import keeping_handlers
 from orchestrator.plan import Resources
 from workers.errors import InputError, first_line
+from workers.secrets import hidden
+
+T = TypeVar("T")
 
 _SPARE = "orchestrator_spare_cpu"
+_ACCELERATOR = "accelerator_type:"
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -94,12 +102,58 @@ def connection_id() -> str | None:
     return ray.get_runtime_context().get_worker_id() if ray.is_initialized() else None
 
 
+def this_node() -> dict[str, str]:
+    """A label selector, for what must not be lost with a worker's node."""
+    return {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+
+
+def other_nodes() -> dict[str, str]:
+    """The addresses, by id, of the nodes besides the driver's that can be given work."""
+    own = ray.get_runtime_context().get_node_id()
+    working = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+    return {node["NodeID"]: node["NodeManagerAddress"] for node in working if node["NodeID"] != own}
+
+
+def on_other_nodes(function: Callable[..., T], *arguments: Any) -> dict[str, T]:
+    """What the function returns on each, by the node's name. A node that is lost meanwhile is left out."""
+    task: Any = ray.remote(num_cpus=0)(function)
+    calls = {
+        f"{address} ({node[:8]})": task.options(
+            scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)
+        ).remote(*arguments)
+        for node, address in other_nodes().items()
+    }
+    answers = {}
+    for name, call in calls.items():
+        try:
+            with suppress(NodeDiedError, TaskUnschedulableError, WorkerCrashedError):
+                answers[name] = ray.get(call)
+        except RayTaskError as error:
+            raise InputError(
+                f"The node {name} cannot run this package ({hidden(str(error).strip().splitlines()[-1])}). "
+                "Install lora-orchestrator there."
+            ) from None
+    return answers
+
+
 def nodes() -> list[Resources]:
     return [_resources(node["Resources"]) for node in ray.nodes() if node["Alive"]]
 
 
-def free() -> Resources:
-    return _resources(ray.available_resources())
+def free() -> list[Resources]:
+    """On each node."""
+    return [_resources(amounts) for amounts in state.available_resources_per_node().values()]
+
+
+def autoscales() -> bool:
+    """Ray does not say. On its head node, the way that the autoscaler was started does."""
+    if "--no-monitor" in os.environ.get("KUBERAY_GEN_RAY_START_CMD", ""):  # it has a container of its own
+        return True
+    ours = f"--gcs-address={ray.get_runtime_context().gcs_address}"
+    commands = (process.info["cmdline"] or [] for process in psutil.process_iter(["cmdline"]))
+    return any(
+        ours in words and any(w.startswith("--autoscaling-config") for w in words) for words in commands
+    )
 
 
 def has_a_free_cpu(beyond: int = 0) -> bool:
@@ -108,4 +162,7 @@ def has_a_free_cpu(beyond: int = 0) -> bool:
 
 
 def _resources(amounts: dict[str, float]) -> Resources:
-    return Resources(max(0, int(amounts.get("CPU", 0) - amounts.get(_SPARE, 0))), int(amounts.get("GPU", 0)))
+    own = (name for name in amounts if "_group_" not in name)  # and not a placement group's
+    kinds = (name.removeprefix(_ACCELERATOR) for name in own if name.startswith(_ACCELERATOR))
+    cpus = max(0, int(amounts.get("CPU", 0) - amounts.get(_SPARE, 0)))
+    return Resources(cpus, amounts.get("GPU", 0), next(kinds, None))

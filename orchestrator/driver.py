@@ -1,9 +1,10 @@
 """`run` and sessions: from specs to finished run folders. Heavy libraries load once there is work."""
 
 import os
+import sys
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -13,7 +14,7 @@ from orchestrator.claims import claim, discard_unstarted
 from orchestrator.hooks import HookRunner
 from orchestrator.interrupts import terminating_like_ctrl_c
 from orchestrator.memory_data import is_ray_dataset, save_rows
-from orchestrator.names import LOG
+from orchestrator.names import IDENTITY, LOG
 from orchestrator.record import finished_result
 from orchestrator.request import Ending, OnEnd, Request, make_requests
 from orchestrator.results import Run
@@ -21,7 +22,7 @@ from orchestrator.specs import SpecLike, load_spec
 from orchestrator.terminal.progress import Progress
 from orchestrator.terminal.streams import diverted_output
 from orchestrator.tracking import impatient_client
-from workers.errors import InputError, OrchestratorError, RunError, full_disk, lacks_space
+from workers.errors import InputError, OrchestratorError, RunError, StoreError, store_fault
 from workers.spec import Spec
 from workers.storage import Folder
 
@@ -77,9 +78,9 @@ class Session:
             try:
                 endings = self._claim_and_run(requests, hooks)
             except OSError as error:
-                if not lacks_space(error):
-                    raise
-                raise full_disk(specs[0].output) from error
+                if fault := store_fault(error, specs[0].output):
+                    raise fault from error
+                raise
         return [endings[request.folder] for request in requests]
 
     def _claim_and_run(self, requests: list[Request], hooks: HookRunner) -> dict[Folder, Ending]:
@@ -100,20 +101,29 @@ class Session:
             for request in requests:
                 try:
                     claims[request.folder] = stack.enter_context(ExitStack())
-                    claims[request.folder].enter_context(claim(request.folder))
-                except InputError as error:
+                    claims[request.folder].enter_context(
+                        claim(request.folder, partial(self._announce_wait, request.folder))
+                    )
+                except (InputError, StoreError) as error:
                     endings[request.folder] = error
                     hooks.end(request.spec, error)
                 except RunError as error:
                     endings[request.folder] = error
                     hooks.leave_running(request.spec)
             if claimed := [request for request in requests if request.folder not in endings]:
-                log = Path(claimed[0].folder.path if len(requests) == 1 else claimed[0].spec.output, LOG)
+                log = (claimed[0].folder if len(requests) == 1 else claimed[0].folder.parent).on_disk / LOG
+                for request in claimed:
+                    if request.folder.is_remote:
+                        claims[request.folder].enter_context(_uploading(log, request.folder))
                 terminal = stack.enter_context(diverted_output(log))
                 display = stack.enter_context(Progress(terminal, self._progress, several=len(requests) > 1))
                 stack.enter_context(impatient_client())
                 self._advance(claimed, display, log, end, partial(end, is_news=False))
         return endings
+
+    def _announce_wait(self, folder: Folder) -> None:
+        if self._progress:
+            print(f"Waiting to see whether the last driver of {folder.path} is alive.", file=sys.stderr)
 
     def _advance(
         self, requests: list[Request], display: Progress, log: Path, end: OnEnd, ended_before: OnEnd
@@ -131,6 +141,18 @@ class Session:
             from orchestrator.launch import launch
 
             launch(pending, self._backend, self._address, display, log, end)
+
+
+@contextmanager
+def _uploading(log: Path, folder: Folder) -> Iterator[None]:
+    """Afterwards, adds what the log has gained to the one in the run's folder."""
+    start = log.stat().st_size if log.exists() else 0
+    try:
+        yield
+    finally:
+        with suppress(OSError, StoreError):
+            if folder.has(IDENTITY):
+                folder.write(LOG, (folder.read(LOG) if folder.has(LOG) else b"") + log.read_bytes()[start:])
 
 
 def session(*, address: str | None = None, progress: bool = True) -> Session:

@@ -26,7 +26,7 @@ from orchestrator.sweep.journal import Journal
 from orchestrator.sweep.tuner import run_sweep
 from orchestrator.terminal.progress import JobProgress
 from orchestrator.terminal.text import scores_line
-from workers.errors import InputError, OrchestratorError, RunError, first_line, full_disk, lacks_space
+from workers.errors import InputError, OrchestratorError, RunError, first_line, store_fault
 from workers.protocol import Answer, Baseline
 from workers.storage import Folder
 
@@ -35,6 +35,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 TICK_SECONDS = 0.25
 _RECORD_SECONDS = 5
+_LOOK_SECONDS = 2  # an object store charges for each request
 
 
 class Execution:
@@ -51,7 +52,7 @@ class Execution:
             log,
         )
         self._interrupted = threading.Event()
-        self._doing = ""
+        self._doing, self._next_look = "", 0.0
 
     def start(self, interrupted: threading.Event) -> None:
         self._interrupted = interrupted
@@ -93,7 +94,7 @@ class Execution:
         cancelled = False
         try:
             while True:
-                cancelled = cancelled or self._interrupted.is_set() or self.folder.has(CANCEL)
+                cancelled = cancelled or self._interrupted.is_set() or self._is_asked_to_stop()
                 if cancelled or (work and work.done()):
                     self.line.close()
                 news = self._tick()
@@ -114,6 +115,12 @@ class Execution:
         assert work
         work.result()
 
+    def _is_asked_to_stop(self) -> bool:
+        if time.monotonic() < self._next_look:
+            return False
+        self._next_look = time.monotonic() + _LOOK_SECONDS * self.folder.is_remote
+        return self.folder.has(CANCEL)
+
     def _tick(self) -> News:
         states, line = list(self._journal.trials.values()), self.line
         unsuggested = 0 if self._clock.is_up else max(0, trial_count(self._request.spec.sweep) - len(states))
@@ -124,6 +131,10 @@ class Execution:
         self._recorder.update(news)
         if news.is_open and news.working:
             self._display.stage(self._doing)
+        elif news.is_open and line.lacks_nodes_since:
+            self._display.stage(
+                f"Waiting for the cluster to grow, for {line.placement.of(line.placement.insisted or 1)}"
+            )
         elif news.is_open and line.held is not None and line.wanted:
             self._display.stage(
                 f"{'Starting' if line.held else 'Waiting for room for'} {line.placement.of(line.held or 1)}"
@@ -207,7 +218,7 @@ def explained(error: Exception, log: Path) -> OrchestratorError:
     if isinstance(error, InputError | Cancelled):
         return error
     logger.error("The run failed", exc_info=error)
-    if lacks_space(error):
-        return full_disk(str(log.parent))
+    if fault := store_fault(error, str(log.parent)):
+        return fault
     cause = str(error) if isinstance(error, RunError) else f"{type(error).__name__}: {first_line(error)}"
     return RunError(f"{cause}\nDetails are in {log}.")

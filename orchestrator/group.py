@@ -1,11 +1,10 @@
 """One group of workers: a single TorchTrainer run."""
 
 import logging
-import shutil
 import socket
+import tempfile
 import traceback
 import uuid
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -17,7 +16,8 @@ from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from orchestrator.plan import Shape
 from workers.entry import serve
-from workers.errors import first_line
+from workers.errors import lost_a_peer
+from workers.secrets import hidden
 
 logger = logging.getLogger(__name__)
 
@@ -69,27 +69,24 @@ class _Trainer(TorchTrainer):
         return [callback for callback in callbacks if "PlacementGroupCleaner" not in type(callback).__name__]
 
 
-def run_group(config: dict[str, Any], shape: Shape, output: str) -> None:
+def run_group(config: dict[str, Any], shape: Shape) -> None:
     """Returns when the group is retired, and raises if a worker dies."""
     each = shape.per_worker
     scaling = ScalingConfig(
         num_workers=shape.workers,
         use_gpu=each.gpus > 0,
+        accelerator_type=each.accelerator,
         resources_per_worker={"CPU": each.cpus} | ({"GPU": each.gpus} if each.gpus else {}),
     )
-    # Ray Train wants a folder that every worker can see, though nothing of ours goes through it.
-    scratch = Path(output, ".ray-train")
-    run_config = RunConfig(name=f"group-{uuid.uuid4().hex[:12]}", storage_path=str(scratch))
-    try:
+    # Ray Train wants a folder. Workers need not see it, since nothing of ours goes through it.
+    with tempfile.TemporaryDirectory(prefix="orchestrator-train-", ignore_cleanup_errors=True) as scratch:
         _Trainer(
             serve,
             train_loop_config=config,
             torch_config=LoopbackConfig(),
             scaling_config=scaling,
-            run_config=run_config,
+            run_config=RunConfig(name=f"group-{uuid.uuid4().hex[:12]}", storage_path=scratch),
         ).fit()
-    finally:
-        shutil.rmtree(scratch / str(run_config.name), ignore_errors=True)
 
 
 def cause_of(error: Exception) -> str:
@@ -97,7 +94,7 @@ def cause_of(error: Exception) -> str:
     logger.error("A group failed", exc_info=error)
     causes = list(getattr(error, "worker_failures", {}).values()) or [error]
     # A rank that lost its peer has nothing useful to say.
-    cause = min(causes, key=lambda failure: "gloo" in str(failure).lower() or "NCCL" in str(failure))
-    if inner := getattr(cause, "health_check_failure", None):
-        return f"its process died ({first_line(inner)}), perhaps for lack of memory."
-    return traceback.format_exception_only(cause)[0].strip().rstrip(".") + "."
+    cause = min(causes, key=lost_a_peer)
+    if getattr(cause, "health_check_failure", None):
+        return "its process died, perhaps with its node or for lack of memory."
+    return hidden(traceback.format_exception_only(cause)[0]).strip().rstrip(".") + "."

@@ -6,7 +6,7 @@ from pathlib import Path
 from orchestrator.specs.explain import shown
 from workers.data.sources import Source
 from workers.spec import Params, Spec, flatten
-from workers.storage import digest, file_digest
+from workers.storage import Folder, digest, file_digest, is_remote
 
 _NAMING = ("name", "output", "on_change")
 _FREE = ("compute", "tracking", "hooks", "train.checkpoint_every", "train.keep_checkpoints")
@@ -23,6 +23,9 @@ def content_digests(spec: Spec, sources: list[Source]) -> dict[str, str]:
     for name in _MODEL_FILES:
         if (path := Path(getattr(spec.model, name) or "")).is_absolute() and path.exists():
             contents[f"model.{name}"] = folder_digest(path) if path.is_dir() else file_digest(path)
+    if is_remote(adapter := spec.model.adapter or ""):
+        with Folder(adapter).fetched() as local:
+            contents["model.adapter"] = folder_digest(local)
     if functions := [metric.function.rpartition(":") for metric in spec.eval.metrics if metric.function]:
         code = [(_code_digest(place), name) for place, _, name in functions]
         contents["eval.metrics"] = digest([[metric.name for metric in spec.eval.metrics], code])

@@ -16,6 +16,7 @@ from orchestrator.interrupts import first_interrupt_deferred
 from orchestrator.plan import place, trial_count
 from orchestrator.pool import Line, Pool
 from orchestrator.prepare import prepare
+from orchestrator.reach import access_for, check_nodes
 from orchestrator.request import OnEnd, Request, naming
 from orchestrator.runs import read_identity
 from orchestrator.terminal.progress import Progress
@@ -41,9 +42,12 @@ def launch(
         line = None
         try:
             spec, base = request.spec, bases[request.folder]
-            placement = place(spec.compute, base, cluster.nodes(), trial_count(spec.sweep), models)
+            grows = cluster.autoscales() if spec.compute.autoscale == "auto" else spec.compute.autoscale
+            placement = place(spec.compute, base, cluster.nodes(), trial_count(spec.sweep), models, grows)
             each, none = placement.shape.per_worker, Split(request.folder, 0)
-            job = Job(inputs.spec, request.folder / "trials", none, none, 0, each.gpus > 0, each.cpus, base)
+            check_nodes(spec, request.folder, access := access_for(spec))
+            trials = request.folder / "trials"
+            job = Job(inputs.spec, trials, none, none, 0, each.gpus > 0, each.cpus, base, access)
             line = pool.open(job, placement)
             data = _data(request, inputs, backend, display, partial(_start_early, pool, line, requests))
             line.provide(replace(job, train=data.train, eval=data.eval, longest=data.longest))
@@ -72,9 +76,9 @@ def _check(request: Request, display: Progress) -> Inputs:
 
 def _start_early(pool: Pool, line: Line, requests: list[Request]) -> None:
     """Starts a lone job's groups beside its data, if that is little enough for the CPUs that they leave."""
-    small = sum(Path(source.path).stat().st_size for source in requests[0].sources) <= _SMALL_DATA_BYTES
-    taken = line.placement.shape.total * line.placement.groups
-    if len(requests) == 1 and small and pool.is_cold and cluster.has_a_free_cpu(beyond=taken.cpus):
+    small = sum(source.size for source in requests[0].sources) <= _SMALL_DATA_BYTES
+    taken = line.placement.shape.per_worker.cpus * line.placement.shape.workers * line.placement.groups
+    if len(requests) == 1 and small and pool.is_cold and cluster.has_a_free_cpu(beyond=taken):
         pool.balance([line], keep_warm=True)
 
 
@@ -85,9 +89,11 @@ def _data(
     cache = ShardCache(request.spec, request.contents, inputs.tokenizer, inputs.encoder.limit)
     if not (data := cache.find()):
         display.stage(f"Preparing the data{f' of {request.folder.name}' * display.several}")
+        if not any(node.cpus for node in cluster.nodes()):
+            display.of(request.folder).note("Waiting for the cluster to grow: it has no CPU for the data.")
         backend.free_a_cpu()
         meanwhile()
-        data = prepare(request.spec.data, inputs.encoder, request.sources, cache)
+        data = prepare(request.spec.data, inputs.encoder, request.sources, cache, access_for(request.spec))
     for line in data_lines(data.summary, data.first_drops, request.sources):
         display.of(request.folder).note(line)
     check_not_cancelled(request.folder)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from workers.errors import InputError
-from workers.storage import PARTIAL, file_digest
+from workers.storage import PARTIAL, Folder, file_digest
 
 _KINDS = "a pandas DataFrame, an Arrow table, a Ray or Hugging Face dataset, or a list of dicts"
 _FLOAT32 = ("float32", "float", "float[pyarrow]")  # as NumPy, Arrow and pandas spell it
@@ -19,7 +19,7 @@ _FLOAT32 = ("float32", "float", "float[pyarrow]")  # as NumPy, Arrow and pandas 
 
 def save_rows(data: Any, output: str) -> str:
     """Streams the rows to `<output>/.data`, and returns the file's path."""
-    rows, folder = _rows(data), Path(output, ".data")
+    rows, folder = _rows(data), Folder(output).on_disk / ".data"
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=folder) as scratch:

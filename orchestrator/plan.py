@@ -1,25 +1,40 @@
 """From a spec to how many trials it has and where they run. Pure."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from workers.errors import InputError
 from workers.spec import Compute, Sweep
 
 DEFAULT_TRIALS = 16
 _MOST_CPUS_PER_GPU = 4
+_ROUNDING = 1e-6
 
 
 @dataclass(frozen=True)
 class Resources:
+    """What a node has, or what a worker needs."""
+
     cpus: int
-    gpus: int
+    gpus: float
+    accelerator: str | None = None  # the kind of GPU
 
-    def __sub__(self, other: "Resources") -> "Resources":
-        return Resources(max(0, self.cpus - other.cpus), max(0, self.gpus - other.gpus))
+    def holds(self, each: "Resources") -> int:
+        """How many workers of this size. None gets parts of two GPUs."""
+        if each.accelerator not in (None, self.accelerator):
+            return 0
+        if not each.gpus:
+            return self.cpus // each.cpus
+        whole, rest = divmod(self.gpus + _ROUNDING, 1)
+        return min(
+            self.cpus // each.cpus, int(whole) * int((1 + _ROUNDING) / each.gpus) + int(rest / each.gpus)
+        )
 
-    def __mul__(self, times: int) -> "Resources":
-        return Resources(self.cpus * times, self.gpus * times)
+    def __str__(self) -> str:
+        if not self.gpus:
+            return counted(self.cpus, "CPU")
+        kind = f"{self.accelerator} GPU" if self.accelerator else "GPU"
+        return f"{self.gpus:g} {kind}" if self.accelerator or self.gpus != 1 else "a GPU"
 
 
 @dataclass(frozen=True)
@@ -32,20 +47,28 @@ class Shape:
     base: str | None  # DeepSpeed is set up once per process, for one model's precision
     offload: bool = False
 
-    @property
-    def total(self) -> Resources:
-        return self.per_worker * self.workers
+    def fits(self, nodes: list[Resources]) -> bool:
+        return room(nodes, self.per_worker) >= self.workers
+
+    def taken_from(self, nodes: list[Resources], groups: int = 1) -> list[Resources]:
+        """What is left of the nodes after as many of the groups' workers as they hold."""
+        each, wanted, left = self.per_worker, self.workers * groups, []
+        for node in nodes:
+            count = min(wanted, node.holds(each))
+            wanted -= count
+            left.append(replace(node, cpus=node.cpus - count * each.cpus, gpus=node.gpus - count * each.gpus))
+        return left
 
 
 @dataclass(frozen=True)
 class Placement:
     groups: int  # the most that the job can use
     shape: Shape
+    insisted: int = 0  # groups to ask an autoscaler for
 
     def of(self, groups: int) -> str:
-        each, count = self.shape.per_worker, self.shape.workers
-        device = "a GPU" if each.gpus else counted(each.cpus, "CPU")
-        workers = f"{counted(count, 'worker')} with {device}{' each' * (count > 1)}"
+        count = self.shape.workers
+        workers = f"{counted(count, 'worker')} with {self.shape.per_worker}{' each' * (count > 1)}"
         return workers if groups == 1 else f"{groups} groups of {workers}"
 
 
@@ -62,41 +85,70 @@ def trial_count(sweep: Sweep | None) -> int:
     return int(min(trial_limit(sweep), sweep.combinations)) if sweep else 1
 
 
-def place(compute: Compute, base: str, nodes: list[Resources], trials: int, models: int = 1) -> Placement:
+def place(
+    compute: Compute, base: str, nodes: list[Resources], trials: int, models: int = 1, grows: bool = False
+) -> Placement:
     """Refuses at once what the cluster can never give. `models` is how many base models share it."""
-    use_gpu = compute.device == "gpu" or (compute.device == "auto" and any(node.gpus for node in nodes))
-    nodes = [node for node in nodes if node.gpus or not use_gpu]
-    if not nodes:
-        raise InputError("compute.device is gpu, but the cluster has no GPU. Set it to auto or cpu.")
+    wants_gpu = compute.device == "gpu" or compute.accelerator or compute.gpus_per_worker < 1
+    use_gpu = wants_gpu or (compute.device == "auto" and any(node.gpus for node in nodes))
     asked_groups = 1 if compute.groups == "auto" else min(compute.groups, trials)
     asked = asked_groups * compute.workers
     if use_gpu:
-        cpus = compute.cpus_per_worker or max(1, min(_MOST_CPUS_PER_GPU, *(n.cpus // n.gpus for n in nodes)))
+        each = _gpu_worker(compute, nodes, grows)
     else:
         # As many cores as leave room for every worker: a second copy of the model costs more memory.
         sizes = range(max(node.cpus for node in nodes), 0, -1)
         fitting = (n for n in sizes if room(nodes, Resources(n, 0)) >= asked * models)
-        cpus = compute.cpus_per_worker or next(fitting, 1)
-    each = Resources(cpus, int(use_gpu))
+        each = Resources(compute.cpus_per_worker or next(fitting, 1), 0)
 
-    most = room(nodes, each)
+    most = max(room(nodes, each), asked * grows)
     if asked > most:
         keys = "compute.workers" if asked_groups == 1 else "compute.groups × compute.workers"
-        size = f"{counted(cpus, 'CPU')}{' and a GPU' * use_gpu}"
+        size = counted(each.cpus, "CPU") + f" and {each}" * bool(use_gpu)
         raise InputError(
             f"{keys} is {asked}, but the cluster has room for {most} with {size} each. Lower it."
         )
     if use_gpu and compute.max_gpus:
-        most = min(most, compute.max_gpus)
+        most = min(most, Resources(most, compute.max_gpus).holds(Resources(1, each.gpus)))
         if asked > most:
-            raise InputError(f"compute.max_gpus is {most}, but the workers need {asked}. Raise it.")
+            raise InputError(
+                f"compute.max_gpus is {compute.max_gpus}, but the workers need "
+                f"{asked * each.gpus:g}. Raise it."
+            )
     fixed_base = None if compute.strategy == "ddp" else base
     shape = Shape(compute.workers, each, compute.strategy, fixed_base, compute.offload)
-    return Placement(
-        min(trials, most // compute.workers) if compute.groups == "auto" else asked_groups, shape
-    )
+    groups = min(trials, most // compute.workers) if compute.groups == "auto" else asked_groups
+    return Placement(groups, shape, asked_groups * grows)
+
+
+def _gpu_worker(compute: Compute, nodes: list[Resources], grows: bool) -> Resources:
+    share, kind = compute.gpus_per_worker, compute.accelerator
+    fitting = [node for node in nodes if node.gpus and kind in (None, node.accelerator)]
+    if not (fitting or grows):
+        if kinds := sorted({node.accelerator or "GPUs of no known kind" for node in nodes if node.gpus}):
+            raise InputError(
+                f"compute.accelerator is {kind}, but the cluster has {', '.join(kinds)}. Change it."
+            )
+        if compute.device == "gpu":
+            raise InputError("compute.device is gpu, but the cluster has no GPU. Set it to auto or cpu.")
+        key = "accelerator" if kind else "gpus_per_worker"
+        raise InputError(f"compute.{key} is set, but the cluster has no GPU. Remove it.")
+    cpus = min((int(node.cpus * share / node.gpus) for node in fitting), default=1)
+    return Resources(compute.cpus_per_worker or max(1, min(_MOST_CPUS_PER_GPU, cpus)), share, kind)
+
+
+def shrunk(compute: Compute, placement: Placement, nodes: list[Resources]) -> Placement | None:
+    """A smaller group for what is left of a cluster. None where that could cost the job its memory."""
+    each = placement.shape.per_worker
+    if not compute.cpus_per_worker and not room(nodes, each):
+        usable = [node.cpus for node in nodes if node.holds(replace(each, cpus=1))]
+        each = replace(each, cpus=max(usable, default=1))
+    if compute.strategy != "ddp" or not (most := room(nodes, each)):
+        return None
+    workers = min(most, placement.shape.workers)
+    return replace(placement, shape=replace(placement.shape, workers=workers, per_worker=each))
 
 
 def room(nodes: list[Resources], each: Resources) -> int:
     """How many workers of this size fit."""
-    return sum(min(n.cpus // each.cpus, n.gpus // each.gpus if each.gpus else n.cpus) for n in nodes)
+    return sum(node.holds(each) for node in nodes)

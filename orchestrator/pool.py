@@ -2,19 +2,22 @@
 
 import itertools
 import threading
+import time
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ray
 
 from orchestrator import cluster
-from orchestrator.plan import Placement, Shape
+from orchestrator.growth import Reservations
+from orchestrator.plan import Placement, Resources, Shape, room, shrunk
 from orchestrator.queue import Dispatcher, News
 from orchestrator.sharing import Demand, share
 from workers.protocol import Job, Outcome, Task
 
 _LEAVE_SECONDS = 60
+_RETURN_SECONDS = 30  # for a lost node to come back, before its job goes on with fewer workers
 
 
 def _call(method: Any, *arguments: Any) -> Any:
@@ -39,6 +42,8 @@ class Line:
         self.wanted = placement.groups
         self.held: int | None = None  # groups given to it, started or not; None until they are shared out
         self.working = 0
+        self.reservations = Reservations()
+        self.lacks_nodes_since: float | None = None
         self._dispatcher = dispatcher
         _call(dispatcher.open, self.key, self.wanted, job.spec.compute.max_failures)
 
@@ -46,6 +51,20 @@ class Line:
         """Replaces a job that awaits its data."""
         self.job = job
         self._ask("provide", job)
+
+    def fit_to(self, nodes: list[Resources]) -> None:
+        """Notes whether the cluster is too small for the job. If it stays so, its groups get smaller."""
+        placement, shape = self.placement, self.placement.shape
+        if room(nodes, shape.per_worker) >= shape.workers * max(1, min(placement.insisted, self.wanted)):
+            self.lacks_nodes_since = None
+            return
+        self.lacks_nodes_since = self.lacks_nodes_since or time.monotonic()
+        overdue = not placement.insisted and time.monotonic() - self.lacks_nodes_since > _RETURN_SECONDS
+        if overdue and (smaller := shrunk(self.job.spec.compute, placement, nodes)):
+            spec = self.job.spec.with_params({"compute.workers": smaller.shape.workers})
+            self.job = replace(self.job, spec=spec, threads=smaller.shape.per_worker.cpus)
+            self.placement = smaller
+            self._ask("note", f"The cluster has shrunk. Going on with {smaller.of(1)}.")
 
     def perform(self, task: Task) -> Outcome:
         return perform(self.address, task)
@@ -64,6 +83,7 @@ class Line:
     def close(self) -> None:
         """Asks the job's groups to checkpoint and leave it."""
         self.wanted = 0
+        self.reservations.close()
         self._ask("close")
 
     def group_died(self, group: int, cause: str) -> None:
@@ -77,12 +97,9 @@ class Line:
 @dataclass
 class _Group:
     line: Line  # its present or last job
+    shape: Shape
     thread: threading.Thread
     state: str = "busy"  # or idle, or leaving
-
-    @property
-    def shape(self) -> Shape:
-        return self.line.placement.shape
 
 
 class Pool:
@@ -90,7 +107,7 @@ class Pool:
 
     def __init__(self) -> None:
         self._name = f"orchestrator-{uuid.uuid4().hex[:12]}"
-        options = {"name": self._name, "num_cpus": 0, "label_selector": _on_this_node()}
+        options = {"name": self._name, "num_cpus": 0, "label_selector": cluster.this_node()}
         self._dispatcher: Any = ray.remote(Dispatcher).options(**options).remote()
         self._groups: dict[int, _Group] = {}
         self._numbers = itertools.count()
@@ -108,17 +125,18 @@ class Pool:
         self._groups = {number: group for number, group in self._groups.items() if group.thread.is_alive()}
         for number in _call(self._dispatcher.idle) & self._groups.keys():
             self._groups[number].state = "idle"
-        free = cluster.free()
+        nodes, free = cluster.nodes(), cluster.free()
         for line in lines:
+            line.fit_to(nodes)
             # Ray does not know yet what the groups that are starting will take.
-            free -= line.placement.shape.total * max(0, self._held(line) - line.working)
+            free = line.placement.shape.taken_from(free, max(0, self._held(line) - line.working))
         for group in self._groups.values():
             # It may be starting for a job that has ended.
             if group.state == "busy" and group.line not in lines:
-                free -= group.shape.total
+                free = group.shape.taken_from(free)
         by_key = {line.key: line for line in lines}
         moves = share(
-            {k: Demand(v.placement.shape, v.job.base, v.wanted, self._held(v)) for k, v in by_key.items()},
+            {key: self._demand(line) for key, line in by_key.items()},
             {
                 n: (group.shape, group.line.job.base)
                 for n, group in self._groups.items()
@@ -136,14 +154,18 @@ class Pool:
         for number in moves.retirements:
             self._retire(number)
         for line in lines:
+            missing = min(line.placement.insisted, line.wanted) - self._held(line)
+            for _ in range(line.reservations.keep(line.placement.shape, missing)):
+                self._start(line)
             line.held = self._held(line)
 
     def empty(self) -> None:
         """Ends every group, and waits until they have given back their CPUs and GPUs."""
         for number in self._groups:
             self._retire(number)
+        deadline = time.monotonic() + _LEAVE_SECONDS
         for group in self._groups.values():
-            group.thread.join(_LEAVE_SECONDS)
+            group.thread.join(max(0, deadline - time.monotonic()))
         self._groups = {}
 
     def kill(self) -> None:
@@ -151,8 +173,13 @@ class Pool:
         self._killed = True
         ray.kill(self._dispatcher)
 
+    def _demand(self, line: Line) -> Demand:
+        return Demand(line.placement.shape, line.job.base, line.wanted, self._held(line))
+
     def _held(self, line: Line) -> int:
-        return sum(group.line is line and group.state == "busy" for group in self._groups.values())
+        """Not counting a group that still waits for the nodes of a shape that the job has given up."""
+        busy = (group for group in self._groups.values() if group.state == "busy")
+        return sum(group.line is line and group.shape == line.placement.shape for group in busy)
 
     def _retire(self, number: int) -> None:
         self._groups[number].state = "leaving"
@@ -161,7 +188,7 @@ class Pool:
     def _start(self, line: Line) -> None:
         number = next(self._numbers)
         thread = threading.Thread(target=lambda: self._run(number, group), daemon=True)
-        group = self._groups[number] = _Group(line, thread)
+        group = self._groups[number] = _Group(line, line.placement.shape, thread)
         thread.start()
 
     def _run(self, number: int, group: _Group) -> None:
@@ -169,12 +196,7 @@ class Pool:
 
         config = {"dispatcher": self._dispatcher, "group": number, "first": (group.line.key, group.line.job)}
         try:
-            run_group(config, group.shape, group.line.job.spec.output)
+            run_group(config, group.shape)
         except Exception as error:
             if not self._killed and group.state == "busy":
                 group.line.group_died(number, cause_of(error))
-
-
-def _on_this_node() -> dict[str, str]:
-    """The dispatcher must not be lost with a worker's node."""
-    return {"ray.io/node-id": ray.get_runtime_context().get_node_id()}

@@ -8,14 +8,13 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import ray.data
 
-from orchestrator import sorting
+from orchestrator import cluster, sorting
 from orchestrator.cache import Prepared, ShardCache
 from orchestrator.results import DataSummary
 from orchestrator.selection import last_key_within, lay_out, order_keys
@@ -24,13 +23,15 @@ from workers.data.encode import Dropped, Encoder, nothing_left
 from workers.data.readers import Record, read
 from workers.data.sources import Source
 from workers.errors import InputError, RunError
+from workers.secrets import Access
 from workers.spec import Data
-from workers.storage import Folder
+from workers.storage import Folder, is_remote
 
 # A block of records is rendered by one task. Even a modest file has several, and a huge one not too many.
 _BLOCK_BYTES = (2**18, 2**23)
 _BLOCKS = 64
 _ROWS_AT_ONCE = 512
+_READERS = ray.data.TaskPoolStrategy(size=4)  # files at once, where no CPU count limits them
 
 # `fate` is "kept", "truncated", "error", or the reason for a drop.
 _PLACE = pa.schema({"source": pa.int64(), "row": pa.int64(), "key": pa.int64()})
@@ -42,12 +43,14 @@ _EXAMPLES = pa.schema([*_PLACE, ("group", pa.int64()), *shards.SCHEMA])
 _KEPT = ["kept", "truncated"]
 
 
-def prepare(data: Data, encoder: Encoder, sources: list[Source], cache: ShardCache) -> Prepared:
+def prepare(
+    data: Data, encoder: Encoder, sources: list[Source], cache: ShardCache, access: Access
+) -> Prepared:
     """Clears all scratch files when it succeeds, those of killed attempts too."""
     everyones = cache.folder / "scratch"
     scratch = everyones / uuid.uuid4().hex
     try:
-        cache.seal(prepared := _prepare(data, encoder, sources, cache, scratch))
+        cache.seal(prepared := _prepare(data, encoder, sources, cache, scratch, partial(_each, access)))
         scratch = everyones
         return prepared
     except Exception:
@@ -59,12 +62,20 @@ def prepare(data: Data, encoder: Encoder, sources: list[Source], cache: ShardCac
 
 
 def _prepare(
-    data: Data, encoder: Encoder, sources: list[Source], cache: ShardCache, scratch: Folder
+    data: Data,
+    encoder: Encoder,
+    sources: list[Source],
+    cache: ShardCache,
+    scratch: Folder,
+    each: Callable[..., Any],
 ) -> Prepared:
     records, piles = scratch / "records", scratch / "examples"
     from_eval_file = np.array([source.held_out for source in sources])
-    size = int(np.clip(sum(Path(source.path).stat().st_size for source in sources) / _BLOCKS, *_BLOCK_BYTES))
-    reading = _each(list(enumerate(sources)), partial(_read, data, records, size))
+    size = int(np.clip(sum(source.size for source in sources) / _BLOCKS, *_BLOCK_BYTES))
+    # Other nodes may not see the driver's disk, and its own node may have no CPU to give.
+    only_here = cluster.other_nodes() and not all(is_remote(source.path) for source in sources)
+    where = {"num_cpus": 0, "label_selector": cluster.this_node(), "compute": _READERS} if only_here else {}
+    reading = each(list(enumerate(sources)), partial(_read, data, records, size), **where)
     read_rows = _Tally.of(reading, _NUMBERS[:2]).numbers
     rows_read, train_keys = len(read_rows["key"]), read_rows["key"][~from_eval_file[read_rows["source"]]]
     last_key = last_key_within(train_keys, data.max_rows)
@@ -72,7 +83,7 @@ def _prepare(
     del read_rows, train_keys
 
     tally = _Tally.of(
-        _each(records.names(), partial(_render, encoder, sources, last_key, records, piles)), _NUMBERS
+        each(records.names(), partial(_render, encoder, sources, last_key, records, piles)), _NUMBERS
     )
     if tally.fates.total() + over_limit != rows_read:
         raise RunError(f"Files in {scratch.path} were removed while the data was prepared. Run it again.")
@@ -97,20 +108,23 @@ def _prepare(
     first_drops = {drop.reason: drop.detail for _, drop in sorted(tally.drops.items(), reverse=True)}
     prepared = cache.describe(summary, int(kept["longest"].max()), first_drops)
     write = partial(sorting.write_shards, piles, layout, from_eval_file, prepared)
-    _each(sorting.stretches(layout, kept["bytes"].mean()), write).materialize()
+    each(sorting.stretches(layout, kept["bytes"].mean()), write).materialize()
     return prepared
 
 
-def _each(items: list[Any], function: Callable[[Any], Iterator[pa.Table] | None]) -> Any:
+def _each(
+    access: Access, items: list[Any], function: Callable[[Any], Iterator[pa.Table] | None], **where: Any
+) -> Any:
     """A data set of the tables that `function` yields, with a task for each item."""
 
     def task(batch: pa.Table) -> Iterator[pa.Table]:
+        access.grant()
         yield from function(items[batch["id"][0].as_py()]) or []
 
     numbers = ray.data.range(len(items), override_num_blocks=len(items))
     numbers.context.enable_progress_bars = False
     numbers.context.target_max_block_size = 2**20
-    return numbers.map_batches(task, batch_size=1, batch_format="pyarrow")
+    return numbers.map_batches(task, batch_size=1, batch_format="pyarrow", **where)
 
 
 def _read(data: Data, records: Folder, block_bytes: int, numbered: tuple[int, Source]) -> Iterator[pa.Table]:

@@ -56,7 +56,7 @@ def publish_winner(run: Folder, spec: Spec, result: Run) -> None:
     target, card = run / weights_name(spec), _model_card(spec, result, result.best)
     if target.has(CARD) and target.read(CARD).decode() == card:
         return
-    with target.staged() as stage:
+    with target.staged(CARD) as stage:
         Folder(result.best.path).copy_to(stage)
         (stage / CARD).write_text(card, encoding="utf-8")
 

@@ -56,6 +56,7 @@ class TaskQueue(_Polled):
         self._outcomes: dict[str, Outcome] = {}
         self._groups: dict[int, str | None] = {}  # each with the trial that it has in memory
         self._failures: Counter[str] = Counter()
+        self._furthest: Counter[str] = Counter()  # each trial's step
         self._blamed: dict[int, OrchestratorError] = {}
         self._shrunk: dict[int, str] = {}  # groups that die to start again smaller, each with what to say
         self._fits: dict[str, Fit] = {}  # by trial, or by task
@@ -91,7 +92,8 @@ class TaskQueue(_Polled):
 
     async def lease(self, group: int) -> tuple[bool, Task | None, Fit | None]:
         """Whether the job still needs the group, its next task if there is one yet, and any smaller fit."""
-        self._groups.setdefault(group, None)
+        if group not in self._groups:
+            self._groups[group], self._failures[_NO_TASK] = None, 0
         await self._until(lambda: not self._open or self._next_for(group) is not None)
         if group not in self._groups:  # it died while it waited
             return False, None, None
@@ -158,6 +160,11 @@ class TaskQueue(_Polled):
 
     async def report(self, trial: str, record: StepRecord) -> Order:
         self._steps.append((trial, record))
+        if record["step"] > self._furthest[trial]:  # a fault of its own would have stopped it short again
+            self._furthest[trial] = record["step"]
+            for task in self._leases.values():
+                if _trial(task) == trial:
+                    self._failures[task_key(task)] = 0
         return self._order
 
     async def take_news(self, wanted: int) -> News:

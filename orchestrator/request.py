@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from orchestrator.identity import content_digests
+from orchestrator.leases import fenced
 from orchestrator.results import Run
 from orchestrator.runs import choose_folder
 from workers.data.sources import Source, find_sources
@@ -37,7 +38,8 @@ def make_requests(specs: list[Spec]) -> list[Request]:
                     f"eval.metrics: {plain[0]} is plain text, with no prompts to answer. Remove them."
                 )
             contents = content_digests(spec, sources)
-            request = Request(spec, sources, contents, *choose_folder(spec, contents))
+            folder, change = choose_folder(spec, contents)
+            request = Request(spec, sources, contents, fenced(folder), change)
             if requests.setdefault(request.folder, request) is not request:
                 raise InputError(
                     f"two specs would both run in {request.folder.path}. Give each its own name."

@@ -172,7 +172,7 @@ def run_from_dict(content: dict[str, Any], path: str) -> Run:
     """`path` is where the folder is now, which need not be where it was written."""
 
     def trial(values: dict[str, Any]) -> Trial:
-        moved: Any = values["path"] and str(Path(path, Path(values["path"]).relative_to(content["path"])))
+        moved: Any = values["path"] and path + values["path"].removeprefix(content["path"])
         gap: Any = values["gap"] and Gap(**values["gap"])
         return Trial(**values | {"path": moved, "gap": gap})
 

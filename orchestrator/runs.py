@@ -8,7 +8,7 @@ from itertools import count
 from pathlib import Path
 
 from orchestrator import results
-from orchestrator.claims import CANCEL, GATE, LOCK, visit
+from orchestrator.claims import CANCEL, MARKS, glance
 from orchestrator.identity import differences
 from orchestrator.names import IDENTITY, LOG, RESULT, SPEC, is_folder_of
 from orchestrator.results import Run
@@ -16,7 +16,7 @@ from orchestrator.specs import default_output
 from orchestrator.specs.document import yaml
 from workers.errors import InputError, nearest
 from workers.spec import Spec
-from workers.storage import Folder
+from workers.storage import Folder, info, is_folder, is_remote
 
 FORMAT = 1  # of run.json
 
@@ -31,7 +31,7 @@ class Identity:
 def read_spec(folder: Folder) -> Spec:
     """The run's settings, with `output` where the folder is now. spec.yaml is a copy that users may edit."""
     stored = folder.read_json(IDENTITY, FORMAT)["spec"]
-    return Spec.model_validate(stored | {"output": str(Path(folder.path).parent)})
+    return Spec.model_validate(stored | {"output": folder.parent.path})
 
 
 def read_identity(folder: Folder) -> Identity | None:
@@ -86,10 +86,10 @@ def choose_folder(spec: Spec, contents: dict[str, str]) -> tuple[Folder, str | N
 
 def _is_free(folder: Folder) -> bool:
     """A start that never reached training leaves these at most."""
-    if Path(folder.path).is_file():
+    if info(folder.path).is_file:
         return False
     names = set(folder.names())
-    return names <= ({LOG, LOCK, GATE, CANCEL} if names & {GATE, LOCK} else set())
+    return names <= ({LOG, CANCEL, *MARKS} if names & MARKS else set())
 
 
 def read_result(folder: Folder) -> Run | None:
@@ -98,28 +98,52 @@ def read_result(folder: Folder) -> Run | None:
     return results.run_from_dict(folder.read_json(RESULT, results.FORMAT), folder.path)
 
 
-def find_run(run: str | os.PathLike[str], having: str = RESULT) -> Folder:
-    given = Path(run).expanduser()
-    for path in (given.absolute(), Path(default_output(), given)):
-        if (path / having).is_file() or (path / RESULT).is_file():
-            return Folder(os.path.normpath(path))
-    match = nearest(given.name, (path.name for path in run_folders(Path(default_output()))))
+def folder_at(place: str | os.PathLike[str]) -> Folder:
+    """A path or a URI, as a user gave it."""
+    text = os.fspath(place)
+    return Folder(
+        text.rstrip("/") if is_remote(text) else os.path.normpath(Path(text).expanduser().absolute())
+    )
+
+
+def find_run(run: str | os.PathLike[str]) -> Folder:
+    """A run that has a result, or has been claimed and has none yet."""
+    given, output = folder_at(run), Folder(default_output())
+    is_name = not (given.is_remote or Path(run).expanduser().is_absolute())
+    for folder in [given, *[folder_at(output.file(os.fspath(run)))] * is_name]:
+        if is_folder(folder.path) and {RESULT, *MARKS} & set(folder.names()):
+            return folder
+    raise _no_run(run)
+
+
+def _no_run(run: str | os.PathLike[str]) -> InputError:
+    given = folder_at(run)
+    others = run_folders(given.parent if given.is_remote else Folder(default_output()))
+    match = nearest(given.name, (folder.name for folder in others))
     fix = f"Did you mean {match}?" if match else "Name a folder that `orchestrator run` wrote."
-    raise InputError(f"{run} is not a run: it has no {RESULT}. {fix}")
+    return InputError(f"{run} is not a run: it has no {RESULT}. {fix}")
 
 
 def open_run(run: str | os.PathLike[str]) -> Run:
     """Reads a run's result, finished or not. `run` is its folder, or its name in the default output."""
     folder = find_run(run)
-    with visit(folder) as vacant:
-        result = read_result(folder)
-    assert result
-    return (
-        replace(result, status="interrupted")
-        if result.status == "running" and vacant is not False
-        else result
+    with glance(folder) as claimed:
+        if not (result := read_result(folder)):
+            raise _no_run(run)
+    return replace(result, status="interrupted") if result.status == "running" and not claimed else result
+
+
+def run_folders(output: Folder) -> list[Folder]:
+    inside = (
+        [output / entry.base_name for entry in output.entries() if not entry.is_file]
+        if is_folder(output.path)
+        else []
     )
+    return sorted((folder for folder in inside if is_run(folder)), key=lambda folder: folder.name)
 
 
-def run_folders(output: Path) -> list[Path]:
-    return sorted(result.parent for result in output.glob(f"*/{RESULT}"))
+def is_run(folder: Folder) -> bool:
+    try:
+        return folder.has(RESULT)
+    except OSError:  # such as someone else's folder
+        return False

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from orchestrator.plan import Resources, Shape, room
+from orchestrator.plan import Resources, Shape
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Moves:
 
 
 def share(
-    demands: dict[str, Demand], idle: dict[int, tuple[Shape, str]], free: Resources, keep_warm: bool
+    demands: dict[str, Demand], idle: dict[int, tuple[Shape, str]], free: list[Resources], keep_warm: bool
 ) -> Moves:
     """The job with the fewest groups gets the next one. `idle` has each idle group's shape and base model.
 
@@ -42,8 +42,8 @@ def share(
         shape, group = demands[job].shape, fitting[job][0]
         if group is not None:
             del idle[group]
-        elif room([free], shape.per_worker) >= shape.workers:
-            free -= shape.total
+        elif shape.fits(free):
+            free = shape.taken_from(free)
         else:
             blocked.add(job)
             continue

@@ -12,7 +12,7 @@ from orchestrator.cache import Prepared
 from orchestrator.selection import Flags, Layout
 from workers.data.shards import SHARD_ROWS
 from workers.errors import RunError
-from workers.storage import Folder
+from workers.storage import Folder, opened
 
 PILE_BYTES = 2**25  # the most that a task gathers
 _GROUPS_IN_A_PILE = 64
@@ -64,7 +64,7 @@ def write_shards(
 
 
 def _rows_near(piles: Folder, name: str, after: int, last: int) -> pa.Table:
-    with piles.filesystem.open_input_file(piles.file(name)) as stream:
+    with opened(piles.file(name)) as stream:
         file = pq.ParquetFile(stream, pre_buffer=False)
         column = file.schema.names.index("key")
         ranges = [

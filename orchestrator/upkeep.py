@@ -1,9 +1,9 @@
 """What another process can do for a run: stop it, or send MLflow what it missed."""
 
 import os
-from pathlib import Path
 
-from orchestrator.claims import LOCK, ask_to_stop, visit
+from orchestrator.claims import ask_to_stop, visit
+from orchestrator.leases import fenced
 from orchestrator.names import LOG
 from orchestrator.record import Recorder
 from orchestrator.results import Run
@@ -20,20 +20,20 @@ def cancel(run: str | os.PathLike[str]) -> bool:
 
     `run` is its folder, or its name in the default output. Returns whether it was running.
     """
-    return ask_to_stop(find_run(run, LOCK))
+    return ask_to_stop(find_run(run))
 
 
-def caught_up(path: Path) -> Run:
+def caught_up(path: str) -> Run:
     """Opens a run. If its driver has gone and left MLflow behind, sends the rest first."""
     run = open_run(path)
-    folder = Folder(run.path)
+    folder = fenced(Folder(run.path), visitor=True)
     if not is_behind(folder):
         return run
     with visit(folder) as vacant:
         if not (vacant and (identity := read_identity(folder))):
             return run
         with (
-            diverted_output(Path(folder.file(LOG))) as terminal,
+            diverted_output(folder.on_disk / LOG) as terminal,
             Progress(terminal) as display,
             impatient_client(),
         ):

@@ -8,6 +8,7 @@ os.environ |= {
     "AWS_EC2_METADATA_DISABLED": "true",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "MLFLOW_DISABLE_TELEMETRY": "true",
+    "RAY_AUTH_TOKEN": "planted-ray-token",  # Ray reads it once in a process
     "RAY_USAGE_STATS_ENABLED": "0",
 }
 for name in ("MLFLOW_TRACKING_URI", "ORCHESTRATOR_OUTPUT", "RAY_ADDRESS"):
@@ -54,3 +55,19 @@ def command(tmp_path):
     for one in started:
         for process in one.family() if one.process.poll() is None else []:
             process.kill()
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    from tests.support.servers import S3
+
+    with S3(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(s3, monkeypatch, tmp_path):
+    """The URI of an empty bucket, which this process has the keys of."""
+    for name, value in (s3.environment | {"XDG_STATE_HOME": str(tmp_path / "state")}).items():
+        monkeypatch.setenv(name, value)
+    return s3.bucket()

@@ -39,7 +39,7 @@ class Checkpoints:
     @contextmanager
     def writing(self, history: list[StepRecord], kept_step: int | None, loss_scale: float) -> Iterator[Path]:
         """Yields a folder for the tensors. `kept_step` is the checkpoint with the trial's kept weights."""
-        with self.at(len(history)).staged() as stage:
+        with self.at(len(history)).staged(_MANIFEST) as stage:
             yield stage
             (stage / _HISTORY).write_text(json.dumps(history))
             files = {file.relative_to(stage).as_posix(): file_digest(file) for file in files_under(stage)}

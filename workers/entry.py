@@ -11,11 +11,14 @@ from workers.errors import (
     OrchestratorError,
     RunError,
     first_line,
-    full_disk,
     lacks_memory,
-    lacks_space,
+    lost_a_peer,
+    store_fault,
+    unseen_output,
 )
-from workers.protocol import Order, Outcome, RestartSmaller, StepRecord
+from workers.protocol import Job, Order, Outcome, RestartSmaller, StepRecord
+from workers.secrets import hidden
+from workers.storage import is_folder
 
 if TYPE_CHECKING:
     from workers.worker import Worker
@@ -47,12 +50,15 @@ def serve(config: dict[str, Any]) -> None:
     worker = None
     while job:
         queue = _Queue(dispatcher, key)
+        job.access.grant()
         try:
+            _check_sight(job)
             if worker:
                 worker.take(job, queue)
             worker = worker or Worker(job, queue)
-        except Exception as error:  # a restart would meet it again
-            queue.call("close", _portable(error))
+        except Exception as error:
+            if not lost_a_peer(error):  # a restart would meet it again
+                queue.call("close", _portable(error))
             if worker is None or worker.ranks.count > 1:
                 raise
         if job.awaits_data:
@@ -64,6 +70,12 @@ def serve(config: dict[str, Any]) -> None:
                 ray.get(dispatcher.next_job.remote(group)) if ranks.is_first else None
             )
         key, job = following
+
+
+def _check_sight(job: Job) -> None:
+    """The driver has asked the nodes that were there at the start. This one may have joined since."""
+    if not is_folder(job.trials.parent.path):
+        raise unseen_output(ray.util.get_node_ip_address(), job.spec.output)
 
 
 def _await_data(worker: "Worker", queue: _Queue) -> None:
@@ -90,15 +102,15 @@ def _do_tasks(worker: "Worker", queue: _Queue, group: int, output: str) -> None:
             queue.call("shrink", group, restart.fit, restart.change)
             raise
         except Exception as error:
-            if lacks_space(error):  # no fault of this trial, and the next would meet it too
+            if fault := store_fault(error, output):  # the next trial would meet it too
                 logger.error("A task failed", exc_info=error)
-                queue.call("close", full_disk(output))
+                queue.call("close", fault)
             # Other ranks may be waiting for this one, and only a restart of the group frees them.
             if ranks.count > 1 and not isinstance(error, InputError):
                 if lacks_memory(error):
                     queue.call("blame", group, _portable(error))
                 raise
-            outcome = Outcome(abandoned=True) if lacks_space(error) else Outcome(error=_portable(error))
+            outcome = Outcome(abandoned=True) if fault else Outcome(error=_portable(error))
         if ranks.is_first:
             queue.call("complete", group, outcome)
 
@@ -112,4 +124,4 @@ def _portable(error: Exception) -> OrchestratorError:
             f"Out of memory ({first_line(error)[:200]}). Lower data.max_length or lora.r, "
             "set model.quantization: nf4, or share the model between workers with compute.strategy: zero3."
         )
-    return RunError("".join(traceback.format_exception_only(error)).strip())
+    return RunError(hidden("".join(traceback.format_exception_only(error)).strip()))

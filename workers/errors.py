@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+from workers.secrets import hidden
+
 
 class OrchestratorError(Exception):
     """The base of every error that this package raises on purpose."""
@@ -17,6 +19,10 @@ class RunError(OrchestratorError):
     """The input was accepted, but the run could not finish."""
 
 
+class StoreError(RunError):
+    """The disk is full, or the object store does not answer. No trial is to blame."""
+
+
 def nearest(word: str, candidates: Iterable[str]) -> str | None:
     """The candidate that `word` is most likely a typo of."""
     return next(iter(get_close_matches(word, list(candidates), n=1)), None)
@@ -24,7 +30,7 @@ def nearest(word: str, candidates: Iterable[str]) -> str | None:
 
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote inside one of ours."""
-    return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
+    return next(iter(hidden(str(error)).strip().splitlines()), type(error).__name__).rstrip(".")
 
 
 def lacks_memory(error: BaseException) -> bool:
@@ -33,14 +39,31 @@ def lacks_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or bool(re.search(words, str(error), re.IGNORECASE))
 
 
+def lost_a_peer(error: BaseException) -> bool:
+    return "gloo" in str(error).lower() or "NCCL" in str(error)
+
+
 def lacks_space(error: BaseException) -> bool:
     """safetensors, Arrow and Ray pass the system's error on only in words."""
     words = "No space left on device|Dis[kc] quota exceeded|not enough space on the disk"
     return not isinstance(error, OrchestratorError) and bool(re.search(words, str(error)))
 
 
-def full_disk(output: str) -> RunError:
-    return RunError(
-        f"A disk is full. Make room, first of all for {output}, and run the same command. "
-        "It goes on from the last checkpoint."
+def store_fault(error: BaseException, output: str) -> StoreError | None:
+    """What to say, if the storage is behind this error."""
+    if lacks_space(error):
+        return StoreError(
+            f"A disk is full. Make room, first of all for {output}, and run the same command. "
+            "It goes on from the last checkpoint."
+        )
+    if isinstance(error, StoreError) and not hasattr(error, "cause"):
+        return error
+    quoted = re.findall(r"StoreError: (.+)", str(error))  # Ray Data and Tune pass it on in words
+    return StoreError(quoted[-1]) if quoted else None
+
+
+def unseen_output(node: str, output: str) -> InputError:
+    return InputError(
+        f"output: the node {node} does not see {output}. "
+        "Name s3://bucket/prefix, or a folder that every node mounts."
     )

@@ -27,7 +27,7 @@ def choose_fit(network: Any, compute: Compute, dtype: torch.dtype, ranks: Ranks,
     if recompute is True and not network.supports_gradient_checkpointing:
         raise InputError("compute.activation_checkpointing: this model does not support it. Set it to auto.")
     held = held_bytes(network, compute, dtype, ranks)
-    room = _USABLE[ranks.device.type] * device_bytes(ranks.device) - held
+    room = _USABLE[ranks.device.type] * device_bytes(ranks.device) * compute.gpus_per_worker - held
 
     def most(recomputing: bool) -> int:
         tokens = max(1, int(room / bytes_per_token(network, dtype, longest, recomputing)))

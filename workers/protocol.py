@@ -6,6 +6,7 @@ from typing import Any, Literal, Protocol
 
 from workers.data.shards import Split
 from workers.errors import OrchestratorError
+from workers.secrets import Access
 from workers.spec import LOSS, Params, Spec
 from workers.storage import Folder
 
@@ -28,6 +29,7 @@ class Job:
     use_gpu: bool
     threads: int
     base: str  # equal for jobs that can share one loaded base model
+    access: Access = field(default_factory=Access)
 
     @property
     def awaits_data(self) -> bool:

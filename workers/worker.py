@@ -96,8 +96,9 @@ class Worker:
         )
         if found is None:
             return Trial(task.trial, spec, self._build(spec), checkpoints, [])
-        state = OptimizerState(load_file(found.folder.file(OPTIMIZER)), len(found.history), found.loss_scale)
-        stepper = self._build(spec, found.folder.file(WEIGHTS), state)
+        with found.folder.fetched() as folder:
+            state = OptimizerState(load_file(folder / OPTIMIZER), len(found.history), found.loss_scale)
+            stepper = self._build(spec, str(folder / WEIGHTS), state)
         return Trial(task.trial, spec, stepper, checkpoints, found.history)
 
     def _build(self, spec: Spec, weights: str | None = None, state: OptimizerState | None = None) -> Stepper:

@@ -43,7 +43,7 @@ class HookRunner:
 
     def end(self, spec: Spec, ending: Run | BaseException, is_news: bool = True) -> None:
         folder = next((request.folder for request in self._requests if request.spec is spec), None)
-        path = folder.path if folder and os.path.lexists(folder.path) else None
+        path = folder.path if folder and (folder.is_remote or os.path.lexists(folder.path)) else None
         event = Event.of(folder.name if folder else spec.name, path, ending, is_news)
         due = [hook for hook in spec.hooks if event.status in hook.when]
         self._close(spec, due)
@@ -86,7 +86,7 @@ class HookRunner:
 
 
 def _targets(hooks: list[Hook]) -> set[Target]:
-    found = set()
+    found: set[Target] = set()
     for hook in hooks:
         with suppress(Exception):  # which was reported at the start
             found.add((hook.type, actions.target(hook)))

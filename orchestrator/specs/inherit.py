@@ -1,32 +1,32 @@
 """What a job takes over from the adapter that it starts from."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 from orchestrator.names import RESULT
 from orchestrator.specs.document import Document
 from orchestrator.specs.explain import shown
+from workers.storage import Folder
 
 
 def inherit_from_adapter(document: Document) -> None:
     model = document.tree["model"]
-    folder = Path(model["adapter"])
-    if (folder / RESULT).exists():
-        folder /= "adapter"
+    folder = Folder(model["adapter"])
     try:
-        config = json.loads((folder / "adapter_config.json").read_text(encoding="utf-8"))
+        if folder.has(RESULT):
+            folder /= "adapter"
+        config = json.loads(folder.read("adapter_config.json"))
     except (OSError, ValueError):
         raise document.error(
             "model.adapter",
-            f"model.adapter: {folder} has no readable adapter_config.json. "
+            f"model.adapter: {folder.path} has no readable adapter_config.json. "
             "Name a PEFT folder or a finished run.",
         ) from None
     if config.get("peft_type") != "LORA":
-        message = f"model.adapter: {folder} is a {config.get('peft_type')} adapter. Name a LoRA adapter."
+        message = f"model.adapter: {folder.path} is a {config.get('peft_type')} adapter. Name a LoRA adapter."
         raise document.error("model.adapter", message)
 
-    model["adapter"] = str(folder)
+    model["adapter"] = folder.path
     base = config.get("base_model_name_or_path")
     if base and model.setdefault("name", base) == base and config.get("revision"):
         model["revision"] = model.get("revision") or config["revision"]

@@ -14,7 +14,7 @@ from orchestrator.specs.document import Document, read_document
 from orchestrator.specs.explain import explain
 from orchestrator.specs.extends import extended
 from orchestrator.specs.inherit import inherit_from_adapter
-from orchestrator.specs.rules import check_rules
+from orchestrator.specs.rules import check_rules, check_uris
 from orchestrator.specs.space import default_space, written_domain
 from workers.spec import Spec, assign
 
@@ -51,6 +51,7 @@ def load_spec(spec: SpecLike, overrides: Mapping[str, Any] | None = None) -> Spe
         document.places[key] = "override"
         document.places.setdefault(key.partition(".")[0], "override")
     _anchor_paths(document.tree, Path.cwd())
+    check_uris(document)
     _fill_in(document, name, widens_default)
     try:
         resolved = Spec.model_validate(document.tree)
@@ -133,4 +134,4 @@ def _anchor(key: str, value: Any, base: Path) -> Any:
 
 
 def _absolute(path: str, base: Path) -> str:
-    return path if "://" in path else os.path.normpath(base / Path(path).expanduser())
+    return path.rstrip("/") if "://" in path else os.path.normpath(base / Path(path).expanduser())

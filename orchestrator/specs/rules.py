@@ -11,10 +11,40 @@ from pydantic import ValidationError
 from orchestrator.specs.document import Document
 from orchestrator.specs.explain import explain
 from orchestrator.specs.keys import fields, suggestion
-from workers.spec import LOSS, Lora, Spec, Sweep, Train
+from workers.secrets import has_password
+from workers.spec import LOSS, Lora, Spec, Sweep, Train, flatten
+from workers.storage import is_remote
 
 # They decide when things are saved and measured, not what is learned.
 _NOT_SEARCHABLE = ("train.checkpoint_every", "train.keep_checkpoints", "train.eval_every", "train.select")
+_IN_S3_TOO = ("output", "data.train", "data.eval", "model.adapter")
+_NEVER_URIS = ("model.name", "model.tokenizer", "model.chat_template")
+_RAYS_COPY = "/runtime_resources/working_dir_files/"
+_VANISHES = "is in Ray's copy of the working folder, which vanishes with the job"
+
+
+def check_uris(document: Document) -> None:
+    """Before anything is read through one, or an error quotes it."""
+    for key, value in flatten(document.tree).items():
+        for text in (
+            (value if isinstance(value, list) else [value]) if key in _IN_S3_TOO + _NEVER_URIS else []
+        ):
+            if isinstance(text, str) and (fault := _uri_fault(key, text)):
+                raise document.error(key, f"{key} {fault}.")
+
+
+def _uri_fault(key: str, text: str) -> str | None:
+    if "://" not in text:
+        return None
+    if key in _NEVER_URIS:
+        return "is a URL. Download it, and name the copy"
+    if not is_remote(text):
+        return "is a URL of a kind that is not supported. Name a path, or s3://bucket/prefix"
+    if re.match(r"s3://[^/]*[:@]", text):
+        return "has keys in it, which would be saved with the run. Put them in the environment"
+    if {"", ".", ".."} & set(text.split("/")[2:]):
+        return "has a part that is empty, or only dots. Write it as s3://bucket/prefix"
+    return None
 
 
 def check_rules(spec: Spec, document: Document) -> None:
@@ -23,9 +53,9 @@ def check_rules(spec: Spec, document: Document) -> None:
     metrics = {metric.name: metric.function for metric in spec.eval.metrics}
     rules: dict[str, Sequence[object]] = {
         "output": (
-            "://" in spec.output and "is a URL. Name a folder, which every node of a cluster must see",
-            "/runtime_resources/working_dir_files/" in spec.output
-            and "is in Ray's copy of the working folder, which vanishes with the job. Give an absolute path",
+            _uri_fault("output", spec.output),  # it may have come from the environment
+            _RAYS_COPY in spec.output
+            and f"{_VANISHES}. Name s3://bucket/prefix, or a folder that every node mounts",
             Path(spec.output).is_file() and "is a file. Name a folder",
         ),
         "model.name": (
@@ -73,8 +103,11 @@ def check_rules(spec: Spec, document: Document) -> None:
             and f"is {goal.mode}, which would pick the worst {goal.metric}. Remove it",
         ),
         "tracking.uri": (
-            re.search(r"://[^/@]*:[^/]*@|[?&;]password=", tracking.uri or "")
+            has_password(tracking.uri or "")
             and "has a password, which would be saved with the run. Put the URI in MLFLOW_TRACKING_URI",
+            re.match(r"sqlite:///[^/]", tracking.uri or "")
+            and _RAYS_COPY in str(Path.cwd())
+            and f"{_VANISHES}. Name a server, or an absolute path",
         ),
         "tracking.tags": [
             f'has the name "{tag}", which MLflow refuses. Use letters, digits, spaces and _ - . :'
@@ -90,7 +123,7 @@ def check_rules(spec: Spec, document: Document) -> None:
             and not re.fullmatch(r"(?i)(?!latest$|v\d+$)[\w-]+", tracking.alias)
             and "is one that MLflow refuses. Use a word such as champion",
         ),
-    } | _memory_rules(spec)
+    } | _compute_rules(spec)
     for key, complaints in rules.items():
         for complaint in filter(None, complaints):
             raise document.error(key, f"{key} {complaint}.")
@@ -98,8 +131,8 @@ def check_rules(spec: Spec, document: Document) -> None:
         _check_space(spec, spec.sweep, document)
 
 
-def _memory_rules(spec: Spec) -> dict[str, Sequence[object]]:
-    """Not all ways to save memory go together."""
+def _compute_rules(spec: Spec) -> dict[str, Sequence[object]]:
+    """Not all ways to place workers and to save memory go together."""
     strategy, quantization = spec.compute.strategy, spec.model.quantization
     searched = spec.sweep.space.get("train.optimizer") if spec.sweep else None
     optimizers = [spec.train.optimizer, *(searched if isinstance(searched, list) else [])]
@@ -110,6 +143,16 @@ def _memory_rules(spec: Spec) -> dict[str, Sequence[object]]:
     return {
         "compute.strategy": (
             strategy != "ddp" and sys.platform != "linux" and "needs DeepSpeed, on Linux. Set ddp",
+        ),
+        "compute.device": (
+            spec.compute.device == "cpu"
+            and (spec.compute.accelerator or spec.compute.gpus_per_worker < 1)
+            and "is cpu, so compute.accelerator and compute.gpus_per_worker mean nothing. Remove them",
+        ),
+        "compute.gpus_per_worker": (
+            spec.compute.gpus_per_worker < 1
+            and spec.compute.workers > 1
+            and "is a fraction, but a trial's workers cannot share a GPU. Set it, or compute.workers, to 1",
         ),
         "compute.offload": (
             spec.compute.offload

@@ -15,6 +15,7 @@ from ray import tune
 from ray.tune.schedulers import FIFOScheduler, TrialScheduler
 from ray.tune.search import Searcher
 
+from orchestrator import cluster
 from orchestrator.pool import Line, perform
 from orchestrator.sweep.clock import Clock
 from orchestrator.sweep.journal import Journal, TrialState
@@ -46,7 +47,8 @@ class _SegmentSubmitter(tune.Trainable):
 def registered_trainable() -> str:
     """Its name. Given the class, each Tuner would register it, and Tune's registry is not thread-safe."""
     name = "orchestrator-segments"
-    trainable = tune.with_resources(_SegmentSubmitter, tune.PlacementGroupFactory([{"memory": 2**20}]))
+    place = tune.PlacementGroupFactory([{"memory": 2**20}], bundle_label_selector=[cluster.this_node()])
+    trainable = tune.with_resources(_SegmentSubmitter, place)
     with _REGISTRY_LOCK:
         tune.register_trainable(name, trainable)
     return name

@@ -11,6 +11,7 @@ from typing import TextIO
 @contextmanager
 def diverted_output(log_path: Path) -> Iterator[TextIO]:
     """Yields what standard error was. Descriptors move too, since much of Ray writes from C++."""
+    log_path.parent.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         log = stack.enter_context(log_path.open("a", buffering=1, encoding="utf-8", errors="replace"))
         terminal: TextIO = sys.stderr

@@ -12,6 +12,7 @@ from orchestrator.results import DataSummary, Run, scores_of
 from orchestrator.terminal import text
 from orchestrator.views import board
 from workers.data.sources import Source
+from workers.storage import is_remote
 
 _LONGEST_ANSWER = 200
 
@@ -77,12 +78,13 @@ def _where_to_go(run: Run) -> list[str]:
     lines = []
     if run.best and run.best.path:
         kind = Path(run.best.path).name
-        winner = Path(run.path, kind) if run.status == "finished" else Path(run.best.path)
-        lines.append(f"{kind.capitalize()}: {short_path(winner)}")
+        winner = f"{run.path}/{kind}" if run.status == "finished" else run.best.path
+        lines.append(f"{kind.capitalize()}: {winner if is_remote(winner) else short_path(Path(winner))}")
     if run.registered_model:
         lines.append(f"Registered as {run.registered_model}")
     if run.status in ("interrupted", "failed"):
-        lines.append(f"To resume: orchestrator run {short_path(Path(run.path, 'spec.yaml'))}")
+        spec = "SPEC" if is_remote(run.path) else short_path(Path(run.path, "spec.yaml"))
+        lines.append(f"To resume: orchestrator run {spec}")
     return lines
 
 

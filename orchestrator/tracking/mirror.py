@@ -15,6 +15,7 @@ from orchestrator.tracking import registry
 from orchestrator.tracking.store import connect
 from workers.protocol import StepRecord
 from workers.spec import Params, Spec, flatten
+from workers.storage import Folder, is_folder, is_remote
 
 Steps = dict[str, list[StepRecord]]  # by trial
 
@@ -86,8 +87,9 @@ class Mirror:
             self._log(
                 child, [(f"kept_{name}", trial.steps, score) for name, score in scores_of(trial).items()]
             )
-            if Path(trial.path).is_dir():  # a loser may have been deleted to make room
-                self._client.log_artifacts(child.id, trial.path, Path(trial.path).name)
+            if is_folder(trial.path):  # a loser may have been deleted to make room
+                with Folder(trial.path).fetched() as weights:
+                    self._client.log_artifacts(child.id, str(weights), Path(trial.path).name)
         self._tag(child, {"error": trial.error or ""})
         self._set_status(child, run.status if trial.status == "running" else trial.status)
         self._tag(child, {_SENT_TAG: "" if trial.status == "running" else state})
@@ -113,7 +115,8 @@ class Mirror:
         train = self._spec.data.train
         file = train if isinstance(train, str) else train[0]
         source, profile = json.dumps({"uri": file}), json.dumps(asdict(run.data))
-        dataset = Dataset(Path(file).name, run.data.fingerprint, "local", source, profile=profile)
+        kind = "s3" if is_remote(file) else "local"
+        dataset = Dataset(Path(file).name, run.data.fingerprint, kind, source, profile=profile)
         self._client.log_inputs(known.id, [DatasetInput(dataset)])
 
         trained = self._spec.with_params(params or {})

@@ -1,7 +1,6 @@
 """Registers a run's winner as a model that answers through `mlflow.pyfunc`, without this package."""
 
 import json
-import shutil
 import tempfile
 from importlib import metadata, resources
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 
 from orchestrator.results import Trial
 from workers.spec import Spec
+from workers.storage import Folder
 
 _MODULE = "lora_responder"
 _SETTINGS = "generation.json"
@@ -51,8 +51,8 @@ def _save_model(scratch: Path, run_folder: str, best: Trial) -> str:
     from mlflow.models import ModelSignature
     from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 
-    weights = Path(shutil.copytree(str(best.path), scratch / "weights"))
-    shutil.copy(Path(run_folder, _SETTINGS), weights)
+    Folder(str(best.path)).copy_to(weights := scratch / "weights")
+    (weights / _SETTINGS).write_bytes(Folder(run_folder).read(_SETTINGS))
     code = scratch / f"{_MODULE}.py"
     code.write_bytes(resources.files("workers.model").joinpath("generate.py").read_bytes())
     quantized = json.loads((weights / _SETTINGS).read_bytes()).get("quantization")

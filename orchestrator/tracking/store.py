@@ -2,7 +2,6 @@
 
 import os
 from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
@@ -10,18 +9,24 @@ from filelock import FileLock
 from orchestrator.environment import variables
 from workers.errors import InputError
 from workers.spec import Spec
+from workers.storage import Folder
 
 OFFLINE = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
 # MLflow's own retries take minutes, and may create a run twice. The tracker retries whole syncs instead.
 _IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "15"}
+_DISCREET = {"MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true"}  # it would print the URI's password too
 
 
 def tracking_uri(configured: str | None, output: str) -> str:
-    return configured or os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{output}/mlflow.db"
+    return (
+        configured or os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{Folder(output).on_disk}/mlflow.db"
+    )
 
 
 def impatient_client() -> AbstractContextManager[None]:
-    return variables({name: value for name, value in _IMPATIENT.items() if name not in os.environ})
+    return variables(
+        {name: value for name, value in _IMPATIENT.items() if name not in os.environ} | _DISCREET
+    )
 
 
 def connect(spec: Spec) -> tuple[Any, str]:
@@ -31,13 +36,14 @@ def connect(spec: Spec) -> tuple[Any, str]:
     from mlflow import MlflowClient
 
     uri, name = tracking_uri(spec.tracking.uri, spec.output), spec.tracking.experiment or spec.name
+    (home := Folder(spec.output).on_disk).mkdir(parents=True, exist_ok=True)
     # Two jobs that create one store, or one experiment, at the same time would both fail.
-    with FileLock(Path(spec.output, ".mlflow.lock")):
+    with FileLock(home / ".mlflow.lock"):
         client = MlflowClient(uri, registry_uri=uri)
         if experiment := client.get_experiment_by_name(name):
             if experiment.lifecycle_stage == "deleted":
                 raise InputError(f"its experiment {name} was deleted: restore it, or set tracking.experiment")
             return client, experiment.experiment_id
         # Left to itself, a database store puts artifacts under whichever folder is the current one.
-        artifacts = Path(spec.output, "mlartifacts").as_uri() if uri.startswith("sqlite:") else None
+        artifacts = (home / "mlartifacts").as_uri() if uri.startswith("sqlite:") else None
         return client, client.create_experiment(name, artifacts)

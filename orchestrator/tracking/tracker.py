@@ -2,14 +2,16 @@
 
 import logging
 import threading
+import traceback
 from collections.abc import Callable
-from pathlib import Path
+from contextlib import suppress
 
 from orchestrator.results import Run
 from orchestrator.runs import read_spec
 from orchestrator.tracking.mirror import PARENT, Mirror, Steps
 from orchestrator.tracking.store import tracking_uri
-from workers.errors import first_line
+from workers.errors import StoreError, first_line
+from workers.secrets import hidden
 from workers.spec import Spec
 from workers.storage import Folder, digest
 
@@ -69,7 +71,8 @@ class Tracker:
             worked = latest is None or latest is sent or self._try_sync(*latest)
             sent = latest if worked else None
             if last and worked:
-                Path(self._folder.file(_BEHIND)).unlink(missing_ok=True)
+                with suppress(StoreError):
+                    self._folder.remove(_BEHIND)
             if last or (not worked and self._finishing.is_set()):
                 return
             self._finishing.wait(_SYNC_SECONDS if worked else _RETRY_SECONDS)
@@ -83,7 +86,7 @@ class Tracker:
                 self.ids = self.ids | self._mirror.ids
             self._registered = self._mirror.register(run)
         except Exception as error:
-            logger.error("MLflow failed", exc_info=error)
+            logger.error("MLflow failed\n%s", hidden(traceback.format_exc()))
             self._mirror = None  # what it has must be read anew
             if not self._warned:
                 self._warned = True

@@ -10,7 +10,7 @@ from orchestrator.results import Run
 from orchestrator.runs import read_spec, spec_text
 from orchestrator.views import board
 from workers.errors import InputError
-from workers.storage import Folder
+from workers.storage import Folder, is_remote
 
 
 def fragment(run: Run) -> str:
@@ -20,7 +20,7 @@ def fragment(run: Run) -> str:
 def write_report(run: Run, path: str | os.PathLike[str] | None) -> Path:
     from orchestrator.views.charts import drawn, overview
 
-    target = Path(path or run.path).expanduser().absolute()
+    target = Path(path or (f"{run.name}.html" if is_remote(run.path) else run.path)).expanduser().absolute()
     target = target / "report.html" if target.is_dir() else target
     svg = drawn(overview(run), "svg").decode()
     spec = spec_text(read_spec(Folder(run.path)))

@@ -1,7 +1,6 @@
 """What a trial would have given alone and unbroken: one worker in this process, on the run's own shards."""
 
 import json
-from pathlib import Path
 
 from mlflow import MlflowClient
 
@@ -31,7 +30,7 @@ def alone(spec, params, folder, until):
 
 
 def metrics(run, trial):
-    lines = Path(run.path, "trials", trial.id, "metrics.jsonl").read_text().splitlines()
+    lines = (Folder(run.path) / "trials" / trial.id).read("metrics.jsonl").splitlines()
     return [json.loads(line) for line in lines]
 
 

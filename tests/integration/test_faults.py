@@ -61,13 +61,15 @@ def test_a_run_survives_signals_a_killed_worker_and_a_killed_driver(cluster, wri
         terminated.until(lambda: "Stopping after this step" in terminated.stderr)
         terminated.process.terminate()
         terminated.finish(130)
-    assert [call.body["status"] for call in receiver.calls] == [orc.open_run(folder).status] == ["interrupted"]
+    assert (
+        [call.body["status"] for call in receiver.calls] == [orc.open_run(folder).status] == ["interrupted"]
+    )
     assert saved() == len(client.get_metric_history(child, "loss"))
 
     # On a cluster of its own, with an empty home folder; then the driver is killed.
     (tmp_path / "home").mkdir()
     reached = saved()
-    second = command("run", job, HOME=str(tmp_path / "home"))
+    second = command("run", job, HOME=str(tmp_path / "home"), RAY_AUTH_TOKEN="")
     second.until(lambda: saved() > reached + 50)
     family = second.family()
     open_sockets = sockets(family)

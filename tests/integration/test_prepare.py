@@ -12,6 +12,7 @@ from orchestrator.selection import LAST_KEY
 from tests.support.tiny import write_jsonl
 from workers.data.shards import SHARD_ROWS, SplitReader
 from workers.data.sources import find_sources
+from workers.secrets import Access
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
 
@@ -30,7 +31,7 @@ def prepared(tiny, tmp_path):
         inputs, sources = open_inputs(spec), find_sources(spec.data)
         cache = ShardCache(spec, content_digests(spec, sources), inputs.tokenizer, inputs.encoder.limit)
         assert cache.find() is None
-        result = prepare(spec.data, inputs.encoder, sources, cache)
+        result = prepare(spec.data, inputs.encoder, sources, cache, Access())
         assert cache.find() == result and not cache.folder.has("scratch")
         return result
 

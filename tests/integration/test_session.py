@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -21,14 +20,13 @@ import orchestrator as orc
 from orchestrator.claims import is_claimed
 from orchestrator.cli import app
 from orchestrator.memory_data import save_rows
-from orchestrator.tracking import OFFLINE
 from tests.integration.conftest import everything_is_free
 from tests.integration.replay import alone, assert_mirrored, metrics
 from tests.support import local
 from tests.support import tiny as tiny_data
 from tests.support.commands import eventually, meanwhile, train_workers
-from tests.support.processes import free_port
 from tests.support.receiver import Receiver
+from tests.support.servers import Mlflow
 from workers.checkpoint import Checkpoints
 from workers.storage import Folder, files_under
 
@@ -110,7 +108,9 @@ def test_a_webhook_is_told_the_winner_and_its_failure_changes_nothing(session, s
         run = session.run(spec({"hooks": [{"type": "webhook", "url_env": "CHAT"}]}))
     (call,) = receiver.calls
     assert (call.body["status"], call.body["best"]) == ("finished", run.to_dict()["best"])
-    assert call.body["text"] == f"{run.name} finished: eval loss {run.best.eval_loss:.4f}. It is in {run.path}."
+    assert (
+        call.body["text"] == f"{run.name} finished: eval loss {run.best.eval_loss:.4f}. It is in {run.path}."
+    )
     assert "The webhook hook failed: the server answered 410." in capsys.readouterr().err
     assert not [file for file in files_under(Path(run.path).parent) if b"/planted" in file.read_bytes()]
 
@@ -255,41 +255,10 @@ def test_running_a_finished_job_again_says_what_holds_it_back(session, spec, cap
     )
 
 
-class Server:
-    """`mlflow server` on loopback, which also keeps the artifacts."""
-
-    def __init__(self, folder):
-        self._folder, self._port = folder, free_port()
-        self.uri = f"http://127.0.0.1:{self._port}"
-        self.start()
-
-    def start(self):
-        options = ["--backend-store-uri", "sqlite:///server.db", "--port", str(self._port), "--workers", "1"]
-        self._process = subprocess.Popen(
-            [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", *options],
-            cwd=self._folder,
-            env=os.environ | OFFLINE | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"},
-            start_new_session=True,
-        )
-        eventually(self._listens)
-
-    def _listens(self):
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", self._port)) == 0
-
-    def send(self, number):
-        os.killpg(self._process.pid, number)
-
-    def kill(self):
-        self.send(signal.SIGKILL)
-        self._process.wait()
-
-
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    server = Server(tmp_path_factory.mktemp("server"))
-    yield server
-    server.kill()
+    with Mlflow(tmp_path_factory.mktemp("server")) as server:
+        yield server
 
 
 @pytest.mark.parametrize("fault", ["hangs", "dies"])
@@ -314,6 +283,7 @@ def test_training_goes_on_without_its_mlflow_server_which_status_catches_up(
     assert capsys.readouterr().err.count("MLflow is not being updated") == 1
 
     server.start() if fault == "dies" else server.send(signal.SIGCONT)
+    server.ready()
     assert client.get_run(run.mlflow_run_id).info.status == "RUNNING"
     assert f"Registered as models:/{fault}/1" in CliRunner().invoke(app, ["status", run.path]).stdout
     assert_mirrored(orc.open_run(run.path), server.uri)

@@ -1,6 +1,5 @@
 """G1: losses and gradients equal a plain transformers + PEFT loop's, whatever the architecture."""
 
-
 import pytest
 
 from tests.support import local, plain

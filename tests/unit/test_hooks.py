@@ -91,7 +91,12 @@ def test_only_a_private_space_is_told_the_error(server, wrong, private):
 
 @pytest.mark.parametrize(
     ("statuses", "tries", "told"),
-    [([503, 429], 3, ""), ([500] * 3, 3, "answered 500"), ([404], 1, "answered 404"), ([302], 1, "answered 302")],
+    [
+        ([503, 429], 3, ""),
+        ([500] * 3, 3, "answered 500"),
+        ([404], 1, "answered 404"),
+        ([302], 1, "answered 302"),
+    ],
 )
 def test_a_busy_server_is_tried_again_and_a_refusing_one_is_not(server, wrong, capsys, statuses, tries, told):
     server.statuses[f"/{SECRET}"] = statuses
@@ -174,7 +179,10 @@ def test_a_run_that_had_finished_only_pauses_and_stores_no_secret(server, finish
         ([f"https://{SECRET}"], "hooks must be a list such as"),
         ([WEBHOOK, {"type": "pause-space"}], "hooks entry 2 has no known type. Use pause_space."),
         ([{"type": "webhook"}], "needs url_env to be the name of the variable"),
-        ([{"type": "webhook", "url_env": f"https://{SECRET}"}], "needs url_env to be the name of the variable"),
+        (
+            [{"type": "webhook", "url_env": f"https://{SECRET}"}],
+            "needs url_env to be the name of the variable",
+        ),
         ([{"type": "webhook", "url": f"https://{SECRET}"}], "has url, which a webhook hook does not take"),
         ([SPACE | {"endpoint": "a/b"}], "has endpoint, which a pause_space hook does not take"),
         ([SPACE | {"space": "../models/x"}], "needs space to be owner/name"),

@@ -45,6 +45,17 @@ async def test_a_dead_groups_task_is_retried_and_then_fails_with_the_cause():
 
 
 @synchronous
+async def test_only_deaths_without_progress_count_against_a_trial():
+    queue = TaskQueue(wanted=1, max_failures=1)
+    await queue.perform(A)
+    for group, step in enumerate([1, 2, 3, 3]):
+        assert await queue.lease(group) == (True, A, None)
+        await queue.report("a", {"step": step})
+        await queue.group_died(group, "its node was taken")
+    assert "its node was taken" in str((await queue.perform(A)).error)
+
+
+@synchronous
 async def test_a_task_that_is_sure_to_kill_its_group_is_not_retried():
     queue = TaskQueue(wanted=1, max_failures=3)
     await queue.perform(A)
@@ -119,11 +130,11 @@ async def test_closing_lets_a_running_task_checkpoint_first():
     queue = TaskQueue(wanted=1, max_failures=0)
     await queue.perform(A)
     await queue.lease(0)
-    assert await queue.report("a", {}) == "continue"
+    assert await queue.report("a", {"step": 1}) == "continue"
     await queue.wrap_up()
-    assert await queue.report("a", {}) == "wrap up"
+    assert await queue.report("a", {"step": 1}) == "wrap up"
     await queue.close()
-    assert await queue.report("a", {}) == "stop"
+    assert await queue.report("a", {"step": 1}) == "stop"
     assert await queue.perform(A) is None
     await queue.complete(0, DONE)
     assert await queue.perform(A) == DONE

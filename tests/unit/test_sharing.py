@@ -2,11 +2,11 @@ from orchestrator.plan import Resources, Shape
 from orchestrator.sharing import Demand, Moves, share
 
 ONE, PAIR = (Shape(workers, Resources(1, 1), "ddp", None) for workers in (1, 2))
-NOTHING = Resources(0, 0)
+NOTHING = [Resources(0, 0)]
 
 
 def gpus(count):
-    return Resources(64, count)
+    return [Resources(64, count)]
 
 
 def test_free_devices_are_dealt_out_evenly_and_no_job_gets_more_than_it_wants():
@@ -34,3 +34,10 @@ def test_a_group_that_nobody_wants_ends_unless_it_is_kept_warm():
 def test_warm_groups_make_way_for_a_job_of_another_shape():
     idle = {7: (ONE, "m"), 8: (ONE, "m")}
     assert share({"a": Demand(PAIR, "m", 1, 0)}, idle, NOTHING, keep_warm=True) == Moves([], [7, 8])
+
+
+def test_a_worker_needs_its_room_on_one_node_of_the_right_kind():
+    free = [Resources(1, 1, "A10G"), Resources(1, 1, "A10G"), Resources(8, 0)]
+    for each, grants in [(Resources(1, 1, "A10G"), 2), (Resources(2, 1), 0), (Resources(1, 1, "H100"), 0)]:
+        demand = Demand(Shape(1, each, "ddp", None), "m", 16, 0)
+        assert len(share({"a": demand}, {}, free, False).grants) == grants

@@ -1,9 +1,11 @@
 """Streams data files as records. No reader guesses a type or holds a whole file."""
 
 import csv
+import io
 import json
 import re
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
@@ -13,8 +15,10 @@ import pyarrow.parquet as pq
 
 from workers.data.example import BadRow
 from workers.errors import InputError, first_line
+from workers.storage import opened
 
 _JSON_CHUNK = 1 << 16
+_READ_BYTES = 1 << 20  # to an object store, each read is a request
 _SPACE = re.compile(r"\s*")
 
 
@@ -46,16 +50,19 @@ class Record:
         return row
 
 
-def _open(path: Path, newline: str) -> TextIO:
-    # Bytes that are not UTF-8 get through, to be reported with their row.
-    file = path.open(encoding="utf-8-sig", errors="surrogateescape", newline=newline)
-    if b"\0" in file.buffer.peek(4)[:4]:  # type: ignore[attr-defined]
-        file.close()
-        raise InputError(f"{path} is UTF-16 or is not text. Save it as UTF-8.")
-    return file
+@contextmanager
+def _open(path: str, newline: str) -> Iterator[TextIO]:
+    with opened(path) as raw:
+        if b"\0" in raw.read(4):
+            raise InputError(f"{path} is UTF-16 or is not text. Save it as UTF-8.")
+        raw.seek(0)
+        # Bytes that are not UTF-8 get through, to be reported with their row.
+        text = io.TextIOWrapper(io.BufferedReader(raw), "utf-8-sig", "surrogateescape", newline)
+        text._CHUNK_SIZE = _READ_BYTES  # type: ignore[attr-defined]
+        yield text
 
 
-def _read_csv(path: Path) -> Iterator[Record]:
+def _read_csv(path: str) -> Iterator[Record]:
     csv.field_size_limit(2**31 - 1)
     with _open(path, newline="") as file:
         rows = csv.reader(file, strict=True)
@@ -81,7 +88,7 @@ def _read_csv(path: Path) -> Iterator[Record]:
             ) from None
 
 
-def _read_json_lines(path: Path) -> Iterator[Record]:
+def _read_json_lines(path: str) -> Iterator[Record]:
     with _open(path, newline="\n") as file:
         for line, text in enumerate(file, 1):
             if text.strip():
@@ -138,7 +145,7 @@ def _json_array(cursor: _JsonCursor) -> Iterator[Record]:
     cursor.take(1)
 
 
-def _read_json(path: Path) -> Iterator[Record]:
+def _read_json(path: str) -> Iterator[Record]:
     """An array of rows, or rows one after another."""
     with _open(path, newline="\n") as file:
         cursor = _JsonCursor(file)
@@ -154,9 +161,9 @@ def _read_json(path: Path) -> Iterator[Record]:
             ) from None
 
 
-def _read_parquet(path: Path) -> Iterator[Record]:
+def _read_parquet(path: str) -> Iterator[Record]:
     try:
-        with pq.ParquetFile(path) as file:
+        with opened(path) as raw, pq.ParquetFile(raw) as file:
             number = 0
             for batch in file.iter_batches(batch_size=256):
                 names, columns = batch.schema.names, [_values(column) for column in batch.columns]
@@ -177,7 +184,7 @@ def _as_text(value: Any) -> str:
     return value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
 
 
-READERS: dict[str, Callable[[Path], Iterator[Record]]] = {
+READERS: dict[str, Callable[[str], Iterator[Record]]] = {
     ".csv": _read_csv,
     ".jsonl": _read_json_lines,
     ".ndjson": _read_json_lines,
@@ -188,6 +195,6 @@ READERS: dict[str, Callable[[Path], Iterator[Record]]] = {
 
 def read(path: str) -> Iterator[Record]:
     try:
-        yield from READERS[Path(path).suffix.lower()](Path(path))
+        yield from READERS[Path(path).suffix.lower()](path)
     except OSError as error:
         raise InputError(f"{path} cannot be read ({first_line(error)}). Check the file.") from None

@@ -1,7 +1,7 @@
 """A model's configuration and tokenizer: all that can be known without its weights."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from workers.errors import InputError, first_line
 from workers.spec import Model
+from workers.storage import Folder, is_remote
 
 
 @contextmanager
@@ -51,11 +52,11 @@ def load_tokenizer(model: Model) -> Any:
     key, name, revision = "model.name", model.name, model.revision
     if model.tokenizer:
         key, name, revision = "model.tokenizer", model.tokenizer, None
-    elif model.adapter and Path(model.adapter, "tokenizer_config.json").exists():
+    elif model.adapter and Folder(model.adapter).has("tokenizer_config.json"):
         key, name, revision = "model.adapter", model.adapter, None
-    with loading(key, name):
+    with loading(key, name), Folder(name).fetched() if is_remote(name) else nullcontext(name) as place:
         tokenizer = AutoTokenizer.from_pretrained(
-            name, revision=revision, trust_remote_code=model.trust_remote_code
+            str(place), revision=revision, trust_remote_code=model.trust_remote_code
         )
     if tokenizer.eos_token_id is None or not tokenizer.encode("a", add_special_tokens=False):
         raise InputError(

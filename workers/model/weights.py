@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from workers.errors import InputError, first_line
 from workers.model.load import load_model, text_modules
 from workers.model.targets import resolve_targets
 from workers.spec import Lora, Model, Spec
+from workers.storage import Folder
 
 ADAPTER_FILE = "adapter_model.safetensors"
 
@@ -53,8 +55,11 @@ class Base:
 
 
 def _whole_model(model: Model, weights: str | None) -> Any:
-    model = model.model_copy(update={"name": weights, "revision": None}) if weights else model
-    network = load_model(model, torch.float32).requires_grad_(False)
+    with ExitStack() as stack:
+        if weights:
+            local = stack.enter_context(Folder(weights).fetched())
+            model = model.model_copy(update={"name": str(local), "revision": None})
+        network = load_model(model, torch.float32).requires_grad_(False)
     for module in text_modules(network).values():
         module.requires_grad_(True)
     return network
@@ -62,7 +67,8 @@ def _whole_model(model: Model, weights: str | None) -> Any:
 
 def _lora_config(base: Any, lora: Lora, adapter: str | None) -> LoraConfig:
     if adapter:
-        config = LoraConfig.from_pretrained(adapter)
+        with Folder(adapter).fetched() as local:
+            config = LoraConfig.from_pretrained(str(local))
         config.inference_mode, config.lora_dropout, config.task_type = False, lora.dropout, "CAUSAL_LM"
         config.base_model_name_or_path = config.revision = None
         config.init_lora_weights = True
@@ -87,7 +93,8 @@ def _adapter_tensors(network: Any, state: dict[str, Tensor]) -> dict[str, Tensor
 def _load_adapter(network: Any, folder: str) -> None:
     """PEFT passes over tensors that it does not recognise, which would leave the base's output."""
     try:
-        found = load_file(Path(folder, ADAPTER_FILE))
+        with Folder(folder).fetched() as local:
+            found = load_file(local / ADAPTER_FILE)
     except (OSError, SafetensorError) as error:
         raise InputError(
             f"model.adapter: cannot read {folder}/{ADAPTER_FILE} ({first_line(error)}). Save it again."

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field
 
 from workers.errors import nearest
 from workers.spec.sections import Section
@@ -20,7 +20,7 @@ _TARGETS = {
 
 class Hook(Section):
     type: Literal["webhook", "pause_space", "pause_endpoint"]
-    when: list[Literal["finished", "failed", "interrupted"]] = ["finished", "failed"]
+    when: list[Literal["finished", "failed", "interrupted"]] = Field(default=["finished", "failed"])
     url_env: str | None = None
     space: str | None = None
     endpoint: str | None = None

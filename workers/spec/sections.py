@@ -132,6 +132,9 @@ class Compute(Section):
     groups: Count | Literal["auto"] = "auto"
     max_gpus: Count | None = None
     cpus_per_worker: Count | None = None
+    gpus_per_worker: Annotated[float, Field(ge=0.01, le=1)] = 1
+    accelerator: Text | None = None
+    autoscale: bool | Literal["auto"] = "auto"
     strategy: Literal["ddp", "zero2", "zero3"] = "ddp"
     offload: bool = False
     micro_batch_tokens: Count | Literal["auto"] = "auto"

@@ -1,0 +1,97 @@
+"""The working folder of a submitted job, as a zip file: specs, their small files, and this package."""
+
+import glob
+import importlib.util
+import json
+import sysconfig
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import orchestrator
+import workers
+from workers.data.sources import find_files
+from workers.spec import Spec
+from workers.storage import files_under, is_remote
+
+SPECS = "job-specs"  # no module can have this name
+MOST_BYTES = 100 * 10**6  # of the user's files; Ray keeps the bundle in its head's memory
+
+
+class Bundle:
+    """Ray applies no ignore file to a zip, so it has just what is put here."""
+
+    def __init__(self, specs: list[Spec]) -> None:
+        self.left: list[str] = []  # paths that the cluster must have itself
+        self._files: dict[str, Path] = {}
+        self._places: dict[Path, str] = {}
+        self._size = 0
+        self._specs = [self._portable(spec) for spec in specs]
+        for package in (orchestrator, workers):
+            self._add_code(Path(package.__path__[0]))
+
+    def write(self, target: Path) -> None:
+        """With no dates, so that Ray knows a bundle that it has already."""
+        with zipfile.ZipFile(target, "w") as archive:
+            for number, tree in enumerate(self._specs):
+                archive.writestr(zipfile.ZipInfo(f"{SPECS}/{number:04d}.json"), json.dumps(tree))
+            for name, file in sorted(self._files.items()):
+                archive.writestr(zipfile.ZipInfo(name), file.read_bytes(), zipfile.ZIP_DEFLATED)
+
+    def _portable(self, spec: Spec) -> dict[str, Any]:
+        """The base model is never sent, since the adapter would then name a copy that vanishes."""
+        tree = spec.model_dump(mode="json")
+        model, data = tree["model"], tree["data"]
+        if model["name"].startswith("/"):
+            self.left.append(model["name"])
+        for metric in tree["eval"]["metrics"]:
+            place, _, name = (metric.get("function") or "").rpartition(":")
+            if place.endswith(".py"):
+                metric["function"] = f"{self._add(Path(place))}:{name}"
+            elif place:
+                self._add_module(place.partition(".")[0])
+        for key in ("chat_template", "tokenizer", "adapter"):
+            if (model[key] or "").startswith("/"):
+                model[key] = self._add(Path(model[key]))
+        for key in ("eval", "train"):
+            if patterns := data[key]:
+                listed = [patterns] if isinstance(patterns, str) else patterns
+                data[key] = [file for pattern in listed for file in self._add_data(f"data.{key}", pattern)]
+        return tree
+
+    def _add_data(self, key: str, pattern: str) -> list[str]:
+        if is_remote(pattern):
+            return [pattern]
+        fixed = next(folder for folder in Path(pattern).parents if not glob.has_magic(str(folder)))
+        if not (fixed.is_dir() or Path(pattern).exists()):  # in a folder that is here, it would be a typo
+            self.left.append(pattern)
+            return [pattern]
+        return [self._add(Path(file)) for file in find_files(key, pattern)]
+
+    def _add(self, path: Path) -> str:
+        """The path to put in the spec. It stays as it is for what is too large to send, or is not here."""
+        if path not in self._places:
+            files = [file for file in sorted(path.iterdir()) if file.is_file()] if path.is_dir() else [path]
+            files = [file for file in files if file.exists()]
+            size = sum(file.stat().st_size for file in files)
+            if not files or self._size + size > MOST_BYTES:
+                self.left.append(str(path))
+                return str(path)
+            self._size += size
+            folder = f"job-files/{len(self._places)}"
+            self._files |= {f"{folder}/{file.relative_to(path.parent)}": file for file in files}
+            self._places[path] = f"../{folder}/{path.name}"
+        return self._places[path]
+
+    def _add_module(self, name: str) -> None:
+        """One of the user's own. An installed one must be installed on the cluster too."""
+        if not (found := importlib.util.find_spec(name)):
+            return
+        path = Path(next(iter(found.submodule_search_locations or []), found.origin or ""))
+        installed = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"))
+        if path.is_absolute() and not any(map(path.is_relative_to, installed)):
+            self._add_code(path, (".py",))
+
+    def _add_code(self, path: Path, kinds: tuple[str, ...] = (".py", ".html", ".css")) -> None:
+        files = files_under(path) if path.is_dir() else [path]
+        self._files |= {str(file.relative_to(path.parent)): file for file in files if file.suffix in kinds}

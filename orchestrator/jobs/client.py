@@ -1,0 +1,220 @@
+"""Submits specs to a cluster's job server, and follows them there."""
+
+import logging
+import os
+import re
+import sys
+import tempfile
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TextIO
+
+from orchestrator.claims import Cancelled
+from orchestrator.environment import variables
+from orchestrator.jobs.bundle import MOST_BYTES, Bundle
+from orchestrator.jobs.outcome import MARK, from_log
+from orchestrator.memory_data import save_rows
+from orchestrator.request import Ending
+from orchestrator.results import Run
+from orchestrator.specs import SpecLike, load_spec
+from orchestrator.specs.document import read_document
+from orchestrator.terminal.endings import INTERRUPTED
+from workers.errors import InputError, OrchestratorError, RunError, first_line
+from workers.secrets import has_password, is_secret
+from workers.spec import Spec
+from workers.storage import is_remote
+
+RuntimeEnv = Mapping[str, Any] | str | os.PathLike[str] | None
+
+_ENTRY_POINT = "exec python -m orchestrator.jobs"
+_TIME_TO_CHECKPOINT = {"RAY_JOB_STOP_WAIT_TIME_S": "600"}  # Ray would kill the driver after 3 s
+_STATUSES = {"PENDING": "pending", "RUNNING": "running", "SUCCEEDED": "finished", "STOPPED": "interrupted"}
+_POLL_SECONDS = 2
+_OUTAGE_SECONDS = 60
+
+
+class _NoAnswer(RunError):
+    pass
+
+
+@dataclass(frozen=True)
+class Job:
+    """A job on a cluster. Get one from `orchestrator.submit` or `orchestrator.open_job`."""
+
+    id: str
+    url: str
+
+    def status(self) -> str:
+        """pending, running, finished, failed or interrupted."""
+        info = self._info()
+        stopped = info.status == "FAILED" and info.driver_exit_code == INTERRUPTED
+        return "interrupted" if stopped else _STATUSES.get(info.status.value, "failed")
+
+    def logs(self) -> str:
+        """What it has printed so far."""
+        before, _, rest = self._log().partition(MARK)
+        return before + rest.partition("\n")[2]
+
+    def wait(self, timeout: float | None = None) -> Run:
+        """The result, once the job has ended. Raises as `run` does, and `TimeoutError` after `timeout` s."""
+        endings = follow(self, timeout=timeout)
+        for ending in endings:
+            if isinstance(ending, OrchestratorError):
+                raise ending
+        if len(endings) > 1:
+            raise InputError(f"{self.id} ran {len(endings)} specs. Open each with orchestrator.open_run.")
+        assert isinstance(endings[0], Run)
+        return endings[0]
+
+    def cancel(self) -> bool:
+        """Stops it, and waits until it has checkpointed. Returns whether it was under way."""
+        with _asking(self.url):
+            stopped = bool(self._client.stop_job(self.id))
+        follow(self)
+        return stopped
+
+    def __getstate__(self) -> dict[str, str]:
+        return {"id": self.id, "url": self.url}
+
+    @cached_property
+    def _client(self) -> Any:
+        return _connect(self.url)
+
+    def _info(self) -> Any:
+        with _asking(self.url):
+            return self._client.get_job_info(self.id)
+
+    def _log(self) -> str:
+        with _asking(self.url):
+            return str(self._client.get_job_logs(self.id))
+
+
+def submit(spec: SpecLike, *, url: str, data: Any = None, runtime_env: RuntimeEnv = None) -> Job:
+    """Sends a job to the Ray cluster whose dashboard is at `url`, and returns without waiting for it.
+
+    The spec's small local files and this package go with it. `data` is as for `run`. `runtime_env` is Ray's,
+    as a dict or a file. Secrets are not sent: the job has those of the head node's environment.
+    """
+    if data is None:
+        return submit_all([load_spec(spec)], url, runtime_env)
+    with tempfile.TemporaryDirectory() as scratch:
+        checked = load_spec(spec, {"data.train": "data.jsonl"})
+        if (rows := Path(save_rows(data, scratch))).stat().st_size > MOST_BYTES * 0.9:
+            raise InputError("data is too large to send. Write it to s3://, and name that in data.train.")
+        return submit_all([load_spec(checked, {"data.train": rows})], url, runtime_env)
+
+
+def open_job(id: str, *, url: str) -> Job:
+    """A job that was submitted earlier, by any process."""
+    job = Job(id, url)
+    job.status()
+    return job
+
+
+def submit_all(specs: list[Spec], url: str, runtime_env: RuntimeEnv) -> Job:
+    environment, bundle = _environment(runtime_env, specs), Bundle(specs)
+    name = re.sub(r"[^A-Za-z0-9_-]+", "-", specs[0].name).strip("-")[:40] or "run"
+    job = Job(f"{name}-{uuid.uuid4().hex[:8]}", url)
+    with tempfile.TemporaryDirectory() as scratch, _asking(url):
+        bundle.write(archive := Path(scratch, "job.zip"))
+        environment["working_dir"] = str(archive)
+        job._client.submit_job(entrypoint=_ENTRY_POINT, submission_id=job.id, runtime_env=environment)
+    for path in dict.fromkeys(bundle.left):
+        print(f"{path} was not sent, so the cluster must have it at that path.", file=sys.stderr)
+    for output in dict.fromkeys(spec.output for spec in specs if not is_remote(spec.output)):
+        print(f"The results will be in {output} on the cluster's disk.", file=sys.stderr)
+    return job
+
+
+def follow(
+    job: Job, specs: int = 1, echo: TextIO | None = None, timeout: float | None = None
+) -> list[Ending]:
+    """Waits for the job's end, through short outages. `echo` gets its progress."""
+    started = answered = time.monotonic()
+    shown = 0
+    while True:
+        try:
+            ended = (status := job.status()) not in ("pending", "running")
+            log = job._log() if echo or ended else ""
+        except _NoAnswer as error:
+            if time.monotonic() - answered > _OUTAGE_SECONDS:
+                raise RunError(f"{error} The job {job.id} may still be running.") from None
+        else:
+            answered = time.monotonic()
+            if echo:
+                progress = log.partition(MARK)[0] if MARK in log else log[: log.rfind("\n") + 1]
+                print(progress[shown:], end="", file=echo, flush=True)
+                shown = max(shown, len(progress))
+            if ended:
+                return from_log(log) or [_without_a_result(job, status)] * specs
+        if timeout is not None and time.monotonic() - started >= timeout:
+            raise TimeoutError(f"{job.id} has not ended after {timeout:g} s.")
+        time.sleep(_POLL_SECONDS)
+
+
+def _without_a_result(job: Job, status: str) -> OrchestratorError:
+    if status == "interrupted":
+        return Cancelled(f"{job.id} was stopped. Submit it again to resume.")
+    lines = str(job._info().message).strip().splitlines()
+    cause = "\n".join(dict.fromkeys([lines[0].partition(", last available")[0], *lines[1:][-3:]]))
+    return RunError(f"{job.id} ended without a result. Submitted again, it resumes. Ray says: {cause}")
+
+
+def _environment(given: RuntimeEnv, specs: list[Spec]) -> dict[str, Any]:
+    is_file = isinstance(given, str | os.PathLike)
+    environment = dict(read_document(Path(given)).tree if is_file else given or {})  # type: ignore[arg-type]
+    if "working_dir" in environment:
+        raise InputError("The runtime environment has working_dir, which is the job's own. Use py_modules.")
+    own = environment.get("env_vars") or {}
+    if not isinstance(own, Mapping):
+        raise InputError("The runtime environment's env_vars is no mapping. Write it as NAME: value.")
+    webhooks = {hook.url_env for spec in specs for hook in spec.hooks}
+    secrets = [name for name in own if is_secret(name) or name in webhooks]
+    secrets += [name for name, value in (environment | dict(own)).items() if has_password(str(value))]
+    if secrets:
+        raise InputError(
+            f"The runtime environment has a secret in {secrets[0]}, which Ray would store with the job and "
+            "write to its logs. Set it in the nodes' own environment."
+        )
+    return environment | {"env_vars": _TIME_TO_CHECKPOINT | dict(own)}
+
+
+def _connect(url: str) -> Any:
+    if has_password(url) or not re.match(r"https?://[^/]", url):
+        raise InputError(
+            "url must be that of the cluster's dashboard, such as http://127.0.0.1:8265, with no password."
+        )
+    from ray.job_submission import JobSubmissionClient
+
+    for name in ("ray.dashboard.modules.dashboard_sdk", "ray._private.runtime_env.packaging"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    with variables({"RAY_API_SERVER_ADDRESS": url}):  # Ray puts its variables before the argument
+        return JobSubmissionClient(url)
+
+
+@contextmanager
+def _asking(url: str) -> Iterator[None]:
+    from ray.exceptions import AuthenticationError
+
+    try:
+        yield
+    except AuthenticationError:
+        raise InputError(
+            f"{url} wants another token. Set RAY_AUTH_TOKEN to the cluster's, "
+            "or RAY_AUTH_MODE=disabled if it has none."
+        ) from None
+    except (ValueError, TypeError) as error:
+        raise InputError(
+            f"Ray refuses the job ({first_line(error)}). Check the URL and the runtime environment."
+        ) from None
+    except (OSError, RuntimeError) as error:
+        if "status code 404" in str(error):
+            raise InputError(f"{url} has no such job. `ray job list` shows those that it has.") from None
+        raise _NoAnswer(
+            f"Ray Jobs does not answer at {url} ({first_line(error)[:200]}). Check the URL."
+        ) from None

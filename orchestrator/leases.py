@@ -1,0 +1,90 @@
+"""Claims on a run folder in an object store, which has no locks: a file that its holder keeps rewriting.
+
+Ages are by the store's own clock, so the clocks of two drivers need not agree. A holder that is replaced
+may only have been silent, so its lease is revoked, and a folder made by `fenced` then refuses to write.
+"""
+
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from workers.errors import StoreError
+from workers.storage import Folder
+
+LEASES = ".leases"
+RENEW_SECONDS = 2.0
+EXPIRY_SECONDS = 30.0
+_REVOKED = ".revoked"
+_VISITOR = "visitor-"  # holds the folder for a short while only, so a driver waits for it
+
+
+class Held(Exception):
+    """Another process is renewing its lease."""
+
+
+def fenced(run: Folder, visitor: bool = False) -> Folder:
+    """The folder to take a lease on, and to write through."""
+    name = _VISITOR * visitor + uuid.uuid4().hex + _REVOKED
+    return Folder(run.path, (run / LEASES).file(name)) if run.is_remote else run
+
+
+@contextmanager
+def lease(run: Folder, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """Outwaits a dead holder, and raises `Held` for a live one."""
+    assert run.fence
+    leases, own, released = run / LEASES, Folder(run.fence).name.removesuffix(_REVOKED), threading.Event()
+
+    def renew() -> None:
+        while not released.wait(RENEW_SECONDS):
+            with suppress(StoreError):
+                leases.write(own, b"")
+
+    renewing = threading.Thread(target=renew, name="lease", daemon=True)
+    leases.write(own, b"")
+    try:
+        _outwait_rivals(leases, own, on_wait)
+        renewing.start()
+        yield
+    finally:
+        released.set()
+        if renewing.is_alive():
+            renewing.join()
+        with suppress(StoreError):  # it will expire
+            leases.remove(own)
+
+
+def seems_held(run: Folder, patience: float = 1) -> bool:
+    """Writes nothing, and so has only this machine's clock to go by."""
+    ages = (time.time() - renewed for renewed in _renewals(run / LEASES).values())
+    return any(age < EXPIRY_SECONDS * patience for age in ages)
+
+
+def _outwait_rivals(leases: Folder, own: str, on_wait: Callable[[], None]) -> None:
+    """Of two that start together, the one that wrote later sees the other."""
+    first = rivals = _renewals(leases)
+    while True:
+        now = rivals.pop(own)
+        alive = [rival for rival, renewed in rivals.items() if renewed != first.get(rival)]
+        if any(own.startswith(_VISITOR) or not rival.startswith(_VISITOR) for rival in alive):
+            raise Held
+        if all(now - renewed > EXPIRY_SECONDS for renewed in rivals.values()):
+            break
+        if rivals is first:
+            on_wait()
+        time.sleep(RENEW_SECONDS)
+        leases.write(own, b"")
+        rivals = _renewals(leases)
+    for rival in rivals:
+        leases.write(rival + _REVOKED, b"")
+        leases.remove(rival)
+
+
+def _renewals(leases: Folder) -> dict[str, float]:
+    written = {entry.base_name: entry.mtime_ns / 1e9 for entry in leases.entries() if entry.is_file}
+    return {
+        name: moment
+        for name, moment in written.items()
+        if not name.endswith(_REVOKED) and name + _REVOKED not in written
+    }

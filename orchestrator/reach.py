@@ -1,0 +1,72 @@
+"""What workers need in order to reach a job's files, and a check that every node does."""
+
+import os
+import uuid
+
+from huggingface_hub import get_token
+
+from orchestrator import cluster
+from workers import s3
+from workers.errors import InputError, StoreError, unseen_output
+from workers.secrets import Access
+from workers.spec import Spec
+from workers.storage import PARTIAL, Folder, exists, is_remote
+
+
+def access_for(spec: Spec) -> Access:
+    """Only what this job uses. A node keeps its own settings where the driver has none."""
+    variables: dict[str, str | None] = {}
+    data = [spec.data.train, spec.data.eval or []]
+    paths = [
+        spec.output,
+        spec.model.adapter or "",
+        *(p for d in data for p in ([d] if isinstance(d, str) else d)),
+    ]
+    if any(map(is_remote, paths)):
+        variables |= {name: os.environ[name] for name in s3.SETTINGS if name in os.environ}
+        if os.environ.get(s3.KEYS[0]):  # keys go together
+            variables |= {name: os.environ.get(name) for name in s3.KEYS}
+    on_hub = not all(name.startswith("/") for name in (spec.model.name, spec.model.tokenizer or "/"))
+    if on_hub and (token := get_token()):
+        variables["HF_TOKEN"] = token
+    return Access(variables)
+
+
+def check_nodes(spec: Spec, run: Folder, access: Access) -> None:
+    """Data files are not among what is checked: those on a disk are read on the driver's node."""
+    if not cluster.other_nodes():
+        return
+    model, marker = spec.model, PARTIAL + uuid.uuid4().hex  # a new file, which a look-alike folder lacks
+    named = [
+        (f"model.{key}", getattr(model, key)) for key in ("name", "adapter", "tokenizer", "chat_template")
+    ]
+    named += [("eval.metrics", (metric.function or "").rpartition(":")[0]) for metric in spec.eval.metrics]
+    files = {path: key for key, path in named if path and (path.startswith("/") or is_remote(path))}
+    run.write(marker, b"")
+    try:
+        answers = cluster.on_other_nodes(_first_unseen, [run.file(marker), *files], access)
+    finally:
+        run.remove(marker)
+    for node, answer in answers.items():
+        if isinstance(answer, StoreError):
+            raise InputError(f"On the node {node}, {answer}")
+        if answer in files:
+            raise InputError(
+                f"{files[str(answer)]}: the node {node} does not see {answer}. "
+                "Put it in a folder that every node mounts, or in the job's working folder."
+            )
+        if answer:
+            raise unseen_output(node, spec.output)
+
+
+def _first_unseen(paths: list[str], access: Access) -> str | StoreError | None:
+    access.grant()
+    for path in paths:
+        try:
+            if not exists(path):
+                return path
+        except OSError:
+            return path
+        except StoreError as error:
+            return error
+    return None
