@@ -1,0 +1,114 @@
+"""Seeded kills of workers, nodes and the driver. CHAOS_SEED chooses their order and their moments."""
+
+import os
+import random
+import time
+from collections import Counter
+from contextlib import suppress
+
+import psutil
+import pytest
+
+import orchestrator as orc
+from tests.integration.replay import metrics
+from tests.support.clusters import Cluster
+from tests.support.commands import eventually, is_alive
+from tests.support.local import without_times
+from workers.storage import PARTIAL, Folder, files_under
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
+
+KILLS = ["worker"] * 4 + ["node"] * 3 + ["driver"] * 3
+SEED = int(os.environ.get("CHAOS_SEED") or 0)
+STEPS = 120
+
+
+def checkpoints(run):
+    """The steps that all trials have saved, and what is half-written."""
+    saved, unfinished = 0, set()
+    for trial in (run / "trials").names():
+        folder, steps = run / "trials" / trial / "checkpoints", [0]
+        with suppress(FileNotFoundError):  # pruned meanwhile
+            paths = [
+                entry.path.split("/checkpoints/")[1] for entry in folder.entries(recursive=folder.is_remote)
+            ]
+            names = {path.partition("/")[0] for path in paths}
+            whole = {
+                n for n in names if (f"{n}/manifest.json" in paths if folder.is_remote else PARTIAL not in n)
+            }
+            steps += [int(name[5:]) for name in whole]
+            unfinished |= {(trial, n) for n in names - whole if PARTIAL in n or int(n[5:]) > max(steps)}
+        saved += max(steps)
+    return saved, unfinished
+
+
+def freeze_while_writing(processes, run, old):
+    while True:
+        eventually(lambda: checkpoints(run)[1] - old, pause=0)
+        for process in processes:
+            process.suspend()
+        if checkpoints(run)[1] - old:
+            return processes
+        for process in processes:
+            process.resume()
+
+
+def adapters(run):
+    found = {}
+    for trial in run.trials:
+        with Folder(trial.path).fetched() as folder:
+            found |= {(trial.id, file.name): file.read_bytes() for file in files_under(folder)}
+    return found
+
+
+@pytest.mark.parametrize(("store", "workers"), [("s3", 1), ("folder", 2)])
+def test_no_kill_loses_a_run_or_changes_an_adapter(store, workers, bucket, s3, write_job, command, tmp_path):
+    chance, counts = random.Random(f"{SEED} {store}"), Counter()
+    job = write_job(
+        tmp_path,
+        output=bucket if store == "s3" else str(tmp_path / "runs"),
+        lora={"dropout": 0.1},
+        train={"batch_size": 4, "max_steps": STEPS, "checkpoint_every": 1, "eval_every": STEPS // 4},
+        sweep={"search": "grid", "scheduler": "none", "space": {"lora.r": [2, 4]}},
+        compute={"workers": workers, "groups": 1, "autoscale": True},
+    )
+    output = Folder(orc.load_spec(job).output)
+    folder = output / "job"
+    with Cluster(tmp_path) as cluster:
+        cluster.add_nodes(2)
+
+        def start(*overrides):
+            return command("run", job, *overrides, "--address", cluster.address, **cluster.environment)
+
+        start("name=undisturbed", "train.checkpoint_every=null").finish()
+        driver = start()
+        for number, kind in enumerate(chance.sample(KILLS, len(KILLS))):
+            goal = checkpoints(folder)[0] + chance.randint(3, 10)
+            driver.until(lambda goal=goal: checkpoints(folder)[0] >= goal)
+            worker, node = chance.choice(running := cluster.workers())
+            victims = {"worker": [worker], "node": node.family(), "driver": driver.family()[:1]}[kind]
+            old = checkpoints(folder)[1]
+            if number % 2 or kind == "driver":
+                time.sleep(chance.uniform(0, 0.1))
+            else:  # either worker may be the one that writes
+                victims += freeze_while_writing([process for process, _ in running], folder, old)
+            for victim in victims:
+                with suppress(psutil.NoSuchProcess):
+                    victim.kill()
+            assert eventually(lambda running=running: not any(is_alive(process) for process, _ in running))
+            counts.update({kind: 1, "that left half a checkpoint": bool(checkpoints(folder)[1] - old)})
+            if kind == "node":
+                cluster.kill_node(node)
+                cluster.add_nodes()
+            if kind == "driver":
+                driver.process.wait()
+                driver = start()
+        driver.finish()
+
+    print(f"\nSeed {SEED}, {store}, {workers} to a trial: {dict(counts)}")
+    disturbed, undisturbed = (orc.open_run(output.file(name)) for name in ("job", "undisturbed"))
+    assert [trial.status for trial in disturbed.trials] == ["finished"] * 2
+    assert adapters(disturbed) == adapters(undisturbed)
+    for trial in disturbed.trials:
+        assert without_times(metrics(disturbed, trial)) == without_times(metrics(undisturbed, trial))
+    assert counts["that left half a checkpoint"]
