@@ -8,7 +8,8 @@ import sys
 from pathlib import Path
 
 import torch
-from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
+from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model, set_peft_model_state_dict
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
@@ -54,22 +55,35 @@ def greedy_answer(model, tokenizer, row, max_new_tokens):
     return tokenizer.decode(sequence[len(prompt) :])
 
 
-def train(folder, batches, rates, held_out, *, lora, clip, weight_decay):
-    """Returns each step's loss, gradient norm and held-out loss, and its clipped gradients."""
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+def _start(folder, lora):
+    model = AutoModelForCausalLM.from_pretrained(folder)
     if lora:
         torch.manual_seed(0)
         model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", **lora))
-    model.eval()  # no dropout
+    return model.eval()  # no dropout
+
+
+def gradients(folder, batch, weights, *, lora, clip):
+    """Clipped, at the saved `weights`, or else at the start."""
+    model = _start(weights if weights and not lora else folder, lora)
+    if weights and lora:
+        set_peft_model_state_dict(model, load_file(weights / "adapter_model.safetensors"))
+    mean_nll(model, AutoTokenizer.from_pretrained(folder), batch).backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
+    return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+
+
+def train(folder, batches, rates, held_out, *, lora, clip, weight_decay):
+    """Returns each step's loss, gradient norm and held-out loss."""
+    model, tokenizer = _start(folder, lora), AutoTokenizer.from_pretrained(folder)
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     groups = [{"params": [p], "weight_decay": weight_decay if p.ndim > 1 else 0} for p in trained.values()]
     optimizer = torch.optim.AdamW(groups)
-    history, gradients = [], []
+    history = []
     for batch, rate in zip(batches, rates, strict=True):
         loss = mean_nll(model, tokenizer, batch)
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(trained.values(), clip)
-        gradients.append({name: p.grad.clone() for name, p in trained.items() if p.grad is not None})
         for group in optimizer.param_groups:
             group["lr"] = rate
         optimizer.step()
@@ -77,7 +91,7 @@ def train(folder, batches, rates, held_out, *, lora, clip, weight_decay):
         with torch.no_grad():
             eval_loss = mean_nll(model, tokenizer, held_out).item()
         history.append({"loss": loss.item(), "grad_norm": norm.item(), "eval_loss": eval_loss})
-    return history, gradients
+    return history
 
 
 if __name__ == "__main__":

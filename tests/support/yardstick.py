@@ -16,10 +16,14 @@ def assert_equals_plain_loop(job, history, model=None, **lora):
         saved = json.loads((local.weights_folder(job) / "adapter_config.json").read_text())
         lora |= {"r": 3, "lora_alpha": 6} | {key: saved[key] for key in ("target_modules", "fan_in_fan_out")}
     model, rates = model or job.spec.model.name, column(history, "lr")
-    expected, gradients = plain.train(model, BATCHES, rates, EVAL_ROWS, lora=lora, clip=0.3, weight_decay=0.1)
+    expected = plain.train(model, BATCHES, rates, EVAL_ROWS, lora=lora, clip=0.3, weight_decay=0.1)
     for name in ("loss", "grad_norm", "eval_loss"):
         torch.testing.assert_close(column(history, name), column(expected, name), rtol=1e-5, atol=0)
-    for step, wanted in enumerate(gradients, 1):
+    # At the same weights. Where a gradient happens to be near Adam's epsilon, its last bit, which depends on
+    # the processor, moves two loops' weights apart, and their next gradients with them.
+    for step, batch in enumerate(BATCHES, 1):
+        weights = local.weights_folder(job, step=step - 1) if step > 1 else None
+        wanted = plain.gradients(model, batch, weights, lora=lora, clip=0.3)
         local.assert_close_tensors(_gradients(job, step), wanted)
 
 
