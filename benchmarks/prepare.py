@@ -46,7 +46,7 @@ def write_rows(file: Path, count: int) -> None:
 def timed_preparation(model: str, file: Path, output: Path) -> None:
     import orchestrator
     from orchestrator import cluster
-    from orchestrator.cache import ShardCache
+    from orchestrator.cache import ShardCache, fingerprint
     from orchestrator.identity import content_digests
     from orchestrator.inputs import open_inputs
     from orchestrator.prepare import prepare
@@ -56,7 +56,9 @@ def timed_preparation(model: str, file: Path, output: Path) -> None:
 
     spec = orchestrator.load_spec({"output": output, "model": {"name": model}, "data": {"train": file}})
     inputs, sources = open_inputs(spec), find_sources(spec.data)
-    cache = ShardCache(spec, content_digests(spec, sources), inputs.tokenizer, inputs.encoder.limit)
+    cache = ShardCache(
+        spec.output, fingerprint(spec, content_digests(spec, sources), inputs.tokenizer, inputs.encoder.limit)
+    )
     with diverted_output(output / "ray.log"), cluster.connect("local"):
         started = time.monotonic()
         summary = prepare(spec.data, inputs.encoder, sources, cache, Access()).summary

@@ -4,6 +4,7 @@ The names in `__all__`, the command line and the spec are public; everything els
 Importing this loads no torch, Ray or MLflow.
 """
 
+from orchestrator.checking import Check, check
 from orchestrator.driver import Session, run, run_all, session
 from orchestrator.jobs.client import Job, open_job, submit
 from orchestrator.results import Run, Trial
@@ -15,6 +16,7 @@ from workers.errors import InputError, OrchestratorError, RunError
 from workers.spec import Spec
 
 __all__ = [
+    "Check",
     "InputError",
     "Job",
     "OrchestratorError",
@@ -24,6 +26,7 @@ __all__ = [
     "Spec",
     "Trial",
     "cancel",
+    "check",
     "compare",
     "load_spec",
     "open_job",

@@ -17,7 +17,7 @@ FORMAT = 1
 def write_settings(run: Folder, inputs: Inputs, sources: list[Source]) -> None:
     spec, renderer = inputs.spec, Renderer(inputs.tokenizer, inputs.spec.data.train_on)
     settings = {
-        "chat": bool(inputs.tokenizer.chat_template) and not all(source.columns.text for source in sources),
+        "chat": bool(inputs.tokenizer.chat_template) and not all(source.is_plain_text for source in sources),
         "system": spec.data.system,
         "bos": renderer.bos,
         "stop_ids": sorted(renderer.stop_ids),

@@ -11,8 +11,8 @@ from workers.data.shards import Split
 from workers.spec import Spec
 from workers.storage import Folder, digest
 
-# Raise this whenever the same input would give other shards.
-FORMAT = 1
+FORMAT = 1  # of the manifest
+_RULES = 2  # raise this whenever the same input would give other shards
 _MANIFEST = "manifest.json"
 
 
@@ -25,15 +25,18 @@ class Prepared:
     first_drops: dict[str, str]  # reason → place and cause
 
 
+def fingerprint(spec: Spec, contents: dict[str, str], tokenizer: Any, limit: int) -> str:
+    with tempfile.TemporaryDirectory() as saved:
+        tokenizer.save_pretrained(saved)  # with its template and the template's options
+        tokenizer_digest = folder_digest(Path(saved))
+    files = {key: value for key, value in contents.items() if key.startswith("data.")}
+    settings = spec.data.model_dump(exclude={"train", "eval"})
+    return digest([_RULES, files, settings, tokenizer_digest, limit])[:32]
+
+
 class ShardCache:
-    def __init__(self, spec: Spec, contents: dict[str, str], tokenizer: Any, limit: int) -> None:
-        with tempfile.TemporaryDirectory() as saved:
-            tokenizer.save_pretrained(saved)  # with its template and the template's options
-            tokenizer_digest = folder_digest(Path(saved))
-        files = [contents["data.train"], contents.get("data.eval")]
-        settings = spec.data.model_dump(exclude={"train", "eval"})
-        fingerprint = digest([FORMAT, files, settings, tokenizer_digest, limit])
-        self.folder = Folder(spec.output) / ".shards" / fingerprint[:32]
+    def __init__(self, output: str, fingerprint: str) -> None:
+        self.folder = Folder(output) / ".shards" / fingerprint
 
     def describe(self, summary: DataSummary, longest: int, first_drops: dict[str, str]) -> Prepared:
         train = Split(self.folder / "train", summary.train_rows)

@@ -11,6 +11,7 @@ from workers.storage import Folder, digest, file_digest, is_remote
 _NAMING = ("name", "output", "on_change")
 _FREE = ("compute", "tracking", "hooks", "train.checkpoint_every", "train.keep_checkpoints")
 _EXTENDING = ("sweep.trials", "sweep.space", "sweep.max_time")
+_ENTRIES = ".entries"
 _MODEL_FILES = ("name", "adapter", "tokenizer", "chat_template")
 
 
@@ -18,8 +19,10 @@ def content_digests(spec: Spec, sources: list[Source]) -> dict[str, str]:
     """A fingerprint for each key that names local files."""
     contents = {}
     for key, held_out in (("data.train", False), ("data.eval", True)):
-        if files := [source.path for source in sources if source.held_out == held_out]:
-            contents[key] = digest([file_digest(file) for file in files])
+        if own := [source for source in sources if source.held_out == held_out]:
+            contents[key] = digest([file_digest(source.path) for source in own])
+        if any(settings := [source.own_settings for source in own]):
+            contents[key + _ENTRIES] = digest(settings)
     for name in _MODEL_FILES:
         if (path := Path(getattr(spec.model, name) or "")).is_absolute() and path.exists():
             contents[f"model.{name}"] = folder_digest(path) if path.is_dir() else file_digest(path)
@@ -69,7 +72,9 @@ def differences(
     for key in before | after:
         if before.get(key) == after.get(key):
             continue
-        if key in old_contents or key in new_contents:
+        if key.endswith(_ENTRIES):
+            found.append(f"the settings inside {key.removesuffix(_ENTRIES)} changed")
+        elif key in old_contents or key in new_contents:
             found.append(f"the contents of {key} changed")
         else:
             found.append(f"{key} was {shown(before.get(key))} and is now {shown(after.get(key))}")

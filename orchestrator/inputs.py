@@ -5,11 +5,10 @@ from itertools import islice
 from typing import Any
 
 from workers.data.encode import Encoder
-from workers.data.readers import read
 from workers.data.sources import Source
 from workers.errors import InputError
 from workers.metrics import load_metric
-from workers.model.files import context_length, find_commit, load_config, load_tokenizer
+from workers.model.files import context_length, find_commit, load_config, load_tokenizer, load_vocabulary
 from workers.spec import Spec
 
 _ROWS_TO_TRY = 100
@@ -26,31 +25,38 @@ def open_inputs(spec: Spec, commit: str | None = None) -> Inputs:
     spec = spec.with_params({"model.revision": commit or find_commit(spec.model)})
     config, tokenizer = load_config(spec.model), load_tokenizer(spec.model)
     vocabulary = getattr(config.get_text_config(), "vocab_size", None)
-    if spec.model.tokenizer and vocabulary and len(tokenizer) > vocabulary:
-        raise InputError(
-            f"model.tokenizer has {len(tokenizer)} tokens, but the model has {vocabulary}. "
-            "Name one that fits."
-        )
+    if spec.model.tokenizer and vocabulary and len(tokenizer) > vocabulary:  # noqa: SIM102
+        if set(range(vocabulary, len(tokenizer))) - set(load_vocabulary(spec.model).trained):
+            raise InputError(
+                f"model.tokenizer has {len(tokenizer)} tokens, but the model has {vocabulary}. "
+                "Name one that fits, or list the added ones in model.special_tokens."
+            )
     return Inputs(spec, tokenizer, Encoder(tokenizer, spec.data, context_length(config)))
 
 
 def check_early(inputs: Inputs, sources: list[Source]) -> None:
     """Finds the usual mistakes now, which would otherwise surface only after start-up."""
+    if inputs.spec.data.max_rows is None:  # a row outside the sample is no error
+        for record in islice(sources[0].records(), _ROWS_TO_TRY):
+            inputs.encoder.encode(sources[0], record)
+    check_settings(inputs.spec)
+
+
+def check_settings(spec: Spec) -> None:
+    """Those that only the model's modules, or the user's code, can show to be wrong."""
+    from workers.model.embeddings import check_trainable
     from workers.model.load import load_skeleton
     from workers.model.targets import check_quantizable, resolve_targets
 
-    spec = inputs.spec
-    if spec.data.max_rows is None:  # a row outside the sample is no error
-        for record in islice(read(sources[0].path), _ROWS_TO_TRY):
-            inputs.encoder.encode(sources[0], record)
     for metric in spec.eval.metrics:
         load_metric(metric.name, metric.function)
-    skeleton = load_skeleton(spec.model)
+    skeleton, vocabulary = load_skeleton(spec.model), load_vocabulary(spec.model)
     variants = [spec]
     for key in ("lora.targets", "lora.modules_to_save"):
         if spec.sweep and key in spec.sweep.space:
             variants += [spec.with_params({key: value}) for value in spec.sweep.choices(key) or []]
     for variant in variants:
+        check_trainable(skeleton, variant, vocabulary)
         if variant.lora and not spec.model.adapter:
             resolve_targets(skeleton, variant.lora)
         if variant.lora and spec.model.quantization:

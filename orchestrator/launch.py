@@ -8,7 +8,7 @@ from pathlib import Path
 
 from orchestrator import cluster
 from orchestrator.backend import Backend
-from orchestrator.cache import Prepared, ShardCache
+from orchestrator.cache import Prepared, ShardCache, fingerprint
 from orchestrator.execution import TICK_SECONDS, Execution, check_not_cancelled, explained
 from orchestrator.identity import base_key
 from orchestrator.inputs import Inputs, check_early, open_inputs
@@ -18,10 +18,11 @@ from orchestrator.pool import Line, Pool
 from orchestrator.prepare import prepare
 from orchestrator.reach import access_for, check_nodes
 from orchestrator.request import OnEnd, Request, naming
-from orchestrator.runs import read_identity
+from orchestrator.runs import read_identity, read_result
 from orchestrator.terminal.progress import Progress
 from orchestrator.terminal.summary import data_lines
 from workers.data.shards import Split
+from workers.errors import InputError
 from workers.protocol import Job
 
 _SMALL_DATA_BYTES = 2**22
@@ -86,14 +87,30 @@ def _data(
     request: Request, inputs: Inputs, backend: Backend, display: Progress, meanwhile: Callable[[], None]
 ) -> Prepared:
     check_not_cancelled(request.folder)
-    cache = ShardCache(request.spec, request.contents, inputs.tokenizer, inputs.encoder.limit)
-    if not (data := cache.find()):
+    spec, begun = request.spec, read_result(request.folder)
+    cache = ShardCache(
+        spec.output, fingerprint(spec, request.contents, inputs.tokenizer, inputs.encoder.limit)
+    )
+    # A run stays on the shards that it began with, though a later release may make more of the same files.
+    data = (
+        ShardCache(spec.output, begun.data.fingerprint).find() if begun and begun.data.fingerprint else None
+    )
+    if not (data := data or cache.find()):
         display.stage(f"Preparing the data{f' of {request.folder.name}' * display.several}")
         if not any(node.cpus for node in cluster.nodes()):
             display.of(request.folder).note("Waiting for the cluster to grow: it has no CPU for the data.")
         backend.free_a_cpu()
         meanwhile()
-        data = prepare(request.spec.data, inputs.encoder, request.sources, cache, access_for(request.spec))
+        data = prepare(spec.data, inputs.encoder, request.sources, cache, access_for(spec))
+    if begun and (begun.data.train_rows, begun.data.eval_rows) != (
+        data.summary.train_rows,
+        data.summary.eval_rows,
+    ):
+        raise InputError(
+            f"{request.folder.path} began with {begun.data.train_rows:,} + {begun.data.eval_rows:,} rows, "
+            f"but its files now give {data.summary.train_rows:,} + {data.summary.eval_rows:,}. "
+            "Resume it with the release and tokenizer that began it, or choose another name."
+        )
     for line in data_lines(data.summary, data.first_drops, request.sources):
         display.of(request.folder).note(line)
     check_not_cancelled(request.folder)

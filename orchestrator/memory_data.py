@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from workers.data.readers.record import unwidened
 from workers.errors import InputError
 from workers.storage import PARTIAL, Folder, file_digest
 
@@ -85,7 +86,9 @@ def _narrowed(rows: Iterable[Any], types: Iterable[tuple[Any, Any]]) -> Iterator
     """Gives back their type to the float32 cells that became Python's floats, and gained digits."""
     names = [name for name, kind in types if str(kind).lower() in _FLOAT32]
     for row in rows:
-        yield row | {name: np.float32(row[name]) for name in names if row[name] is not None}
+        yield unwidened(_plain(row)) | {
+            name: np.float32(row[name]) for name in names if row[name] is not None
+        }
 
 
 def _line(number: int, row: Any) -> str:

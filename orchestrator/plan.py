@@ -89,8 +89,7 @@ def place(
     compute: Compute, base: str, nodes: list[Resources], trials: int, models: int = 1, grows: bool = False
 ) -> Placement:
     """Refuses at once what the cluster can never give. `models` is how many base models share it."""
-    wants_gpu = compute.device == "gpu" or compute.accelerator or compute.gpus_per_worker < 1
-    use_gpu = wants_gpu or (compute.device == "auto" and any(node.gpus for node in nodes))
+    use_gpu = compute.wants_gpu or (compute.device == "auto" and any(node.gpus for node in nodes))
     asked_groups = 1 if compute.groups == "auto" else min(compute.groups, trials)
     asked = asked_groups * compute.workers
     if use_gpu:

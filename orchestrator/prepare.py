@@ -4,9 +4,8 @@ Between its three stages, rows wait in scratch files. The driver sees a few numb
 """
 
 import uuid
-from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,11 +15,11 @@ import ray.data
 
 from orchestrator import cluster, sorting
 from orchestrator.cache import Prepared, ShardCache
-from orchestrator.results import DataSummary
-from orchestrator.selection import last_key_within, lay_out, order_keys
+from orchestrator.sampling import Sample, order_keys, within_limit
+from orchestrator.tally import INDEX, PLACE, Tally, index_of
 from workers.data import shards
-from workers.data.encode import Dropped, Encoder, nothing_left
-from workers.data.readers import Record, read
+from workers.data.encode import Dropped, Encoder
+from workers.data.readers import Record
 from workers.data.sources import Source
 from workers.errors import InputError, RunError
 from workers.secrets import Access
@@ -33,14 +32,10 @@ _BLOCKS = 64
 _ROWS_AT_ONCE = 512
 _READERS = ray.data.TaskPoolStrategy(size=4)  # files at once, where no CPU count limits them
 
-# `fate` is "kept", "truncated", "error", or the reason for a drop.
-_PLACE = pa.schema({"source": pa.int64(), "row": pa.int64(), "key": pa.int64()})
-_INDEX = pa.schema([*_PLACE, ("fate", pa.string()), ("detail", pa.string())])
 _NUMBERS = ["source", "key", "group", "longest", "bytes"]
-_RENDERED = pa.schema([*_INDEX, *((name, pa.int64()) for name in _NUMBERS[2:])])
-_RECORDS = pa.schema([*_PLACE, ("place", pa.string()), ("text", pa.large_binary()), ("problem", pa.string())])
-_EXAMPLES = pa.schema([*_PLACE, ("group", pa.int64()), *shards.SCHEMA])
-_KEPT = ["kept", "truncated"]
+_RENDERED = pa.schema([*INDEX, *((name, pa.int64()) for name in _NUMBERS[2:])])
+_RECORDS = pa.schema([*PLACE, ("place", pa.string()), ("text", pa.large_binary()), ("problem", pa.string())])
+_EXAMPLES = pa.schema([*PLACE, ("group", pa.int64()), *shards.SCHEMA])
 
 
 def prepare(
@@ -76,40 +71,24 @@ def _prepare(
     only_here = cluster.other_nodes() and not all(is_remote(source.path) for source in sources)
     where = {"num_cpus": 0, "label_selector": cluster.this_node(), "compute": _READERS} if only_here else {}
     reading = each(list(enumerate(sources)), partial(_read, data, records, size), **where)
-    read_rows = _Tally.of(reading, _NUMBERS[:2]).numbers
-    rows_read, train_keys = len(read_rows["key"]), read_rows["key"][~from_eval_file[read_rows["source"]]]
-    last_key = last_key_within(train_keys, data.max_rows)
-    over_limit = int((train_keys > last_key).sum())
-    del read_rows, train_keys
+    counts = np.bincount(_tally(reading, ["source"]).numbers["source"], minlength=len(sources)).tolist()
+    sample, over_limit = within_limit(data, sources, counts)
 
-    tally = _Tally.of(
-        each(records.names(), partial(_render, encoder, sources, last_key, records, piles)), _NUMBERS
+    tally = _tally(
+        each(records.names(), partial(_render, encoder, sources, sample, records, piles)), _NUMBERS
     )
-    if tally.fates.total() + over_limit != rows_read:
+    if tally.fates.total() + over_limit != sum(counts):
         raise RunError(f"Files in {scratch.path} were removed while the data was prepared. Run it again.")
-    kept = tally.numbers
-    held_out = from_eval_file[kept["source"]]
-    if held_out.all():
-        raise nothing_left("data.train", tally.first_drop(~from_eval_file))
-    if data.eval and not held_out.any():
-        raise nothing_left("data.eval", tally.first_drop(from_eval_file))
-    layout = lay_out(data, kept["key"], kept["group"], held_out)
-
-    unused = {"data.max_rows": over_limit, "data.max_eval_rows": layout.over_eval_limit}
-    summary = DataSummary(
-        rows_read=rows_read,
-        train_rows=layout.train_rows,
-        eval_rows=layout.eval_rows,
-        dropped={fate: count for fate, count in sorted(tally.fates.items()) if fate not in _KEPT},
-        unused={key: count for key, count in unused.items() if count},
-        truncated=tally.fates["truncated"],
-        fingerprint=cache.folder.name,
-    )
-    first_drops = {drop.reason: drop.detail for _, drop in sorted(tally.drops.items(), reverse=True)}
-    prepared = cache.describe(summary, int(kept["longest"].max()), first_drops)
+    layout, summary = tally.settle(data, sources, over_limit)
+    kept, summary = tally.numbers, replace(summary, fingerprint=cache.folder.name)
+    prepared = cache.describe(summary, int(kept["longest"].max()), tally.first_drops)
     write = partial(sorting.write_shards, piles, layout, from_eval_file, prepared)
     each(sorting.stretches(layout, kept["bytes"].mean()), write).materialize()
     return prepared
+
+
+def _tally(index: Any, columns: list[str]) -> Tally:
+    return Tally.of(index.iter_batches(batch_size=None, batch_format="pyarrow"), columns)
 
 
 def _each(
@@ -131,7 +110,7 @@ def _read(data: Data, records: Folder, block_bytes: int, numbered: tuple[int, So
     number, source = numbered
     first = 0
     try:
-        for block in _blocks(read(source.path), block_bytes):
+        for block in _blocks(source.records(), block_bytes):
             rows = np.arange(first, first + len(block))
             place = {
                 "source": np.full(len(block), number),
@@ -144,11 +123,11 @@ def _read(data: Data, records: Folder, block_bytes: int, numbered: tuple[int, So
                 "problem": [record.problem for record in block],
             }
             shards.write_table(records, f"{number}-{first}", pa.table(place | content, _RECORDS))
-            yield pa.table(place | {"fate": ["kept"] * len(block), "detail": [None] * len(block)}, _INDEX)
+            yield pa.table(place | {"fate": ["kept"] * len(block), "detail": [None] * len(block)}, INDEX)
             first += len(block)
     except InputError as error:
         yield pa.Table.from_pylist(
-            [{"source": number, "row": 0, "fate": "error", "detail": str(error)}], _INDEX
+            [{"source": number, "row": 0, "fate": "error", "detail": str(error)}], INDEX
         )
 
 
@@ -165,17 +144,15 @@ def _blocks(records: Iterator[Record], limit: int) -> Iterator[list[Record]]:
 
 
 def _render(
-    encoder: Encoder, sources: list[Source], last_key: int, records: Folder, piles: Folder, name: str
+    encoder: Encoder, sources: list[Source], sample: Sample, records: Folder, piles: Folder, name: str
 ) -> Iterator[pa.Table]:
     """Errors travel as rows, so that the one reported is the first in the file and not the first found."""
     pile: list[pa.Table] = []
     batches = shards.read_table(records, name).to_batches(_ROWS_AT_ONCE)
     for number, batch in enumerate(batches, 1):
-        wanted = [
-            item for item in batch.to_pylist() if item["key"] <= last_key or sources[item["source"]].held_out
-        ]
+        wanted = batch.filter(sample.has(batch["source"].to_numpy(), batch["key"].to_numpy())).to_pylist()
         rows = [_rendered(encoder, sources[item["source"]], item) for item in wanted]
-        if kept := [row for row in rows if row["fate"] in _KEPT]:
+        if kept := [row for row in rows if "bytes" in row]:
             pile.append(pa.Table.from_pylist(kept, _EXAMPLES))
         if pile and (number == len(batches) or sum(part.nbytes for part in pile) > sorting.PILE_BYTES):
             sorting.write_pile(piles, f"{name}-{number}", pa.concat_tables(pile))
@@ -184,7 +161,7 @@ def _render(
 
 
 def _rendered(encoder: Encoder, source: Source, item: dict[str, Any]) -> dict[str, Any]:
-    row = {name: item[name] for name in _PLACE.names}
+    row = {name: item[name] for name in PLACE.names}
     try:
         fate = encoder.encode(
             source, Record(item["place"], item["text"].decode(errors="surrogateescape"), item["problem"])
@@ -192,45 +169,6 @@ def _rendered(encoder: Encoder, source: Source, item: dict[str, Any]) -> dict[st
     except InputError as error:
         fate = Dropped("error", str(error))
     if isinstance(fate, Dropped):
-        return row | {"fate": fate.reason, "detail": fate.detail}
-    row |= {"fate": "truncated" if fate.truncated else "kept", "group": fate.group}
-    row |= {
-        "longest": max(map(len, fate.example.sequences)),
-        "bytes": 8 * len(fate.example) + 2 * len(item["text"]),
-    }
-    return row | shards.to_row(fate.example)
-
-
-@dataclass
-class _Tally:
-    """One pass over a data set's index. Raises the first error that it holds."""
-
-    numbers: dict[str, Any] = field(default_factory=dict)  # of the rows that were kept
-    fates: Counter[str] = field(default_factory=Counter)
-    drops: dict[tuple[int, int], Dropped] = field(default_factory=dict)  # the first per file and reason
-
-    @classmethod
-    def of(cls, dataset: Any, columns: list[str]) -> "_Tally":
-        tally = cls()
-        parts: dict[str, list[Any]] = {name: [np.empty(0, np.int64)] for name in columns}
-        first: dict[tuple[int, str], tuple[int, str]] = {}
-        for batch in dataset.iter_batches(batch_size=None, batch_format="pyarrow"):
-            fates = batch["fate"].to_pylist()
-            tally.fates.update(fates)
-            kept = np.isin(fates, _KEPT)
-            for name in columns:
-                parts[name].append(batch[name].filter(kept).to_numpy())
-            for drop in batch.filter(~kept).to_pylist():
-                kind, found = (drop["source"], drop["fate"]), (drop["row"], drop["detail"])
-                first[kind] = min(first.get(kind, found), found)
-        tally.numbers = {name: np.concatenate(parts.pop(name)) for name in columns}
-        tally.drops = {
-            (source, row): Dropped(fate, detail) for (source, fate), (row, detail) in first.items()
-        }
-        for _, drop in sorted(tally.drops.items()):
-            if drop.reason == "error":
-                raise InputError(drop.detail)
-        return tally
-
-    def first_drop(self, among_sources: Any) -> Dropped:
-        return self.drops[min(place for place in self.drops if among_sources[place[0]])]
+        return row | index_of(fate)
+    size = 8 * len(fate.example) + 2 * len(item["text"])
+    return row | index_of(fate) | {"bytes": size} | shards.to_row(fate.example)

@@ -7,7 +7,6 @@ from typing import Any
 
 from workers.data.encode import Dropped, nothing_left
 from workers.data.example import TokenSequence
-from workers.data.readers import read
 from workers.data.sources import Source
 from workers.spec import Spec
 
@@ -39,7 +38,7 @@ def preview(spec: Spec, sources: list[Source], rows: int | None) -> Iterator[Sho
     from orchestrator.inputs import open_inputs
 
     inputs = open_inputs(spec)
-    records = ((source, record) for source in sources if not source.held_out for record in read(source.path))
+    records = ((source, record) for source in sources if not source.held_out for record in source.records())
     shown, drops = 0, []
     for row, (source, record) in enumerate(records):
         fate = inputs.encoder.encode(source, record)

@@ -16,13 +16,7 @@ from workers.storage import PARTIAL, Folder, exists, is_remote
 def access_for(spec: Spec) -> Access:
     """Only what this job uses. A node keeps its own settings where the driver has none."""
     variables: dict[str, str | None] = {}
-    data = [spec.data.train, spec.data.eval or []]
-    paths = [
-        spec.output,
-        spec.model.adapter or "",
-        *(p for d in data for p in ([d] if isinstance(d, str) else d)),
-    ]
-    if any(map(is_remote, paths)):
+    if any(map(is_remote, [spec.output, spec.model.adapter or "", *spec.data.paths])):
         variables |= {name: os.environ[name] for name in s3.SETTINGS if name in os.environ}
         if os.environ.get(s3.KEYS[0]):  # keys go together
             variables |= {name: os.environ.get(name) for name in s3.KEYS}

@@ -31,12 +31,7 @@ def make_requests(specs: list[Spec]) -> list[Request]:
     requests: dict[Folder, Request] = {}
     for spec in specs:
         with naming(spec, len(specs) > 1):
-            sources = find_sources(spec.data)
-            scored = [source for source in sources if source.held_out == bool(spec.data.eval)]
-            if spec.eval.metrics and (plain := [source.path for source in scored if source.columns.text]):
-                raise InputError(
-                    f"eval.metrics: {plain[0]} is plain text, with no prompts to answer. Remove them."
-                )
+            sources = open_sources(spec)
             contents = content_digests(spec, sources)
             folder, change = choose_folder(spec, contents)
             request = Request(spec, sources, contents, fenced(folder), change)
@@ -45,6 +40,14 @@ def make_requests(specs: list[Spec]) -> list[Request]:
                     f"two specs would both run in {request.folder.path}. Give each its own name."
                 )
     return list(requests.values())
+
+
+def open_sources(spec: Spec) -> list[Source]:
+    sources = find_sources(spec.data)
+    scored = [source for source in sources if source.held_out == bool(spec.data.eval)]
+    if spec.eval.metrics and (plain := [source.path for source in scored if source.is_plain_text]):
+        raise InputError(f"eval.metrics: {plain[0]} is plain text, with no prompts to answer. Remove them.")
+    return sources
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Decides which rows are sampled, held out and trained on, from two numbers per row.
+"""Decides which rows are held out and which are trained on, from two numbers per row.
 
 A row's `key` gives its place in the order, and its `group` is a hash of its prompt. Neither depends on
 how the work was scheduled, so neither does the outcome.
@@ -7,39 +7,18 @@ how the work was scheduled, so neither does the outcome.
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
+from orchestrator.sampling import Flags, Numbers, Sample
 from workers.data.shards import SHARD_ROWS
 from workers.errors import InputError
 from workers.spec import Data
-from workers.storage import digest
-
-Numbers = NDArray[np.int64]
-Flags = NDArray[np.bool_]
-
-LAST_KEY = 2**63 - 1
-
-
-def order_keys(data: Data, source: int, rows: Numbers) -> Numbers:
-    """File order, or a seeded shuffle of it."""
-    keys = rows + (source << 40)
-    if not data.shuffle:
-        return keys
-    # SplitMix64's finaliser.
-    mixed = keys.astype(np.uint64) + np.uint64(int(digest(data.seed)[:16], 16))
-    mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return np.asarray((mixed ^ (mixed >> np.uint64(31))) >> np.uint64(1), np.int64)
-
-
-def last_key_within(keys: Numbers, limit: int | None) -> int:
-    return LAST_KEY if limit is None or limit >= len(keys) else int(np.partition(keys, limit - 1)[limit - 1])
 
 
 @dataclass(frozen=True)
 class Layout:
     """Enough for any process to tell which shard an example belongs in."""
 
+    sample: Sample
     last_held_out_group: int
     train_ends: Numbers  # the last key of each shard
     eval_ends: Numbers
@@ -51,12 +30,15 @@ class Layout:
         return from_eval_file | (groups <= self.last_held_out_group)
 
 
-def lay_out(data: Data, keys: Numbers, groups: Numbers, from_eval_file: Flags) -> Layout:
+def lay_out(data: Data, sample: Sample, keys: Numbers, groups: Numbers, from_eval_file: Flags) -> Layout:
+    """Of the rows that are in the sample."""
     last_group = _last_held_out_group(groups, data.eval_fraction) if data.evaluated and not data.eval else -1
     held_out = from_eval_file | (groups <= last_group)
     train, evaluated = np.sort(keys[~held_out]), np.sort(keys[held_out])[: data.max_eval_rows]
     unused = int(held_out.sum()) - len(evaluated)
-    return Layout(last_group, _shard_ends(train), _shard_ends(evaluated), len(train), len(evaluated), unused)
+    return Layout(
+        sample, last_group, _shard_ends(train), _shard_ends(evaluated), len(train), len(evaluated), unused
+    )
 
 
 def _shard_ends(ordered: Numbers) -> Numbers:

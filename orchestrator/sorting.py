@@ -9,7 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from orchestrator.cache import Prepared
-from orchestrator.selection import Flags, Layout
+from orchestrator.sampling import Flags
+from orchestrator.selection import Layout
 from workers.data.shards import SHARD_ROWS
 from workers.errors import RunError
 from workers.storage import Folder, opened
@@ -53,7 +54,7 @@ def write_shards(
         found = _rows_near(piles, name, after, last)
         keys, groups, source = (found[column].to_numpy() for column in ("key", "group", "source"))
         side = layout.is_held_out(groups, from_eval_file[source]) == stretch.held_out
-        parts.append(found.filter(side & (keys > after) & (keys <= last)))
+        parts.append(found.filter(side & layout.sample.has(source, keys) & (keys > after) & (keys <= last)))
     table = pa.concat_tables(parts).sort_by("key")
     split = prepared.eval if stretch.held_out else prepared.train
     expected = min(stretch.count * SHARD_ROWS, split.rows - stretch.first * SHARD_ROWS)

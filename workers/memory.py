@@ -6,14 +6,13 @@ import platform
 import warnings
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from workers.errors import InputError
 from workers.model.attention import keeps_weights
 from workers.protocol import Fit
-from workers.ranks import Ranks
 from workers.spec import Compute
 
 ENOUGH_TOKENS = {"cpu": 512, "cuda": 8192}  # a larger micro-batch is hardly faster
@@ -21,13 +20,27 @@ _USABLE = {"cpu": 0.6, "cuda": 0.8}  # of the memory; the rest is for logits, th
 _CGROUP = Path("/sys/fs/cgroup")
 
 
-def choose_fit(network: Any, compute: Compute, dtype: torch.dtype, ranks: Ranks, longest: int) -> Fit:
+class Devices(Protocol):
+    """A group's ranks, or an estimate's idea of them."""
+
+    @property
+    def device(self) -> torch.device: ...
+    @property
+    def count(self) -> int: ...
+    def min(self, value: int) -> int: ...
+
+
+def choose_fit(
+    network: Any, compute: Compute, dtype: torch.dtype, ranks: Devices, longest: int, memory: float = 0
+) -> Fit:
     """By the device's whole memory and not by what is free, so that a resumed run splits its steps alike."""
     recompute, budget = compute.activation_checkpointing, compute.micro_batch_tokens
     if recompute is True and not network.supports_gradient_checkpointing:
         raise InputError("compute.activation_checkpointing: this model does not support it. Set it to auto.")
     held = held_bytes(network, compute, dtype, ranks)
-    room = _USABLE[ranks.device.type] * device_bytes(ranks.device) * compute.gpus_per_worker - held
+    room = (
+        _USABLE[ranks.device.type] * (memory or device_bytes(ranks.device)) * compute.gpus_per_worker - held
+    )
 
     def most(recomputing: bool) -> int:
         tokens = max(1, int(room / bytes_per_token(network, dtype, longest, recomputing)))
@@ -45,7 +58,7 @@ def choose_fit(network: Any, compute: Compute, dtype: torch.dtype, ranks: Ranks,
     return Fit(min(enough, limit), limit, recompute, optional)
 
 
-def held_bytes(network: Any, compute: Compute, dtype: torch.dtype, ranks: Ranks) -> float:
+def held_bytes(network: Any, compute: Compute, dtype: torch.dtype, ranks: Devices) -> float:
     """What a rank keeps on its device between steps."""
     weights = state = 0
     for parameter in network.parameters():

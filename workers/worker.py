@@ -13,6 +13,7 @@ from workers.evaluate import Evaluator
 from workers.loop import Trial, train_until
 from workers.memory import choose_fit, keep_freed_memory, set_recomputing
 from workers.model.attention import use_tree_attention
+from workers.model.files import load_vocabulary
 from workers.model.load import choose_dtype
 from workers.model.probe import choose_route
 from workers.model.scorer import Route
@@ -46,6 +47,7 @@ class Worker:
         self._given_fit: Fit | None = None
         self._train, self._evaluator = SplitReader(job.train), Evaluator(job.spec, SplitReader(job.eval))
         self._route: Route | None = None
+        self._vocabulary = load_vocabulary(job.spec.model)
         if job.base not in self._bases:
             self._bases.clear()
             with self._loading():
@@ -106,7 +108,7 @@ class Worker:
         self._release()
         job = self._job
         with self._loading():
-            network = self._bases[job.base].lend(spec, weights)
+            network = self._bases[job.base].lend(spec, self._vocabulary, weights)
         fit = self._given_fit or choose_fit(network, spec.compute, self._dtype, self.ranks, job.longest)
         set_recomputing(network, fit.recompute)
         self._engine = self._engine_class(self.ranks, network, spec.train, self._dtype, state)

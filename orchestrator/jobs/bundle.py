@@ -10,8 +10,8 @@ from typing import Any
 
 import orchestrator
 import workers
-from workers.data.sources import find_files
-from workers.spec import Spec
+from workers.data.files import find_files
+from workers.spec import HUB, Spec
 from workers.storage import files_under, is_remote
 
 SPECS = "job-specs"  # no module can have this name
@@ -54,13 +54,16 @@ class Bundle:
             if (model[key] or "").startswith("/"):
                 model[key] = self._add(Path(model[key]))
         for key in ("eval", "train"):
-            if patterns := data[key]:
-                listed = [patterns] if isinstance(patterns, str) else patterns
-                data[key] = [file for pattern in listed for file in self._add_data(f"data.{key}", pattern)]
+            entries: list[Any] = []
+            for entry in spec.data.entries(key):
+                files = [file for pattern in entry.paths for file in self._add_data(f"data.{key}", pattern)]
+                settings = entry.model_dump(exclude={"path"}, exclude_none=True)
+                entries += [settings | {"path": files}] if settings else files
+            data[key] = entries or None
         return tree
 
     def _add_data(self, key: str, pattern: str) -> list[str]:
-        if is_remote(pattern):
+        if is_remote(pattern) or pattern.startswith(HUB):
             return [pattern]
         fixed = next(folder for folder in Path(pattern).parents if not glob.has_magic(str(folder)))
         if not (fixed.is_dir() or Path(pattern).exists()):  # in a folder that is here, it would be a typo
@@ -92,6 +95,6 @@ class Bundle:
         if path.is_absolute() and not any(map(path.is_relative_to, installed)):
             self._add_code(path, (".py",))
 
-    def _add_code(self, path: Path, kinds: tuple[str, ...] = (".py", ".html", ".css")) -> None:
+    def _add_code(self, path: Path, kinds: tuple[str, ...] = (".py", ".html", ".css", ".jinja")) -> None:
         files = files_under(path) if path.is_dir() else [path]
         self._files |= {str(file.relative_to(path.parent)): file for file in files if file.suffix in kinds}

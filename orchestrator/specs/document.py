@@ -10,6 +10,9 @@ from ruamel.yaml import YAML, MappingNode
 from ruamel.yaml.error import YAMLError
 
 from orchestrator.specs.keys import holds_text
+from orchestrator.specs.size import check_size, too_deep
+from workers import limits
+from workers.encodings import whole_text
 from workers.errors import InputError, first_line
 
 
@@ -36,18 +39,26 @@ def yaml() -> YAML:
 
 def read_document(path: Path) -> Document:
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        with path.open("rb") as file:
+            content = file.read(limits.SPEC_BYTES + 1)
     except OSError as error:
         raise InputError(f"{path}: cannot read the spec ({error.strerror}). Check the path.") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    if len(content) > limits.SPEC_BYTES:
+        raise InputError(
+            f"{path} has more than {limits.SPEC_BYTES:,} bytes, which is the limit for a spec. "
+            "If it is data, make a spec for it with: orchestrator init FILE"
+        )
+    text, document = whole_text(str(path), content), Document({}, str(path))
     if path.suffix.lower() == ".json":
         text = text.replace("\t", " ")  # JSON is YAML, but for its tabs; none can be inside a string
-    document = Document({}, str(path))
     try:
-        _record_places(document, yaml().compose(text), "")
+        try:
+            node = _composed(str(path), text)
+        except YAMLError:
+            node = _composed(str(path), text := _without_tabs(text))
+        _record_places(document, node, "")
         tree = yaml().load(text)
-    except (YAMLError, ValueError, RecursionError) as error:
+    except (YAMLError, ValueError, TypeError) as error:
         mark = getattr(error, "problem_mark", None)
         place = f"{path} line {mark.line + 1}" if mark else str(path)
         problem = getattr(error, "problem", None) or first_line(error)
@@ -56,8 +67,37 @@ def read_document(path: Path) -> Document:
         ) from None
     if not isinstance(tree, dict):
         raise InputError(f"{path} holds no keys. A spec needs at least model.name and data.train.")
-    document.tree = json.loads(json.dumps(tree, default=str))  # dates stay text, and aliases become copies
+    document.tree = _as_json(tree)
     return document
+
+
+def _as_json(value: Any) -> Any:
+    """Dates stay text, and aliases become copies."""
+    if isinstance(value, dict):
+        return {key if isinstance(key, str) else str(key): _as_json(item) for key, item in value.items()}
+    return (
+        [_as_json(item) for item in value]
+        if isinstance(value, list)
+        else json.loads(json.dumps(value, default=str))
+    )
+
+
+def _composed(place: str, text: str) -> Any:
+    """Its nodes, in which an alias is still only a pointer."""
+    try:
+        node = yaml().compose(text)
+    except RecursionError:
+        raise too_deep(place) from None
+    check_size(place, node)
+    return node
+
+
+def _without_tabs(text: str) -> str:
+    """YAML forbids them. Among indents of spaces, nobody knows how wide a tab was meant to be."""
+    if not re.search(r"(?m)^ +[^\s#]", text):
+        text = re.sub(r"(?m)^\t+", lambda tabs: "  " * len(tabs[0]), text)
+    text = re.sub(r"(?m)^([ -]*[\w.]+:| *-)[ \t]*\t", r"\1 ", text)
+    return re.sub(r"(?m)(?<!\t)\t+(?=#|$)", " ", text)
 
 
 def _record_places(document: Document, node: Any, prefix: str) -> None:
@@ -82,7 +122,11 @@ def parse_overrides(arguments: list[str]) -> dict[str, Any]:
         if key in overrides:
             raise InputError(f"{key} is overridden twice. Keep one.")
         try:
-            overrides[key] = text if holds_text(key) and text != "null" else yaml().load(text)
-        except (YAMLError, ValueError):
+            if holds_text(key) and text != "null":
+                overrides[key] = text
+            else:
+                _composed(f"The value of {key}", text)
+                overrides[key] = yaml().load(text)
+        except (YAMLError, ValueError, TypeError):
             raise InputError(f'The value in "{argument}" is not valid YAML. Put quotes around it.') from None
     return overrides

@@ -14,6 +14,9 @@ _EXAMPLES = {
     "data": "{train: train.csv}",
     "data.train": "train.csv",
     "data.columns": "{prompt: question, completion: answer}",
+    "data.train.path": "train.csv",
+    "data.eval.path": "eval.csv",
+    "data.format": '{prompt: "{title}: {body}"}',
     "eval.metrics": "[exact_match]",
     "lora": "{r: 16}",
     "lora.targets": "[q_proj, v_proj]",
@@ -29,9 +32,10 @@ def explain(error: ValidationError) -> tuple[str, str]:
     key = _key(first)
     if first["type"] == "extra_forbidden":
         key = ".".join(map(str, first["loc"]))
-        if key in fields():
+        if key in fields(entries=True):
             return key, f"{key} is written as one key. Nest it, with each part on its own indented line."
-        return key, f"{key} is not a spec key. {suggestion(key, [*fields(), 'extends'])}"
+        known = [*fields(entries=key.startswith(("data.train.", "data.eval."))), "extends"]
+        return key, f"{_visible(key)} is not a spec key. {suggestion(key, known)}"
     if first["type"] == "missing":
         return key, f"{key} is required. {_example(key)}".rstrip()
     if first["type"] == "value_error":
@@ -50,8 +54,13 @@ def explain(error: ValidationError) -> tuple[str, str]:
 
 
 def shown(value: Any) -> str:
-    text = json.dumps(value, default=repr, ensure_ascii=False)
+    text = _visible(json.dumps(value, default=repr, ensure_ascii=False))
     return text if len(text) <= 60 else text[:59] + "…"
+
+
+def _visible(text: str) -> str:
+    """A space that was copied from a web page looks like any other."""
+    return text.replace("\xa0", "<no-break space>")
 
 
 def _key(finding: ErrorDetails) -> str:
@@ -59,7 +68,7 @@ def _key(finding: ErrorDetails) -> str:
     parts = [str(part) for part in finding["loc"]]
     if parts[:2] == ["sweep", "space"]:
         return ".".join(parts[:3])
-    while parts and ".".join(parts) not in fields():
+    while parts and ".".join(parts) not in fields(entries=True):
         parts.pop()
     return ".".join(parts)
 

@@ -8,7 +8,14 @@ from orchestrator.specs.document import Document
 from workers.spec import assign
 
 # Half of one of these and half of another would make a mapping that nobody wrote.
-_REPLACED_WHOLE = ("data.columns", "sweep.space", "model.chat_template_kwargs")
+_REPLACED_WHOLE = (
+    "data.columns",
+    "data.format",
+    "data.train",
+    "data.eval",
+    "sweep.space",
+    "model.chat_template_kwargs",
+)
 
 
 def extended(

@@ -8,7 +8,10 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from workers.errors import nearest
-from workers.spec import Spec
+from workers.spec import Entry, Spec
+
+# They decide when things are saved and measured, not what is learned.
+_NOT_SEARCHABLE = ("train.checkpoint_every", "train.keep_checkpoints", "train.eval_every", "train.select")
 
 
 def _walk(model: type[BaseModel], prefix: str) -> Iterator[tuple[str, FieldInfo]]:
@@ -21,8 +24,14 @@ def _walk(model: type[BaseModel], prefix: str) -> Iterator[tuple[str, FieldInfo]
 
 
 @cache
-def fields() -> dict[str, FieldInfo]:
-    return dict(_walk(Spec, ""))
+def fields(entries: bool = False) -> dict[str, FieldInfo]:
+    """With `entries`, also the keys inside the entries of data.train and data.eval."""
+    inside = [pair for key in ("data.train.", "data.eval.") for pair in _walk(Entry, key)]
+    return dict([*_walk(Spec, ""), *inside * entries])
+
+
+def searchable() -> list[str]:
+    return [key for key in fields() if key.startswith(("lora.", "train.")) and key not in _NOT_SEARCHABLE]
 
 
 def holds_text(key: str) -> bool:

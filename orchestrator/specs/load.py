@@ -15,8 +15,9 @@ from orchestrator.specs.explain import explain
 from orchestrator.specs.extends import extended
 from orchestrator.specs.inherit import inherit_from_adapter
 from orchestrator.specs.rules import check_rules, check_uris
+from orchestrator.specs.size import check_size
 from orchestrator.specs.space import default_space, written_domain
-from workers.spec import Spec, assign
+from workers.spec import TEMPLATES, Spec, assign
 
 SpecLike = str | os.PathLike[str] | Mapping[str, Any] | Spec
 
@@ -31,6 +32,7 @@ def load_spec(spec: SpecLike, overrides: Mapping[str, Any] | None = None) -> Spe
     that file; all others, to the current folder. Raises `InputError` if anything is wrong.
     """
     name = None
+    check_size("The spec", [spec, overrides])
     if isinstance(spec, Spec | Mapping):
         document = Document(spec.model_dump() if isinstance(spec, Spec) else _plain(spec))
     else:
@@ -114,8 +116,7 @@ def _anchor_paths(tree: dict[str, Any], base: Path) -> None:
         section, _, leaf = key.rpartition(".")
         holder = tree.get(section) if section else tree
         if isinstance(holder, dict) and (value := holder.get(leaf)):
-            listed = isinstance(value, list)
-            holder[leaf] = [_anchor(key, one, base) for one in value] if listed else _anchor(key, value, base)
+            holder[leaf] = _anchor(key, value, base)
     metrics = tree["eval"].get("metrics") if isinstance(tree.get("eval"), dict) else None
     for metric in metrics if isinstance(metrics, list) else []:
         if isinstance(metric, dict) and isinstance(function := metric.get("function"), str):
@@ -124,7 +125,13 @@ def _anchor_paths(tree: dict[str, Any], base: Path) -> None:
 
 
 def _anchor(key: str, value: Any, base: Path) -> Any:
-    if not isinstance(value, str) or (key, value) == ("model.chat_template", "none"):
+    if isinstance(value, list):
+        return [_anchor(key, one, base) for one in value]
+    if isinstance(value, dict) and "path" in value:
+        return value | {"path": _anchor(key, value["path"], base)}
+    if not (value and isinstance(value, str)) or (key, value) == ("model.chat_template", "none"):
+        return value
+    if key == "model.chat_template" and value in TEMPLATES and not (base / value).is_file():
         return value
     if key in _FOLDERS_OR_HUB_IDS and not value.startswith((".", "~")) and not (base / value).is_dir():
         return value
@@ -134,4 +141,4 @@ def _anchor(key: str, value: Any, base: Path) -> Any:
 
 
 def _absolute(path: str, base: Path) -> str:
-    return path.rstrip("/") if "://" in path else os.path.normpath(base / Path(path).expanduser())
+    return path.rstrip("/") if "://" in path else os.path.normpath(base / os.path.expanduser(path))  # noqa: PTH111 (which leaves ~name alone)

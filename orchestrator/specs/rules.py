@@ -5,18 +5,20 @@ import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
+from orchestrator.plan import trial_count
 from orchestrator.specs.document import Document
 from orchestrator.specs.explain import explain
-from orchestrator.specs.keys import fields, suggestion
+from orchestrator.specs.keys import searchable, suggestion
+from workers import limits
 from workers.secrets import has_password
-from workers.spec import LOSS, Lora, Spec, Sweep, Train, flatten
+from workers.spec import HUB, LOSS, TEMPLATES, Data, Lora, Spec, Sweep, Train, flatten
+from workers.spec.data import shape_fault
 from workers.storage import is_remote
 
-# They decide when things are saved and measured, not what is learned.
-_NOT_SEARCHABLE = ("train.checkpoint_every", "train.keep_checkpoints", "train.eval_every", "train.select")
 _IN_S3_TOO = ("output", "data.train", "data.eval", "model.adapter")
 _NEVER_URIS = ("model.name", "model.tokenizer", "model.chat_template")
 _RAYS_COPY = "/runtime_resources/working_dir_files/"
@@ -26,11 +28,15 @@ _VANISHES = "is in Ray's copy of the working folder, which vanishes with the job
 def check_uris(document: Document) -> None:
     """Before anything is read through one, or an error quotes it."""
     for key, value in flatten(document.tree).items():
-        for text in (
-            (value if isinstance(value, list) else [value]) if key in _IN_S3_TOO + _NEVER_URIS else []
-        ):
-            if isinstance(text, str) and (fault := _uri_fault(key, text)):
+        for text in _paths(value) if (key := key.removesuffix(".path")) in _IN_S3_TOO + _NEVER_URIS else []:
+            if fault := _uri_fault(key, text):
                 raise document.error(key, f"{key} {fault}.")
+
+
+def _paths(value: Any) -> list[str]:
+    if isinstance(value, list):
+        return [path for one in value for path in _paths(one)]
+    return _paths(value.get("path")) if isinstance(value, dict) else [value] * isinstance(value, str)
 
 
 def _uri_fault(key: str, text: str) -> str | None:
@@ -38,8 +44,11 @@ def _uri_fault(key: str, text: str) -> str | None:
         return None
     if key in _NEVER_URIS:
         return "is a URL. Download it, and name the copy"
+    if key.startswith("data.") and text.startswith(HUB):
+        return None
     if not is_remote(text):
-        return "is a URL of a kind that is not supported. Name a path, or s3://bucket/prefix"
+        hub = f", or {HUB}owner/name" * key.startswith("data.")
+        return f"is a URL of a kind that is not supported. Name a path, or s3://bucket/prefix{hub}"
     if re.match(r"s3://[^/]*[:@]", text):
         return "has keys in it, which would be saved with the run. Put them in the environment"
     if {"", ".", ".."} & set(text.split("/")[2:]):
@@ -70,15 +79,14 @@ def check_rules(spec: Spec, document: Document) -> None:
         ),
         "model.revision": (model.revision and Path(model.name).is_dir() and "is for Hub models. Remove it",),
         "model.chat_template": (
-            template not in (None, "none")
+            template not in (None, "none", *TEMPLATES)
             and not Path(str(template)).is_file()
-            and f"is {template}, which is not a file. Name a .jinja file, or none",
-        ),
-        "data.max_eval_rows": (
-            data.max_eval_rows and not data.evaluated and "limits an evaluation that is off. Remove it",
+            and f"is {template}, which is not a file. Name a .jinja file, {', '.join(TEMPLATES)} or none",
         ),
         "sweep": (
             spec.sweep and not data.evaluated and "needs held-out rows. Set data.eval or data.eval_fraction",
+            trial_count(spec.sweep) > limits.TRIALS
+            and f"has more than {limits.TRIALS:,} trials, which is the limit. Set sweep.trials to fewer",
         ),
         "eval.metrics": (
             metrics and not data.evaluated and "need held-out rows. Set data.eval or data.eval_fraction",
@@ -123,12 +131,39 @@ def check_rules(spec: Spec, document: Document) -> None:
             and not re.fullmatch(r"(?i)(?!latest$|v\d+$)[\w-]+", tracking.alias)
             and "is one that MLflow refuses. Use a word such as champion",
         ),
-    } | _compute_rules(spec)
+    }
+    rules |= _data_rules(data) | _compute_rules(spec)
     for key, complaints in rules.items():
         for complaint in filter(None, complaints):
             raise document.error(key, f"{key} {complaint}.")
     if spec.sweep:
         _check_space(spec, spec.sweep, document)
+
+
+def _data_rules(data: Data) -> dict[str, Sequence[object]]:
+    entries = data.entries("train") + data.entries("eval")
+    shares = [entry.share for entry in data.entries("train")]
+    return {
+        "data.columns" if data.columns else "data.format": (
+            shape_fault(data.columns, data.format),
+            (data.columns or data.format)
+            and all(entry.columns or entry.format for entry in entries)
+            and "applies to no file, since each entry has its own. Remove it",
+        ),
+        "data.train": (
+            len(shares) == 1 and shares[0] and "has one entry, which has nothing to share with. Remove share",
+            None in shares
+            and sum(filter(None, shares)) > 1 - 1e-9
+            and "has shares that leave nothing for the entries without one. Lower them, or give each a share",
+        ),
+        "data.eval": (
+            any(entry.share for entry in data.entries("eval"))
+            and "has a share, but all of its rows are scored. Remove it",
+        ),
+        "data.max_eval_rows": (
+            data.max_eval_rows and not data.evaluated and "limits an evaluation that is off. Remove it",
+        ),
+    }
 
 
 def _compute_rules(spec: Spec) -> dict[str, Sequence[object]]:
@@ -183,14 +218,11 @@ def _is_tag_name(name: str) -> bool:
 
 
 def _check_space(spec: Spec, sweep: Sweep, document: Document) -> None:
-    searchable = [
-        key for key in fields() if key.startswith(("lora.", "train.")) and key not in _NOT_SEARCHABLE
-    ]
     for key, domain in sweep.space.items():
         place = f"sweep.space.{key}"
-        if key not in searchable:
+        if key not in searchable():
             raise document.error(
-                place, f"sweep.space: {key} cannot be searched. {suggestion(key, searchable)}"
+                place, f"sweep.space: {key} cannot be searched. {suggestion(key, searchable())}"
             )
         if complaint := _without_effect(spec, sweep, key):
             raise document.error(place, f"sweep.space: {key} cannot be searched {complaint}. Remove one.")

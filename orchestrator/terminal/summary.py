@@ -15,6 +15,7 @@ from workers.data.sources import Source
 from workers.storage import is_remote
 
 _LONGEST_ANSWER = 200
+_MOST_NOTES = 5
 
 
 def data_lines(data: DataSummary, first_drops: dict[str, str], sources: list[Source]) -> list[str]:
@@ -23,12 +24,16 @@ def data_lines(data: DataSummary, first_drops: dict[str, str], sources: list[Sou
         lines.append(f"Dropped {counted(count, 'row')} ({reason}), first at {first_drops[reason]}.")
     if data.truncated:
         lines.append(f"Truncated {counted(data.truncated, 'row')} to the length limit.")
-    return lines + unused_column_lines(sources)
+    return lines + source_lines(sources)
 
 
-def unused_column_lines(sources: list[Source]) -> list[str]:
+def source_lines(sources: list[Source]) -> list[str]:
+    """The choices that were made in reading them."""
+    notes = list(dict.fromkeys(note for source in sources for note in source.notes))
+    if len(notes) > _MOST_NOTES + 1:
+        notes[_MOST_NOTES:] = [f"There are {len(notes) - _MOST_NOTES} more such notes on other files."]
     unused = dict.fromkeys(name for source in sources for name in source.unused)
-    return [f"Columns that the model does not see: {', '.join(unused)}."] * bool(unused)
+    return notes + [f"Columns that the model does not see: {', '.join(unused)}."] * bool(unused)
 
 
 def print_run(console: Console, run: Run) -> None:

@@ -65,6 +65,11 @@ def duration(seconds: float) -> str:
     )
 
 
+def size(count: float) -> str:
+    """Of bytes."""
+    return f"{count / 1e9:,.1f} GB"
+
+
 def searched_keys(params: Iterable[Params]) -> dict[str, str]:
     """Each key that any trial sets, with its column heading."""
     return {key: key.rpartition(".")[2] for one in params for key in one}

@@ -14,7 +14,7 @@ from orchestrator.runs import spec_text
 from orchestrator.tracking import registry
 from orchestrator.tracking.store import connect
 from workers.protocol import StepRecord
-from workers.spec import Params, Spec, flatten
+from workers.spec import HUB, Params, Spec, flatten
 from workers.storage import Folder, is_folder, is_remote
 
 Steps = dict[str, list[StepRecord]]  # by trial
@@ -112,10 +112,9 @@ class Mirror:
         """The data set and the settings. The parent, with no `params`, leaves out the searched ones."""
         from mlflow.entities import Dataset, DatasetInput, Param
 
-        train = self._spec.data.train
-        file = train if isinstance(train, str) else train[0]
+        file = self._spec.data.paths[0]
         source, profile = json.dumps({"uri": file}), json.dumps(asdict(run.data))
-        kind = "s3" if is_remote(file) else "local"
+        kind = "s3" if is_remote(file) else "http" if file.startswith(HUB) else "local"
         dataset = Dataset(Path(file).name, run.data.fingerprint, kind, source, profile=profile)
         self._client.log_inputs(known.id, [DatasetInput(dataset)])
 

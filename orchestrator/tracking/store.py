@@ -7,7 +7,7 @@ from typing import Any
 from filelock import FileLock
 
 from orchestrator.environment import variables
-from workers.errors import InputError
+from workers.errors import InputError, first_line
 from workers.spec import Spec
 from workers.storage import Folder
 
@@ -27,6 +27,18 @@ def impatient_client() -> AbstractContextManager[None]:
     return variables(
         {name: value for name, value in _IMPATIENT.items() if name not in os.environ} | _DISCREET
     )
+
+
+def try_store(uri: str) -> str | None:
+    """Why it cannot be read."""
+    with variables(OFFLINE), impatient_client():
+        from mlflow import MlflowClient
+
+        try:
+            MlflowClient(uri).search_experiments(max_results=1)
+        except Exception as error:  # each kind of store has its own
+            return first_line(error)[:200]
+    return None
 
 
 def connect(spec: Spec) -> tuple[Any, str]:

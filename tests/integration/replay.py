@@ -5,6 +5,7 @@ import json
 from mlflow import MlflowClient
 
 from orchestrator.cache import ShardCache
+from orchestrator.cache import fingerprint as fingerprint_of
 from orchestrator.identity import content_digests
 from orchestrator.inputs import open_inputs
 from tests.support import local
@@ -16,7 +17,9 @@ from workers.worker import Worker
 
 def prepared(spec):
     inputs, contents = open_inputs(spec), content_digests(spec, find_sources(spec.data))
-    return ShardCache(spec, contents, inputs.tokenizer, inputs.encoder.limit).find()
+    return ShardCache(
+        spec.output, fingerprint_of(spec, contents, inputs.tokenizer, inputs.encoder.limit)
+    ).find()
 
 
 def alone(spec, params, folder, until):

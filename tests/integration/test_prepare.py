@@ -1,14 +1,17 @@
 """G6 through real Ray Data: every row is accounted for, in an order that scheduling cannot change."""
 
+from dataclasses import replace
+
 import pytest
 
 import orchestrator as orc
 from orchestrator.cache import ShardCache
+from orchestrator.cache import fingerprint as fingerprint_of
 from orchestrator.identity import content_digests
 from orchestrator.inputs import open_inputs
 from orchestrator.prepare import prepare
 from orchestrator.results import DataSummary
-from orchestrator.selection import LAST_KEY
+from orchestrator.sampling import within_limit
 from tests.support.tiny import write_jsonl
 from workers.data.shards import SHARD_ROWS, SplitReader
 from workers.data.sources import find_sources
@@ -23,16 +26,22 @@ def numbered(numbers, prompt=str):
 
 @pytest.fixture
 def prepared(tiny, tmp_path):
-    def prepared(files, output="runs", **data):
+    def prepared(files, output="runs", shares=None, **data):
         paths = [write_jsonl(tmp_path / f"{index}.jsonl", rows) for index, rows in enumerate(files)]
+        if shares:
+            paths = [{"path": path, "share": share} for path, share in zip(paths, shares, strict=True)]
         spec = orc.load_spec(
             {"output": tmp_path / output, "model": {"name": tiny()}, "data": {"train": paths} | data}
         )
         inputs, sources = open_inputs(spec), find_sources(spec.data)
-        cache = ShardCache(spec, content_digests(spec, sources), inputs.tokenizer, inputs.encoder.limit)
+        cache = ShardCache(
+            spec.output,
+            fingerprint_of(spec, content_digests(spec, sources), inputs.tokenizer, inputs.encoder.limit),
+        )
         assert cache.find() is None
         result = prepare(spec.data, inputs.encoder, sources, cache, Access())
         assert cache.find() == result and not cache.folder.has("scratch")
+        assert orc.check(spec).data == replace(result.summary, fingerprint="")
         return result
 
     return prepared
@@ -88,6 +97,16 @@ def test_without_shuffling_the_first_rows_are_taken_in_file_order(prepared, tmp_
     assert (numbers(data.train), numbers(data.eval)) == (list(range(7)), [100, 101])
 
 
+def test_entries_get_their_shares_evenly_through_the_order_and_no_row_twice(prepared):
+    files = [numbered(range(1000)), numbered(range(1000, 1301))]
+    files[1][7]["completion"] = ""
+    data = prepared(files, shares=[0.25, None], eval_fraction=0, bad_rows="skip")
+    train = numbers(data.train)
+    assert (len(set(train)), sum(number < 1000 for number in train)) == (400, 100)
+    assert (data.summary.unused, data.summary.dropped) == ({"data.train.share": 900}, {"empty": 1})
+    assert 30 < sum(number < 1000 for number in train[:200]) < 70
+
+
 def test_the_first_bad_row_is_the_one_reported(prepared):
     files = [numbered(range(900)), numbered(range(3))]
     files[0][800]["completion"] = files[0][850]["completion"] = files[1][1]["completion"] = ""
@@ -102,11 +121,11 @@ def test_a_file_that_breaks_half_way_is_reported(prepared, tmp_path):
 
 
 def test_scratch_files_that_vanish_are_an_error_and_not_fewer_rows(prepared, tmp_path, monkeypatch):
-    def after_a_loss(keys, limit):
+    def after_a_loss(*arguments):
         next(tmp_path.glob("runs/.shards/*/scratch/*/records/0-0")).unlink()
-        return LAST_KEY
+        return within_limit(*arguments)
 
-    monkeypatch.setattr("orchestrator.prepare.last_key_within", after_a_loss)
+    monkeypatch.setattr("orchestrator.prepare.within_limit", after_a_loss)
     with pytest.raises(orc.RunError, match="were removed while the data was prepared"):
         prepared([numbered(range(5)), numbered(range(5, 10))])
 

@@ -19,8 +19,8 @@ from tests.support import local
 from tests.support.commands import eventually
 from tests.support.processes import free_port
 from workers.checkpoint import WEIGHTS, Checkpoints
+from workers.data.files import find_files
 from workers.data.readers import read
-from workers.data.sources import find_files
 from workers.errors import StoreError
 from workers.protocol import Segment
 from workers.storage import Folder, file_digest

@@ -1,61 +1,17 @@
 """Files, rows and templates, as a user meets them through `orchestrator preview`."""
 
+import gzip
 import json
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from typer.testing import CliRunner
 
-from orchestrator.cli import app
 from tests.support import tiny as tiny_data
+from tests.support.previews import THINKING, answers, chat
 from tests.support.tiny import TEMPLATE
 
-THINKING = TEMPLATE.replace(
-    "{{ m.content }}", "{% if loop.last and m.role == 'assistant' %}<think></think>{% endif %}{{ m.content }}"
-)
 TYPED = ["NA", "None", "null", "007", "1.10", "TRUE"]
-
-
-def chat(*contents, system=None):
-    turns = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(contents)]
-    return {"messages": [{"role": "system", "content": system}] * bool(system) + turns}
-
-
-@pytest.fixture
-def invoke(tiny, tmp_path):
-    def invoke(content, *arguments, name="rows.jsonl", template=None):
-        path = tmp_path / name
-        if isinstance(content, list):
-            tiny_data.write_jsonl(path, content)
-        elif content is not None:
-            path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        model = {"name": tiny()}
-        if template:
-            (tmp_path / "chat.jinja").write_text(template)
-            model["chat_template"] = "chat.jinja"
-        (tmp_path / "job.json").write_text(json.dumps({"model": model, "data": {"train": name}}))
-        return CliRunner().invoke(app, ["preview", str(tmp_path / "job.json"), "--rows", "all", *arguments])
-
-    return invoke
-
-
-@pytest.fixture
-def show(invoke):
-    """Each example's sequences."""
-
-    def show(content, *arguments, **options):
-        done = invoke(content, "--json", *arguments, **options)
-        assert done.exit_code == 0, (done.stderr, done.exception)
-        return [json.loads(line)["sequences"] for line in done.stdout.splitlines()]
-
-    return show
-
-
-def answers(examples):
-    return [
-        span.removesuffix("<|end|>") for example in examples for one in example for span in one["trained"]
-    ]
 
 
 def test_the_reply_and_its_end_marker_are_trained_and_nothing_else(show):
@@ -201,12 +157,6 @@ def test_quoted_newlines_stay_in_their_cell(show):
     ]
 
 
-def test_a_json_array_is_read_across_buffer_boundaries(show, monkeypatch):
-    monkeypatch.setattr("workers.data.readers._JSON_CHUNK", 7)
-    rows = [{"prompt": "],[", "completion": f"{'é' * n}}}", "n": n / 3, "b": None} for n in range(20)]
-    assert answers(show(json.dumps(rows, indent=1), name="rows.json")) == [row["completion"] for row in rows]
-
-
 @pytest.mark.parametrize("pattern", ["parts", "parts/*.jsonl"])
 def test_a_folder_or_a_glob_is_read_in_name_order(show, tmp_path, pattern):
     (tmp_path / "parts").mkdir()
@@ -223,7 +173,7 @@ BAD_ROWS = [
         'rows.csv line 4: column "completion" is empty. Fill it in',
     ),
     ("rows.csv", "prompt,completion\na,b\nc,d,e\n", "line 3: 3 cells, but the header has 2"),
-    ("rows.csv", b"prompt,completion\na,b\ncaf\xe9,b\n", 'line 3: column "prompt" is not valid UTF-8'),
+    ("rows.csv", b"prompt,completion\n\xc3\xa9,b\ncaf\xe9,b\n", 'line 3: column "prompt" is not valid UTF-8'),
     ("rows.jsonl", "{oops\n" + GOOD, "line 1: not valid JSON"),
     ("rows.jsonl", GOOD + "[1]\n", "line 2: the row is not a JSON object"),
     ("rows.jsonl", GOOD + '{"prompt": "a"}', 'line 2: column "completion" is missing'),
@@ -233,11 +183,11 @@ BAD_ROWS = [
         'line 4: column "completion" is empty',
     ),
     ("rows.jsonl", [chat("a", "b"), chat("a")], "no assistant message follows"),
-    ("rows.jsonl", [chat("a", "b"), chat("a", "b") | {"tools": [{}]}], "has tools"),
+    ("rows.jsonl", [chat("a", "b"), chat("a", "b") | {"tools": [{}]}], "has a tool with no name"),
     ("rows.jsonl", [chat("a", "b"), {"messages": [{"role": "narrator", "content": "a"}]}], '"narrator"'),
     (
         "rows.jsonl",
-        [chat("a", "b"), {"messages": [{"role": "user", "content": "a", "weight": 0}]}],
+        [chat("a", "b"), {"messages": [{"role": "user", "content": "a", "weight": 0.5}]}],
         '"weight"',
     ),
 ]
@@ -256,14 +206,15 @@ def test_a_bad_row_stops_the_job_or_is_reported_as_dropped(invoke, name, content
     ("name", "content", "arguments", "message"),
     [
         ("job.jsonl", None, [], "does not exist. Did you mean job.json?"),
-        ("rows.xlsx", "", [], "not a known kind of data file"),
+        ("rows.docx", "", [], "not a known kind of data file"),
+        ("rows.xlsx", "", [], "not a readable workbook"),
         ("rows.csv", "prompt,completion\n", [], "has no rows"),
         ("rows.csv", "a,a\n1,2\n", [], 'two columns are named "a"'),
         ("rows.csv", 'prompt,completion\na,b\nc,"d\ne,f\n', [], "line 3: broken quoting"),
-        ("rows.csv", "prompt;completion\na;b\n", [], "not separated by commas"),
-        ("rows.csv", "prompt,completion\na,b\n".encode("utf-16"), [], "UTF-16"),
+        ("rows.csv", b"prompt,completion\n\xe2\xee\xef\xf0\xee\xf1,b\n", [], "Save it as UTF-8"),
+        ("rows.csv.gz", gzip.compress(b"prompt,completion\na,b\n")[:-9], [], "cannot be read"),
         ("rows.csv", "text,category\na,b\n", [], "such as {prompt: text, completion: category}"),
-        ("rows.csv", "instruction,input,output\na,b,c\n", [], "cannot tell which"),
+        ("rows.csv", "question,prompt,answer\na,b,c\n", [], "cannot tell which"),
         (
             "rows.csv",
             "text,label\na,b\n",

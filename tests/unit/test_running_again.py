@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import orchestrator as orc
-from orchestrator.cache import ShardCache
+from orchestrator.cache import ShardCache, fingerprint
 from orchestrator.claims import claim
 from orchestrator.identity import content_digests
 from orchestrator.inputs import open_inputs
@@ -143,7 +143,10 @@ def test_a_job_refused_before_training_leaves_no_run_behind(spec, tmp_path):
 
 def shards(spec, overrides=None):
     inputs = open_inputs(orc.load_spec(spec, overrides))
-    return ShardCache(inputs.spec, contents(inputs.spec), inputs.tokenizer, inputs.encoder.limit).folder
+    return ShardCache(
+        inputs.spec.output,
+        fingerprint(inputs.spec, contents(inputs.spec), inputs.tokenizer, inputs.encoder.limit),
+    ).folder
 
 
 def test_shards_are_rebuilt_for_whatever_changes_them_and_for_nothing_else(spec, tmp_path):

@@ -9,33 +9,28 @@ import os
 from functools import cached_property
 from typing import Any
 
-from jinja2 import TemplateError, TemplateSyntaxError
-
 from workers.data.example import BadRow, TokenSequence
-from workers.data.shapes import Conversation, Message
-from workers.errors import InputError, first_line
-
-_FIX_TEMPLATE = "Change the row or model.chat_template"
+from workers.data.messages import Message, Tool
+from workers.data.shapes import Conversation
+from workers.data.template import ChatTemplate
+from workers.errors import InputError
 
 
 class Renderer:
     def __init__(self, tokenizer: Any, train_on: str) -> None:
-        self._tokenizer = tokenizer
+        self._tokenizer, self._template = tokenizer, ChatTemplate(tokenizer)
         self._train_on = train_on
-        self._shown_roles: set[tuple[str, ...]] = set()
 
     def render(self, content: Conversation | str) -> list[TokenSequence]:
         if isinstance(content, str):
             ids = self._stopped(self._with_bos(self._encode(content)))
             return [TokenSequence.of(ids, [1.0] * len(ids))]
-        messages = content.messages
-        first_user = [message["role"] for message in messages].index("user")
-        replies = [i for i in range(first_user, len(messages)) if messages[i]["role"] == "assistant"]
-        if self._tokenizer.chat_template:
-            self._check_roles_are_shown(tuple(message["role"] for message in messages))
-            replies = replies if self._train_on == "assistant" else replies[-1:]
-            return self._merge([self._chat_turn(messages[: index + 1]) for index in replies])
-        return self._merge([self._bare_turn(messages)])
+        messages, tools = content.messages, content.tools
+        if not self._tokenizer.chat_template:
+            return self._merge([self._bare_turn(messages, tools)])
+        self._template.check_it_shows(messages, tools)
+        replies = content.replies if self._train_on == "assistant" else content.replies[-1:]
+        return self._merge([self._chat_turn(messages[: index + 1], tools) for index in replies])
 
     def _merge(self, turns: list[tuple[list[int], list[int]]]) -> list[TokenSequence]:
         sequences: list[TokenSequence] = []
@@ -47,25 +42,35 @@ class Renderer:
             sequences.append(TokenSequence.of(prompt + reply, weights + [1.0] * len(reply), len(prompt)))
         return sequences
 
-    def _bare_turn(self, messages: list[Message]) -> tuple[list[int], list[int]]:
-        if [message["role"] for message in messages] != ["user", "assistant"]:
+    def _bare_turn(self, messages: list[Message], tools: list[Tool]) -> tuple[list[int], list[int]]:
+        if tools or [(one["role"], len(one)) for one in messages] != [("user", 2), ("assistant", 2)]:
             raise InputError(
-                "model.chat_template: there is no chat template, so a system prompt or a longer "
-                "conversation cannot be shown. Name a .jinja file, or use an instruction-tuned model."
+                "model.chat_template: there is no chat template, so a system prompt, tools or a longer "
+                "conversation cannot be shown. Set it to chatml, or use an instruction-tuned model."
             )
         prompt, reply = self._split(messages[0]["content"], messages[1]["content"])
         return self._with_bos(prompt), self._stopped(reply)
 
-    def _chat_turn(self, messages: list[Message]) -> tuple[list[int], list[int]]:
-        prompt, whole = self._apply(messages[:-1], generation_prompt=True), self._apply(messages)
-        stop, tail = self._closing
-        if whole.startswith(prompt):
-            reply = whole[len(prompt) :]
+    def _chat_turn(self, messages: list[Message], tools: list[Tool]) -> tuple[list[int], list[int]]:
+        template = self._template
+        prompt, whole = template.apply(messages[:-1], tools, True), template.apply(messages, tools)
+        stop, tail = template.closing
+        is_only_text = len(messages[-1]) == 2
+        start = (
+            prompt
+            if is_only_text or whole.startswith(prompt)
+            else prompt.removesuffix(template.forced_opening)
+        )
+        if whole.startswith(start):
+            reply = whole[len(start) :]
             reply = reply.removesuffix(tail) if reply.endswith(stop + tail) else reply.rstrip()
-        else:
+        elif is_only_text:
             # The generation prompt starts the reply itself, as with a forced "<think>".
             forced = prompt[len(os.path.commonprefix([prompt, whole])) :]  # noqa: RUF071
             reply = messages[-1]["content"].removeprefix(forced) + stop
+        else:
+            cause = f"the chat template rewrites what is before message {len(messages)} once that is added"
+            raise BadRow("template", cause, "Set model.chat_template: chatml")
         prompt_ids, reply_ids = self._split(prompt, reply)
         return prompt_ids, self._stopped(reply_ids)
 
@@ -96,47 +101,7 @@ class Renderer:
         return first if first == [self._tokenizer.bos_token_id] else []
 
     @cached_property
-    def _markers(self) -> set[int]:
-        added = self._tokenizer.added_tokens_decoder
-        return {id_ for id_, token in added.items() if token.content.strip()}
-
-    @cached_property
     def stop_ids(self) -> set[int]:
         """The tokens that end a reply."""
-        closing = self._encode(self._closing[0]) if self._tokenizer.chat_template else []
-        return {self._tokenizer.eos_token_id, *(self._markers & set(closing[-1:]))}
-
-    @cached_property
-    def _closing(self) -> tuple[str, str]:
-        """What the template writes after a reply: up to and including the stop token, and the rest."""
-        exchange = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Reply0"}]
-        closing = self._apply(exchange).rpartition("Reply0")[2]
-        for id_ in self._encode(closing):
-            if id_ in self._markers:
-                before, stop, tail = closing.partition(self._tokenizer.convert_ids_to_tokens(id_))
-                return before + stop, tail
-        return closing.rstrip(), closing[len(closing.rstrip()) :]
-
-    def _check_roles_are_shown(self, roles: tuple[str, ...]) -> None:
-        if roles in self._shown_roles:
-            return
-        text = self._apply([{"role": role, "content": f"Message{i}."} for i, role in enumerate(roles)])
-        for index, role in enumerate(roles):
-            if f"Message{index}." not in text:
-                raise BadRow("template", f"the chat template leaves out the {role} message", _FIX_TEMPLATE)
-        self._shown_roles.add(roles)
-
-    def _apply(self, messages: list[Message], generation_prompt: bool = False) -> str:
-        options = self._tokenizer.init_kwargs.get("chat_template_kwargs", {})
-        try:
-            text = self._tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=generation_prompt, **options
-            )
-        except TemplateSyntaxError as error:
-            raise InputError(
-                f"model.chat_template line {error.lineno}: {first_line(error)}. Correct the template."
-            ) from None
-        except (TemplateError, TypeError) as error:
-            cause = f"the chat template refuses this conversation ({first_line(error)})"
-            raise BadRow("template", cause, _FIX_TEMPLATE) from None
-        return str(text)
+        stops = self._template.stop_tokens if self._tokenizer.chat_template else []
+        return {self._tokenizer.eos_token_id, *self._tokenizer.convert_tokens_to_ids(stops)}

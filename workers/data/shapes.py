@@ -1,25 +1,22 @@
 """Turns a row into a conversation or a piece of plain text."""
 
-import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from workers.data.cells import as_filled_text, as_json, as_text
+from workers.data.columns import Pieces
 from workers.data.example import BadRow
-from workers.data.readers import WrittenFloat
-from workers.errors import InputError, nearest
-from workers.spec import Columns, Data
+from workers.data.messages import Message, Tool, read_message, read_tools
+from workers.spec import Columns
 
-Message = dict[str, str]  # role and content
-
-_PROMPTS = ("prompt", "question", "instruction", "input")
-_COMPLETIONS = ("completion", "answer", "response", "output")
-_METADATA = {"id", "url", "source", "meta", "metadata", "timestamp"}
-_ROLES = ("system", "user", "assistant")
+_Turn = tuple[Message, bool]  # and whether it is trained
 
 
 @dataclass(frozen=True)
 class Conversation:
-    messages: list[Message]  # ends with a reply
+    messages: list[Message]  # ends with a reply that is trained
+    replies: list[int]  # which of them are trained
+    tools: list[Tool] = field(default_factory=list)
 
     @property
     def opening(self) -> list[str]:
@@ -28,117 +25,106 @@ class Conversation:
         return [message["content"] for message in self.messages[: roles.index("user") + 1]]
 
     @property
+    def is_weighted(self) -> bool:
+        """Whether any reply is there only as context."""
+        answered = self.messages[len(self.opening) :]
+        return sum(message["role"] == "assistant" for message in answered) > len(self.replies)
+
+    @property
     def prompt(self) -> str:
-        return next(message["content"] for message in reversed(self.messages) if message["role"] == "user")
+        return str(next(one["content"] for one in reversed(self.messages) if one["role"] == "user"))
 
 
-def choose_columns(path: str, names: list[str], data: Data) -> Columns:
-    """Checks `data.columns` against a file's column names, or detects them where there is no doubt."""
-    columns = data.columns or _detect(names)
-    found = ", ".join(json.dumps(name, ensure_ascii=False) for name in names)
-    if len(names) == 1 and any(separator in names[0] for separator in ";\t|"):
-        raise InputError(f"{path}: the header {found} is not separated by commas. Save the file with commas.")
-    if columns is None:
-        prompt, completion = [*names, "…", "…"][:2]
-        plain = ", or {text: text} for plain text" if "text" in names else ""
-        raise InputError(
-            f"{path}: cannot tell which of the columns {found} to train on. Set data.columns, "
-            f"such as {{prompt: {prompt}, completion: {completion}}}{plain}."
-        )
-    for role, name in columns.named.items():
-        if name not in names and data.columns and (role != "system" or path.lower().endswith(".csv")):
-            match = nearest(name, names)
-            fix = f'Did you mean "{match}"?' if match else "Name one of those."
-            raise InputError(f'{path}: data.columns.{role} is "{name}", but the columns are {found}. {fix}')
-    if columns.text and data.system:
-        raise InputError(f"{path} is plain text, which has no place for data.system. Remove that key.")
-    return columns
-
-
-def _detect(names: list[str]) -> Columns | None:
-    if "messages" in names:
-        return Columns(messages="messages", system="system")
-    prompts, completions = ([name for name in usual if name in names] for usual in (_PROMPTS, _COMPLETIONS))
-    if len(prompts) == len(completions) == 1:
-        return Columns(prompt=prompts[0], completion=completions[0], system="system")
-    # Beside any other column, `text` is as likely to be a prompt whose label would be ignored.
-    return Columns(text="text") if set(names) - _METADATA == {"text"} else None
-
-
-def shape(row: dict[str, Any], columns: Columns, default_system: str | None) -> Conversation | str:
-    if columns.text:
-        return _cell(row, columns.text)
-    if columns.prompt and columns.completion:
-        messages = [
-            {"role": "user", "content": _cell(row, columns.prompt)},
-            {"role": "assistant", "content": _cell(row, columns.completion)},
-        ]
+def shape(
+    row: dict[str, Any], columns: Columns, formats: dict[str, Pieces], default_system: str | None
+) -> Conversation | str:
+    if "text" in formats or columns.text:
+        return _part(row, "text", columns, formats)
+    if columns.messages:
+        turns = _chat(as_json(_cell(row, columns.messages), f'column "{columns.messages}"'), columns.messages)
     else:
-        messages = _messages(row, columns.messages or "")
-    system = _text(row.get(columns.system or ""), "the system prompt") if columns.system else ""
-    if messages[0]["role"] == "system":
-        if system.strip() and system != messages[0]["content"]:
+        turns = _history(row, columns.history) + _exchange(row, columns, formats)
+
+    system = _filled_in(row, formats["system"]) if "system" in formats else _optional(row, columns.system)
+    if turns and turns[0][0]["role"] == "system":
+        if system.strip() and system != turns[0][0]["content"]:
             raise BadRow("malformed", "the row has two different system prompts", "Keep one")
     elif content := system if system.strip() else default_system:
-        messages.insert(0, {"role": "system", "content": content})
-    return Conversation(messages)
+        turns.insert(0, ({"role": "system", "content": content}, False))
+
+    roles = [message["role"] for message, _ in turns]
+    asked = roles.index("user") if "user" in roles else len(roles)
+    if not (replies := [index for index in range(asked, len(turns)) if turns[index][1]]):
+        if "assistant" in roles[asked:]:
+            raise BadRow("no_reply", 'every reply has the "weight" 0', "Give one the weight 1")
+        raise BadRow("no_reply", "no assistant message follows a user message", "Add the reply")
+    tools = read_tools(row.get(columns.tools), f'column "{columns.tools}"') if columns.tools else []
+    # Nothing is learned from what follows the last reply.
+    return Conversation([message for message, _ in turns[: replies[-1] + 1]], replies, tools)
 
 
-def _text(value: Any, what: str) -> str:
-    """Text as it is, a number as it was written, anything else as JSON."""
+def _exchange(row: dict[str, Any], columns: Columns, formats: dict[str, Pieces]) -> list[_Turn]:
+    """Either half may be a list of messages, of which only the completion's are trained."""
+    prompt, completion = row.get(columns.prompt or ""), row.get(columns.completion or "")
+    if _is_chat(prompt):
+        turns = [(message, False) for message, _ in _chat(prompt, columns.prompt)]
+    else:
+        text, more = _part(row, "prompt", columns, formats), _optional(row, columns.input)
+        turns = [({"role": "user", "content": f"{text}\n\n{more}" if more.strip() else text}, False)]
+    if _is_chat(completion):
+        return turns + _chat(completion, columns.completion)
+    return [*turns, ({"role": "assistant", "content": _part(row, "completion", columns, formats)}, True)]
+
+
+def _history(row: dict[str, Any], name: str | None) -> list[_Turn]:
+    what = f'column "{name}"'
+    pairs = (as_json(row.get(name), what) if name else None) or []
+    if not (isinstance(pairs, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in pairs)):
+        raise BadRow("malformed", f"{what} is not a list of pairs", 'Write [["question", "answer"], …]')
+    return [
+        ({"role": role, "content": as_filled_text(text, f"a part of {what}")}, role == "assistant")
+        for pair in pairs
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
+
+
+def _chat(value: Any, name: str | None) -> list[_Turn]:
     if value is None:
-        return ""
-    if isinstance(value, WrittenFloat):
-        return value.text
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise BadRow("malformed", f"{what} is not valid UTF-8", "Save the file as UTF-8") from None
-    return text
+        raise BadRow("empty", f'column "{name}" is empty', "Fill it in")
+    if not isinstance(value, list):
+        raise BadRow("malformed", f'column "{name}" is not a list', 'Write [{"role": …, "content": …}, …]')
+    return [read_message(message, f"message {number}") for number, message in enumerate(value, 1)]
 
 
-def _filled(value: Any, what: str) -> str:
-    if not (text := _text(value, what)).strip():
-        raise BadRow("empty", f"{what} is empty", "Fill it in")
-    return text
+def _is_chat(value: Any) -> bool:
+    return bool(isinstance(value, list) and value and isinstance(value[0], dict) and "role" in value[0])
 
 
-def _cell(row: dict[str, Any], name: str) -> str:
+def _part(row: dict[str, Any], role: str, columns: Columns, formats: dict[str, Pieces]) -> str:
+    if role in formats:
+        text = _filled_in(row, formats[role])
+        if not text:
+            names = " and ".join(dict.fromkeys(f'"{name}"' for _, name in formats[role] if name))
+            raise BadRow("empty", f"the {role} is made of {names}, with nothing in it", "Fill it in")
+        return text
+    name = getattr(columns, role)
+    if _is_chat(value := _cell(row, name)):
+        raise BadRow("malformed", f'column "{name}" holds chat messages', "Name it as the messages column")
+    return as_filled_text(value, f'column "{name}"')
+
+
+def _filled_in(row: dict[str, Any], pieces: Pieces) -> str:
+    """Nothing, if all of its cells are empty."""
+    cells = [as_text(_cell(row, name), f'column "{name}"') if name else "" for _, name in pieces]
+    whole = "".join(text + cell for (text, _), cell in zip(pieces, cells, strict=True))
+    return whole if "".join(cells).strip() else ""
+
+
+def _cell(row: dict[str, Any], name: str) -> Any:
     if name not in row:
         raise BadRow("empty", f'column "{name}" is missing', "Add it")
-    value = row[name]
-    if isinstance(value, list) and value and isinstance(value[0], dict) and "role" in value[0]:
-        raise BadRow(
-            "malformed", f'column "{name}" holds chat messages', "Put them all in one messages column"
-        )
-    return _filled(value, f'column "{name}"')
+    return row[name]
 
 
-def _messages(row: dict[str, Any], name: str) -> list[Message]:
-    if not isinstance(row.get(name), list):
-        raise BadRow("malformed", f'column "{name}" is not a list', 'Write [{"role": …, "content": …}, …]')
-    if row.get("tools"):
-        raise BadRow("unsupported", "the row has tools, which would not reach the model", "Remove them")
-    messages = [_message(message, f"message {number}") for number, message in enumerate(row[name], 1)]
-    while messages and messages[-1]["role"] != "assistant":
-        messages.pop()  # no reply follows, so nothing is learned from it
-    if not any(message["role"] == "user" for message in messages):
-        raise BadRow("no_reply", "no assistant message follows a user message", "Add the reply")
-    return messages
-
-
-def _message(message: Any, what: str) -> Message:
-    if not isinstance(message, dict) or "role" not in message:
-        raise BadRow("malformed", f"{what} has no role", 'Write it as {"role": …, "content": …}')
-    if message["role"] not in _ROLES:
-        cause = f"{what} has the role {json.dumps(message['role'])}"
-        raise BadRow("unsupported", cause, f"Use one of {', '.join(_ROLES)}")
-    if extra := [
-        key for key, value in message.items() if key not in ("role", "content") and value is not None
-    ]:
-        raise BadRow("unsupported", f'{what} has "{extra[0]}", which would not reach the model', "Remove it")
-    if isinstance(message.get("content"), list):
-        raise BadRow("unsupported", f"the content of {what} is a list", "Join its parts into one text")
-    read = _text if message["role"] == "system" else _filled
-    return {"role": message["role"], "content": read(message.get("content"), what)}
+def _optional(row: dict[str, Any], name: str | None) -> str:
+    return as_text(row.get(name), f'column "{name}"') if name else ""

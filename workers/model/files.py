@@ -9,7 +9,8 @@ from huggingface_hub import hf_hub_download
 from transformers import AutoConfig, AutoTokenizer
 
 from workers.errors import InputError, first_line
-from workers.spec import Model
+from workers.model.markers import Vocabulary, equip
+from workers.spec import TEMPLATES, Model
 from workers.storage import Folder, is_remote
 
 
@@ -48,7 +49,16 @@ def context_length(config: Any) -> int | None:
 
 
 def load_tokenizer(model: Model) -> Any:
-    """The tokenizer with the template that the spec asks for, ready to be saved beside an adapter."""
+    """The tokenizer with the spec's template and tokens, ready to be saved with an adapter."""
+    return _equipped(model)[0]
+
+
+def load_vocabulary(model: Model) -> Vocabulary:
+    may_have_any = model.special_tokens or model.chat_template in TEMPLATES or model.adapter
+    return _equipped(model)[1] if may_have_any else Vocabulary()
+
+
+def _equipped(model: Model) -> tuple[Any, Vocabulary]:
     key, name, revision = "model.name", model.name, model.revision
     if model.tokenizer:
         key, name, revision = "model.tokenizer", model.tokenizer, None
@@ -62,16 +72,4 @@ def load_tokenizer(model: Model) -> Any:
         raise InputError(
             f"{key}: {name} has no tokenizer with an end-of-text token. Name one in model.tokenizer."
         )
-    if model.chat_template == "none":
-        tokenizer.chat_template = None
-    elif model.chat_template:
-        tokenizer.chat_template = Path(model.chat_template).read_text(encoding="utf-8-sig")
-    # Kept in tokenizer_config.json, so that a job which starts from the adapter renders alike.
-    if model.chat_template_kwargs:
-        if not tokenizer.chat_template:
-            raise InputError(
-                "model.chat_template_kwargs: there is no chat template to pass them to. Remove them."
-            )
-        inherited = tokenizer.init_kwargs.get("chat_template_kwargs", {})
-        tokenizer.init_kwargs["chat_template_kwargs"] = inherited | model.chat_template_kwargs
-    return tokenizer
+    return tokenizer, equip(tokenizer, model, inherits=name == model.adapter)

@@ -73,7 +73,7 @@ class Responder:
         trusted = settings["trust_remote_code"]
         self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        self._network = _load(folder, base, trusted, settings.get("quantization"), self._device)
+        self._network = _load(folder, base, self._tokenizer, settings, self._device)
 
     def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> list[str]:
         """An answer for each prompt, which is a text or a list of chat messages."""
@@ -127,11 +127,12 @@ def _unwrapped(item: Any) -> list[Any]:
 
 
 def _load(
-    folder: str, base: str | None, trusted: bool, quantization: str | None, device: torch.device
+    folder: str, base: str | None, tokenizer: Any, settings: dict[str, Any], device: torch.device
 ) -> Any:
     import peft
     import transformers
 
+    trusted, quantization = settings["trust_remote_code"], settings.get("quantization")
     adapter = (
         peft.PeftConfig.from_pretrained(folder) if Path(folder, "adapter_config.json").exists() else None
     )
@@ -150,6 +151,9 @@ def _load(
         **options,
         **quantizing(quantization, dtype, device),
     )
+    added = tokenizer.convert_tokens_to_ids(tokenizer.init_kwargs.get("trained_tokens", []))
+    if added and max(added) >= network.get_input_embeddings().num_embeddings:
+        network.resize_token_embeddings(len(tokenizer))
     for module in network.modules() if quantization == "nf4" else []:
         module.support_avx512bf16_for_cpu = False  # that kernel refuses some sizes of layer
     return (peft.PeftModel.from_pretrained(network, folder) if adapter else network).to(device).eval()

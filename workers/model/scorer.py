@@ -26,6 +26,12 @@ class Route:
     chunked: bool  # logits a chunk at a time
 
 
+def chunk_rows(vocabulary: int, on_cpu: bool) -> int:
+    """How many tokens get their logits at once."""
+    rows = max(1, CHUNK_LOGITS // vocabulary)
+    return min(rows, _CPU_CHUNK_ROWS) if on_cpu else rows
+
+
 class Scorer(nn.Module):
     """Wraps the model so that everything which touches its weights is one forward call, as ZeRO needs."""
 
@@ -39,8 +45,7 @@ class Scorer(nn.Module):
         self._head_is_frozen = not (trained or partitioned)
 
     def chunks_for(self, pack: Pack, route: Route) -> int:
-        rows = max(1, CHUNK_LOGITS // int(self.text_config.vocab_size))
-        rows = min(rows, _CPU_CHUNK_ROWS) if pack.tokens.is_cpu else rows
+        rows = chunk_rows(int(self.text_config.vocab_size), pack.tokens.is_cpu)
         return max(1, -(-len(pack.targets.token) // rows)) if route.chunked else 1
 
     def forward(self, pack: Pack, route: Route, chunks: int) -> Tensor:

@@ -14,7 +14,9 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from workers.errors import InputError, first_line
+from workers.model.embeddings import make_room, trained_rows
 from workers.model.load import load_model, text_modules
+from workers.model.markers import Vocabulary
 from workers.model.targets import resolve_targets
 from workers.spec import Lora, Model, Spec
 from workers.storage import Folder
@@ -28,17 +30,21 @@ class Base:
     def __init__(self, spec: Spec, dtype: torch.dtype, device: torch.device) -> None:
         self._dtype, self._device = dtype, device
         self._idle = load_model(spec.model, dtype, device) if spec.lora else None
+        self._vocabulary = Vocabulary()  # that its embeddings were changed for
 
-    def lend(self, spec: Spec, weights: str | None) -> Any:
+    def lend(self, spec: Spec, vocabulary: Vocabulary, weights: str | None) -> Any:
         """A model to train. It starts from the folder `weights`, else from where the spec says."""
         if spec.lora is None:
             self._idle = None
-            return _whole_model(spec.model, weights)
+            return _whole_model(spec.model, vocabulary, weights)
         base, self._idle = self._idle, None
-        if base is None or spec.lora.modules_to_save:
+        if base is None or spec.lora.modules_to_save or self._vocabulary not in (vocabulary, Vocabulary()):
             del base  # a module that an earlier ZeRO trial partitioned cannot be copied
-            base = load_model(spec.model, self._dtype, self._device)
-        config = _lora_config(base, spec.lora, spec.model.adapter)
+            base, self._vocabulary = load_model(spec.model, self._dtype, self._device), Vocabulary()
+        if self._vocabulary != vocabulary:
+            make_room(base, vocabulary)
+            self._vocabulary = vocabulary
+        config = lora_config(base, spec.lora, spec.model.adapter, vocabulary)
         torch.manual_seed(spec.train.seed)
         network = get_peft_model(base, config, revision=spec.model.revision)
         for parameter in network.parameters():
@@ -54,18 +60,20 @@ class Base:
             self._idle = network.unload()
 
 
-def _whole_model(model: Model, weights: str | None) -> Any:
+def _whole_model(model: Model, vocabulary: Vocabulary, weights: str | None) -> Any:
     with ExitStack() as stack:
         if weights:
             local = stack.enter_context(Folder(weights).fetched())
             model = model.model_copy(update={"name": str(local), "revision": None})
         network = load_model(model, torch.float32).requires_grad_(False)
+    if vocabulary.trained and not weights:
+        make_room(network, vocabulary)
     for module in text_modules(network).values():
         module.requires_grad_(True)
     return network
 
 
-def _lora_config(base: Any, lora: Lora, adapter: str | None) -> LoraConfig:
+def lora_config(base: Any, lora: Lora, adapter: str | None, vocabulary: Vocabulary) -> LoraConfig:
     if adapter:
         with Folder(adapter).fetched() as local:
             config = LoraConfig.from_pretrained(str(local))
@@ -80,6 +88,7 @@ def _lora_config(base: Any, lora: Lora, adapter: str | None) -> LoraConfig:
         lora_dropout=lora.dropout,
         target_modules=resolve_targets(base, lora),
         modules_to_save=list(lora.modules_to_save) or None,
+        trainable_token_indices=trained_rows(base, lora, vocabulary),
         use_rslora=lora.variant == "rslora",
         use_dora=lora.variant == "dora",
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in base.modules()),

@@ -1,17 +1,22 @@
 """The job spec: the contract between the driver and the workers."""
 
+from workers.spec.data import HUB, Columns, Data, Entry, Format
 from workers.spec.evaluation import LOSS, Goal
 from workers.spec.hooks import Hook
 from workers.spec.job import Spec, assign, flatten
-from workers.spec.sections import Columns, Compute, Data, Lora, Model, Train
+from workers.spec.sections import TEMPLATES, Compute, Lora, Model, Train
 from workers.spec.sweep import Domain, Params, Range, Sweep
 
 __all__ = [
+    "HUB",
     "LOSS",
+    "TEMPLATES",
     "Columns",
     "Compute",
     "Data",
     "Domain",
+    "Entry",
+    "Format",
     "Goal",
     "Hook",
     "Lora",

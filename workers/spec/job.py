@@ -4,9 +4,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
+from workers.spec.data import Data
 from workers.spec.evaluation import LOSS, Eval, Goal
 from workers.spec.hooks import Hooks
-from workers.spec.sections import Compute, Data, Lora, Model, Section, Text, Tracking, Train
+from workers.spec.sections import Compute, Lora, Model, Section, Text, Tracking, Train
 from workers.spec.sweep import Params, Sweep
 
 _RIVALS = {"lora": Lora.rivals, "train": Train.rivals}

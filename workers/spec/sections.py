@@ -1,7 +1,7 @@
 """The sections of a spec. docs/spec.md says what each key means."""
 
 import warnings
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, model_validator
 
@@ -13,6 +13,8 @@ NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1)]
 Texts = Annotated[list[Text], Field(min_length=1)]
+
+TEMPLATES = ("chatml", "zephyr")  # built in: the files in workers/model/templates
 
 
 class Section(BaseModel):
@@ -44,48 +46,8 @@ class Model(Section):
     dropout: bool = False
     chat_template: Text | None = None
     chat_template_kwargs: dict[str, JsonValue] = {}
+    special_tokens: list[Text] = []
     trust_remote_code: bool = False
-
-
-class Columns(Section):
-    prompt: Text | None = None
-    completion: Text | None = None
-    messages: Text | None = None
-    text: Text | None = None
-    system: Text | None = None
-
-    @model_validator(mode="after")
-    def _one_shape(self) -> Self:
-        shapes = [{"prompt", "completion"}, {"messages"}, {"text"}]
-        if set(self.named) - {"system"} not in shapes:
-            raise ValueError("must name prompt and completion, or messages, or text")
-        if self.text and self.system:
-            raise ValueError("names system, which plain text has no place for. Remove it")
-        return self
-
-    @property
-    def named(self) -> dict[str, str]:
-        return self.model_dump(exclude_none=True)
-
-
-class Data(Section):
-    train: Text | Texts
-    eval: Text | Texts | None = None
-    eval_fraction: Fraction = 0.05
-    columns: Columns | None = None
-    system: Text | None = None
-    train_on: Literal["assistant", "last", "all"] = "assistant"
-    max_length: Annotated[int, Field(ge=2)] = 2048
-    overlong: Literal["drop", "truncate", "error"] = "drop"
-    bad_rows: Literal["error", "skip"] = "error"
-    max_rows: Count | None = None
-    max_eval_rows: Count | None = None
-    shuffle: bool = True
-    seed: Seed = 0
-
-    @property
-    def evaluated(self) -> bool:
-        return self.eval is not None or self.eval_fraction > 0
 
 
 class Lora(Section):
@@ -141,6 +103,10 @@ class Compute(Section):
     packing: Literal["auto", "tree", "flat", "none"] = "auto"
     activation_checkpointing: bool | Literal["auto"] = "auto"
     max_failures: Natural = 3
+
+    @property
+    def wants_gpu(self) -> bool:
+        return bool(self.device == "gpu" or self.accelerator or self.gpus_per_worker < 1)
 
 
 with warnings.catch_warnings(action="ignore"):  # pydantic minds that `register` hides a method of ABCMeta

@@ -1,0 +1,112 @@
+"""From the pass over the data and the model's outline, to the report."""
+
+import numpy as np
+
+from orchestrator.checking.cost import Cost, cheapest_and_dearest, outline, parameters
+from orchestrator.checking.markers import unlearned_markers
+from orchestrator.checking.report import Check, Drop, Lengths, Plan, Problem, Tokens
+from orchestrator.checking.scan import Scan
+from orchestrator.inputs import check_settings, open_inputs
+from orchestrator.plan import counted, trial_count
+from orchestrator.terminal import text
+from orchestrator.terminal.summary import source_lines
+from workers.data.sources import Source
+from workers.schedule import Schedule
+from workers.spec import Spec
+
+_FEW_STEPS = 10
+_MANY_DROPS = 0.05
+_BINS = 10
+
+
+def assemble(spec: Spec, sources: list[Source]) -> Check:
+    inputs = open_inputs(spec)
+    check_settings(inputs.spec)
+    scan = Scan(inputs, sources)
+    data, (cheapest, dearest) = scan.summary, cheapest_and_dearest(inputs.spec)
+    steps = [
+        Schedule(one.train.model_copy(update={"batch_size": other.train.batch_size}), data.train_rows).steps
+        for one, other in ((cheapest, dearest), (dearest, cheapest))
+    ]
+    total, network = outline(dearest)
+    trainable = sorted(parameters(one, trainable=True) for one in (outline(cheapest)[1], network))
+    plan = Plan(trial_count(spec.sweep), (steps[0], steps[1]), total, (trainable[0], trainable[1]))
+    cost = Cost(dearest, network, scan)
+    tokens, trained = (int(scan.rows[name][scan.train].sum()) for name in ("tokens", "trained"))
+    problems = (
+        _repeats(scan) + scan.markers.problems() + unlearned_markers(inputs.tokenizer, inputs.spec.model)
+    )
+    return Check(
+        name=spec.name,
+        data=data,
+        drops=[
+            Drop(why, rows, scan.dropped_at[why], scan.first_drops[why]) for why, rows in data.dropped.items()
+        ],
+        notes=source_lines(sources),
+        lengths=_lengths(np.asarray(scan.lengths), inputs.encoder.limit),
+        tokens=Tokens(tokens, trained, cost.shared),
+        plan=plan,
+        estimate=cost.estimate(),
+        problems=problems + _shortfalls(scan, plan, cost),
+        error=scan.error,
+    )
+
+
+def _lengths(lengths: np.ndarray, limit: int) -> Lengths:
+    """In bins of a round width. The longest rows share the last, so a giant does not flatten the rest."""
+    least, most = int(lengths.min()), int(lengths.max())
+    top = min(limit, int(np.percentile(lengths, 99.5)))
+    widths = (factor * 10**power for power in range(9) for factor in (1, 2, 5))
+    width = next(width for width in widths if width * _BINS > top - least)
+    starts = {*range((least - 1) // width * width + 1, top + 1, width), min(least, top + 1)}
+    starts = {start for start in starts if start >= least}
+    starts |= {
+        start for start in (-(-top // width) * width + 1, limit + 1) if least <= start <= min(most, limit + 1)
+    }
+    edges = [*sorted(starts or {least}), most + 1]
+    counts = np.histogram(lengths, edges)[0].tolist()
+    bins = [(low, high - 1, rows) for low, high, rows in zip(edges, edges[1:], counts, strict=False)]
+    return Lengths(limit, int(np.median(lengths)), most, bins)
+
+
+def _repeats(scan: Scan) -> list[Problem]:
+    problems, train, held_out = [], np.flatnonzero(scan.train), np.flatnonzero(scan.eval)
+    contents, groups = scan.rows["content"], scan.rows["group"]
+    if len(again := np.delete(train, np.unique(contents[train], return_index=True)[1])):
+        original = train[np.argmax(contents[train] == contents[again[0]])]
+        message = (
+            f"The training rows have {counted(len(again), 'duplicate')}, first {scan.place(again[0])}, "
+            f"which repeats {scan.place(original)}. Remove them, unless they should weigh more."
+        )
+        problems.append(Problem("duplicates", message, len(again)))
+    if len(seen := held_out[np.isin(groups[held_out], groups[train])]):
+        twin = train[np.argmax(groups[train] == groups[seen[0]])]
+        message = (
+            f"Training has the prompt of {counted(len(seen), 'held-out row')}, first {scan.place(seen[0])}, "
+            f"at {scan.place(twin)}. The scores would flatter the model, so remove them from one side."
+        )
+        problems.append(Problem("overlap", message, len(seen)))
+    return problems
+
+
+def _shortfalls(scan: Scan, plan: Plan, cost: Cost) -> list[Problem]:
+    problems, data = [], scan.summary
+    if (long := data.dropped.get("overlong", 0) + data.truncated) > _MANY_DROPS * len(scan.lengths):
+        message = (
+            f"{long / len(scan.lengths):.0%} of the rows are over the length limit. Raise data.max_length, "
+            "if the model's context allows."
+        )
+        problems.append(Problem("overlong", message, long))
+    if plan.steps[1] < _FEW_STEPS:
+        message = (
+            f"A trial has only {counted(plan.steps[1], 'step')}, so it will learn little. "
+            "Raise train.epochs or train.max_steps, or lower train.batch_size."
+        )
+        problems.append(Problem("few_steps", message))
+    if cost.memory > cost.capacity:
+        message = (
+            f"A worker needs about {text.size(cost.memory)}, but has {text.size(cost.capacity)} here. "
+            "Set model.quantization: nf4, lower data.max_length, or use a larger machine."
+        )
+        problems.append(Problem("memory", message))
+    return problems

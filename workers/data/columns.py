@@ -1,0 +1,163 @@
+"""Which of a file's columns play which part: as the spec says, or by their names where there is no doubt."""
+
+import json
+import re
+import unicodedata
+from dataclasses import dataclass
+from string import Formatter
+
+from workers.errors import InputError, nearest
+from workers.spec import Columns, Format
+
+# A rarer name counts only where none of the usual ones is present.
+_PROMPTS = (("prompt", "question", "instruction", "input"), ("query", "problem", "user", "human", "inputs"))
+_COMPLETIONS = (
+    ("completion", "answer", "response", "output"),
+    ("reply", "solution", "target", "assistant", "targets"),
+)
+_CHATS = ("conversations", "conversation", "chat", "dialogue")
+_METADATA = {"id", "url", "source", "meta", "metadata", "timestamp"}
+_OPTIONAL = ("system", "tools", "input", "history")
+_NUMBERING = re.compile(r"(.* )?id|index|column \d+|unnamed: \d+")
+_NEEDS_QUOTES = r"\W|^\d"
+
+Pieces = tuple[tuple[str, str | None], ...]  # of a format string: some text, then a column's name
+
+
+class UnknownColumns(InputError):
+    names: list[str]
+    guess: dict[str, str]  # a value for data.columns
+
+
+@dataclass(frozen=True)
+class Asked:
+    """What the spec says about a file."""
+
+    columns: Columns | None = None
+    format: Format | None = None
+    key: str = "data"  # where it says so
+    is_table: bool = False  # so a column that the first row lacks is in no row
+
+    def fits(self, names: list[str]) -> bool:
+        try:
+            choose_columns("", names, self)
+        except InputError:
+            return False
+        return True
+
+
+def choose_columns(path: str, names: list[str], asked: Asked) -> tuple[Columns, dict[str, Pieces]]:
+    """With each name as the file spells it."""
+    found = ", ".join(json.dumps(name, ensure_ascii=False) for name in names)
+
+    def spelt(key: str, name: str) -> str:
+        if len(matches := _matches(names, name)) == 1:
+            return matches[0]
+        match = next(iter(matches), None) or nearest(name, names)
+        fix = f'Did you mean "{match}"?' if match else "Name one of those."
+        raise InputError(f'{path}: {asked.key}.{key} "{name}", but the columns are {found}. {fix}')
+
+    formats = {
+        role: tuple(
+            (text, name and spelt(f"format.{role} has", name))
+            for text, name, _, _ in Formatter().parse(string)
+        )
+        for role, string in (asked.format.named if asked.format else {}).items()
+    }
+    roles = {
+        role: name
+        if role in _OPTIONAL and not asked.is_table and not _matches(names, name)
+        else spelt(f"columns.{role} is", name)
+        for role, name in (asked.columns.named if asked.columns else {}).items()
+    }
+    in_use = {*roles.values(), *(name for pieces in formats.values() for _, name in pieces)}
+    free = [name for name in names if name not in in_use]
+    if (detected := _detect(free, {*roles, *formats})) is None:
+        guess = _guess(names)
+        example = ", ".join(
+            f"{role}: {json.dumps(name, ensure_ascii=False) if re.search(_NEEDS_QUOTES, name) else name}"
+            for role, name in guess.items()
+        )
+        plain = ", or {text: text} for plain text" if _matches(names, "text") and "text" not in guess else ""
+        error = UnknownColumns(
+            f"{path}: cannot tell which of the columns {found} to train on. Set {asked.key}.columns, "
+            f"such as {{{example}}}{plain}."
+        )
+        error.names, error.guess = names, guess
+        raise error
+    roles = detected | roles
+    if not asked.columns and "text" not in (*roles, *formats) and "system" not in formats:
+        roles.setdefault("system", _first(free, "system") or "system")
+    if "messages" in roles:
+        roles.setdefault("tools", _first(free, "tools", "functions") or "tools")
+    return Columns(**roles), formats
+
+
+def _guess(names: list[str]) -> dict[str, str]:
+    """The first column asks and the last answers, unless their names say otherwise."""
+    texts = [
+        name for name in names if _plain(name) not in _METADATA and not _NUMBERING.fullmatch(_plain(name))
+    ]
+    texts = list(dict.fromkeys(texts or names or ["text"]))
+    if len(texts) == 1:
+        return {"text": texts[0]}
+    answer = _first(texts, *_COMPLETIONS[0], *_COMPLETIONS[1], "label", "category")
+    others = [name for name in texts if name != answer]
+    prompt = _first(others, *_PROMPTS[0], *_PROMPTS[1], "text") or others[0]
+    return {"prompt": prompt, "completion": answer or [name for name in others if name != prompt][-1]}
+
+
+def _detect(names: list[str], known: set[str]) -> dict[str, str] | None:
+    """The parts that are still missing."""
+    if known & {"messages", "text"}:
+        return {}
+    if not known & {"prompt", "completion"} and (chat := _first(names, "messages")):
+        return {"messages": chat}
+    exact = [name for name in names if name == _plain(name)]
+    if (pair := _pair(exact, known, rare=False)) is not None and not _alpaca(names, known):
+        return pair
+    if known & {"prompt", "completion"}:
+        return _pair(names, known, rare=True)
+    if alpaca := _alpaca(names, known):
+        return alpaca
+    if pair := _pair(names, known, rare=False):
+        return pair
+    if chat := _first(names, *_CHATS):
+        return {"messages": chat}
+    # Beside any other column, `text` is as likely to be a prompt whose label would be ignored.
+    if (text := _first(names, "text")) and {_plain(name) for name in names if name != text} <= _METADATA:
+        return {"text": text}
+    return _pair(names, known, rare=True)
+
+
+def _pair(names: list[str], known: set[str], rare: bool) -> dict[str, str] | None:
+    pair = {}
+    for role, (usual, rarer) in (("prompt", _PROMPTS), ("completion", _COMPLETIONS)):
+        if role not in known:
+            found = [name for name in names if _plain(name) in usual]
+            found = found or [name for name in names if rare and _plain(name) in rarer]
+            if len(found) != 1:
+                return None
+            pair[role] = found[0]
+    return pair
+
+
+def _alpaca(names: list[str], known: set[str]) -> dict[str, str] | None:
+    """The first row may lack `input`, which later ones have."""
+    instruction, extra = _first(names, "instruction"), _first(names, "input")
+    pair = _pair([name for name in names if name != extra], known, rare=False)
+    if not (instruction and pair and pair.get("prompt") == instruction and "completion" in pair):
+        return None
+    return pair | {"input": extra or "input", "history": _first(names, "history") or "history"}
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip(" \ufeff\u200b")
+
+
+def _matches(names: list[str], wanted: str) -> list[str]:
+    return [wanted] if wanted in names else [name for name in names if _plain(name) == _plain(wanted)]
+
+
+def _first(names: list[str], *wanted: str) -> str | None:
+    return next((name for one in wanted for name in _matches(names, one)), None)

@@ -1,0 +1,96 @@
+"""Chat messages and tools, from OpenAI's and ShareGPT's forms to the one that templates take."""
+
+import json
+from typing import Any
+
+from workers.data.cells import as_filled_text, as_json, as_text
+from workers.data.example import BadRow
+
+# role and content; also tool_calls, whose arguments are an object, and any other text that it came with
+Message = dict[str, Any]
+Tool = dict[str, Any]
+
+_ROLES = {
+    "system": ("system", "developer"),
+    "user": ("user", "human"),
+    "assistant": ("assistant", "gpt", "model", "bot", "chatgpt", "function_call"),
+    "tool": ("tool", "function", "observation"),
+}
+_ROLE_OF = {name: role for role, names in _ROLES.items() for name in names}
+_TEXT_PARTS = ("text", "input_text", "output_text")
+
+
+def read_message(written: Any, what: str) -> tuple[Message, bool]:
+    """The message, and whether it is a reply that its `weight` lets be trained."""
+    given = (
+        {key: value for key, value in written.items() if value is not None}
+        if isinstance(written, dict)
+        else {}
+    )
+    role_key, content_key = ("role", "content") if "role" in given else ("from", "value")
+    if role_key not in given:
+        raise BadRow("malformed", f"{what} has no role", 'Write it as {"role": …, "content": …}')
+    name = given.pop(role_key)
+    if not (role := _ROLE_OF.get(str(name).strip().lower())):
+        cause = f"{what} has the role {json.dumps(name)}"
+        raise BadRow("unsupported", cause, f"Use one of {', '.join(_ROLES)}")
+
+    content, weight = given.pop(content_key, None), given.pop("weight", int(role == "assistant"))
+    calls = given.pop("tool_calls", None) or given.pop("function_call", None)
+    if str(name).strip().lower() == "function_call":
+        calls, content = content, None
+    if weight not in (0, 1) or (weight and role != "assistant"):
+        raise BadRow(
+            "unsupported", f'{what} has the "weight" {json.dumps(weight)}', "Give 0 or 1, to replies only"
+        )
+    if calls and role != "assistant":
+        raise BadRow("unsupported", f"{what} calls a tool, as {role}", "Make it the assistant's")
+
+    calls = [_call(call, f"a call in {what}") for call in _listed(calls, f"the call in {what}")]
+    read = as_text if calls or role in ("system", "tool") else as_filled_text
+    message: Message = {"role": role, "content": read(_joined(content, role, what), what)}
+    others = {key: as_text(value, what) for key, value in given.items() if value not in ("", [], {})}
+    return message | ({"tool_calls": calls} if calls else {}) | others, bool(weight)
+
+
+def read_tools(cell: Any, what: str) -> list[Tool]:
+    tools = []
+    for tool in _listed(cell, what):
+        function = tool.get("function", tool) if isinstance(tool, dict) else None
+        if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+            raise BadRow(
+                "malformed", f"{what} has a tool with no name", 'Write it as {"name": …, "parameters": …}'
+            )
+        as_text(function, what)
+        tools.append({"type": "function", "function": {k: v for k, v in function.items() if k != "type"}})
+    return tools
+
+
+def _listed(value: Any, what: str) -> list[Any]:
+    value = as_json(value, what)
+    return value if isinstance(value, list) else [value] if value else []
+
+
+def _joined(content: Any, role: str, what: str) -> Any:
+    """The text of content parts."""
+    if not isinstance(content, list):
+        return content
+    kinds = [part.get("type") if isinstance(part, dict) else None for part in content]
+    if all(kind in _TEXT_PARTS for kind in kinds):
+        return "".join(as_text(part.get("text"), what) for part in content)
+    if role == "tool" and not any(kind in (*_TEXT_PARTS, "image", "image_url") for kind in kinds):
+        return content  # a result that is a list
+    kind = json.dumps(next(kind for kind in kinds if kind not in _TEXT_PARTS))
+    raise BadRow("unsupported", f"{what} has a part of type {kind}", 'Keep only {"type": "text", "text": …}')
+
+
+def _call(call: Any, what: str) -> dict[str, Any]:
+    function = (call.get("function") or call) if isinstance(call, dict) else None
+    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+        raise BadRow("malformed", f"{what} has no name", 'Write it as {"name": …, "arguments": …}')
+    arguments = as_json(function.get("arguments", function.get("parameters")), f'"arguments" of {what}')
+    if not isinstance(arguments, dict | None):
+        raise BadRow("malformed", f'"arguments" of {what} is not a JSON object', "Encode it once at most")
+    function = {"name": function["name"], "arguments": arguments or {}}
+    as_text(function, what)
+    return {"type": "function", "function": function} | ({"id": call["id"]} if call.get("id") else {})

@@ -1,0 +1,89 @@
+"""CSV and TSV. The start of the file decides the separator and where the header is."""
+
+import csv
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+from workers.data.readers import table
+from workers.data.readers.record import Hints, Record
+from workers.data.readers.table import HEADER_WITHIN, Row, filled
+from workers.data.readers.text import Text
+from workers.errors import InputError
+
+_SEPARATORS = ",;\t|"
+_NAMES_SEPARATOR = re.compile(r'"?sep=(.)"?[,;\t]*\s*', re.IGNORECASE)  # Excel's first line
+_SAMPLE_LINES = 2000
+
+
+@dataclass(frozen=True)
+class _Style:
+    delimiter: str
+    skipinitialspace: bool = False
+    quoting: Any = csv.QUOTE_MINIMAL
+
+
+def read_delimited(text: Text, hints: Hints) -> Iterator[Record]:
+    csv.field_size_limit(2**31 - 1)
+    start, lines = text.first_lines(_SAMPLE_LINES), text.lines()
+    separators = _SEPARATORS if ".tsv" not in text.path.lower()[-7:] else "\t,;|"
+    if start and (named := _NAMES_SEPARATOR.fullmatch(start[0])):
+        separators, start, text.line = named[1], start[1:], 2
+        next(lines)
+    style, skip = _choose(start, separators, hints)
+    if style.quoting == csv.QUOTE_NONE:
+        hints.note("has quotes inside its cells, so no quote is taken to enclose one")
+    header, *rest = _sample(start, style)[skip:] or [("", [])]
+    # Some programs end each row with a separator, but not the header.
+    ragged = bool(rest) and all(len(cells) == len(header[1]) + 1 and not cells[-1] for _, cells in rest)
+    yield from table.records(text.path, _rows(text, lines, style), skip, hints, ragged)
+
+
+def _rows(text: Text, lines: Iterable[str], style: _Style) -> Iterator[Row]:
+    reader, first = csv.reader(lines, strict=True, **vars(style)), text.line
+    try:
+        for cells in reader:
+            if filled(cells):
+                yield f"line {text.line}", cells
+            text.line = first + reader.line_num
+    except csv.Error as error:
+        raise InputError(
+            f"{text.path} line {text.line}: broken quoting ({error}). Close the quote, and double any quote "
+            "inside a quoted cell."
+        ) from None
+
+
+def _sample(start: list[str], style: _Style) -> list[Row]:
+    rows = (("", cells) for cells in csv.reader(start, **vars(style)) if filled(cells))
+    return list(islice(rows, HEADER_WITHIN))
+
+
+def _choose(start: list[str], separators: str, hints: Hints) -> tuple[_Style, int]:
+    """The style that first finds the wanted columns, or else the one that gives the most even table."""
+    samples = {style: _sample(start, style) for style in (_style(start, one) for one in separators)}
+    wanted = {style: table.wanted_header(rows, hints) for style, rows in samples.items()}
+    if found := [(style, at) for style, at in wanted.items() if at is not None]:
+        return min(found, key=lambda pair: pair[1])
+
+    def evenness(style: _Style) -> tuple[float, int]:
+        skip = table.likely_header(samples[style])
+        widths = [len(cells) for _, cells in samples[style][skip:]]
+        return (widths.count(widths[0]) / len(widths) if widths and widths[0] > 1 else 0), -skip
+
+    best = max(samples, key=evenness)
+    return best, table.likely_header(samples[best])
+
+
+def _style(start: list[str], separator: str) -> _Style:
+    plain = _Style(separator)
+    rows = [cells for _, cells in _sample(start, plain) if len(cells) > 1]
+    if rows and not rows[0][0].startswith(" ") and all(cells[1].startswith(" ") for cells in rows):
+        return replace(plain, skipinitialspace=True)  # typed as `a, b`, from the header on
+    if separator == "\t" and len({line.count("\t") for line in start if line.strip()}) == 1:
+        try:
+            list(csv.reader(start, delimiter=separator, strict=True))
+        except csv.Error:
+            return replace(plain, quoting=csv.QUOTE_NONE)
+    return plain

@@ -1,0 +1,104 @@
+"""JSON Lines, an array of rows, or rows one after another. The contents decide, whatever the file's name."""
+
+import json
+import re
+from collections.abc import Iterator
+
+from workers.data.readers.record import TOO_DEEP, Hints, Record
+from workers.data.readers.text import Text
+from workers.errors import InputError
+
+_NOT_SPACE = re.compile(r"\S|\Z")
+_DECODER = json.JSONDecoder()
+_SAMPLE_LINES = 20
+
+
+def read_json(text: Text, hints: Hints) -> Iterator[Record]:
+    return _lines(text) if _has_a_row_per_line(text) else _values(text)
+
+
+def _has_a_row_per_line(text: Text) -> bool:
+    """Such a file is read by lines, so that one bad row can be skipped."""
+    lines = [line.strip() for line in text.first_lines(_SAMPLE_LINES) if line.strip()]
+    whole = [_is_whole(line) for line in lines]
+    if len(lines) > 1 and whole[0] and 2 * sum(whole) > len(lines):
+        return True
+    named_so = not text.path.lower().removesuffix(".gz").endswith(".json")
+    return named_so and not (lines and (lines[0] == "{" or lines[0].startswith("[")))
+
+
+def _is_whole(line: str) -> bool:
+    try:
+        json.loads(line)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _lines(text: Text) -> Iterator[Record]:
+    for line in text.lines():
+        if line.strip():
+            yield Record(f"line {text.line}", line)
+        text.line += 1
+
+
+class _Cursor:
+    """Walks a JSON file a value at a time."""
+
+    def __init__(self, text: Text) -> None:
+        self._text, self._chunks, self._held, self._at = text, text.chunks(), "", 0
+
+    def peek(self) -> str:
+        """The next character that is not white space, or nothing at the end of the file."""
+        while True:
+            self.take(_NOT_SPACE.search(self._held, self._at).start() - self._at)  # type: ignore[union-attr]
+            if self._at < len(self._held) or not self._read_more():
+                return self._held[self._at : self._at + 1]
+
+    def take(self, length: int) -> str:
+        taken = self._held[self._at : self._at + length]
+        self._at += length
+        self._text.line += taken.count("\n")
+        return taken
+
+    def take_row(self) -> Record:
+        self.peek()
+        while True:
+            try:
+                length = _DECODER.raw_decode(self._held, self._at)[1] - self._at
+            except json.JSONDecodeError as error:
+                cut_short = error.msg.startswith("Unterminated") or error.pos > len(self._held) - 16
+                if not (cut_short and self._read_more()):
+                    self.take(error.pos - self._at)
+                    raise ValueError(error.msg) from None
+            else:
+                if self._at + length < len(self._held) or not self._read_more():
+                    return Record(f"line {self._text.line}", self.take(length))
+
+    def _read_more(self) -> bool:
+        if (more := next(self._chunks, None)) is not None:
+            self._held, self._at = self._held[self._at :] + more, 0
+        return more is not None
+
+
+def _values(text: Text) -> Iterator[Record]:
+    cursor = _Cursor(text)
+    try:
+        while start := cursor.peek():
+            yield from _array(cursor) if start == "[" else [cursor.take_row()]
+    except RecursionError:
+        raise InputError(f"{text.path} line {text.line}: a row is {TOO_DEEP}. Flatten it.") from None
+    except ValueError as error:
+        raise InputError(
+            f"{text.path} line {text.line}: not valid JSON ({error}). Write an array of objects."
+        ) from None
+
+
+def _array(cursor: _Cursor) -> Iterator[Record]:
+    cursor.take(1)
+    while cursor.peek() != "]":
+        yield cursor.take_row()
+        if cursor.peek() not in (",", "]"):
+            raise ValueError("Expecting ',' or ']'")
+        cursor.take(cursor.peek() == ",")
+    cursor.take(1)

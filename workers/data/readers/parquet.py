@@ -1,0 +1,59 @@
+"""Parquet, a few rows at a time."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from workers import limits
+from workers.data.readers.record import Hints, Record, too_large, unwidened
+from workers.errors import InputError, first_line
+from workers.storage import opened
+
+_MOST_ROWS = 256
+_BYTES_OF_A_CHARACTER = 4  # at most
+
+
+def read_parquet(path: str, hints: Hints) -> Iterator[Record]:
+    try:
+        with opened(path) as raw, pq.ParquetFile(raw) as file:
+            number = 0
+            for batch in file.iter_batches(batch_size=_rows_at_once(path, file.metadata)):
+                names, columns = batch.schema.names, [_values(column) for column in batch.columns]
+                for cells in zip(*columns, strict=True):
+                    number += 1
+                    row = unwidened(dict(zip(names, cells, strict=True)))
+                    text = json.dumps(row, default=_as_text)
+                    if len(text) > limits.ROW_CHARACTERS and _characters(row) > limits.ROW_CHARACTERS:
+                        raise too_large(f"{path} row {number}")
+                    yield Record(f"row {number}", text)
+    except (pa.ArrowException, UnicodeDecodeError) as error:
+        raise InputError(f"{path} is not readable Parquet ({first_line(error)}). Export it again.") from None
+
+
+def _rows_at_once(path: str, metadata: Any) -> int:
+    """By the decompressed sizes that the file declares, so that huge rows are refused unread."""
+    largest, first = 1, 1
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        largest = max(largest, group.total_byte_size // max(1, group.num_rows))
+        if largest > _BYTES_OF_A_CHARACTER * limits.ROW_CHARACTERS:
+            raise too_large(f"{path} row {first}" + " or later" * (group.num_rows > 1))
+        first += group.num_rows
+    return max(1, min(_MOST_ROWS, limits.ROW_CHARACTERS // largest))
+
+
+def _characters(row: dict[str, Any]) -> int:
+    return len(json.dumps(row, default=_as_text, ensure_ascii=False))
+
+
+def _values(column: pa.Array) -> list[Any]:
+    if not pa.types.is_float32(column.type):
+        return list(column.to_pylist())
+    # Arrow spells a float32 as it was written, where Python would add digits.
+    return [None if text == "nan" else text for text in column.cast(pa.string()).to_pylist()]
+
+
+def _as_text(value: Any) -> str:
+    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)

@@ -1,0 +1,88 @@
+"""What a reader is given, and what it yields."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from workers import limits
+from workers.data.example import BadRow
+from workers.errors import InputError, first_line
+
+TOO_DEEP = f"nested more than {limits.DEPTH} levels deep"
+_OF_TOOLS = ("tools", "functions", "tool_calls", "function_call", "function", "parameters")
+
+
+@dataclass(frozen=True)
+class Hints:
+    is_header: Callable[[list[str]], bool] = lambda _: False  # whether these are the columns that are wanted
+    sheet: str | None = None
+    note: Callable[[str], None] = lambda _: None  # hears of each choice made, such as "is read as…"
+
+
+class WrittenFloat(float):
+    """A JSON number that remembers its spelling, so that 1.10 does not become 1.1."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
+# NaN is how pandas writes an empty cell.
+_DECODER = json.JSONDecoder(
+    parse_float=WrittenFloat, parse_constant=lambda text: None if text == "NaN" else WrittenFloat(text)
+)
+
+
+@dataclass(frozen=True)
+class Record:
+    """A row as JSON text, so that rows of any shape travel alike and are parsed in parallel."""
+
+    place: str  # "line 41"
+    text: str
+    problem: str = ""  # why the reader could not make a row of it
+
+    def parse(self) -> dict[str, Any]:
+        if self.problem:
+            raise BadRow("malformed", self.problem, "Put quotes around cells that contain the separator")
+        try:
+            row = parse_json(self.text)
+        except ValueError as error:
+            raise BadRow("malformed", f"not valid JSON ({error})", "Write one object per line") from None
+        if not isinstance(row, dict):
+            raise BadRow("malformed", "the row is not a JSON object", 'Write it as {"column": …}')
+        return row
+
+
+def parse_json(text: str) -> Any:
+    """Raises `ValueError` with the bare cause."""
+    try:
+        value = _DECODER.decode(text)
+    except RecursionError:
+        raise BadRow("malformed", f"the row is {TOO_DEEP}", "Flatten it") from None
+    except ValueError as error:
+        raise ValueError(
+            error.msg if isinstance(error, json.JSONDecodeError) else first_line(error)
+        ) from None
+    if text.count("[") + text.count("{") > limits.DEPTH and limits.is_too_deep(value):
+        raise BadRow("malformed", f"the row is {TOO_DEEP}", "Flatten it")
+    return value
+
+
+def too_large(place: str) -> InputError:
+    return InputError(
+        f"{place}: a row has more than {limits.ROW_CHARACTERS:,} characters, which is the limit. "
+        "Split it, or close its quote or bracket."
+    )
+
+
+def unwidened(value: Any, of_tools: bool = False) -> Any:
+    """Arrow gives each object the keys of all others in its column. A tool must not show another's."""
+    if isinstance(value, list):
+        return [unwidened(item, of_tools) for item in value]
+    if isinstance(value, dict):
+        return {
+            key: unwidened(item, of_tools or key in _OF_TOOLS)
+            for key, item in value.items()
+            if item is not None or not of_tools
+        }
+    return value

@@ -1,0 +1,51 @@
+"""Rows of cells under a header, as CSV files and workbooks have them."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from workers.data.readers.record import Hints, Record
+from workers.errors import InputError
+
+HEADER_WITHIN = 20  # rows that are not blank
+
+Row = tuple[str, list[str]]  # its place, and its cells
+
+
+def filled(cells: list[str]) -> list[str]:
+    return [cell for cell in cells if cell.strip()]
+
+
+def wanted_header(rows: list[Row], hints: Hints) -> int | None:
+    return next((at for at, (_, cells) in enumerate(rows) if hints.is_header(filled(cells))), None)
+
+
+def likely_header(rows: list[Row]) -> int:
+    """A title has one cell. Where nothing else has more, there is one column and no title."""
+    wide = [at for at, (_, cells) in enumerate(rows) if len(filled(cells)) > 1]
+    return wide[0] if wide and 2 * len(wide) > len(rows) - wide[0] else 0
+
+
+def records(path: str, rows: Iterable[Row], skip: int, hints: Hints, ragged: bool) -> Iterator[Record]:
+    """`rows` has no blank ones. If they are `ragged`, empty cells at a row's end mean nothing."""
+    header: list[str] = []
+    for index, (place, cells) in enumerate(rows):
+        if index == skip:
+            header = cells
+            if twice := [name for name, count in Counter(filled(header)).items() if count > 1]:
+                raise InputError(f'{path} {place}: two columns are named "{twice[0]}". Rename one.')
+            if skip:
+                hints.note(f"has its header at {place}, and what is above that is left out")
+        elif index > skip:
+            if ragged and not filled(cells[len(header) :]):
+                cells = (cells + [""] * len(header))[: len(header)]
+            if len(cells) != len(header):
+                count = f"{len(cells)} cell{'s' * (len(cells) > 1)}"
+                yield Record(place, "", f"{count}, but the header has {len(header)}")
+                continue
+            row = {
+                name if name.strip() else f"column {number}": cell
+                for number, (name, cell) in enumerate(zip(header, cells, strict=True), 1)
+                if name.strip() or cell.strip()
+            }
+            yield Record(place, json.dumps(row))

@@ -1,0 +1,62 @@
+"""A text file, compressed or not, in chunks or in lines. No row may take more than its limit."""
+
+import gzip
+import io
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain
+
+from workers import limits
+from workers.data.readers.record import Hints, Record, too_large
+from workers.encodings import decoded
+from workers.storage import opened
+
+_READ_BYTES = 1 << 20  # to an object store, each read is a request
+_START_CHARACTERS = 1 << 16
+_GZIP = b"\x1f\x8b"
+
+
+class Text:
+    def __init__(self, path: str, chunks: Iterator[str]) -> None:
+        self.path = path
+        self.line = 1  # where the row that is being read starts; its reader keeps this up
+        self.unspent = 0  # characters read since the last row ended
+        self.start = ""  # enough to tell how the file is laid out
+        while len(self.start) < _START_CHARACTERS and (chunk := next(chunks, None)) is not None:
+            self.start += chunk
+        self._chunks = chunks
+
+    def first_lines(self, count: int) -> list[str]:
+        """Of those that are whole in `start`."""
+        lines = io.StringIO(self.start, newline="").readlines()
+        return (lines[:-1] or lines if len(self.start) >= _START_CHARACTERS else lines)[:count]
+
+    def chunks(self) -> Iterator[str]:
+        for chunk in chain([self.start], self._chunks):
+            if self.unspent > limits.ROW_CHARACTERS:
+                raise too_large(f"{self.path} line {self.line}")
+            self.unspent += len(chunk)
+            yield chunk
+
+    def lines(self) -> Iterator[str]:
+        """Each with its end: LF, CRLF or CR."""
+        last = ""
+        for chunk in self.chunks():
+            *whole, last = io.StringIO(last + chunk, newline="").readlines() or [""]
+            yield from whole
+        if last:
+            yield last
+
+
+def of_text(parse: Callable[[Text, Hints], Iterator[Record]]) -> Callable[[str, Hints], Iterator[Record]]:
+    def read(path: str, hints: Hints) -> Iterator[Record]:
+        with opened(path) as raw:
+            is_packed = raw.read(2) == _GZIP
+            raw.seek(0)
+            stream = gzip.GzipFile(fileobj=io.BufferedReader(raw, _READ_BYTES)) if is_packed else raw
+            text = Text(path, decoded(path, iter(partial(stream.read, _READ_BYTES), b""), hints.note))
+            for record in parse(text, hints):
+                text.unspent = 0
+                yield record
+
+    return read

@@ -1,0 +1,119 @@
+"""Excel workbooks: one sheet, with each cell as it is shown."""
+
+import datetime
+import io
+import re
+import warnings
+import zipfile
+from collections.abc import Iterator
+from decimal import ROUND_HALF_UP, Context, Decimal
+from itertools import islice
+from typing import Any
+
+from workers import limits
+from workers.data.readers import table
+from workers.data.readers.record import Hints, Record, too_large
+from workers.data.readers.table import HEADER_WITHIN, Row, filled
+from workers.errors import InputError, first_line
+from workers.storage import opened
+
+_READ_BYTES = 1 << 20
+_ROW_OR_TEXT = re.compile(rb"[<:](?:row|si)[ >/]")
+_NUMBER_FORMAT = re.compile(r"(?P<grouped>#,##)?(?P<whole>0+)(?:\.(?P<decimals>0+))?(?P<percent>%?)")
+_CONTROL_CHARACTER = re.compile(r"_x(00[01][0-9A-F])_")  # which XML cannot hold
+_EXACT = Context(prec=400, rounding=ROUND_HALF_UP)
+
+
+def read_workbook(path: str, hints: Hints) -> Iterator[Record]:
+    import openpyxl
+
+    try:
+        with opened(path) as raw:
+            _check_sizes(path, file := io.BufferedReader(raw, _READ_BYTES))
+            with warnings.catch_warnings(action="ignore"):  # of styles and extensions that it passes over
+                book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
+            sheet, start = _choose(path, book, hints)
+            skip = table.wanted_header(start, hints)
+            skip = table.likely_header(start) if skip is None else skip
+            yield from table.records(path, _rows(sheet), skip, hints, ragged=True)
+    except (zipfile.BadZipFile, KeyError, IndexError, ValueError, TypeError, SyntaxError) as error:
+        raise InputError(
+            f"{path} is not a readable workbook ({first_line(error)}). Save it as .xlsx, with no password."
+        ) from None
+
+
+def _check_sizes(path: str, file: Any) -> None:
+    """openpyxl would hold a row, or the table of texts, of any size."""
+    with zipfile.ZipFile(file) as archive:
+        for part in archive.infolist():
+            if part.file_size <= limits.ROW_CHARACTERS or not part.filename.endswith((".xml", ".rels")):
+                continue
+            if "sharedStrings" in part.filename and part.file_size > limits.WORKBOOK_TEXT_BYTES:
+                raise InputError(
+                    f"{path} has more than {limits.WORKBOOK_TEXT_BYTES:,} bytes of text, which is the limit "
+                    "for a workbook. Export it as CSV."
+                )
+            if not re.search(
+                "worksheets/|sharedStrings|styles|workbook|Content_Types|docProps", part.filename
+            ):
+                continue  # it is never opened
+            with archive.open(part) as stream:
+                unbroken = 0
+                while chunk := stream.read(_READ_BYTES):
+                    unbroken = 0 if _ROW_OR_TEXT.search(chunk) else unbroken + len(chunk)
+                    if unbroken > limits.ROW_CHARACTERS:
+                        raise too_large(path)
+
+
+def _choose(path: str, book: Any, hints: Hints) -> tuple[Any, list[Row]]:
+    """The sheet, and its first rows."""
+    names = ", ".join(f'"{sheet.title}"' for sheet in book.worksheets)
+    if hints.sheet and hints.sheet not in [sheet.title for sheet in book.worksheets]:
+        raise InputError(f'{path} has no sheet "{hints.sheet}". Name one of {names}.')
+    visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+    starts = [
+        (sheet, list(islice(_rows(sheet), HEADER_WITHIN)))
+        for sheet in ([book[hints.sheet]] if hints.sheet else visible)
+    ]
+    used = [(sheet, start) for sheet, start in starts if start]
+    if len(used) < 2:
+        return used[0] if used else (book.worksheets[0], [])
+    fitting = [(sheet, start) for sheet, start in used if table.wanted_header(start, hints) is not None]
+    if len(fitting) != 1:
+        example = (fitting or used)[0][0].title
+        raise InputError(f'{path} has the sheets {names}. Choose one, as in {{path: …, sheet: "{example}"}}.')
+    hints.note(f'is read from the sheet "{fitting[0][0].title}", since no other has the columns')
+    return fitting[0]
+
+
+def _rows(sheet: Any) -> Iterator[Row]:
+    sheet.reset_dimensions()  # some programs declare fewer rows than they write
+    for number, row in enumerate(sheet.iter_rows(), 1):
+        if filled(cells := [_shown(cell) for cell in row]):
+            yield f"row {number}", cells
+
+
+def _shown(cell: Any) -> str:
+    match value := cell.value:
+        case None:
+            return ""
+        case str():
+            return _CONTROL_CHARACTER.sub(lambda found: chr(int(found[1], 16)), value)
+        case bool():
+            return str(value).upper()
+        case int() | float():
+            return _number(value, cell.number_format or "")
+        case datetime.datetime() if value.time() == datetime.time():
+            return value.date().isoformat()
+    return str(value)
+
+
+def _number(value: float, number_format: str) -> str:
+    """Excel stores 007 and 1.10 as numbers, with a format that gives their zeros back."""
+    digits = str(value) if isinstance(value, int) else f"{value:.15g}"  # as many as Excel keeps
+    if not (form := _NUMBER_FORMAT.fullmatch(number_format)):
+        return digits
+    places = len(form["decimals"] or "")
+    number = _EXACT.quantize(Decimal(digits).scaleb(2 * len(form["percent"])), Decimal(1).scaleb(-places))
+    width = len(form["whole"]) + places + bool(places) + (number < 0)
+    return f"{number:0{width}{',' * bool(form['grouped'])}f}{form['percent']}"

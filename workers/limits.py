@@ -1,0 +1,22 @@
+"""The most that an input may be. Each is far above real use, and docs/data.md lists them."""
+
+from typing import Any
+
+ROW_CHARACTERS = 2**24  # decompressed, with any blank lines before the row
+WORKBOOK_TEXT_BYTES = 2**30  # a workbook's distinct texts, which are all in memory at once
+DEPTH = 100  # of lists and objects, in a row or a spec
+SPEC_BYTES = 2**20
+SPEC_VALUES = 100_000  # with each alias counted as what it stands for
+TRIALS = 100_000
+
+
+def is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(DEPTH):
+        level = [
+            child
+            for one in level
+            if isinstance(one, dict | list)
+            for child in (one.values() if isinstance(one, dict) else one)
+        ]
+    return any(isinstance(one, dict | list) for one in level)
