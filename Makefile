@@ -22,9 +22,9 @@ test: install
 test-fast: install
 	$(BIN)/pytest tests/unit tests/numerics -m 'not slow'
 
-# BANKING77 is the path of that data set's train.csv. Without it, its test is skipped.
+# PUBLIC_DATA is the folder of public data sets. Without it, their tests are skipped.
 acceptance: install
-	BANKING77='$(BANKING77)' $(BIN)/pytest tests/acceptance -rs
+	PUBLIC_DATA='$(PUBLIC_DATA)' $(BIN)/pytest tests/acceptance -rs
 
 # SEED chooses the kills and their moments.
 chaos: install

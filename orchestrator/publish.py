@@ -136,6 +136,8 @@ def _model_card(spec: Spec, result: Run, best: Trial) -> str:
         ("peft", "AutoPeftModelForCausalLM") if spec.lora else ("transformers", "AutoModelForCausalLM")
     )
     rounding = _QUANTIZED.get(spec.model.quantization or "")
+    template = spec.model.chat_template
+    has_own_stop = template == "chatml" or bool(template and spec.model.special_tokens)
     on_hub = not spec.model.name.startswith("/")
     lines = [
         *("---", *[f"base_model: {spec.model.name}"] * on_hub, f"library_name: {library}", "---", ""),
@@ -147,6 +149,7 @@ def _model_card(spec: Spec, result: Run, best: Trial) -> str:
         *(
             f"model = {loader}.from_pretrained(folder{', quantization_config=quantized' * bool(rounding)})",
             "tokenizer = AutoTokenizer.from_pretrained(folder)",
+            *["model.generation_config.eos_token_id = tokenizer.eos_token_id"] * has_own_stop,
             "```",
         ),
     ]

@@ -66,6 +66,21 @@ def s3(tmp_path_factory):
 
 
 @pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """A stand-in, which this process's client takes for the Hub."""
+    from tests.support.hub import Hub
+
+    with Hub() as server:
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", server.url)
+        files = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", files)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+        monkeypatch.setattr("huggingface_hub.constants.HF_TOKEN_PATH", str(tmp_path / "token"))
+        monkeypatch.delenv("HF_TOKEN", raising=False)
+        yield server
+
+
+@pytest.fixture
 def bucket(s3, monkeypatch, tmp_path):
     """The URI of an empty bucket, which this process has the keys of."""
     for name, value in (s3.environment | {"XDG_STATE_HOME": str(tmp_path / "state")}).items():

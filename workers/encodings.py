@@ -19,6 +19,7 @@ _BINARY = {
     b"\xd0\xcf\x11\xe0": "an .xls workbook",
 }
 _WESTERN = "cp1252"
+_SHARP_S_AND_MARK = re.compile("[\u07c0-\u07ff]")  # what UTF-8 makes of the end of „Gruß“
 _NOT_WESTERN = re.compile(rb"[\xc0-\xff]{5}|(?:[\x81-\x83].){4}")  # Cyrillic, Greek, Chinese…; Shift JIS
 
 
@@ -69,7 +70,7 @@ def _declared(name: str, start: bytes) -> str | None:
 def _western_or_utf8(name: str, chunk: bytes, so_far: str | None) -> str:
     text = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(chunk)
     stray = len(text) - len(text.encode(errors="ignore").decode())
-    valid = len(text) - len(text.encode("ascii", "ignore")) - stray
+    valid = len(text) - len(text.encode("ascii", "ignore")) - stray - len(_SHARP_S_AND_MARK.findall(text))
     if so_far and valid > stray:
         raise InputError(f"{name} is partly Windows-1252 and partly UTF-8. Save all of it as UTF-8.")
     if stray > valid and _NOT_WESTERN.search(chunk):

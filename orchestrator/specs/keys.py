@@ -37,6 +37,8 @@ def searchable() -> list[str]:
 def holds_text(key: str) -> bool:
     """Whether a key takes text and nothing else."""
     annotation = fields()[key].annotation if key in fields() else None
+    if get_origin(annotation) is list:
+        return False
     options = [option for option in get_args(annotation) or [annotation] if option is not type(None)]
     return all((get_args(option) or [option])[0] is str for option in options) and len(options) == 1
 

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import os
 import subprocess
 import sys
 import sysconfig
@@ -48,10 +47,8 @@ def test_the_quickstart_learns_its_task(tmp_path):
     assert_plain_peft_agrees(run, tmp_path)
 
 
-def test_a_sweep_on_banking77_halves_the_held_out_loss(tmp_path):
-    if not Path(os.environ.get("BANKING77", "")).is_file():
-        pytest.skip("set BANKING77 to the path of that data set's train.csv")
-    data = Path(os.environ["BANKING77"]).absolute()
+def test_a_sweep_on_banking77_halves_the_held_out_loss(public, tmp_path):
+    data = public / "banking77/train.csv"
     run = run_command(tmp_path, ROOT / "configs/banking77.yaml", f"data.train={data}")
     assert len(run.trials) == 6 and run.best.eval_loss < run.base.eval_loss / 2
     assert_plain_peft_agrees(run, tmp_path)

@@ -7,10 +7,12 @@ from dataclasses import replace
 import pytest
 from accelerate.state import AcceleratorState
 
+from orchestrator.inputs import check_settings
 from tests.support import local, plain
 from tests.support.local import EVAL_ROWS, Listener, identical, make_job, tensors, weights_folder
 from tests.support.processes import on_ranks
 from tests.support.scarce import room_for
+from workers.errors import InputError
 from workers.model import scorer
 from workers.protocol import Answer, Baseline, Segment, has_diverged
 from workers.worker import Worker
@@ -53,6 +55,7 @@ ZERO_JOBS = {
     "bf16": ({"model.dtype": "bf16"}, 0.05),
     "all weights in bf16": ({"model.dtype": "bf16", "lora": None, "compute.offload": True}, 0.05),
 }
+NEW_TOKENS = {"model.chat_template": "chatml", "model.special_tokens": [f"<{n}>" for n in range(30)]}
 DROPOUT = {"lora.dropout": 0.2}
 SHORT_ANSWERS = {"eval.generation.max_new_tokens": 5}
 
@@ -126,6 +129,7 @@ def pair(request, tiny, tmp_path_factory, alone):
     }
     further = {name: settings for name, (settings, _) in ZERO_JOBS.items() if request.param != "ddp"}
     further |= {"nf4": {"model.quantization": "nf4"}} if request.param != "zero3" else {}
+    further |= {"new tokens": NEW_TOKENS} if request.param != "zero3" else {}
     others |= {name: make_job(tiny(), folder / name, compute | more) for name, more in further.items()}
     return main, others, on_ranks(run_everything, folder, main, others)
 
@@ -209,6 +213,14 @@ def test_zero_resumes_from_its_fp32_weights_wherever_they_are(pair, tiny, tmp_pa
     local.assert_same_training(history, local.train(on_one), rtol)
     assert offloaded == job.spec.compute.offload
     assert identical(tensors(weights_folder(job, "broken")), tensors(weights_folder(job, "unbroken")))
+
+
+def test_new_tokens_on_two_workers_equal_one(pair, tiny, tmp_path):
+    if "new tokens" not in pair[1]:
+        with pytest.raises(InputError, match="zero3 partitions the embeddings"):
+            check_settings(pair[0].spec.with_params(NEW_TOKENS))
+    else:
+        local.assert_same_training(pair[2]["new tokens"], local.train(make_job(tiny(), tmp_path, NEW_TOKENS)))
 
 
 def test_a_quantized_base_on_two_workers_equals_one(pair, tiny, tmp_path):

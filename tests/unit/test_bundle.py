@@ -42,6 +42,17 @@ def test_a_bundle_is_the_same_run_without_the_files_it_came_from(write_job, tmp_
     assert (tmp_path / "there/orchestrator/views/templates/report.html").is_file()
 
 
+def test_entries_keep_their_settings_and_the_hub_is_left_to_the_cluster(write_job, tmp_path):
+    entries = [{"path": f"{tmp_path}/*.jsonl", "share": 0.5, "format": {"prompt": "{prompt}?"}}]
+    entries += [{"path": "hf://datasets/me/rows", "split": "test"}]
+    _, file = unpacked(orc.load_spec(write_job(tmp_path), {"data.train": entries}), tmp_path)
+    files, hub = orc.load_spec(file).data.entries("train")
+    assert (files.share, files.format.prompt, len(files.paths)) == (0.5, "{prompt}?", 2)
+    assert all(path.startswith(f"{tmp_path}/there/") for path in files.paths)
+    assert (hub.paths, hub.split) == (["hf://datasets/me/rows"], "test")
+    assert (tmp_path / "there/workers/model/templates/chatml.jinja").is_file()
+
+
 def test_large_files_and_the_clusters_own_stay_where_they_are(write_job, tmp_path, monkeypatch):
     monkeypatch.setattr("orchestrator.jobs.bundle.MOST_BYTES", 10)
     spec = orc.load_spec(write_job(tmp_path), {"data.eval": "/mnt/cluster/only/*.csv"})

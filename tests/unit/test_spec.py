@@ -38,6 +38,34 @@ def test_scalars_are_yaml_1_2_everywhere(load):
     assert spec.sweep.space["train.clip"].low == 0.1
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_spec_is_read_as_people_save_it(tmp_path, monkeypatch, encoding):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    text = "model:\r\n\tname:\torg/model\t# base\r\ndata:\r\n\ttrain: ~/données.csv\r\n\teval: été/a.csv\r\n"
+    (folder := tmp_path / "猫").mkdir()
+    (folder / "job.yaml").write_bytes(text.encode(encoding))
+    data = orc.load_spec("~/猫/job.yaml").data
+    assert (data.train, data.eval) == (f"{tmp_path}/données.csv", f"{folder}/été/a.csv")
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("data.train=[{path: a.csv, share: 1}, b.csv]", "leave nothing for the entries without one"),
+        ("data.train={path: a.csv, share: 0.5}", "nothing to share with"),
+        ("data.train=[{path: a.csv, shar: 0.5}, b.csv]", "Did you mean .*share"),
+        ("data.eval=[{path: a.csv, share: 0.5}, b.csv]", "all of its rows are scored"),
+        ("data.train={path: a.csv, columns: {prompt: a}}", "must name prompt and completion"),
+        ("data.format.prompt={a", "has a lone brace"),
+        ("data.format.prompt={a:>9}", "not a column's name"),
+        ("data.format.prompt=hello", "names no column"),
+    ],
+)
+def test_an_entry_or_a_format_that_cannot_work_is_refused(load, setting, message):
+    with pytest.raises(orc.InputError, match=message):
+        load("", setting)
+
+
 def test_json_is_a_spec_too(load):
     content = {"model": {"name": "org/model"}, "data": {"train": "a.csv"}, "train": {"lr": 1e-5}}
     assert load(json.dumps(content, indent="\t"), name="job.json").train.lr == 1e-5
@@ -51,6 +79,14 @@ def test_an_override_of_a_text_key_is_taken_as_typed(load):
         None,
         2,
     )
+
+
+def test_an_override_of_a_list_of_texts_is_a_list(load):
+    spec = load(
+        "", "lora.modules_to_save=[lm_head]", "model.special_tokens=[<a>, <b>]", "lora.targets=[q_proj]"
+    )
+    assert (spec.lora.modules_to_save, spec.lora.targets) == (["lm_head"], ["q_proj"])
+    assert spec.model.special_tokens == ["<a>", "<b>"]
 
 
 def test_an_override_reaches_a_searched_key(load):

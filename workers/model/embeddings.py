@@ -16,9 +16,8 @@ def make_room(network: Any, vocabulary: Vocabulary) -> None:
         network.resize_token_embeddings(vocabulary.size, mean_resizing=False)
     if vocabulary.stop and network.generation_config:
         stops = network.generation_config.eos_token_id
-        network.generation_config.eos_token_id = sorted(
-            {*vocabulary.stop, *torch.tensor(stops or []).view(-1).tolist()}
-        )
+        stops = [stops] if isinstance(stops, int) else stops or []
+        network.generation_config.eos_token_id = sorted({*vocabulary.stop, *stops})
     fresh = sorted({*vocabulary.new, *range(rows, _rows(network))})
     if not fresh or network.device.type == "meta":
         return
@@ -28,9 +27,8 @@ def make_room(network: Any, vocabulary: Vocabulary) -> None:
             weight[fresh] = weight[: fresh[0]].mean(0)
             if vocabulary.stop and vocabulary.stop[0] in fresh:
                 weight[vocabulary.stop[0]] = weight[vocabulary.stop[1]]
-        if (
-            grows and head.bias is not None
-        ):  # no adapter holds it, so it is as transformers will make it again
+        # No adapter holds the bias, so it is as transformers will make it again.
+        if grows and head.bias is not None:
             head.bias[rows:] = head.bias[:rows].mean()
 
 

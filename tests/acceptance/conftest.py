@@ -1,0 +1,11 @@
+import os
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture
+def public():
+    if not (folder := os.environ.get("PUBLIC_DATA")):
+        pytest.skip("set PUBLIC_DATA to the folder of public data sets")
+    return Path(folder).absolute()
