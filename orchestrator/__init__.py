@@ -7,32 +7,45 @@ Importing this loads no torch, Ray or MLflow.
 from orchestrator.checking import Check, check
 from orchestrator.driver import Session, run, run_all, session
 from orchestrator.jobs.client import Job, open_job, submit
+from orchestrator.page import Page, ui
 from orchestrator.results import Run, Trial
 from orchestrator.runs import open_run
 from orchestrator.specs import load_spec
 from orchestrator.upkeep import cancel
+from orchestrator.using import benchmark, evaluate, export, open_model, push
+from orchestrator.using.reports import Benchmark, Evaluation, Export
 from orchestrator.views.frames import compare
 from workers.errors import InputError, OrchestratorError, RunError
 from workers.spec import Spec
 
 __all__ = [
+    "Benchmark",
     "Check",
+    "Evaluation",
+    "Export",
     "InputError",
     "Job",
     "OrchestratorError",
+    "Page",
     "Run",
     "RunError",
     "Session",
     "Spec",
     "Trial",
+    "benchmark",
     "cancel",
     "check",
     "compare",
+    "evaluate",
+    "export",
     "load_spec",
     "open_job",
+    "open_model",
     "open_run",
+    "push",
     "run",
     "run_all",
     "session",
     "submit",
+    "ui",
 ]

@@ -3,21 +3,23 @@
 from typing import Any
 
 from orchestrator.inputs import Inputs
+from orchestrator.names import SETTINGS, SETTINGS_FORMAT
 from orchestrator.results import Run
 from orchestrator.runs import read_spec
 from workers.data.render import Renderer
 from workers.data.sources import Source
 from workers.errors import InputError, first_line
-from workers.model.generate import SETTINGS, Responder
+from workers.model.generate import Responder
+from workers.spec import Spec
 from workers.storage import Folder
 
-FORMAT = 1
 
-
-def write_settings(run: Folder, inputs: Inputs, sources: list[Source]) -> None:
-    spec, renderer = inputs.spec, Renderer(inputs.tokenizer, inputs.spec.data.train_on)
-    settings = {
-        "chat": bool(inputs.tokenizer.chat_template) and not all(source.is_plain_text for source in sources),
+def settings_for(spec: Spec, tokenizer: Any, is_plain_text: bool) -> dict[str, Any]:
+    """The contents of generation.json."""
+    renderer = Renderer(tokenizer, spec.data.train_on)
+    return {
+        "format": SETTINGS_FORMAT,
+        "chat": bool(tokenizer.chat_template) and not is_plain_text,
         "system": spec.data.system,
         "bos": renderer.bos,
         "stop_ids": sorted(renderer.stop_ids),
@@ -25,7 +27,11 @@ def write_settings(run: Folder, inputs: Inputs, sources: list[Source]) -> None:
         "trust_remote_code": spec.model.trust_remote_code,
         "quantization": spec.model.quantization,
     }
-    run.write_json(SETTINGS, {"format": FORMAT} | settings)
+
+
+def write_settings(run: Folder, inputs: Inputs, sources: list[Source]) -> None:
+    is_plain_text = all(source.is_plain_text for source in sources)
+    run.write_json(SETTINGS, settings_for(inputs.spec, inputs.tokenizer, is_plain_text))
 
 
 def open_responder(run: Run) -> Responder:
@@ -34,7 +40,8 @@ def open_responder(run: Run) -> Responder:
     folder = Folder(run.path)
     try:
         with Folder(run.best.path).fetched() as weights:
-            return Responder(str(weights), folder.read_json(SETTINGS, FORMAT), read_spec(folder).model.name)
+            settings = folder.read_json(SETTINGS, SETTINGS_FORMAT)
+            return Responder(str(weights), settings, read_spec(folder).model.name)
     except (OSError, ValueError) as error:
         raise InputError(
             f"{run.best.path} cannot be loaded ({first_line(error)}). Check that its base model is in place."

@@ -12,15 +12,17 @@ from typing import Any, Self
 from orchestrator import backend
 from orchestrator.claims import claim, discard_unstarted
 from orchestrator.hooks import HookRunner
+from orchestrator.hub.pushing import check_before_training, push_at_end
 from orchestrator.interrupts import terminating_like_ctrl_c
 from orchestrator.memory_data import is_ray_dataset, save_rows
 from orchestrator.names import IDENTITY, LOG
 from orchestrator.record import finished_result
-from orchestrator.request import Ending, OnEnd, Request, make_requests
+from orchestrator.request import Ending, OnEnd, Request, make_requests, naming
 from orchestrator.results import Run
 from orchestrator.specs import SpecLike, load_spec
 from orchestrator.terminal.progress import Progress
 from orchestrator.terminal.streams import diverted_output
+from orchestrator.terminal.text import printable
 from orchestrator.tracking import impatient_client
 from workers.errors import InputError, OrchestratorError, RunError, StoreError, store_fault
 from workers.spec import Spec
@@ -75,13 +77,27 @@ class Session:
         with terminating_like_ctrl_c(), HookRunner(specs) as hooks:
             requests = make_requests(specs)
             hooks.follow(requests)
+            for spec in specs:
+                with naming(spec, len(specs) > 1):
+                    if warning := check_before_training(spec.hub):
+                        print(printable(warning), file=sys.stderr)
             try:
                 endings = self._claim_and_run(requests, hooks)
             except OSError as error:
                 if fault := store_fault(error, specs[0].output):
                     raise fault from error
                 raise
+            for request in requests:
+                if request.spec.hub.repo and isinstance(run := endings[request.folder], Run):
+                    self._push(run, request.spec, hooks)
         return [endings[request.folder] for request in requests]
+
+    def _push(self, run: Run, spec: Spec, hooks: HookRunner) -> None:
+        arrived, news = push_at_end(run, spec.hub)
+        if arrived:
+            hooks.pushed(spec)
+        if self._progress or not arrived:
+            print(printable(news), file=sys.stderr)
 
     def _claim_and_run(self, requests: list[Request], hooks: HookRunner) -> dict[Folder, Ending]:
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")

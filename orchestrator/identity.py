@@ -9,7 +9,7 @@ from workers.spec import Params, Spec, flatten
 from workers.storage import Folder, digest, file_digest, is_remote
 
 _NAMING = ("name", "output", "on_change")
-_FREE = ("compute", "tracking", "hooks", "train.checkpoint_every", "train.keep_checkpoints")
+_FREE = ("compute", "tracking", "hub", "hooks", "train.checkpoint_every", "train.keep_checkpoints")
 _EXTENDING = ("sweep.trials", "sweep.space", "sweep.max_time")
 _ENTRIES = ".entries"
 _MODEL_FILES = ("name", "adapter", "tokenizer", "chat_template")

@@ -6,6 +6,9 @@ IDENTITY = "run.json"
 RESULT = "result.json"
 SPEC = "spec.yaml"
 LOG = "ray.log"
+CARD = "README.md"
+SETTINGS = "generation.json"
+SETTINGS_FORMAT = 1
 
 
 def is_folder_of(folder_name: str, name: str) -> bool:

@@ -8,18 +8,14 @@ from typing import Any
 
 from safetensors import safe_open
 
+from orchestrator.card import winners_card
+from orchestrator.names import CARD
 from orchestrator.results import DataSummary, Run, Sample, Scores, Trial, can_win
 from orchestrator.sweep.journal import Journal, TrialState
 from orchestrator.tracking.mirror import PARENT
 from workers.checkpoint import SCORED_ROWS, WEIGHTS, Checkpoints
 from workers.spec import LOSS, Spec
 from workers.storage import Folder
-
-CARD = "README.md"
-_QUANTIZED = {
-    "nf4": 'load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True',
-    "int8": "load_in_8bit=True",
-}
 
 
 def weights_name(spec: Spec) -> str:
@@ -53,7 +49,7 @@ def _published_step(spec: Spec, state: TrialState) -> int | None:
 def publish_winner(run: Folder, spec: Spec, result: Run) -> None:
     if result.best is None or result.best.path is None:
         return
-    target, card = run / weights_name(spec), _model_card(spec, result, result.best)
+    target, card = run / weights_name(spec), winners_card(run, spec, result, result.best)
     if target.has(CARD) and target.read(CARD).decode() == card:
         return
     with target.staged(CARD) as stage:
@@ -112,45 +108,3 @@ def _trial(run: Folder, spec: Spec, state: TrialState) -> Trial:
         error=state.error,
         parameters=state.parameters,
     )
-
-
-def _model_card(spec: Spec, result: Run, best: Trial) -> str:
-    trained = spec.with_params(best.params)
-    facts: dict[str, Any] = {
-        "Base model": spec.model.name,
-        "Trial": f"{best.id}, {best.steps} steps",
-        "Training rows": result.data.train_rows,
-    }
-    if trained.lora:
-        facts |= {"Rank": trained.lora.r, "Alpha": trained.lora.effective_alpha}
-        facts |= {"Variant": trained.lora.variant} if trained.lora.variant != "lora" else {}
-    if spec.model.quantization:
-        facts["Base weights in training"] = spec.model.quantization
-    facts |= {"Learning rate": trained.train.lr, "Batch size": trained.train.batch_size}
-    if best.eval_loss is not None and result.base.eval_loss is not None:
-        loss = f"{result.base.eval_loss:.4f} before, {best.eval_loss:.4f} after"
-        facts[f"Loss on {result.data.eval_rows} held-out rows"] = loss
-    for name, before in result.base.metrics.items():
-        facts[name] = f"{before:.4f} before, {best.metrics[name]:.4f} after"
-    library, loader = (
-        ("peft", "AutoPeftModelForCausalLM") if spec.lora else ("transformers", "AutoModelForCausalLM")
-    )
-    rounding = _QUANTIZED.get(spec.model.quantization or "")
-    template = spec.model.chat_template
-    has_own_stop = template == "chatml" or bool(template and spec.model.special_tokens)
-    on_hub = not spec.model.name.startswith("/")
-    lines = [
-        *("---", *[f"base_model: {spec.model.name}"] * on_hub, f"library_name: {library}", "---", ""),
-        *(f"# {spec.name}", "", "Fine-tuned with LoRA Orchestrator.", "", "| | |", "|---|---|"),
-        *(f"| {name} | {value} |" for name, value in facts.items()),
-        *("", "```python", f"from {library} import {loader}"),
-        *(f"from transformers import AutoTokenizer{', BitsAndBytesConfig' * bool(rounding)}", ""),
-        *[f"quantized = BitsAndBytesConfig({rounding})"] * bool(rounding),
-        *(
-            f"model = {loader}.from_pretrained(folder{', quantization_config=quantized' * bool(rounding)})",
-            "tokenizer = AutoTokenizer.from_pretrained(folder)",
-            *["model.generation_config.eos_token_id = tokenizer.eos_token_id"] * has_own_stop,
-            "```",
-        ),
-    ]
-    return "\n".join(lines) + "\n"

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from orchestrator.hub.metrics import MetricsUploader
+from orchestrator.live import LiveSteps
 from orchestrator.names import RESULT
 from orchestrator.plan import trial_count, trial_limit
 from orchestrator.publish import publish_winner, summarize, with_mlflow_ids
@@ -38,6 +40,7 @@ class Recorder:
         self._written = read_result(folder)
         self._tracker = Tracker(folder, spec, identity.id, self._written, progress.note)
         self._live: dict[str, dict[int, StepRecord]] = {}  # steps that the journal does not have yet
+        self._shown, self._uploader = LiveSteps(folder), MetricsUploader(spec.hub, progress.note)
         self._lengths: dict[str, int] = {}
         self._seen: tuple[int, int] | None = None
 
@@ -56,7 +59,11 @@ class Recorder:
         result = self._write(self.result())
         rows = [self._row(state) for state in self._journal.trials.values()]
         self._progress.trials(rows, max(len(rows), trial_count(self._spec.sweep)), self._spec.goal.metric)
-        self._tracker.sync_soon(result, self._steps())
+        self._shown.write(
+            {state.id: self._ahead(state) for state in self._journal.trials.values()}, self._lengths
+        )
+        self._tracker.sync_soon(result, steps := self._steps())
+        self._uploader.offer(steps)
 
     def finish(self, status: str, error: str | None = None) -> Run:
         states = list(self._journal.trials.values())
@@ -65,6 +72,8 @@ class Recorder:
         result = with_gaps(replace(self.result(), status=status, error=error, out_of_time=out_of_time))
         publish_winner(self._folder, self._spec, result)
         self._write(result)
+        self._shown.clear()
+        self._uploader.wait()
         registered = self._tracker.finish(result, self._steps())
         return self._write(replace(with_mlflow_ids(result, self._tracker.ids), registered_model=registered))
 

@@ -1,5 +1,6 @@
 import json
 import os
+import socket
 from functools import cache
 
 import pytest
@@ -41,6 +42,15 @@ def write_job(tiny):
     return write_job
 
 
+@pytest.fixture(scope="session")
+def trained(tiny, tmp_path_factory):
+    """A finished run, which no test may change."""
+    from tests.support.finished import finished_run
+
+    settings = {"data.system": "sun", "train.max_steps": 8, "train.lr": 0.02}
+    return finished_run(tiny(), tmp_path_factory.mktemp("trained"), settings)
+
+
 @pytest.fixture
 def command(tmp_path):
     from tests.support.commands import Command
@@ -70,12 +80,20 @@ def hub(monkeypatch, tmp_path):
     """A stand-in, which this process's client takes for the Hub."""
     from tests.support.hub import Hub
 
+    def loopback_only(host, *rest, look_up=socket.getaddrinfo, **options):
+        assert host in ("127.0.0.1", "localhost"), f"a request was bound for {host}"
+        return look_up(host, *rest, **options)
+
     with Hub() as server:
+        monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
+        monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", server.url)
         monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", server.url)
+        monkeypatch.setattr("transformers.utils.hub._hf_api", None)  # which keeps its first endpoint
         files = server.url + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", files)
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
         monkeypatch.setattr("huggingface_hub.constants.HF_TOKEN_PATH", str(tmp_path / "token"))
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_XET", True)
         monkeypatch.delenv("HF_TOKEN", raising=False)
         yield server
 

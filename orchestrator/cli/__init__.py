@@ -2,7 +2,7 @@
 
 import typer
 
-from orchestrator.cli import afterwards, beforehand, training
+from orchestrator.cli import afterwards, beforehand, training, using
 
 app = typer.Typer(
     help="Turns a job spec and a data file into the best fine-tuned adapter.",
@@ -19,6 +19,12 @@ app.command("status")(afterwards.status_command)
 app.command("cancel")(afterwards.cancel_command)
 app.command("report")(afterwards.report_command)
 app.command("dashboard")(afterwards.dashboard_command)
+app.command("eval")(using.eval_command)
+app.command("generate")(using.generate_command)
+app.command("benchmark")(using.benchmark_command)
+app.command("export")(using.export_command)
+app.command("push")(using.push_command)
+app.command("ui")(using.ui_command)
 app.command("schema")(beforehand.schema_command)
 app.command("doctor")(beforehand.doctor_command)
 

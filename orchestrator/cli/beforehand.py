@@ -1,7 +1,6 @@
 """The commands that come before training. None starts Ray or loads weights."""
 
 import json
-import os
 import shlex
 import sys
 from dataclasses import asdict
@@ -12,7 +11,7 @@ import typer
 from rich.text import Text
 
 import orchestrator
-from orchestrator.cli.common import Json, Overrides, SpecFile, exit_codes
+from orchestrator.cli.common import Json, Overrides, SpecFile, exit_codes, quieten_the_hub
 from orchestrator.doctor import examine
 from orchestrator.plan import counted
 from orchestrator.preview import ShownExample, preview
@@ -36,7 +35,7 @@ def init_command(
 ) -> None:
     """Write a commented spec for this data."""
     with exit_codes():
-        _quieten_the_hub()
+        quieten_the_hub()
         path, notes = write_starter(data, model, output)
     name = shlex.quote(str(path))
     steps = [f"  orchestrator {command} {name}" for command in ("preview", "check", "run")]
@@ -54,7 +53,7 @@ def preview_command(
         if rows != "all" and not (rows.isdecimal() and int(rows) > 0):
             raise orchestrator.InputError(f'--rows is "{rows}". Give a number above 0, or all.')
         resolved = orchestrator.load_spec(spec, parse_overrides(overrides or []))
-        _quieten_the_hub()
+        quieten_the_hub()
         sources = find_sources(resolved.data)
         for item in preview(resolved, sources, None if rows == "all" else int(rows)):
             if isinstance(item, Dropped):
@@ -86,7 +85,7 @@ def check_command(spec: SpecFile, overrides: Overrides = None, as_json: Json = F
     """Read all the data, and show the plan, its cost and its problems. Trains nothing."""
     with exit_codes():
         resolved = orchestrator.load_spec(spec, parse_overrides(overrides or []))
-        _quieten_the_hub()
+        quieten_the_hub()
         found = orchestrator.check(resolved)
         if as_json:
             print(json.dumps(found.to_dict(), indent=2))
@@ -117,9 +116,3 @@ def doctor_command(
     else:
         print_findings(text.console(sys.stdout), findings)
     raise typer.Exit(any(finding.status == "failed" for finding in findings))
-
-
-def _quieten_the_hub() -> None:
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    os.environ.setdefault("HF_HUB_VERBOSITY", "error")

@@ -13,6 +13,7 @@ from orchestrator.request import Request
 from orchestrator.results import Run
 from orchestrator.terminal.text import printable
 from workers.spec import Hook, Spec
+from workers.storage import is_remote
 
 Target = tuple[str, str]  # a type of hook, and where it acts
 
@@ -26,6 +27,7 @@ class HookRunner:
         self._spared: set[Target] = set()
         self._untold: list[str] = []  # until the progress display has closed
         self._requests: list[Request] = []
+        self._unpushed: list[Spec] = []  # finished, and only on the disk that a pause would erase
 
     def __enter__(self) -> Self:
         for hook in (hook for spec in self._open for hook in spec.hooks):
@@ -41,12 +43,17 @@ class HookRunner:
         """For a run that another driver has, and that a pause would kill."""
         self._close(spec, [])
 
+    def pushed(self, spec: Spec) -> None:
+        self._unpushed = [other for other in self._unpushed if other is not spec]
+
     def end(self, spec: Spec, ending: Run | BaseException, is_news: bool = True) -> None:
         folder = next((request.folder for request in self._requests if request.spec is spec), None)
         path = folder.path if folder and (folder.is_remote or os.path.lexists(folder.path)) else None
         event = Event.of(folder.name if folder else spec.name, path, ending, is_news)
         due = [hook for hook in spec.hooks if event.status in hook.when]
         self._close(spec, due)
+        if spec.hub.repo and isinstance(ending, Run) and not is_remote(spec.output):
+            self._unpushed.append(spec)
         for hook in due:
             with self._guarded(f"The {hook.type} hook failed"):
                 if hook.type != "webhook":
@@ -59,7 +66,9 @@ class HookRunner:
             while error and self._open:
                 self.end(self._open[0], error)
             for (how, name), events in self._pauses.items():
-                if (how, name) not in self._spared:
+                if self._unpushed:
+                    self._tell(f"{name} was not paused, and is still billed: a run is only on its disk.")
+                elif (how, name) not in self._spared:
                     # The outcome is told first, since the pause may end this process.
                     self._tell(*(event.text for event in events), f"Pausing {name}.")
                     with self._guarded(f"{name} was not paused, and is still billed"):

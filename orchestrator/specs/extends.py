@@ -41,6 +41,11 @@ def extended(
         own = document.tree.get("tracking")
         if not (isinstance(own, dict) and own.get("register")):
             tracking.pop("alias", None)
+    if isinstance(hub := base.tree.get("hub"), dict):
+        hub.pop("repo", None)
+        own = document.tree.get("hub")
+        if not (isinstance(own, dict) and own.get("repo")):
+            del base.tree["hub"]
     return Document(_merged(base.tree, document.tree, ""), document.origin, base.places | document.places)
 
 

@@ -15,7 +15,7 @@ from orchestrator.specs.explain import explain
 from orchestrator.specs.keys import searchable, suggestion
 from workers import limits
 from workers.secrets import has_password
-from workers.spec import HUB, LOSS, TEMPLATES, Data, Lora, Spec, Sweep, Train, flatten
+from workers.spec import HUB, LOSS, TEMPLATES, Data, Hub, Lora, Spec, Sweep, Train, flatten
 from workers.spec.data import shape_fault
 from workers.storage import is_remote
 
@@ -130,6 +130,11 @@ def check_rules(spec: Spec, document: Document) -> None:
             tracking.alias
             and not re.fullmatch(r"(?i)(?!latest$|v\d+$)[\w-]+", tracking.alias)
             and "is one that MLflow refuses. Use a word such as champion",
+        ),
+        "hub": (
+            not spec.hub.repo
+            and spec.hub != Hub()
+            and "names no repository. Set hub.repo, or remove the rest",
         ),
     }
     rules |= _data_rules(data) | _compute_rules(spec)

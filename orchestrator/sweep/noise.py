@@ -1,9 +1,11 @@
 """Which differences between trials are noise: a paired bootstrap over the held-out rows."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from orchestrator.results import Gap, Run
 from workers.checkpoint import SCORED_ROWS
@@ -11,6 +13,9 @@ from workers.data.shards import read_table
 from workers.spec import LOSS
 from workers.storage import Folder
 
+Floats = NDArray[Any]
+
+INTERVAL = [2.5, 97.5]  # percentiles
 _RESAMPLES = 2000
 _CELLS_AT_ONCE = 2**22
 
@@ -32,31 +37,37 @@ def with_gaps(run: Run) -> Run:
 
 
 def gaps(tables: list[pa.Table], metric: str) -> list[Gap]:
-    """For each table after the first, its score minus the first's. Empty if there is nothing to resample.
-
-    Rows with one prompt rise and fall together, so they are drawn together.
-    """
-    prompts = tables[0]["prompt"].to_pylist()
-    units: dict[str | int, int] = {}
-    unit = [units.setdefault(prompt or row, len(units)) for row, prompt in enumerate(prompts)]
-    if len(units) < 2 or len(tables) < 2:
+    """For each table after the first, its score minus the first's. Empty if there is nothing to resample."""
+    totals, sizes = unit_totals(tables, metric)
+    if len(sizes) < 2 or len(tables) < 2:
         return []
-    # A score is a total over a total: of tokens for the loss, and of rows for a task metric.
-    totals = np.stack(
-        [np.bincount(unit, t["nll" if metric == LOSS else metric].to_numpy()) for t in tables], 1
-    )
-    sizes = np.bincount(unit, tables[0]["tokens"].to_numpy() if metric == LOSS else None)
     differences = totals[:, 1:] - totals[:, :1]
-
-    random, resampled = np.random.RandomState(0), []
-    at_once = max(1, _CELLS_AT_ONCE // len(units))
-    for start in range(0, _RESAMPLES, at_once):
-        counts = random.multinomial(
-            len(units), np.full(len(units), 1 / len(units)), min(at_once, _RESAMPLES - start)
-        )
-        resampled.append(counts @ differences / (counts @ sizes)[:, None])
-    lows, highs = np.percentile(np.concatenate(resampled), [2.5, 97.5], axis=0).tolist()
+    lows, highs = np.percentile(resampled(differences, sizes), INTERVAL, axis=0).tolist()
     means = (differences.sum(0) / sizes.sum()).tolist()
     return [
         Gap(mean, low, high, low <= 0 <= high) for mean, low, high in zip(means, lows, highs, strict=True)
     ]
+
+
+def unit_totals(tables: list[pa.Table], metric: str) -> tuple[Floats, Floats]:
+    """A score is a total over a size: of tokens for the loss, and of rows for a task metric.
+
+    Rows with one prompt rise and fall together, so they are one unit. Totals are (units, tables).
+    """
+    prompts = tables[0]["prompt"].to_pylist()
+    units: dict[str | int, int] = {}
+    unit = [units.setdefault(prompt or row, len(units)) for row, prompt in enumerate(prompts)]
+    totals = np.stack(
+        [np.bincount(unit, t["nll" if metric == LOSS else metric].to_numpy()) for t in tables], 1
+    )
+    return totals, np.bincount(unit, tables[0]["tokens"].to_numpy() if metric == LOSS else None)
+
+
+def resampled(totals: Floats, sizes: Floats) -> Floats:
+    """Each column's score in each of many draws of the units."""
+    random, count, scores = np.random.RandomState(0), len(sizes), []
+    at_once = max(1, _CELLS_AT_ONCE // count)
+    for start in range(0, _RESAMPLES, at_once):
+        drawn = random.multinomial(count, np.full(count, 1 / count), min(at_once, _RESAMPLES - start))
+        scores.append(drawn @ totals / (drawn @ sizes)[:, None])
+    return np.concatenate(scores)

@@ -6,12 +6,12 @@ from importlib import metadata, resources
 from pathlib import Path
 from typing import Any
 
+from orchestrator.names import SETTINGS
 from orchestrator.results import Trial
 from workers.spec import Spec
 from workers.storage import Folder
 
 _MODULE = "lora_responder"
-_SETTINGS = "generation.json"
 _REQUIREMENTS = ("mlflow", "torch", "transformers", "peft")
 _STEPS_TAG = "orchestrator.steps"
 
@@ -52,10 +52,10 @@ def _save_model(scratch: Path, run_folder: str, best: Trial) -> str:
     from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 
     Folder(str(best.path)).copy_to(weights := scratch / "weights")
-    (weights / _SETTINGS).write_bytes(Folder(run_folder).read(_SETTINGS))
+    (weights / SETTINGS).write_bytes(Folder(run_folder).read(SETTINGS))
     code = scratch / f"{_MODULE}.py"
     code.write_bytes(resources.files("workers.model").joinpath("generate.py").read_bytes())
-    quantized = json.loads((weights / _SETTINGS).read_bytes()).get("quantization")
+    quantized = json.loads((weights / SETTINGS).read_bytes()).get("quantization")
     needed = [*_REQUIREMENTS, *["bitsandbytes"] * bool(quantized)]
     pyfunc.save_model(
         str(scratch / "model"),

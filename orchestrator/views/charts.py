@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
+from orchestrator.live import read_live
 from orchestrator.results import Run, Trial, can_win, scores_of
 from orchestrator.sweep.journal import Journal
 from orchestrator.terminal import text
@@ -22,6 +23,7 @@ _STYLE |= {"axes.titlelocation": "left", "axes.titlesize": 10, "svg.fonttype": "
 _LOOKS: dict[str, dict[str, Any]] = {
     "best": {"color": "#d9480f", "zorder": 4},
     "finished": {"color": "#1971c2", "zorder": 3},
+    "running": {"color": "#2f9e44", "zorder": 3},
     "not finished": {"color": "#adb5bd", "zorder": 2},
 }
 _MOST_POINTS = 200
@@ -59,18 +61,23 @@ def overview(run: Run) -> Figure:
 
 
 def _kind(run: Run, trial: Trial) -> str:
+    if trial.status == run.status == "running":
+        return "running"
     return "best" if trial == run.best else "finished" if trial.status == "finished" else "not finished"
 
 
 def _curves(panel: Any, run: Run) -> None:
-    states = Journal(Folder(run.path)).trials
+    histories = {trial: state.history for trial, state in Journal(Folder(run.path)).trials.items()}
+    for id_, steps in read_live(Folder(run.path))[0].items() if run.status == "running" else []:
+        recorded = histories.get(id_, [])
+        histories[id_] = recorded + [record for record in steps if record["step"] > len(recorded)]
     # A diverged trial's curve would flatten all the others.
     shown = [trial for trial in run.trials if trial.status != "diverged" or not run.best]
     names = ["loss", *dict.fromkeys([LOSS, run.metric] if run.data.eval_rows else [])]
-    for axes, name in zip(panel.subplots(1, len(names), squeeze=False).flat, names, strict=True):
+    for axes, name in zip(panel.subplots(1, len(names), sharex=True, squeeze=False).flat, names, strict=True):
         base = scores_of(run.base).get(name)
         for trial in shown:
-            points = _points(states[trial.id].history, name)
+            points = _points(histories[trial.id], name)
             if points := [(0.0, base)] * (base is not None) + points:
                 marker = "o" if name != "loss" or len(points) == 1 else None
                 axes.plot(

@@ -12,6 +12,7 @@ from mlflow import MlflowClient
 
 import orchestrator as orc
 from tests.integration.replay import prepared
+from tests.support import plain
 from tests.support.processes import fresh_process_loss
 from workers.data.shards import SplitReader
 
@@ -55,6 +56,17 @@ def test_a_sweep_on_banking77_halves_the_held_out_loss(public, tmp_path):
     client = MlflowClient(f"sqlite:///{tmp_path}/runs/mlflow.db")
     for trial in run.trials:
         assert client.get_run(trial.mlflow_run_id).data.metrics["kept_eval_loss"] == trial.eval_loss
+
+
+def test_the_benchmarks_perplexity_equals_a_plain_calculation_on_distilgpt2(public, tmp_path):
+    paragraphs = [
+        one.strip("\n") for one in (public / "shakespeare/input.txt").read_text().split("\n\n")[:40]
+    ]
+    (tmp_path / "plays.txt").write_text("\n\n".join(paragraphs))
+    found = orc.benchmark("distilbert/distilgpt2", only="perplexity", data=tmp_path / "plays.txt")
+    expected, tokens = plain.perplexity("distilbert/distilgpt2", paragraphs)
+    print(f"perplexity {found.perplexity}, plainly {expected}, on {tokens} tokens")
+    assert (found.perplexity, found.data.tokens) == (pytest.approx(expected, rel=1e-5), tokens)
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

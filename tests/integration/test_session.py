@@ -25,6 +25,7 @@ from tests.integration.replay import alone, assert_mirrored, metrics
 from tests.support import local
 from tests.support import tiny as tiny_data
 from tests.support.commands import eventually, meanwhile, train_workers
+from tests.support.hub import WRITER
 from tests.support.receiver import Receiver
 from tests.support.servers import Mlflow
 from workers.checkpoint import Checkpoints
@@ -300,3 +301,22 @@ def test_a_ray_dataset_is_read_in_order(cluster, session, tmp_path):
     dataset = ray.data.from_items(rows, override_num_blocks=4).map_batches(early_rows_last, batch_size=None)
     spec = session._with_data({"model": {"name": "org/m"}, "output": tmp_path}, dataset)
     assert spec.data.train == save_rows(rows, str(tmp_path))
+
+
+def test_a_run_uploads_metrics_as_it_trains_and_is_pushed_at_its_end(session, spec, hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", WRITER)
+    run = session.run(spec({"hub": {"repo": "me/tuned", "metrics": True}}))
+    assert hub.messages == ["Upload metrics", f"Upload {run.name}"]
+    for pushed, own in (("adapter_model.safetensors", "adapter"), ("metrics/t001.jsonl", "trials/t001")):
+        name = "metrics.jsonl" if pushed.startswith("metrics") else pushed
+        assert hub.files("me/tuned")[pushed] == Path(run.path, own, name).read_bytes()
+    assert not any(WRITER.encode() in file.read_bytes() for file in files_under(Path(run.path)))
+
+
+def test_eval_finds_the_held_out_rows_in_the_shards_or_in_the_file(session, spec, tmp_path):
+    keys = {"output": tmp_path, "data.eval": None, "data.eval_fraction": 0.4, "data.max_eval_rows": 3}
+    run = session.run(spec(keys))
+    from_shards = orc.evaluate(run)
+    assert from_shards.scores["eval_loss"].tuned.value == pytest.approx(run.best.eval_loss, rel=1e-5)
+    shutil.rmtree(tmp_path / ".shards")
+    assert orc.evaluate(run) == from_shards

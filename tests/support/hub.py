@@ -1,5 +1,6 @@
 """A stand-in for the Hugging Face Hub on loopback, with the routes that its client calls."""
 
+import base64
 import hashlib
 import json
 import re
@@ -9,6 +10,9 @@ from urllib.parse import unquote, urlsplit
 
 import yaml
 
+WRITER, READER = "hf_planted_writer", "hf_planted_reader"
+_REPO = r"(?P<repo>[^/]+/[^/]+)"
+
 
 class Hub(ThreadingHTTPServer):
     def __init__(self):
@@ -17,6 +21,9 @@ class Hub(ThreadingHTTPServer):
         self.commits = {}  # by repository and revision: the commit's id and its files
         self.tokens = {}  # of private repositories
         self.paths = []
+        self.messages = []  # of the commits that were pushed
+        self.large = {}  # by SHA-256
+        self.on_commit = lambda: None  # may wait, or return a status to fail with
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -32,29 +39,120 @@ class Hub(ThreadingHTTPServer):
         self.commits[repository, "main"] = self.commits[repository, sha] = sha, files
         return sha
 
+    def files(self, repository):
+        return self.commits[repository, "main"][1]
+
+
+def _object_id(name, content):
+    if name.endswith(".safetensors"):
+        return hashlib.sha256(content).hexdigest()
+    return hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
+
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.paths.append(path := unquote(urlsplit(self.path).path))
-        route = re.fullmatch(r"/api/datasets/(?P<repo>[^/]+/[^/]+)(/revision/(?P<revision>.+))?", path)
-        route = route or re.fullmatch(r"/datasets/(?P<repo>.+)/resolve/(?P<revision>\w+)/(?P<file>.+)", path)
-        found = route and self.server.commits.get((route["repo"], route["revision"] or "main"))
-        token = route and self.server.tokens.get(route["repo"])
-        if not found or (token and self.headers["Authorization"] != f"Bearer {token}"):
-            return self._answer(404, b"{}", {"X-Error-Code": "RepoNotFound"})
-        sha, files = found
-        if name := route.groupdict().get("file"):
-            headers = {"X-Repo-Commit": sha, "ETag": hashlib.sha1(files[name]).hexdigest()}
-            return self._answer(200, files[name], headers)
-        about = {"id": route["repo"], "sha": sha, "siblings": [{"rfilename": name} for name in files]}
-        about |= {"cardData": next(yaml.safe_load_all(files["README.md"]))} if "README.md" in files else {}
-        return self._answer(200, json.dumps(about).encode(), {})
+        self.body = self.rfile.read(int(self.headers["Content-Length"] or 0))
+        self.token = (self.headers["Authorization"] or "").removeprefix("Bearer ")
+        routes = {
+            r"/api/whoami-v2": self.whoami,
+            r"/api/repos/create": self.create,
+            r"/api/validate-yaml": self.validate,
+            rf"/api/models/{_REPO}/preupload/main": self.preupload,
+            rf"/api/models/{_REPO}/commit/main": self.take_commit,
+            rf"/{_REPO}\.git/info/lfs/objects/batch": self.batch,
+            r"/large": self.take_large,
+            rf"/api/models/{_REPO}/tree/(?P<revision>\w+)(?:/.*)?": self.tree,
+            rf"/api/(?:datasets|models)/{_REPO}(?:/revision/(?P<revision>.+))?": self.about,
+            rf"(?:/datasets)?/{_REPO}/resolve/(?P<revision>\w+)/(?P<name>.+)": self.download,
+        }
+        for pattern, action in routes.items():
+            if route := re.fullmatch(pattern, path):
+                values = route.groupdict()
+                if "repo" in values and not self.find(values["repo"], values.pop("revision", None)):
+                    break
+                return self.answer(*action(**values))
+        return self.answer(404, {}, {"X-Error-Code": "RepoNotFound"})
 
-    do_HEAD = do_GET
+    do_HEAD = do_POST = do_PUT = do_GET
 
-    def _answer(self, status, body, headers):
+    def find(self, repo, revision):
+        self.sha, self.files = self.server.commits.get((repo, revision or "main"), (None, None))
+        return self.sha and self.server.tokens.get(repo, self.token) == self.token
+
+    def whoami(self):
+        role = {WRITER: "write", READER: "read"}.get(self.token)
+        return 200 if role else 401, {"name": "me", "orgs": [], "auth": {"accessToken": {"role": role}}}
+
+    def create(self):
+        asked = json.loads(self.body)
+        repo = f"{asked['organization']}/{asked['name']}"
+        if self.token != WRITER:
+            return 403, {}
+        if not (exists := (repo, "main") in self.server.commits):
+            self.server.commit(repo, {".gitattributes": ""})
+            self.server.tokens |= {repo: WRITER} if asked.get("visibility") == "private" else {}
+        return 409 if exists else 200, {"url": f"{self.server.url}/{repo}"}
+
+    def validate(self):
+        header = yaml.safe_load(json.loads(self.body)["content"].split("---")[1])
+        return 400 if header.get("base_model", "").startswith("/") else 200, {}
+
+    def preupload(self, repo):
+        def mode(name):
+            known = {"oid": _object_id(name, self.files[name])} if name in self.files else {}
+            kind = "lfs" if name.endswith(".safetensors") else "regular"
+            return {"path": name, "uploadMode": kind, "shouldIgnore": False} | known
+
+        return 200, {"files": [mode(file["path"]) for file in json.loads(self.body)["files"]]}
+
+    def batch(self, repo):
+        actions = {"actions": {"upload": {"href": f"{self.server.url}/large"}}}
+        return 200, {"objects": [one | actions for one in json.loads(self.body)["objects"]]}
+
+    def take_large(self):
+        self.server.large[hashlib.sha256(self.body).hexdigest()] = self.body
+        return 200, {}
+
+    def take_commit(self, repo):
+        if status := 403 if self.token != WRITER else self.server.on_commit():
+            return status, {}
+        files, (header, *lines) = dict(self.files), map(json.loads, self.body.splitlines())
+        for kind, value in ((line["key"], line["value"]) for line in lines):
+            if kind == "deletedFile":
+                del files[value["path"]]
+            else:
+                is_large = kind == "lfsFile"
+                files[value["path"]] = (
+                    self.server.large[value["oid"]] if is_large else base64.b64decode(value["content"])
+                )
+        self.server.messages.append(header["value"]["summary"])
+        sha = self.server.commit(repo, files)
+        return 200, {"commitUrl": f"{self.server.url}/{repo}/commit/{sha}", "commitOid": sha}
+
+    def tree(self, repo):
+        sizes = {name: len(content) for name, content in self.files.items() if self.path.count("/") == 6}
+        return 200, [
+            {"type": "file", "path": name, "size": size, "oid": _object_id(name, self.files[name])}
+            for name, size in sizes.items()
+        ]
+
+    def about(self, repo):
+        about = {"id": repo, "sha": self.sha, "private": repo in self.server.tokens}
+        about["siblings"] = [{"rfilename": name} for name in self.files]
+        if "README.md" in self.files:
+            about["cardData"] = next(yaml.safe_load_all(self.files["README.md"]))
+        return 200, about
+
+    def download(self, repo, name):
+        if name not in self.files:
+            return 404, {}, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": self.sha}
+        return 200, self.files[name], {"X-Repo-Commit": self.sha, "ETag": _object_id(name, self.files[name])}
+
+    def answer(self, status, content, headers=None):
+        body = content if isinstance(content, bytes) else json.dumps(content).encode()
         self.send_response(status)
-        for name, value in (headers | {"Content-Length": len(body)}).items():
+        for name, value in ((headers or {}) | {"Content-Length": len(body)}).items():
             self.send_header(name, str(value))
         self.end_headers()
         if self.command != "HEAD":

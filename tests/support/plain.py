@@ -4,6 +4,7 @@ As a script, it prints the loss of a saved folder on a JSON Lines file of prompt
 """
 
 import json
+import math
 import sys
 from pathlib import Path
 
@@ -96,3 +97,15 @@ def train(folder, batches, rates, held_out, *, lora, clip, weight_decay):
 
 if __name__ == "__main__":
     print(saved_loss(sys.argv[1], [json.loads(line) for line in Path(sys.argv[2]).read_text().splitlines()]))
+
+
+def perplexity(name, texts, length=None):
+    """Of each text by itself, with its end-of-text token; and the tokens that were predicted."""
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer, total, count = AutoTokenizer.from_pretrained(name), 0.0, 0
+    for text in texts:
+        ids = torch.tensor([[*tokenizer.encode(text), tokenizer.eos_token_id][:length]])
+        with torch.no_grad():
+            total += model(ids, labels=ids).loss.item() * (ids.numel() - 1)
+        count += ids.numel() - 1
+    return math.exp(total / count), count

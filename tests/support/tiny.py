@@ -33,6 +33,7 @@ _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "n
 _LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "rope_theta": 1e4}
 CONFIGS = {
     "llama": ("llama", _SIZES | {"attention_dropout": 0.3}),
+    "long": ("llama", _SIZES | {"max_position_embeddings": 1024}),
     "tied": ("llama", _SIZES | {"tie_word_embeddings": True}),
     "tied_in_name": ("llama", _SIZES),  # as after a merge, its config ties a head that has weights of its own
     "qwen3": ("qwen3", _SIZES | {"head_dim": 8}),

@@ -20,7 +20,7 @@ def loading(key: str, name: str) -> Iterator[None]:
         yield
     except (OSError, ValueError) as error:
         if "trust_remote_code" in str(error):
-            fix = "If you trust its code, set model.trust_remote_code: true"
+            fix = "If you trust its code, set model.trust_remote_code: true, or add --trust-remote-code"
         elif Path(name).is_dir():
             fix = "Name a folder that transformers' save_pretrained wrote"
         else:

@@ -4,6 +4,7 @@ A copy of this file answers for each registered MLflow model, so it imports noth
 """
 
 import json
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -24,14 +25,20 @@ def batches(prompts: list[list[int]], max_new_tokens: int, budget: int) -> list[
 
 
 def generate(
-    network: Any, prompts: list[list[int]], stop_ids: list[int], max_new_tokens: int, device: torch.device
+    network: Any,
+    prompts: list[list[int]],
+    stop_ids: list[int],
+    max_new_tokens: int,
+    device: torch.device,
+    **options: Any,
 ) -> list[list[int]]:
-    """Each answer without its stop token. The model's own sampling defaults are ignored."""
+    """Each answer without its stop token. It is greedy, whatever the model's defaults, but for `options`."""
     width = max(len(prompt) for prompt in prompts)
     context = getattr(network.config.get_text_config(), "max_position_embeddings", None) or 0
     if context > 0 and width + max_new_tokens > context:
         if any(len(prompt) < width for prompt in prompts):  # a long prompt must not cut a short one's answer
-            return [generate(network, [prompt], stop_ids, max_new_tokens, device)[0] for prompt in prompts]
+            alone = (generate(network, [one], stop_ids, max_new_tokens, device, **options) for one in prompts)
+            return [answer for (answer,) in alone]
         max_new_tokens = max(1, context - width)
     ids = [[stop_ids[0]] * (width - len(prompt)) + prompt for prompt in prompts]
     mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
@@ -39,13 +46,13 @@ def generate(
         input_ids=torch.tensor(ids, device=device),
         attention_mask=torch.tensor(mask, device=device),
         max_new_tokens=max_new_tokens,
-        do_sample=False,
         num_beams=1,
         repetition_penalty=1.0,
         no_repeat_ngram_size=0,
         eos_token_id=stop_ids,
         pad_token_id=stop_ids[0],
         use_cache=True,
+        **{"do_sample": False} | options,
     )
     answers = output[:, width:].tolist()
     return [row[: next((i for i, token in enumerate(row) if token in stop_ids), None)] for row in answers]
@@ -73,7 +80,7 @@ class Responder:
         trusted = settings["trust_remote_code"]
         self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        self._network = _load(folder, base, self._tokenizer, settings, self._device)
+        self._network = load_saved(folder, base, self._tokenizer, settings, self._device)
 
     def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> list[str]:
         """An answer for each prompt, which is a text or a list of chat messages."""
@@ -126,9 +133,10 @@ def _unwrapped(item: Any) -> list[Any]:
     raise ValueError(f"{item!r:.60} is no prompt. Give texts, lists of messages, or a table of one column.")
 
 
-def _load(
+def load_saved(
     folder: str, base: str | None, tokenizer: Any, settings: dict[str, Any], device: torch.device
 ) -> Any:
+    """An adapter or a model, by plain PEFT and transformers. Raises `ValueError` if weights do not fit."""
     import peft
     import transformers
 
@@ -137,7 +145,8 @@ def _load(
         peft.PeftConfig.from_pretrained(folder) if Path(folder, "adapter_config.json").exists() else None
     )
     name = (base or adapter.base_model_name_or_path) if adapter else folder
-    options = {"revision": adapter and adapter.revision, "trust_remote_code": trusted}
+    revision = adapter.revision if adapter else settings.get("revision")
+    options = {"revision": revision, "trust_remote_code": trusted}
     config = transformers.AutoConfig.from_pretrained(name, **options)
     kind, dtype = type(config), (device.type == "cuda" and config.dtype) or torch.float32
     loader = transformers.AutoModelForCausalLM
@@ -145,18 +154,35 @@ def _load(
         kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     ):
         loader = transformers.AutoModelForImageTextToText
-    network = loader.from_pretrained(
+    network, report = loader.from_pretrained(
         name,
+        output_loading_info=True,
         dtype="auto" if device.type == "cuda" else dtype,
         **options,
         **quantizing(quantization, dtype, device),
     )
+    if report["missing_keys"]:
+        raise ValueError(f"{name} has no weights for {min(report['missing_keys'])}")
     added = tokenizer.convert_tokens_to_ids(tokenizer.init_kwargs.get("trained_tokens", []))
     if added and max(added) >= network.get_input_embeddings().num_embeddings:
         network.resize_token_embeddings(len(tokenizer))
     for module in network.modules() if quantization == "nf4" else []:
         module.support_avx512bf16_for_cpu = False  # that kernel refuses some sizes of layer
-    return (peft.PeftModel.from_pretrained(network, folder) if adapter else network).to(device).eval()
+    return (_with_adapter(network, folder) if adapter else network).to(device).eval()
+
+
+def _with_adapter(network: Any, folder: str) -> Any:
+    """PEFT only warns of tensors that it does not find, which would leave the base's output."""
+    import peft
+    from safetensors import safe_open
+
+    with safe_open(Path(folder, "adapter_model.safetensors"), "pt") as file:
+        saved = set(file.keys())
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        adapted = peft.PeftModel.from_pretrained(network, folder)
+    if lacking := peft.get_peft_model_state_dict(adapted, save_embedding_layers=False).keys() - saved:
+        raise ValueError(f"the adapter lacks {min(lacking)}")
+    return adapted
 
 
 def _load_pyfunc(folder: str) -> Responder:

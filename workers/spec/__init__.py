@@ -4,12 +4,13 @@ from workers.spec.data import HUB, Columns, Data, Entry, Format
 from workers.spec.evaluation import LOSS, Goal
 from workers.spec.hooks import Hook
 from workers.spec.job import Spec, assign, flatten
-from workers.spec.sections import TEMPLATES, Compute, Lora, Model, Train
+from workers.spec.sections import REPOSITORY, TEMPLATES, Compute, Hub, Lora, Model, Train
 from workers.spec.sweep import Domain, Params, Range, Sweep
 
 __all__ = [
     "HUB",
     "LOSS",
+    "REPOSITORY",
     "TEMPLATES",
     "Columns",
     "Compute",
@@ -19,6 +20,7 @@ __all__ = [
     "Format",
     "Goal",
     "Hook",
+    "Hub",
     "Lora",
     "Model",
     "Params",

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, Field
 from workers.spec.data import Data
 from workers.spec.evaluation import LOSS, Eval, Goal
 from workers.spec.hooks import Hooks
-from workers.spec.sections import Compute, Lora, Model, Section, Text, Tracking, Train
+from workers.spec.sections import Compute, Hub, Lora, Model, Section, Text, Tracking, Train
 from workers.spec.sweep import Params, Sweep
 
 _RIVALS = {"lora": Lora.rivals, "train": Train.rivals}
@@ -34,6 +34,7 @@ class Spec(Section):
     sweep: Sweep | None = None
     eval: Eval = Eval()
     tracking: Tracking = Tracking()
+    hub: Hub = Hub()
     hooks: Hooks = Field(default=[])
 
     @property

@@ -1,9 +1,10 @@
 """The sections of a spec. docs/spec.md says what each key means."""
 
+import re
 import warnings
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, model_validator
 
 Count = Annotated[int, Field(ge=1)]
 Natural = Annotated[int, Field(ge=0)]
@@ -15,6 +16,9 @@ Text = Annotated[str, Field(min_length=1)]
 Texts = Annotated[list[Text], Field(min_length=1)]
 
 TEMPLATES = ("chatml", "zephyr")  # built in: the files in workers/model/templates
+REPOSITORY = re.compile(
+    r"(?!.*(--|\.\.|\.git$))\w([\w.-]{0,94}\w)?/\w([\w.-]{0,94}\w)?", re.ASCII
+)  # on the Hub
 
 
 class Section(BaseModel):
@@ -107,6 +111,19 @@ class Compute(Section):
     @property
     def wants_gpu(self) -> bool:
         return bool(self.device == "gpu" or self.accelerator or self.gpus_per_worker < 1)
+
+
+def _repository(name: str) -> str:
+    if not REPOSITORY.fullmatch(name):
+        raise ValueError("must be owner/name, such as me/support-intents")
+    return name
+
+
+class Hub(Section):
+    repo: Annotated[Text, AfterValidator(_repository)] | None = None
+    private: bool = True
+    merge: bool = False
+    metrics: bool = False
 
 
 with warnings.catch_warnings(action="ignore"):  # pydantic minds that `register` hides a method of ABCMeta

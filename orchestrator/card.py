@@ -1,0 +1,92 @@
+"""The model card. It has counts, settings and scores, and no row of the data."""
+
+import json
+from typing import Any
+
+from orchestrator.names import SETTINGS, SETTINGS_FORMAT
+from orchestrator.results import Run, Trial
+from orchestrator.runs import read_identity
+from orchestrator.views.board import data_line
+from workers.spec import Model, Spec
+from workers.storage import Folder
+
+Facts = dict[str, Any]
+
+_HERE = 'source = "."  # the folder that this file is in'
+_QUANTIZED = {
+    "nf4": 'load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True',
+    "int8": "load_in_8bit=True",
+}
+
+
+def winners_card(run: Folder, spec: Spec, result: Run, best: Trial) -> str:
+    identity = read_identity(run)
+    trained = spec.with_params(best.params | {"model.revision": identity and identity.commit})
+    saved = json.loads(Folder(str(best.path)).read("tokenizer_config.json"))
+    settings = run.read_json(SETTINGS, SETTINGS_FORMAT)
+    snippet = usage(spec.lora is not None, settings, saved.get("chat_template_kwargs", {}))
+    return model_card(spec.name, trained.model, training_facts(trained, result, best), snippet)
+
+
+def training_facts(trained: Spec, result: Run, trial: Trial) -> Facts:
+    train, lora = trained.train, trained.lora
+    facts: Facts = {"Data": data_line(result.data), "Trial": f"{trial.id} of {len(result.trials)}"}
+    if lora:
+        facts |= {"Rank": lora.r, "Alpha": lora.effective_alpha}
+        facts |= {"Variant": lora.variant} if lora.variant != "lora" else {}
+    if trained.model.quantization:
+        facts["Base weights in training"] = trained.model.quantization
+    facts |= {"Learning rate": train.lr, "Batch size": train.batch_size, "Steps": trial.steps}
+    if trial.eval_loss is not None and result.base.eval_loss is not None:
+        facts["Held-out loss"] = f"{result.base.eval_loss:.4f} before, {trial.eval_loss:.4f} after"
+    for name, before in result.base.metrics.items():
+        facts[f"Held-out {name}"] = f"{before:.4f} before, {trial.metrics[name]:.4f} after"
+    return facts
+
+
+def model_card(title: str, base: Model, facts: Facts, snippet: list[str]) -> str:
+    library = "peft" if snippet[0].startswith("from peft") else "transformers"
+    header = [f"base_model: {base.name}"] * (not base.name.startswith("/"))
+    header += [f"library_name: {library}", "pipeline_tag: text-generation"]
+    facts = {"Base model": base.name} | ({"Base revision": base.revision} if base.revision else {}) | facts
+    table = ["| | |", "|---|---|", *(f"| {name} | {value} |" for name, value in facts.items())]
+    lines = ["---", *header, "---", "", f"# {title}", "", "Made with LoRA Orchestrator.", "", *table]
+    return "\n".join([*lines, "", "```python", *snippet, "```", ""])
+
+
+def in_repository(card: str, repo: str) -> str:
+    return card.replace(_HERE, f'source = "{repo}"')
+
+
+def usage(is_adapter: bool, settings: dict[str, Any], template_options: dict[str, Any]) -> list[str]:
+    """A program that prompts the model as it was trained."""
+    loader = "AutoPeftModelForCausalLM" if is_adapter else "AutoModelForCausalLM"
+    rounding = _QUANTIZED.get(settings.get("quantization") or "")
+    names = [*[loader] * (not is_adapter), "AutoTokenizer", *["BitsAndBytesConfig"] * bool(rounding)]
+    trust = ", trust_remote_code=True" * settings["trust_remote_code"]
+    quantized = f", quantization_config=BitsAndBytesConfig({rounding})" * bool(rounding)
+    if settings["chat"]:
+        messages = [{"role": "system", "content": settings["system"]}] * bool(settings["system"])
+        messages.append({"role": "user", "content": "Hello"})
+        options = "tokenize=False, add_generation_prompt=True"
+        options += f", **{template_options!r}" * bool(template_options)
+        prompting = [
+            f"messages = {messages!r}",
+            f"text = tokenizer.apply_chat_template(messages, {options})",
+        ]
+    else:
+        prompting = [f'text = {"tokenizer.bos_token + " * bool(settings["bos"])}"Hello"']
+    limits = f"max_new_tokens={settings['max_new_tokens']}, eos_token_id={settings['stop_ids']}"
+    return [
+        *[f"from peft import {loader}"] * is_adapter,
+        f"from transformers import {', '.join(names)}",
+        "",
+        _HERE,
+        f"tokenizer = AutoTokenizer.from_pretrained(source{trust})",
+        f"model = {loader}.from_pretrained(source{quantized}{trust})",
+        "",
+        *prompting,
+        'inputs = tokenizer(text, add_special_tokens=False, return_tensors="pt").to(model.device)',
+        f"output = model.generate(**inputs, do_sample=False, {limits})",
+        "print(tokenizer.decode(output[0, inputs.input_ids.shape[1] :], skip_special_tokens=True))",
+    ]

@@ -1,0 +1,52 @@
+"""Sends the trials' steps to the Hub while they train, from a thread of its own."""
+
+import json
+import math
+import threading
+import time
+from collections.abc import Callable
+
+from orchestrator.hub.client import Repository
+from workers.errors import OrchestratorError
+from workers.protocol import StepRecord
+from workers.spec import Hub
+
+Steps = dict[str, list[StepRecord]]  # by trial
+
+PAUSE_SECONDS = 600
+_PATIENCE_SECONDS = 60
+
+
+def metric_files(steps: Steps) -> dict[str, bytes]:
+    return {
+        f"metrics/{trial}.jsonl": "".join(json.dumps(record) + "\n" for record in records).encode()
+        for trial, records in steps.items()
+        if records
+    }
+
+
+class MetricsUploader:
+    def __init__(
+        self, hub: Hub, note: Callable[[str], None], now: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._hub, self._note, self._now = hub, note, now
+        self._last, self._thread = -math.inf, threading.Thread()
+
+    def offer(self, steps: Steps) -> None:
+        """Returns at once."""
+        is_due = self._now() - self._last >= PAUSE_SECONDS and not self._thread.is_alive()
+        if self._hub.metrics and is_due and any(steps.values()):
+            self._last = self._now()
+            self._thread = threading.Thread(target=self._upload, args=(steps,), daemon=True)
+            self._thread.start()
+
+    def wait(self) -> None:
+        """So that an upload under way does not land after the final one."""
+        if self._thread.is_alive():
+            self._thread.join(_PATIENCE_SECONDS)
+
+    def _upload(self, steps: Steps) -> None:
+        try:
+            Repository(str(self._hub.repo), self._hub.private).commit(metric_files(steps), "Upload metrics")
+        except OrchestratorError as error:
+            self._note(f"The metrics were not uploaded, and training goes on: {error}")

@@ -1,0 +1,67 @@
+"""What goes to the Hub: weights, tokenizer, card and spec. Never a checkpoint or a row."""
+
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from orchestrator import card
+from orchestrator.hub.client import Repository
+from orchestrator.hub.metrics import metric_files
+from orchestrator.names import CARD, SPEC
+from orchestrator.results import Run
+from orchestrator.runs import read_spec, spec_text
+from orchestrator.sweep.journal import Journal
+from orchestrator.using.subject import Subject, opened
+from workers.errors import OrchestratorError, RunError, first_line
+from workers.spec import Hub
+from workers.storage import Folder, files_under
+
+# Left from a push of the other kind, these would be loaded in place of the new weights.
+_WEIGHTS = r"(adapter_)?model[^/]*\.safetensors(\.index\.json)?|(adapter_|generation_)?config\.json"
+
+
+def push_subject(
+    subject: Subject, repository: Repository, merge: bool, dtype: str, more: Mapping[str, bytes]
+) -> str:
+    from orchestrator.using.exporting import write_adapter, write_checked
+    from orchestrator.using.loading import prompting
+
+    with tempfile.TemporaryDirectory() as scratch:
+        stage = Path(scratch)
+        if subject.is_adapter and not merge:  # a driver's node may have no room for the base model
+            write_adapter(subject, stage, *prompting(subject))
+        else:
+            write_checked(subject, stage, merge, dtype)
+        files: dict[str, Path | bytes] = {
+            file.relative_to(stage).as_posix(): file for file in files_under(stage)
+        }
+        files[CARD] = card.in_repository((stage / CARD).read_text("utf-8"), repository.name).encode()
+        if origin := subject.origin:
+            pinned = {"model.revision": origin.spec.model.revision}
+            files[SPEC] = spec_text(read_spec(Folder(origin.run.path)).with_params(pinned)).encode()
+        repository.commit(files | dict(more), f"Upload {subject.name}", _WEIGHTS)
+    return repository.url
+
+
+def check_before_training(hub: Hub) -> str | None:
+    """Raises if the push is sure to fail. Only warns of an outage, which may be over by the end."""
+    try:
+        if hub.repo:
+            Repository(hub.repo, hub.private).check()
+    except RunError as error:
+        return f"hub.repo is unchecked: {error}"
+    return None
+
+
+def push_at_end(run: Run, hub: Hub) -> tuple[bool, str]:
+    """Whether it arrived, and what to say. A failure leaves the run as it is."""
+    assert hub.repo
+    try:
+        trials = Journal(Folder(run.path)).trials.values() if hub.metrics else []
+        metrics = metric_files({state.id: state.history for state in trials})
+        with opened(run) as subject:
+            url = push_subject(subject, Repository(hub.repo, hub.private), hub.merge, "fp32", metrics)
+    except Exception as error:
+        cause = error if isinstance(error, OrchestratorError) else f"{first_line(error)}."
+        return False, f"{run.name} is finished, but was not pushed: {cause} The same command pushes it again."
+    return True, f"Pushed {run.name} to {url}"

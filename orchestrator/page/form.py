@@ -1,0 +1,102 @@
+"""From the page's fields to a spec. It can hold only the keys that are written here."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from orchestrator.page.access import Access
+from orchestrator.specs import load_spec
+from workers.data.columns import UnknownColumns
+from workers.data.sources import find_sources
+from workers.errors import InputError
+from workers.spec import TEMPLATES, Data
+
+SHAPES = {"prompt": "a prompt and answer", "messages": "a chat", "text": "plain text"}
+OWN_TEMPLATE = "the model's own"
+TRIALS = 8
+
+
+@dataclass(frozen=True)
+class Mapping:
+    """Which columns play which part."""
+
+    names: list[str]
+    shape: str  # a key of SHAPES
+    first: str | None
+    answer: str | None
+    is_guess: bool
+
+
+@dataclass(frozen=True)
+class Form:
+    model: str
+    upload: str | None
+    named: str
+    shape: str
+    first: str | None
+    answer: str | None
+    system: str
+    template: str
+    search: bool
+    rank: int | None
+    alpha: float | None
+    rate: float | None
+    epochs: float | None
+    batch_size: int | None
+    max_rows: int | None
+    name: str
+
+
+def find_mapping(file: Path) -> Mapping:
+    try:
+        (source,) = find_sources(Data(train=str(file)))
+    except UnknownColumns as unknown:
+        names, roles, is_guess = unknown.names, unknown.guess, True
+    else:
+        roles, is_guess = source.columns.named, False
+        names = [name for role, name in roles.items() if role in (*SHAPES, "completion")] + list(
+            source.unused
+        )
+    shape = next(role for role in SHAPES if role in roles)
+    return Mapping(names, shape, roles[shape], roles.get("completion"), is_guess)
+
+
+def spec_tree(form: Form, access: Access, keep_upload: bool = False) -> dict[str, Any]:
+    """A checked spec, with only what was chosen."""
+    file = access.data_file(form.upload, form.named)
+    model: dict[str, Any] = {"name": access.model(form.model)}
+    data: dict[str, Any] = {"train": str(access.kept(file) if keep_upload else file)}
+    data |= _columns(form, find_mapping(file))
+    data |= {"system": form.system} if (form.system or "").strip() else {}
+    data |= {"max_rows": form.max_rows} if form.max_rows else {}
+    model |= {"chat_template": form.template} if form.template in TEMPLATES else {}
+    name = (form.name or "").strip() or file.name.partition(".")[0][:80] or "run"
+    tree = {"name": name, "output": str(access.output), "model": model, "data": data}
+    train = {"epochs": _filled("Epochs", form.epochs), "batch_size": _filled("Batch size", form.batch_size)}
+    if form.search:
+        tree |= {"train": train, "sweep": {"trials": TRIALS}}
+    else:
+        lora = {"r": _filled("Rank", form.rank), "alpha": _filled("Alpha", form.alpha)}
+        tree |= {"lora": lora, "train": {"lr": _filled("Learning rate", form.rate)} | train}
+    load_spec(tree)
+    return tree
+
+
+def _columns(form: Form, found: Mapping) -> dict[str, Any]:
+    """None if they are the detected ones, which may come with others, such as a system prompt's."""
+    answer = form.answer if form.shape == "prompt" else None
+    if not form.first or (form.shape, form.first, answer) == (found.shape, found.first, found.answer):
+        if not found.is_guess:
+            return {}
+        return {
+            "columns": {found.shape: found.first} | ({"completion": found.answer} if found.answer else {})
+        }
+    if form.shape == "prompt" and answer in (None, form.first):
+        raise InputError("The answer needs a column of its own. Choose one.")
+    return {"columns": {form.shape: form.first} | ({"completion": answer} if answer else {})}
+
+
+def _filled(label: str, number: float | None) -> float:
+    if number is None or number <= 0:
+        raise InputError(f"{label} is {'empty' if number is None else number}. Give a number above 0.")
+    return number

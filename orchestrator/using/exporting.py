@@ -1,0 +1,210 @@
+"""`export`: files that need nothing of this project, loaded again and compared before they appear."""
+
+import gc
+import json
+import shutil
+import tempfile
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoTokenizer
+
+from orchestrator import card
+from orchestrator.names import CARD, SETTINGS
+from orchestrator.using.loading import CPU, load, prompting
+from orchestrator.using.reports import Export
+from orchestrator.using.rows import held_out
+from orchestrator.using.subject import ADAPTER_CONFIG, Subject
+from workers.alone import own_device
+from workers.data.example import Example
+from workers.errors import InputError, RunError, first_line, lacks_memory, lacks_space
+from workers.model.merge import merged
+from workers.model.weights import ADAPTER_FILE
+from workers.storage import PARTIAL, files_under
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_PROBE = "Do these files give the same logits? 1, 2, 3: naïve café."
+_TOLERANCE = 1e-4  # of the largest logit
+_LOSS_ROWS = 32
+
+
+def export_to(subject: Subject, target: Path, merge: bool, dtype: str) -> Export:
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=target.parent) as scratch:
+            (stage := Path(scratch, "export")).mkdir()
+            done = write_checked(subject, stage, merge, dtype)
+            target.mkdir(exist_ok=True)
+            if target == Path.cwd():  # a shell that stands in it would be left in a deleted folder
+                for file in stage.iterdir():
+                    file.rename(target / file.name)
+            else:
+                stage.replace(target)
+    except Exception as error:
+        if lacks_space(error):
+            raise RunError(f"The disk is full. Make room for {target}, and try again.") from None
+        if isinstance(error, OSError):
+            raise InputError(
+                f"{target} cannot be written ({first_line(error)}). Name another folder."
+            ) from None
+        raise
+    return replace(done, path=str(target))
+
+
+def write_checked(subject: Subject, stage: Path, merge: bool, dtype: str) -> Export:
+    tokenizer, settings = prompting(subject)
+    try:
+        if subject.is_adapter and not merge:
+            return _adapter(subject, stage, tokenizer, settings)
+        return _whole_model(subject, stage, tokenizer, settings, dtype)
+    except Exception as error:
+        if lacks_memory(error):
+            raise RunError("There is not enough memory to load the model. Use a larger machine.") from None
+        raise
+
+
+def write_adapter(subject: Subject, stage: Path, tokenizer: Any, settings: dict[str, Any]) -> None:
+    """Only these files, whatever else lies beside them."""
+    try:
+        shutil.copyfile(Path(subject.weights, ADAPTER_FILE), stage / ADAPTER_FILE)
+    except FileNotFoundError:
+        raise InputError(f"{subject.weights} has no {ADAPTER_FILE}. Save the adapter again.") from None
+    config = json.loads(Path(subject.weights, ADAPTER_CONFIG).read_bytes())
+    config["base_model_name_or_path"] = subject.spec.model.name
+    (stage / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True), encoding="utf-8")
+    tokenizer.save_pretrained(stage)
+    _write_notes(subject, stage, tokenizer, settings, {})
+
+
+def _adapter(subject: Subject, stage: Path, tokenizer: Any, settings: dict[str, Any]) -> Export:
+    device, probe = own_device(subject.spec.compute), _probe(tokenizer)
+    expected = _logits(load(subject.weights, subject.spec.model.name, tokenizer, settings, device), probe)
+    write_adapter(subject, stage, tokenizer, settings)
+    difference = _compare(_logits(_reloaded(stage, tokenizer, settings, device), probe), expected, "saving")
+    return Export(str(stage), "adapter", _size(stage), difference)
+
+
+def _whole_model(
+    subject: Subject, stage: Path, tokenizer: Any, settings: dict[str, Any], dtype: str
+) -> Export:
+    """In fp32 on the CPU, where a merge is exact. Rounding comes last, and its cost is measured."""
+    base, probe, whole = subject.spec.model.name, _probe(tokenizer), settings | {"quantization": None}
+    rows = _some_held_out(subject) if settings["quantization"] or dtype != "fp32" else []
+    as_trained = None
+    if rows and settings["quantization"]:
+        as_trained = _loss(
+            load(subject.weights, base, tokenizer, settings, own_device(subject.spec.compute)), rows
+        )
+        gc.collect()
+    network = load(subject.weights, base, tokenizer, whole, CPU)
+    as_trained = _loss(network, rows) if as_trained is None else as_trained
+    expected, difference = _logits(network, probe), 0.0
+    if subject.is_adapter:
+        network = merged(network)
+        difference = _compare(_logits(network, probe), expected, "merging")
+    if dtype != "fp32":
+        _convert(network, _DTYPES[dtype])
+        _convert(network, torch.float32)
+        expected = _logits(network, probe)
+        _convert(network, _DTYPES[dtype])
+    _save(network, stage, tokenizer, settings["stop_ids"])
+    del network
+    tokenizer.save_pretrained(stage)
+
+    reloaded = _reloaded(stage, tokenizer, whole, CPU)
+    difference = max(difference, _compare(_logits(reloaded, probe), expected, f"saving in {dtype}"))
+    as_exported = _loss(reloaded, rows)
+    facts = {"Weights": f"{'merged, in ' * subject.is_adapter}{dtype}"}
+    if rows:
+        facts[f"Loss on {len(rows)} held-out rows"] = f"{as_trained:.4f} as trained, {as_exported:.4f} here"
+    _write_notes(subject, stage, tokenizer, whole, facts)
+    return Export(str(stage), "model", _size(stage), difference, as_trained, as_exported, len(rows))
+
+
+def _convert(network: Any, dtype: torch.dtype) -> None:
+    """Not the buffers, such as rotary frequencies, which are made anew on loading."""
+    for parameter in network.parameters():
+        parameter.data = parameter.data.to(dtype)
+
+
+def _save(network: Any, stage: Path, tokenizer: Any, stop_ids: list[int]) -> None:
+    """A server takes its stop tokens from the model's own configuration."""
+    own = network.generation_config.eos_token_id
+    network.generation_config.eos_token_id = sorted(
+        {*stop_ids, *([own] if isinstance(own, int) else own or [])}
+    )
+    if tokenizer.init_kwargs.pop("trained_tokens", None):
+        network.config.get_text_config().eos_token_id = tokenizer.eos_token_id
+    network.save_pretrained(stage)
+
+
+def _write_notes(
+    subject: Subject, stage: Path, tokenizer: Any, settings: dict[str, Any], more: card.Facts
+) -> None:
+    """generation.json and the card."""
+    (stage / SETTINGS).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+    origin, is_adapter = subject.origin, (stage / ADAPTER_CONFIG).exists()
+    if not origin and is_adapter == subject.is_adapter and Path(subject.weights, CARD).is_file():
+        shutil.copyfile(Path(subject.weights, CARD), stage / CARD)
+        return
+    facts = card.training_facts(origin.spec, origin.run, origin.trial) if origin else {}
+    snippet = card.usage(is_adapter, settings, tokenizer.init_kwargs.get("chat_template_kwargs", {}))
+    text = card.model_card(subject.name, (origin or subject).spec.model, facts | more, snippet)
+    (stage / CARD).write_text(text, encoding="utf-8")
+
+
+def _reloaded(stage: Path, tokenizer: Any, settings: dict[str, Any], device: torch.device) -> Any:
+    gc.collect()
+    again = AutoTokenizer.from_pretrained(stage, trust_remote_code=settings["trust_remote_code"])
+    text = _PROBE + "".join(tokenizer.get_added_vocab())
+    if (again.encode(text), again.chat_template) != (tokenizer.encode(text), tokenizer.chat_template):
+        raise RunError("The tokenizer is not the same after saving, so nothing was exported.")
+    return load(str(stage), None, again, settings, device)
+
+
+def _probe(tokenizer: Any) -> list[int]:
+    """Any tokens that were trained are in it."""
+    added = tokenizer.convert_tokens_to_ids(tokenizer.init_kwargs.get("trained_tokens", []))
+    return [*added[:32], *tokenizer.encode(_PROBE, add_special_tokens=False)]
+
+
+@torch.no_grad()
+def _logits(network: Any, ids: list[int]) -> Tensor:
+    logits: Tensor = network(input_ids=torch.tensor([ids], device=network.device), use_cache=False).logits
+    return logits[0].float()
+
+
+def _compare(found: Tensor, expected: Tensor, step: str) -> float:
+    difference = (found - expected).abs().max().item()
+    if not difference <= _TOLERANCE * expected.abs().max().item():
+        raise RunError(
+            f"After {step}, the logits are off by {difference:.2g}, so nothing was exported. "
+            "The run's own weights are as they were."
+        )
+    return difference
+
+
+def _some_held_out(subject: Subject) -> list[Example]:
+    if subject.origin and subject.has_held_out_rows:
+        with suppress(InputError):  # an export does not need the data
+            return list(held_out(subject.origin, subject.spec, _LOSS_ROWS))
+    return []
+
+
+def _loss(network: Any, rows: list[Example]) -> float | None:
+    total, count = 0.0, 0
+    for row in (sequence for example in rows for sequence in example.sequences):
+        trained = row.weights[1:] > 0
+        logits = _logits(network, row.ids.tolist())[:-1][torch.from_numpy(trained)].cpu()
+        targets = torch.from_numpy(row.ids[1:][trained]).long()
+        total += torch.nn.functional.cross_entropy(logits, targets, reduction="sum").item()
+        count += len(targets)
+    return total / count if count else None
+
+
+def _size(folder: Path) -> int:
+    return sum(file.stat().st_size for file in files_under(folder))

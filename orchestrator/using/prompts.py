@@ -1,0 +1,81 @@
+"""Prompts as conversations that await their last reply, made by the code that reads training rows."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from orchestrator.using.rows import mappings
+from workers.data.cells import as_json
+from workers.data.columns import Asked, Pieces, choose_columns
+from workers.data.example import BadRow
+from workers.data.messages import read_message
+from workers.data.readers import read
+from workers.data.shapes import Conversation, shape
+from workers.data.sources import files_of
+from workers.errors import InputError
+from workers.spec import Columns, Data, Entry
+
+_REPLY = "…"  # holds the place of the answer
+_ANSWER_COLUMN = "\0answer"
+
+
+def conversation_of(prompt: Any, system: str | None) -> Conversation:
+    """From a text, a list of messages, or `{"messages": …, "tools": …}`."""
+    if isinstance(prompt, str):
+        prompt = [{"role": "user", "content": prompt}]
+    row = prompt if isinstance(prompt, dict) else {"messages": prompt}
+    try:
+        return _awaiting(row, Columns(messages="messages", tools="tools"), {}, system)
+    except BadRow as bad:
+        raise InputError(f"The prompt cannot be used: {bad.cause}. {bad.fix}.") from None
+
+
+def read_prompts(path: str, trained: Data | None, system: str | None) -> Iterator[Conversation]:
+    """Rows like the run's, with or without their answers; or rows of one column."""
+    for file in files_of("--file", Entry(path=path), []):
+        for record in read(file):
+            try:
+                row = record.parse()
+                yield _awaiting(row, *_parts(f"{file} {record.place}", list(row), trained), system)
+            except BadRow as bad:
+                raise InputError(f"{file} {record.place}: {bad.cause}. {bad.fix}.") from None
+
+
+def _parts(place: str, names: list[str], trained: Data | None) -> tuple[Columns, dict[str, Pieces]]:
+    for mapping in mappings(trained) if trained else [{"columns": None, "format": None}]:
+        columns, format_ = (one and one.model_copy(update={"completion": None}) for one in mapping.values())
+        paired = (columns or Columns()).model_copy(update={"completion": _ANSWER_COLUMN})
+        for asked, known in (
+            (columns, names),
+            (columns, [*names, "completion"]),
+            (paired, [*names, _ANSWER_COLUMN]),
+        ):
+            with suppress(InputError):
+                return choose_columns(place, known, Asked(asked, format_))
+    if len(names) == 1:
+        return Columns(prompt=names[0]), {}
+    raise InputError(
+        f"{place}: cannot tell which of the columns {', '.join(names)} has the prompt. "
+        'Name them as in training, or call it "prompt".'
+    )
+
+
+def _awaiting(
+    row: dict[str, Any], columns: Columns, formats: dict[str, Pieces], system: str | None
+) -> Conversation:
+    """A reply that ends the row is taken for its reference, and left out."""
+    if name := columns.messages:
+        messages = as_json(row.get(name), f'column "{name}"')
+        if isinstance(messages, list) and messages:
+            is_answered = read_message(messages[-1], f"message {len(messages)}")[0]["role"] == "assistant"
+            row = row | {
+                name: [*messages[: len(messages) - is_answered], {"role": "assistant", "content": _REPLY}]
+            }
+    else:
+        formats = {"prompt" if role == "text" else role: pieces for role, pieces in formats.items()}
+        update = {"prompt": columns.prompt or columns.text, "text": None, "completion": _ANSWER_COLUMN}
+        row, columns = row | {_ANSWER_COLUMN: _REPLY}, columns.model_copy(update=update)
+    content = shape(row, columns, formats, system)
+    assert isinstance(content, Conversation)
+    return replace(content, replies=content.replies[-1:])

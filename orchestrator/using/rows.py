@@ -1,0 +1,163 @@
+"""The rows that a finished model is scored on: its run's held-out ones, or another file's."""
+
+import heapq
+import os
+import tempfile
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from orchestrator.cache import ShardCache
+from orchestrator.checking.scan import Scan
+from orchestrator.identity import content_digests
+from orchestrator.inputs import Inputs, open_inputs
+from orchestrator.memory_data import save_rows
+from orchestrator.runs import read_identity
+from orchestrator.sampling import order_keys
+from orchestrator.using.reports import Rows
+from orchestrator.using.subject import Origin, Subject
+from workers.data.encode import Dropped, nothing_left
+from workers.data.example import Example
+from workers.data.readers import Record
+from workers.data.shards import SCHEMA, SHARD_ROWS, Split, SplitReader, to_row
+from workers.data.sources import Source, find_sources
+from workers.errors import InputError
+from workers.spec import Data, Entry, Spec
+from workers.storage import Folder
+
+
+class Scored:
+    """Examples in shards, and the count of what became of the rows."""
+
+    def __init__(self, folder: Folder, examples: Iterable[Example], length: int | None) -> None:
+        self.longest = self.tokens = self.cut = self.lost = 0
+        rows, kept = 0, (one for example in examples if (one := self._within(example, length)))
+        while block := list(islice(kept, SHARD_ROWS)):
+            Split(folder, 0).write(rows // SHARD_ROWS, pa.Table.from_pylist(list(map(to_row, block)), SCHEMA))
+            rows += len(block)
+        self.reader = SplitReader(Split(folder, rows))
+
+    def _within(self, example: Example, length: int | None) -> Example | None:
+        cut = (replace(one, ids=one.ids[:length], weights=one.weights[:length]) for one in example.sequences)
+        if not (sequences := tuple(one for one in cut if one.weights.any())):
+            self.lost += 1
+            return None
+        self.cut += sum(map(len, sequences)) < len(example)
+        self.longest = max(self.longest, *map(len, sequences))
+        self.tokens += sum(int(np.count_nonzero(one.weights)) for one in sequences)
+        return replace(example, sequences=sequences)
+
+
+@contextmanager
+def scored_rows(
+    subject: Subject, spec: Spec, data: Any, most: int | None, length: int | None = None
+) -> Iterator[tuple[Scored, Rows]]:
+    """`spec` is from `Subject.for_scoring`. Sequences are cut to `length`."""
+    with tempfile.TemporaryDirectory() as scratch:
+        fates: Counter[str] = Counter()
+        if data is None:
+            assert subject.origin
+            examples, name = held_out(subject.origin, spec, most), None
+            fates["unused"] = max(0, subject.origin.run.data.eval_rows - (most or 2**63))
+        else:
+            is_path = isinstance(data, str | os.PathLike)
+            spec = spec if is_path else spec.with_params({"data.train": save_rows(data, scratch)})
+            examples, name = _of_file(subject, spec, most, fates), os.fspath(data) if is_path else "data"
+        scored = Scored(Folder(scratch) / "rows", examples, length)
+        if not scored.reader.rows:
+            raise InputError(f"length: the first {length} tokens of no row have any to predict. Raise it.")
+        fates["overlong"] += scored.lost
+        truncated, unused = max(fates.pop("truncated", 0), scored.cut), fates.pop("unused", 0)
+        yield scored, Rows(name, scored.reader.rows, scored.tokens, dict(+fates), truncated, unused)
+
+
+def held_out(origin: Origin, spec: Spec, most: int | None) -> Iterator[Example]:
+    """From the run's shards, or else from its files if they are as they were."""
+    count = min(origin.run.data.eval_rows, most or 2**63)
+    if cached := ShardCache(origin.spec.output, origin.run.data.fingerprint).find():
+        reader = SplitReader(cached.eval)
+        return (reader.take([position])[0] for position in range(count))
+    gone = f"The held-out rows of {origin.run.name} are no longer in {origin.spec.output}/.shards, and"
+    try:
+        sources = find_sources(origin.spec.data)
+    except InputError as error:
+        raise InputError(f"{gone} its data cannot be read. Name a file with --data. {error}") from None
+    identity, now = read_identity(Folder(origin.run.path)), content_digests(spec, sources)
+    if not identity or any(identity.contents.get(key) != now[key] for key in now if key.startswith("data.")):
+        raise InputError(f"{gone} its data has changed. Name a file with --data.")
+    inputs = open_inputs(spec.model_copy(update={"data": origin.spec.data}))
+    return _held_out_again(inputs, sources, count)
+
+
+def _held_out_again(inputs: Inputs, sources: list[Source], count: int) -> Iterator[Example]:
+    scan = Scan(inputs, sources)
+    wanted = set(np.sort(scan.rows["key"][scan.eval])[:count].tolist())
+    found = (entry for entry in _keyed(inputs.spec.data, sources) if entry[0] in wanted)
+    for _, source, record in sorted(found, key=lambda entry: entry[0]):
+        if not isinstance(fate := inputs.encoder.encode(source, record), Dropped):
+            yield fate.example
+
+
+def _of_file(subject: Subject, spec: Spec, most: int | None, fates: Counter[str]) -> Iterator[Example]:
+    sources, encoder = _sources(subject, spec.data), open_inputs(spec).encoder
+    if spec.eval.metrics and (plain := [source.path for source in sources if source.is_plain_text]):
+        raise InputError(f"eval.metrics: {plain[0]} is plain text, with no prompts to answer. Set it to [].")
+    entries: Iterable[tuple[int, Source, Record]] = _keyed(spec.data, sources)
+    if most:
+        entries = heapq.nsmallest(most, entries, key=lambda entry: entry[0])
+        fates["unused"] = sum(1 for source in sources for _ in source.records()) - len(entries)
+    first_drop, any_kept = None, False
+    for _, source, record in entries:
+        if isinstance(fate := encoder.encode(source, record), Dropped):
+            fates[fate.reason] += 1
+            first_drop = first_drop or fate
+            continue
+        any_kept = True
+        fates["truncated"] += fate.truncated
+        yield fate.example
+    if first_drop and not any_kept:
+        raise nothing_left("--data", first_drop)
+
+
+def _keyed(data: Data, sources: list[Source]) -> Iterator[tuple[int, Source, Record]]:
+    for number, source in enumerate(sources):
+        records = enumerate(source.records())
+        while block := list(islice(records, SHARD_ROWS)):
+            keys = order_keys(data, number, np.array([row for row, _ in block])).tolist()
+            yield from ((key, source, record) for key, (_, record) in zip(keys, block, strict=True))
+
+
+def _sources(subject: Subject, data: Data) -> list[Source]:
+    """By the first of the run's mappings that fits the file, else by its columns' names."""
+    if subject.origin is None or data.model_dump(include={"columns", "format"}) != (
+        subject.origin.spec.data.model_dump(include={"columns", "format"})
+    ):
+        return _found(data)
+    refusals = []
+    for mapping in mappings(subject.origin.spec.data):
+        try:
+            return _found(data.model_copy(update=mapping))
+        except InputError as error:
+            refusals.append(error)
+    raise refusals[0]
+
+
+def _found(data: Data) -> list[Source]:
+    """A system prompt is no fault in plain text here, since it came with the model."""
+    try:
+        return find_sources(data.model_copy(update={"system": None}))
+    except InputError as error:
+        raise InputError(str(error).replace("data.train", "--data")) from None
+
+
+def mappings(data: Data) -> list[dict[str, Any]]:
+    """Each `columns` and `format` that the run used, and then none."""
+    holders: list[Data | Entry] = [data, *data.entries("eval"), *data.entries("train")]
+    used = [{"columns": one.columns, "format": one.format} for one in holders if one.columns or one.format]
+    return [*used, {"columns": None, "format": None}]

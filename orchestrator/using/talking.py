@@ -1,0 +1,161 @@
+"""`generate`: a loaded model that answers, with prompts rendered as they were in training."""
+
+import math
+import os
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+from orchestrator.using.loading import load, prompting
+from orchestrator.using.prompts import conversation_of, read_prompts
+from orchestrator.using.subject import Subject
+from workers.alone import own_device
+from workers.data.example import BadRow
+from workers.data.render import Renderer
+from workers.data.shapes import Conversation
+from workers.errors import InputError
+from workers.model.files import context_length
+from workers.model.generate import batches, generate
+
+_BATCH_TOKENS = 8192
+_PROMPTS_AT_ONCE = 64
+
+
+class TunedModel:
+    """Make one with `orchestrator.open_model`."""
+
+    def __init__(self, subject: Subject) -> None:
+        self._subject, self._device = subject, own_device(subject.spec.compute)
+        self._tokenizer, self._settings = prompting(subject)
+        self._system = self._settings["system"] if self.is_chat else None
+        self._renderer = Renderer(self._tokenizer, "last")
+        self._network = load(
+            subject.weights, subject.spec.model.name, self._tokenizer, self._settings, self._device
+        )
+
+    @property
+    def is_chat(self) -> bool:
+        """If not, it takes one text and continues it."""
+        return bool(self._settings["chat"])
+
+    def generate(
+        self,
+        prompt: str | list[dict[str, Any]] | dict[str, Any],
+        *,
+        max_new_tokens: int | None = None,
+        temperature: float = 0.0,
+        base: bool = False,
+        on_text: Callable[[str], object] | None = None,
+    ) -> str:
+        """The answer to a text, to chat messages, or to `{"messages": …, "tools": …}`.
+
+        A `temperature` of 0 is greedy. `base` asks the base model instead. `on_text` is given each piece of
+        the answer as it is made.
+        """
+        ids = self._ids(conversation_of(prompt, self._system))
+        stream = on_text and _Stream(self._tokenizer, self._settings["stop_ids"], on_text)
+        return self._answers([ids], max_new_tokens, temperature, base, streamer=stream)[0]
+
+    def generate_file(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        max_new_tokens: int | None = None,
+        temperature: float = 0.0,
+        base: bool = False,
+    ) -> Iterator[dict[str, str]]:
+        """Yields `prompt` and `answer` for each row, in order, once all rows have been checked."""
+        origin = self._subject.origin
+
+        def rows() -> Iterator[Conversation]:
+            return read_prompts(os.fspath(path), origin.spec.data if origin else None, self._system)
+
+        count = 0
+        for count, conversation in enumerate(rows(), 1):
+            try:
+                self._ids(conversation)
+            except InputError as error:
+                raise InputError(f"{path} row {count}: {error}") from None
+        if not count:
+            raise InputError(f"{path} has no prompts. Add some.")
+        remaining = rows()
+        while block := list(islice(remaining, _PROMPTS_AT_ONCE)):
+            answers = self._answers([self._ids(one) for one in block], max_new_tokens, temperature, base)
+            for conversation, answer in zip(block, answers, strict=True):
+                yield {"prompt": conversation.prompt, "answer": answer}
+
+    def _ids(self, conversation: Conversation) -> list[int]:
+        if self.is_chat:
+            try:
+                last = self._renderer.render(conversation)[-1]
+            except BadRow as bad:
+                raise InputError(f"The prompt cannot be used: {bad.cause}. Leave that out.") from None
+            ids = list(last.ids[: last.reply_start].tolist())
+        elif conversation.tools or len(conversation.messages) > 2:
+            raise InputError("This model was trained without a chat template. Give it one text.")
+        else:
+            ids, bos = (
+                self._tokenizer.encode(conversation.prompt, add_special_tokens=False),
+                self._renderer.bos,
+            )
+            ids = ids if ids[:1] == bos else bos + ids
+        if len(ids) >= (context := context_length(self._network.config) or math.inf):
+            raise InputError(
+                f"The prompt has {len(ids):,} tokens, and the model's context is {context:,}. Shorten it."
+            )
+        return ids
+
+    def _answers(
+        self, prompts: list[list[int]], limit: int | None, temperature: float, base: bool, **options: Any
+    ) -> list[str]:
+        limit = self._settings["max_new_tokens"] if limit is None else limit
+        if not (type(limit) is int and limit > 0):
+            raise InputError(f"max_new_tokens is {limit!r}. Give a whole number above 0.")
+        if not 0 <= temperature < math.inf:
+            raise InputError(f"temperature is {temperature}. Give 0 for greedy answers, or more to sample.")
+        if temperature:
+            options |= {"do_sample": True, "temperature": float(temperature), "top_k": 0, "top_p": 1.0}
+        adapted, stops = self._subject.is_adapter, self._settings["stop_ids"]
+        network, answers = self._whole_base if base and not adapted else self._network, [""] * len(prompts)
+        with network.disable_adapter() if base and adapted else nullcontext():
+            for batch in batches(prompts, limit, _BATCH_TOKENS):
+                found = generate(network, [prompts[i] for i in batch], stops, limit, self._device, **options)
+                for index, ids in zip(batch, found, strict=True):
+                    answers[index] = self._tokenizer.decode(ids)
+        return answers
+
+    @cached_property
+    def _whole_base(self) -> Any:
+        if not (origin := self._subject.origin):
+            raise InputError(f"{self._subject.name} is a whole model, whose base is not known. Name its run.")
+        settings = self._settings | {"revision": origin.spec.model.revision}
+        network = load(origin.spec.model.name, None, self._tokenizer, settings, self._device)
+        if network.get_input_embeddings().num_embeddings < len(self._tokenizer):
+            network.resize_token_embeddings(len(self._tokenizer))
+        return network
+
+
+class _Stream:
+    """transformers' own streamer waits for a space, and would show the stop token."""
+
+    def __init__(self, tokenizer: Any, stop_ids: list[int], on_text: Callable[[str], object]) -> None:
+        self._tokenizer, self._stop_ids, self._on_text = tokenizer, stop_ids, on_text
+        self._ids: list[int] | None = None  # until the prompt has passed
+        self._sent = 0
+
+    def put(self, tokens: Any) -> None:
+        if self._ids is None:
+            self._ids = []
+            return
+        self._ids += [token for token in tokens.tolist() if token not in self._stop_ids]
+        self._send(self._tokenizer.decode(self._ids).rstrip("\ufffd"))  # a character may be half-made
+
+    def end(self) -> None:
+        self._send(self._tokenizer.decode(self._ids or []))
+
+    def _send(self, so_far: str) -> None:
+        if piece := so_far[self._sent :]:
+            self._sent = len(so_far)
+            self._on_text(piece)

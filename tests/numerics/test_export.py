@@ -1,0 +1,146 @@
+"""An export needs nothing of this project, and computes what was trained."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from peft import AutoPeftModelForCausalLM
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from typer.testing import CliRunner
+
+import orchestrator as orc
+from orchestrator.cli import app
+from orchestrator.using import exporting
+from tests.numerics.test_special_tokens import CHATML, ROWS
+from tests.support import plain
+from tests.support.finished import card_output, finished_run
+from tests.support.local import EVAL_ROWS
+
+STRONG = {"train.lr": 0.02}
+
+
+def logits(model, ids):
+    with torch.no_grad():
+        return model(torch.tensor([ids])).logits[0]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings", "tied"),
+    [
+        ("llama", {"lora.variant": "dora"}, False),
+        ("gpt2", {"lora.variant": "rslora"}, True),
+        ("llama", CHATML, False),
+        ("tied", CHATML, True),
+        ("tied", {"lora.modules_to_save": ["lm_head"]}, False),
+        ("tied", {"lora.modules_to_save": ["embed_tokens"]}, False),
+        ("tied", CHATML | {"lora.modules_to_save": ["embed_tokens", "lm_head"]}, False),
+    ],
+    ids=["dora", "gpt2", "new tokens", "tied new tokens", "a tied head", "tied embeddings", "both ends"],
+)
+def test_a_merged_model_gives_the_adapters_logits_in_plain_transformers(
+    tiny, tmp_path, architecture, settings, tied
+):
+    run = finished_run(tiny(architecture), tmp_path, STRONG | settings)
+    done = orc.export(run, tmp_path / "out", merge=True)
+    assert not (tmp_path / "out/adapter_config.json").exists()
+    assert json.loads((tmp_path / "out/config.json").read_text()).get("tie_word_embeddings", True) == tied
+    ids, again = (
+        AutoTokenizer.from_pretrained(one).encode("red<sku> cat") for one in (run.best.path, done.path)
+    )
+    assert ids == again
+    whole = AutoModelForCausalLM.from_pretrained(done.path)
+    expected = logits(AutoPeftModelForCausalLM.from_pretrained(run.best.path), ids)
+    torch.testing.assert_close(logits(whole, ids), expected, atol=1e-4, rtol=0)
+    base = logits(AutoModelForCausalLM.from_pretrained(tiny(architecture)), ids[:2])
+    assert (base - expected[:2, : base.shape[1]]).abs().max() > 0.1
+    assert plain.saved_loss(Path(done.path), EVAL_ROWS) == pytest.approx(run.best.eval_loss, rel=1e-5)
+
+
+def test_an_added_token_keeps_its_id_and_a_merged_model_stops_by_itself(tiny, tmp_path):
+    settings = {"train.max_steps": 60, "train.lr": 0.03, "lora.r": 8}
+    run = finished_run(tiny(), tmp_path, CHATML | settings, ROWS, ROWS)
+    for merge, loader in ((False, AutoPeftModelForCausalLM), (True, AutoModelForCausalLM)):
+        folder = orc.export(run, tmp_path / str(merge), merge=merge).path
+        tokenizer, model = AutoTokenizer.from_pretrained(folder), loader.from_pretrained(folder)
+        assert tokenizer.get_vocab() == AutoTokenizer.from_pretrained(run.best.path).get_vocab()
+        assert orc.open_model(folder).generate("cat") == "red<sku>"
+    chat = [{"role": "user", "content": "cat"}]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    assert tokenizer.decode(model.generate(**prompt, max_new_tokens=9)[0]).endswith("\nred<sku><|im_end|>")
+
+
+@pytest.mark.parametrize("kind", ["nf4", "int8"])
+def test_a_qlora_adapter_is_merged_into_full_precision_and_the_gap_is_reported(tiny, tmp_path, kind):
+    run = finished_run(tiny(), tmp_path, STRONG | {"model.quantization": kind})
+    done = orc.export(run, tmp_path / "out", merge=True)
+    assert "quantization_config" not in json.loads((tmp_path / "out/config.json").read_text())
+    assert {one.dtype for one in load_file(tmp_path / "out/model.safetensors").values()} == {torch.float32}
+    assert done.loss_as_trained == pytest.approx(run.best.eval_loss, rel=1e-5)
+    assert done.loss_as_exported == pytest.approx(plain.saved_loss(Path(done.path), EVAL_ROWS), rel=1e-5)
+    assert done.loss_as_exported != done.loss_as_trained
+    for words in (repr(done), (tmp_path / "out/README.md").read_text()):
+        assert f"{done.loss_as_trained:.4f} as trained" in words
+
+
+def test_half_precision_halves_the_file_and_its_cost_is_reported(trained, tmp_path):
+    full, half = (orc.export(trained, tmp_path / kind, merge=True, dtype=kind) for kind in ("fp32", "bf16"))
+    assert AutoModelForCausalLM.from_pretrained(half.path).dtype == torch.bfloat16
+    assert half.bytes < 0.7 * full.bytes and full.loss_as_trained is None
+    assert 0 < abs(half.loss_as_exported - trained.best.eval_loss) < 0.02
+
+
+def test_a_run_of_all_weights_is_exported_as_a_model(tiny, tmp_path):
+    run = finished_run(tiny("tied"), tmp_path, {"lora": None})
+    done = orc.export(run, tmp_path / "out")
+    assert done.kind == "model"
+    assert plain.saved_loss(Path(done.path), EVAL_ROWS) == pytest.approx(run.best.eval_loss, rel=1e-5)
+
+
+@pytest.mark.parametrize("merge", [[], ["--merge"]])
+def test_the_cards_program_and_the_folder_answer_as_the_run_does(
+    trained, tmp_path, monkeypatch, capsys, merge
+):
+    monkeypatch.chdir(tmp_path)
+    done = CliRunner().invoke(app, ["export", trained.path, ".", *merge])
+    assert done.exit_code == 0 and "gives the same logits" in done.stdout, done.stderr
+    answer = trained.generate("Hello")
+    assert answer and card_output(Path("README.md").read_text(), capsys) == answer
+    assert orc.open_model(tmp_path).generate("Hello") == answer
+
+
+def test_an_export_that_differs_never_appears(tiny, tmp_path, monkeypatch):
+    run = finished_run(tiny("tied"), tmp_path, STRONG | {"lora.modules_to_save": ["lm_head"]})
+    save = exporting._save
+
+    def save_without_the_head(network, stage, *rest):
+        save(network, stage, *rest)
+        weights = load_file(stage / "model.safetensors")
+        weights["lm_head.weight"] = weights["model.embed_tokens.weight"].clone()
+        save_file(weights, stage / "model.safetensors", {"format": "pt"})
+
+    monkeypatch.setattr(exporting, "_save", save_without_the_head)
+    with pytest.raises(orc.RunError, match="logits are off"):
+        orc.export(run, tmp_path / "exports/out", merge=True)
+    assert not list((tmp_path / "exports").iterdir())
+
+
+def test_nothing_is_overwritten_and_no_option_is_ignored(trained, tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(orc.InputError, match="exists already"):
+        orc.export(trained, tmp_path)
+    with pytest.raises(orc.InputError, match="Merge it, or remove dtype"):
+        orc.export(trained, tmp_path / "out", dtype="bf16")
+    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+@pytest.mark.parametrize(
+    "use", [orc.open_model, lambda path: orc.export(path, path.parent / "out", merge=True)]
+)
+def test_an_adapter_whose_keys_do_not_fit_is_refused(trained, tmp_path, use):
+    file = shutil.copytree(trained.best.path, tmp_path / "copy") / "adapter_model.safetensors"
+    save_file({f"extra.{name}": tensor for name, tensor in load_file(file).items()}, file)
+    with pytest.raises(orc.InputError, match="the adapter lacks"):
+        use(file.parent)

@@ -1,0 +1,48 @@
+"""A finished run folder, trained by a real worker and written by the driver's code, without Ray."""
+
+from dataclasses import replace
+
+import orchestrator as orc
+from orchestrator.answers import write_settings
+from orchestrator.inputs import open_inputs
+from orchestrator.names import RESULT
+from orchestrator.publish import publish_trial, publish_winner, summarize
+from orchestrator.request import make_requests
+from orchestrator.results import DataSummary
+from orchestrator.runs import start_run
+from orchestrator.sweep.journal import Journal
+from tests.support import local, tiny
+from workers.protocol import Baseline
+from workers.worker import Worker
+
+
+def finished_run(model, folder, settings=None, train=local.TRAIN_ROWS, held_out=local.EVAL_ROWS):
+    """Its spec is folder/runs/job/spec.yaml."""
+    settings = {"eval.generation.max_new_tokens": 6} | (settings or {})
+    data = {"train": tiny.write_jsonl(folder / "train.jsonl", train)}
+    data["eval"] = tiny.write_jsonl(folder / "eval.jsonl", held_out)
+    tree = {"name": "job", "output": folder / "runs", "model": {"name": model}, "data": data}
+    spec = orc.load_spec(tree, local.DEFAULTS | settings)
+    (request,), inputs = make_requests([spec]), open_inputs(spec)
+    run, job = request.folder, local.make_job(model, folder / "shards", settings, train, held_out)
+    worker = Worker(job := replace(job, spec=inputs.spec, trials=run / "trials"), local.Listener())
+
+    start_run(run, spec, inputs.spec.model.revision, request.contents)
+    write_settings(run, inputs, request.sources)
+    journal = Journal(run)
+    journal.record_baseline(worker.do(Baseline()).scores)
+    state = journal.record_suggestion({})
+    state = replace(state, status="finished", history=local.train(job, worker, state.id))
+    journal.record_report(publish_trial(run, spec, inputs.tokenizer, state))
+    rows = DataSummary(len(train) + len(held_out), len(train), len(held_out), {}, {}, 0)
+    result = replace(summarize(run, spec, rows, journal), status="finished")
+    publish_winner(run, spec, result)
+    run.write_json(RESULT, result.to_dict())
+    return orc.open_run(run.path)
+
+
+def card_output(card, capsys):
+    """What the program in a model card prints."""
+    capsys.readouterr()
+    exec(card.partition("```python")[2].rpartition("```")[0], {})
+    return capsys.readouterr().out.removesuffix("\n")
