@@ -72,7 +72,8 @@ class Recorder:
         result = with_gaps(replace(self.result(), status=status, error=error, out_of_time=out_of_time))
         publish_winner(self._folder, self._spec, result)
         self._write(result)
-        self._shown.clear()
+        if status == "finished":
+            self._shown.clear()
         self._uploader.wait()
         registered = self._tracker.finish(result, self._steps())
         return self._write(replace(with_mlflow_ids(result, self._tracker.ids), registered_model=registered))

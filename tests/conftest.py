@@ -5,6 +5,8 @@ from functools import cache
 
 import pytest
 
+import workers  # noqa: F401 (before any test imports PEFT, which would otherwise reach for the Hub)
+
 os.environ |= {
     "AWS_EC2_METADATA_DISABLED": "true",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",

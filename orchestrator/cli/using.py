@@ -1,9 +1,10 @@
 """The commands that use what a run made."""
 
 import json
+import logging
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -160,10 +161,15 @@ def ui_command(
 
 @contextmanager
 def _working(what: str) -> Iterator[None]:
+    """Standard output is kept for the result, though some libraries log to it."""
     quieten_the_hub()
-    with Progress(sys.stderr, enabled=sys.stderr.isatty()) as display:
-        display.stage(what)
-        yield
+    logging.disable(logging.WARNING)
+    try:
+        with redirect_stdout(sys.stderr), Progress(sys.stderr, enabled=sys.stderr.isatty()) as display:
+            display.stage(what)
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def _print(report: Any, as_json: bool) -> None:

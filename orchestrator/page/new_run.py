@@ -42,7 +42,7 @@ class NewRun:
         own["model"] = gr.Textbox(
             DEFAULT_MODEL, label="Model", info="A Hugging Face id, or a folder on the server"
         )
-        own["upload"] = gr.File(label="Data: CSV, JSON, Parquet, xlsx or text", height=130)
+        own["upload"] = gr.File(label="Data: CSV, JSON, Parquet, xlsx or text", height=170)
         own["named"] = gr.Textbox(label="Or a file on the server", placeholder="data/train.csv")
         own["shape"] = gr.Radio(
             [(words, key) for key, words in SHAPES.items()], value="prompt", label="Each row has"

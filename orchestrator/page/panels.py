@@ -39,7 +39,7 @@ def examples(items: list[ShownExample | Dropped]) -> str:
 def standing(job: Job) -> str:
     """Its status, a bar for each running trial, and the leaderboard."""
     run, bars = job.run, []
-    if run and job.status == "running":
+    if run and run.status != "finished":
         steps, lengths = read_live(Folder(run.path))
         newest = {id_: records[-1]["step"] for id_, records in steps.items() if records}
         trials = [
@@ -51,7 +51,7 @@ def standing(job: Job) -> str:
             for one in trials
             if one.status == "running" and one.id in lengths
         ]
-        run = replace(run, trials=trials)
+        run, bars = replace(run, trials=trials), bars if job.status == "running" else []
     ending = job.log.rpartition("\n")[2] if job.status == "did not start" else ""
     board_ = (*board.leaderboard(run), [board.data_line(run.data), *board.verdict(run)]) if run else None
     return str(_macros().standing(job, bars, board_, ending))

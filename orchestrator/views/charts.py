@@ -68,7 +68,7 @@ def _kind(run: Run, trial: Trial) -> str:
 
 def _curves(panel: Any, run: Run) -> None:
     histories = {trial: state.history for trial, state in Journal(Folder(run.path)).trials.items()}
-    for id_, steps in read_live(Folder(run.path))[0].items() if run.status == "running" else []:
+    for id_, steps in read_live(Folder(run.path))[0].items() if run.status != "finished" else []:
         recorded = histories.get(id_, [])
         histories[id_] = recorded + [record for record in steps if record["step"] > len(recorded)]
     # A diverged trial's curve would flatten all the others.

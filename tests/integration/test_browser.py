@@ -110,6 +110,7 @@ def _follow_the_run(tab, url, folder):
     for worker in workers:
         worker.resume()
     expect(status).to_have_text("interrupted")
+    expect(tab.locator(".board td").nth(1)).not_to_have_text("0")
     _picture(tab, "6-cancelled")
     _press(tab, "Resume")
     expect(status).to_have_text("finished")

@@ -144,3 +144,9 @@ def test_an_adapter_whose_keys_do_not_fit_is_refused(trained, tmp_path, use):
     save_file({f"extra.{name}": tensor for name, tensor in load_file(file).items()}, file)
     with pytest.raises(orc.InputError, match="the adapter lacks"):
         use(file.parent)
+
+
+@pytest.mark.slow
+def test_a_fresh_process_prints_only_the_result_and_asks_the_hub_for_nothing(trained, command, hub):
+    done = command("export", trained.path, "out", "--merge", "--json", HF_ENDPOINT=hub.url).finish()
+    assert json.loads(done.stdout)["kind"] == "model" and (done.stderr, hub.paths) == ("", [])
