@@ -10,6 +10,7 @@ from typing import Any
 
 from orchestrator.specs import load_spec
 from orchestrator.specs.document import yaml
+from orchestrator.terminal.summary import source_lines
 from orchestrator.terminal.text import printable
 from workers.data.columns import UnknownColumns
 from workers.data.encode import Dropped, Encoder, Kept, nothing_left
@@ -59,7 +60,7 @@ def write_starter(data: str, model: str, target: Path | None) -> tuple[Path, lis
     """The file, and the choices in it that the user should look at. It never replaces a file."""
     spec = load_spec({"model": {"name": model}, "data": {"train": data, "bad_rows": "skip"}})
     stem = re.split(r"[.@*?\[]", str(spec.data.train).rpartition("/")[2])[0].strip("-_ ")
-    target = (target or Path(f"{stem or 'job'}.yaml")).expanduser()
+    target = Path(os.path.expanduser(target or f"{stem or 'job'}.yaml"))  # noqa: PTH111 - Path's raises for ~nobody
     if target.suffix.lower() not in (".yaml", ".yml"):
         raise InputError(f"--output is {target}, but the spec has comments. Name a .yaml file.")
     if target.exists():
@@ -86,7 +87,7 @@ def write_starter(data: str, model: str, target: Path | None) -> tuple[Path, lis
         raise InputError(
             f"{target} cannot be written ({error.strerror}). Name another file with --output."
         ) from None
-    return target, [
+    return target, source_lines(sources) + [
         f"{key} is {_written(one.value)}: {one.comment}." for key, one in settings.items() if one.is_news
     ]
 

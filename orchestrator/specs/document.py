@@ -62,9 +62,12 @@ def read_document(path: Path) -> Document:
         mark = getattr(error, "problem_mark", None)
         place = f"{path} line {mark.line + 1}" if mark else str(path)
         problem = getattr(error, "problem", None) or first_line(error)
-        raise InputError(
-            f"{place}: not valid YAML ({problem}). Indent with spaces, and quote text that has a colon."
-        ) from None
+        fix = (
+            "Put single quotes around text that has a backslash"
+            if "escape" in problem
+            else "Indent with spaces, and quote text that has a colon"
+        )
+        raise InputError(f"{place}: not valid YAML ({problem}). {fix}.") from None
     if not isinstance(tree, dict):
         raise InputError(f"{path} holds no keys. A spec needs at least model.name and data.train.")
     document.tree = _as_json(tree)

@@ -133,11 +133,21 @@ def test_a_very_long_cell_is_whole(tmp_path, name):
     [
         (" Prompt ,COMPLETION\nq,a\n", []),
         ("prompt, completion\nq, a\n", []),
+        ('id, prompt, completion\n1,"q", a\n', []),
+        ("Conversations\nprompt,completion\nq,a\n", []),
         ("prompt,completion\nq,a,\n", []),
         (",prompt,completion\n0,q,a\n", []),
         ("My Text;The_Label\nq;a\n", ["data.columns={prompt: my text, completion: the label}"]),
     ],
-    ids=["case", "typed spaces", "a last separator", "pandas' index", "named"],
+    ids=[
+        "case",
+        "typed spaces",
+        "spaces and quotes",
+        "a title like a column",
+        "a last separator",
+        "pandas' index",
+        "named",
+    ],
 )
 def test_an_untidy_header_gives_the_clean_files_example(show, content, arguments):
     assert show(content, *arguments, name="rows.csv") == show([{"prompt": "q", "completion": "a"}])
@@ -197,8 +207,64 @@ def test_a_folder_leaves_out_what_is_not_its_data_and_says_so(invoke, tmp_path):
         ("rows.csv", "prompt,completion\nq,こんにちは\n".encode("shift-jis"), "Save it as UTF-8"),
         ("rows.csv", "what is it,a cat\nand this,a dog\n", "cannot tell which of the columns"),
         ("rows.csv", "Answer,answer ,prompt\na,b,c\n", "cannot tell which of the columns"),
+        ("rows.csv", "text,intent\nhi,greet\nso,chat\nbye,leave\n", 'of the columns "text", "intent"'),
     ],
-    ids=["workbook", "Parquet", "half a character", "Shift JIS", "no header", "two answers"],
+    ids=[
+        "workbook",
+        "Parquet",
+        "half a character",
+        "Shift JIS",
+        "no header",
+        "two answers",
+        "a label like a column",
+    ],
 )
 def test_a_file_that_is_in_doubt_is_refused_with_the_cause(invoke, name, content, message):
     assert message in refusal(invoke(content, name=name))
+
+
+@pytest.mark.parametrize("name", ["rows.json", "rows.jsonl"])
+@pytest.mark.parametrize(
+    "table",
+    [
+        {"prompt": {"0": "q", "1": "r"}, "completion": {"0": "a", "1": None}},
+        {"prompt": ["q", "r"], "completion": ["a", "b"]},
+        {"version": 1, "data": [{"prompt": "q", "completion": "a"}] * 2},
+    ],
+    ids=["pandas", "lists", "wrapped"],
+)
+def test_a_table_inside_one_object_is_not_taken_for_a_row(invoke, name, table):
+    assert "has all its rows inside one object" in refusal(invoke(json.dumps(table), name=name))
+
+
+def test_rows_whose_cells_are_lists_are_still_rows(show):
+    assert answers(show([{"prompt": ["q", "r"], "completion": ["a", "b"]}] * 2)) == ['["a", "b"]'] * 2
+
+
+@pytest.mark.parametrize("name", ["semicolons.csv", "lines.jsonl"])
+def test_joined_files_give_the_rows_of_each(tmp_path, name):
+    rows = [{"prompt": "q", "completion": "a"}, {"prompt": "r", "completion": "b"}]
+    (tmp_path / name).write_bytes(b"".join(FORMS[name][0]([row], encoding="utf-8-sig") for row in rows))
+    assert rows_of(tmp_path / name) == rows
+
+
+def test_a_failed_formula_is_empty_and_a_small_number_has_its_digits(tmp_path):
+    book = openpyxl.Workbook()
+    for cells in (["prompt", "completion"], [0.00001, "#N/A"]):
+        book.active.append(cells)
+    book.save(tmp_path / "a.xlsx")
+    assert rows_of(tmp_path / "a.xlsx") == [{"prompt": "0.00001", "completion": ""}]
+
+
+def test_a_date_beyond_pythons_in_an_unused_column_is_harmless(show, tmp_path):
+    table = pa.table({"prompt": ["q"], "completion": ["a"], "until": pa.array([2**31 - 1], pa.date32())})
+    pq.write_table(table, tmp_path / "a.parquet")
+    assert answers(show(None, name="a.parquet")) == ["a"]
+
+
+def test_a_folder_with_a_test_file_beside_the_training_file_says_so(invoke, tmp_path):
+    (tmp_path / "all").mkdir()
+    (tmp_path / "all/train.csv").write_text("prompt,completion\nq,a\n")
+    assert invoke(None, name="all").stderr == ""
+    (tmp_path / "all/test.csv").write_text("prompt,completion\nq,a\n")
+    assert "data.train has both train.csv and test.csv" in invoke(None, name="all").stderr

@@ -40,6 +40,8 @@ def hub(hub):
         ("{path: hf://datasets/me/listed, config: main, split: test}", ["main/b.csv"]),
         ("{path: hf://datasets/me/listed, config: other, split: validation}", ["other/dev.csv"]),
         ("hf://datasets/me/listed/main/b.csv", ["main/b.csv"]),
+        ("hf://datasets/me/listed/other", ["other/train.csv"]),
+        ("hf://datasets/me/listed/main/", NAMES[:3]),
         ("hf://datasets/me/listed/*/t*.csv", ["other/test.csv", "other/train.csv"]),
     ],
 )

@@ -6,6 +6,7 @@ import json
 import tracemalloc
 import zipfile
 from pathlib import Path
+from unittest.mock import Mock
 
 import openpyxl
 import pyarrow as pa
@@ -77,6 +78,13 @@ def test_a_row_of_a_gigabyte_is_refused_after_a_small_part(tmp_path, monkeypatch
     (tmp_path / name).write_bytes(gzip.compress(start.encode()) + megabyte * 1024)
     said, peak = refused(lambda: list(read(str(tmp_path / name))))
     assert f"{name} line 3: a row has more than 65,536 characters" in said and peak < 10e6
+
+
+def test_a_long_row_of_an_array_is_parsed_only_a_few_times(tmp_path, monkeypatch):
+    monkeypatch.setattr("workers.data.readers.text._READ_BYTES", 2**14)
+    monkeypatch.setattr("workers.data.readers.json_rows._DECODER", decoder := Mock(wraps=json.JSONDecoder()))
+    (tmp_path / "a.json").write_text(json.dumps([{"text": "x" * 2**22}]))
+    assert len(list(read(str(tmp_path / "a.json")))) == 1 and decoder.raw_decode.call_count < 10
 
 
 def test_a_huge_row_of_parquet_or_of_a_workbook_is_refused_unread(tmp_path):

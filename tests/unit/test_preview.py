@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.support import tiny as tiny_data
-from tests.support.previews import THINKING, answers, chat
+from tests.support.previews import THINKING, answers, chat, refusal
 from tests.support.tiny import TEMPLATE
 
 TYPED = ["NA", "None", "null", "007", "1.10", "TRUE"]
@@ -258,3 +258,7 @@ def test_without_colour_the_trained_text_is_bracketed_and_shown_as_text(invoke):
     done = invoke([{"prompt": "[red]a\x1b[2J", "completion": "b", "note": "c"}])
     assert "[red]a\\x1b[2J" in done.stdout and "⟦b<|end|>⟧" in done.stdout
     assert "does not see: note" in done.stderr
+
+
+def test_rows_beyond_the_models_context_are_not_blamed_on_max_length(invoke):
+    assert "Use a model with a longer context" in refusal(invoke([chat("cat " * 300, "a")]))

@@ -117,12 +117,28 @@ def test_an_unknown_role_is_reported_with_its_row(invoke):
 
 
 PARTS = [{"type": "text", "text": "q\n"}, {"type": "text", "text": "\nmore"}]
+REPLY = {"role": "assistant", "content": "a"}
 SAME = {
     "Alpaca": ({"instruction": "q", "input": "more", "output": "a"}, []),
+    "beside a count": ({"question": "q\n\nmore", "answer": "a", "Messages": 2}, []),
     "rarer names": ({"query": "q\n\nmore", "reply": "a"}, []),
     "content parts": (chat(PARTS, [{"type": "text", "text": "a"}]), []),
     "JSON in a cell": ({"messages": json.dumps(chat("q\n\nmore", "a")["messages"])}, []),
     "messages as halves": ({"prompt": chat("q\n\nmore")["messages"], "completion": "a"}, []),
+    "halves as JSON in cells": (
+        {"prompt": json.dumps(chat("q\n\nmore")["messages"]), "completion": json.dumps([REPLY])},
+        [],
+    ),
+    "a wrapped prompt and a bare reply": ({"input": chat("q\n\nmore"), "output": REPLY}, []),
+    "ShareGPT halves": ({"prompt": sharegpt(("human", "q\n\nmore"))["conversations"], "answer": "a"}, []),
+    "Alpaca with a formatted answer": (
+        {"instruction": "q", "input": "more", "output": "a"},
+        ["data.format.completion={output}"],
+    ),
+    "a system column inside a format": (
+        {"system": "q", "body": "more", "answer": "a"},
+        ["data.format.prompt={system}\n\n{body}"],
+    ),
     "a formatted prompt": (
         {"Title": "q", "body": "more", "answer": "a"},
         ["data.format.prompt={title}\n\n{body}"],
@@ -141,6 +157,47 @@ def test_alpacas_input_and_history_may_be_in_some_rows_only(show):
     rows = [{"instruction": "q", "output": "a"}]
     rows += [{"instruction": "q", "input": "i", "output": "a", "history": [["one", "two"]]}]
     assert show(rows) == show([chat("q", "a"), chat("one", "two", "q\n\ni", "a")])
+
+
+def test_json_that_is_no_half_of_a_chat_stays_text(show):
+    transcript, record = json.dumps(chat("q", "a")["messages"]), '{"role": "cook", "content": "soup"}'
+    assert show([{"prompt": transcript, "completion": record}]) == show([chat(transcript, record)])
+
+
+def test_tools_reach_the_model_wherever_a_row_has_them(show):
+    row = calling(ADD, {"a": 1})
+    (question, *rest), tools = row["messages"], row["tools"]
+    for first, later in [
+        (chat("q", "a"), {"messages": row["messages"], "functions": [ADD]}),
+        (
+            {"prompt": [question], "completion": "a"},
+            {"prompt": [question], "completion": rest, "tools": tools},
+        ),
+        ({"input": "q", "output": "a"}, {"input": {"messages": [question], "tools": tools}, "output": rest}),
+    ]:
+        assert show([first, later], CHATML) == show([chat("q", "a"), row], CHATML), later
+
+
+def test_results_follow_the_order_of_their_calls(show):
+    calls = [{"id": name, "function": {"name": name}} for name in "fg"]
+    results = [{"role": "tool", "tool_call_id": name, "content": f"from {name}"} for name in "gf"]
+    messages = [*chat("q")["messages"], {"role": "assistant", "tool_calls": calls}, *results, REPLY]
+    (text,) = texts(show([{"messages": messages}], CHATML))
+    assert text.index("from f") < text.index("from g")
+
+
+def test_a_column_that_only_later_rows_have_is_used_or_listed(show, invoke):
+    rows = [{"Instruction": "q", "Output": "a"}]
+    rows += [rows[0] | {"Input": "i", "System": "s", "context": "c"}]
+    assert show(rows) == show([chat("q", "a"), chat("q\n\ni", "a", system="s")])
+    assert invoke(rows).stderr == "Columns that the model does not see: context.\n"
+    done = invoke(rows, "data.columns={prompt: instruction, input: contxt, completion: output}")
+    assert 'has no "contxt" in its first rows. Check data.columns.input.' in done.stderr
+
+
+@pytest.mark.parametrize(("template", "cause"), [("\n", "is empty"), ("{{ 1 / 0 }}", "division by zero")])
+def test_a_broken_template_is_refused_with_the_cause(invoke, template, cause):
+    assert cause in refusal(invoke([chat("q", "a")], template=template))
 
 
 def test_a_format_string_keeps_cells_as_text_and_names_a_missing_column(show, invoke):

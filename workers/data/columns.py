@@ -3,6 +3,7 @@
 import json
 import re
 import unicodedata
+from collections.abc import Collection
 from dataclasses import dataclass
 from string import Formatter
 
@@ -17,7 +18,13 @@ _COMPLETIONS = (
 )
 _CHATS = ("conversations", "conversation", "chat", "dialogue")
 _METADATA = {"id", "url", "source", "meta", "metadata", "timestamp"}
-_OPTIONAL = ("system", "tools", "input", "history")
+_OPTIONAL = {
+    "system": ("system",),
+    "tools": ("tools", "functions"),
+    "input": ("input",),
+    "history": ("history",),
+}
+_LIKELY_ANSWERS = (*_COMPLETIONS[0], *_COMPLETIONS[1], "chosen", "preferred output", "label", "category")
 _NUMBERING = re.compile(r"(.* )?id|index|column \d+|unnamed: \d+")
 _NEEDS_QUOTES = r"\W|^\d"
 
@@ -38,16 +45,19 @@ class Asked:
     key: str = "data"  # where it says so
     is_table: bool = False  # so a column that the first row lacks is in no row
 
-    def fits(self, names: list[str]) -> bool:
+    def fits(self, names: list[str], cells_below: list[str]) -> bool:
+        """Whether a row is the header. A title or a label may be the word "chat" too."""
         try:
-            choose_columns("", names, self)
+            columns, _ = choose_columns("", names, self)
         except InputError:
             return False
-        return True
+        return not columns.messages or any(cell.lstrip().startswith("[") for cell in cells_below)
 
 
-def choose_columns(path: str, names: list[str], asked: Asked) -> tuple[Columns, dict[str, Pieces]]:
-    """With each name as the file spells it."""
+def choose_columns(
+    path: str, names: list[str], asked: Asked, later: Collection[str] = (), chats: Collection[str] = ()
+) -> tuple[Columns, dict[str, Pieces]]:
+    """With each name as the file spells it. `later` are those of later rows, and `chats` hold messages."""
     found = ", ".join(json.dumps(name, ensure_ascii=False) for name in names)
 
     def spelt(key: str, name: str) -> str:
@@ -65,7 +75,7 @@ def choose_columns(path: str, names: list[str], asked: Asked) -> tuple[Columns, 
         for role, string in (asked.format.named if asked.format else {}).items()
     }
     roles = {
-        role: name
+        role: (_first([*later], name) or name)
         if role in _OPTIONAL and not asked.is_table and not _matches(names, name)
         else spelt(f"columns.{role} is", name)
         for role, name in (asked.columns.named if asked.columns else {}).items()
@@ -73,7 +83,7 @@ def choose_columns(path: str, names: list[str], asked: Asked) -> tuple[Columns, 
     in_use = {*roles.values(), *(name for pieces in formats.values() for _, name in pieces)}
     free = [name for name in names if name not in in_use]
     if (detected := _detect(free, {*roles, *formats})) is None:
-        guess = _guess(names)
+        guess = {role: name for role, name in _guess(names).items() if role not in formats}
         example = ", ".join(
             f"{role}: {json.dumps(name, ensure_ascii=False) if re.search(_NEEDS_QUOTES, name) else name}"
             for role, name in guess.items()
@@ -85,11 +95,15 @@ def choose_columns(path: str, names: list[str], asked: Asked) -> tuple[Columns, 
         )
         error.names, error.guess = names, guess
         raise error
-    roles = detected | roles
+    optional = [role for role in detected if role in _OPTIONAL]
+    roles = {role: name for role, name in detected.items() if role not in _OPTIONAL} | roles
     if not asked.columns and "text" not in (*roles, *formats) and "system" not in formats:
-        roles.setdefault("system", _first(free, "system") or "system")
-    if "messages" in roles:
-        roles.setdefault("tools", _first(free, "tools", "functions") or "tools")
+        optional.append("system")
+    if "messages" in roles or roles.get("prompt") in chats or roles.get("completion") in chats:
+        optional.append("tools")
+    for role in optional:  # under its usual name if no row so far has it, since a later one may
+        if (name := _first([*names, *later], *_OPTIONAL[role]) or role) not in in_use:
+            roles.setdefault(role, name)
     return Columns(**roles), formats
 
 
@@ -101,7 +115,7 @@ def _guess(names: list[str]) -> dict[str, str]:
     texts = list(dict.fromkeys(texts or names or ["text"]))
     if len(texts) == 1:
         return {"text": texts[0]}
-    answer = _first(texts, *_COMPLETIONS[0], *_COMPLETIONS[1], "label", "category")
+    answer = _first(texts, *_LIKELY_ANSWERS)
     others = [name for name in texts if name != answer]
     prompt = _first(others, *_PROMPTS[0], *_PROMPTS[1], "text") or others[0]
     return {"prompt": prompt, "completion": answer or [name for name in others if name != prompt][-1]}
@@ -111,13 +125,15 @@ def _detect(names: list[str], known: set[str]) -> dict[str, str] | None:
     """The parts that are still missing."""
     if known & {"messages", "text"}:
         return {}
-    if not known & {"prompt", "completion"} and (chat := _first(names, "messages")):
+    # A name that is spelt exactly goes before one that only matches.
+    pair = _pair([name for name in names if name == _plain(name)], known, rare=False)
+    chat = None if known & {"prompt", "completion"} else _first(names, "messages")
+    if chat and (chat == "messages" or not pair):
         return {"messages": chat}
-    exact = [name for name in names if name == _plain(name)]
-    if (pair := _pair(exact, known, rare=False)) is not None and not _alpaca(names, known):
+    if pair is not None and not _alpaca(names, known):
         return pair
     if known & {"prompt", "completion"}:
-        return _pair(names, known, rare=True)
+        return _alpaca(names, known) or _pair(names, known, rare=True)
     if alpaca := _alpaca(names, known):
         return alpaca
     if pair := _pair(names, known, rare=False):
@@ -143,12 +159,11 @@ def _pair(names: list[str], known: set[str], rare: bool) -> dict[str, str] | Non
 
 
 def _alpaca(names: list[str], known: set[str]) -> dict[str, str] | None:
-    """The first row may lack `input`, which later ones have."""
     instruction, extra = _first(names, "instruction"), _first(names, "input")
     pair = _pair([name for name in names if name != extra], known, rare=False)
-    if not (instruction and pair and pair.get("prompt") == instruction and "completion" in pair):
+    if not (instruction and pair and pair.get("prompt") == instruction):
         return None
-    return pair | {"input": extra or "input", "history": _first(names, "history") or "history"}
+    return pair | {"input": "input", "history": "history"}
 
 
 def _plain(name: str) -> str:

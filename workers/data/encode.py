@@ -12,6 +12,8 @@ from workers.errors import InputError
 from workers.spec import Data
 from workers.storage import digest
 
+_CONTEXT = "the model's context"
+
 
 @dataclass(frozen=True)
 class Kept:
@@ -49,7 +51,7 @@ class Encoder:
 
         longest, last = max(len(sequence) for sequence in sequences), sequences[-1]
         if longest > self.limit:
-            limit = "data.max_length" if self.limit == self._data.max_length else "the model's context"
+            limit = "data.max_length" if self.limit == self._data.max_length else _CONTEXT
             cause = f"{place}: {longest} tokens, but {limit} is {self.limit}"
             if self._data.overlong == "error":
                 raise InputError(f"{cause}. Shorten the row, or set data.overlong: drop or truncate.")
@@ -83,5 +85,6 @@ class Encoder:
 
 
 def nothing_left(key: str, first: Dropped) -> InputError:
-    fix = "Raise data.max_length, or shorten the rows" if first.reason == "overlong" else "Correct the rows"
+    room = "Use a model with a longer context" if _CONTEXT in first.detail else "Raise data.max_length"
+    fix = f"{room}, or shorten the rows" if first.reason == "overlong" else "Correct the rows"
     return InputError(f"{key}: every row was dropped. The first is {first.detail}. {fix}.")

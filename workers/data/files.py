@@ -14,6 +14,12 @@ from workers.storage import Folder, exists, is_folder, is_remote
 KINDS = ", ".join(READERS)
 _NOT_DATA = re.compile(r"[._]|~\$|(readme|licen[cs]e|notice)(\.\w+)?\.txt$", re.IGNORECASE)
 _SIDE_KINDS = (".txt", ".xlsx")  # beside other data, these are usually notes, or what it was exported from
+# The words in a file's path that put it in a split.
+_SPLITS = {
+    "train": ("train", "training"),
+    "validation": ("validation", "valid", "val", "dev"),
+    "test": ("test", "testing", "eval", "evaluation"),
+}
 
 
 def find_files(key: str, path: str, note: Callable[[str], None] = lambda _: None) -> list[str]:
@@ -31,6 +37,13 @@ def data_among(names: list[str]) -> tuple[list[str], list[str]]:
     return chosen, sorted(set(known) - set(chosen))
 
 
+def by_split(names: list[str], folder: str = "") -> dict[str, list[str]]:
+    """The splits that their names, below the folder, put them in."""
+    words = {name: set(re.split(r"[-._ /\d]+", name.removeprefix(folder))) for name in names}
+    splits = {split: [name for name in names if words[name] & set(own)] for split, own in _SPLITS.items()}
+    return {split: files for split, files in splits.items() if files}
+
+
 def _in_folder(key: str, folder: Folder, note: Callable[[str], None]) -> list[str]:
     chosen, left = data_among(folder.names())
     if not chosen:
@@ -38,6 +51,9 @@ def _in_folder(key: str, folder: Folder, note: Callable[[str], None]) -> list[st
     if left:
         more = f" and {len(left) - 3} more" * (len(left) > 3)
         note(f"{folder.path} is read without {', '.join(left[:3])}{more}. List a file in {key} to add it.")
+    if len(splits := by_split(chosen)) > 1 and "train" in splits:
+        ours, other = (files[0] for files in list(splits.values())[:2])
+        note(f"{key} has both {ours} and {other} of {folder.path}. To keep them apart, name the files.")
     return [folder.file(name) for name in chosen]
 
 

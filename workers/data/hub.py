@@ -3,18 +3,12 @@
 import re
 from typing import Any
 
-from workers.data.files import KINDS, data_among, fits
+from workers.data.files import KINDS, by_split, data_among, fits
 from workers.data.readers import kind_of
 from workers.errors import InputError, first_line
 from workers.spec import HUB, Entry
 
 _URI = re.compile(r"(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>refs/\w+/\w+|[^/]+))?(?:/(?P<inner>.+))?")
-# The words in a file's path that put it in a split, where the data set's card lists none.
-_SPLITS = {
-    "train": ("train", "training"),
-    "validation": ("validation", "valid", "val", "dev"),
-    "test": ("test", "testing", "eval", "evaluation"),
-}
 _NOT_ROWS = ("dataset_infos.json", "dataset_info.json", "dataset_dict.json", "config.json")
 
 
@@ -51,10 +45,12 @@ def _choose(
     is_eval: bool,
 ) -> list[str]:
     if inner:
-        names = [name for name in _matching(names, [inner]) if kind_of(name)]
+        names = [name for name in _matching(names, [inner.rstrip("/")]) if kind_of(name)]
         if not names:
             raise InputError(f"{place} matches no file of the kinds {KINDS}. Check the path.")
-        if not (entry.split or entry.config):
+        folder = f"{inner.rstrip('/')}/"
+        has_splits = names[0].startswith(folder) and len(by_split(names, folder)) > 1
+        if not (entry.split or entry.config or has_splits):
             return names
     config = _config(place, configs if entry.config or not inner else [], entry.config)
     splits = {split: files for split, files in _splits(names, config).items() if files}
@@ -82,9 +78,7 @@ def _splits(names: list[str], config: dict[str, Any]) -> dict[str, list[str]]:
     names = [name for name in names if name.startswith(folder) and name.rpartition("/")[2] not in _NOT_ROWS]
     if not (listed := config.get("data_files")):
         names = data_among(names)[0]
-        words = {name: set(re.split(r"[-._ /\d]+", name.removeprefix(folder))) for name in names}
-        splits = {split: [name for name in names if words[name] & set(own)] for split, own in _SPLITS.items()}
-        return splits if any(splits.values()) else {"train": names}
+        return by_split(names, folder) or {"train": names}
     if isinstance(listed, str) or isinstance(listed[0], str):
         listed = [{"split": "train", "path": listed}]
     splits = {}

@@ -1,6 +1,7 @@
 """Chat messages and tools, from OpenAI's and ShareGPT's forms to the one that templates take."""
 
 import json
+import re
 from typing import Any
 
 from workers.data.cells import as_filled_text, as_json, as_text
@@ -18,6 +19,37 @@ _ROLES = {
 }
 _ROLE_OF = {name: role for role, names in _ROLES.items() for name in names}
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_BODIES = {"content", "value", "tool_calls", "function_call"}
+_STARTS_AS_JSON = re.compile(r'[\s\[]*\{\s*"')
+
+
+def is_chat(cell: Any) -> bool:
+    return bool(isinstance(cell, list) and cell and isinstance(cell[0], dict) and "role" in cell[0])
+
+
+def chat_in(cell: Any, is_reply: bool) -> dict[str, Any]:
+    """The `messages`, and any `tools`, that a prompt or a completion holds. Nothing, if it is text.
+
+    A transcript that cannot be that half of a chat is text, as in rows that teach a model to judge one.
+    """
+    if is_chat(cell):
+        return {"messages": cell}
+    try:
+        cell = as_json(cell, "") if isinstance(cell, str) and _STARTS_AS_JSON.match(cell) else cell
+    except BadRow:
+        return {}
+    chat = cell if isinstance(cell, dict) and "messages" in cell else {"messages": cell}
+    messages = chat["messages"] if isinstance(chat["messages"], list) else [chat["messages"]]
+    if not (messages and all(map(_role_of, messages))):
+        return {}
+    fits = _role_of(messages[0]) == "assistant" if is_reply else _role_of(messages[-1]) != "assistant"
+    return chat | {"messages": messages} if fits else {}
+
+
+def _role_of(value: Any) -> str | None:
+    if not (isinstance(value, dict) and _BODIES & value.keys()):
+        return None
+    return _ROLE_OF.get(str(value.get("role", value.get("from"))).strip().lower())
 
 
 def read_message(written: Any, what: str) -> tuple[Message, bool]:
@@ -32,7 +64,7 @@ def read_message(written: Any, what: str) -> tuple[Message, bool]:
         raise BadRow("malformed", f"{what} has no role", 'Write it as {"role": …, "content": …}')
     name = given.pop(role_key)
     if not (role := _ROLE_OF.get(str(name).strip().lower())):
-        cause = f"{what} has the role {json.dumps(name)}"
+        cause = f"{what} has the role {json.dumps(as_text(name, what), ensure_ascii=False)}"
         raise BadRow("unsupported", cause, f"Use one of {', '.join(_ROLES)}")
 
     content, weight = given.pop(content_key, None), given.pop("weight", int(role == "assistant"))

@@ -1,12 +1,13 @@
 """Turns a row into a conversation or a piece of plain text."""
 
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any
 
 from workers.data.cells import as_filled_text, as_json, as_text
 from workers.data.columns import Pieces
 from workers.data.example import BadRow
-from workers.data.messages import Message, Tool, read_message, read_tools
+from workers.data.messages import Message, Tool, chat_in, is_chat, read_message, read_tools
 from workers.spec import Columns
 
 _Turn = tuple[Message, bool]  # and whether it is trained
@@ -40,10 +41,13 @@ def shape(
 ) -> Conversation | str:
     if "text" in formats or columns.text:
         return _part(row, "text", columns, formats)
+    offered = row.get(columns.tools or ""), columns.tools
     if columns.messages:
         turns = _chat(as_json(_cell(row, columns.messages), f'column "{columns.messages}"'), columns.messages)
     else:
-        turns = _history(row, columns.history) + _exchange(row, columns, formats)
+        asking = chat_in(row.get(columns.prompt), is_reply=False) if columns.prompt else {}
+        offered = (asking["tools"], columns.prompt) if asking.get("tools") else offered
+        turns = _history(row, columns.history) + _exchange(row, asking, columns, formats)
 
     system = _filled_in(row, formats["system"]) if "system" in formats else _optional(row, columns.system)
     if turns and turns[0][0]["role"] == "system":
@@ -58,21 +62,22 @@ def shape(
         if "assistant" in roles[asked:]:
             raise BadRow("no_reply", 'every reply has the "weight" 0', "Give one the weight 1")
         raise BadRow("no_reply", "no assistant message follows a user message", "Add the reply")
-    tools = read_tools(row.get(columns.tools), f'column "{columns.tools}"') if columns.tools else []
+    tools = read_tools(offered[0], f'column "{offered[1]}"') if offered[1] else []
     # Nothing is learned from what follows the last reply.
     return Conversation([message for message, _ in turns[: replies[-1] + 1]], replies, tools)
 
 
-def _exchange(row: dict[str, Any], columns: Columns, formats: dict[str, Pieces]) -> list[_Turn]:
-    """Either half may be a list of messages, of which only the completion's are trained."""
-    prompt, completion = row.get(columns.prompt or ""), row.get(columns.completion or "")
-    if _is_chat(prompt):
-        turns = [(message, False) for message, _ in _chat(prompt, columns.prompt)]
+def _exchange(
+    row: dict[str, Any], asking: dict[str, Any], columns: Columns, formats: dict[str, Pieces]
+) -> list[_Turn]:
+    """Either half may be messages, of which only the completion's are trained."""
+    if asking:
+        turns = [(message, False) for message, _ in _chat(asking["messages"], columns.prompt)]
     else:
         text, more = _part(row, "prompt", columns, formats), _optional(row, columns.input)
         turns = [({"role": "user", "content": f"{text}\n\n{more}" if more.strip() else text}, False)]
-    if _is_chat(completion):
-        return turns + _chat(completion, columns.completion)
+    if columns.completion and (reply := chat_in(row.get(columns.completion), is_reply=True)):
+        return turns + _chat(reply["messages"], columns.completion)
     return [*turns, ({"role": "assistant", "content": _part(row, "completion", columns, formats)}, True)]
 
 
@@ -93,11 +98,20 @@ def _chat(value: Any, name: str | None) -> list[_Turn]:
         raise BadRow("empty", f'column "{name}" is empty', "Fill it in")
     if not isinstance(value, list):
         raise BadRow("malformed", f'column "{name}" is not a list', 'Write [{"role": …, "content": …}, …]')
-    return [read_message(message, f"message {number}") for number, message in enumerate(value, 1)]
+    return _in_order_of_calls([read_message(one, f"message {number}") for number, one in enumerate(value, 1)])
 
 
-def _is_chat(value: Any) -> bool:
-    return bool(isinstance(value, list) and value and isinstance(value[0], dict) and "role" in value[0])
+def _in_order_of_calls(turns: list[_Turn]) -> list[_Turn]:
+    """Tools may answer in any order, but most templates link a result to its call by position alone."""
+    ordered: list[_Turn] = []
+    for are_results, run in groupby(turns, key=lambda turn: turn[0]["role"] == "tool"):
+        group = list(run)
+        calls = ordered[-1][0].get("tool_calls", []) if are_results and ordered else []
+        ids = [str(call["id"]) for call in calls if "id" in call]
+        if all(message.get("tool_call_id") in ids for message, _ in group):
+            group.sort(key=lambda turn: ids.index(turn[0]["tool_call_id"]))
+        ordered += group
+    return ordered
 
 
 def _part(row: dict[str, Any], role: str, columns: Columns, formats: dict[str, Pieces]) -> str:
@@ -108,7 +122,7 @@ def _part(row: dict[str, Any], role: str, columns: Columns, formats: dict[str, P
             raise BadRow("empty", f"the {role} is made of {names}, with nothing in it", "Fill it in")
         return text
     name = getattr(columns, role)
-    if _is_chat(value := _cell(row, name)):
+    if is_chat(value := _cell(row, name)):
         raise BadRow("malformed", f'column "{name}" holds chat messages', "Name it as the messages column")
     return as_filled_text(value, f'column "{name}"')
 

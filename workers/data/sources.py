@@ -1,26 +1,30 @@
 """The files that a spec names, each with how it is read and which of its columns are used."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any
 
 from workers.data.columns import Asked, Pieces, choose_columns
 from workers.data.example import BadRow
 from workers.data.files import find_files
 from workers.data.hub import fetch_files
+from workers.data.messages import chat_in
 from workers.data.readers import TABLES, Hints, Record, kind_of, read
 from workers.errors import InputError
 from workers.spec import HUB, Columns, Data, Entry
 from workers.storage import info
 
 _ROWS_TO_TRY = 1000
+_CHARACTERS_TO_TRY = 1 << 19  # within one read of the file
 
 
 @dataclass(frozen=True)
 class Source:
     path: str
     columns: Columns
-    unused: tuple[str, ...] = ()  # the first row's other columns
+    unused: tuple[str, ...] = ()  # the other columns of its first rows
     held_out: bool = False  # named by data.eval
     formats: dict[str, Pieces] = field(default_factory=dict)
     asked: Asked = field(default_factory=Asked)
@@ -88,24 +92,45 @@ def _source(path: str, data: Data, entry: Entry, key: str, notes: list[str]) -> 
     own = entry.columns or entry.format
     asked = Asked(entry.columns, entry.format, key) if own else Asked(data.columns, data.format)
     asked = replace(asked, is_table=kind_of(path) in TABLES)
+    records = read(path, Hints(asked.fits, entry.sheet, lambda words: notes.append(f"{path} {words}.")))
+    row = _first_row(path, records, asked, data.bad_rows)
+    names = list(row) if asked.is_table else list(dict.fromkeys([*row, *_later_names(records)]))
+    chats = [name for name, cell in row.items() if chat_in(cell, False) or chat_in(cell, True)]
+    columns, formats = choose_columns(path, list(row), asked, names, chats)
+    for role in asked.columns.named if asked.columns else ():
+        if (name := columns.named[role]) not in names:
+            notes.append(f'{path} has no "{name}" in its first rows. Check {asked.key}.columns.{role}.')
+    used = {*columns.named.values(), *(name for pieces in formats.values() for _, name in pieces)}
+    unused = tuple(name for name in names if name not in used)
+    return Source(path, columns, unused, key == "data.eval", formats, asked, entry)
+
+
+def _first_row(path: str, records: Iterator[Record], asked: Asked, bad_rows: str) -> dict[str, Any]:
+    """That has the columns."""
     complaint = ""
-    hints = Hints(asked.fits, entry.sheet, lambda words: notes.append(f"{path} {words}."))
     doubt: InputError | None = None
-    for index, record in enumerate(read(path, hints)):
+    for index, record in enumerate(records):
         try:
-            names = list(record.parse())
-            columns, formats = choose_columns(path, names, asked)
+            choose_columns(path, list(row := record.parse()), asked)
         except BadRow as bad:
             complaint = complaint or ("" if doubt else f"{path} {record.place}: {bad.cause}. {bad.fix}.")
-            continue
         except InputError as error:  # in JSON, it may be only this row that lacks a column
             doubt = doubt or error
             if asked.is_table or index >= _ROWS_TO_TRY:
                 break
-            continue
-        used = {*columns.named.values(), *(name for pieces in formats.values() for _, name in pieces)}
-        unused = tuple(name for name in names if name not in used)
-        return Source(path, columns, unused, key == "data.eval", formats, asked, entry)
-    if doubt and not (complaint and data.bad_rows == "error"):
+        else:
+            return row
+    if doubt and not (complaint and bad_rows == "error"):
         raise doubt
     raise InputError(complaint or f"{path} has no rows. Add some, or take the file out of the spec.")
+
+
+def _later_names(records: Iterator[Record]) -> Iterator[str]:
+    """In JSON, any row may have columns that the first one lacks."""
+    characters = 0
+    with suppress(InputError):  # which is reported when the rows are read
+        for record in islice(records, _ROWS_TO_TRY):
+            with suppress(BadRow):
+                yield from record.parse()
+            if (characters := characters + len(record.text)) > _CHARACTERS_TO_TRY:
+                return

@@ -5,7 +5,7 @@ import os
 from functools import cached_property
 from typing import Any
 
-from jinja2 import TemplateError, TemplateSyntaxError
+from jinja2 import TemplateSyntaxError
 
 from workers.data.example import BadRow
 from workers.data.messages import Message, Tool
@@ -119,7 +119,7 @@ class ChatTemplate:
             raise InputError(
                 f"model.chat_template line {error.lineno}: {first_line(error)}. Correct the template."
             ) from None
-        except (TemplateError, TypeError, ValueError) as error:
+        except Exception as error:  # a template is a program, and may raise anything
             cause = f"the chat template refuses this conversation ({first_line(error)})"
             raise BadRow("template", cause, "Change the row, or set model.chat_template: chatml") from None
         return str(text)

@@ -62,6 +62,8 @@ def _set_template(tokenizer: Any, model: Model) -> None:
         tokenizer.chat_template = "{{- bos_token }}\n" * starts_with_bos + text
     elif name:
         tokenizer.chat_template = whole_text(name, Path(name).read_bytes())
+        if not tokenizer.chat_template.strip():
+            raise InputError(f"model.chat_template: {name} is empty. Write a template in it, or set none.")
     # Kept in tokenizer_config.json, so that a job which starts from the adapter renders alike.
     if model.chat_template_kwargs:
         if not tokenizer.chat_template:

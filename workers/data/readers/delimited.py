@@ -36,6 +36,9 @@ def read_delimited(text: Text, hints: Hints) -> Iterator[Record]:
     if style.quoting == csv.QUOTE_NONE:
         hints.note("has quotes inside its cells, so no quote is taken to enclose one")
     header, *rest = _sample(start, style)[skip:] or [("", [])]
+    if style.skipinitialspace or _is_spaced(header[1]):
+        style = replace(style, skipinitialspace=True)
+        hints.note("has a space after each separator in its header, so spaces that start a cell are left out")
     # Some programs end each row with a separator, but not the header.
     ragged = bool(rest) and all(len(cells) == len(header[1]) + 1 and not cells[-1] for _, cells in rest)
     yield from table.records(text.path, _rows(text, lines, style), skip, hints, ragged)
@@ -74,6 +77,11 @@ def _choose(start: list[str], separators: str, hints: Hints) -> tuple[_Style, in
 
     best = max(samples, key=evenness)
     return best, table.likely_header(samples[best])
+
+
+def _is_spaced(cells: list[str]) -> bool:
+    """Whether it is typed as `a, b`."""
+    return len(cells) > 1 and not cells[0].startswith(" ") and all(cell.startswith(" ") for cell in cells[1:])
 
 
 def _style(start: list[str], separator: str) -> _Style:

@@ -3,7 +3,10 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import chain, islice
 
+from workers import limits
+from workers.data.example import BadRow
 from workers.data.readers.record import TOO_DEEP, Hints, Record
 from workers.data.readers.text import Text
 from workers.errors import InputError
@@ -11,10 +14,34 @@ from workers.errors import InputError
 _NOT_SPACE = re.compile(r"\S|\Z")
 _DECODER = json.JSONDecoder()
 _SAMPLE_LINES = 20
+_WRAPPERS = ("data", "rows", "records", "examples", "instances", "items", "train")
 
 
 def read_json(text: Text, hints: Hints) -> Iterator[Record]:
-    return _lines(text) if _has_a_row_per_line(text) else _values(text)
+    records = _lines(text) if _has_a_row_per_line(text) else _values(text)
+    start = list(islice(records, 1))
+    if start and text.start.lstrip().startswith("{") and _is_like_a_table(start[0]):
+        start += islice(records, 1)
+        if len(start) == 1:
+            raise InputError(
+                f"{text.path} has all its rows inside one object. Write an array of objects, as pandas "
+                'does with to_json(orient="records").'
+            )
+    return chain(start, records)
+
+
+def _is_like_a_table(record: Record) -> bool:
+    """A list or an object for each column, or rows under a key such as "data"."""
+    try:
+        row = record.parse()
+    except BadRow:
+        return False
+    if any(isinstance(row.get(key), list) and len(row[key]) > 1 for key in _WRAPPERS):
+        return True
+    columns = [[*cell.values()] if isinstance(cell, dict) else cell for cell in row.values()]
+    if not all(isinstance(column, list) and len(column) == len(columns[0]) > 1 for column in columns):
+        return False
+    return any(not isinstance(column[0], dict) for column in columns)  # which would be a chat's message
 
 
 def _has_a_row_per_line(text: Text) -> bool:
@@ -37,7 +64,7 @@ def _is_whole(line: str) -> bool:
 
 def _lines(text: Text) -> Iterator[Record]:
     for line in text.lines():
-        if line.strip():
+        if (line := line.removeprefix("\ufeff")).strip():  # each of several joined files may have had one
             yield Record(f"line {text.line}", line)
         text.line += 1
 
@@ -76,9 +103,16 @@ class _Cursor:
                     return Record(f"line {self._text.line}", self.take(length))
 
     def _read_more(self) -> bool:
-        if (more := next(self._chunks, None)) is not None:
-            self._held, self._at = self._held[self._at :] + more, 0
-        return more is not None
+        """As much again as is held, since a long row is parsed from its start each time."""
+        pieces, length = [self._held[self._at :]], len(self._held) - self._at
+        enough = min(2 * length, limits.ROW_CHARACTERS)
+        for more in self._chunks:
+            pieces.append(more)
+            if (length := length + len(more)) >= enough:
+                break
+        if len(pieces) > 1:
+            self._held, self._at = "".join(pieces), 0
+        return len(pieces) > 1
 
 
 def _values(text: Text) -> Iterator[Record]:

@@ -50,7 +50,10 @@ def _characters(row: dict[str, Any]) -> int:
 
 def _values(column: pa.Array) -> list[Any]:
     if not pa.types.is_float32(column.type):
-        return list(column.to_pylist())
+        try:
+            return list(column.to_pylist())
+        except OverflowError:  # a date that Python has no room for, such as a database's "infinity"
+            return list(column.cast(pa.string()).to_pylist())
     # Arrow spells a float32 as it was written, where Python would add digits.
     return [None if text == "nan" else text for text in column.cast(pa.string()).to_pylist()]
 

@@ -15,7 +15,8 @@ _OF_TOOLS = ("tools", "functions", "tool_calls", "function_call", "function", "p
 
 @dataclass(frozen=True)
 class Hints:
-    is_header: Callable[[list[str]], bool] = lambda _: False  # whether these are the columns that are wanted
+    # Whether these are the columns that are wanted, given some of the cells below them.
+    is_header: Callable[[list[str], list[str]], bool] = lambda *_: False
     sheet: str | None = None
     note: Callable[[str], None] = lambda _: None  # hears of each choice made, such as "is read as…"
 

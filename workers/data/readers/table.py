@@ -17,7 +17,10 @@ def filled(cells: list[str]) -> list[str]:
 
 
 def wanted_header(rows: list[Row], hints: Hints) -> int | None:
-    return next((at for at, (_, cells) in enumerate(rows) if hints.is_header(filled(cells))), None)
+    for at, (_, cells) in enumerate(rows):
+        if hints.is_header(filled(cells), [cell for _, below in rows[at + 1 :] for cell in below]):
+            return at
+    return None
 
 
 def likely_header(rows: list[Row]) -> int:
@@ -36,7 +39,7 @@ def records(path: str, rows: Iterable[Row], skip: int, hints: Hints, ragged: boo
                 raise InputError(f'{path} {place}: two columns are named "{twice[0]}". Rename one.')
             if skip:
                 hints.note(f"has its header at {place}, and what is above that is left out")
-        elif index > skip:
+        elif index > skip and not _repeats(header, cells):
             if ragged and not filled(cells[len(header) :]):
                 cells = (cells + [""] * len(header))[: len(header)]
             if len(cells) != len(header):
@@ -49,3 +52,8 @@ def records(path: str, rows: Iterable[Row], skip: int, hints: Hints, ragged: boo
                 if name.strip() or cell.strip()
             }
             yield Record(place, json.dumps(row))
+
+
+def _repeats(header: list[str], cells: list[str]) -> bool:
+    """As where files were joined. In a single column, it may as well be a row."""
+    return len(cells) > 1 and cells[1:] == header[1:] and cells[0].removeprefix("\ufeff") == header[0]

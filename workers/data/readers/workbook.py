@@ -97,6 +97,8 @@ def _shown(cell: Any) -> str:
     match value := cell.value:
         case None:
             return ""
+        case str() if cell.data_type == "e":  # a formula that failed, such as #N/A
+            return ""
         case str():
             return _CONTROL_CHARACTER.sub(lambda found: chr(int(found[1], 16)), value)
         case bool():
@@ -112,7 +114,7 @@ def _number(value: float, number_format: str) -> str:
     """Excel stores 007 and 1.10 as numbers, with a format that gives their zeros back."""
     digits = str(value) if isinstance(value, int) else f"{value:.15g}"  # as many as Excel keeps
     if not (form := _NUMBER_FORMAT.fullmatch(number_format)):
-        return digits
+        return f"{Decimal(digits):f}" if 1e-20 < abs(value) < 1e20 else digits
     places = len(form["decimals"] or "")
     number = _EXACT.quantize(Decimal(digits).scaleb(2 * len(form["percent"])), Decimal(1).scaleb(-places))
     width = len(form["whole"]) + places + bool(places) + (number < 0)
