@@ -1,6 +1,7 @@
 """The model card. It has counts, settings and scores, and no row of the data."""
 
 import json
+import re
 from typing import Any
 
 from orchestrator.names import SETTINGS, SETTINGS_FORMAT
@@ -12,6 +13,7 @@ from workers.storage import Folder
 
 Facts = dict[str, Any]
 
+MADE_WITH = "Made with LoRA Orchestrator."
 _HERE = 'source = "."  # the folder that this file is in'
 _QUANTIZED = {
     "nf4": 'load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True',
@@ -28,15 +30,24 @@ def winners_card(run: Folder, spec: Spec, result: Run, best: Trial) -> str:
     return model_card(spec.name, trained.model, training_facts(trained, result, best), snippet)
 
 
+def is_card_of(card: str, trial: Trial) -> bool:
+    """Every release has written this line, so a winner that is in place is left alone."""
+    return f"| Trial | {_trial(trial)} |" in card
+
+
+def _trial(trial: Trial) -> str:
+    return f"{trial.id}, {trial.steps} steps"
+
+
 def training_facts(trained: Spec, result: Run, trial: Trial) -> Facts:
     train, lora = trained.train, trained.lora
-    facts: Facts = {"Data": data_line(result.data), "Trial": f"{trial.id} of {len(result.trials)}"}
+    facts: Facts = {"Data": data_line(result.data), "Trial": _trial(trial)}
     if lora:
         facts |= {"Rank": lora.r, "Alpha": lora.effective_alpha}
         facts |= {"Variant": lora.variant} if lora.variant != "lora" else {}
     if trained.model.quantization:
         facts["Base weights in training"] = trained.model.quantization
-    facts |= {"Learning rate": train.lr, "Batch size": train.batch_size, "Steps": trial.steps}
+    facts |= {"Learning rate": train.lr, "Batch size": train.batch_size}
     if trial.eval_loss is not None and result.base.eval_loss is not None:
         facts["Held-out loss"] = f"{result.base.eval_loss:.4f} before, {trial.eval_loss:.4f} after"
     for name, before in result.base.metrics.items():
@@ -50,12 +61,12 @@ def model_card(title: str, base: Model, facts: Facts, snippet: list[str]) -> str
     header += [f"library_name: {library}", "pipeline_tag: text-generation"]
     facts = {"Base model": base.name} | ({"Base revision": base.revision} if base.revision else {}) | facts
     table = ["| | |", "|---|---|", *(f"| {name} | {value} |" for name, value in facts.items())]
-    lines = ["---", *header, "---", "", f"# {title}", "", "Made with LoRA Orchestrator.", "", *table]
+    lines = ["---", *header, "---", "", f"# {title}", "", MADE_WITH, "", *table]
     return "\n".join([*lines, "", "```python", *snippet, "```", ""])
 
 
 def in_repository(card: str, repo: str) -> str:
-    return card.replace(_HERE, f'source = "{repo}"')
+    return re.sub(r'(?m)^source = ".*$', f'source = "{repo}"', card)
 
 
 def usage(is_adapter: bool, settings: dict[str, Any], template_options: dict[str, Any]) -> list[str]:
@@ -87,6 +98,7 @@ def usage(is_adapter: bool, settings: dict[str, Any], template_options: dict[str
         "",
         *prompting,
         'inputs = tokenizer(text, add_special_tokens=False, return_tensors="pt").to(model.device)',
-        f"output = model.generate(**inputs, do_sample=False, {limits})",
+        f"options = dict({limits}, do_sample=False, repetition_penalty=1.0)",
+        "output = model.generate(**inputs, **options)",
         "print(tokenizer.decode(output[0, inputs.input_ids.shape[1] :], skip_special_tokens=True))",
     ]

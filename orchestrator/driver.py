@@ -79,7 +79,7 @@ class Session:
             hooks.follow(requests)
             for spec in specs:
                 with naming(spec, len(specs) > 1):
-                    if warning := check_before_training(spec.hub):
+                    if warning := check_before_training(spec):
                         print(printable(warning), file=sys.stderr)
             try:
                 endings = self._claim_and_run(requests, hooks)

@@ -8,7 +8,7 @@ from typing import Any
 
 from safetensors import safe_open
 
-from orchestrator.card import winners_card
+from orchestrator.card import is_card_of, winners_card
 from orchestrator.names import CARD
 from orchestrator.results import DataSummary, Run, Sample, Scores, Trial, can_win
 from orchestrator.sweep.journal import Journal, TrialState
@@ -49,9 +49,10 @@ def _published_step(spec: Spec, state: TrialState) -> int | None:
 def publish_winner(run: Folder, spec: Spec, result: Run) -> None:
     if result.best is None or result.best.path is None:
         return
-    target, card = run / weights_name(spec), winners_card(run, spec, result, result.best)
-    if target.has(CARD) and target.read(CARD).decode() == card:
+    target = run / weights_name(spec)
+    if target.has(CARD) and is_card_of(target.read(CARD).decode(), result.best):
         return
+    card = winners_card(run, spec, result, result.best)
     with target.staged(CARD) as stage:
         Folder(result.best.path).copy_to(stage)
         (stage / CARD).write_text(card, encoding="utf-8")

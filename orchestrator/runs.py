@@ -98,18 +98,20 @@ def read_result(folder: Folder) -> Run | None:
     return results.run_from_dict(folder.read_json(RESULT, results.FORMAT), folder.path)
 
 
+def expanded(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (which leaves ~name alone)
+
+
 def folder_at(place: str | os.PathLike[str]) -> Folder:
     """A path or a URI, as a user gave it."""
     text = os.fspath(place)
-    return Folder(
-        text.rstrip("/") if is_remote(text) else os.path.normpath(Path(text).expanduser().absolute())
-    )
+    return Folder(text.rstrip("/") if is_remote(text) else os.path.normpath(expanded(text).absolute()))
 
 
 def find_run(run: str | os.PathLike[str]) -> Folder:
     """A run that has a result, or has been claimed and has none yet."""
     given, output = folder_at(run), Folder(default_output())
-    is_name = not (given.is_remote or Path(run).expanduser().is_absolute())
+    is_name = not (given.is_remote or expanded(run).is_absolute())
     for folder in [given, *[folder_at(output.file(os.fspath(run)))] * is_name]:
         if is_folder(folder.path) and {RESULT, *MARKS} & set(folder.names()):
             return folder

@@ -6,6 +6,7 @@ from orchestrator.checking.cost import Cost, cheapest_and_dearest, outline, para
 from orchestrator.checking.markers import unlearned_markers
 from orchestrator.checking.report import Check, Drop, Lengths, Plan, Problem, Tokens
 from orchestrator.checking.scan import Scan
+from orchestrator.hub.pushing import check_before_training
 from orchestrator.inputs import check_settings, open_inputs
 from orchestrator.plan import counted, trial_count
 from orchestrator.terminal import text
@@ -22,6 +23,7 @@ _BINS = 10
 def assemble(spec: Spec, sources: list[Source]) -> Check:
     inputs = open_inputs(spec)
     check_settings(inputs.spec)
+    check_before_training(spec)
     scan = Scan(inputs, sources)
     data, (cheapest, dearest) = scan.summary, cheapest_and_dearest(inputs.spec)
     steps = [

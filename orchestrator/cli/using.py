@@ -66,6 +66,8 @@ def generate_command(
     """Answer a prompt or a file of prompts, or chat. Prompts are written as they were in training."""
     options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "temperature": temperature, "base": base}
     with exit_codes():
+        if file == "":
+            raise orchestrator.InputError("--file is empty. Name a file of prompts.")
         if file and prompt is not None:
             raise orchestrator.InputError("There is a prompt and a --file. Keep one.")
         with _working("Loading the model"):

@@ -6,10 +6,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from workers.errors import InputError, OrchestratorError, RunError, first_line
+from orchestrator.names import SETTINGS
+from workers.errors import InputError, OrchestratorError, RunError
+from workers.secrets import hidden
 from workers.spec import REPOSITORY
 
-_SECONDS = 30
+_SECONDS, _UPLOAD_SECONDS = 30, 300
+_WEIGHTS = (".safetensors", ".bin")
 _LOG_IN = "Set HF_TOKEN to a token with write access, or run: hf auth login"
 
 
@@ -25,9 +28,11 @@ class Repository:
         self._api = HfApi(token=token)
         self.url = f"{self._api.endpoint}/{name}"
 
-    def check(self) -> None:
+    def check(self, base: str) -> None:
         """Raises `InputError` if a push would be refused, and `RunError` if that cannot be told."""
-        with self._asking():
+        if base.lower() == self.name.lower():
+            raise InputError(f"{self.name} is the base model, which a push would replace. Name another.")
+        with self._asking(_SECONDS):
             found, account = self._info(), self._api.whoami()
         if account.get("auth", {}).get("accessToken", {}).get("role") == "read":
             raise InputError(f"The token can only read, so it cannot push to {self.name}. {_LOG_IN}.")
@@ -37,17 +42,16 @@ class Repository:
         is_narrow = account.get("auth", {}).get("accessToken", {}).get("role") == "fineGrained"
         if not (found or is_narrow or owner.lower() in map(str.lower, owners)):
             raise InputError(f"The token cannot create {self.name}. Use the owner {' or '.join(owners)}.")
-        self._check_visibility(found)
+        self._check_fit(found)
 
     def commit(self, files: Mapping[str, Path | bytes], message: str, replacing: str = "") -> None:
         """Files that match the pattern `replacing`, and are not among these, are removed."""
         from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 
-        with self._asking():
+        with self._asking(_UPLOAD_SECONDS):
             self._api.create_repo(self.name, private=self._private, exist_ok=True)
-            self._check_visibility(found := self._info())
-            present = [one.rfilename for one in (found and found.siblings) or []]
-            stale = [name for name in present if name not in files and re.fullmatch(replacing, name)]
+            self._check_fit(found := self._info())
+            stale = [name for name in _files(found) if name not in files and re.fullmatch(replacing, name)]
             additions = [CommitOperationAdd(name, content) for name, content in files.items()]
             operations: list[Any] = [*map(CommitOperationDelete, stale), *additions]
             self._api.create_commit(self.name, operations, commit_message=message)
@@ -60,15 +64,22 @@ class Repository:
         except RepositoryNotFoundError:
             return None
 
-    def _check_visibility(self, found: Any) -> None:
-        """It is never changed from here, since that would show or hide the repository's whole history."""
+    def _check_fit(self, found: Any) -> None:
+        """Visibility is never changed from here, since that would show or hide the whole history."""
+        if SETTINGS not in _files(found) and any(name.endswith(_WEIGHTS) for name in _files(found)):
+            raise InputError(f"{self.name} has weights that were not pushed from here. Name another.")
         if found and self._private and not found.private:
             raise InputError(f"{self.name} is public. To push there, add --public or set hub.private: false.")
         if found and found.private and not self._private:
             raise InputError(f"{self.name} is private. Make it public in its settings, or push privately.")
 
     @contextmanager
-    def _asking(self) -> Iterator[None]:
+    def _asking(self, seconds: float) -> Iterator[None]:
+        """Gives up after that long a silence. Left alone, the client would wait for ever."""
+        from huggingface_hub import get_session
+
+        session = get_session()
+        before, session.timeout = session.timeout, seconds
         try:
             yield
         except OrchestratorError:
@@ -77,7 +88,18 @@ class Repository:
             status = getattr(getattr(error, "response", None), "status_code", None)
             if status in (401, 403):
                 raise InputError(f"The Hub refuses this token for {self.name}. {_LOG_IN}.") from None
-            cause = f"it answered {status}" if status else first_line(error).replace(self._token, "***")
+            cause = (
+                " ".join(hidden(str(error)).replace(self._token, "***").split())[:300] or type(error).__name__
+            )
+            if isinstance(error, ValueError) or (status and status < 500 and status != 429):
+                raise RunError(f"The Hub refused the upload to {self.name} ({cause}).") from None
+            cause = f"it answered {status}" if status else cause
             raise RunError(
                 f"{self.name} could not be reached on the Hub ({cause}). Try again later."
             ) from None
+        finally:
+            session.timeout = before
+
+
+def _files(found: Any) -> list[str]:
+    return [one.rfilename for one in (found and found.siblings) or []]

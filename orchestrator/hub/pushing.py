@@ -13,11 +13,16 @@ from orchestrator.runs import read_spec, spec_text
 from orchestrator.sweep.journal import Journal
 from orchestrator.using.subject import Subject, opened
 from workers.errors import OrchestratorError, RunError, first_line
-from workers.spec import Hub
+from workers.spec import Hub, Params, Spec
 from workers.storage import Folder, files_under
 
-# Left from a push of the other kind, these would be loaded in place of the new weights.
-_WEIGHTS = r"(adapter_)?model[^/]*\.safetensors(\.index\.json)?|(adapter_|generation_)?config\.json"
+# Left from an earlier push, these would be loaded with the new files, or be taken to describe them.
+_OURS = (
+    r"(adapter_)?model[^/]*\.safetensors(\.index\.json)?|(adapter_|generation_)?config\.json|spec\.yaml"
+    r"|(additional_)?chat_template.*\.jinja|tokenizer[^/]*|vocab\.\w+|merges\.txt"
+    r"|(added_tokens|special_tokens_map)\.json"
+)
+_PRIVATE: Params = {"tracking": {}, "hooks": []}  # which name the user's own servers
 
 
 def push_subject(
@@ -37,17 +42,19 @@ def push_subject(
         }
         files[CARD] = card.in_repository((stage / CARD).read_text("utf-8"), repository.name).encode()
         if origin := subject.origin:
-            pinned = {"model.revision": origin.spec.model.revision}
+            pinned = {"model.revision": origin.spec.model.revision} | _PRIVATE
             files[SPEC] = spec_text(read_spec(Folder(origin.run.path)).with_params(pinned)).encode()
-        repository.commit(files | dict(more), f"Upload {subject.name}", _WEIGHTS)
+        repository.commit(
+            files | dict(more), f"Upload {subject.name}", _OURS + r"|metrics/t\d+\.jsonl" * bool(more)
+        )
     return repository.url
 
 
-def check_before_training(hub: Hub) -> str | None:
+def check_before_training(spec: Spec) -> str | None:
     """Raises if the push is sure to fail. Only warns of an outage, which may be over by the end."""
     try:
-        if hub.repo:
-            Repository(hub.repo, hub.private).check()
+        if spec.hub.repo:
+            Repository(spec.hub.repo, spec.hub.private).check(spec.model.name)
     except RunError as error:
         return f"hub.repo is unchecked: {error}"
     return None

@@ -48,8 +48,10 @@ class NewRun:
             [(words, key) for key, words in SHAPES.items()], value="prompt", label="Each row has"
         )
         with gr.Row():
-            own["first"] = gr.Dropdown([], label=_FIRST_LABELS["prompt"], interactive=True)
-            own["answer"] = gr.Dropdown([], label="Answer column", interactive=True)
+            own["first"] = gr.Dropdown(
+                [], label=_FIRST_LABELS["prompt"], interactive=True, allow_custom_value=True
+            )
+            own["answer"] = gr.Dropdown([], label="Answer column", interactive=True, allow_custom_value=True)
         with gr.Accordion("System prompt and template", open=False):
             own["system"] = gr.Textbox(label="System prompt", lines=2)
             own["template"] = gr.Radio([OWN_TEMPLATE, *TEMPLATES], value=OWN_TEMPLATE, label="Chat template")

@@ -14,7 +14,7 @@ import orchestrator
 from orchestrator.page import panels
 from orchestrator.page.access import Access
 from orchestrator.page.jobs import Job, Jobs
-from workers.errors import InputError, OrchestratorError
+from workers.errors import InputError, OrchestratorError, first_line
 
 Updates = dict[Any, Any]
 
@@ -106,11 +106,12 @@ class Runs:
         try:
             job = self._jobs.read(name)
             standing = panels.standing(job)
-        except OrchestratorError as error:
-            job = Job("", "", None, "", "", can_resume=False)
-            standing = panels.message(
-                str(error) if names else "There are no runs yet. Start one under New run."
-            )
+            curves = panels.curves(job) if standing != seen.get("standing") else ""
+        except (OrchestratorError, OSError, LookupError, ValueError) as error:
+            job, curves = Job("", "", None, "", "", can_resume=False), ""
+            damage = f"{name} is damaged, and cannot be shown ({first_line(error)})."
+            words = str(error) if isinstance(error, OrchestratorError) else damage
+            standing = panels.message(words if names else "There are no runs yet. Start one under New run.")
         now: dict[str, Any] = {"names": names, "standing": standing, "log": job.log, "spec": job.spec}
         now["buttons"] = (job.is_active, job.can_resume, job.has_weights)
         changed = {key for key in now if now[key] != seen.get(key)}
@@ -118,7 +119,7 @@ class Runs:
         if "names" in changed:
             updates[self._choice] = gr.update(choices=names)
         if "standing" in changed:
-            updates |= {self._standing: standing, self._curves: panels.curves(job)}
+            updates |= {self._standing: standing, self._curves: curves}
         if "buttons" in changed:
             parts = (self._cancel, self._resume, self._use)
             updates |= {part: gr.update(visible=on) for part, on in zip(parts, now["buttons"], strict=True)}

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from orchestrator.runs import expanded
 from orchestrator.using.reports import Benchmark, Evaluation, Export
 from orchestrator.using.subject import RunLike, Subject, opened
 from workers.errors import InputError, nearest
@@ -99,8 +100,8 @@ def export(
     """
     if "://" in os.fspath(folder):
         raise InputError(f"{folder} is a URL. Export to a folder, or use push for the Hub.")
-    target = Path(folder).expanduser().resolve()
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+    target = Path(os.path.realpath(expanded(folder)))
+    if os.path.lexists(target) and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{target} exists already. Name a new or an empty folder.")
     with opened(run, trust_remote_code) as subject:
         _check_dtype(subject, merge, dtype)
@@ -129,7 +130,7 @@ def push(
     repository = Repository(repo, private, token)
     with opened(run, trust_remote_code) as subject:
         _check_dtype(subject, merge, dtype)
-        repository.check()
+        repository.check(base=(subject.origin or subject).spec.model.name)
         return push_subject(subject, repository, merge, dtype or "fp32", {})
 
 

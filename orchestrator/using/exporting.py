@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, GenerationConfig
 
 from orchestrator import card
 from orchestrator.names import CARD, SETTINGS
@@ -22,6 +23,7 @@ from orchestrator.using.subject import ADAPTER_CONFIG, Subject
 from workers.alone import own_device
 from workers.data.example import Example
 from workers.errors import InputError, RunError, first_line, lacks_memory, lacks_space
+from workers.model.files import load_config
 from workers.model.merge import merged
 from workers.model.weights import ADAPTER_FILE
 from workers.storage import PARTIAL, files_under
@@ -35,15 +37,16 @@ _LOSS_ROWS = 32
 def export_to(subject: Subject, target: Path, merge: bool, dtype: str) -> Export:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=target.parent) as scratch:
+        is_there = target.exists()  # and may be a mount point, or where a shell stands
+        with tempfile.TemporaryDirectory(
+            prefix=PARTIAL, dir=target if is_there else target.parent
+        ) as scratch:
             (stage := Path(scratch, "export")).mkdir()
             done = write_checked(subject, stage, merge, dtype)
-            target.mkdir(exist_ok=True)
-            if target == Path.cwd():  # a shell that stands in it would be left in a deleted folder
-                for file in stage.iterdir():
-                    file.rename(target / file.name)
-            else:
-                stage.replace(target)
+            for file in files_under(stage):  # safetensors makes its files private
+                shutil.copymode(stage / SETTINGS, file)
+            for source in sorted(stage.iterdir()) if is_there else [stage]:
+                source.rename(target / source.relative_to(stage))
     except Exception as error:
         if lacks_space(error):
             raise RunError(f"The disk is full. Make room for {target}, and try again.") from None
@@ -70,9 +73,10 @@ def write_checked(subject: Subject, stage: Path, merge: bool, dtype: str) -> Exp
 def write_adapter(subject: Subject, stage: Path, tokenizer: Any, settings: dict[str, Any]) -> None:
     """Only these files, whatever else lies beside them."""
     try:
-        shutil.copyfile(Path(subject.weights, ADAPTER_FILE), stage / ADAPTER_FILE)
-    except FileNotFoundError:
-        raise InputError(f"{subject.weights} has no {ADAPTER_FILE}. Save the adapter again.") from None
+        with safe_open(shutil.copyfile(Path(subject.weights, ADAPTER_FILE), stage / ADAPTER_FILE), "pt"):
+            pass
+    except (FileNotFoundError, SafetensorError):
+        raise InputError(f"{subject.weights} has no whole {ADAPTER_FILE}. Save the adapter again.") from None
     config = json.loads(Path(subject.weights, ADAPTER_CONFIG).read_bytes())
     config["base_model_name_or_path"] = subject.spec.model.name
     (stage / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True), encoding="utf-8")
@@ -92,6 +96,11 @@ def _whole_model(
     subject: Subject, stage: Path, tokenizer: Any, settings: dict[str, Any], dtype: str
 ) -> Export:
     """In fp32 on the CPU, where a merge is exact. Rounding comes last, and its cost is measured."""
+    if getattr(load_config(subject.spec.model), "quantization_config", None):
+        raise InputError(
+            f"{subject.spec.model.name} is stored quantized, so it has no full precision to export. "
+            "Export the adapter, or train on the original model with model.quantization."
+        )
     base, probe, whole = subject.spec.model.name, _probe(tokenizer), settings | {"quantization": None}
     rows = _some_held_out(subject) if settings["quantization"] or dtype != "fp32" else []
     as_trained = None
@@ -134,6 +143,10 @@ def _convert(network: Any, dtype: torch.dtype) -> None:
 def _save(network: Any, stage: Path, tokenizer: Any, stop_ids: list[int]) -> None:
     """A server takes its stop tokens from the model's own configuration."""
     own = network.generation_config.eos_token_id
+    try:
+        network.generation_config.validate(strict=True)
+    except ValueError:  # as with a temperature but no sampling, which loads and cannot be saved
+        network.generation_config = GenerationConfig.from_model_config(network.config)
     network.generation_config.eos_token_id = sorted(
         {*stop_ids, *([own] if isinstance(own, int) else own or [])}
     )
@@ -148,8 +161,9 @@ def _write_notes(
     """generation.json and the card."""
     (stage / SETTINGS).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
     origin, is_adapter = subject.origin, (stage / ADAPTER_CONFIG).exists()
-    if not origin and is_adapter == subject.is_adapter and Path(subject.weights, CARD).is_file():
-        shutil.copyfile(Path(subject.weights, CARD), stage / CARD)
+    earlier = Path(subject.weights, CARD)
+    if not origin and is_adapter and earlier.is_file() and card.MADE_WITH.encode() in earlier.read_bytes():
+        shutil.copyfile(earlier, stage / CARD)  # which has the run's scores
         return
     facts = card.training_facts(origin.spec, origin.run, origin.trial) if origin else {}
     snippet = card.usage(is_adapter, settings, tokenizer.init_kwargs.get("chat_template_kwargs", {}))

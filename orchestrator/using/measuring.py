@@ -65,7 +65,8 @@ def measure(
             if engine.device.type == "cuda"
             else counted(torch.get_num_threads(), "CPU")
         )
-        found = Benchmark(subject.name, device, _DTYPES[engine.dtype], batch_size, length, data=rows)
+        precision = "+".join(filter(None, [_DTYPES[engine.dtype], spec.model.quantization]))
+        found = Benchmark(subject.name, device, precision, batch_size, length, data=rows)
         try:
             found = _speeds(stepper, measures, found)
         except Exception as error:

@@ -9,8 +9,8 @@ from orchestrator.using.rows import mappings
 from workers.data.cells import as_json
 from workers.data.columns import Asked, Pieces, choose_columns
 from workers.data.example import BadRow
-from workers.data.messages import read_message
-from workers.data.readers import read
+from workers.data.messages import chat_in, read_message
+from workers.data.readers import kind_of, read
 from workers.data.shapes import Conversation, shape
 from workers.data.sources import files_of
 from workers.errors import InputError
@@ -32,32 +32,31 @@ def conversation_of(prompt: Any, system: str | None) -> Conversation:
 
 
 def read_prompts(path: str, trained: Data | None, system: str | None) -> Iterator[Conversation]:
-    """Rows like the run's, with or without their answers; or rows of one column."""
+    """Each line of a text file, or rows like the run's, with or without their answers."""
     for file in files_of("--file", Entry(path=path), []):
         for record in read(file):
             try:
                 row = record.parse()
-                yield _awaiting(row, *_parts(f"{file} {record.place}", list(row), trained), system)
+                if kind_of(file) == ".txt":
+                    yield from (conversation_of(line, system) for line in row["text"].split("\n"))
+                else:
+                    yield _awaiting(row, *_parts(f"{file} {record.place}", row, trained), system)
             except BadRow as bad:
                 raise InputError(f"{file} {record.place}: {bad.cause}. {bad.fix}.") from None
 
 
-def _parts(place: str, names: list[str], trained: Data | None) -> tuple[Columns, dict[str, Pieces]]:
+def _parts(place: str, row: dict[str, Any], trained: Data | None) -> tuple[Columns, dict[str, Pieces]]:
+    """Where the answer is missing, a made-up column lets the rest be recognised."""
+    names, chats = list(row), [name for name, cell in row.items() if chat_in(cell, is_reply=False)]
     for mapping in mappings(trained) if trained else [{"columns": None, "format": None}]:
         columns, format_ = (one and one.model_copy(update={"completion": None}) for one in mapping.values())
         paired = (columns or Columns()).model_copy(update={"completion": _ANSWER_COLUMN})
-        for asked, known in (
-            (columns, names),
-            (columns, [*names, "completion"]),
-            (paired, [*names, _ANSWER_COLUMN]),
-        ):
+        for asked, more in ((columns, []), (columns, ["completion"]), (paired, [_ANSWER_COLUMN])):
             with suppress(InputError):
-                return choose_columns(place, known, Asked(asked, format_))
-    if len(names) == 1:
-        return Columns(prompt=names[0]), {}
+                return choose_columns(place, names + more, Asked(asked, format_), chats=chats)
     raise InputError(
         f"{place}: cannot tell which of the columns {', '.join(names)} has the prompt. "
-        'Name them as in training, or call it "prompt".'
+        'Name them as in training, or head one with "prompt".'
     )
 
 

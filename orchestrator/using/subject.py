@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from orchestrator.names import IDENTITY, RESULT, SETTINGS, SETTINGS_FORMAT
+from orchestrator.names import CARD, IDENTITY, RESULT, SETTINGS, SETTINGS_FORMAT
 from orchestrator.results import Run, Trial
 from orchestrator.runs import find_run, folder_at, open_run, read_identity, read_spec
 from orchestrator.specs import default_output, load_spec
@@ -68,10 +68,15 @@ class Subject:
         if self.origin:
             trained = self.origin.spec
             tree["data"] |= trained.data.model_dump(include=set(_READING))
+            if any(key.startswith(("data.columns", "data.format")) for key in overrides):
+                tree["data"] |= {"columns": None, "format": None}
             tree["eval"], tree["train"] = trained.eval.model_dump(), trained.train.model_dump()
         if isinstance(data, str | os.PathLike):
             tree["data"]["train"] = data
-        return load_spec(tree, overrides)
+        spec = load_spec(tree, overrides)
+        if not spec.eval.metrics and any(key.startswith("eval.generation") for key in overrides):
+            raise InputError("eval.generation is for task metrics. Set eval.metrics, or remove it.")
+        return spec
 
     def base(self, overrides: Mapping[str, Any]) -> Spec | None:
         """Of the model as it was before training, if that is known."""
@@ -96,7 +101,11 @@ def opened(run: RunLike, trust_remote_code: bool = False) -> Iterator[Subject]:
     if not given.strip():
         raise InputError("RUN is empty. Name a run, an adapter or model folder, or a Hub id.")
     folder = folder_at(given)
-    if is_folder(folder.path) and not folder.has(RESULT) and _has_weights(folder):
+    try:
+        is_weights = is_folder(folder.path) and not folder.has(RESULT) and _has_weights(folder)
+    except OSError as error:
+        raise InputError(f"RUN cannot be read ({first_line(error)}). Check the path.") from None
+    if is_weights:
         origin = _origin_of(folder)
     elif _is_hub_id(given):
         yield _standing_alone(given, *_from_hub(given), trust_remote_code)
@@ -181,7 +190,7 @@ def _spec(model: Mapping[str, Any], settings: dict[str, Any], lora: dict[str, An
 
 def _from_hub(repo: str) -> tuple[str, Path | None]:
     """An adapter is fetched now, and a whole model when it is loaded."""
-    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub import errors, hf_hub_download, snapshot_download
 
     def fetch(name: str) -> Path | None:
         try:
@@ -190,14 +199,12 @@ def _from_hub(repo: str) -> tuple[str, Path | None]:
             return None
 
     try:
-        if fetch("config.json"):
-            return repo, fetch(SETTINGS)
         if config := fetch(ADAPTER_CONFIG):
-            from huggingface_hub import snapshot_download
-
-            wanted = ["*.json", "*.jinja", "*.model", "*.txt", "adapter_model.safetensors"]
+            wanted = ["*.json", "*.jinja", "*.model", "*.txt", CARD, "adapter_model.safetensors"]
             folder = snapshot_download(repo, revision=config.parent.name, allow_patterns=wanted)
             return str(folder), Path(folder, SETTINGS)
+        if fetch("config.json"):
+            return repo, fetch(SETTINGS)
         cause = "no model or adapter was found there"
     except Exception as error:  # the client passes on the errors of whichever HTTP library it uses
         cause = first_line(error)

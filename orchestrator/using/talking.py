@@ -21,6 +21,7 @@ from workers.model.generate import batches, generate
 
 _BATCH_TOKENS = 8192
 _PROMPTS_AT_ONCE = 64
+_COLDEST = 0.001
 
 
 class TunedModel:
@@ -113,8 +114,10 @@ class TunedModel:
         limit = self._settings["max_new_tokens"] if limit is None else limit
         if not (type(limit) is int and limit > 0):
             raise InputError(f"max_new_tokens is {limit!r}. Give a whole number above 0.")
-        if not 0 <= temperature < math.inf:
-            raise InputError(f"temperature is {temperature}. Give 0 for greedy answers, or more to sample.")
+        if temperature and not _COLDEST <= temperature < math.inf:
+            raise InputError(
+                f"temperature is {temperature}. Give 0 for greedy answers, or {_COLDEST} or more."
+            )
         if temperature:
             options |= {"do_sample": True, "temperature": float(temperature), "top_k": 0, "top_p": 1.0}
         adapted, stops = self._subject.is_adapter, self._settings["stop_ids"]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from peft import AutoPeftModelForCausalLM
+from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from typer.testing import CliRunner
@@ -150,3 +150,33 @@ def test_an_adapter_whose_keys_do_not_fit_is_refused(trained, tmp_path, use):
 def test_a_fresh_process_prints_only_the_result_and_asks_the_hub_for_nothing(trained, command, hub):
     done = command("export", trained.path, "out", "--merge", "--json", HF_ENDPOINT=hub.url).finish()
     assert json.loads(done.stdout)["kind"] == "model" and (done.stderr, hub.paths) == ("", [])
+
+
+@pytest.mark.parametrize(
+    ("architecture", "options"),
+    [("tied", {"target_modules": ["lm_head"]}), ("llama", {"modules_to_save": ["embed_tokens", "lm_head"]})],
+    ids=["on a tied head", "resized"],
+)
+def test_another_tools_adapter_is_merged_too(tiny, tmp_path, architecture, options):
+    base = shutil.copytree(tiny(architecture), tmp_path / "base")
+    (base / "generation_config.json").write_text('{"temperature": 0.9}')  # which transformers will not save
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(base), AutoTokenizer.from_pretrained(base)
+    if "modules_to_save" in options:
+        tokenizer.add_tokens([f"<{number}>" for number in range(40)])
+        model.resize_token_embeddings(len(tokenizer))
+    model = get_peft_model(model, LoraConfig(init_lora_weights=False, **options)).eval()
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path / "theirs")
+    out, ids = orc.export(tmp_path / "theirs", tmp_path / "out", merge=True).path, tokenizer.encode("red<39>")
+    torch.testing.assert_close(
+        logits(AutoModelForCausalLM.from_pretrained(out), ids), logits(model, ids), atol=1e-4, rtol=0
+    )
+    assert len({file.stat().st_mode for file in Path(out).iterdir()}) == 1
+
+
+def test_an_adapter_with_more_layers_than_its_base_is_refused(trained, tmp_path):
+    file = shutil.copytree(trained.best.path, tmp_path / "copy") / "adapter_model.safetensors"
+    deeper = {name.replace("layers.1.", "layers.2."): one.clone() for name, one in load_file(file).items()}
+    save_file(load_file(Path(trained.best.path, file.name)) | deeper, file)
+    with pytest.raises(orc.InputError, match="no place for"):
+        orc.open_model(file.parent)

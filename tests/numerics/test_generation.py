@@ -88,7 +88,7 @@ def test_a_file_of_prompts_is_rendered_as_in_training(tiny, tmp_path, seen, row,
 
 def test_a_prompt_a_file_and_the_sdk_give_the_same_answers(trained, tmp_path):
     prompts = ["one two three", "cat", "no sun"]
-    (tmp_path / "prompts.txt").write_text("\n".join(prompts))
+    (tmp_path / "prompts.txt").write_text("{}\n{}\n\n{}".format(*prompts))
     rows = [
         json.loads(line) for line in say(trained, "--file", tmp_path / "prompts.txt", "--json").splitlines()
     ]

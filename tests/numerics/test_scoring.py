@@ -64,6 +64,11 @@ def test_another_file_is_read_as_in_training_and_every_row_is_counted(trained, t
     assert (sample.data.rows, sample.data.unused) == (3, 4) and "exact_match" in repr(sample)
 
 
+def test_a_new_mapping_replaces_the_runs(tiny, tmp_path):
+    run = finished_run(tiny(), tmp_path, {"data.columns": {"prompt": "prompt", "completion": "completion"}})
+    assert orc.evaluate(run, data=TEXTS, overrides={"data.columns.text": "text"}).data.rows == 9
+
+
 def test_an_adapter_or_a_model_that_stands_alone_is_scored_too(trained, tmp_path):
     adapter, model = (orc.export(trained, tmp_path / str(merge), merge=merge).path for merge in (False, True))
     loss = orc.evaluate(adapter, data=EVAL_ROWS).scores["eval_loss"]
@@ -88,6 +93,7 @@ def test_changed_data_is_never_taken_for_the_held_out_rows(tiny, tmp_path):
         (["eval", "train.lr=1"], "train.lr cannot be set here"),
         (["eval", "data.max_length=9"], "Name one with --data"),
         (["eval", "--data", "gone.csv"], "gone.csv does not exist"),
+        (["eval", "eval.generation.max_new_tokens=9"], "is for task metrics"),
         (["benchmark", "--only", "perplexty"], "Use perplexity"),
         (["benchmark", "--length", "300"], "context is 256"),
         (["benchmark", "--only", "memory", "--rows", "3"], "are for the perplexity"),

@@ -37,7 +37,11 @@ def outcome(result):
 def test_its_spec_still_finds_it_and_its_journal_gives_the_same_result(stored):
     written = json.loads((stored / "runs/job/result.json").read_text())
     assert outcome(orc.open_run(stored / "runs/job").to_dict()) == outcome(written)
+    winner = {file: file.read_bytes() for file in (stored / "runs/job/adapter").iterdir()}
     run = orc.run(stored / "job.json")
+    assert all(file.read_bytes() == content for file, content in winner.items())
+    assert orc.evaluate(run).scores["eval_loss"].tuned.value == pytest.approx(run.best.eval_loss, rel=1e-5)
+    assert orc.export(run, stored / "out", merge=True).kind == "model"
     assert run.path == str(stored / "runs/job") and outcome(run.to_dict()) == outcome(written)
     assert run.generate(run.samples[0].prompt) == run.samples[0].after
     assert run.best.id in run.report().read_text()

@@ -1,7 +1,9 @@
 """What a visitor to the page can and cannot reach. The page in a browser is in integration."""
 
+import json
 import os
 from dataclasses import replace
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
@@ -97,3 +99,14 @@ def test_with_a_login_nothing_is_served_without_it(access):
         assert not visitor.post(f"{page.url}/login", data={"username": "ada", "password": "open"}).ok
         assert visitor.post(f"{page.url}/login", data={"username": "ada", "password": "open:sesame"}).ok
         assert visitor.get(f"{page.url}/config").ok
+
+
+def test_a_hub_model_cannot_take_a_file_of_the_servers_for_its_vocabulary(access, tiny, hub, tmp_path):
+    settings = {"tokenizer_class": "BertTokenizer", "vocab": str(tmp_path / "outside/rows.csv")}
+    files = {
+        "config.json": Path(tiny(), "config.json").read_bytes(),
+        "tokenizer_config.json": json.dumps(settings),
+    }
+    hub.commit("team/base", files)
+    with pytest.raises(orc.InputError, match="names a file on this machine"):
+        orc.check(spec_tree(FORM, access))

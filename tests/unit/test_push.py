@@ -138,3 +138,31 @@ def test_the_repository_is_not_inherited_and_no_key_is_ignored(write_job, tmp_pa
     for hub, words in (({"merge": True}, "names no repository"), ({"repo": "tuned"}, "owner/name")):
         with pytest.raises(orc.InputError, match=words):
             orc.load_spec(base, {"hub": hub})
+
+
+def test_weights_from_elsewhere_are_never_replaced(trained, hub):
+    hub.commit("me/theirs", files := {"model.safetensors": b"theirs"})
+    with pytest.raises(orc.InputError, match="not pushed from here"):
+        orc.push(trained, "me/theirs", private=False)
+    assert hub.files("me/theirs") == files
+
+
+def test_a_later_push_leaves_nothing_of_an_earlier_one(trained, tiny, tmp_path, hub):
+    run = finished_run(tiny(), tmp_path, {"model.chat_template": "none", "tracking.tags": {"team": "inside"}})
+    for one in (trained, run):
+        orc.push(one, "me/tuned")
+    assert b"inside" not in hub.files("me/tuned")["spec.yaml"]
+    loss = orc.evaluate("me/tuned", data=EVAL_ROWS).scores["eval_loss"].tuned.value
+    assert loss == pytest.approx(run.best.eval_loss, rel=1e-5)
+    Path(run.best.path, "adapter_model.safetensors").write_bytes(b"cut off")
+    with pytest.raises(orc.InputError, match="no whole adapter_model"):
+        orc.push(run, "me/tuned")
+
+
+def test_a_silent_hub_is_given_up_on(trained, hub, monkeypatch):
+    monkeypatch.setattr("orchestrator.hub.client._UPLOAD_SECONDS", 1)
+    over = threading.Event()
+    hub.on_commit = lambda: None if over.wait(60) else 500
+    with pytest.raises(orc.RunError, match="timed out"):
+        orc.push(trained, "me/tuned")
+    over.set()

@@ -280,3 +280,10 @@ def test_any_conversations_trained_spans_are_exactly_its_replies(show, template,
         spans = [span for sequence in example for span in sequence["trained"]]
         assert spans == [form.format(one["content"]) for one in replies], row
         assert all(one["content"] in example[-1]["text"] for one in row["messages"]), row
+
+
+def test_a_column_that_only_shares_a_name_with_a_part_is_left_unused(show):
+    pair, chat = {"instruction": "cat", "output": "no"}, [{"role": "user", "content": "cat"}]
+    chat.append({"role": "assistant", "content": "no"})
+    assert show([pair | {"history": "edited twice"}]) == show([pair])
+    assert show([{"messages": chat, "functions": "sales, support"}]) == show([pair])

@@ -8,6 +8,8 @@ import pytest
 from ray import tune
 
 import orchestrator as orc
+from orchestrator.answers import settings_for
+from orchestrator.names import SETTINGS
 from orchestrator.publish import publish_trial, publish_winner, summarize
 from orchestrator.results import DataSummary
 from orchestrator.sweep.journal import Journal, TrialState
@@ -229,6 +231,7 @@ def test_the_winner_has_the_best_kept_score_and_the_weights_that_earned_it(
         publish_trial(folder, spec, tiny_data.tokenizer(), state)
 
     result = summarize(folder, spec, DataSummary(2, 1, 1, {}, {}, 0), journal)
+    folder.write_json(SETTINGS, settings_for(spec, tiny_data.tokenizer(), is_plain_text=False))
     publish_winner(folder, spec, replace(result, status="finished"))
     assert [trial.status for trial in result.trials] == ["diverged", "finished", "finished", "diverged"]
     assert (result.best.id, result.best.eval_loss) == (winner, loss)

@@ -97,12 +97,22 @@ def _source(path: str, data: Data, entry: Entry, key: str, notes: list[str]) -> 
     names = list(row) if asked.is_table else list(dict.fromkeys([*row, *_later_names(records)]))
     chats = [name for name, cell in row.items() if chat_in(cell, False) or chat_in(cell, True)]
     columns, formats = choose_columns(path, list(row), asked, names, chats)
+    columns = _without_namesakes(columns, row, asked)
     for role in asked.columns.named if asked.columns else ():
         if (name := columns.named[role]) not in names:
             notes.append(f'{path} has no "{name}" in its first rows. Check {asked.key}.columns.{role}.')
     used = {*columns.named.values(), *(name for pieces in formats.values() for _, name in pieces)}
     unused = tuple(name for name in names if name not in used)
     return Source(path, columns, unused, key == "data.eval", formats, asked, entry)
+
+
+def _without_namesakes(columns: Columns, row: dict[str, Any], asked: Asked) -> Columns:
+    """A column called history or functions may hold ordinary words, and is then not the model's to see."""
+    for role in {"history", "tools"} - set(asked.columns.named if asked.columns else ()):
+        cell = row.get(name := getattr(columns, role))
+        if name != "tools" and isinstance(cell, str) and cell.strip()[:1] not in "[{":
+            columns = columns.model_copy(update={role: None})
+    return columns
 
 
 def _first_row(path: str, records: Iterator[Record], asked: Asked, bad_rows: str) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """A model's configuration and tokenizer: all that can be known without its weights."""
 
+import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -7,6 +9,7 @@ from typing import Any
 
 from huggingface_hub import hf_hub_download
 from transformers import AutoConfig, AutoTokenizer
+from transformers.utils import cached_file
 
 from workers.errors import InputError, first_line
 from workers.model.markers import Vocabulary, equip
@@ -64,6 +67,8 @@ def _equipped(model: Model) -> tuple[Any, Vocabulary]:
         key, name, revision = "model.tokenizer", model.tokenizer, None
     elif model.adapter and Folder(model.adapter).has("tokenizer_config.json"):
         key, name, revision = "model.adapter", model.adapter, None
+    if not (is_remote(name) or Path(name).is_dir()):
+        _check_self_contained(key, name, revision)
     with loading(key, name), Folder(name).fetched() if is_remote(name) else nullcontext(name) as place:
         tokenizer = AutoTokenizer.from_pretrained(
             str(place), revision=revision, trust_remote_code=model.trust_remote_code
@@ -73,3 +78,18 @@ def _equipped(model: Model) -> tuple[Any, Vocabulary]:
             f"{key}: {name} has no tokenizer with an end-of-text token. Name one in model.tokenizer."
         )
     return tokenizer, equip(tokenizer, model, inherits=name == model.adapter)
+
+
+def _check_self_contained(key: str, repo: str, revision: str | None) -> None:
+    """A tokenizer would read a path in its settings as its vocabulary, and then be saved with the adapter."""
+    for name in ("tokenizer_config.json", "special_tokens_map.json"):
+        with loading(key, repo):
+            file = cached_file(repo, name, revision=revision, _raise_exceptions_for_missing_entries=False)
+            settings = dict(json.loads(Path(file).read_bytes())) if file else {}
+        for setting, value in settings.items():
+            values = value if isinstance(value, list) else [value]
+            if any(isinstance(one, str) and os.path.isfile(one) for one in values):  # noqa: PTH113
+                raise InputError(
+                    f"{key}: {setting} in the {name} of {repo} names a file on this machine. "
+                    "If you trust it, download the model and name its folder."
+                )

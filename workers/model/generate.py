@@ -163,25 +163,34 @@ def load_saved(
     )
     if report["missing_keys"]:
         raise ValueError(f"{name} has no weights for {min(report['missing_keys'])}")
+    shapes = _saved_shapes(folder) if adapter else {}
     added = tokenizer.convert_tokens_to_ids(tokenizer.init_kwargs.get("trained_tokens", []))
+    added += [len(tokenizer) - 1] * any(shape[:1] == [len(tokenizer)] for shape in shapes.values())
     if added and max(added) >= network.get_input_embeddings().num_embeddings:
         network.resize_token_embeddings(len(tokenizer))
     for module in network.modules() if quantization == "nf4" else []:
         module.support_avx512bf16_for_cpu = False  # that kernel refuses some sizes of layer
-    return (_with_adapter(network, folder) if adapter else network).to(device).eval()
+    return (_with_adapter(network, folder, set(shapes)) if adapter else network).to(device).eval()
 
 
-def _with_adapter(network: Any, folder: str) -> Any:
-    """PEFT only warns of tensors that it does not find, which would leave the base's output."""
-    import peft
+def _saved_shapes(folder: str) -> dict[str, list[int]]:
     from safetensors import safe_open
 
     with safe_open(Path(folder, "adapter_model.safetensors"), "pt") as file:
-        saved = set(file.keys())
+        return {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+
+
+def _with_adapter(network: Any, folder: str, saved: set[str]) -> Any:
+    """PEFT at most warns of tensors that do not match, which would leave the base's output."""
+    import peft
+
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         adapted = peft.PeftModel.from_pretrained(network, folder)
-    if lacking := peft.get_peft_model_state_dict(adapted, save_embedding_layers=False).keys() - saved:
+    expected = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False).keys()
+    if lacking := expected - saved:
         raise ValueError(f"the adapter lacks {min(lacking)}")
+    if spare := {name for name in saved - expected if ".lora_" in name}:
+        raise ValueError(f"the model has no place for {min(spare)}")
     return adapted
 
 
