@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
+from tokenizers import Tokenizer, models
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -42,12 +43,17 @@ def adapted(model: str, use_gpu: bool, r: int = 16, alpha: float = 32) -> Any:
     )
 
 
+def padder() -> Any:
+    """The rows are tokenized already, so all that TRL needs is an id to pad with."""
+    backend = Tokenizer(models.WordLevel({"<pad>": 0}, "<pad>"))
+    return PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>", eos_token="<pad>")
+
+
 def trl_trainer(
     network: Any, rows: list[Row], held_out: list[Row], batch_size: int, setting: Setting, **options: Any
 ) -> Any:
     """One pass over the rows in order, with AdamW at a constant rate. `options` go to SFTConfig."""
     from datasets import Dataset, disable_progress_bars
-    from tokenizers import Tokenizer, models
     from trl import SFTConfig, SFTTrainer
 
     disable_progress_bars()
@@ -70,18 +76,12 @@ def trl_trainer(
         disable_tqdm=True,
         **options,
     )
-    # The rows are tokenized already, so all that TRL needs is an id to pad with.
-    padder = PreTrainedTokenizerFast(
-        tokenizer_object=Tokenizer(models.WordLevel({"<pad>": 0}, "<pad>")),
-        pad_token="<pad>",
-        eos_token="<pad>",
-    )
     return SFTTrainer(
         network,
         config,
         train_dataset=Dataset.from_list(rows),
         eval_dataset=Dataset.from_list(held_out) if held_out else None,
-        processing_class=padder,
+        processing_class=padder(),
     )
 
 

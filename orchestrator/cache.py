@@ -1,7 +1,7 @@
 """Prepared shards, kept under a fingerprint of everything that went into them."""
 
 import tempfile
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +31,7 @@ def fingerprint(spec: Spec, contents: dict[str, str], tokenizer: Any, limit: int
         tokenizer_digest = folder_digest(Path(saved))
     files = {key: value for key, value in contents.items() if key.startswith("data.")}
     settings = spec.data.model_dump(exclude={"train", "eval"})
-    return digest([_RULES, files, settings, tokenizer_digest, limit])[:32]
+    return digest([_RULES, files, settings, tokenizer_digest, limit, spec.task])[:32]
 
 
 class ShardCache:
@@ -39,12 +39,13 @@ class ShardCache:
         self.folder = Folder(output) / ".shards" / fingerprint
 
     def describe(self, summary: DataSummary, longest: int, first_drops: dict[str, str]) -> Prepared:
-        train = Split(self.folder / "train", summary.train_rows)
-        return Prepared(train, Split(self.folder / "eval", summary.eval_rows), summary, longest, first_drops)
+        train = Split(self.folder / "train", summary.train_examples)
+        held_out = Split(self.folder / "eval", summary.eval_blocks or summary.eval_rows)
+        return Prepared(train, held_out, summary, longest, first_drops)
 
     def seal(self, prepared: Prepared) -> None:
         """Call once every shard is written."""
-        manifest = {"summary": asdict(prepared.summary), "first_drops": prepared.first_drops}
+        manifest = {"summary": prepared.summary.to_dict(), "first_drops": prepared.first_drops}
         self.folder.write_json(_MANIFEST, {"format": FORMAT, "longest": prepared.longest} | manifest)
 
     def find(self) -> Prepared | None:

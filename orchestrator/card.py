@@ -8,7 +8,7 @@ from orchestrator.names import SETTINGS, SETTINGS_FORMAT
 from orchestrator.results import Run, Trial
 from orchestrator.runs import read_identity
 from orchestrator.views.board import data_line
-from workers.spec import Model, Spec
+from workers.spec import Model, Spec, flatten
 from workers.storage import Folder
 
 Facts = dict[str, Any]
@@ -42,6 +42,10 @@ def _trial(trial: Trial) -> str:
 def training_facts(trained: Spec, result: Run, trial: Trial) -> Facts:
     train, lora = trained.train, trained.lora
     facts: Facts = {"Data": data_line(result.data), "Trial": _trial(trial)}
+    facts |= {"Task": trained.task} if trained.task != "sft" else {}
+    settings = flatten(trained.objective.model_dump(exclude={"rewards"}, exclude_none=True))
+    if objective := ", ".join(f"{key} {value}" for key, value in settings.items() if value):
+        facts["Objective"] = objective
     if lora:
         facts |= {"Rank": lora.r, "Alpha": lora.effective_alpha}
         facts |= {"Variant": lora.variant} if lora.variant != "lora" else {}
@@ -57,9 +61,10 @@ def training_facts(trained: Spec, result: Run, trial: Trial) -> Facts:
 
 def model_card(title: str, base: Model, facts: Facts, snippet: list[str]) -> str:
     library = "peft" if snippet[0].startswith("from peft") else "transformers"
-    header = [f"base_model: {base.name}"] * (not base.name.startswith("/"))
+    header = [f"base_model: {base.name}"] * (not (base.name or "/").startswith("/"))
+    start = f"none: a new {base.init.architecture} model" if base.init else base.name
     header += [f"library_name: {library}", "pipeline_tag: text-generation"]
-    facts = {"Base model": base.name} | ({"Base revision": base.revision} if base.revision else {}) | facts
+    facts = {"Base model": start} | ({"Base revision": base.revision} if base.revision else {}) | facts
     table = ["| | |", "|---|---|", *(f"| {name} | {value} |" for name, value in facts.items())]
     lines = ["---", *header, "---", "", f"# {title}", "", MADE_WITH, "", *table]
     return "\n".join([*lines, "", "```python", *snippet, "```", ""])

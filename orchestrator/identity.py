@@ -29,9 +29,13 @@ def content_digests(spec: Spec, sources: list[Source]) -> dict[str, str]:
     if is_remote(adapter := spec.model.adapter or ""):
         with Folder(adapter).fetched() as local:
             contents["model.adapter"] = folder_digest(local)
-    if functions := [metric.function.rpartition(":") for metric in spec.eval.metrics if metric.function]:
-        code = [(_code_digest(place), name) for place, _, name in functions]
-        contents["eval.metrics"] = digest([[metric.name for metric in spec.eval.metrics], code])
+    for metrics in (spec.eval.metrics, spec.objective.rewards):
+        if functions := [metric.function.rpartition(":") for metric in metrics if metric.function]:
+            code = [(_code_digest(place), name) for place, _, name in functions]
+            settings = [one.model_dump(exclude={"name", "function"}, exclude_none=True) for one in metrics]
+            contents[metrics[0].key] = digest(
+                [[one.name for one in metrics], code, *[settings] * any(settings)]
+            )
     return contents
 
 
@@ -48,7 +52,7 @@ def _code_digest(place: str) -> str:
 
 def base_key(pinned: Spec, contents: dict[str, str]) -> str:
     """Equal for jobs that load the same base model in the same way."""
-    keys = {"name", "revision", "dtype", "quantization", "dropout", "trust_remote_code"}
+    keys = {"name", "init", "revision", "dtype", "quantization", "dropout", "trust_remote_code"}
     return digest([pinned.model.model_dump(include=keys), contents.get("model.name")])
 
 

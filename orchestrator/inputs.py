@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from workers.data.encode import Encoder
+from workers.data.encode import Encoder, Kept
 from workers.data.sources import Source
 from workers.errors import InputError
-from workers.metrics import load_metric
+from workers.judge import Judge
 from workers.model.files import context_length, find_commit, load_config, load_tokenizer, load_vocabulary
 from workers.spec import Spec
 
@@ -31,15 +31,20 @@ def open_inputs(spec: Spec, commit: str | None = None) -> Inputs:
                 f"model.tokenizer has {len(tokenizer)} tokens, but the model has {vocabulary}. "
                 "Name one that fits, or list the added ones in model.special_tokens."
             )
-    return Inputs(spec, tokenizer, Encoder(tokenizer, spec.data, context_length(config)))
+    return Inputs(spec, tokenizer, Encoder(tokenizer, spec.data, context_length(config), spec.task))
 
 
 def check_early(inputs: Inputs, sources: list[Source]) -> None:
     """Finds the usual mistakes now, which would otherwise surface only after start-up."""
-    if inputs.spec.data.max_rows is None:  # a row outside the sample is no error
-        for record in islice(sources[0].records(), _ROWS_TO_TRY):
-            inputs.encoder.encode(sources[0], record)
-    check_settings(inputs.spec)
+    spec, fates = inputs.spec, []
+    if spec.data.max_rows is None:  # a row outside the sample is no error
+        fates = [inputs.encoder.encode(sources[0], one) for one in islice(sources[0].records(), _ROWS_TO_TRY)]
+    check_settings(spec)
+    if spec.task == "grpo":
+        built_in = [
+            one for one in (spec.objective.rewards if spec.data.eval else spec.metrics) if not one.function
+        ]
+        Judge(built_in).check([fate.example for fate in fates if isinstance(fate, Kept)])
 
 
 def check_settings(spec: Spec) -> None:
@@ -48,8 +53,7 @@ def check_settings(spec: Spec) -> None:
     from workers.model.load import load_skeleton
     from workers.model.targets import check_quantizable, resolve_targets
 
-    for metric in spec.eval.metrics:
-        load_metric(metric.name, metric.function)
+    Judge(spec.metrics)
     skeleton, vocabulary = load_skeleton(spec.model), load_vocabulary(spec.model)
     variants = [spec]
     for key in ("lora.targets", "lora.modules_to_save"):

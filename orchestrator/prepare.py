@@ -1,6 +1,6 @@
 """The Ray Data pipeline: read, sample, render, hold out, shuffle, and write shards.
 
-Between its three stages, rows wait in scratch files. The driver sees a few numbers for each.
+Between its stages, rows wait in scratch files. The driver sees a few numbers for each.
 """
 
 import uuid
@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import ray.data
 
-from orchestrator import cluster, sorting
+from orchestrator import cluster, joining, sorting
 from orchestrator.cache import Prepared, ShardCache
 from orchestrator.sampling import Sample, order_keys, within_limit
 from orchestrator.tally import INDEX, PLACE, Tally, index_of
@@ -81,9 +81,25 @@ def _prepare(
         raise RunError(f"Files in {scratch.path} were removed while the data was prepared. Run it again.")
     layout, summary = tally.settle(data, sources, over_limit)
     kept, summary = tally.numbers, replace(summary, fingerprint=cache.folder.name)
-    prepared = cache.describe(summary, int(kept["longest"].max()), tally.first_drops)
-    write = partial(sorting.write_shards, piles, layout, from_eval_file, prepared)
+    prepared = rows = cache.describe(summary, int(kept["longest"].max()), tally.first_drops)
+    spans = []
+    if length := encoder.block_length:
+        sides, order = tally.sides(layout, sources), kept["key"].argsort()
+        longest = min(length, int(kept["longest"].sum()))
+        prepared = cache.describe(tally.with_blocks(summary, sides, length), longest, tally.first_drops)
+        rows = replace(
+            rows,
+            train=replace(rows.train, folder=scratch / "train"),
+            eval=replace(rows.eval, folder=scratch / "eval"),
+        )
+        for side, documents, blocks in zip(
+            sides, (rows.train, rows.eval), (prepared.train, prepared.eval), strict=True
+        ):
+            spans += joining.spans(documents, kept["longest"][order][side[order]], blocks, length)
+    write = partial(sorting.write_shards, piles, layout, from_eval_file, rows)
     each(sorting.stretches(layout, kept["bytes"].mean()), write).materialize()
+    if spans:
+        each(spans, joining.write_blocks).materialize()
     return prepared
 
 

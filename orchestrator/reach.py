@@ -20,7 +20,7 @@ def access_for(spec: Spec) -> Access:
         variables |= {name: os.environ[name] for name in s3.SETTINGS if name in os.environ}
         if os.environ.get(s3.KEYS[0]):  # keys go together
             variables |= {name: os.environ.get(name) for name in s3.KEYS}
-    on_hub = not all(name.startswith("/") for name in (spec.model.name, spec.model.tokenizer or "/"))
+    on_hub = not all(name.startswith("/") for name in (spec.model.name or "/", spec.model.tokenizer or "/"))
     if on_hub and (token := get_token()):
         variables["HF_TOKEN"] = token
     return Access(variables)
@@ -34,7 +34,7 @@ def check_nodes(spec: Spec, run: Folder, access: Access) -> None:
     named = [
         (f"model.{key}", getattr(model, key)) for key in ("name", "adapter", "tokenizer", "chat_template")
     ]
-    named += [("eval.metrics", (metric.function or "").rpartition(":")[0]) for metric in spec.eval.metrics]
+    named += [(metric.key, metric.file) for metric in spec.metrics]
     files = {path: key for key, path in named if path and (path.startswith("/") or is_remote(path))}
     run.write(marker, b"")
     try:

@@ -97,7 +97,7 @@ class Recorder:
     def _row(self, state: TrialState) -> TrialProgress:
         if state.id not in self._lengths:
             train = self._spec.with_params(state.params).train
-            self._lengths[state.id] = Schedule(train, self._data.train_rows).steps
+            self._lengths[state.id] = Schedule(train, self._data.train_examples).steps
         recent = (state.history[-_RECENT_STEPS:] + self._ahead(state))[-_RECENT_STEPS:]
         seconds = sum(record["seconds"] for record in recent)
         return TrialProgress(

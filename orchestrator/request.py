@@ -43,10 +43,14 @@ def make_requests(specs: list[Spec]) -> list[Request]:
 
 
 def open_sources(spec: Spec) -> list[Source]:
-    sources = find_sources(spec.data)
+    sources = find_sources(spec.data, spec.task)
     scored = [source for source in sources if source.held_out == bool(spec.data.eval)]
     if spec.eval.metrics and (plain := [source.path for source in scored if source.is_plain_text]):
         raise InputError(f"eval.metrics: {plain[0]} is plain text, with no prompts to answer. Remove them.")
+    if spec.objective.rewards and (plain := [source.path for source in sources if source.is_plain_text]):
+        raise InputError(
+            f"objective.self_critical: {plain[0]} is plain text, with no prompts to answer. Remove one."
+        )
     return sources
 
 

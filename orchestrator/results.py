@@ -28,6 +28,15 @@ class DataSummary:
     unused: dict[str, int]  # by the key that set the limit
     truncated: int  # rows that were kept but cut short
     fingerprint: str = ""  # of the files' contents, and all that decided their tokens
+    train_blocks: int | None = None  # that pretraining cuts the rows into
+    eval_blocks: int | None = None
+
+    @property
+    def train_examples(self) -> int:
+        return self.train_blocks or self.train_rows
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value is not None}
 
 
 @dataclass(frozen=True)
@@ -108,7 +117,7 @@ class Run:
 
     def to_dict(self) -> dict[str, Any]:
         """The contents of result.json."""
-        return {"format": FORMAT, **asdict(self)}
+        return {"format": FORMAT, **asdict(self), "data": self.data.to_dict()}
 
     def to_pandas(self) -> "pandas.DataFrame":
         """The leaderboard: a row per trial, best first."""

@@ -66,7 +66,7 @@ def write_starter(data: str, model: str, target: Path | None) -> tuple[Path, lis
     if target.exists():
         raise InputError(f"{target} exists already. Name another file with --output.")
     settings = {
-        "model.name": _Setting(_seen_from(target, spec.model.name), "a Hub id, or a folder"),
+        "model.name": _Setting(_seen_from(target, str(spec.model.name)), "a Hub id, or a folder"),
         "data.train": _Setting(_seen_from(target, str(spec.data.train)), "a file, folder, glob or URI"),
     }
     try:

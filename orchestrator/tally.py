@@ -2,15 +2,16 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from orchestrator.results import DataSummary
-from orchestrator.sampling import in_shares
+from orchestrator.sampling import Flags, in_shares
 from orchestrator.selection import Layout, lay_out
+from workers.data.blocks import block_count
 from workers.data.encode import Dropped, Kept, nothing_left
 from workers.data.sources import Source
 from workers.errors import InputError
@@ -86,6 +87,17 @@ class Tally:
             unused={key: count for key, count in unused.items() if count},
             truncated=self.fates["truncated"],
         )
+
+    def sides(self, layout: Layout, sources: list[Source]) -> tuple[Flags, Flags]:
+        """Which of the kept rows are trained on, and which are evaluated."""
+        owners, keys, groups = (self.numbers[name] for name in ("source", "key", "group"))
+        held_out = layout.is_held_out(groups, np.array([one.held_out for one in sources])[owners])
+        used = layout.sample.has(owners, keys)
+        return used & ~held_out, used & held_out & (keys <= layout.eval_ends.max(initial=-1))
+
+    def with_blocks(self, summary: DataSummary, sides: tuple[Flags, Flags], length: int) -> DataSummary:
+        train, held_out = (block_count(int(self.numbers["longest"][side].sum()), length) for side in sides)
+        return replace(summary, train_blocks=train, eval_blocks=held_out)
 
     def _check_some_are_left(self, sources: list[Source]) -> None:
         """For training, for evaluation, and for each share."""

@@ -7,13 +7,12 @@ from torch import Tensor, nn
 
 from workers.engine.replicated import ReplicatedEngine
 from workers.errors import InputError
-from workers.memory import choose_fit, set_recomputing
+from workers.memory import choose_fit, extents, set_recomputing
 from workers.model.attention import use_tree_attention
 from workers.model.files import load_vocabulary
 from workers.model.load import choose_dtype
 from workers.model.probe import choose_route
 from workers.model.weights import Base
-from workers.objectives import OBJECTIVES
 from workers.ranks import Ranks
 from workers.spec import Compute, Spec
 from workers.step import Stepper
@@ -45,9 +44,10 @@ def lone_stepper(spec: Spec, longest: int) -> Stepper:
     device = own_device(spec.compute)
     dtype, ranks = choose_dtype(spec.model, device), Ranks(_OneProcess(device), 1)
     network = Base(spec, dtype, device).lend(spec, load_vocabulary(spec.model), None)
-    fit = choose_fit(network, spec.compute, dtype, ranks, longest)
+    longest, largest = extents(spec, longest, network.config)
+    fit = choose_fit(network, spec.compute, dtype, ranks, largest)
     set_recomputing(network, fit.recompute)
     engine = ReplicatedEngine(ranks, network, spec.train, dtype, None)
     route, _ = choose_route(engine, spec.compute.packing, longest)
     use_tree_attention(network, route.packing == "tree")
-    return Stepper(engine, OBJECTIVES[spec.task](), route, fit, note=lambda _: None)
+    return Stepper(engine, route, fit, note=lambda _: None)

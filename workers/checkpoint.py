@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from workers.protocol import StepRecord
+from workers.spec import LOSS
 from workers.storage import Folder, file_digest, files_under
 
 FORMAT = 1
@@ -16,6 +17,13 @@ OPTIMIZER = "optimizer.safetensors"
 SCORED_ROWS = "eval.parquet"
 _HISTORY = "history.json"
 _MANIFEST = "manifest.json"
+
+
+def score_columns(columns: list[str], score: str) -> tuple[str, str | None]:
+    """In `SCORED_ROWS`, a score is one column's total over another's, or else over the number of rows."""
+    if score != LOSS:
+        return score, None
+    return ("nll", "tokens") if "nll" in columns else ("loss", None)
 
 
 @dataclass(frozen=True)

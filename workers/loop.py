@@ -13,6 +13,7 @@ from workers.data.order import step_positions
 from workers.data.shards import SplitReader
 from workers.evaluate import Evaluator
 from workers.model.weights import gather_weights, save_weights
+from workers.objectives import Objective
 from workers.protocol import Channel, Outcome, StepRecord, has_diverged, kept_record
 from workers.schedule import Schedule
 from workers.spec import Spec
@@ -29,6 +30,7 @@ class Trial:
     id: str
     spec: Spec
     stepper: Stepper
+    objective: Objective
     checkpoints: Checkpoints
     history: list[StepRecord]
 
@@ -52,7 +54,7 @@ def train_until(
 
         scored_rows = None
         if (step in stops or order == "wrap up") and evaluator.rows:
-            scores, scored_rows = evaluator.evaluate(trial.stepper)
+            scores, scored_rows = evaluator.evaluate(trial.stepper, trial.objective)
             record |= scores
             if has_diverged(record):
                 break
@@ -67,18 +69,23 @@ def train_until(
 def _train_step(trial: Trial, step: int, schedule: Schedule, train: SplitReader) -> StepRecord:
     started = time.perf_counter()
     settings = trial.spec.train
-    order_seed = settings.seed if trial.spec.data.shuffle else None
-    examples = train.take(step_positions(step, train.rows, settings.batch_size, order_seed))
+    examples = train.take(positions_of(trial.spec, train.rows, step))
+    lesson = trial.objective.lesson(examples, trial.stepper, int(digest([settings.seed, step])[:15], 16))
     dropout_seed = int(digest([settings.seed, step, trial.stepper.engine.ranks.rank])[:15], 16)
-    loss, norm = trial.stepper.train(examples, schedule.lr(step), dropout_seed)
+    loss, norm, terms = trial.stepper.train(lesson, schedule.lr(step), dropout_seed)
+    parts = (terms if len(terms) + len(lesson.measures) > 1 else {}) | lesson.measures
     return {
         "step": step,
         "loss": _finite(loss),
         "lr": schedule.lr(step),
         "grad_norm": _finite(norm),
-        "tokens": sum(len(example) for example in examples),
+        "tokens": sum(len(example) for example in lesson.examples),
         "seconds": time.perf_counter() - started,
-    }
+    } | {name: _finite(value) for name, value in parts.items()}
+
+
+def positions_of(spec: Spec, rows: int, step: int) -> list[int]:
+    return step_positions(step, rows, spec.train.batch_size, spec.train.seed if spec.data.shuffle else None)
 
 
 def _checkpoint(trial: Trial, scored_rows: pa.Table | None) -> None:

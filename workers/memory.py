@@ -12,8 +12,9 @@ import torch
 
 from workers.errors import InputError
 from workers.model.attention import keeps_weights
+from workers.model.files import context_length
 from workers.protocol import Fit
-from workers.spec import Compute
+from workers.spec import Compute, Spec
 
 ENOUGH_TOKENS = {"cpu": 512, "cuda": 8192}  # a larger micro-batch is hardly faster
 _USABLE = {"cpu": 0.6, "cuda": 0.8}  # of the memory; the rest is for logits, the allocator and other programs
@@ -28,6 +29,12 @@ class Devices(Protocol):
     @property
     def count(self) -> int: ...
     def min(self, value: int) -> int: ...
+
+
+def extents(spec: Spec, longest: int, config: Any) -> tuple[int, int]:
+    """From the data's longest sequence: the longest that is scored, and the most that must be at once."""
+    longest = max(longest, min(longest + spec.most_sampled, context_length(config) or 2**31))
+    return longest, longest * (2 if spec.task == "dpo" else 1)
 
 
 def choose_fit(

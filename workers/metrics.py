@@ -1,17 +1,10 @@
-"""Task metrics: functions from generated answers to a score for each. A new one is a table entry."""
+"""Task metrics, which are the rewards too: functions from answers to a score for each."""
 
-import importlib
-import inspect
 import json
-import math
 import re
-import runpy
-import traceback
 from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
-
-from workers.errors import InputError, nearest
 
 # fn(prompts, completions, **columns), where `references` is one of the columns.
 MetricFunction = Callable[..., Any]
@@ -33,11 +26,28 @@ def valid_json(prompts: list[str], completions: list[str]) -> list[bool]:
     return [_is_json(completion) for completion in completions]
 
 
-# Higher is better for all of these.
+def regex(prompts: list[str], completions: list[str], *, pattern: str) -> list[bool]:
+    return [bool(re.search(pattern, completion)) for completion in completions]
+
+
+def table(
+    prompts: list[str], completions: list[str], references: list[str], *, rel_tol: float = 0.1
+) -> list[float]:
+    from workers.tables import read_table, rms_f1, teds
+
+    pairs = zip(map(read_table, completions), map(read_table, references), strict=True)
+    return [
+        (rms_f1(one, other, rel_tol) + teds(one, other)) / 2 if one and other else 0 for one, other in pairs
+    ]
+
+
+# Higher is better for all of these. An entry in a spec may set a keyword-only parameter.
 METRICS: dict[str, MetricFunction] = {
     "exact_match": exact_match,
     "numeric_match": numeric_match,
     "valid_json": valid_json,
+    "regex": regex,
+    "table": table,
 }
 
 
@@ -52,67 +62,3 @@ def _is_json(text: str) -> bool:
     except (ValueError, RecursionError):
         return False
     return True
-
-
-def load_metric(name: str, function: str | None) -> MetricFunction:
-    """A built-in metric, or the user's, given as `file.py:name` or `module:name`."""
-    if function is None:
-        return METRICS[name]
-    source, _, attribute = function.rpartition(":")
-    try:
-        found = runpy.run_path(source) if source.endswith(".py") else vars(importlib.import_module(source))
-    except Exception as error:
-        raise InputError(f"eval.metrics: cannot load {source} ({_described(error)}). Correct it.") from None
-    functions: dict[str, MetricFunction] = {key: value for key, value in found.items() if callable(value)}
-    if attribute not in functions:
-        match = nearest(attribute, functions)
-        fix = f"Did you mean {match}?" if match else "Define it there."
-        raise InputError(f"eval.metrics: {source} has no function {attribute}. {fix}")
-    return functions[attribute]
-
-
-def apply_metric(
-    name: str, function: MetricFunction, prompts: list[str], answers: list[str], columns: dict[str, list[Any]]
-) -> list[float]:
-    """A finite score for each answer. The function gets the columns that it has parameters for."""
-    lists = columns | {"prompts": list(prompts), "completions": list(answers)}
-    try:
-        scores = list(_call(function, lists))
-    except Exception as error:
-        raise InputError(
-            f"eval.metrics: {name} failed ({_described(error)}). It may take the lists {', '.join(lists)} "
-            "by name, and must return a list of numbers."
-        ) from None
-    if len(scores) != len(answers):
-        raise InputError(
-            f"eval.metrics: {name} gave {len(scores)} scores for {len(answers)} answers. Return one for each."
-        )
-    for prompt, score in zip(prompts, scores, strict=True):
-        if not (hasattr(score, "__float__") and math.isfinite(score)):
-            raise InputError(
-                f"eval.metrics: {name} gave {score!r} for the prompt {prompt[:60]!r}. Return a finite number."
-            )
-    return [float(score) for score in scores]
-
-
-def _call(function: MetricFunction, lists: dict[str, list[Any]]) -> Any:
-    """By name. Only a function that has its own names for prompts and completions gets those by position."""
-    parameters = inspect.signature(function).parameters
-    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    wanted = {name: values for name, values in lists.items() if takes_all or name in parameters}
-    first_two = [name for name, one in parameters.items() if one.kind is not one.VAR_KEYWORD][:2]
-    if (
-        not first_two
-        or "completions" in parameters
-        or "references" in first_two
-        or "prompts" in first_two[1:]
-    ):
-        return function(**wanted)
-    rest = {name: wanted[name] for name in wanted.keys() - {"prompts", "completions", *first_two}}
-    return function(lists["prompts"], lists["completions"], **rest)
-
-
-def _described(error: Exception) -> str:
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
-    place = next((f"{f.filename} line {f.lineno}: " for f in frames if "<frozen" not in f.filename), "")
-    return f"{place}{type(error).__name__}: {' '.join(str(error).split())}"

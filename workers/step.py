@@ -6,61 +6,94 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from workers.data.batching import computed_tokens, micro_batches, shares
 from workers.data.example import Example
-from workers.data.pack import Pack, idle_pack, make_pack
+from workers.data.pack import Pack, Targets, idle_pack, make_pack
 from workers.engine import Engine
 from workers.errors import lacks_memory
 from workers.memory import set_recomputing
 from workers.model.scorer import Route
-from workers.objectives import Objective
 from workers.protocol import Fit, RestartSmaller
 
 T = TypeVar("T")
 _RECOMPUTING_COST = 1.5  # three passes over the frozen weights, for two
 
 
+LOSS_TERM = "loss_"  # how the name of each part of the loss begins
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """What one step trains on. Each term is a sum over a denominator, and one that is no loss is only logged.
+
+    Denominators are of the whole step, so the gradient does not depend on how its examples are split.
+    """
+
+    examples: list[Example]  # each stays in one micro-batch
+    denominators: dict[str, float]
+    sums: Callable[[Tensor, Targets, list[Example]], dict[str, Tensor]]  # from a micro-batch's scores
+    with_mean: bool = False  # as in `Targets`
+    measures: dict[str, float] = field(default_factory=dict)  # to log, and known already
+
+
 @dataclass
 class Stepper:
     engine: Engine
-    objective: Objective
     route: Route
     fit: Fit  # this rank's, which shrinks when it runs out of memory
     note: Callable[[str], None]
     _current: list[Example] = field(default_factory=list)  # the micro-batch under way
 
-    def train(self, examples: list[Example], lr: float, seed: int) -> tuple[float, float]:
-        """Trains on a whole step's examples, of which this rank takes its share.
-
-        Returns the loss and the gradient's norm.
-        """
-        engine, ranks = self.engine, self.engine.ranks
+    def train(self, lesson: Lesson, lr: float, seed: int) -> tuple[float, float, dict[str, float]]:
+        """This rank takes its share. Returns the loss, the gradient's norm, and each term."""
+        engine, names = self.engine, list(lesson.denominators)
         torch.manual_seed(seed)
-        share = self.objective.expand(self._share_of(examples))
-        own = self.objective.denominators(share)
-        denominators = dict(zip(own, ranks.sum(list(own.values())), strict=True))
+        share = self._share_of(lesson.examples)
 
         def accumulate() -> Tensor:
             engine.begin_step(lr)
-            total = torch.zeros((), dtype=torch.float64, device=engine.device)
-            for _, pack, scores, last in self._score(share):
-                sums = self.objective.sums(scores, pack.targets)
-                loss = torch.stack([sums[name] / (denominators[name] or 1) for name in sums]).sum()
-                engine.backward(loss, last)
-                total += loss.detach()
-            return total
+            totals = torch.zeros(len(names), dtype=torch.float64, device=engine.device)
+            for batch, pack, scores, last in self._score(share, lesson.with_mean):
+                if not batch:
+                    engine.backward(scores.sum() * 0, last)
+                    continue
+                sums = lesson.sums(scores, pack.targets, batch)
+                terms = {name: sums[name] / (lesson.denominators[name] or 1) for name in names}
+                engine.backward(torch.stack([terms[n] for n in names if n.startswith(LOSS_TERM)]).sum(), last)
+                totals += torch.stack([term.detach().double() for term in terms.values()])
+            return totals
 
         while True:
             scale = engine.loss_scale
-            total = self._within_memory(accumulate, training=True)
+            totals = self._within_memory(accumulate, training=True)
             norm = engine.finish_step()
-            (step_loss,) = ranks.sum([total.item()])
+            terms = dict(zip(names, engine.ranks.sum(totals.tolist()), strict=True))
+            loss = sum(value for name, value in terms.items() if name.startswith(LOSS_TERM))
             # After an fp16 overflow the step is redone at a lower scale, so that no example is skipped.
-            if math.isfinite(norm) or not math.isfinite(step_loss) or scale <= 2:
-                return step_loss, norm
+            if math.isfinite(norm) or not math.isfinite(loss) or scale <= 2:
+                return loss, norm, terms
+
+    def log_probabilities(self, examples: list[Example]) -> list[list[NDArray[np.float32]]]:
+        """Of the trained tokens of each sequence of each example, on every rank."""
+        numbered = [Example(example.sequences, columns={"row": row}) for row, example in enumerate(examples)]
+
+        def collect() -> dict[int, list[NDArray[np.float32]]]:
+            found: dict[int, list[NDArray[np.float32]]] = {}
+            for batch, _, scores, _ in self._score(self._share_of(numbered)):
+                counts = [np.count_nonzero(one.weights) for example in batch for one in example.sequences]
+                parts = iter(np.split(scores.cpu().numpy(), np.cumsum(counts, dtype=int)))
+                found |= {one.columns["row"]: [next(parts) for _ in one.sequences] for one in batch}
+            return found
+
+        with self.engine.evaluating():
+            parts = self.engine.ranks.gather(self._within_memory(collect, training=False))
+        found = {row: scores for part in parts for row, scores in part.items()}
+        return [found[row] for row in range(len(examples))]
 
     def losses(self, examples: list[Example]) -> list[float]:
         """Each example's negative log-likelihood, summed over its trained tokens."""
@@ -98,15 +131,19 @@ class Stepper:
         enough = 0 if self.route.packing == "none" else self.fit.enough
         return micro_batches(examples, enough, self.fit.most, self._shares)
 
-    def _score(self, examples: list[Example]) -> Iterator[tuple[list[Example], Pack, Tensor, bool]]:
+    def _score(
+        self, examples: list[Example], with_mean: bool = False
+    ) -> Iterator[tuple[list[Example], Pack, Tensor, bool]]:
         """Each micro-batch's examples, its pack, its log-probabilities, and whether it is the last."""
         engine, batches = self.engine, self._batches(examples)
-        packs = [make_pack(batch, engine.device, self._shares) for batch in batches]
+        packs = [make_pack(batch, engine.device, self._shares, with_mean) for batch in batches]
         chunks = [engine.scorer.chunks_for(pack, self.route) for pack in packs]
         if engine.lockstep:
-            count, most_chunks = engine.ranks.max([len(packs), max(chunks, default=1)])
+            # Unpacked, each sequence is a call of its own. A step with nothing to learn is a step too.
+            calls = len(batches[0][0].sequences) if batches and self.route.packing == "none" else 1
+            count, most_chunks, calls = engine.ranks.max([max(len(packs), 1), max(chunks, default=1), calls])
             batches += [[]] * (count - len(packs))
-            packs += [idle_pack(engine.device)] * (count - len(packs))
+            packs += [idle_pack(engine.device, calls)] * (count - len(packs))
             chunks = [most_chunks] * count
         for index, (batch, pack) in enumerate(zip(batches, packs, strict=True)):
             self._current = batch

@@ -1,24 +1,27 @@
 """One rank of a warm group: it keeps the base model, and the last trial, between tasks and between jobs."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 import torch
 from safetensors.torch import load_file
 
+from workers.answering import Answerer
 from workers.checkpoint import OPTIMIZER, WEIGHTS, Checkpoints
 from workers.data.order import step_positions
 from workers.data.shards import SplitReader
 from workers.engine import ENGINES, Engine, OptimizerState
 from workers.evaluate import Evaluator
+from workers.job_data import JobData
 from workers.loop import Trial, train_until
-from workers.memory import choose_fit, keep_freed_memory, set_recomputing
+from workers.memory import choose_fit, extents, keep_freed_memory, set_recomputing
 from workers.model.attention import use_tree_attention
 from workers.model.files import load_vocabulary
 from workers.model.load import choose_dtype
 from workers.model.probe import choose_route
 from workers.model.scorer import Route
 from workers.model.weights import Base
-from workers.objectives import OBJECTIVES
+from workers.objectives import OBJECTIVES, Means
 from workers.protocol import Answer, Baseline, Channel, Fit, Job, Outcome, Segment, Task, has_diverged
 from workers.ranks import Ranks
 from workers.spec import Spec
@@ -45,7 +48,8 @@ class Worker:
         self._release()
         self._job, self._channel, self._dtype = job, channel, _dtype(job)
         self._given_fit: Fit | None = None
-        self._train, self._evaluator = SplitReader(job.train), Evaluator(job.spec, SplitReader(job.eval))
+        self._answerer, self._data = Answerer(job.spec), JobData(job)
+        self._evaluator = Evaluator(job.spec, self._data.eval, self._answerer)
         self._route: Route | None = None
         self._vocabulary = load_vocabulary(job.spec.model)
         if job.base not in self._bases:
@@ -59,10 +63,7 @@ class Worker:
         try:
             match task:
                 case Baseline():
-                    stepper = self._build(self._job.spec)
-                    return Outcome(
-                        scores=self._evaluator.evaluate(stepper)[0] if self._evaluator.rows else {}
-                    )
+                    return self._baseline()
                 case Segment():
                     return self._segment(task)
                 case Answer():
@@ -72,12 +73,21 @@ class Worker:
             self._trial = None  # it may be half-way through a step
             raise
 
+    def _baseline(self) -> Outcome:
+        spec = self._job.spec
+        stepper, evaluator = self._build(spec), Evaluator(spec, SplitReader(self._job.eval), self._answerer)
+        self._data.score_references(spec, None, self.ranks, lambda: stepper, self._channel.note)
+        objective = OBJECTIVES[spec.task](Means(spec.objective, self._answerer))
+        return Outcome(scores=evaluator.evaluate(stepper, objective)[0] if evaluator.rows else {})
+
     def _segment(self, task: Segment) -> Outcome:
+        spec, start = self._job.spec.with_params(task.params), partial(self._build, self._job.spec)
+        self._data.score_references(spec, task.until, self.ranks, start, self._channel.note)
         if not self._in_memory(task):
             self._trial = None
-            self._trial = self._resume(task)
+            self._trial = self._resume(task.trial, spec, task.until)
         assert self._trial
-        outcome = train_until(self._trial, task.until, self._train, self._evaluator, self._channel)
+        outcome = train_until(self._trial, task.until, self._data.train, self._evaluator, self._channel)
         if has_diverged(outcome.history[-1]):
             self._trial = None
         return outcome
@@ -90,33 +100,39 @@ class Worker:
         saved = trial.checkpoints.steps() if self.ranks.is_first else []
         return self.ranks.from_first(max(saved, default=0) <= len(trial.history))
 
-    def _resume(self, task: Segment) -> Trial:
-        spec = self._job.spec.with_params(task.params)
-        checkpoints = Checkpoints(self._job.trials / task.trial)
+    def _resume(self, trial: str, spec: Spec, until: int) -> Trial:
+        checkpoints = Checkpoints(self._job.trials / trial)
         found = self.ranks.from_first(
-            checkpoints.newest(task.until, self._channel.note) if self.ranks.is_first else None
+            checkpoints.newest(until, self._channel.note) if self.ranks.is_first else None
         )
-        if found is None:
-            return Trial(task.trial, spec, self._build(spec), checkpoints, [])
-        with found.folder.fetched() as folder:
-            state = OptimizerState(load_file(folder / OPTIMIZER), len(found.history), found.loss_scale)
-            stepper = self._build(spec, str(folder / WEIGHTS), state)
-        return Trial(task.trial, spec, stepper, checkpoints, found.history)
+        keeps_start = spec.task == "grpo" and spec.objective.beta
+        stepper = self._build(spec) if keeps_start or not found else None
+        start = stepper.engine.copy_weights() if stepper and keeps_start else None
+        if found:
+            del stepper  # before its successor loads
+            with found.folder.fetched() as folder:
+                state = OptimizerState(load_file(folder / OPTIMIZER), len(found.history), found.loss_scale)
+                stepper = self._build(spec, str(folder / WEIGHTS), state)
+        assert stepper
+        objective = OBJECTIVES[spec.task](Means(spec.objective, self._answerer, start))
+        return Trial(trial, spec, stepper, objective, checkpoints, found.history if found else [])
 
     def _build(self, spec: Spec, weights: str | None = None, state: OptimizerState | None = None) -> Stepper:
         """Replaces whatever is in memory with a fresh engine, so that nothing carries over."""
         self._release()
         job = self._job
-        with self._loading():
+        # Drawn in parts, a new model's weights would depend on the number of workers.
+        with nullcontext() if spec.model.init and not weights else self._loading():
             network = self._bases[job.base].lend(spec, self._vocabulary, weights)
-        fit = self._given_fit or choose_fit(network, spec.compute, self._dtype, self.ranks, job.longest)
+        longest, largest = extents(job.spec, job.longest, network.config)
+        fit = self._given_fit or choose_fit(network, spec.compute, self._dtype, self.ranks, largest)
         set_recomputing(network, fit.recompute)
         self._engine = self._engine_class(self.ranks, network, spec.train, self._dtype, state)
         reason = None  # the probe runs, and is reported, once a job
         if self._route is None:
-            self._route, reason = choose_route(self._engine, spec.compute.packing, job.longest)
+            self._route, reason = choose_route(self._engine, spec.compute.packing, longest)
         use_tree_attention(network, self._route.packing == "tree")
-        stepper = Stepper(self._engine, OBJECTIVES[spec.task](), self._route, fit, self._channel.note)
+        stepper = Stepper(self._engine, self._route, fit, self._channel.note)
         if reason is not None and self.ranks.is_first:
             self._channel.note(self._describe(stepper, reason))
         return stepper
@@ -127,8 +143,8 @@ class Worker:
     def _describe(self, stepper: Stepper, reason: str) -> str:
         route, train = stepper.route, self._job.spec.train
         text = f"Packing: {route.packing}{f', since {reason}' * bool(reason)}."
-        if route.packing == "tree":
-            examples = self._train.take(step_positions(1, self._train.rows, train.batch_size, None))
+        if route.packing == "tree" and self._job.spec.task in ("sft", "dpo"):
+            examples = self._data.train.take(step_positions(1, self._data.train.rows, train.batch_size, None))
             computed, whole = stepper.computed_tokens(examples), sum(map(len, examples))
             text += (
                 f" Common starts are computed once, which leaves {computed:,} of a batch's {whole:,} tokens."

@@ -12,6 +12,7 @@ from orchestrator.plan import counted, trial_count
 from orchestrator.terminal import text
 from orchestrator.terminal.summary import source_lines
 from workers.data.sources import Source
+from workers.judge import Judge
 from workers.schedule import Schedule
 from workers.spec import Spec
 
@@ -25,9 +26,13 @@ def assemble(spec: Spec, sources: list[Source]) -> Check:
     check_settings(inputs.spec)
     check_before_training(spec)
     scan = Scan(inputs, sources)
+    if spec.task == "grpo":
+        Judge([one for one in spec.objective.rewards if not one.function]).check(scan.examples)
     data, (cheapest, dearest) = scan.summary, cheapest_and_dearest(inputs.spec)
     steps = [
-        Schedule(one.train.model_copy(update={"batch_size": other.train.batch_size}), data.train_rows).steps
+        Schedule(
+            one.train.model_copy(update={"batch_size": other.train.batch_size}), data.train_examples
+        ).steps
         for one, other in ((cheapest, dearest), (dearest, cheapest))
     ]
     total, network = outline(dearest)

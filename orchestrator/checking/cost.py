@@ -14,7 +14,7 @@ from orchestrator.checking.scan import Scan
 from orchestrator.plan import counted
 from workers.data.batching import computed_tokens, micro_batches, shares
 from workers.data.example import Example
-from workers.memory import bytes_per_token, choose_fit, device_bytes, held_bytes
+from workers.memory import bytes_per_token, choose_fit, device_bytes, extents, held_bytes
 from workers.model.embeddings import make_room
 from workers.model.files import load_vocabulary
 from workers.model.load import choose_dtype, load_skeleton, text_modules
@@ -84,9 +84,12 @@ class Cost:
         whole = device_bytes(self._device) / (1 if use_gpu else compute.workers) if self._is_here else 2.0**60
         self.capacity = whole * compute.gpus_per_worker
 
-        devices, longest = _EqualDevices(self._device, compute.workers), int(scan.rows["longest"].max())
+        devices = _EqualDevices(self._device, compute.workers)
+        longest, largest = extents(spec, int(scan.rows["longest"].max()), network.config)
+        # Each row's sampled tokens, if every answer is as long as it may be.
+        self._sampled = spec.most_sampled * (spec.objective.num_generations or 1)
         spared = self._spared_bytes()
-        self._fit = choose_fit(network, compute, self._dtype, devices, longest, whole + spared)
+        self._fit = choose_fit(network, compute, self._dtype, devices, largest, whole + spared)
         examples, size = scan.examples, spec.train.batch_size
         examples = examples[: size * min(_SAMPLED_STEPS, max(1, len(examples) // size))]
         self._packs = [
@@ -96,8 +99,11 @@ class Cost:
         alone = sum(computed_tokens([one], self._is_tree) for one in examples)
         self.shared = 1 - sum(self._packs) / alone
 
-        tokens, vocabulary = max(longest, *self._packs), network.config.get_text_config().vocab_size
-        trained = max(int(scan.rows["trained"].max()), tokens * self._sum("trained") / self._sum("tokens"))
+        sampled = min(self._fit.enough, self._sampled * size)
+        tokens, vocabulary = max(longest, sampled, *self._packs), network.config.get_text_config().vocab_size
+        trained = max(
+            int(scan.rows["trained"].max()), sampled, tokens * self._sum("trained") / self._sum("tokens")
+        )
         logits = _LOGIT_COPIES * 4 * vocabulary * min(trained, chunk_rows(vocabulary, not use_gpu))
         activations = tokens * bytes_per_token(network, self._dtype, longest, self._fit.recompute)
         held = held_bytes(network, compute, self._dtype, devices) - spared
@@ -109,9 +115,11 @@ class Cost:
         on_gpu, scan = self._device.type == "cuda", self._scan
         # Workers on one machine's CPUs divide them, and are no faster together.
         rate = _IN_PRODUCTS * self._product_rate() * (self._spec.compute.workers if on_gpu else 1)
-        schedule = Schedule(self._spec.train, scan.summary.train_rows)
+        schedule = Schedule(self._spec.train, scan.summary.train_examples)
         training = self._operations(scan.train, True) * schedule.steps / schedule.epoch_steps
         evaluation = self._operations(scan.eval, False) * len(schedule.stops)
+        if self._spec.task == "dpo":  # the starting model's one pass
+            evaluation += self._operations(scan.train, False) * min(1, schedule.steps / schedule.epoch_steps)
         name = torch.cuda.get_device_name() if on_gpu else counted(torch.get_num_threads(), "CPU")
         return Estimate(name, self.memory, training / rate, evaluation / rate)
 
@@ -168,9 +176,10 @@ class Cost:
         head = 2 * hidden * config.vocab_size * (1 + training * (1 + (self._spec.lora is None)))
         pairs = (tokens * rows["longest"][among]).sum() / 2  # of a token and one that it attends to
         attention = 4 * hidden * getattr(config, "num_hidden_layers", 32) * (passes + 1.5 * training)
-        return float(
-            (body * tokens.sum() + attention * pairs) * self._computed + head * rows["trained"][among].sum()
-        )
+        given = (body * tokens.sum() + attention * pairs) * self._computed + head * rows["trained"][
+            among
+        ].sum()
+        return float(given + (body + head) * self._sampled * len(tokens) * training)
 
     def _product_rate(self) -> float:
         """Operations a second, in products of the sizes that training has, up to a size that is quick."""

@@ -77,7 +77,7 @@ class Check:
 
     def to_dict(self) -> dict[str, Any]:
         """What `check --json` prints."""
-        found = asdict(self)
+        found = asdict(self) | {"data": self.data.to_dict()}
         del found["data"]["fingerprint"]
         return found
 

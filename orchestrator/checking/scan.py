@@ -5,6 +5,7 @@ import heapq
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import count, islice
 from pathlib import PurePath
 from typing import Any
@@ -14,8 +15,9 @@ import pyarrow as pa
 
 from orchestrator.checking.markers import MarkerFinder
 from orchestrator.inputs import Inputs
-from orchestrator.sampling import Flags, Sample, order_keys, within_limit
+from orchestrator.sampling import Sample, order_keys, within_limit
 from orchestrator.tally import INDEX, Tally, index_of
+from workers.data.blocks import joined
 from workers.data.encode import Dropped, Encoder, Kept
 from workers.data.example import Example
 from workers.data.readers import Record
@@ -34,7 +36,7 @@ class Scan:
         self._data, self._sources, self._strict = inputs.spec.data, sources, inputs.encoder
         overlong = self._data.overlong.replace("error", "drop")
         lenient = self._data.model_copy(update={"bad_rows": "skip", "overlong": overlong})
-        self._lenient = Encoder(inputs.tokenizer, lenient, inputs.encoder.limit if self._is_capped else None)
+        self._lenient = Encoder(inputs.tokenizer, lenient, inputs.encoder.context, inputs.spec.task)
         self._units: dict[int, str] = {}  # "line" or "row", for each source
         self._earliest: list[tuple[int, int, Example]] = []  # a heap, by negated key
         self._ties = count()
@@ -47,10 +49,6 @@ class Scan:
         except InputError as error:
             raise InputError(self.error) if self.error else error from None
 
-    @property
-    def _is_capped(self) -> bool:
-        return self._strict.limit < self._data.max_length
-
     def _read(self) -> None:
         data, sources = self._data, self._sources
         counts = [sum(1 for _ in source.records()) if data.max_rows else 0 for source in sources]
@@ -58,11 +56,15 @@ class Scan:
         tally = Tally.of((rows for at in range(len(sources)) for rows in self._index(at, sample)), _NUMBERS)
         layout, self.summary = tally.settle(data, sources, over_limit)
         self.first_drops, self.rows = tally.first_drops, tally.numbers
-        owners, keys = self.rows["source"], self.rows["key"]
-        held_out = layout.is_held_out(self.rows["group"], np.array([one.held_out for one in sources])[owners])
-        used = layout.sample.has(owners, keys)
-        self.train: Flags = used & ~held_out
-        self.eval: Flags = used & held_out & (keys <= layout.eval_ends.max(initial=-1))
+        self.train, self.eval = tally.sides(layout, sources)
+        if length := self._strict.block_length:
+            self.summary = tally.with_blocks(self.summary, (self.train, self.eval), length)
+            whole, rest = divmod(int(self.rows["tokens"][self.train].sum()) - 1, length - 1)
+            self.lengths = array("q", [length] * whole + [rest + 1] * bool(rest))
+            self.rows["longest"], self.rows["trained"] = (
+                np.full(len(self.train), self.lengths[0]),
+                self.rows["tokens"],
+            )
 
     @property
     def examples(self) -> list[Example]:
@@ -70,7 +72,9 @@ class Scan:
         earliest = sorted(self._earliest, reverse=True)
         trained = np.isin([-key for key, _, _ in earliest], self.rows["key"][self.train])
         examples = [example for _, _, example in earliest]
-        return [one for one, wanted in zip(examples, trained, strict=True) if wanted] or examples
+        examples = [one for one, wanted in zip(examples, trained, strict=True) if wanted] or examples
+        length = self._strict.block_length
+        return list(islice(joined(examples, length), _EXAMPLES)) if length else examples
 
     def place(self, kept: int) -> str:
         """Of the kept row at this index."""
@@ -100,7 +104,7 @@ class Scan:
         self.markers.look(fate.content, f"{source.path} {record.place}")
         if not source.held_out:
             add = heapq.heappushpop if len(self._earliest) == _EXAMPLES else heapq.heappush
-            add(self._earliest, (-key, next(self._ties), Example(fate.example.sequences)))
+            add(self._earliest, (-key, next(self._ties), replace(fate.example, columns={})))
         self._units[number], _, place = record.place.partition(" ")
         return index_of(fate) | _measures(fate) | {"place": int(place)}
 

@@ -23,6 +23,11 @@ from orchestrator.terminal.checks import print_check, print_findings
 from workers.data.encode import Dropped
 from workers.data.sources import find_sources
 
+_TASK_NOTES = {
+    "pretrain": ["Training joins these rows, and cuts them into blocks of data.max_length tokens."],
+    "grpo": ["Training is on the answers that the model gives to these prompts."],
+}
+
 
 def init_command(
     data: Annotated[
@@ -54,26 +59,27 @@ def preview_command(
             raise orchestrator.InputError(f'--rows is "{rows}". Give a number above 0, or all.')
         resolved = orchestrator.load_spec(spec, parse_overrides(overrides or []))
         quieten_the_hub()
-        sources = find_sources(resolved.data)
+        sources = find_sources(resolved.data, resolved.task)
         for item in preview(resolved, sources, None if rows == "all" else int(rows)):
             if isinstance(item, Dropped):
                 print(text.printable(f"Dropped ({item.reason}): {item.detail}."), file=sys.stderr)
             elif as_json:
                 print(json.dumps({"row": item.row, "sequences": [one.to_dict() for one in item.sequences]}))
             else:
-                _print_example(item)
-        for line in summary.source_lines(sources):
+                _print_example(item, resolved.task)
+        for line in summary.source_lines(sources) + _TASK_NOTES.get(resolved.task, []):
             print(text.printable(line), file=sys.stderr)
 
 
-def _print_example(example: ShownExample) -> None:
+def _print_example(example: ShownExample, task: str) -> None:
     console = text.console(sys.stdout)
     coloured = console.color_system is not None and not console.no_color
     for number, sequence in enumerate(example.sequences, 1):
         part = f", sequence {number} of {len(example.sequences)}" * (len(example.sequences) > 1)
+        part = (", chosen", ", rejected")[number - 1] if task == "dpo" else part
         trained = f"{sum(map(bool, sequence.weights)):,} trained ({'in green' if coloured else 'inside ⟦ ⟧'})"
         size = f"{counted(len(sequence.input_ids), 'token')}{', truncated' * example.truncated}"
-        console.print(f"Row {example.row}{part}: {size}, {trained}", style="bold")
+        console.print(f"Row {example.row}{part}: {size}{f', {trained}' * (task != 'grpo')}", style="bold")
         body = Text()
         for piece, is_trained in sequence.spans:
             marked = f"⟦{piece}⟧" if is_trained and not coloured else piece

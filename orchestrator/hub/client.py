@@ -28,9 +28,9 @@ class Repository:
         self._api = HfApi(token=token)
         self.url = f"{self._api.endpoint}/{name}"
 
-    def check(self, base: str) -> None:
+    def check(self, base: str | None) -> None:
         """Raises `InputError` if a push would be refused, and `RunError` if that cannot be told."""
-        if base.lower() == self.name.lower():
+        if base and base.lower() == self.name.lower():
             raise InputError(f"{self.name} is the base model, which a push would replace. Name another.")
         with self._asking(_SECONDS):
             found, account = self._info(), self._api.whoami()

@@ -42,9 +42,9 @@ class Bundle:
         """The base model is never sent, since the adapter would then name a copy that vanishes."""
         tree = spec.model_dump(mode="json")
         model, data = tree["model"], tree["data"]
-        if model["name"].startswith("/"):
+        if (model["name"] or "").startswith("/"):
             self.left.append(model["name"])
-        for metric in tree["eval"]["metrics"]:
+        for metric in tree["eval"]["metrics"] + tree["objective"]["rewards"]:
             place, _, name = (metric.get("function") or "").rpartition(":")
             if place.endswith(".py"):
                 metric["function"] = f"{self._add(Path(place))}:{name}"

@@ -11,6 +11,11 @@ from orchestrator.specs.keys import fields, suggestion
 _EXAMPLES = {
     "model": "{name: HuggingFaceTB/SmolLM2-135M-Instruct}",
     "model.name": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "model.init": "{architecture: llama, config: {hidden_size: 512, num_hidden_layers: 8}}",
+    "model.init.architecture": "llama",
+    "objective.rewards": "[numeric_match]",
+    "objective.token_weights": "{numeric: 3, structural: 2}",
+    "objective.self_critical": "{weight: 0.3}",
     "data": "{train: train.csv}",
     "data.train": "train.csv",
     "data.columns": "{prompt: question, completion: answer}",

@@ -11,7 +11,13 @@ from workers.errors import nearest
 from workers.spec import Entry, Spec
 
 # They decide when things are saved and measured, not what is learned.
-_NOT_SEARCHABLE = ("train.checkpoint_every", "train.keep_checkpoints", "train.eval_every", "train.select")
+_NOT_SEARCHABLE: tuple[str, ...] = (
+    "train.checkpoint_every",
+    "train.keep_checkpoints",
+    "train.eval_every",
+    "train.select",
+)
+_NOT_SEARCHABLE += ("objective.rewards",)  # trials could not be compared
 
 
 def _walk(model: type[BaseModel], prefix: str) -> Iterator[tuple[str, FieldInfo]]:
@@ -31,7 +37,9 @@ def fields(entries: bool = False) -> dict[str, FieldInfo]:
 
 
 def searchable() -> list[str]:
-    return [key for key in fields() if key.startswith(("lora.", "train.")) and key not in _NOT_SEARCHABLE]
+    keys = [key for key in fields() if key.startswith(("lora.", "train.", "objective."))]
+    leaves = [key for key in keys if not any(other.startswith(f"{key}.") for other in keys)]
+    return [key for key in leaves if key not in _NOT_SEARCHABLE]
 
 
 def holds_text(key: str) -> bool:
@@ -67,4 +75,7 @@ _SYNONYMS = {
     "lora_r": "lora.r",
     "target_modules": "lora.targets",
     "base_model": "model.name",
+    "label_smoothing_factor": "objective.label_smoothing",
+    "reward_funcs": "objective.rewards",
+    "max_completion_length": "objective.generation.max_new_tokens",
 }

@@ -117,11 +117,14 @@ def _anchor_paths(tree: dict[str, Any], base: Path) -> None:
         holder = tree.get(section) if section else tree
         if isinstance(holder, dict) and (value := holder.get(leaf)):
             holder[leaf] = _anchor(key, value, base)
-    metrics = tree["eval"].get("metrics") if isinstance(tree.get("eval"), dict) else None
-    for metric in metrics if isinstance(metrics, list) else []:
-        if isinstance(metric, dict) and isinstance(function := metric.get("function"), str):
-            file, colon, name = function.rpartition(":")
-            metric["function"] = _absolute(file, base) + colon + name if file.endswith(".py") else function
+    for section, leaf in (("eval", "metrics"), ("objective", "rewards")):
+        metrics = tree[section].get(leaf) if isinstance(tree.get(section), dict) else None
+        for metric in metrics if isinstance(metrics, list) else []:
+            if isinstance(metric, dict) and isinstance(function := metric.get("function"), str):
+                file, colon, name = function.rpartition(":")
+                metric["function"] = (
+                    _absolute(file, base) + colon + name if file.endswith(".py") else function
+                )
 
 
 def _anchor(key: str, value: Any, base: Path) -> Any:

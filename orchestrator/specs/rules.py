@@ -3,7 +3,6 @@
 import importlib.util
 import re
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +12,10 @@ from orchestrator.plan import trial_count
 from orchestrator.specs.document import Document
 from orchestrator.specs.explain import explain
 from orchestrator.specs.keys import searchable, suggestion
+from orchestrator.specs.tasks import Rules, metric_rules, objective_rules, task_rules
 from workers import limits
 from workers.secrets import has_password
-from workers.spec import HUB, LOSS, TEMPLATES, Data, Hub, Lora, Spec, Sweep, Train, flatten
+from workers.spec import HUB, TEMPLATES, Data, Hub, Lora, Spec, Sweep, Train, flatten
 from workers.spec.data import shape_fault
 from workers.storage import is_remote
 
@@ -57,58 +57,23 @@ def _uri_fault(key: str, text: str) -> str | None:
 
 
 def check_rules(spec: Spec, document: Document) -> None:
-    model, data = spec.model, spec.data
-    template, tracking, goal = model.chat_template, spec.tracking, spec.goal
-    metrics = {metric.name: metric.function for metric in spec.eval.metrics}
-    rules: dict[str, Sequence[object]] = {
+    tracking = spec.tracking
+    rules: Rules = {
         "output": (
             _uri_fault("output", spec.output),  # it may have come from the environment
             _RAYS_COPY in spec.output
             and f"{_VANISHES}. Name s3://bucket/prefix, or a folder that every node mounts",
             Path(spec.output).is_file() and "is a file. Name a folder",
         ),
-        "model.name": (
-            Path(model.name).is_absolute()
-            and not Path(model.name).is_dir()
-            and f"is {model.name}, which is not a folder. Name a model folder or a Hub id",
-            any(
-                Path(model.name, file).exists()
-                for file in ("adapter_config.json", "adapter/adapter_config.json")
-            )
-            and "is an adapter. Name it in model.adapter instead",
-        ),
-        "model.revision": (model.revision and Path(model.name).is_dir() and "is for Hub models. Remove it",),
-        "model.chat_template": (
-            template not in (None, "none", *TEMPLATES)
-            and not Path(str(template)).is_file()
-            and f"is {template}, which is not a file. Name a .jinja file, {', '.join(TEMPLATES)} or none",
-        ),
+        **_model_rules(spec),
+        **objective_rules(spec),
+        **task_rules(spec),
         "sweep": (
-            spec.sweep and not data.evaluated and "needs held-out rows. Set data.eval or data.eval_fraction",
+            spec.sweep
+            and not spec.data.evaluated
+            and "needs held-out rows. Set data.eval or data.eval_fraction",
             trial_count(spec.sweep) > limits.TRIALS
             and f"has more than {limits.TRIALS:,} trials, which is the limit. Set sweep.trials to fewer",
-        ),
-        "eval.metrics": (
-            metrics and not data.evaluated and "need held-out rows. Set data.eval or data.eval_fraction",
-            *(
-                f"names {file}, which is not a file. A path in a spec file is relative to that file"
-                for file in ((function or "").rpartition(":")[0] for function in metrics.values())
-                if file.endswith(".py") and not Path(file).is_file()
-            ),
-        ),
-        "sweep.metric": (
-            goal.metric not in (LOSS, *metrics)
-            and f"is {goal.metric}, which is not measured. "
-            + (f"Use one of {', '.join([LOSS, *metrics])}" if metrics else "List it in eval.metrics"),
-            spec.sweep
-            and metrics.get(goal.metric)
-            and not spec.sweep.mode
-            and "is your own function, so say which way is better: set sweep.mode to max or min",
-        ),
-        "sweep.mode": (
-            not metrics.get(goal.metric)
-            and (goal.mode == "min") != (goal.metric == LOSS)
-            and f"is {goal.mode}, which would pick the worst {goal.metric}. Remove it",
         ),
         "tracking.uri": (
             has_password(tracking.uri or "")
@@ -137,31 +102,86 @@ def check_rules(spec: Spec, document: Document) -> None:
             and "names no repository. Set hub.repo, or remove the rest",
         ),
     }
-    rules |= _data_rules(data) | _compute_rules(spec)
-    for key, complaints in rules.items():
-        for complaint in filter(None, complaints):
+    for group in (rules, metric_rules(spec), _data_rules(spec.data, spec.task), _compute_rules(spec)):
+        for key, complaint in _complaints(group):
             raise document.error(key, f"{key} {complaint}.")
     if spec.sweep:
         _check_space(spec, spec.sweep, document)
 
 
-def _data_rules(data: Data) -> dict[str, Sequence[object]]:
+def _complaints(rules: Rules) -> list[tuple[str, object]]:
+    return [(key, complaint) for key, complaints in rules.items() for complaint in complaints if complaint]
+
+
+def _model_rules(spec: Spec) -> Rules:
+    model, name, template = spec.model, spec.model.name, spec.model.chat_template
+    adapter_files = ("adapter_config.json", "adapter/adapter_config.json")
+    return {
+        "model.init": (
+            *(
+                f"starts from random weights, so model.{key} has no place. Remove one"
+                for key in ("adapter", "name", "revision", "quantization")
+                if model.init and getattr(model, key)
+            ),
+            model.init
+            and spec.task in ("dpo", "grpo")
+            and f"starts from random weights, which task: {spec.task} cannot refine. Set model.name instead",
+            model.init
+            and spec.lora
+            and "starts from random weights, which must all be trained. Set lora: null",
+            model.init
+            and not model.tokenizer
+            and "needs model.tokenizer. Name one, or train one with: orchestrator tokenizer DATA",
+        ),
+        "model.name": (
+            not (name or model.init)
+            and "is required. For example, name: HuggingFaceTB/SmolLM2-135M-Instruct",
+            name
+            and Path(name).is_absolute()
+            and not Path(name).is_dir()
+            and f"is {name}, which is not a folder. Name a model folder or a Hub id",
+            name
+            and any(Path(name, file).exists() for file in adapter_files)
+            and "is an adapter. Name it in model.adapter instead",
+        ),
+        "model.revision": (
+            model.revision and name and Path(name).is_dir() and "is for Hub models. Remove it",
+        ),
+        "model.chat_template": (
+            template not in (None, "none", *TEMPLATES)
+            and not Path(str(template)).is_file()
+            and f"is {template}, which is not a file. Name a .jinja file, {', '.join(TEMPLATES)} or none",
+        ),
+    }
+
+
+def _data_rules(data: Data, task: str) -> Rules:
     entries = data.entries("train") + data.entries("eval")
     shares = [entry.share for entry in data.entries("train")]
+
+    def shape_faults(key: str) -> list[str]:
+        return [
+            f"has an entry whose {'columns' if entry.columns else 'format'} {fault}"
+            for entry in data.entries(key)
+            if (fault := shape_fault(entry.columns, entry.format, task))
+        ]
+
     return {
         "data.columns" if data.columns else "data.format": (
-            shape_fault(data.columns, data.format),
+            shape_fault(data.columns, data.format, task),
             (data.columns or data.format)
             and all(entry.columns or entry.format for entry in entries)
             and "applies to no file, since each entry has its own. Remove it",
         ),
         "data.train": (
+            *shape_faults("train"),
             len(shares) == 1 and shares[0] and "has one entry, which has nothing to share with. Remove share",
             None in shares
             and sum(filter(None, shares)) > 1 - 1e-9
             and "has shares that leave nothing for the entries without one. Lower them, or give each a share",
         ),
         "data.eval": (
+            *shape_faults("eval"),
             any(entry.share for entry in data.entries("eval"))
             and "has a share, but all of its rows are scored. Remove it",
         ),
@@ -171,7 +191,7 @@ def _data_rules(data: Data) -> dict[str, Sequence[object]]:
     }
 
 
-def _compute_rules(spec: Spec) -> dict[str, Sequence[object]]:
+def _compute_rules(spec: Spec) -> Rules:
     """Not all ways to place workers and to save memory go together."""
     strategy, quantization = spec.compute.strategy, spec.model.quantization
     searched = spec.sweep.space.get("train.optimizer") if spec.sweep else None
@@ -233,7 +253,7 @@ def _check_space(spec: Spec, sweep: Sweep, document: Document) -> None:
             raise document.error(place, f"sweep.space: {key} cannot be searched {complaint}. Remove one.")
         for value in domain if isinstance(domain, list) else (domain.low, domain.high):
             try:
-                spec.with_params({key: value})
+                varied = spec.with_params({key: value})
             except ValidationError as error:
                 whole = isinstance(value, float) and not isinstance(domain, list) and value.is_integer()
                 hint = " For whole numbers, use a list or {int: [low, high]}." if whole else ""
@@ -241,6 +261,8 @@ def _check_space(spec: Spec, sweep: Sweep, document: Document) -> None:
                 raise document.error(
                     place, f"sweep.space: {problem}.{hint or ' Change that value.'}"
                 ) from None
+            for at, fault in _complaints(objective_rules(varied)):
+                raise document.error(place, f"sweep.space: {at} {fault}.")
 
 
 def _without_effect(spec: Spec, sweep: Sweep, key: str) -> str | None:
@@ -250,6 +272,8 @@ def _without_effect(spec: Spec, sweep: Sweep, key: str) -> str | None:
         return "with lora: null"
     if section == "lora" and spec.model.adapter and key != "lora.dropout":
         return "with model.adapter, which fixes it"
+    if key.startswith("objective.self_critical.") and spec.task == "sft" and not spec.objective.self_critical:
+        return "while objective.self_critical is off"
     if key == rivals[1] and rivals[0] in sweep.space:
         return f"with {rivals[0]}"
     if key == "train.epochs" and (spec.train.max_steps or "train.max_steps" in sweep.space):

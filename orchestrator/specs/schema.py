@@ -13,7 +13,7 @@ def spec_schema() -> dict[str, Any]:
     schema = Spec.model_json_schema()
     sections = schema["$defs"]
     # Any key may come from the spec that this one extends.
-    for section in (schema, sections["Model"], sections["Data"], sections["Sweep"], sections["Metric"]):
+    for section in (schema, *(sections[name] for name in ("Init", "Data", "Sweep", "Metric", "Reward"))):
         del section["required"]
     schema |= {"title": "LoRA Orchestrator job", "description": "See docs/spec.md."}
     schema |= {"if": {"required": ["extends"]}, "else": {"required": ["model", "data"]}}
@@ -26,7 +26,10 @@ def spec_schema() -> dict[str, Any]:
     }
     domain = {"anyOf": [{"type": "array", "minItems": 1}, {"$ref": "#/$defs/Range"}]}
     sections["Sweep"]["properties"]["space"] = {"anyOf": [_only(dict.fromkeys(searchable(), domain)), _NULL]}
-    sections["Metric"] = {"anyOf": [{"enum": list(METRICS)}, sections["Metric"]]}
+    for entry in ("Metric", "Reward"):
+        sections[entry] = {
+            "anyOf": [{"enum": [name for name in METRICS if name != "regex"]}, sections[entry]]
+        }
     sections["Model"]["properties"]["chat_template"]["anyOf"].insert(0, {"enum": [*TEMPLATES, "none"]})
     return {"$schema": "https://json-schema.org/draft/2020-12/schema"} | schema
 

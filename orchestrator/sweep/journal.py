@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from workers.protocol import StepRecord, kept_record
-from workers.spec import LOSS, Params, Spec
+from workers.spec import Params, Spec
 from workers.storage import Folder
 
 FORMAT = 1
@@ -25,7 +25,7 @@ class TrialState:
     def scores(self, spec: Spec) -> dict[str, float]:
         """Of the evaluation that it keeps; empty before the first."""
         kept = kept_record(self.history, spec)
-        return {name: kept[name] for name in (LOSS, *(one.name for one in spec.eval.metrics))} if kept else {}
+        return {name: kept[name] for name in spec.score_names} if kept else {}
 
     def cost(self, spec: Spec) -> float | None:
         """Its score on the sweep's metric, signed so that lower is better."""

@@ -8,9 +8,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from orchestrator.results import Gap, Run
-from workers.checkpoint import SCORED_ROWS
+from workers.checkpoint import SCORED_ROWS, score_columns
 from workers.data.shards import read_table
-from workers.spec import LOSS
 from workers.storage import Folder
 
 Floats = NDArray[Any]
@@ -50,17 +49,16 @@ def gaps(tables: list[pa.Table], metric: str) -> list[Gap]:
 
 
 def unit_totals(tables: list[pa.Table], metric: str) -> tuple[Floats, Floats]:
-    """A score is a total over a size: of tokens for the loss, and of rows for a task metric.
+    """A score is a total over a size: of tokens for a likelihood, and else of rows.
 
     Rows with one prompt rise and fall together, so they are one unit. Totals are (units, tables).
     """
     prompts = tables[0]["prompt"].to_pylist()
     units: dict[str | int, int] = {}
     unit = [units.setdefault(prompt or row, len(units)) for row, prompt in enumerate(prompts)]
-    totals = np.stack(
-        [np.bincount(unit, t["nll" if metric == LOSS else metric].to_numpy()) for t in tables], 1
-    )
-    return totals, np.bincount(unit, tables[0]["tokens"].to_numpy() if metric == LOSS else None)
+    total, size = score_columns(tables[0].column_names, metric)
+    totals = np.stack([np.bincount(unit, table[total].to_numpy()) for table in tables], 1)
+    return totals, np.bincount(unit, tables[0][size].to_numpy() if size else None)
 
 
 def resampled(totals: Floats, sizes: Floats) -> Floats:

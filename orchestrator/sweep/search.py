@@ -33,7 +33,7 @@ def propose(spec: Spec, trials: list[TrialState]) -> Params | None:
 def _settings(spec: Spec, params: Params) -> Params:
     """With the spec's own values filled in, since older trials may predate a key of the space."""
     trial = spec.with_params(params)
-    settings = flatten(trial.model_dump(include={"lora", "train"}))
+    settings = flatten(trial.model_dump(include={"lora", "objective", "train"}))
     if lora := trial.lora:  # however alpha was given
         ratio = lora.alpha_ratio or lora.effective_alpha / lora.r
         settings |= {"lora.alpha": lora.effective_alpha, "lora.alpha_ratio": ratio}
@@ -139,7 +139,7 @@ def _point(sweep: Sweep, settings: Params) -> Params | None:
     """Where a trial lies in today's space; None if outside it."""
     point: Params = {}
     for key, domain in sweep.space.items():
-        value = settings[key]
+        value = settings.get(key)
         if isinstance(domain, list) and value in domain:
             point[key] = domain.index(value)
         elif (

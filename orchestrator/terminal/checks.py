@@ -47,9 +47,12 @@ def _data_lines(check: Check) -> list[str]:
         lines += [f"Dropped {counted(drop.rows, 'row')} ({drop.reason}): {places}", f"  {drop.first}."]
     if check.data.truncated:
         lines.append(f"Truncated {counted(check.data.truncated, 'row')} to the length limit.")
+    shares = (
+        f": {tokens.trained / tokens.total:.0%} are trained, "
+        f"and {tokens.shared:.0%} are in common starts that a batch has computed already"
+    )
     lines.append(
-        f"An epoch has {counted(tokens.total, 'token')}: {tokens.trained / tokens.total:.0%} are trained, "
-        f"and {tokens.shared:.0%} are in common starts that a batch has computed already."
+        f"An epoch has {counted(tokens.total, 'token')}{shares if tokens.trained else ' of prompts'}."
     )
     return lines + check.notes
 

@@ -77,7 +77,7 @@ def _rows(data: Rows) -> str:
     rows = (
         f"{counted(data.rows, 'row')} of {data.source}" if data.source else counted(data.rows, "held-out row")
     )
-    return f"{rows} ({counted(data.tokens, 'predicted token')})"
+    return rows + f" ({counted(data.tokens, 'predicted token')})" * bool(data.tokens)
 
 
 def _left_out(data: Rows) -> list[str]:

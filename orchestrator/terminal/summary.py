@@ -44,7 +44,8 @@ def print_run(console: Console, run: Run) -> None:
         grid.add_column(style="dim", no_wrap=True)
         grid.add_column(overflow="fold")
         for label, words in vars(sample).items():
-            grid.add_row(label, _one_line(words))
+            if words or label != "reference":
+                grid.add_row(label, _one_line(words))
         console.line()
         _print_trimmed(console, grid)
     console.line()

@@ -5,7 +5,7 @@ Each sync sends what MLflow lacks, so a restart duplicates nothing, and an outag
 
 import json
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 from orchestrator.names import SPEC
@@ -113,7 +113,7 @@ class Mirror:
         from mlflow.entities import Dataset, DatasetInput, Param
 
         file = self._spec.data.paths[0]
-        source, profile = json.dumps({"uri": file}), json.dumps(asdict(run.data))
+        source, profile = json.dumps({"uri": file}), json.dumps(run.data.to_dict())
         kind = "s3" if is_remote(file) else "http" if file.startswith(HUB) else "local"
         dataset = Dataset(Path(file).name, run.data.fingerprint, kind, source, profile=profile)
         self._client.log_inputs(known.id, [DatasetInput(dataset)])

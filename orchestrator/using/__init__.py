@@ -78,8 +78,15 @@ def benchmark(
     if unused := [key for key in overrides or {} if key.startswith("eval.")]:
         raise InputError(f"{unused[0]} has no effect on a benchmark. Remove it.")
     with opened(run, trust_remote_code) as subject:
-        if not only and data is None and not (rows or subject.has_held_out_rows):
+        has_only_prompts = bool(subject.origin and subject.origin.spec.task == "grpo")
+        if not only and data is None and not (rows or (subject.has_held_out_rows and not has_only_prompts)):
             measures.remove("perplexity")
+        if has_only_prompts and "perplexity" in measures:
+            if data is None:
+                raise InputError(
+                    f"{subject.name} holds out only prompts. For a perplexity, name a file with --data."
+                )
+            overrides = {"task": "sft", **(overrides or {})}
         spec = subject.for_scoring(data, overrides or {}, needs_rows="perplexity" in measures)
         from orchestrator.using.measuring import measure
 

@@ -203,7 +203,7 @@ def _compare(found: Tensor, expected: Tensor, step: str) -> float:
 
 
 def _some_held_out(subject: Subject) -> list[Example]:
-    if subject.origin and subject.has_held_out_rows:
+    if subject.origin and subject.has_held_out_rows and subject.origin.spec.task != "grpo":
         with suppress(InputError):  # an export does not need the data
             return list(held_out(subject.origin, subject.spec, _LOSS_ROWS))
     return []

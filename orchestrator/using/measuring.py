@@ -17,11 +17,14 @@ from orchestrator.using.rows import Scored, scored_rows
 from orchestrator.using.scoring import MOST_LOSS
 from orchestrator.using.subject import Subject
 from workers.alone import lone_stepper
+from workers.answering import Answerer
 from workers.data.example import Example, TokenSequence
 from workers.errors import InputError, RunError, lacks_memory
 from workers.model.files import context_length, load_config
 from workers.model.generate import generate
-from workers.spec import Spec
+from workers.objectives import Means
+from workers.objectives.likelihood import Likelihood
+from workers.spec import Objective, Spec
 from workers.step import Stepper
 
 DEFAULT_LENGTH = 128
@@ -49,15 +52,18 @@ def measure(
     length = given_length or int(min(DEFAULT_LENGTH, context))
     if length > context:
         raise InputError(f"length is {length:,}, but the model's context is {context:,}. Lower it.")
-    if given_length and "data.overlong" not in overrides:
+    if given_length and "data.overlong" not in overrides and spec.task != "pretrain":
         limit = max(length, spec.data.max_length)
         spec = spec.with_params({"data.overlong": "truncate", "data.max_length": limit})
     with ExitStack() as stack:
         scored, rows = None, None
         if "perplexity" in measures:
-            scored, rows = stack.enter_context(scored_rows(subject, spec, data, most, given_length))
+            scored, rows = stack.enter_context(
+                scored_rows(subject, spec, data, most, given_length, only_chosen=True)
+            )
         stepper = lone_stepper(
-            spec.with_params({"eval.metrics": []}), max(length, scored.longest if scored else 0)
+            spec.with_params({"eval.metrics": [], "task": "sft", "objective": {}}),
+            max(length, scored.longest if scored else 0),
         )
         engine = stepper.engine
         device = (
@@ -68,7 +74,7 @@ def measure(
         precision = "+".join(filter(None, [_DTYPES[engine.dtype], spec.model.quantization]))
         found = Benchmark(subject.name, device, precision, batch_size, length, data=rows)
         try:
-            found = _speeds(stepper, measures, found)
+            found = _speeds(stepper, Likelihood(Means(Objective(), Answerer(spec))), measures, found)
         except Exception as error:
             if lacks_memory(error):
                 raise RunError("There is not enough memory. Lower the batch size or the length.") from None
@@ -81,7 +87,7 @@ def measure(
     return found
 
 
-def _speeds(stepper: Stepper, measures: list[str], found: Benchmark) -> Benchmark:
+def _speeds(stepper: Stepper, objective: Likelihood, measures: list[str], found: Benchmark) -> Benchmark:
     """Generation goes first, since a process keeps much of the memory that training frees."""
     engine, size, length = stepper.engine, found.batch_size, found.length
     # Low ids, because the high ones tend to be markers. Random rows share no start.
@@ -95,7 +101,9 @@ def _speeds(stepper: Stepper, measures: list[str], found: Benchmark) -> Benchmar
             generate(engine.scorer.network, prompts, [0], new, engine.device, min_new_tokens=new)
 
     def step() -> None:
-        stepper.train(examples, lr=0.0, seed=0)  # which leaves the weights as they are
+        stepper.train(
+            objective.lesson(examples, stepper, 0), lr=0.0, seed=0
+        )  # which leaves the weights as they are
 
     values: dict[str, Any] = {}
     for name, work, tokens in (("generation", answer, size * new), ("training", step, size * length)):

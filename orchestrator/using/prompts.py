@@ -2,22 +2,18 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from orchestrator.using.rows import mappings
-from workers.data.cells import as_json
 from workers.data.columns import Asked, Pieces, choose_columns
 from workers.data.example import BadRow
-from workers.data.messages import chat_in, read_message
+from workers.data.messages import chat_in
 from workers.data.readers import kind_of, read
-from workers.data.shapes import Conversation, shape
+from workers.data.shapes import Conversation
 from workers.data.sources import files_of
+from workers.data.task_shapes import ANSWER_COLUMN, shape_prompt
 from workers.errors import InputError
 from workers.spec import Columns, Data, Entry
-
-_REPLY = "…"  # holds the place of the answer
-_ANSWER_COLUMN = "\0answer"
 
 
 def conversation_of(prompt: Any, system: str | None) -> Conversation:
@@ -49,9 +45,10 @@ def _parts(place: str, row: dict[str, Any], trained: Data | None) -> tuple[Colum
     """Where the answer is missing, a made-up column lets the rest be recognised."""
     names, chats = list(row), [name for name, cell in row.items() if chat_in(cell, is_reply=False)]
     for mapping in mappings(trained) if trained else [{"columns": None, "format": None}]:
-        columns, format_ = (one and one.model_copy(update={"completion": None}) for one in mapping.values())
-        paired = (columns or Columns()).model_copy(update={"completion": _ANSWER_COLUMN})
-        for asked, more in ((columns, []), (columns, ["completion"]), (paired, [_ANSWER_COLUMN])):
+        unanswered = dict.fromkeys(("completion", "chosen", "rejected"))
+        columns, format_ = (one and one.model_copy(update=unanswered) for one in mapping.values())
+        paired = (columns or Columns()).model_copy(update={"completion": ANSWER_COLUMN})
+        for asked, more in ((columns, []), (columns, ["completion"]), (paired, [ANSWER_COLUMN])):
             with suppress(InputError):
                 return choose_columns(place, names + more, Asked(asked, format_), chats=chats)
     raise InputError(
@@ -63,18 +60,11 @@ def _parts(place: str, row: dict[str, Any], trained: Data | None) -> tuple[Colum
 def _awaiting(
     row: dict[str, Any], columns: Columns, formats: dict[str, Pieces], system: str | None
 ) -> Conversation:
-    """A reply that ends the row is taken for its reference, and left out."""
-    if name := columns.messages:
-        messages = as_json(row.get(name), f'column "{name}"')
-        if isinstance(messages, list) and messages:
-            is_answered = read_message(messages[-1], f"message {len(messages)}")[0]["role"] == "assistant"
-            row = row | {
-                name: [*messages[: len(messages) - is_answered], {"role": "assistant", "content": _REPLY}]
-            }
-    else:
-        formats = {"prompt" if role == "text" else role: pieces for role, pieces in formats.items()}
-        update = {"prompt": columns.prompt or columns.text, "text": None, "completion": _ANSWER_COLUMN}
-        row, columns = row | {_ANSWER_COLUMN: _REPLY}, columns.model_copy(update=update)
-    content = shape(row, columns, formats, system)
-    assert isinstance(content, Conversation)
-    return replace(content, replies=content.replies[-1:])
+    """A reply that ends the row is taken for its reference, and plays no part."""
+    formats = {
+        "prompt" if role == "text" else role: pieces
+        for role, pieces in formats.items()
+        if role != "completion"
+    }
+    update = {"prompt": columns.prompt or columns.text, "text": None, "completion": None}
+    return shape_prompt(row, columns.model_copy(update=update), formats, system)[0]

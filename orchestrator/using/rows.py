@@ -22,7 +22,9 @@ from orchestrator.runs import read_identity
 from orchestrator.sampling import order_keys
 from orchestrator.using.reports import Rows
 from orchestrator.using.subject import Origin, Subject
-from workers.data.encode import Dropped, nothing_left
+from workers.data.blocks import joined
+from workers.data.columns import UnknownColumns
+from workers.data.encode import Dropped, Encoder, nothing_left
 from workers.data.example import Example
 from workers.data.readers import Record
 from workers.data.shards import SCHEMA, SHARD_ROWS, Split, SplitReader, to_row
@@ -41,11 +43,12 @@ class Scored:
         while block := list(islice(kept, SHARD_ROWS)):
             Split(folder, 0).write(rows // SHARD_ROWS, pa.Table.from_pylist(list(map(to_row, block)), SCHEMA))
             rows += len(block)
-        self.reader = SplitReader(Split(folder, rows))
+        self.split = Split(folder, rows)
+        self.reader = SplitReader(self.split)
 
     def _within(self, example: Example, length: int | None) -> Example | None:
         cut = (replace(one, ids=one.ids[:length], weights=one.weights[:length]) for one in example.sequences)
-        if not (sequences := tuple(one for one in cut if one.weights.any())):
+        if not (sequences := tuple(one for one in cut if one.weights.any() or not length)):
             self.lost += 1
             return None
         self.cut += sum(map(len, sequences)) < len(example)
@@ -56,7 +59,12 @@ class Scored:
 
 @contextmanager
 def scored_rows(
-    subject: Subject, spec: Spec, data: Any, most: int | None, length: int | None = None
+    subject: Subject,
+    spec: Spec,
+    data: Any,
+    most: int | None,
+    length: int | None = None,
+    only_chosen: bool = False,
 ) -> Iterator[tuple[Scored, Rows]]:
     """`spec` is from `Subject.for_scoring`. Sequences are cut to `length`."""
     with tempfile.TemporaryDirectory() as scratch:
@@ -64,11 +72,13 @@ def scored_rows(
         if data is None:
             assert subject.origin
             examples, name = held_out(subject.origin, spec, most), None
-            fates["unused"] = max(0, subject.origin.run.data.eval_rows - (most or 2**63))
+            fates["unused"] = max(0, _held_out_count(subject.origin) - (most or 2**63))
         else:
             is_path = isinstance(data, str | os.PathLike)
             spec = spec if is_path else spec.with_params({"data.train": save_rows(data, scratch)})
             examples, name = _of_file(subject, spec, most, fates), os.fspath(data) if is_path else "data"
+        if only_chosen and spec.task == "dpo":
+            examples = (replace(example, sequences=example.sequences[:1]) for example in examples)
         scored = Scored(Folder(scratch) / "rows", examples, length)
         if not scored.reader.rows:
             raise InputError(f"length: the first {length} tokens of no row have any to predict. Raise it.")
@@ -77,22 +87,28 @@ def scored_rows(
         yield scored, Rows(name, scored.reader.rows, scored.tokens, dict(+fates), truncated, unused)
 
 
+def _held_out_count(origin: Origin) -> int:
+    return origin.run.data.eval_blocks or origin.run.data.eval_rows
+
+
 def held_out(origin: Origin, spec: Spec, most: int | None) -> Iterator[Example]:
     """From the run's shards, or else from its files if they are as they were."""
-    count = min(origin.run.data.eval_rows, most or 2**63)
+    count = min(_held_out_count(origin), most or 2**63)
     if cached := ShardCache(origin.spec.output, origin.run.data.fingerprint).find():
         reader = SplitReader(cached.eval)
         return (reader.take([position])[0] for position in range(count))
     gone = f"The held-out rows of {origin.run.name} are no longer in {origin.spec.output}/.shards, and"
     try:
-        sources = find_sources(origin.spec.data)
+        sources = find_sources(origin.spec.data, origin.spec.task)
     except InputError as error:
         raise InputError(f"{gone} its data cannot be read. Name a file with --data. {error}") from None
     identity, now = read_identity(Folder(origin.run.path)), content_digests(spec, sources)
     if not identity or any(identity.contents.get(key) != now[key] for key in now if key.startswith("data.")):
         raise InputError(f"{gone} its data has changed. Name a file with --data.")
-    inputs = open_inputs(spec.model_copy(update={"data": origin.spec.data}))
-    return _held_out_again(inputs, sources, count)
+    inputs = open_inputs(spec.model_copy(update={"data": origin.spec.data, "task": origin.spec.task}))
+    length = inputs.encoder.block_length
+    examples = _held_out_again(inputs, sources, origin.run.data.eval_rows if length else count)
+    return islice(joined(examples, length), count) if length else examples
 
 
 def _held_out_again(inputs: Inputs, sources: list[Source], count: int) -> Iterator[Example]:
@@ -105,9 +121,17 @@ def _held_out_again(inputs: Inputs, sources: list[Source], count: int) -> Iterat
 
 
 def _of_file(subject: Subject, spec: Spec, most: int | None, fates: Counter[str]) -> Iterator[Example]:
-    sources, encoder = _sources(subject, spec.data), open_inputs(spec).encoder
-    if spec.eval.metrics and (plain := [source.path for source in sources if source.is_plain_text]):
-        raise InputError(f"eval.metrics: {plain[0]} is plain text, with no prompts to answer. Set it to [].")
+    sources, encoder = _sources(subject, spec), open_inputs(spec).encoder
+    if spec.metrics and (plain := [source.path for source in sources if source.is_plain_text]):
+        key = spec.metrics[0].key
+        raise InputError(f"{key}: {plain[0]} is plain text, with no prompts to answer. Set it to [].")
+    examples = _encoded(encoder, sources, spec, most, fates)
+    return joined(examples, encoder.block_length) if encoder.block_length else examples
+
+
+def _encoded(
+    encoder: Encoder, sources: list[Source], spec: Spec, most: int | None, fates: Counter[str]
+) -> Iterator[Example]:
     entries: Iterable[tuple[int, Source, Record]] = _keyed(spec.data, sources)
     if most:
         entries = heapq.nsmallest(most, entries, key=lambda entry: entry[0])
@@ -133,27 +157,32 @@ def _keyed(data: Data, sources: list[Source]) -> Iterator[tuple[int, Source, Rec
             yield from ((key, source, record) for key, (_, record) in zip(keys, block, strict=True))
 
 
-def _sources(subject: Subject, data: Data) -> list[Source]:
+def _sources(subject: Subject, spec: Spec) -> list[Source]:
     """By the first of the run's mappings that fits the file, else by its columns' names."""
-    if subject.origin is None or data.model_dump(include={"columns", "format"}) != (
-        subject.origin.spec.data.model_dump(include={"columns", "format"})
+    data = spec.data
+    if (
+        subject.origin is None
+        or subject.origin.spec.task != spec.task
+        or data.model_dump(include={"columns", "format"})
+        != (subject.origin.spec.data.model_dump(include={"columns", "format"}))
     ):
-        return _found(data)
+        return _found(data, spec.task)
     refusals = []
     for mapping in mappings(subject.origin.spec.data):
         try:
-            return _found(data.model_copy(update=mapping))
+            return _found(data.model_copy(update=mapping), spec.task)
         except InputError as error:
             refusals.append(error)
     raise refusals[0]
 
 
-def _found(data: Data) -> list[Source]:
+def _found(data: Data, task: str) -> list[Source]:
     """A system prompt is no fault in plain text here, since it came with the model."""
     try:
-        return find_sources(data.model_copy(update={"system": None}))
+        return find_sources(data.model_copy(update={"system": None}), task)
     except InputError as error:
-        raise InputError(str(error).replace("data.train", "--data")) from None
+        other = " For ordinary rows, add task=sft." * (task != "sft" and isinstance(error, UnknownColumns))
+        raise InputError(str(error).replace("data.train", "--data") + other) from None
 
 
 def mappings(data: Data) -> list[dict[str, Any]]:

@@ -12,9 +12,13 @@ from orchestrator.using.reports import Evaluation, Interval, Score
 from orchestrator.using.rows import Scored, scored_rows
 from orchestrator.using.subject import Subject
 from workers.alone import lone_stepper
+from workers.answering import Answerer
+from workers.data.shards import SplitReader
 from workers.errors import RunError
 from workers.evaluate import Evaluator
-from workers.metrics import load_metric
+from workers.judge import Judge
+from workers.objectives import OBJECTIVES, Means
+from workers.objectives.reference import ReferenceReader
 from workers.spec import LOSS, Spec
 
 MOST_LOSS = 700  # whose exponential a float still holds
@@ -23,22 +27,37 @@ MOST_LOSS = 700  # whose exponential a float still holds
 def compare_with_base(
     subject: Subject, spec: Spec, data: Any, most: int | None, overrides: Mapping[str, Any]
 ) -> Evaluation:
-    for metric in spec.eval.metrics:
-        load_metric(metric.name, metric.function)
+    Judge(spec.metrics)
     with scored_rows(subject, spec, data, most) as (scored, rows):
-        models = {"tuned": spec, "base": subject.base(overrides)}
-        tables = [_rows_scored(name, model, spec, scored) for name, model in models.items() if model]
-    scores = {
-        LOSS: _score(tables, LOSS),
-        "perplexity": _score(tables, LOSS, lambda loss: np.exp(np.minimum(loss, MOST_LOSS))),
-    }
-    scores |= {metric.name: _score(tables, metric.name) for metric in spec.eval.metrics}
-    return Evaluation(subject.name, rows, scores)
+        base, reader = subject.base(overrides), scored.reader
+        tuned_reader = (
+            ReferenceReader(scored.split, scored.split.folder / "reference") if spec.task == "dpo" else reader
+        )
+        tables = [_rows_scored("base", base, spec, scored, reader, tuned_reader)] if base else []
+        tables.insert(0, _rows_scored("tuned", spec, spec, scored, tuned_reader))
+    scores = {LOSS: _score(tables, LOSS)} if spec.task != "grpo" else {}
+    if "nll" in tables[0].column_names:
+        scores["perplexity"] = _score(tables, LOSS, lambda loss: np.exp(np.minimum(loss, MOST_LOSS)))
+    return Evaluation(
+        subject.name, rows, scores | {name: _score(tables, name) for name in spec.score_names[1:]}
+    )
 
 
-def _rows_scored(name: str, model: Spec, spec: Spec, scored: Scored) -> pa.Table:
+def _rows_scored(
+    name: str,
+    model: Spec,
+    spec: Spec,
+    scored: Scored,
+    reader: SplitReader,
+    following: SplitReader | None = None,
+) -> pa.Table:
+    """`following` is the tuned model's reader, which may want this model's scores as its reference."""
     gc.collect()  # the last model's hooks hold it in a cycle
-    scores, table = Evaluator(spec, scored.reader).evaluate(lone_stepper(model, scored.longest))
+    stepper, answerer = lone_stepper(model, scored.longest), Answerer(spec)
+    if isinstance(following, ReferenceReader):
+        following.score(stepper, list(range(following.rows)))
+    objective = OBJECTIVES[spec.task](Means(spec.objective, answerer))
+    scores, table = Evaluator(spec, reader, answerer).evaluate(stepper, objective)
     if scores[LOSS] is None:
         raise RunError(f"The {name} model's loss is not finite. Try model.dtype=fp32.")
     return table

@@ -28,7 +28,7 @@ _COMPUTING = (
     "compute.micro_batch_tokens",
     "compute.activation_checkpointing",
 )
-_OVERRIDABLE = (*(f"data.{key}" for key in _READING), "eval.metrics", "eval.generation", *_COMPUTING)
+_OVERRIDABLE = ("task", *(f"data.{key}" for key in _READING), "eval.metrics", "eval.generation", *_COMPUTING)
 _NO_DATA = "rows.jsonl"  # a spec must name some
 
 
@@ -62,6 +62,11 @@ class Subject:
                 raise InputError(f"{key} cannot be set here. Use one of: {', '.join(_OVERRIDABLE)}.")
             if key.startswith("data.") and data is None:
                 raise InputError(f"{key} says how to read a file. Name one with --data, or remove it.")
+        task = self.origin.spec.task if self.origin else "sft"
+        if overrides.get("task", task) != task and (data is None or overrides["task"] != "sft"):
+            raise InputError(
+                "task can only be set to sft here, to score the ordinary rows that --data names."
+            )
         if needs_rows and data is None and not self.has_held_out_rows:
             raise InputError(f"{self.name} has no held-out rows. Name a file with --data.")
         tree = self.spec.model_dump()
@@ -71,10 +76,14 @@ class Subject:
             if any(key.startswith(("data.columns", "data.format")) for key in overrides):
                 tree["data"] |= {"columns": None, "format": None}
             tree["eval"], tree["train"] = trained.eval.model_dump(), trained.train.model_dump()
+            if "task" not in overrides or overrides["task"] == task != "sft":
+                tree["task"], tree["objective"] = task, trained.objective.model_dump()
+            elif not any(key.startswith(("data.columns", "data.format")) for key in overrides):
+                tree["data"] |= {"columns": None, "format": None}
         if isinstance(data, str | os.PathLike):
             tree["data"]["train"] = data
         spec = load_spec(tree, overrides)
-        if not spec.eval.metrics and any(key.startswith("eval.generation") for key in overrides):
+        if not spec.metrics and any(key.startswith("eval.generation") for key in overrides):
             raise InputError("eval.generation is for task metrics. Set eval.metrics, or remove it.")
         return spec
 
@@ -83,6 +92,8 @@ class Subject:
         if self.origin:
             spec = self.origin.spec.model_copy(update={"compute": self.spec.compute})
             template = spec.model.chat_template
+            if spec.model.init:  # its tokenizer, too, may be gone
+                spec = spec.with_params({"model.tokenizer": self.weights})
             if template not in (None, "none", *TEMPLATES):  # the user's file may be gone
                 spec = spec.with_params({"model.chat_template": f"{self.weights}/chat_template.jinja"})
         elif self.is_adapter:

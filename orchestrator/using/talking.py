@@ -133,6 +133,8 @@ class TunedModel:
     def _whole_base(self) -> Any:
         if not (origin := self._subject.origin):
             raise InputError(f"{self._subject.name} is a whole model, whose base is not known. Name its run.")
+        if not origin.spec.model.name:
+            raise InputError(f"{self._subject.name} began from random weights, so it has no base to ask.")
         settings = self._settings | {"revision": origin.spec.model.revision}
         network = load(origin.spec.model.name, None, self._tokenizer, settings, self._device)
         if network.get_input_embeddings().num_embeddings < len(self._tokenizer):

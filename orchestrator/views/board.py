@@ -1,11 +1,12 @@
 """The leaderboard and its verdict as text, the same on a terminal, in a notebook and in the report."""
 
+import math
 from dataclasses import dataclass
 
 from orchestrator.plan import counted
 from orchestrator.results import DataSummary, Run, Scores, Trial, scores_of
 from orchestrator.terminal import text
-from workers.spec import LOSS
+from workers.spec import LOSS, REWARD
 
 
 @dataclass(frozen=True)
@@ -16,8 +17,9 @@ class Row:
 
 
 def score_names(run: Run) -> list[str]:
-    """The one that ranks the trials comes first."""
-    return list(dict.fromkeys([run.metric, LOSS, *run.base.metrics]))
+    """The one that ranks the trials comes first. A loss that is only minus the reward is left out."""
+    is_reward = run.metric != LOSS and run.base.metrics.get(REWARD, math.nan) == -(run.base.eval_loss or 0)
+    return list(dict.fromkeys([run.metric, *[LOSS] * (not is_reward), *run.base.metrics]))
 
 
 def leaderboard(run: Run) -> tuple[list[str], list[Row]]:
@@ -77,4 +79,5 @@ def data_line(data: DataSummary) -> str:
     parts = [f"{data.train_rows:,} to train on", f"{data.eval_rows:,} held out"]
     parts += [f"{count:,} beyond {key}" for key, count in data.unused.items()]
     parts += [f"{sum(data.dropped.values()):,} dropped"] * bool(data.dropped)
-    return f"Read {counted(data.rows_read, 'row')}: {', '.join(parts)}."
+    blocks = f" They make {data.train_blocks:,} + {data.eval_blocks:,} blocks." if data.train_blocks else ""
+    return f"Read {counted(data.rows_read, 'row')}: {', '.join(parts)}.{blocks}"

@@ -13,6 +13,7 @@ from orchestrator.live import read_live
 from orchestrator.results import Run, Trial, can_win, scores_of
 from orchestrator.sweep.journal import Journal
 from orchestrator.terminal import text
+from orchestrator.views.board import score_names
 from workers.protocol import StepRecord
 from workers.spec import LOSS
 from workers.storage import Folder
@@ -73,7 +74,10 @@ def _curves(panel: Any, run: Run) -> None:
         histories[id_] = recorded + [record for record in steps if record["step"] > len(recorded)]
     # A diverged trial's curve would flatten all the others.
     shown = [trial for trial in run.trials if trial.status != "diverged" or not run.best]
-    names = ["loss", *dict.fromkeys([LOSS, run.metric] if run.data.eval_rows else [])]
+    names = [
+        "loss",
+        *dict.fromkeys([LOSS] * (LOSS in score_names(run)) + [run.metric] if run.data.eval_rows else []),
+    ]
     for axes, name in zip(panel.subplots(1, len(names), sharex=True, squeeze=False).flat, names, strict=True):
         base = scores_of(run.base).get(name)
         for trial in shown:

@@ -16,7 +16,7 @@ from workers.worker import Worker
 
 
 def prepared(spec):
-    inputs, contents = open_inputs(spec), content_digests(spec, find_sources(spec.data))
+    inputs, contents = open_inputs(spec), content_digests(spec, find_sources(spec.data, spec.task))
     return ShardCache(
         spec.output, fingerprint_of(spec, contents, inputs.tokenizer, inputs.encoder.limit)
     ).find()

@@ -1,8 +1,10 @@
 """G6 through real Ray Data: every row is accounted for, in an order that scheduling cannot change."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
+from transformers import AutoTokenizer
 
 import orchestrator as orc
 from orchestrator.cache import ShardCache
@@ -26,14 +28,15 @@ def numbered(numbers, prompt=str):
 
 @pytest.fixture
 def prepared(tiny, tmp_path):
-    def prepared(files, output="runs", shares=None, **data):
+    def prepared(files, output="runs", shares=None, task="sft", **data):
         paths = [write_jsonl(tmp_path / f"{index}.jsonl", rows) for index, rows in enumerate(files)]
         if shares:
             paths = [{"path": path, "share": share} for path, share in zip(paths, shares, strict=True)]
         spec = orc.load_spec(
-            {"output": tmp_path / output, "model": {"name": tiny()}, "data": {"train": paths} | data}
+            {"output": tmp_path / output, "model": {"name": tiny()}, "data": {"train": paths} | data},
+            {"task": task},
         )
-        inputs, sources = open_inputs(spec), find_sources(spec.data)
+        inputs, sources = open_inputs(spec), find_sources(spec.data, task)
         cache = ShardCache(
             spec.output,
             fingerprint_of(spec, content_digests(spec, sources), inputs.tokenizer, inputs.encoder.limit),
@@ -133,3 +136,18 @@ def test_scratch_files_that_vanish_are_an_error_and_not_fewer_rows(prepared, tmp
 def test_it_is_an_error_if_every_row_is_dropped(prepared):
     with pytest.raises(orc.InputError, match=r"every row was dropped.*line 1: 109 tokens"):
         prepared([numbered(range(3), prompt=lambda number: "?" * 100)], max_length=32)
+
+
+def test_blocks_hold_the_documents_in_order_across_both_kinds_of_shard(prepared, tiny):
+    rows = [{"text": f"{number} " + "cat " * (3000 if number == 7 else number % 3)} for number in range(2500)]
+    blocks = prepared([rows], task="pretrain", max_length=8)
+    assert blocks.train.rows > 2 * SHARD_ROWS and not blocks.summary.dropped
+    tokenizer, found = AutoTokenizer.from_pretrained(tiny()), []
+    for split, count in ((blocks.train, blocks.summary.train_rows), (blocks.eval, blocks.summary.eval_rows)):
+        sequences = [block.sequences[0] for block in SplitReader(split).take(range(split.rows))]
+        assert {len(one) for one in sequences[:-1]} == {8}
+        assert all(one.ids[-1] == following.ids[0] for one, following in pairwise(sequences))
+        stream = [sequences[0].ids[0], *(token for one in sequences for token in one.ids[1:])]
+        found += (documents := tokenizer.decode(stream).split("</s>")[:-1])
+        assert len(documents) == count
+    assert sorted(found) == sorted(f"<s>{row['text']}" for row in rows) != found

@@ -8,7 +8,7 @@ import pytest
 from accelerate.state import AcceleratorState
 
 from orchestrator.inputs import check_settings
-from tests.support import local, plain
+from tests.support import local, plain, tasks
 from tests.support.local import EVAL_ROWS, Listener, identical, make_job, tensors, weights_folder
 from tests.support.processes import on_ranks
 from tests.support.scarce import room_for
@@ -55,6 +55,10 @@ ZERO_JOBS = {
     "bf16": ({"model.dtype": "bf16"}, 0.05),
     "all weights in bf16": ({"model.dtype": "bf16", "lora": None, "compute.offload": True}, 0.05),
 }
+# (objective, settings)
+OBJECTIVES = {name: (name, {}) for name in ("hybrid", "new", "dpo", "grpo with kl", "grpo in full")}
+OBJECTIVES["unpacked dpo"] = ("dpo", {"compute.packing": "none"})
+OBJECTIVES["tied rewards"] = ("grpo", {"objective.rewards": [{"pattern": ".*"}]})
 NEW_TOKENS = {"model.chat_template": "chatml", "model.special_tokens": [f"<{n}>" for n in range(30)]}
 DROPOUT = {"lora.dropout": 0.2}
 SHORT_ANSWERS = {"eval.generation.max_new_tokens": 5}
@@ -76,7 +80,9 @@ def train_with_a_break(job):
     worker.do(Segment("broken", {}, 2))
     history = local.train(job, worker, "unbroken")
     local.train(job, worker, "broken")
-    return history, bool(worker._engine._engine.zero_use_cpu_optimizer())
+    return history, job.spec.compute.strategy != "ddp" and bool(
+        worker._engine._engine.zero_use_cpu_optimizer()
+    )
 
 
 def share_held(network):
@@ -105,7 +111,7 @@ def run_everything(main, others):
         found["scarce"] = run_out_of_memory_on_one_rank(main, worker)
     for name, job in others.items():
         AcceleratorState._reset_state()  # a real group has a process to itself
-        found[name] = train_with_a_break(job) if name in ZERO_JOBS else local.train(job)
+        found[name] = train_with_a_break(job) if name in ZERO_JOBS | OBJECTIVES else local.train(job)
     return found
 
 
@@ -131,6 +137,8 @@ def pair(request, tiny, tmp_path_factory, alone):
     further |= {"nf4": {"model.quantization": "nf4"}} if request.param != "zero3" else {}
     further |= {"new tokens": NEW_TOKENS} if request.param != "zero3" else {}
     others |= {name: make_job(tiny(), folder / name, compute | more) for name, more in further.items()}
+    for name, (objective, more) in OBJECTIVES.items():
+        others[name] = tasks.make_job(objective, tiny(), folder / name, compute | more)
     return main, others, on_ranks(run_everything, folder, main, others)
 
 
@@ -156,6 +164,15 @@ def test_other_kinds_of_job_on_two_workers_equal_one(pair, tiny, tmp_path, name)
     held_out = [row | {"system": settings.get("data.system")} for row in held_out]
     reloaded = plain.saved_loss(weights_folder(others[name]), held_out, tiny(architecture))
     assert reloaded == pytest.approx(found[name][-1]["eval_loss"], rel=1e-5)
+
+
+@pytest.mark.parametrize("name", OBJECTIVES)
+def test_each_objective_on_two_workers_equals_one_and_resumes_exactly(pair, tiny, tmp_path, name):
+    (objective, settings), job, (history, _) = OBJECTIVES[name], pair[1][name], pair[2][name]
+    on_one = tasks.make_job(objective, tiny(), tmp_path, settings)
+    tasks.assert_same_training(history, local.train(on_one))
+    local.assert_close_tensors(local.first_moments(job, "unbroken"), local.first_moments(on_one))
+    assert identical(tensors(weights_folder(job, "broken")), tensors(weights_folder(job, "unbroken")))
 
 
 def test_one_rank_that_runs_out_of_memory_redoes_its_share(pair, alone):

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 from tests.support import tiny
 from workers.checkpoint import OPTIMIZER, SCORED_ROWS, WEIGHTS, Checkpoints
+from workers.data.blocks import joined
 from workers.data.encode import Encoder
 from workers.data.readers import Record
 from workers.data.shards import write_split
@@ -33,18 +34,25 @@ DEFAULTS = {
     "train.weight_decay": 0.1,
     "train.keep_checkpoints": 20,
 }
+COLUMNS = {
+    "sft": Columns(prompt="prompt", completion="completion"),
+    "pretrain": Columns(text="completion"),
+    "dpo": Columns(prompt="prompt", chosen="completion", rejected="rejected"),
+}
 
 
 def make_job(model, folder, settings=None, train=TRAIN_ROWS, held_out=EVAL_ROWS, use_gpu=False, threads=1):
     tree = {"name": "test", "output": str(folder), "model": {"name": model}, "data": {"train": "rows.jsonl"}}
     spec = Spec.model_validate(tree).with_params(DEFAULTS | (settings or {}))
-    encoder = Encoder(load_tokenizer(spec.model), spec.data, None)
-    source = Source("rows", Columns(prompt="prompt", completion="completion"), (), False)
+    encoder = Encoder(load_tokenizer(spec.model), spec.data, None, spec.task)
+    source = Source("rows", COLUMNS.get(spec.task, COLUMNS["sft"]), (), False)
     splits, longest = [], 0
     for name, content in (("train", train), ("eval", held_out)):
-        examples = [encoder.encode(source, Record("", json.dumps(row))).example for row in content]
+        records = [Record(f"line {line}", json.dumps(row)) for line, row in enumerate(content, 1)]
+        examples = [encoder.encode(source, record).example for record in records]
+        examples = list(joined(examples, encoder.limit)) if spec.task == "pretrain" else examples
         splits.append(write_split(Folder(str(folder)) / name, examples))
-        longest = max([longest, *map(len, examples)])
+        longest = max([longest, *(len(one) for example in examples for one in example.sequences)])
     return Job(spec, Folder(str(folder)) / "trials", *splits, longest, use_gpu, threads, base=model)
 
 

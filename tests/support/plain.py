@@ -64,11 +64,17 @@ def _start(folder, lora):
     return model.eval()  # no dropout
 
 
-def gradients(folder, batch, weights, *, lora, clip):
-    """Clipped, at the saved `weights`, or else at the start."""
+def model_at(folder, weights, lora):
+    """With the saved `weights`, or else at the start."""
     model = _start(weights if weights and not lora else folder, lora)
     if weights and lora:
         set_peft_model_state_dict(model, load_file(weights / "adapter_model.safetensors"))
+    return model
+
+
+def gradients(folder, batch, weights, *, lora, clip):
+    """Clipped."""
+    model = model_at(folder, weights, lora)
     mean_nll(model, AutoTokenizer.from_pretrained(folder), batch).backward()
     torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
     return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}

@@ -24,10 +24,10 @@ def assert_equals_plain_loop(job, history, model=None, **lora):
     for step, batch in enumerate(BATCHES, 1):
         weights = local.weights_folder(job, step=step - 1) if step > 1 else None
         wanted = plain.gradients(model, batch, weights, lora=lora, clip=0.3)
-        local.assert_close_tensors(_gradients(job, step), wanted)
+        local.assert_close_tensors(step_gradients(job, step), wanted)
 
 
-def _gradients(job, step):
+def step_gradients(job, step):
     """A step's clipped gradients, recovered from how it moved Adam's first moments."""
     before = local.first_moments(job, step=step - 1) if step > 1 else {}
     now = local.first_moments(job, step=step)

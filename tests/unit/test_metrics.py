@@ -1,14 +1,27 @@
+import random
+
 import pytest
+from apted import APTED, Config
+from rapidfuzz.distance import Levenshtein
 
+from workers import judge
+from workers.data.example import Example
 from workers.errors import InputError
-from workers.metrics import apply_metric, load_metric
+from workers.judge import Judge
+from workers.spec import Metric
+from workers.tables import entries_f1, read_table, rms_f1, teds
 
 
-def score(name, answer, reference=""):
-    (value,) = apply_metric(
-        name, load_metric(name, None), ["?"], [answer], {"references": [reference], "x": [1]}
-    )
+def score(name, answer, reference="?", **options):
+    example = Example((), "?", reference, columns={"x": [1], "pattern": "a column", "size": 9})
+    (value,) = Judge([Metric(name=name, **options)]).scores([example], [answer])[name]
     return value
+
+
+def apply(monkeypatch, function):
+    monkeypatch.setattr(judge, "_load", lambda _: function)
+    example = Example((), "1", "3", columns={"answers": "4"})
+    return Judge([Metric(name="mine", function="any:mine")]).scores([example], ["2"])["mine"]
 
 
 @pytest.mark.parametrize(("answer", "matches"), [("yes", 1), (" yes\n", 1), ("Yes", 0), ("yes.", 0), ("", 0)])
@@ -65,7 +78,7 @@ def test_valid_json_is_strict(answer, valid):
 def test_a_function_that_cannot_be_loaded_is_reported(tmp_path, source, message):
     (tmp_path / "scores.py").write_text(source)
     with pytest.raises(InputError, match=message):
-        load_metric("correct", f"{tmp_path}/scores.py:correct")
+        score("correct", "", function=f"{tmp_path}/scores.py:correct")
 
 
 def test_a_function_keeps_its_files_imports_and_helpers(tmp_path):
@@ -73,8 +86,7 @@ def test_a_function_keeps_its_files_imports_and_helpers(tmp_path):
         "import math\nfrom dataclasses import dataclass\n@dataclass\nclass Scale:\n    by: 'int' = 2\n"
         "def correct(prompts, completions, size):\n    return [math.sqrt(n) * Scale().by for n in size]\n"
     )
-    function = load_metric("correct", f"{tmp_path}/scores.py:correct")
-    assert apply_metric("correct", function, ["?"], ["!"], {"size": [9], "other": [0]}) == [6]
+    assert score("correct", "!", function=f"{tmp_path}/scores.py:correct") == 6
 
 
 @pytest.mark.parametrize(
@@ -90,10 +102,95 @@ def test_a_function_keeps_its_files_imports_and_helpers(tmp_path):
         lambda *lists: map(int, lists[1]),
     ],
 )
-def test_a_function_gets_the_answers_whatever_its_signature(function):
-    assert apply_metric("mine", function, ["1"], ["2"], {"references": ["3"], "answers": ["4"]}) == [2]
+def test_a_function_gets_the_answers_whatever_its_signature(monkeypatch, function):
+    assert apply(monkeypatch, function) == [2]
 
 
-def test_a_function_is_never_given_the_answers_as_its_references():
+def test_a_function_is_never_given_the_answers_as_its_references(monkeypatch):
     with pytest.raises(InputError, match="references, prompts, completions by name"):
-        apply_metric("mine", lambda answers, references: [1], ["1"], ["2"], {"references": ["3"]})
+        apply(monkeypatch, lambda replies, references: [1])
+
+
+def test_a_pattern_may_match_anywhere_unless_it_is_anchored():
+    assert [score("regex", "so 12.", pattern=one) for one in (r"\d+", r"^\d+$")] == [1, 0]
+
+
+def test_a_missing_reference_is_no_match_for_an_empty_answer():
+    with pytest.raises(InputError, match="exact_match compares with a reference, and the prompt"):
+        score("exact_match", "", "")
+
+
+def markdown(*rows):
+    lines = ["| " + " | ".join(row.split()) + " |" for row in rows]
+    return "\n".join([lines[0], "|---" * len(rows[0].split()) + "|", *lines[1:]])
+
+
+TARGET = markdown("x y", "10 100", "20 200")
+
+
+@pytest.mark.parametrize(
+    ("rows", "rms", "tree"),
+    [
+        (("x y", "10 100", "20 200"), 1, 1),
+        (("x y", "10 102", "20 200"), 0.99, 0.9697),
+        (("x y", "10 120", "20 200"), 0.5, 0.9697),
+        (("x y", "20 200", "10 100"), 1, None),
+        (("x 10 20", "y 100 200"), 1, None),
+        (("x y", "10 200", "20 100"), 0, None),
+        (("x y", "10 100"), 0.6667, 0.7273),
+        (("x y", "10 100", "20 200", "30 300"), 0.8, None),
+    ],
+)
+def test_tables_get_the_known_values(rows, rms, tree):
+    tables = read_table(markdown(*rows)), read_table(TARGET)
+    assert rms_f1(*tables, 0.1) == pytest.approx(rms, abs=5e-5)
+    assert tree is None or teds(*tables) == pytest.approx(tree, abs=5e-5)
+    assert score("table", markdown(*rows), TARGET) == pytest.approx((rms + teds(*tables)) / 2, abs=5e-5)
+
+
+def test_deplots_published_case():
+    predicted, target = (
+        [("title", "t"), ("1999 a", one), ("1999 b", two)] for one, two in (("202", "0"), ("200", "158"))
+    )
+    assert entries_f1(predicted, target, 0.1) == pytest.approx(1.99 / 3)
+
+
+def test_the_tolerance_is_a_setting_and_text_that_is_no_table_scores_0():
+    near = markdown("x y", "10 120", "20 200")
+    assert score("table", near, TARGET, rel_tol=0.5) - score("table", near, TARGET) == pytest.approx(0.2)
+    assert [score("table", text, TARGET) for text in ("", "10 100", "either | or")] == [0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"Here it is:\n```markdown\n{TARGET}\n```\nDone.",
+        "x|y\r\n:-:|--:\r\n10|100\r\n20|200",
+        "|x|y|\n|10|100|\n|20|200|",
+    ],
+)
+def test_a_table_is_found_however_it_is_written(text):
+    assert score("table", text, TARGET) == 1
+
+
+def test_the_tree_distance_equals_apteds():
+    class Costs(Config):
+        def rename(self, one, other):
+            return 1 if one[0] != other[0] else Levenshtein.normalized_distance(one[1], other[1])
+
+        def children(self, node):
+            return node[2]
+
+    def tree(table):
+        rows = [("tr", "", [("td", cell, []) for cell in row]) for row in table]
+        return ("table", "", [("thead", "", rows[:1]), ("tbody", "", rows[1:])])
+
+    draw = random.Random(0)
+    for _ in range(40):
+        one, other = (
+            [[str(draw.randrange(30)) for _ in range(draw.randint(1, 4))] for _ in range(draw.randint(2, 5))]
+            for _ in range(2)
+        )
+        nodes = max(2 + len(table) + sum(map(len, table)) for table in (one, other))
+        distance = APTED(tree(one), tree(other), Costs()).compute_edit_distance()
+        assert teds(one, other) == pytest.approx(1 - distance / nodes)

@@ -7,9 +7,10 @@ import orchestrator as orc
 from orchestrator.specs.keys import fields
 
 ROOT = Path(__file__).parents[2]
+JOBS = sorted(path for path in ROOT.glob("configs/**/*.yaml") if path.stem != "tokenizer")
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", JOBS, ids=lambda path: path.name)
 def test_every_example_spec_is_valid(path):
     assert orc.load_spec(path).name == path.stem
 

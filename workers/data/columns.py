@@ -17,6 +17,11 @@ _COMPLETIONS = (
     ("reply", "solution", "target", "assistant", "targets"),
 )
 _CHATS = ("conversations", "conversation", "chat", "dialogue")
+_DOCUMENTS = ("text", "content", "document", "body")
+_SIDES = {
+    "chosen": ("chosen", "preferred output", "chosen response", "response chosen"),
+    "rejected": ("rejected", "non preferred output", "rejected response", "response rejected"),
+}
 _METADATA = {"id", "url", "source", "meta", "metadata", "timestamp"}
 _OPTIONAL = {
     "system": ("system",),
@@ -44,6 +49,7 @@ class Asked:
     format: Format | None = None
     key: str = "data"  # where it says so
     is_table: bool = False  # so a column that the first row lacks is in no row
+    task: str = "sft"
 
     def fits(self, names: list[str], cells_below: list[str]) -> bool:
         """Whether a row is the header. A title or a label may be the word "chat" too."""
@@ -82,16 +88,20 @@ def choose_columns(
     }
     in_use = {*roles.values(), *(name for pieces in formats.values() for _, name in pieces)}
     free = [name for name in names if name not in in_use]
-    if (detected := _detect(free, {*roles, *formats})) is None:
-        guess = {role: name for role, name in _guess(names).items() if role not in formats}
+    if (detected := _DETECTORS[asked.task](free, {*roles, *formats})) is None:
+        guess = {role: name for role, name in _guess(names, asked.task).items() if role not in formats}
         example = ", ".join(
             f"{role}: {json.dumps(name, ensure_ascii=False) if re.search(_NEEDS_QUOTES, name) else name}"
             for role, name in guess.items()
         )
-        plain = ", or {text: text} for plain text" if _matches(names, "text") and "text" not in guess else ""
+        other = ""
+        if asked.task == "sft" and _matches(names, "text") and "text" not in guess:
+            other = ", or {text: text} for plain text"
+        if asked.task != "dpo" and _detect_pair(names, set()):
+            other = ", or set task: dpo to learn from its pairs"
         error = UnknownColumns(
             f"{path}: cannot tell which of the columns {found} to train on. Set {asked.key}.columns, "
-            f"such as {{{example}}}{plain}."
+            f"such as {{{example}}}{other}."
         )
         error.names, error.guess = names, guess
         raise error
@@ -99,7 +109,7 @@ def choose_columns(
     roles = {role: name for role, name in detected.items() if role not in _OPTIONAL} | roles
     if not asked.columns and "text" not in (*roles, *formats) and "system" not in formats:
         optional.append("system")
-    if "messages" in roles or roles.get("prompt") in chats or roles.get("completion") in chats:
+    if "messages" in roles or any(roles.get(role) in chats for role in ("prompt", "completion", "chosen")):
         optional.append("tools")
     for role in optional:  # under its usual name if no row so far has it, since a later one may
         if (name := _first([*names, *later], *_OPTIONAL[role]) or role) not in in_use:
@@ -107,14 +117,16 @@ def choose_columns(
     return Columns(**roles), formats
 
 
-def _guess(names: list[str]) -> dict[str, str]:
+def _guess(names: list[str], task: str) -> dict[str, str]:
     """The first column asks and the last answers, unless their names say otherwise."""
     texts = [
         name for name in names if _plain(name) not in _METADATA and not _NUMBERING.fullmatch(_plain(name))
     ]
     texts = list(dict.fromkeys(texts or names or ["text"]))
-    if len(texts) == 1:
-        return {"text": texts[0]}
+    if task == "dpo":
+        return dict(zip(("prompt", *_SIDES), [*texts, "…", "…"], strict=False))
+    if len(texts) == 1 or task == "pretrain":
+        return {"prompt" if task == "grpo" else "text": texts[0]}
     answer = _first(texts, *_LIKELY_ANSWERS)
     others = [name for name in texts if name != answer]
     prompt = _first(others, *_PROMPTS[0], *_PROMPTS[1], "text") or others[0]
@@ -144,6 +156,38 @@ def _detect(names: list[str], known: set[str]) -> dict[str, str] | None:
     if (text := _first(names, "text")) and {_plain(name) for name in names if name != text} <= _METADATA:
         return {"text": text}
     return _pair(names, known, rare=True)
+
+
+def _detect_document(names: list[str], known: set[str]) -> dict[str, str] | None:
+    if "text" in known:
+        return {}
+    return {"text": name} if (name := _first(names, *_DOCUMENTS)) else None
+
+
+def _detect_pair(names: list[str], known: set[str]) -> dict[str, str] | None:
+    """There may be no prompt, since each side may be a whole conversation."""
+    sides = {role: _first(names, *usual) or "" for role, usual in _SIDES.items() if role not in known}
+    if not all(sides.values()):
+        return None
+    others = [name for name in names if name not in sides.values()]
+    return sides | (_detect_question(others, known) or {})
+
+
+def _detect_prompt(names: list[str], known: set[str]) -> dict[str, str] | None:
+    """With its reference, if it has one."""
+    found = _detect(names, known)
+    if found is None:
+        return _detect_question(names, known)
+    return {"prompt": found["text"]} if "text" in found else found
+
+
+def _detect_question(names: list[str], known: set[str]) -> dict[str, str] | None:
+    if (found := _detect(names, known | {"completion"})) is not None:
+        return found
+    return {"messages": chat} if (chat := _first(names, "messages", *_CHATS)) else None
+
+
+_DETECTORS = {"sft": _detect, "pretrain": _detect_document, "dpo": _detect_pair, "grpo": _detect_prompt}
 
 
 def _pair(names: list[str], known: set[str], rare: bool) -> dict[str, str] | None:

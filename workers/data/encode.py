@@ -1,6 +1,7 @@
 """Decides the fate of each record: an example, a counted drop, or an error."""
 
 from dataclasses import dataclass, replace
+from pathlib import PurePath
 from typing import Any
 
 from workers.data.example import BadRow, Example, TokenSequence
@@ -8,11 +9,15 @@ from workers.data.readers import Record
 from workers.data.render import Renderer
 from workers.data.shapes import Conversation, shape
 from workers.data.sources import Source
+from workers.data.task_shapes import Row, shape_pair, shape_prompt
 from workers.errors import InputError
 from workers.spec import Data
+from workers.spec.data import PAIR
 from workers.storage import digest
 
 _CONTEXT = "the model's context"
+
+_Rendered = tuple[Conversation | str, list[TokenSequence], str]  # and the reply, as typed
 
 
 @dataclass(frozen=True)
@@ -32,42 +37,72 @@ class Dropped:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, data: Data, context: int | None) -> None:
+    def __init__(self, tokenizer: Any, data: Data, context: int | None, task: str = "sft") -> None:
         self._tokenizer, self._renderer = tokenizer, Renderer(tokenizer, data.train_on)
-        self._data = data
-        self.limit = min(data.max_length, context or data.max_length)
+        self._data, self.context, self._task = data, context, task
+        room = (
+            context - (task == "grpo") if context else data.max_length
+        )  # a prompt must leave some to answer
+        self.limit = min(data.max_length, room)
+        self.block_length = self.limit if task == "pretrain" else None
 
     def encode(self, source: Source, record: Record) -> Kept | Dropped:
         place = f"{source.path} {record.place}"
+        render = {"dpo": self._pair, "grpo": self._prompt}.get(self._task, self._example)
         try:
             row = record.parse()
-            content = shape(row, source.columns, source.formats, self._data.system)
-            self._check_weights(content)
-            sequences = self._renderer.render(content)
+            content, sequences, reply = render(row, source)
         except BadRow as bad:
             if self._data.bad_rows == "error":
                 raise InputError(f"{place}: {bad.cause}. {bad.fix}, or set data.bad_rows: skip.") from None
             return Dropped(bad.reason, f"{place}: {bad.cause}")
 
-        longest, last = max(len(sequence) for sequence in sequences), sequences[-1]
-        if longest > self.limit:
+        longest = max(len(sequence) for sequence in sequences)
+        if is_long := longest > self.limit and not self.block_length:
             limit = "data.max_length" if self.limit == self._data.max_length else _CONTEXT
             cause = f"{place}: {longest} tokens, but {limit} is {self.limit}"
             if self._data.overlong == "error":
                 raise InputError(f"{cause}. Shorten the row, or set data.overlong: drop or truncate.")
-            sequences = [cut for sequence in sequences if (cut := self._cut(sequence)).weights.any()]
             if self._data.overlong == "drop":
                 return Dropped("overlong", cause, longest)
-            if not sequences:
+            if not (sequences := self._cut(sequences)):
                 return Dropped("overlong", f"{cause}, and truncating leaves nothing to train", longest)
 
-        shown = {name for role, name in source.columns.named.items() if role != "completion"}
-        example = Example(tuple(sequences), columns={k: v for k, v in row.items() if k not in shown})
-        if not isinstance(content, str):
-            example = replace(example, prompt=content.prompt, reply=self._reply(content, last))
+        shown = {name for role, name in source.columns.named.items() if role not in ("completion", *PAIR)}
+        example = Example(
+            tuple(sequences),
+            prompt="" if isinstance(content, str) else content.prompt,
+            reply=reply,
+            columns={name: cell for name, cell in row.items() if name not in shown},
+            origin=f"{PurePath(source.path).name} {record.place}".encode(errors="replace").decode(),
+        )
         opening = [content] if isinstance(content, str) else content.opening
         group = int(digest([self._data.seed, opening])[:15], 16)
-        return Kept(example, group, longest > self.limit, content, longest)
+        return Kept(example, group, is_long, content, longest)
+
+    def _example(self, row: Row, source: Source) -> _Rendered:
+        content = shape(row, source.columns, source.formats, self._data.system)
+        self._check_weights(content)
+        sequences = self._renderer.render(content)
+        return content, sequences, "" if isinstance(content, str) else self._reply(content, sequences[-1])
+
+    def _pair(self, row: Row, source: Source) -> _Rendered:
+        sides = shape_pair(row, source.columns, source.formats, self._data.system)
+        sequences = [sequence for side in sides for sequence in self._renderer.render(side)]
+        if len(sequences) > 2:
+            cause = "an answer has several replies, and the chat template rewrites the earlier ones"
+            raise BadRow("template", cause, "Set model.chat_template: chatml")
+        if not _differ(sequences):
+            raise BadRow("no_preference", "both answers are the same once they are rendered", "Change one")
+        return sides[0], sequences, self._reply(sides[0], sequences[0])
+
+    def _prompt(self, row: Row, source: Source) -> _Rendered:
+        content, has_reference = shape_prompt(row, source.columns, source.formats, self._data.system)
+        (whole,) = self._renderer.render(content)
+        prompt = TokenSequence.of(
+            whole.ids[: whole.reply_start].tolist(), [0.0] * whole.reply_start, whole.reply_start
+        )
+        return content, [prompt], self._reply(content, whole) if has_reference else ""
 
     def _check_weights(self, content: Conversation | str) -> None:
         if self._data.train_on == "all" and isinstance(content, Conversation) and content.is_weighted:
@@ -80,8 +115,17 @@ class Encoder:
             return str(self._tokenizer.decode(last.ids[last.reply_start : -1].tolist()))
         return str(content.messages[-1]["content"])
 
-    def _cut(self, sequence: TokenSequence) -> TokenSequence:
-        return replace(sequence, ids=sequence.ids[: self.limit], weights=sequence.weights[: self.limit])
+    def _cut(self, sequences: list[TokenSequence]) -> list[TokenSequence]:
+        """Those that still have something to train. A pair needs both, and a difference between them."""
+        cut = [
+            replace(one, ids=one.ids[: self.limit], weights=one.weights[: self.limit]) for one in sequences
+        ]
+        left = [one for one in cut if one.weights.any()]
+        return [] if self._task == "dpo" and not (len(left) == 2 and _differ(left)) else left
+
+
+def _differ(pair: list[TokenSequence]) -> bool:
+    return pair[0].ids.tobytes() != pair[1].ids.tobytes()
 
 
 def nothing_left(key: str, first: Dropped) -> InputError:

@@ -12,6 +12,7 @@ class TokenSequence:
     ids: NDArray[np.int32]
     weights: NDArray[np.float32]  # of predicting that token, so the first is always 0
     reply_start: int = 0  # where the last reply begins; 0 for plain text
+    temperature: float = 1.0  # that it is scored at
 
     @classmethod
     def of(cls, ids: list[int], weights: list[float], reply_start: int = 0) -> "TokenSequence":
@@ -23,13 +24,18 @@ class TokenSequence:
 
 @dataclass(frozen=True)
 class Example:
-    """One row. It has several sequences when the template shows its replies in different contexts."""
+    """One row. It has several sequences when the template shows its replies in different contexts.
+
+    A preference pair has the chosen sequence, then the rejected one.
+    """
 
     sequences: tuple[TokenSequence, ...]
     prompt: str = ""  # the last thing the user said, as typed
     reply: str = ""  # the last reply, as typed
     media: tuple[str, ...] = ()  # references to inputs other than text
     columns: dict[str, Any] = field(default_factory=dict)  # the row's other columns, and its completion
+    origin: str = ""  # such as "train.csv line 41"
+    reference: tuple[float, ...] = ()  # each sequence's log-probability under the starting model, if known
 
     def __len__(self) -> int:
         return sum(len(sequence) for sequence in self.sequences)

@@ -46,6 +46,15 @@ def chat_in(cell: Any, is_reply: bool) -> dict[str, Any]:
     return chat | {"messages": messages} if fits else {}
 
 
+def is_transcript(cell: Any) -> bool:
+    """Whether it holds messages from a conversation's start, and not only a reply."""
+    try:
+        cell = as_json(cell, "") if isinstance(cell, str) and _STARTS_AS_JSON.match(cell) else cell
+    except BadRow:
+        return False
+    return isinstance(cell, list) and len(cell) > 1 and _role_of(cell[0]) in ("system", "user")
+
+
 def _role_of(value: Any) -> str | None:
     if not (isinstance(value, dict) and _BODIES & value.keys()):
         return None

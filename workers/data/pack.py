@@ -1,6 +1,6 @@
 """One micro-batch, as the model is given it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,15 @@ class Targets:
     token: Tensor
     weight: Tensor
     sequence: Tensor  # counted over the pack's examples, in order
+    temperature: Tensor | None = None
+    with_mean: bool = False  # whether a second column has the mean log-probability over the vocabulary
+
+    def __len__(self) -> int:
+        return len(self.token)
+
+    def __getitem__(self, rows: slice | Tensor) -> "Targets":
+        cut: dict[str, Any] = {name: one[rows] for name, one in vars(self).items() if isinstance(one, Tensor)}
+        return replace(self, **cut)
 
 
 @dataclass(frozen=True)
@@ -32,7 +41,9 @@ class Pack:
     targets: Targets
 
 
-def make_pack(examples: list[Example], device: torch.device, share: bool = False) -> Pack:
+def make_pack(
+    examples: list[Example], device: torch.device, share: bool = False, with_mean: bool = False
+) -> Pack:
     """With `share`, it holds a common start once, and no token that nothing is predicted from."""
     sequences = [sequence for example in examples for sequence in example.sequences]
     tree, paths = grow([context(one) if share else one.ids for one in sequences], share)
@@ -42,15 +53,18 @@ def make_pack(examples: list[Example], device: torch.device, share: bool = False
         (trained,) = one.weights.nonzero()
         owner = np.full(len(trained), number)
         parts.append((path[trained - 1], one.ids[trained].astype(np.int64), one.weights[trained], owner))
-    targets = Targets(*(on_device(np.concatenate(part), device) for part in zip(*parts, strict=True)))
+    position, token, weight, owners = (
+        on_device(np.concatenate(part), device) for part in zip(*parts, strict=True)
+    )
+    temperatures = np.array([one.temperature for one in sequences], np.float32)
+    temperature = on_device(temperatures, device)[owners] if (temperatures != 1).any() else None
+    targets = Targets(position, token, weight, owners, temperature, with_mean)
     return Pack(on_device(tree.tokens.astype(np.int64), device), on_device(tree.depth, device), tree, targets)
 
 
-def idle_pack(device: torch.device) -> Pack:
-    """Work of zero weight, for a rank that must keep in step with busier ones."""
-    pack = make_pack([Example((TokenSequence.of([0, 0], [0.0, 1.0]),))], device)
-    pack.targets.weight.zero_()
-    return pack
+def idle_pack(device: torch.device, sequences: int) -> Pack:
+    """Work that counts for nothing, for a rank that must keep in step with busier ones."""
+    return make_pack([Example((TokenSequence.of([0, 0], [0.0, 1.0]),) * sequences)], device)
 
 
 def on_device(array: NDArray[Any], device: torch.device) -> Tensor:

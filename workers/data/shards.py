@@ -29,6 +29,7 @@ SCHEMA = pa.schema(
         "reply": pa.string(),
         "media": pa.list_(pa.string()),
         "columns": pa.string(),
+        "origin": pa.string(),
     }
 )
 
@@ -55,18 +56,18 @@ def to_row(example: Example) -> dict[str, Any]:
         "reply": example.reply,
         "media": list(example.media),
         "columns": json.dumps(example.columns),
+        "origin": example.origin,
     }
 
 
 def _from_row(shard: pa.Table, index: int) -> Example:
-    row = {name: shard[name][index] for name in SCHEMA.names}
+    row = {name: shard[name][index] for name in shard.column_names}
     ends = np.cumsum(row["lengths"].as_py())[:-1]
     ids, weights = (np.split(row[name].values.to_numpy(), ends) for name in ("tokens", "weights"))
     sequences = tuple(map(TokenSequence, ids, weights, row["reply_starts"].as_py()))
-    columns = json.loads(row["columns"].as_py())
-    return Example(
-        sequences, row["prompt"].as_py(), row["reply"].as_py(), tuple(row["media"].as_py()), columns
-    )
+    columns, media = json.loads(row["columns"].as_py()), tuple(row["media"].as_py())
+    origin = row["origin"].as_py() if "origin" in row else ""  # a run stays on the shards that it began with
+    return Example(sequences, row["prompt"].as_py(), row["reply"].as_py(), media, columns, origin)
 
 
 @dataclass(frozen=True)

@@ -57,14 +57,14 @@ class Source:
         return read(self.path, Hints(self.asked.fits, self.entry.sheet if self.entry else None))
 
 
-def find_sources(data: Data) -> list[Source]:
+def find_sources(data: Data, task: str = "sft") -> list[Source]:
     """The training files, then the evaluation files. Reads only the start of each."""
     sources = []
     for key in ("train", "eval"):
         for number, entry in enumerate(data.entries(key)):
             notes: list[str] = []
             for path in files_of(f"data.{key}", entry, notes):
-                source = _source(path, data, entry, f"data.{key}", notes)
+                source = _source(path, data, entry, f"data.{key}", task, notes)
                 sources.append(replace(source, entry_number=number, notes=tuple(notes)))
                 notes = []
     if data.system and all(source.is_plain_text for source in sources):
@@ -88,10 +88,10 @@ def files_of(key: str, entry: Entry, notes: list[str]) -> list[str]:
     return files
 
 
-def _source(path: str, data: Data, entry: Entry, key: str, notes: list[str]) -> Source:
+def _source(path: str, data: Data, entry: Entry, key: str, task: str, notes: list[str]) -> Source:
     own = entry.columns or entry.format
     asked = Asked(entry.columns, entry.format, key) if own else Asked(data.columns, data.format)
-    asked = replace(asked, is_table=kind_of(path) in TABLES)
+    asked = replace(asked, is_table=kind_of(path) in TABLES, task=task)
     records = read(path, Hints(asked.fits, entry.sheet, lambda words: notes.append(f"{path} {words}.")))
     row = _first_row(path, records, asked, data.bad_rows)
     names = list(row) if asked.is_table else list(dict.fromkeys([*row, *_later_names(records)]))
@@ -103,6 +103,8 @@ def _source(path: str, data: Data, entry: Entry, key: str, notes: list[str]) -> 
             notes.append(f'{path} has no "{name}" in its first rows. Check {asked.key}.columns.{role}.')
     used = {*columns.named.values(), *(name for pieces in formats.values() for _, name in pieces)}
     unused = tuple(name for name in names if name not in used)
+    if task == "sft" and {"chosen", "rejected"} <= set(unused):
+        notes.append(f"{path} has preference pairs. To learn from them, set task: dpo.")
     return Source(path, columns, unused, key == "data.eval", formats, asked, entry)
 
 

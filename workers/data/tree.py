@@ -49,5 +49,5 @@ def common_start(one: Ids, other: Ids) -> int:
 
 
 def context(sequence: TokenSequence) -> Ids:
-    """The tokens that some target depends on: all before the last one."""
-    return sequence.ids[: sequence.weights.nonzero()[0].max(initial=1)]
+    """The tokens that some target depends on: all before the last one. A bare prompt is all context."""
+    return sequence.ids[: sequence.weights.nonzero()[0].max(initial=0) or None]

@@ -86,6 +86,27 @@ class Engine(ABC):
     def gather_moments(self) -> dict[str, Tensor]:
         """As `OptimizerState` has them."""
 
+    def copy_weights(self) -> list[Tensor]:
+        """This rank's part of the trainable weights, in main memory."""
+        return [held.to("cpu", copy=True) for held in self._held()]
+
+    @contextmanager
+    def swapped_for(self, weights: list[Tensor]) -> Iterator[None]:
+        """Computes with a copy from an engine like this one, and leaves the optimizer as it is."""
+        own = self.copy_weights()
+        try:
+            self._assign(weights)
+            yield
+        finally:
+            self._assign(own)
+
+    def _assign(self, weights: list[Tensor]) -> None:
+        for held, weight in zip(self._held(), weights, strict=True):
+            held.copy_(weight)
+
+    def _held(self) -> list[Tensor]:
+        return [parameter.data for parameter in self.trainable.values()]
+
     def begin_step(self, lr: float) -> None:
         for group in self.optimizer.param_groups:
             group["lr"] = lr

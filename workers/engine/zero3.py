@@ -80,6 +80,10 @@ class Zero3Engine(ZeroEngine):
         padded = nn.functional.pad(whole.flatten(), (0, -whole.numel() % self.ranks.count))
         return padded.chunk(self.ranks.count)[self.ranks.rank].clone()
 
+    def _held(self) -> list[Tensor]:
+        self._engine.empty_partition_cache()  # or a weight that is still gathered would stay as it is
+        return [getattr(parameter, "ds_tensor", parameter).data for parameter in self.trainable.values()]
+
     def close(self) -> None:
         self._engine.empty_partition_cache()
         super().close()

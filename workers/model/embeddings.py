@@ -49,7 +49,8 @@ def trained_rows(network: Any, lora: Lora, vocabulary: Vocabulary) -> dict[str, 
 
 def check_trainable(network: Any, spec: Spec, vocabulary: Vocabulary) -> None:
     partly = spec.lora and trained_rows(network, spec.lora, vocabulary)
-    if spec.compute.strategy == "zero3" and (partly or vocabulary.new or _grows(network, vocabulary)):
+    changes = not spec.model.init and (vocabulary.new or _grows(network, vocabulary))
+    if spec.compute.strategy == "zero3" and (partly or changes):
         raise InputError(
             "compute.strategy: zero3 partitions the embeddings, so special tokens cannot be trained in them. "
             "Set it to zero2, or use a template that adds none, such as zephyr."

@@ -13,6 +13,7 @@ from transformers.utils import cached_file
 
 from workers.errors import InputError, first_line
 from workers.model.markers import Vocabulary, equip
+from workers.model.new import new_config
 from workers.spec import TEMPLATES, Model
 from workers.storage import Folder, is_remote
 
@@ -32,15 +33,17 @@ def loading(key: str, name: str) -> Iterator[None]:
 
 
 def find_commit(model: Model) -> str | None:
-    """The Hub commit that the name and revision stand for now; None for a folder."""
-    if Path(model.name).is_dir():
+    """The Hub commit that the name and revision stand for now; None for a folder or a new model."""
+    if not model.name or Path(model.name).is_dir():
         return None
     with loading("model.name", model.name):
         return Path(hf_hub_download(model.name, "config.json", revision=model.revision)).parent.name
 
 
 def load_config(model: Model) -> Any:
-    with loading("model.name", model.name):
+    if model.init:
+        return new_config(model.init, load_tokenizer(model))
+    with loading("model.name", str(model.name)):
         return AutoConfig.from_pretrained(
             model.name, revision=model.revision, trust_remote_code=model.trust_remote_code
         )
@@ -62,7 +65,7 @@ def load_vocabulary(model: Model) -> Vocabulary:
 
 
 def _equipped(model: Model) -> tuple[Any, Vocabulary]:
-    key, name, revision = "model.name", model.name, model.revision
+    key, name, revision = "model.name", str(model.name), model.revision
     if model.tokenizer:
         key, name, revision = "model.tokenizer", model.tokenizer, None
     elif model.adapter and Folder(model.adapter).has("tokenizer_config.json"):

@@ -30,14 +30,18 @@ def generate(
     stop_ids: list[int],
     max_new_tokens: int,
     device: torch.device,
+    with_stop: bool = False,
     **options: Any,
 ) -> list[list[int]]:
-    """Each answer without its stop token. It is greedy, whatever the model's defaults, but for `options`."""
+    """Each answer, up to its stop token. It is greedy, whatever the model's defaults, but for `options`."""
     width = max(len(prompt) for prompt in prompts)
     context = getattr(network.config.get_text_config(), "max_position_embeddings", None) or 0
     if context > 0 and width + max_new_tokens > context:
         if any(len(prompt) < width for prompt in prompts):  # a long prompt must not cut a short one's answer
-            alone = (generate(network, [one], stop_ids, max_new_tokens, device, **options) for one in prompts)
+            alone = (
+                generate(network, [one], stop_ids, max_new_tokens, device, with_stop, **options)
+                for one in prompts
+            )
             return [answer for (answer,) in alone]
         max_new_tokens = max(1, context - width)
     ids = [[stop_ids[0]] * (width - len(prompt)) + prompt for prompt in prompts]
@@ -55,7 +59,10 @@ def generate(
         **{"do_sample": False} | options,
     )
     answers = output[:, width:].tolist()
-    return [row[: next((i for i, token in enumerate(row) if token in stop_ids), None)] for row in answers]
+    return [
+        row[: next((i + with_stop for i, token in enumerate(row) if token in stop_ids), None)]
+        for row in answers
+    ]
 
 
 def quantizing(kind: str | None, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:

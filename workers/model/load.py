@@ -1,6 +1,7 @@
 """Loads a causal language model in the right precision, with its own dropout off."""
 
 import re
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,10 +16,12 @@ from transformers import (
 from workers.errors import InputError
 from workers.model.files import load_config, loading
 from workers.model.generate import quantizing
+from workers.model.new import wrong_sizes
 from workers.spec import Model
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _CPU = torch.device("cpu")
+_NUMBERS = re.compile(r"(?<=\.)\d+(?=\.)")
 _NOISE = re.compile(r"dropout|pdrop|layerdrop|jitter_noise")
 
 
@@ -39,7 +42,9 @@ def load_model(model: Model, dtype: torch.dtype, device: torch.device = _CPU) ->
     config = load_config(model)
     if not model.dropout:
         _silence_dropout(config)
-    with loading("model.name", model.name):
+    if model.init:  # from PyTorch's global seed
+        return _auto_class(model, config).from_config(config, dtype=dtype)
+    with loading("model.name", str(model.name)):
         network, report = _auto_class(model, config).from_pretrained(
             model.name,
             config=config,
@@ -47,13 +52,10 @@ def load_model(model: Model, dtype: torch.dtype, device: torch.device = _CPU) ->
             dtype=dtype,
             trust_remote_code=model.trust_remote_code,
             output_loading_info=True,
+            ignore_mismatched_sizes=True,  # which are then reported
             **quantizing(model.quantization, dtype, device),
         )
-    if missing := sorted(report["missing_keys"]):
-        raise InputError(
-            f"model.name: {model.name} has no weights for {missing[0]} ({len(missing)} missing in all), "
-            "which would start out random. Name a whole causal language model."
-        )
+    _check_match(model, network, report)
     if model.quantization:
         from workers.model.quantized import make_trainable
 
@@ -61,11 +63,42 @@ def load_model(model: Model, dtype: torch.dtype, device: torch.device = _CPU) ->
     return network
 
 
+def _check_match(model: Model, network: Any, report: dict[str, Any]) -> None:
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(
+            f"model.name: {model.name} has no weights for {missing[0]} ({len(missing)} missing in all), "
+            "which would start out random. Name a whole causal language model."
+        )
+    faults = [
+        f"{name} has shape {list(saved)}, not {list(wanted)}"
+        for name, saved, wanted in sorted(report["mismatched_keys"])
+    ]
+    # Another task's head may be left over, but not a layer like those in use.
+    in_use = {_NUMBERS.sub("", name) for name, _ in network.named_parameters()}
+    faults += [
+        f"there is no place for {name}"
+        for name in sorted(report["unexpected_keys"])
+        if _NUMBERS.sub("", name) in in_use
+    ]
+    if faults:
+        raise InputError(
+            f"model.name: the weights of {model.name} do not match its config.json: {faults[0]} "
+            f"({len(faults)} such faults). Put back the files that were saved together."
+        )
+
+
 def load_skeleton(model: Model) -> Any:
     """The model's modules without their weights."""
     config = load_config(model)
-    with loading("model.name", model.name), torch.device("meta"):
-        return _auto_class(model, config).from_config(config, trust_remote_code=model.trust_remote_code)
+    build = partial(_auto_class(model, config).from_config, config, trust_remote_code=model.trust_remote_code)
+    with torch.device("meta"):
+        if not model.init:
+            with loading("model.name", str(model.name)):
+                return build()
+        try:
+            return build()
+        except Exception as error:
+            raise wrong_sizes(model.init, error) from None
 
 
 def text_modules(network: Any) -> dict[str, torch.nn.Module]:

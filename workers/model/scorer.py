@@ -1,14 +1,15 @@
 """Per-token log-probabilities of a pack, with logits only where there is a target."""
 
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from workers.data.pack import Pack
+from workers.data.pack import Pack, Targets
 from workers.model.attention import attending
 from workers.model.head import FrozenHead, log_probabilities, usual_head
 
@@ -46,48 +47,49 @@ class Scorer(nn.Module):
 
     def chunks_for(self, pack: Pack, route: Route) -> int:
         rows = chunk_rows(int(self.text_config.vocab_size), pack.tokens.is_cpu)
-        return max(1, -(-len(pack.targets.token) // rows)) if route.chunked else 1
+        return max(1, -(-len(pack.targets) // rows)) if route.chunked else 1
 
     def forward(self, pack: Pack, route: Route, chunks: int) -> Tensor:
         """The fp32 log-probability of each of the pack's targets."""
-        position, token = pack.targets.position, pack.targets.token
+        targets = pack.targets
         inputs = {"input_ids": pack.tokens[None], "position_ids": pack.positions[None]}
         if route.packing != "none" or len(pack.tree.branches) == 1:
             # Given no mask, transformers keeps sequences apart by their positions. A tree needs its own rule.
             tree = route.packing == "tree"
             mask = {"attention_mask": torch.ones_like(inputs["input_ids"])} if tree else {}
             with attending(pack.tree) if tree else nullcontext():
-                return self._score(inputs | mask, position, token, chunks, route.chunked)
+                return self._score(inputs | mask, targets, chunks, route.chunked)
         scores = []
         for start, end in pack.tree.branches:
-            own = (position >= start) & (position < end)
+            own = targets[(targets.position >= start) & (targets.position < end)]
             span = {name: tensor[:, start:end] for name, tensor in inputs.items()}
-            scores.append(self._score(span, position[own] - start, token[own], chunks, route.chunked))
+            scores.append(
+                self._score(span, replace(own, position=own.position - start), chunks, route.chunked)
+            )
         return torch.cat(scores)
 
-    def _score(
-        self, inputs: dict[str, Tensor], at: Tensor, targets: Tensor, chunks: int, chunked: bool
-    ) -> Tensor:
+    def _score(self, inputs: dict[str, Tensor], targets: Targets, chunks: int, chunked: bool) -> Tensor:
         """The model's own head, with whatever it does to logits, gets all rows, the first chunk, or none."""
-        pieces = list(zip(at.tensor_split(chunks), targets.tensor_split(chunks), strict=True))
-        own_rows, own_targets = (at[:0], targets[:0]) if chunked and self._head_is_frozen else pieces.pop(0)
+        at = targets.position
+        pieces = [targets[a:b] for a, b in pairwise([0, *accumulate(map(len, at.tensor_split(chunks)))])]
+        own = targets[:0] if chunked and self._head_is_frozen else pieces.pop(0)
         hidden: list[Tensor] = []
 
         def select(_head: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor]:
             hidden.append(arguments[0])
-            return (arguments[0].index_select(1, own_rows),)
+            return (arguments[0].index_select(1, own.position),)
 
         with self.network.get_output_embeddings().register_forward_pre_hook(select, prepend=True):
             logits = self.network(**inputs, use_cache=False).logits
         if not hidden:  # the model used the head's weight without calling it
             return log_probabilities(logits[0, at], targets)
-        scores = [log_probabilities(logits[0], own_targets)] if len(own_rows) or not pieces else []
+        scores = [log_probabilities(logits[0], own)] if len(own) or not pieces else []
         # Not by indexing, whose gradient adds up a shared token's targets in no fixed order.
-        states = hidden[0][0].index_select(0, at[len(own_rows) :]).split([len(rows) for rows, _ in pieces])
-        scores += [self._chunk(state, wanted) for state, (_, wanted) in zip(states, pieces, strict=True)]
+        states = hidden[0][0].index_select(0, at[len(own) :]).split([len(piece) for piece in pieces])
+        scores += [self._chunk(state, piece) for state, piece in zip(states, pieces, strict=True)]
         return torch.cat(scores)
 
-    def _chunk(self, hidden: Tensor, targets: Tensor) -> Tensor:
+    def _chunk(self, hidden: Tensor, targets: Targets) -> Tensor:
         def plainly(states: Tensor) -> Tensor:
             return log_probabilities(self._head(states), targets)
 

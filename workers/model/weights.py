@@ -36,6 +36,7 @@ class Base:
         """A model to train. It starts from the folder `weights`, else from where the spec says."""
         if spec.lora is None:
             self._idle = None
+            torch.manual_seed(spec.train.seed)
             return _whole_model(spec.model, vocabulary, weights)
         base, self._idle = self._idle, None
         if base is None or spec.lora.modules_to_save or self._vocabulary not in (vocabulary, Vocabulary()):
@@ -64,9 +65,9 @@ def _whole_model(model: Model, vocabulary: Vocabulary, weights: str | None) -> A
     with ExitStack() as stack:
         if weights:
             local = stack.enter_context(Folder(weights).fetched())
-            model = model.model_copy(update={"name": str(local), "revision": None})
+            model = model.model_copy(update={"name": str(local), "revision": None, "init": None})
         network = load_model(model, torch.float32).requires_grad_(False)
-    if vocabulary.trained and not weights:
+    if vocabulary.trained and not (weights or model.init):
         make_room(network, vocabulary)
     for module in text_modules(network).values():
         module.requires_grad_(True)

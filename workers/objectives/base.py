@@ -1,25 +1,28 @@
-"""What the loop asks of a task."""
+"""What the loop asks of a task, and what it gives it."""
 
+from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
 
+from workers import spec
+from workers.answering import Answerer
 from workers.data.example import Example
-from workers.data.pack import Targets
+from workers.step import Lesson, Stepper
+
+
+@dataclass(frozen=True)
+class Means:
+    settings: spec.Objective  # the trial's
+    answerer: Answerer
+    start: list[Tensor] | None = None  # the trainable weights before the first step, where they are needed
 
 
 class Objective(Protocol):
-    """The loss is the total of named terms, each a sum over a denominator.
+    """Every rank makes the same calls, with all the examples."""
 
-    Denominators are known before any backward pass and are added up over all ranks, so the step divides
-    once and the gradient does not depend on how examples were split.
-    """
+    def lesson(self, examples: list[Example], stepper: Stepper, seed: int) -> Lesson:
+        """For one step. It may sample answers, by a `seed` that is the step's own."""
 
-    def expand(self, examples: list[Example]) -> list[Example]:
-        """What to score for a rank's examples. An example's sequences stay in one micro-batch."""
-
-    def denominators(self, examples: list[Example]) -> dict[str, float]:
-        """Each term's share from these expanded examples. It names every term, even for no examples."""
-
-    def sums(self, log_probabilities: Tensor, targets: Targets) -> dict[str, Tensor]:
-        """Each term's sum over one micro-batch."""
+    def held_out(self, examples: list[Example], stepper: Stepper) -> dict[str, list[float]]:
+        """Each row's `nll` and `tokens`, or its `loss` and other scores. With none, minus the reward."""

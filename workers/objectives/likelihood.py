@@ -1,20 +1,66 @@
-"""Supervised fine-tuning: Σ weight · NLL / Σ weight."""
+"""Supervised fine-tuning and pretraining: Σ weight · (1 - p)^gamma · NLL / Σ weight."""
 
+import re
 from dataclasses import replace
+from functools import cache
 
+import numpy as np
 from torch import Tensor
 
-from workers.data.example import Example
+from workers.data.example import Example, TokenSequence
 from workers.data.pack import Targets
+from workers.objectives.base import Means
+from workers.step import Lesson, Stepper
+
+_STRUCTURE = re.compile(r"[|\n]|^[\s:]*-[-\s:]*$")
 
 
 class Likelihood:
-    def expand(self, examples: list[Example]) -> list[Example]:
+    def __init__(self, means: Means) -> None:
+        self._settings, self._answerer = means.settings, means.answerer
+        self._weight_of = cache(self._token_weight)
+
+    def lesson(self, examples: list[Example], stepper: Stepper, seed: int) -> Lesson:
         """Sequences are independent here, so each may go to whichever micro-batch has room."""
-        return [replace(example, sequences=(one,)) for example in examples for one in example.sequences]
+        settings = self._settings
+        sequences = [self._weighted(one) for example in examples for one in example.sequences]
+        weight = sum(float(one.weights.sum()) for one in sequences)
+        denominators = {"loss_likelihood": weight}
+        if settings.label_smoothing:
+            denominators["loss_smoothing"] = weight
+        if (
+            settings.label_smoothing
+            or settings.focal_gamma
+            or settings.token_weights
+            or settings.self_critical
+        ):
+            denominators["train_nll"] = sum(int(np.count_nonzero(one.weights)) for one in sequences)
+        singles = [Example((one,)) for one in sequences]
+        return Lesson(singles, denominators, self.sums, with_mean=settings.label_smoothing > 0)
 
-    def denominators(self, examples: list[Example]) -> dict[str, float]:
-        return {"nll": sum(float(one.weights.sum()) for example in examples for one in example.sequences)}
+    def sums(self, scores: Tensor, targets: Targets, batch: list[Example]) -> dict[str, Tensor]:
+        smoothing, gamma = self._settings.label_smoothing, self._settings.focal_gamma
+        own, weight = scores[:, 0] if smoothing else scores, targets.weight
+        if gamma:
+            weight = weight * (-own.detach().expm1()).clamp(min=0) ** gamma
+        sums = {"loss_likelihood": -(1 - smoothing) * (weight * own).sum(), "train_nll": -own.sum()}
+        return sums | ({"loss_smoothing": -smoothing * (weight * scores[:, 1]).sum()} if smoothing else {})
 
-    def sums(self, log_probabilities: Tensor, targets: Targets) -> dict[str, Tensor]:
-        return {"nll": -(targets.weight * log_probabilities).sum()}
+    def held_out(self, examples: list[Example], stepper: Stepper) -> dict[str, list[float]]:
+        tokens = [sum(int((one.weights > 0).sum()) for one in example.sequences) for example in examples]
+        return {"nll": stepper.losses(examples), "tokens": list(tokens)}
+
+    def _weighted(self, sequence: TokenSequence) -> TokenSequence:
+        if not self._settings.token_weights:
+            return sequence
+        factors = np.array([self._weight_of(token) for token in sequence.ids.tolist()], np.float32)
+        return replace(sequence, weights=sequence.weights * factors)
+
+    def _token_weight(self, token: int) -> float:
+        """A marker such as <|im_end|> is no part of a table."""
+        weights, tokenizer = self._settings.token_weights, self._answerer.tokenizer
+        assert weights
+        text = tokenizer.decode([token], skip_special_tokens=True)
+        if re.search(r"\d", text):
+            return weights.numeric
+        return weights.structural if _STRUCTURE.search(text) else weights.other

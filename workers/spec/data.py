@@ -8,7 +8,27 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from workers.spec.sections import Count, Fraction, Positive, Section, Seed, Text, Texts
 
 HUB = "hf://datasets/"
-_SHAPES = ({"prompt", "completion", "input", "history"}, {"messages"}, {"text"})
+PAIR = frozenset({"chosen", "rejected"})
+_ASKING = {"prompt", "input", "history"}
+# For each task: the roles that can go together, those of them that are enough, and how to say so.
+_SHAPES: dict[str, tuple[list[set[str]], list[set[str]], str]] = {
+    "sft": (
+        [_ASKING | {"completion"}, {"messages"}, {"text"}],
+        [{"prompt", "completion"}, {"messages"}, {"text"}],
+        "prompt and completion, or messages, or text",
+    ),
+    "pretrain": ([{"text"}], [{"text"}], "text, since task: pretrain takes plain text"),
+    "dpo": (
+        [_ASKING | PAIR, {"messages"} | PAIR],
+        [set(PAIR)],
+        "chosen and rejected, with prompt or messages, for task: dpo",
+    ),
+    "grpo": (
+        [_ASKING | {"completion"}, {"messages"}],
+        [{"prompt"}, {"messages"}],
+        "prompt, with any completion as its reference, or messages, for task: grpo",
+    ),
+}
 
 
 class _Roles(Section):
@@ -26,6 +46,8 @@ class Columns(_Roles):
     tools: Text | None = None
     input: Text | None = None
     history: Text | None = None
+    chosen: Text | None = None
+    rejected: Text | None = None
 
 
 def _format_string(text: str) -> str:
@@ -51,21 +73,20 @@ class Format(_Roles):
     system: FormatString | None = None
 
 
-def shape_fault(columns: Columns | None, format_: Format | None) -> str | None:
+def shape_fault(columns: Columns | None, format_: Format | None, task: str) -> str | None:
     """Why these cannot describe a row. Beside a format string, the other half of a pair may be detected."""
     mapped, formatted = (set(one.named) if one else set() for one in (columns, format_))
-    roles = (mapped | formatted) - {"system", "tools"}
+    roles, (shapes, enough, wanted) = (mapped | formatted) - {"system", "tools"}, _SHAPES[task]
     if both := mapped & formatted:
         return f"names {min(both)}, which has a format string too. Keep one"
-    if not any(roles <= shape for shape in _SHAPES) or (columns and not formatted and not _is_whole(roles)):
-        return "must name prompt and completion, or messages, or text"
-    if "text" in roles and (extra := (mapped | formatted) - roles):
+    if roles & PAIR and task != "dpo":
+        return f"names {min(roles & PAIR)}, which is for preference pairs. Set task: dpo, or remove it"
+    is_whole = formatted or not columns or any(needed <= roles for needed in enough)
+    if not (is_whole and any(roles <= shape for shape in shapes)):
+        return f"must name {wanted}"
+    if ("text" in roles or task == "pretrain") and (extra := (mapped | formatted) - roles):
         return f"names {min(extra)}, which plain text has no place for. Remove it"
     return None
-
-
-def _is_whole(roles: set[str]) -> bool:
-    return bool({"prompt", "completion"} <= roles or roles & {"messages", "text"})
 
 
 class Entry(Section):
@@ -88,8 +109,6 @@ class Entry(Section):
         if (self.split or self.config) and not all(path.startswith(HUB) for path in self.paths):
             key = "split" if self.split else "config"
             raise ValueError(f"has {key}, which is for a path that starts with {HUB}. Remove it")
-        if fault := shape_fault(self.columns, self.format):
-            raise ValueError(f"has an entry whose {'columns' if self.columns else 'format'} {fault}")
         return self
 
 

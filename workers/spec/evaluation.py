@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
@@ -12,6 +12,9 @@ from workers.metrics import METRICS
 from workers.spec.sections import Count, Natural, Section, Text
 
 LOSS = "eval_loss"
+REWARD = "reward"  # the weighted sum of a job's rewards
+# Of preference pairs: the share that are ranked rightly, their margin, and that margin without β.
+ACCURACY, MARGIN, LOG_RATIO = "reward_accuracy", "reward_margin", "log_ratio_margin"
 # A metric's name is a key in metrics.jsonl, and a column of eval.parquet and of a run's DataFrame.
 _TAKEN = {
     LOSS,
@@ -30,34 +33,100 @@ _TAKEN |= {"trial", "status", "steps", "parameters", "path", "gap_low", "gap_hig
 
 
 class Metric(Section):
+    key: ClassVar[str] = "eval.metrics"
+
     name: Text
     function: Text | None = None
+    pattern: Text | None = None
+    rel_tol: float | None = None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self.model_dump(include={"pattern", "rel_tol"}, exclude_none=True)
+
+    @property
+    def file(self) -> str:
+        """That defines its function, if it is named by one."""
+        place = (self.function or "").rpartition(":")[0]
+        return place if place.endswith(".py") else ""
 
 
-def _written_metric(entry: Any) -> Any:
+class Reward(Metric):
+    key = "objective.rewards"
+
+    weight: float = 1.0
+
+
+M = TypeVar("M", bound=Metric)
+
+
+def _written(entry: Any, kind: type[Metric]) -> Any:
+    if isinstance(entry, kind):
+        return entry
     if callable(entry):
         entry = {"function": entry}
     entry = {"name": entry} if isinstance(entry, str) else entry
-    if not (isinstance(entry, dict) and entry and entry.keys() <= {"name", "function"}):
+    if not (isinstance(entry, dict) and entry.keys() & {"name", "function", "pattern"}):
         raise ValueError(f'has {entry!r}. Write a name, or {{function: "scores.py:correct"}}')
-    name, function = entry.get("name"), entry.get("function")
-    if function is None:
-        if str(name) not in METRICS:
-            hint = nearest(str(name), METRICS) or f"one of {', '.join(METRICS)}, or {{function: …}}"
-            raise ValueError(f'has "{name}", which is not built in. Use {hint}')
-        return entry
+    if unknown := [key for key in entry if key not in kind.model_fields]:
+        raise ValueError(
+            f"has {unknown[0]}, which an entry does not take. Use {', '.join(kind.model_fields)}"
+        )
+    entry = {key: value for key, value in entry.items() if value is not None}
+    _check_numbers(entry)
+    if "function" in entry:
+        name = _function_name(entry)
+    elif "pattern" in entry:
+        name = _pattern_name(entry)
+    else:
+        name = _built_in_name(entry)
+    if not re.fullmatch(r"\w+", str(name)) or name in _TAKEN:
+        raise ValueError(f'cannot call a function "{name}". Give it another one-word name with name:')
+    return entry | {"name": name}
+
+
+def _check_numbers(entry: dict[str, Any]) -> None:
+    weight, tolerance = entry.get("weight", 1), entry.get("rel_tol", 1)
+    if type(weight) not in (int, float) or not abs(weight) < float("inf"):
+        raise ValueError(f"has the weight {weight!r}. Give a number")
+    if type(tolerance) not in (int, float) or not 0 <= tolerance <= 1:
+        raise ValueError(f"has rel_tol {tolerance!r}. Give a number from 0 to 1")
+    if "rel_tol" in entry and (entry.get("name") != "table" or entry.keys() & {"function", "pattern"}):
+        raise ValueError("has rel_tol, which only the built-in table takes. Remove it")
+
+
+def _function_name(entry: dict[str, Any]) -> Any:
+    function = entry["function"]
     if not (isinstance(function, str) and re.fullmatch(r".+:\w+", function)):
         raise ValueError(
             f"has the function {getattr(function, '__name__', function)}, which workers could not find. "
             'Put it in a file, and write {function: "scores.py:correct"}'
         )
-    name = name or function.rpartition(":")[2]
-    if not re.fullmatch(r"\w+", str(name)) or name in _TAKEN or name in METRICS:
-        raise ValueError(f'cannot call a function "{name}". Give it another one-word name with name:')
-    return {"name": name, "function": function}
+    if "pattern" in entry:
+        raise ValueError("has an entry with both a function and a pattern. Keep one")
+    return entry.get("name") or function.rpartition(":")[2]
 
 
-def _distinct(metrics: list[Metric]) -> list[Metric]:
+def _pattern_name(entry: dict[str, Any]) -> Any:
+    try:
+        re.compile(entry["pattern"])
+    except (re.error, TypeError, OverflowError) as error:
+        raise ValueError(f"has a pattern that is no regular expression ({error}). Correct it") from None
+    if str(name := entry.get("name", "regex")) in METRICS.keys() - {"regex"}:
+        raise ValueError(f"has a pattern, which {name} does not take. Remove one of them")
+    return name
+
+
+def _built_in_name(entry: dict[str, Any]) -> Any:
+    if str(name := entry.get("name")) not in METRICS:
+        hint = nearest(str(name), METRICS) or f"one of {', '.join(METRICS)}, or {{function: …}}"
+        raise ValueError(f'has "{name}", which is not built in. Use {hint}')
+    if name == "regex":
+        raise ValueError("has regex without a pattern. Write {name: regex, pattern: '^\\d+$'}")
+    return name
+
+
+def _distinct(metrics: list[M]) -> list[M]:
     names = [metric.name for metric in metrics]
     if twice := [name for name in names if names.count(name) > 1]:
         raise ValueError(f"has {twice[0]} twice. Remove one, or give it another name")
@@ -68,7 +137,12 @@ class Generation(Section):
     max_new_tokens: Count = 256
 
 
-Metrics = Annotated[list[Annotated[Metric, BeforeValidator(_written_metric)]], AfterValidator(_distinct)]
+Metrics = Annotated[
+    list[Annotated[Metric, BeforeValidator(lambda entry: _written(entry, Metric))]], AfterValidator(_distinct)
+]
+Rewards = Annotated[
+    list[Annotated[Reward, BeforeValidator(lambda entry: _written(entry, Reward))]], AfterValidator(_distinct)
+]
 
 
 class Eval(Section):
@@ -89,5 +163,5 @@ class Goal:
         return 1 if self.mode == "min" else -1
 
     def cost(self, scores: Mapping[str, Any]) -> tuple[float, float]:
-        """Lower is better. Task metrics often tie, and then the loss decides."""
-        return self.sign * scores[self.metric], scores[LOSS]
+        """Lower is better. Task metrics often tie, and then the loss decides, unless β scales it."""
+        return self.sign * scores[self.metric], -scores[LOG_RATIO] if LOG_RATIO in scores else scores[LOSS]

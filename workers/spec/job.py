@@ -1,12 +1,14 @@
 """A whole spec, and dotted keys into it."""
 
+import copy
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, model_validator
 
 from workers.spec.data import Data
-from workers.spec.evaluation import LOSS, Eval, Goal
+from workers.spec.evaluation import ACCURACY, LOG_RATIO, LOSS, MARGIN, REWARD, Eval, Goal, Metric
 from workers.spec.hooks import Hooks
+from workers.spec.objective import GOALS, Objective, Task, with_defaults
 from workers.spec.sections import Compute, Hub, Lora, Model, Section, Text, Tracking, Train
 from workers.spec.sweep import Params, Sweep
 
@@ -23,12 +25,13 @@ class Spec(Section):
     """A validated job. Make one with `orchestrator.load_spec`."""
 
     name: Annotated[Text, AfterValidator(_folder_name)]
-    task: Literal["sft"] = "sft"
+    task: Task = "sft"
     output: Text
     on_change: Literal["new", "error"] = "new"
     model: Model
     data: Data
     lora: Lora | None = Lora()
+    objective: Objective = Objective()
     train: Train = Train()
     compute: Compute = Compute()
     sweep: Sweep | None = None
@@ -37,16 +40,40 @@ class Spec(Section):
     hub: Hub = Hub()
     hooks: Hooks = Field(default=[])
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_defaults(cls, tree: Any) -> Any:
+        return with_defaults(tree) if isinstance(tree, dict) else tree
+
     @property
     def goal(self) -> Goal:
-        if self.sweep is None:
-            return Goal()
-        return Goal(self.sweep.metric, self.sweep.mode or ("min" if self.sweep.metric == LOSS else "max"))
+        metric = self.sweep.metric if self.sweep else GOALS.get(self.task, LOSS)
+        return Goal(metric, (self.sweep and self.sweep.mode) or ("min" if metric == LOSS else "max"))
+
+    @property
+    def metrics(self) -> list[Metric]:
+        """All that score held-out answers. One that is in both lists counts as the reward."""
+        return list({one.name: one for one in [*self.eval.metrics, *self.objective.rewards]}.values())
+
+    @property
+    def score_names(self) -> list[str]:
+        """Of what an evaluation measures."""
+        own = [ACCURACY, MARGIN, LOG_RATIO] if self.task == "dpo" else [REWARD] * bool(self.objective.rewards)
+        return [LOSS, *own, *(metric.name for metric in self.metrics)]
+
+    @property
+    def most_sampled(self) -> int:
+        """The tokens that sampling may add to a prompt, in any trial."""
+        searched = self.sweep.space.get("objective.generation.max_new_tokens") if self.sweep else None
+        limits = searched if isinstance(searched, list) else [searched.high] if searched else []
+        return (
+            int(max([self.objective.generation.max_new_tokens, *limits])) if self.objective.generation else 0
+        )
 
     def with_params(self, params: Params) -> "Spec":
         tree = self.model_dump()
         for key, value in params.items():
-            assign(tree, key, value)
+            assign(tree, key, copy.deepcopy(value))
         return Spec.model_validate(tree)
 
 

@@ -40,8 +40,14 @@ class Section(BaseModel):
         return {**values, usual: None}
 
 
+class Init(Section):
+    architecture: Text
+    config: dict[str, JsonValue] = {}
+
+
 class Model(Section):
-    name: Text
+    name: Text | None = None  # None for a new model, which has `init` instead
+    init: Init | None = None
     revision: Text | None = None
     adapter: Text | None = None
     tokenizer: Text | None = None

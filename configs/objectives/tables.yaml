@@ -1,0 +1,22 @@
+# From a sentence to a Markdown table, with heavier numbers and the table metric as a reward.
+# The rows of tables.jsonl are filled in from model-written templates.
+model:
+  name: HuggingFaceTB/SmolLM2-135M-Instruct
+
+data:
+  train: tables.jsonl
+  system: Make a table.
+  eval_fraction: 0.2
+
+objective:
+  token_weights: {numeric: 3, structural: 2}
+  focal_gamma: 1.0
+  self_critical: {weight: 0.3}
+  rewards: [table]
+  generation: {max_new_tokens: 40}
+
+train:
+  lr: 2e-3
+  batch_size: 4
+  eval_every: epoch
+  epochs: 2

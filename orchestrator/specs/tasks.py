@@ -1,0 +1,100 @@
+"""Rules for the keys that depend on the task."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from workers.spec import ACCURACY, LOG_RATIO, LOSS, MARGIN, REWARD, Objective, Spec
+from workers.spec.objective import KEYS
+
+Rules = dict[str, Sequence[object]]  # for each key, its complaints, of which the false ones do not apply
+
+
+def objective_rules(spec: Spec) -> Rules:
+    task, objective, unset = spec.task, spec.objective, Objective()
+    samples = task == "grpo" or objective.self_critical is not None
+    rules: Rules = {}
+    for key in Objective.model_fields:
+        if key not in KEYS[task] and getattr(objective, key) != getattr(unset, key):
+            users = " or ".join(name for name, keys in KEYS.items() if key in keys)
+            rules[f"objective.{key}"] = [f"is for task: {users}, and this one is {task}. Remove it"]
+    unused = "has no use without objective.self_critical. Set that, or remove this"
+    return rules or {
+        "objective.beta": (task == "dpo" and not objective.beta and "is 0, so nothing is learned. Raise it",),
+        "objective.rewards": (
+            objective.rewards and not samples and unused,
+            samples
+            and not objective.rewards
+            and "is needed to judge samples. List one, such as [exact_match]",
+            objective.rewards
+            and not any(reward.weight for reward in objective.rewards)
+            and "all have the weight 0, so nothing is learned from them. Raise one",
+        ),
+        "objective.generation": (objective.generation and not samples and unused,),
+    }
+
+
+def task_rules(spec: Spec) -> Rules:
+    task, data = spec.task, spec.data
+    return {
+        "data.train_on": (
+            task != "sft" and data.train_on != "assistant" and f"has no effect on task: {task}. Remove it",
+        ),
+        "data.overlong": (
+            task == "pretrain"
+            and data.overlong != "drop"
+            and "has no effect on task: pretrain, which cuts documents into blocks. Remove it",
+            task == "grpo"
+            and data.overlong == "truncate"
+            and "is truncate, which would cut off the end of a prompt. Set it to drop or error",
+        ),
+    }
+
+
+def metric_rules(spec: Spec) -> Rules:
+    goal, names = spec.goal, spec.score_names
+    own_functions = [metric.name for metric in spec.metrics if metric.function]
+    rules: Rules = {key: _entry_faults(spec, key) for key in ("eval.metrics", "objective.rewards")}
+    return rules | {
+        "sweep.metric": (
+            goal.metric not in names
+            and f"is {goal.metric}, which is not measured. "
+            + (f"Use one of {', '.join(names)}" if names[1:] else "List it in eval.metrics"),
+            spec.sweep
+            and goal.metric in own_functions
+            and not spec.sweep.mode
+            and "is your own function, so say which way is better: set sweep.mode to max or min",
+            spec.task == "dpo"
+            and spec.sweep
+            and "objective.beta" in spec.sweep.space
+            and goal.metric in (LOSS, MARGIN)
+            and f"is {goal.metric}, which the searched β scales. Use {ACCURACY} or {LOG_RATIO}",
+        ),
+        "sweep.mode": (
+            goal.metric not in own_functions
+            and (goal.mode == "min") != (goal.metric == LOSS)
+            and f"is {goal.mode}, which would pick the worst {goal.metric}. Remove it",
+        ),
+    }
+
+
+def _entry_faults(spec: Spec, key: str) -> list[str]:
+    entries = spec.eval.metrics if key == "eval.metrics" else spec.objective.rewards
+    rewards = {reward.name: reward for reward in spec.objective.rewards}
+    is_plain = spec.task == "sft" and spec.objective == Objective()
+    faults = []
+    if key == "eval.metrics" and entries and not spec.data.evaluated:
+        faults.append("need held-out rows. Set data.eval or data.eval_fraction")
+    for entry in entries:
+        name, twin = entry.name, rewards.get(entry.name, entry)
+        if entry.file and not Path(entry.file).is_file():
+            faults.append(
+                f"names {entry.file}, which is not a file. A path in a spec file is relative to that file"
+            )
+        if (twin.function, twin.options) != (entry.function, entry.options):
+            faults.append(f"has a {name} that differs from the one in objective.rewards. Remove it")
+        # Any other objective logs scores of its own. A lone reward of weight 1 is the same as their sum.
+        is_the_sum = name == REWARD and list(rewards) == [name] and rewards[name].weight == 1
+        taken = spec.score_names.count(name) > 1 or name.startswith(("train_", "loss_"))
+        if taken and not (is_plain or is_the_sum):
+            faults.append(f"has {name}, a name that this objective logs. Give it another with name:")
+    return faults

@@ -1,0 +1,139 @@
+"""A model's answers to examples' last questions, and their scores: for evaluation, and to learn from."""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from transformers import LogitsProcessorList
+
+from workers.data.example import Example, TokenSequence
+from workers.data.render import Renderer
+from workers.errors import InputError, lacks_memory
+from workers.judge import Judge
+from workers.model.files import context_length, load_tokenizer
+from workers.model.generate import batches, generate
+from workers.model.sampling import Draws
+from workers.protocol import RestartSmaller
+from workers.ranks import Ranks
+from workers.spec import Spec
+from workers.step import Stepper
+
+_CACHE_BUDGETS = 8  # generation keeps no activations, so it has room for several micro-batches' tokens
+
+
+@dataclass(frozen=True)
+class Reply:
+    prompt: list[int]
+    ids: list[int]  # with the stop token, if it got that far
+    text: str
+
+
+@dataclass(frozen=True)
+class _Question:
+    prompt: list[int]
+    seed: int
+
+
+class Answerer:
+    """Serves all of a job's trials. Every rank must make the same calls, and gets the same results."""
+
+    def __init__(self, spec: Spec) -> None:
+        self._spec = spec
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return load_tokenizer(self._spec.model)
+
+    def asked(self, example: Example) -> TokenSequence:
+        """The sequence that has the last question."""
+        return example.sequences[0 if self._spec.task == "dpo" else -1]
+
+    def replies(
+        self,
+        stepper: Stepper,
+        examples: list[Example],
+        limit: int,
+        temperature: float = 0,
+        seeds: list[int] | None = None,
+    ) -> list[Reply]:
+        """From the very tokens that training puts before the reply. With a temperature, each needs a seed."""
+        engine, asked = stepper.engine, [self.asked(example) for example in examples]
+        prompts = [one.ids[: one.reply_start].tolist() for one in asked]
+        questions = list(map(_Question, prompts, seeds or [0] * len(prompts)))
+        own: dict[int, list[int]] = {}
+        with engine.evaluating():
+            for batch, room in self._batches(stepper, prompts, limit):
+                found = self._generate(stepper, [questions[index] for index in batch], room, temperature)
+                own |= zip(batch, found, strict=True)
+        ids = {index: one for part in engine.ranks.gather(own) for index, one in part.items()}
+        return [Reply(prompts[i], ids[i], self._text(example, ids[i])) for i, example in enumerate(examples)]
+
+    def scores(
+        self, ranks: Ranks, examples: list[Example], replies: list[Reply], only_rewards: bool = False
+    ) -> dict[str, list[float]]:
+        """A user's function may be costly, or not repeatable, so only one rank calls it."""
+        scores, failure = {}, None
+        try:
+            if ranks.is_first:
+                scores = self._judge.scores(examples, [reply.text for reply in replies], only_rewards)
+        except InputError as error:
+            failure = error
+        scores, failure = ranks.from_first((scores, failure))
+        if failure:
+            raise failure
+        return scores
+
+    def _batches(self, stepper: Stepper, prompts: list[list[int]], limit: int) -> list[tuple[list[int], int]]:
+        """This rank's, each with the longest answer that the model's context has room for."""
+        ranks, context = stepper.engine.ranks, context_length(stepper.engine.scorer.network.config)
+        # In lockstep, ranks must agree on the batches, though one may have had to lower its budget.
+        budget = _CACHE_BUDGETS * ranks.min(stepper.fit.enough)
+        order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
+        by_room = defaultdict(list)
+        for index in order if stepper.engine.lockstep else order[ranks.rank :: ranks.count]:
+            by_room[max(1, min(limit, context - len(prompts[index]))) if context else limit].append(index)
+        return [
+            ([indexes[at] for at in batch], room)
+            for room, indexes in by_room.items()
+            for batch in batches([prompts[index] for index in indexes], room, budget)
+        ]
+
+    def _generate(
+        self, stepper: Stepper, questions: list[_Question], limit: int, temperature: float
+    ) -> list[list[int]]:
+        """In two halves, if there is no memory for all at once."""
+        engine, options = stepper.engine, {}
+        if temperature:
+            draws = Draws([question.seed for question in questions], temperature, engine.device)
+            options["logits_processor"] = LogitsProcessorList([draws])
+        prompts = [question.prompt for question in questions]
+        try:
+            return generate(
+                engine.scorer.network, prompts, self._stop_ids, limit, engine.device, True, **options
+            )
+        except Exception as error:
+            if not lacks_memory(error) or len(prompts) == 1:
+                raise
+            if engine.lockstep:
+                smaller = replace(stepper.fit, enough=stepper.fit.enough // 2)
+                raise RestartSmaller(smaller, smaller.change_from(stepper.fit)) from error
+        halves = questions[: len(prompts) // 2], questions[len(prompts) // 2 :]
+        return [ids for half in halves for ids in self._generate(stepper, half, limit, temperature)]
+
+    def _text(self, example: Example, ids: list[int]) -> str:
+        """A template may open each reply with text of its own, such as an empty thinking block."""
+        decode, asked = self.tokenizer.decode, self.asked(example)
+        ending = example.reply.strip() + decode(asked.ids[-1:].tolist())
+        opening, found, _ = decode(asked.ids[asked.reply_start :].tolist()).rpartition(ending or "\0")
+        return str(
+            decode(ids[:-1] if ids[-1] in self._stop_ids else ids).removeprefix(opening if found else "")
+        )
+
+    @cached_property
+    def _judge(self) -> Judge:
+        return Judge(self._spec.metrics)
+
+    @cached_property
+    def _stop_ids(self) -> list[int]:
+        return sorted(Renderer(self.tokenizer, self._spec.data.train_on).stop_ids)
