@@ -11,6 +11,8 @@ from orchestrator.page import Page, ui
 from orchestrator.results import Run, Trial
 from orchestrator.runs import open_run
 from orchestrator.specs import load_spec
+from orchestrator.tokenizing import train_tokenizer
+from orchestrator.tokenizing.report import TrainedTokenizer
 from orchestrator.upkeep import cancel
 from orchestrator.using import benchmark, evaluate, export, open_model, push
 from orchestrator.using.reports import Benchmark, Evaluation, Export
@@ -31,6 +33,7 @@ __all__ = [
     "RunError",
     "Session",
     "Spec",
+    "TrainedTokenizer",
     "Trial",
     "benchmark",
     "cancel",
@@ -47,5 +50,6 @@ __all__ = [
     "run_all",
     "session",
     "submit",
+    "train_tokenizer",
     "ui",
 ]

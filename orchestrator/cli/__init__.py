@@ -2,7 +2,7 @@
 
 import typer
 
-from orchestrator.cli import afterwards, beforehand, training, using
+from orchestrator.cli import afterwards, beforehand, tokenizing, training, using
 
 app = typer.Typer(
     help="Turns a job spec and a data file into the best fine-tuned adapter.",
@@ -24,6 +24,7 @@ app.command("generate")(using.generate_command)
 app.command("benchmark")(using.benchmark_command)
 app.command("export")(using.export_command)
 app.command("push")(using.push_command)
+app.command("tokenizer")(tokenizing.tokenizer_command)
 app.command("ui")(using.ui_command)
 app.command("schema")(beforehand.schema_command)
 app.command("doctor")(beforehand.doctor_command)

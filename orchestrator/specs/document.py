@@ -37,7 +37,7 @@ def yaml() -> YAML:
     return parser
 
 
-def read_document(path: Path) -> Document:
+def read_document(path: Path, needs: str = "model.name and data.train") -> Document:
     try:
         with path.open("rb") as file:
             content = file.read(limits.SPEC_BYTES + 1)
@@ -69,7 +69,7 @@ def read_document(path: Path) -> Document:
         )
         raise InputError(f"{place}: not valid YAML ({problem}). {fix}.") from None
     if not isinstance(tree, dict):
-        raise InputError(f"{path} holds no keys. A spec needs at least model.name and data.train.")
+        raise InputError(f"{path} holds no keys. A spec needs at least {needs}.")
     document.tree = _as_json(tree)
     return document
 
