@@ -107,6 +107,15 @@ def test_both_libraries_give_the_same_ids_and_text(of_type, kind):
         assert fast.decode(ids) == model.decode(ids), repr(text)
 
 
+def test_rounded_scores_make_both_libraries_break_ties_alike(of_type, monkeypatch):
+    text = "\n".join(mark * run for mark in " -ea" for run in range(1, 40))
+    _, model, fast = of_type("unigram")
+    assert fast.encode(text) == model.encode(text)
+    monkeypatch.setattr("orchestrator.tokenizing.pieces._round_scores", lambda _: None)
+    unrounded = made("rows.jsonl", "--vocab-size", SIZES["unigram"])
+    assert AutoTokenizer.from_pretrained(unrounded["path"]).encode(text) != model_of(unrounded).encode(text)
+
+
 @pytest.mark.parametrize("kind", SIZES)
 def test_any_text_comes_back_from_unigram_and_bpe_only(of_type, kind):
     _, model, fast = of_type(kind)
