@@ -49,7 +49,7 @@ def trl_trainer(
 
 
 def sweep(task: dict[str, Any], folder: Path) -> dict[float, float]:
-    """Each β's held-out loss. The pairs are on a disk, so TRL keeps their reference scores for later trials."""
+    """Each β's held-out loss. The pairs are on a disk, so TRL computes their reference scores once."""
     from datasets import Dataset, load_from_disk
 
     for name in ("train", "eval"):

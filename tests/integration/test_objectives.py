@@ -103,7 +103,7 @@ def test_a_sweep_over_beta(session, spec, tmp_path):
 
 def test_rewards_that_see_the_rows_other_columns(session, spec, tmp_path):
     (tmp_path / "rewards.py").write_text(
-        "def reward(completions, letter):\n    return [text.count(one) for text, one in zip(completions, letter)]"
+        "def reward(completions, letter):\n    return list(map(str.count, completions, letter))"
     )
     rows = [{"prompt": f"{index} cat", "letter": "e"} for index in range(24)]
     rewards = {"objective.rewards": [{"function": f"{tmp_path}/rewards.py:reward"}], "train.epochs": 4}

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+from peft import set_peft_model_state_dict
 from transformers import AutoTokenizer
 
 from benchmarks.dpo_peer import trl_trainer
@@ -24,9 +25,7 @@ def test_loss_and_gradients_equal_trls(tiny, tmp_path):
     )
     history = local.train(job)
     targets = json.loads((weights_folder(job) / "adapter_config.json").read_text())["target_modules"]
-    model = plain.model_at(
-        tiny(), weights_folder(job, step=2), {"r": 3, "lora_alpha": 6, "target_modules": targets}
-    )
+    model = plain.model_at(tiny(), None, {"r": 3, "lora_alpha": 6, "target_modules": targets})
     pairs = []
     for row in TRAIN_ROWS[:4]:
         (prompt, chosen), (_, rejected) = (
@@ -34,7 +33,8 @@ def test_loss_and_gradients_equal_trls(tiny, tmp_path):
         )
         pairs.append({"prompt_ids": prompt, "chosen_ids": chosen, "rejected_ids": rejected})
     trainer = trl_trainer(model, pairs, [], 4, Setting(4), beta=0.3, output_dir=str(tmp_path / "trl"))
-    trainer.model.eval()
+    # Only now, since TRL takes the adapter that it is given for the reference.
+    set_peft_model_state_dict(trainer.model.eval(), local.tensors(weights_folder(job, step=2)))
     loss = trainer.compute_loss(trainer.model, next(iter(trainer.get_train_dataloader())))
     loss.backward()
     assert history[2]["loss"] == pytest.approx(loss.item(), rel=1e-5) != history[0]["loss"]

@@ -99,7 +99,9 @@ def test_a_pack_shifts_targets_within_each_sequence():
     sequences = (TokenSequence.of([10, 11, 12], [0, 0, 0.5]), TokenSequence.of([20, 21], [1, 1]))
     pack = make_pack([Example(sequences)], torch.device("cpu"))
     assert (pack.positions.tolist(), pack.tree.branches) == ([0, 1, 2, 0, 1], ((0, 3), (3, 5)))
-    targets = {name: tensor.tolist() for name, tensor in vars(pack.targets).items()}
+    targets = {
+        name: tensor.tolist() for name, tensor in vars(pack.targets).items() if torch.is_tensor(tensor)
+    }
     assert targets == {"position": [1, 3], "token": [12, 21], "weight": [0.5, 1], "sequence": [0, 1]}
 
 
