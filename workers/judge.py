@@ -1,5 +1,6 @@
 """Scores answers with a job's metrics and rewards, and says which row a fault belongs to."""
 
+import copy
 import importlib
 import inspect
 import math
@@ -57,10 +58,11 @@ class _Scorer:
 
     def scores(self, examples: list[Example], answers: list[str]) -> list[float]:
         self.check(examples)
+        lists = _lists(examples, answers)
         try:
-            scores = list(self._call(examples, answers))
+            scores = list(self._call(copy.deepcopy(lists)))
         except Exception as error:
-            raise self._failure(error, examples, answers) from None
+            raise self._failure(error, examples, lists) from None
         if len(scores) != len(answers):
             raise self._error(f"gave {len(scores)} scores for {len(answers)} answers. Return one for each")
         for example, answer, score in zip(examples, answers, scores, strict=True):
@@ -71,11 +73,11 @@ class _Scorer:
                 )
         return [float(score) for score in scores]
 
-    def _failure(self, error: Exception, examples: list[Example], answers: list[str]) -> InputError:
+    def _failure(self, error: Exception, examples: list[Example], lists: _Lists) -> InputError:
         """Looks for the row that it fails on alone."""
-        for example, answer in zip(examples, answers, strict=True):
+        for row, (example, answer) in enumerate(zip(examples, lists["completions"], strict=True)):
             try:
-                list(self._call([example], [answer]))
+                list(self._call({name: values[row : row + 1] for name, values in lists.items()}))
             except Exception as again:
                 if traceback.extract_tb(again.__traceback__)[-1].filename != __file__:
                     return self._error(
@@ -84,13 +86,13 @@ class _Scorer:
                     )
                 break  # it could not be called at all
         return self._error(
-            f"failed ({_described(error)}). It may take the lists {', '.join(_lists(examples, answers))} "
-            "by name, and must return a list of numbers"
+            f"failed ({_described(error)}) on the rows from {_row(examples[0])}. "
+            f"It may take the lists {', '.join(lists)} by name, and must return a list of numbers"
         )
 
-    def _call(self, examples: list[Example], answers: list[str]) -> Any:
+    def _call(self, lists: _Lists) -> Any:
         """By name. Only a function with its own names for prompts and completions gets those by position."""
-        lists, parameters = _lists(examples, answers), inspect.signature(self.function).parameters
+        parameters = inspect.signature(self.function).parameters
         if not self.metric.function:
             given = parameters.keys() & {"prompts", "completions", "references"}
             return self.function(**{name: lists[name] for name in given}, **self.metric.options)

@@ -59,6 +59,7 @@ ZERO_JOBS = {
 OBJECTIVES = {name: (name, {}) for name in ("hybrid", "new", "dpo", "grpo with kl", "grpo in full")}
 OBJECTIVES["unpacked dpo"] = ("dpo", {"compute.packing": "none"})
 OBJECTIVES["tied rewards"] = ("grpo", {"objective.rewards": [{"pattern": ".*"}]})
+BRIEFLY = {"train.eval_every": 4, "train.checkpoint_every": 2, "eval.generation.max_new_tokens": 3}
 NEW_TOKENS = {"model.chat_template": "chatml", "model.special_tokens": [f"<{n}>" for n in range(30)]}
 DROPOUT = {"lora.dropout": 0.2}
 SHORT_ANSWERS = {"eval.generation.max_new_tokens": 5}
@@ -138,7 +139,7 @@ def pair(request, tiny, tmp_path_factory, alone):
     further |= {"new tokens": NEW_TOKENS} if request.param != "zero3" else {}
     others |= {name: make_job(tiny(), folder / name, compute | more) for name, more in further.items()}
     for name, (objective, more) in OBJECTIVES.items():
-        others[name] = tasks.make_job(objective, tiny(), folder / name, compute | more)
+        others[name] = tasks.make_job(objective, tiny(), folder / name, compute | BRIEFLY | more)
     return main, others, on_ranks(run_everything, folder, main, others)
 
 
@@ -169,7 +170,7 @@ def test_other_kinds_of_job_on_two_workers_equal_one(pair, tiny, tmp_path, name)
 @pytest.mark.parametrize("name", OBJECTIVES)
 def test_each_objective_on_two_workers_equals_one_and_resumes_exactly(pair, tiny, tmp_path, name):
     (objective, settings), job, (history, _) = OBJECTIVES[name], pair[1][name], pair[2][name]
-    on_one = tasks.make_job(objective, tiny(), tmp_path, settings)
+    on_one = tasks.make_job(objective, tiny(), tmp_path, BRIEFLY | settings)
     tasks.assert_same_training(history, local.train(on_one))
     local.assert_close_tensors(local.first_moments(job, "unbroken"), local.first_moments(on_one))
     assert identical(tensors(weights_folder(job, "broken")), tensors(weights_folder(job, "unbroken")))
