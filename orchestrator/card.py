@@ -52,7 +52,7 @@ def training_facts(trained: Spec, result: Run, trial: Trial) -> Facts:
     if trained.model.quantization:
         facts["Base weights in training"] = trained.model.quantization
     facts |= {"Learning rate": train.lr, "Batch size": train.batch_size}
-    if trial.eval_loss is not None and result.base.eval_loss is not None:
+    if trial.eval_loss is not None and result.base.eval_loss is not None and trained.task != "grpo":
         facts["Held-out loss"] = f"{result.base.eval_loss:.4f} before, {trial.eval_loss:.4f} after"
     for name, before in result.base.metrics.items():
         facts[f"Held-out {name}"] = f"{before:.4f} before, {trial.metrics[name]:.4f} after"

@@ -1,5 +1,6 @@
 """Opens and checks everything a job needs but the weights, before any cluster starts."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -36,25 +37,38 @@ def open_inputs(spec: Spec, commit: str | None = None) -> Inputs:
 
 def check_early(inputs: Inputs, sources: list[Source]) -> None:
     """Finds the usual mistakes now, which would otherwise surface only after start-up."""
-    spec, fates = inputs.spec, []
-    if spec.data.max_rows is None:  # a row outside the sample is no error
-        fates = [inputs.encoder.encode(sources[0], one) for one in islice(sources[0].records(), _ROWS_TO_TRY)]
-    check_settings(spec)
-    if spec.task == "grpo":
-        built_in = [
-            one for one in (spec.objective.rewards if spec.data.eval else spec.metrics) if not one.function
-        ]
-        Judge(built_in).check([fate.example for fate in fates if isinstance(fate, Kept)])
+    if inputs.spec.data.max_rows is None:  # a row outside the sample is no error
+        for record in islice(sources[0].records(), _ROWS_TO_TRY):
+            inputs.encoder.encode(sources[0], record)
+    check_settings(inputs.spec)
+    check_references(inputs, sources)
+
+
+def check_references(inputs: Inputs, sources: list[Source]) -> None:
+    """That the first prompts of each file have what the built-in metrics compare an answer with."""
+    spec = inputs.spec
+    for source in sources if spec.task == "grpo" else []:
+        metrics = spec.metrics if source.held_out or not spec.data.eval else spec.objective.rewards
+        examples = []
+        for record in islice(source.records(), _ROWS_TO_TRY):
+            with suppress(InputError):  # which is reported with all the rows
+                examples += (
+                    [fate.example] if isinstance(fate := inputs.encoder.encode(source, record), Kept) else []
+                )
+        Judge([metric for metric in metrics if not metric.function]).check(examples)
 
 
 def check_settings(spec: Spec) -> None:
     """Those that only the model's modules, or the user's code, can show to be wrong."""
     from workers.model.embeddings import check_trainable
     from workers.model.load import load_skeleton
+    from workers.model.new import check_reloads
     from workers.model.targets import check_quantizable, resolve_targets
 
     Judge(spec.metrics)
     skeleton, vocabulary = load_skeleton(spec.model), load_vocabulary(spec.model)
+    if spec.model.init:
+        check_reloads(skeleton.config, load_tokenizer(spec.model))
     variants = [spec]
     for key in ("lora.targets", "lora.modules_to_save"):
         if spec.sweep and key in spec.sweep.space:

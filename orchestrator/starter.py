@@ -12,7 +12,7 @@ from orchestrator.specs import load_spec
 from orchestrator.specs.document import yaml
 from orchestrator.terminal.summary import source_lines
 from orchestrator.terminal.text import printable
-from workers.data.columns import UnknownColumns
+from workers.data.columns import UnknownColumns, has_pairs
 from workers.data.encode import Dropped, Encoder, Kept, nothing_left
 from workers.data.sources import Source, find_sources
 from workers.errors import InputError
@@ -26,7 +26,7 @@ _LONGEST = 2**15
 _TEXT = """\
 # `orchestrator preview` shows what this trains on, `check` what it costs, and `run` trains it.
 # Paths are relative to this file. `orchestrator schema` lists every key.
-model:
+{task}model:
 {model}
 
 data:
@@ -39,7 +39,7 @@ lora:
   alpha: {lora.alpha}
 
 train:
-  lr: {train.lr}
+  lr: {lr}
   batch_size: {train.batch_size}  # rows in a step, whatever the hardware
   epochs: {train.epochs}
 
@@ -58,7 +58,7 @@ class _Setting:
 
 def write_starter(data: str, model: str, target: Path | None) -> tuple[Path, list[str]]:
     """The file, and the choices in it that the user should look at. It never replaces a file."""
-    spec = load_spec({"model": {"name": model}, "data": {"train": data, "bad_rows": "skip"}})
+    spec = load_spec(tree := {"model": {"name": model}, "data": {"train": data, "bad_rows": "skip"}})
     stem = re.split(r"[.@*?\[]", str(spec.data.train).rpartition("/")[2])[0].strip("-_ ")
     target = Path(os.path.expanduser(target or f"{stem or 'job'}.yaml"))  # noqa: PTH111 - Path's raises for ~nobody
     if target.suffix.lower() not in (".yaml", ".yml"):
@@ -70,19 +70,28 @@ def write_starter(data: str, model: str, target: Path | None) -> tuple[Path, lis
         "data.train": _Setting(_seen_from(target, str(spec.data.train)), "a file, folder, glob or URI"),
     }
     try:
-        sources = find_sources(spec.data)
+        find_sources(spec.data)
+    except UnknownColumns as unknown:
+        if has_pairs(unknown.names):
+            spec = load_spec(tree, {"task": "dpo"})
+            settings["task"] = _Setting(
+                "dpo", "the rows are pairs of a better and a worse answer", is_news=True
+            )
+    try:
+        sources = find_sources(spec.data, spec.task)
     except UnknownColumns as unknown:
         comment = f"a guess, from the columns {', '.join(unknown.names)}"
         settings["data.columns"] = _Setting(unknown.guess, comment, is_news=True)
-        sources = find_sources((spec := spec.with_params({"data.columns": unknown.guess})).data)
+        sources = find_sources((spec := spec.with_params({"data.columns": unknown.guess})).data, spec.task)
     fitted, rows = _fit(spec, sources)
     settings |= fitted
     train = Train() if rows >= _FEW_ROWS else Train(epochs=3, batch_size=min(16, max(1, rows // 10)))
     sections = {name: "\n".join(_lines(settings, name)) for name in ("model", "data")}
+    task = f"task: {spec.task}\n\n" * (spec.task != "sft")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with target.open("x", encoding="utf-8") as file:
-            file.write(_TEXT.format(**sections, lora=Lora(), train=train))
+            file.write(_TEXT.format(**sections, task=task, lora=Lora(), lr=spec.train.lr, train=train))
     except OSError as error:
         raise InputError(
             f"{target} cannot be written ({error.strerror}). Name another file with --output."

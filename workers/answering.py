@@ -9,6 +9,7 @@ from transformers import LogitsProcessorList
 
 from workers.data.example import Example, TokenSequence
 from workers.data.render import Renderer
+from workers.data.shapes import Conversation
 from workers.errors import InputError, lacks_memory
 from workers.judge import Judge
 from workers.model.files import context_length, load_tokenizer
@@ -20,6 +21,10 @@ from workers.spec import Spec
 from workers.step import Stepper
 
 _CACHE_BUDGETS = 8  # generation keeps no activations, so it has room for several micro-batches' tokens
+# A model's own defaults for these would make it sample from something other than what is scored.
+_UNBIASED: dict[str, Any] = dict.fromkeys(
+    ("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias", "forced_eos_token_id")
+) | {"min_length": 0, "min_new_tokens": None}
 
 
 @dataclass(frozen=True)
@@ -90,12 +95,18 @@ class Answerer:
         # In lockstep, ranks must agree on the batches, though one may have had to lower its budget.
         budget = _CACHE_BUDGETS * ranks.min(stepper.fit.enough)
         order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
-        by_room = defaultdict(list)
+        # Some rotary embeddings change with the longest sequence in the batch.
+        rotary = str(getattr(stepper.engine.scorer.text_config, "rope_parameters", ""))
+        by_length = "longrope" in rotary or "dynamic" in rotary
+        alike = defaultdict(list)
         for index in order if stepper.engine.lockstep else order[ranks.rank :: ranks.count]:
-            by_room[max(1, min(limit, context - len(prompts[index]))) if context else limit].append(index)
+            length = len(prompts[index])
+            alike[max(1, min(limit, context - length)) if context else limit, length * by_length].append(
+                index
+            )
         return [
             ([indexes[at] for at in batch], room)
-            for room, indexes in by_room.items()
+            for (room, _), indexes in alike.items()
             for batch in batches([prompts[index] for index in indexes], room, budget)
         ]
 
@@ -103,10 +114,12 @@ class Answerer:
         self, stepper: Stepper, questions: list[_Question], limit: int, temperature: float
     ) -> list[list[int]]:
         """In two halves, if there is no memory for all at once."""
-        engine, options = stepper.engine, {}
+        engine = stepper.engine
+        # Under ZeRO-3, a rank whose answers have ended must go on calling the model while any other does.
+        options: dict[str, Any] = {"synced_gpus": engine.partitions_weights and engine.ranks.count > 1}
         if temperature:
             draws = Draws([question.seed for question in questions], temperature, engine.device)
-            options["logits_processor"] = LogitsProcessorList([draws])
+            options |= _UNBIASED | {"logits_processor": LogitsProcessorList([draws])}
         prompts = [question.prompt for question in questions]
         try:
             return generate(
@@ -124,10 +137,19 @@ class Answerer:
     def _text(self, example: Example, ids: list[int]) -> str:
         """A template may open each reply with text of its own, such as an empty thinking block."""
         decode, asked = self.tokenizer.decode, self.asked(example)
+        if self._spec.task == "grpo":  # whose examples have no reply to show it
+            example, asked = self._made_up, self._made_up.sequences[0]
         ending = example.reply.strip() + decode(asked.ids[-1:].tolist())
         opening, found, _ = decode(asked.ids[asked.reply_start :].tolist()).rpartition(ending or "\0")
         return str(
             decode(ids[:-1] if ids[-1] in self._stop_ids else ids).removeprefix(opening if found else "")
+        )
+
+    @cached_property
+    def _made_up(self) -> Example:
+        messages = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Reply"}]
+        return Example(
+            tuple(Renderer(self.tokenizer, "last").render(Conversation(messages, [1]))), reply="Reply"
         )
 
     @cached_property

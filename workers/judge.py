@@ -61,28 +61,28 @@ class _Scorer:
         lists = _lists(examples, answers)
         try:
             scores = list(self._call(copy.deepcopy(lists)))
-        except Exception as error:
+        except (Exception, SystemExit) as error:  # a reward may run code that the model wrote
             raise self._failure(error, examples, lists) from None
         if len(scores) != len(answers):
             raise self._error(f"gave {len(scores)} scores for {len(answers)} answers. Return one for each")
         for example, answer, score in zip(examples, answers, scores, strict=True):
-            if not (hasattr(score, "__float__") and math.isfinite(score)):
+            if not _is_finite(score):
                 raise self._error(
-                    f"gave {score!r} for {_row(example)} and the answer {answer[:60]!r}. "
+                    f"gave {score!r:.60} for {_row(example)} and the answer {answer[:60]!r}. "
                     "Return a finite number"
                 )
         return [float(score) for score in scores]
 
-    def _failure(self, error: Exception, examples: list[Example], lists: _Lists) -> InputError:
+    def _failure(self, error: BaseException, examples: list[Example], lists: _Lists) -> InputError:
         """Looks for the row that it fails on alone."""
         for row, (example, answer) in enumerate(zip(examples, lists["completions"], strict=True)):
             try:
                 list(self._call({name: values[row : row + 1] for name, values in lists.items()}))
-            except Exception as again:
+            except (Exception, SystemExit) as again:
                 if traceback.extract_tb(again.__traceback__)[-1].filename != __file__:
                     return self._error(
                         f"failed on {_row(example)} and the answer {answer[:60]!r} ({_described(again)}). "
-                        "Make it return a number for any answer"
+                        f"Make it return a number for any answer, from the lists {', '.join(lists)}"
                     )
                 break  # it could not be called at all
         return self._error(
@@ -122,6 +122,13 @@ def _lists(examples: list[Example], answers: list[str]) -> _Lists:
     }
 
 
+def _is_finite(score: Any) -> bool:
+    try:
+        return math.isfinite(score)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        return False
+
+
 def _row(example: Example) -> str:
     return example.origin or f"the prompt {example.prompt[:60]!r}"
 
@@ -143,7 +150,7 @@ def _load(metric: Metric) -> MetricFunction:
     return functions[attribute]
 
 
-def _described(error: Exception) -> str:
+def _described(error: BaseException) -> str:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
     place = next((f"{f.filename} line {f.lineno}: " for f in frames if "<frozen" not in f.filename), "")
     return f"{place}{type(error).__name__}: {' '.join(str(error).split())}"

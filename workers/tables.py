@@ -5,85 +5,97 @@ RMS is DePlot's relative mapping similarity (Liu et al. 2023). TEDS is PubTabNet
 
 import math
 import re
-from itertools import zip_longest
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 Table = list[list[str]]  # the header, then the body's rows
+Matrix = NDArray[np.float64]
 
 _CELL_END = re.compile(r"(?<!\\)\|")
 _RULE = re.compile(r":?-+:?")
 _NUMBER = re.compile(r"[-+]?(?:\d{1,3}(?:,\d{3})+|\d+|(?=\.\d))(?:\.\d*)?(?:e[-+]?\d+)?")
 _FURTHEST_TEXT = 0.5
+_TIE_BREAK = 1e-9
 
 
 def read_table(text: str) -> Table:
-    """The first run of two or more lines with pipes in them; empty if there is none."""
-    rows: Table = []
-    for line in [*text.splitlines(), ""]:
-        if _CELL_END.search(line):
-            cells = _CELL_END.split(line.strip().removeprefix("|"))
-            cells = cells[:-1] if len(cells) > 1 and not cells[-1] else cells
-            rows.append([cell.strip().replace("\\|", "|") for cell in cells])
-        elif len(rows) > 1:
-            return rows[:1] + rows[2 if all(map(_RULE.fullmatch, rows[1])) else 1 :]
-        else:
-            rows = []
-    return []
+    """The first one with a rule below its header, or else the first two or more lines with pipes in them."""
+    runs = [
+        [_cells(line) for line in lines]
+        for has_pipes, lines in groupby(text.splitlines(), lambda line: bool(_CELL_END.search(line)))
+        if has_pipes
+    ]
+    ruled = (
+        [run[at - 1], *run[at + 1 :]]
+        for run in runs
+        for at in range(1, len(run))
+        if all(map(_RULE.fullmatch, run[at]))
+    )
+    table = next(ruled, None) or next((run for run in runs if len(run) > 1), [])
+    return [row[: len(table[0])] for row in table]  # as Markdown shows it
+
+
+def _cells(line: str) -> list[str]:
+    cells = _CELL_END.split(line.strip().removeprefix("|"))
+    cells = cells[:-1] if len(cells) > 1 and not cells[-1] else cells
+    return [cell.strip().replace("\\|", "|") for cell in cells]
 
 
 def rms_f1(predicted: Table, target: Table, rel_tol: float) -> float:
     """Of the prediction or of its transpose, whichever is better."""
-    transposed = [list(column) for column in zip_longest(*predicted, fillvalue="")]
-    return max(entries_f1(_entries(one), _entries(target), rel_tol) for one in (predicted, transposed))
+    return max(entries_f1(_entries(predicted, turned), _entries(target), rel_tol) for turned in (False, True))
 
 
-def _entries(table: Table) -> list[tuple[str, str]]:
-    return [
-        (f"{row[0]} {heading}".lower(), cell.lower())
-        for row in table[1:]
-        for heading, cell in zip_longest(table[0][1:], row[1:], fillvalue="")
+def _entries(table: Table, transposed: bool = False) -> list[tuple[str, str]]:
+    """With no cell outside the first row and column, the first cell is the key of all."""
+    header, *body = [[cell.lower() for cell in row] for row in table]
+    entries = [
+        (f"{heading} {row[0]}" if transposed else f"{row[0]} {heading}", cell)
+        for row in body
+        for heading, cell in zip(header[1:], row[1:], strict=False)
     ]
+    return entries or [(header[0], cell) for cell in header[1:] + [row[0] for row in body] or [""]]
 
 
 def entries_f1(predicted: list[tuple[str, str]], target: list[tuple[str, str]], rel_tol: float) -> float:
-    """Of keys with their values, matched one to one by their keys."""
+    """Of keys with their values, matched one to one by their keys, and among equal keys by their values."""
     from scipy.optimize import linear_sum_assignment
 
-    if not (predicted and target):
-        return float(predicted == target)
-    keys = np.array([[_text_likeness(one, other) for other, _ in target] for one, _ in predicted])
-    total = sum(
-        keys[i, j] * _value_likeness(predicted[i][1], target[j][1], rel_tol)
-        for i, j in zip(*linear_sum_assignment(keys, maximize=True), strict=True)
-    )
-    return float(2 * total / (len(predicted) + len(target)))
+    keys = _text_likeness(*([key for key, _ in entries] for entries in (predicted, target)))
+    both = keys * _value_likeness([value for _, value in predicted], [value for _, value in target], rel_tol)
+    matches = linear_sum_assignment(keys + _TIE_BREAK * both, maximize=True)
+    return float(2 * both[matches].sum() / (len(predicted) + len(target)))
 
 
-def _distance(one: str, other: str) -> float:
+def _distances(some: list[str], others: list[str]) -> Matrix:
+    from rapidfuzz import process
     from rapidfuzz.distance import Levenshtein
 
-    return Levenshtein.normalized_distance(one, other)
+    return np.asarray(process.cdist(some, others, scorer=Levenshtein.normalized_distance, dtype=np.float64))
 
 
-def _text_likeness(one: str, other: str) -> float:
-    return 1 - distance if (distance := _distance(one, other)) < _FURTHEST_TEXT else 0
+def _text_likeness(some: list[str], others: list[str]) -> Matrix:
+    distances = _distances(some, others)
+    return np.where(distances < _FURTHEST_TEXT, 1 - distances, 0)
 
 
-def _value_likeness(predicted: str, target: str, rel_tol: float) -> float:
-    found, wanted = _number(predicted), _number(target)
-    if found is None or wanted is None:
-        return _text_likeness(predicted, target)
-    if found == wanted:
-        return 1
-    error = abs(found - wanted) / abs(wanted) if wanted else math.inf
-    return 1 - error if error < rel_tol else 0
+def _value_likeness(predicted: list[str], target: list[str], rel_tol: float) -> Matrix:
+    found, wanted = (
+        np.array([[_number(cell)] for cell in predicted]),
+        np.array([_number(cell) for cell in target]),
+    )
+    with np.errstate(all="ignore"):
+        errors = abs(found - wanted) / abs(wanted)
+    of_numbers = np.where(found == wanted, 1, np.where(errors < rel_tol, 1 - errors, 0))
+    return np.where(np.isnan(found) | np.isnan(wanted), _text_likeness(predicted, target), of_numbers)
 
 
-def _number(cell: str) -> float | None:
+def _number(cell: str) -> float:
     text = re.sub(r"^(-?)[$€£]", r"\1", cell.replace("\N{MINUS SIGN}", "-")).removesuffix("%").strip()
-    return float(text.replace(",", "")) if _NUMBER.fullmatch(text) else None
+    return float(text.replace(",", "")) if _NUMBER.fullmatch(text) else math.nan
 
 
 class _Node(NamedTuple):
@@ -93,6 +105,8 @@ class _Node(NamedTuple):
 
 
 def teds(predicted: Table, target: Table) -> float:
+    if predicted == target:
+        return 1
     one, other = _post_order(predicted), _post_order(target)
     return max(0.0, 1 - _edit_distance(one, other) / (max(len(one), len(other)) - 1))
 
@@ -111,11 +125,17 @@ def _post_order(table: Table) -> list[_Node]:
 
 def _edit_distance(one: list[_Node], other: list[_Node]) -> float:
     """Zhang and Shasha's algorithm. `trees[x][y]` is the distance between the trees below two nodes."""
-    trees = [[0.0] * len(other) for _ in one]
+    same_tag = np.equal.outer([node.tag for node in one], [node.tag for node in other])
+    # It starts as the cost of renaming, which between two leaves is the distance.
+    trees = np.where(
+        same_tag, _distances([node.text for node in one], [node.text for node in other]), 1
+    ).tolist()
     other_tops = _tops(other)
     for top in _tops(one):
         for other_top in other_tops:
             left, right = one[top].first, other[other_top].first
+            if (left, right) == (top, other_top):
+                continue
             forests = [[float(count) for count in range(other_top - right + 2)]]
             for x in range(left, top + 1):
                 node, above, row = one[x], forests[-1], [x - left + 1.0]
@@ -123,13 +143,12 @@ def _edit_distance(one: list[_Node], other: list[_Node]) -> float:
                     peer, at = other[y], y - right
                     unmatched = min(above[at + 1], row[at]) + 1
                     if (node.first, peer.first) == (left, right):
-                        renaming = _distance(node.text, peer.text) if node.tag == peer.tag else 1
-                        trees[x][y] = best = min(unmatched, above[at] + renaming)
+                        trees[x][y] = best = min(unmatched, above[at] + trees[x][y])
                     else:
                         best = min(unmatched, forests[node.first - left][peer.first - right] + trees[x][y])
                     row.append(best)
                 forests.append(row)
-    return trees[-1][-1]
+    return float(trees[-1][-1])
 
 
 def _tops(nodes: list[_Node]) -> list[int]:

@@ -7,17 +7,18 @@ model:
 
 data:
   train: larger.csv
-  system: Answer with a number only.
+  system: Be brief.
   eval_fraction: 0.33
 
 objective:
   num_generations: 8
   rewards:
     - numeric_match
-    - {name: bare_number, pattern: '^\d+$', weight: 0.5}
-  generation: {temperature: 1.0, max_new_tokens: 6}
+    - {name: bare_number, pattern: '^\d+\.?$'}
+  generation: {temperature: 1.0, max_new_tokens: 8}
 
 train:
   lr: 5e-4
   batch_size: 4
+  eval_every: 10
   select: last

@@ -7,12 +7,11 @@ from orchestrator.checking.markers import unlearned_markers
 from orchestrator.checking.report import Check, Drop, Lengths, Plan, Problem, Tokens
 from orchestrator.checking.scan import Scan
 from orchestrator.hub.pushing import check_before_training
-from orchestrator.inputs import check_settings, open_inputs
+from orchestrator.inputs import check_references, check_settings, open_inputs
 from orchestrator.plan import counted, trial_count
 from orchestrator.terminal import text
 from orchestrator.terminal.summary import source_lines
 from workers.data.sources import Source
-from workers.judge import Judge
 from workers.schedule import Schedule
 from workers.spec import Spec
 
@@ -24,10 +23,9 @@ _BINS = 10
 def assemble(spec: Spec, sources: list[Source]) -> Check:
     inputs = open_inputs(spec)
     check_settings(inputs.spec)
+    check_references(inputs, sources)
     check_before_training(spec)
     scan = Scan(inputs, sources)
-    if spec.task == "grpo":
-        Judge([one for one in spec.objective.rewards if not one.function]).check(scan.examples)
     data, (cheapest, dearest) = scan.summary, cheapest_and_dearest(inputs.spec)
     steps = [
         Schedule(

@@ -5,7 +5,6 @@ import heapq
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import count, islice
 from pathlib import PurePath
 from typing import Any
@@ -104,7 +103,7 @@ class Scan:
         self.markers.look(fate.content, f"{source.path} {record.place}")
         if not source.held_out:
             add = heapq.heappushpop if len(self._earliest) == _EXAMPLES else heapq.heappush
-            add(self._earliest, (-key, next(self._ties), replace(fate.example, columns={})))
+            add(self._earliest, (-key, next(self._ties), Example(fate.example.sequences)))
         self._units[number], _, place = record.place.partition(" ")
         return index_of(fate) | _measures(fate) | {"place": int(place)}
 

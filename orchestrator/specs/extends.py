@@ -57,5 +57,7 @@ def _merged(base: dict[str, Any], own: dict[str, Any], prefix: str) -> dict[str,
     for name, value in own.items():
         sections = isinstance(value, dict) and isinstance(base.get(name), dict)
         whole = not sections or prefix + name in _REPLACED_WHOLE
+        if sections and prefix + name == "model.init":  # another architecture has other sizes
+            whole = value.get("architecture") not in (None, base[name].get("architecture"))
         merged[name] = value if whole else _merged(base[name], value, f"{prefix}{name}.")
     return merged

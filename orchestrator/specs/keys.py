@@ -53,6 +53,8 @@ def holds_text(key: str) -> bool:
 
 def suggestion(key: str, known: list[str]) -> str:
     """Points from an unknown key to the same key in another section, or else to a near one."""
+    if inside := [name for name in known if name.startswith(f"{key}.")]:
+        return f"Name a key inside it, such as {inside[0]}."
     section, _, leaf = key.rpartition(".")
     siblings = [name.rpartition(".")[2] for name in known if name.rpartition(".")[0] == section]
     matches = [name for name in known if name.rpartition(".")[2] == leaf]

@@ -104,6 +104,8 @@ def _fill_in(document: Document, name: str | None, widens_default: bool) -> None
             name = name or Path(model["name"]).name
             if Path(model["name"], RESULT).exists() and Path(model["name"], "model").is_dir():
                 model["name"] = str(Path(model["name"], "model"))  # a finished run of full weights
+        if isinstance(run := model.get("tokenizer"), str) and Path(run, RESULT).exists():
+            model["tokenizer"] = str(Path(run, "model" if Path(run, "model").is_dir() else "adapter"))
     if isinstance(sweep := tree.get("sweep"), dict) and (widens_default or sweep.get("space") is None):
         sweep["space"] = default_space(tree) | (sweep.get("space") or {})
     for key, default in {"name": (name or "").lstrip(".") or "run", "output": default_output()}.items():

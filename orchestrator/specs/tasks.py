@@ -7,6 +7,7 @@ from workers.spec import ACCURACY, LOG_RATIO, LOSS, MARGIN, REWARD, Objective, S
 from workers.spec.objective import KEYS
 
 Rules = dict[str, Sequence[object]]  # for each key, its complaints, of which the false ones do not apply
+_MEASURED = ("nll", "kl", "tied_groups", "answer_tokens", "greedy_reward")  # each is logged as train_<name>
 
 
 def objective_rules(spec: Spec) -> Rules:
@@ -29,6 +30,12 @@ def objective_rules(spec: Spec) -> Rules:
             and not any(reward.weight for reward in objective.rewards)
             and "all have the weight 0, so nothing is learned from them. Raise one",
         ),
+        "objective.self_critical.weight": (
+            objective.self_critical
+            and objective.self_critical.weight == 1
+            and (objective.label_smoothing or objective.focal_gamma or objective.token_weights)
+            and "is 1, which leaves no likelihood to smooth or weigh. Lower it",
+        ),
         "objective.generation": (objective.generation and not samples and unused,),
     }
 
@@ -43,7 +50,7 @@ def task_rules(spec: Spec) -> Rules:
             task == "pretrain"
             and data.overlong != "drop"
             and "has no effect on task: pretrain, which cuts documents into blocks. Remove it",
-            task == "grpo"
+            spec.objective.rewards
             and data.overlong == "truncate"
             and "is truncate, which would cut off the end of a prompt. Set it to drop or error",
         ),
@@ -94,7 +101,7 @@ def _entry_faults(spec: Spec, key: str) -> list[str]:
             faults.append(f"has a {name} that differs from the one in objective.rewards. Remove it")
         # Any other objective logs scores of its own. A lone reward of weight 1 is the same as their sum.
         is_the_sum = name == REWARD and list(rewards) == [name] and rewards[name].weight == 1
-        taken = spec.score_names.count(name) > 1 or name.startswith(("train_", "loss_"))
+        taken = spec.score_names.count(name) > 1 or name.startswith(("train_", "loss_")) or name in _MEASURED
         if taken and not (is_plain or is_the_sum):
             faults.append(f"has {name}, a name that this objective logs. Give it another with name:")
     return faults

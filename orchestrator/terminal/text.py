@@ -7,7 +7,7 @@ from typing import Any, TextIO
 from rich.console import Console
 from rich.table import Table
 
-from workers.spec import LOSS, Params
+from workers.spec import LOSS, REWARD, Params
 
 UNLIMITED = 10_000
 STATUS_STYLES = {"finished": "green", "stopped": "dim", "diverged": "yellow", "failed": "red"}
@@ -43,15 +43,21 @@ def value(setting: Any) -> str:
 
 
 def score(number: float | None) -> str:
-    return "–" if number is None else f"{number:.4f}" if abs(number) < 1e4 else f"{number:.2e}"
+    return "–" if number is None else f"{number:z.4f}" if abs(number) < 1e4 else f"{number:.2e}"
 
 
 def heading(metric: str) -> str:
     return "eval loss" if metric == LOSS else metric
 
 
+def worth_showing(scores: dict[str, Any]) -> dict[str, Any]:
+    """Without a loss that is only minus the reward."""
+    is_reward = REWARD in scores and scores.get(LOSS) == -scores[REWARD]
+    return {name: value for name, value in scores.items() if not (is_reward and name == LOSS)}
+
+
 def scores_line(scores: dict[str, float | None]) -> str:
-    return ", ".join(f"{heading(name)} {score(number)}" for name, number in scores.items())
+    return ", ".join(f"{heading(name)} {score(number)}" for name, number in worth_showing(scores).items())
 
 
 def duration(seconds: float) -> str:

@@ -75,7 +75,7 @@ def benchmark(
         raise InputError(f'only has "{unknown[0]}", which is not measured. Use {fix}.')
     if "perplexity" not in measures and (data is not None or rows):
         raise InputError("data and rows are for the perplexity. Measure that too, or remove them.")
-    if unused := [key for key in overrides or {} if key.startswith("eval.")]:
+    if unused := [key for key in overrides or {} if key.startswith(("eval.", "objective."))]:
         raise InputError(f"{unused[0]} has no effect on a benchmark. Remove it.")
     with opened(run, trust_remote_code) as subject:
         has_only_prompts = bool(subject.origin and subject.origin.spec.task == "grpo")
@@ -87,7 +87,7 @@ def benchmark(
                     f"{subject.name} holds out only prompts. For a perplexity, name a file with --data."
                 )
             overrides = {"task": "sft", **(overrides or {})}
-        spec = subject.for_scoring(data, overrides or {}, needs_rows="perplexity" in measures)
+        spec = subject.for_scoring(data, overrides or {}, "perplexity" in measures, judged=False)
         from orchestrator.using.measuring import measure
 
         return measure(subject, spec, measures, batch_size, length, data, rows, overrides or {})

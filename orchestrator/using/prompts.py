@@ -7,7 +7,7 @@ from typing import Any
 from orchestrator.using.rows import mappings
 from workers.data.columns import Asked, Pieces, choose_columns
 from workers.data.example import BadRow
-from workers.data.messages import chat_in
+from workers.data.messages import chat_in, is_transcript
 from workers.data.readers import kind_of, read
 from workers.data.shapes import Conversation
 from workers.data.sources import files_of
@@ -51,6 +51,9 @@ def _parts(place: str, row: dict[str, Any], trained: Data | None) -> tuple[Colum
         for asked, more in ((columns, []), (columns, ["completion"]), (paired, [ANSWER_COLUMN])):
             with suppress(InputError):
                 return choose_columns(place, names + more, Asked(asked, format_), chats=chats)
+    chosen = trained.columns.chosen if trained and trained.columns else None
+    if is_transcript(row.get(chosen := chosen or "chosen")):
+        return Columns(messages=chosen, tools="tools"), {}
     raise InputError(
         f"{place}: cannot tell which of the columns {', '.join(names)} has the prompt. "
         'Name them as in training, or head one with "prompt".'

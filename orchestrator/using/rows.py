@@ -23,7 +23,6 @@ from orchestrator.sampling import order_keys
 from orchestrator.using.reports import Rows
 from orchestrator.using.subject import Origin, Subject
 from workers.data.blocks import joined
-from workers.data.columns import UnknownColumns
 from workers.data.encode import Dropped, Encoder, nothing_left
 from workers.data.example import Example
 from workers.data.readers import Record
@@ -181,7 +180,7 @@ def _found(data: Data, task: str) -> list[Source]:
     try:
         return find_sources(data.model_copy(update={"system": None}), task)
     except InputError as error:
-        other = " For ordinary rows, add task=sft." * (task != "sft" and isinstance(error, UnknownColumns))
+        other = " For ordinary rows, add task=sft." * (task != "sft" and "data.columns" in str(error))
         raise InputError(str(error).replace("data.train", "--data") + other) from None
 
 

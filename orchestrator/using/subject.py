@@ -28,7 +28,14 @@ _COMPUTING = (
     "compute.micro_batch_tokens",
     "compute.activation_checkpointing",
 )
-_OVERRIDABLE = ("task", *(f"data.{key}" for key in _READING), "eval.metrics", "eval.generation", *_COMPUTING)
+_OVERRIDABLE = (
+    "task",
+    *(f"data.{key}" for key in _READING),
+    "eval.metrics",
+    "eval.generation",
+    "objective.rewards",
+    *_COMPUTING,
+)
 _NO_DATA = "rows.jsonl"  # a spec must name some
 
 
@@ -55,7 +62,9 @@ class Subject:
     def has_held_out_rows(self) -> bool:
         return bool(self.origin and self.origin.run.data.eval_rows)
 
-    def for_scoring(self, data: Any, overrides: Mapping[str, Any], needs_rows: bool = True) -> Spec:
+    def for_scoring(
+        self, data: Any, overrides: Mapping[str, Any], needs_rows: bool = True, judged: bool = True
+    ) -> Spec:
         """With the run's way to read rows and to score them."""
         for key in overrides:
             if not any(f"{key}.".startswith(f"{known}.") for known in _OVERRIDABLE):
@@ -73,13 +82,15 @@ class Subject:
         if self.origin:
             trained = self.origin.spec
             tree["data"] |= trained.data.model_dump(include=set(_READING))
-            if any(key.startswith(("data.columns", "data.format")) for key in overrides):
+            if overrides.get("task", task) != task or any(
+                key.startswith(("data.columns", "data.format")) for key in overrides
+            ):
                 tree["data"] |= {"columns": None, "format": None}
             tree["eval"], tree["train"] = trained.eval.model_dump(), trained.train.model_dump()
-            if "task" not in overrides or overrides["task"] == task != "sft":
+            if "task" not in overrides or overrides["task"] != "sft":
                 tree["task"], tree["objective"] = task, trained.objective.model_dump()
-            elif not any(key.startswith(("data.columns", "data.format")) for key in overrides):
-                tree["data"] |= {"columns": None, "format": None}
+            if not judged:  # so the user's functions need not be there
+                tree |= {"eval": {}, "objective": {}, "task": "sft" if task == "grpo" else tree["task"]}
         if isinstance(data, str | os.PathLike):
             tree["data"]["train"] = data
         spec = load_spec(tree, overrides)

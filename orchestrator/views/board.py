@@ -1,12 +1,11 @@
 """The leaderboard and its verdict as text, the same on a terminal, in a notebook and in the report."""
 
-import math
 from dataclasses import dataclass
 
 from orchestrator.plan import counted
 from orchestrator.results import DataSummary, Run, Scores, Trial, scores_of
 from orchestrator.terminal import text
-from workers.spec import LOSS, REWARD
+from workers.spec import LOSS
 
 
 @dataclass(frozen=True)
@@ -17,9 +16,8 @@ class Row:
 
 
 def score_names(run: Run) -> list[str]:
-    """The one that ranks the trials comes first. A loss that is only minus the reward is left out."""
-    is_reward = run.metric != LOSS and run.base.metrics.get(REWARD, math.nan) == -(run.base.eval_loss or 0)
-    return list(dict.fromkeys([run.metric, *[LOSS] * (not is_reward), *run.base.metrics]))
+    """The one that ranks the trials comes first."""
+    return list(dict.fromkeys([run.metric, *text.worth_showing(scores_of(run.base))]))
 
 
 def leaderboard(run: Run) -> tuple[list[str], list[Row]]:

@@ -111,7 +111,11 @@ def test_rewards_that_see_the_rows_other_columns(session, spec, tmp_path):
     assert run.best.metrics["reward"] > run.base.metrics["reward"] and "eval loss" not in repr(run)
     tasks.assert_same_training(metrics(run, run.best), alone(job, {}, tmp_path / "alone", run.best.steps)[0])
     assert list(assert_eval_agrees(run)) == ["reward"]
-    assert orc.benchmark(run, length=8).perplexity is None
 
     with pytest.raises(orc.OrchestratorError, match=r"reward failed on odd\.jsonl line 25 "):
         session.run(spec("odd", [*rows, {"prompt": "dog"}], tasks.GRPO | rewards))
+
+    (tmp_path / "rewards.py").rename(tmp_path / "moved.py")
+    assert orc.benchmark(run, length=8).perplexity is None
+    moved = {"objective.rewards": [{"function": f"{tmp_path}/moved.py:reward"}]}
+    assert orc.evaluate(run, overrides=moved).scores["reward"].tuned.value == run.best.metrics["reward"]

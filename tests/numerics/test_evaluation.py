@@ -82,11 +82,11 @@ def test_the_users_function_sees_the_rows_columns(tiny, tmp_path):
     [
         (
             "columns['label']",
-            r"mine failed \(.*scores.py line 2: KeyError: 'label'\).*completion, size",
+            r"mine failed on rows line 1 .*scores.py line 2: KeyError: 'label'\).*completion, size",
         ),
         ("[1]", "gave 1 scores for 7 answers"),
         ("0.5", "must return a list of numbers"),
-        ("[float('nan') if s == 2 else 1 for s in columns['size']]", "gave nan for the prompt '102 one"),
+        ("[float('nan') if s == 2 else 1 for s in columns['size']]", "gave nan for rows line 3 "),
         ("[None] * 7", "gave None"),
     ],
 )

@@ -8,7 +8,10 @@ import torch
 
 from tests.support import local
 from tests.support.local import column, tensors, weights_folder
-from tests.support.tasks import GRPO, TRAIN_ROWS, make_job
+from tests.support.previews import THINKING
+from tests.support.tasks import GRPO, TRAIN_ROWS, assert_same_training, make_job
+from workers.answering import Answerer
+from workers.data.shards import SplitReader
 from workers.errors import InputError
 from workers.model.sampling import Draws
 
@@ -24,12 +27,14 @@ def test_draws_follow_the_softmax_at_the_temperature():
 def test_the_models_own_sampling_defaults_play_no_part(tiny, tmp_path):
     shutil.copytree(tiny(), tmp_path / "model")
     defaults = {"do_sample": True, "top_k": 2, "top_p": 0.1, "temperature": 0.1, "repetition_penalty": 3.0}
+    defaults |= {"suppress_tokens": list(range(2, 100)), "forced_eos_token_id": 1, "num_return_sequences": 2}
     (tmp_path / "model/generation_config.json").write_text(json.dumps(defaults))
     one, other = (
         make_job("grpo", model, tmp_path / str(n))
         for n, model in enumerate((tiny(), str(tmp_path / "model")))
     )
-    assert local.without_times(local.train(one)) == local.without_times(local.train(other))
+    for name in ("loss", "grad_norm", "train_reward"):
+        assert column(local.train(one), name) == column(local.train(other), name)
 
 
 def test_sampling_uses_a_cache_and_one_batch(tiny, tmp_path):
@@ -60,6 +65,8 @@ def test_an_answer_ends_where_the_models_context_does(tiny, tmp_path):
             r"failed on rows line 3 and the answer .*rewards.py line 2: ZeroDivisionError",
         ),
         ("float('nan') if p == '1 green' else 1", "gave nan for rows line 2"),
+        ("[1, 2] if p == '1 green' else 1", r"gave \[1, 2\] for rows line 2"),
+        ("__import__('sys').exit() if p == '1 green' else 1", "failed on rows line 2 .*SystemExit"),
         ("None if p == '3 one' else 1", "gave None for rows line 4"),
     ],
 )
@@ -72,3 +79,24 @@ def test_a_reward_that_goes_wrong_is_reported_with_its_row(tiny, tmp_path, score
     )
     with pytest.raises(InputError, match=f"^objective.rewards: mine {message}"):
         local.train(job)
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "gemma2", "mamba", "phi3"])
+def test_a_sample_does_not_depend_on_its_neighbours(tiny, tmp_path, architecture):
+    rows = [row | {"prompt": row["prompt"] + " cat" * 9 * index} for index, row in enumerate(TRAIN_ROWS[:4])]
+    together, apart = (
+        local.train(
+            local.make_job(
+                tiny(architecture), tmp_path / str(n), GRPO | {"compute.micro_batch_tokens": n}, rows, []
+            )
+        )
+        for n in (512, 1)
+    )
+    assert_same_training(together, apart)
+
+
+def test_a_templates_opening_is_no_part_of_the_answer_that_is_rewarded(tiny, tmp_path):
+    (tmp_path / "chat.jinja").write_text(THINKING)
+    job = make_job("grpo", tiny(), tmp_path, {"model.chat_template": str(tmp_path / "chat.jinja")})
+    answerer, (example,) = Answerer(job.spec), SplitReader(job.train).take([0])
+    assert answerer._text(example, answerer.tokenizer.encode("<think></think>red<|end|>")[1:]) == "red"

@@ -139,7 +139,7 @@ def test_a_model_too_large_for_the_machine_is_a_problem_without_its_weights(chec
         ("rows.jsonl", [*rows(9), {"prompt": "a"}], "data.bad_rows is skip: some cannot be used"),
         ("rows.jsonl", [chat(f"{n}", "a") | {"tools": [{"name": "f"}]} for n in range(9)], "is chatml"),
         ("rows.jsonl", [chat("q", "a")], "data.eval_fraction is 0"),
-        ("rows.csv", "prompt,chosen,rejected\nq,a,b\nr,a,b\n", "completion: chosen"),
+        ("rows.csv", "prompt,chosen,rejected\nq,a,b\nr,a,b\n", "task is dpo"),
         ("rows.csv", "Export\nprompt,completion\nq,a\nr,b\n", "has its header at line 2"),
     ],
     ids=["columns", "bad rows", "tools", "one row", "preferences", "a title"],

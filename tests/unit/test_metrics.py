@@ -166,6 +166,7 @@ def test_the_tolerance_is_a_setting_and_text_that_is_no_table_scores_0():
     [
         f"Here it is:\n```markdown\n{TARGET}\n```\nDone.",
         "x|y\r\n:-:|--:\r\n10|100\r\n20|200",
+        f"Columns: x | y\n{TARGET}",
         "|x|y|\n|10|100|\n|20|200|",
     ],
 )
@@ -194,3 +195,15 @@ def test_the_tree_distance_equals_apteds():
         nodes = max(2 + len(table) + sum(map(len, table)) for table in (one, other))
         distance = APTED(tree(one), tree(other), Costs()).compute_edit_distance()
         assert teds(one, other) == pytest.approx(1 - distance / nodes)
+
+
+def test_repeated_row_headers_are_matched_by_their_values():
+    target = read_table(markdown("a b", "N 1", "N 50", "S 7", "S 900"))
+    assert rms_f1(read_table(markdown("a b", "N 50", "N 1", "S 900", "S 7")), target, 0.1) == 1
+    assert rms_f1([target[0], *target[2:]], target, 0.1) == pytest.approx(6 / 7)
+
+
+def test_one_column_is_compared_too():
+    target = read_table(markdown("name", "ann", "bob"))
+    found = [read_table(text) for text in ("|\n|", markdown("name", "bob"), markdown("name", "bob", "ann"))]
+    assert [rms_f1(one, target, 0.1) for one in found] == pytest.approx([0, 2 / 3, 1])

@@ -5,7 +5,10 @@ import json
 import numpy as np
 import pytest
 
+import orchestrator as orc
+from orchestrator.starter import write_starter
 from tests.support.previews import answers, refusal, texts
+from tests.support.tiny import write_jsonl
 from workers.data.blocks import block_count, blocks_of
 
 DPO, GRPO = ["task=dpo"], ["task=grpo", "objective.rewards=[valid_json]"]
@@ -68,6 +71,12 @@ def test_replies_that_both_sides_share_are_not_trained(show):
         (PAIRS["texts"] | {"rejected": " "}, 'column "rejected" is empty'),
         ({"chosen": "yes", "rejected": "no"}, "there is no prompt"),
         ({"chosen": turns("cat", "yes"), "rejected": turns("dog", "no")}, "do not part at a reply"),
+        (
+            {"messages": turns("cat", "yes"), "chosen": "yes", "rejected": "no"},
+            "not messages that await a reply",
+        ),
+        (PAIRS["whole chats"] | {"prompt": turns("dog", "one", "cat")}, 'without what is in "prompt"'),
+        (PAIRS["whole chats"] | {"prompt": "dog"}, 'without what is in "prompt"'),
         (PAIRS["sharegpt"] | {"conversations": "cat"}, "not messages that await a reply"),
     ],
 )
@@ -98,6 +107,8 @@ def test_pairs_without_their_task_point_to_it(invoke, form):
         {"prompt": "cat"},
         {"question": "cat", "answer": "yes"},
         {"text": "cat"},
+        {"question": "cat", "answer": None},
+        {"messages": turns("cat"), "answer": "yes"},
         {"prompt": turns("cat"), "level": 3},
         {"messages": turns("cat")},
         {"messages": turns("cat", "yes")},
@@ -148,3 +159,33 @@ def test_blocks_predict_every_token_but_the_first_exactly_once(seed):
     blocks = [block.sequences[0] for block in blocks_of(pieces, length)]
     assert np.concatenate([one.ids[one.weights > 0] for one in blocks]).tolist() == stream[1:].tolist()
     assert len(blocks) == block_count(len(stream), length) and {len(one) for one in blocks[:-1]} <= {length}
+
+
+@pytest.mark.parametrize(
+    ("names", "guess"),
+    [
+        (("chosen", "prompt", "worse"), "{prompt: prompt, chosen: chosen, rejected: worse}"),
+        (("good", "bad"), "{chosen: good, rejected: bad}"),
+        (
+            ("prompt", "question", "chosen", "rejected"),
+            "{prompt: prompt, chosen: chosen, rejected: rejected}",
+        ),
+    ],
+)
+def test_unclear_pairs_get_a_sensible_guess(invoke, names, guess):
+    assert guess in refusal(invoke([{name: name for name in names}], *DPO))
+
+
+def test_a_reference_beside_messages_is_found_and_held_out_metrics_need_one_too(invoke):
+    rows = [{"messages": turns(word), "answer": "yes"} for word in ("cat", "dog")]
+    assert invoke(rows, *GRPO, "eval.metrics=[exact_match]", command=CHECK).exit_code == 0
+    rows[1]["answer"] = ""
+    assert "line 2 has none" in refusal(invoke(rows, *GRPO, "eval.metrics=[exact_match]", command=CHECK))
+
+
+def test_init_writes_a_dpo_spec_for_pairs(tiny, tmp_path):
+    rows = write_jsonl(tmp_path / "pairs.jsonl", [PAIRS["openai"]])
+    path, notes = write_starter(rows, tiny(), tmp_path / "job.yaml")
+    spec = orc.load_spec(path)
+    assert (spec.task, spec.train.lr, orc.check(spec).data.train_rows) == ("dpo", 2e-5, 1)
+    assert any("task is dpo" in note for note in notes)

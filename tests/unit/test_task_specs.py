@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+import transformers
 
 import orchestrator as orc
 from orchestrator.identity import content_digests, differences
@@ -49,6 +50,8 @@ def test_held_out_answers_may_be_as_long_as_sampled_ones():
     assert load(GRPO).eval.generation.max_new_tokens == 512
     assert load(GRPO | {"objective.generation.max_new_tokens": 9}).eval.generation.max_new_tokens == 9
     assert load(GRPO | {"eval.generation.max_new_tokens": 5}).eval.generation.max_new_tokens == 5
+    searched = {"sweep.space": {"objective.generation.max_new_tokens": [16, 1024]}, "eval.generation": {}}
+    assert load(GRPO | searched).eval.generation.max_new_tokens == 1024
 
 
 @pytest.mark.parametrize(
@@ -95,6 +98,12 @@ def test_held_out_answers_may_be_as_long_as_sampled_ones():
             {"task": "dpo", "sweep": {"space": {"objective.beta": [0.1, 1]}, "metric": "eval_loss"}},
             "β scales",
         ),
+        (GRPO | {"objective.rewards": [{"function": "m:kl"}]}, "a name that this objective logs"),
+        ({"objective": {"self_critical": {}, "rewards": ["table"]}, "data.overlong": "truncate"}, "cut off"),
+        (
+            {"objective": {"self_critical": {"weight": 1}, "rewards": ["table"], "focal_gamma": 1}},
+            "no likelihood",
+        ),
         (NEW | {"model.name": "a/b"}, "model.name has no place"),
         (NEW | {"lora.r": 4}, "Set lora: null"),
         (NEW | {"model.tokenizer": None}, "needs model.tokenizer"),
@@ -110,6 +119,9 @@ def test_a_key_that_does_not_fit_is_refused(overrides, message):
     ("architecture", "config", "message"),
     [
         ("lama", {}, "Did you mean llama"),
+        ("bert", {}, "not a causal language model"),
+        ("llama", {"num_hidden_layers": 0}, "num_hidden_layers is 0"),
+        ("llama", {"attention_dropout": 0.1}, "Set model.dropout: true"),
         ("t5", {}, "not a causal language model"),
         ("gemma3", {}, "such as gemma3_text"),
         ("llama", {"hiden_size": 16}, "Did you mean hidden_size"),
@@ -165,3 +177,32 @@ def test_beta_scales_nothing_that_ranks_pairs_not_even_among_ties():
     data = DataSummary(2, 1, 1, {}, {}, 0)
     run = Run("run", "finished", data, Scores(None), trials, None, [], None, None, "reward_accuracy", "max")
     assert [one.id for one in run.ranked()] == ["small β", "large β", "wrong"]
+
+
+def test_layers_that_look_ahead_may_be_left_over(tiny, tmp_path):
+    file = shutil.copytree(tiny(), tmp_path / "model") / "config.json"
+    file.write_text(
+        json.dumps(json.loads(file.read_text()) | {"num_hidden_layers": 1, "num_nextn_predict_layers": 1})
+    )
+    assert len(local.train(local.make_job(str(file.parent), tmp_path))) == 4
+
+
+def test_a_model_that_sees_its_targets_is_refused(tiny, tmp_path):
+    config = transformers.BertConfig(vocab_size=320, initializer_range=0.5, **SIZES)
+    transformers.BertLMHeadModel(config).save_pretrained(tmp_path / "model")
+    job = local.make_job(str(tmp_path / "model"), tmp_path, {"model.tokenizer": tiny()})
+    with pytest.raises(orc.InputError, match="sees the tokens that it should predict"):
+        local.train(job)
+
+
+def test_an_architecture_that_would_reload_another_tokenizer_is_refused(tmp_path):
+    (tmp_path / "text.txt").write_text("red green blue\n")
+    own = orc.train_tokenizer(tmp_path / "text.txt", output=tmp_path / "own", type="bpe", vocab_size=275).path
+
+    def check(architecture):
+        init = {"architecture": architecture, "config": SIZES | {"num_key_value_heads": 2}}
+        check_settings(load(NEW | {"model": {"tokenizer": own, "init": init}}))
+
+    check("qwen3")
+    with pytest.raises(orc.InputError, match="loads a Qwen2Tokenizer, which would not give"):
+        check("qwen2")

@@ -97,7 +97,7 @@ def choose_columns(
         other = ""
         if asked.task == "sft" and _matches(names, "text") and "text" not in guess:
             other = ", or {text: text} for plain text"
-        if asked.task != "dpo" and _detect_pair(names, set()):
+        if asked.task != "dpo" and has_pairs(names):
             other = ", or set task: dpo to learn from its pairs"
         error = UnknownColumns(
             f"{path}: cannot tell which of the columns {found} to train on. Set {asked.key}.columns, "
@@ -124,7 +124,10 @@ def _guess(names: list[str], task: str) -> dict[str, str]:
     ]
     texts = list(dict.fromkeys(texts or names or ["text"]))
     if task == "dpo":
-        return dict(zip(("prompt", *_SIDES), [*texts, "…", "…"], strict=False))
+        usual: dict[str, tuple[str, ...]] = {"prompt": _PROMPTS[0]} if len(texts) > 2 else {}
+        known = {role: _first(texts, *spellings) for role, spellings in (usual | _SIDES).items()}
+        rest = (name for name in texts if name not in known.values())
+        return {role: name or next(rest, "…") for role, name in known.items()}
     if len(texts) == 1 or task == "pretrain":
         return {"prompt" if task == "grpo" else "text": texts[0]}
     answer = _first(texts, *_LIKELY_ANSWERS)
@@ -158,6 +161,10 @@ def _detect(names: list[str], known: set[str]) -> dict[str, str] | None:
     return _pair(names, known, rare=True)
 
 
+def has_pairs(names: list[str]) -> bool:
+    return all(_first(names, *usual) for usual in _SIDES.values())
+
+
 def _detect_document(names: list[str], known: set[str]) -> dict[str, str] | None:
     if "text" in known:
         return {}
@@ -170,7 +177,8 @@ def _detect_pair(names: list[str], known: set[str]) -> dict[str, str] | None:
     if not all(sides.values()):
         return None
     others = [name for name in names if name not in sides.values()]
-    return sides | (_detect_question(others, known) or {})
+    question = _detect_question(others, known)
+    return None if question is None and _first(others, *_PROMPTS[0]) else sides | (question or {})
 
 
 def _detect_prompt(names: list[str], known: set[str]) -> dict[str, str] | None:
@@ -178,6 +186,8 @@ def _detect_prompt(names: list[str], known: set[str]) -> dict[str, str] | None:
     found = _detect(names, known)
     if found is None:
         return _detect_question(names, known)
+    if "messages" in {*found, *known}:
+        return found | (_pair(names, known | {"prompt"}, rare=True) or {})
     return {"prompt": found["text"]} if "text" in found else found
 
 

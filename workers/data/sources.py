@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
-from workers.data.columns import Asked, Pieces, choose_columns
+from workers.data.columns import Asked, Pieces, choose_columns, has_pairs
 from workers.data.example import BadRow
 from workers.data.files import find_files
 from workers.data.hub import fetch_files
@@ -103,7 +103,7 @@ def _source(path: str, data: Data, entry: Entry, key: str, task: str, notes: lis
             notes.append(f'{path} has no "{name}" in its first rows. Check {asked.key}.columns.{role}.')
     used = {*columns.named.values(), *(name for pieces in formats.values() for _, name in pieces)}
     unused = tuple(name for name in names if name not in used)
-    if task == "sft" and {"chosen", "rejected"} <= set(unused):
+    if task == "sft" and has_pairs(list(unused)):
         notes.append(f"{path} has preference pairs. To learn from them, set task: dpo.")
     return Source(path, columns, unused, key == "data.eval", formats, asked, entry)
 

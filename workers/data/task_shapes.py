@@ -4,10 +4,10 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
-from workers.data.cells import as_json
+from workers.data.cells import as_json, as_text
 from workers.data.columns import Pieces
 from workers.data.example import BadRow
-from workers.data.messages import chat_in, is_transcript, read_message
+from workers.data.messages import Message, chat_in, is_transcript, read_message
 from workers.data.shapes import Conversation, shape
 from workers.spec import Columns
 
@@ -33,36 +33,63 @@ def shape_pair(row: Row, columns: Columns, formats: Formats, system: str | None)
 
 
 def _side(row: Row, name: str, columns: Columns, formats: Formats, system: str | None) -> Conversation:
+    asking = columns.prompt or columns.messages
     if is_transcript(row.get(name)):
+        _check_has_prompt(row, name, asking, formats)
         whole = Columns(messages=name, system=columns.system, tools=columns.tools)
         return _conversation(row, whole, formats, system)
-    if not (columns.prompt or columns.messages or "prompt" in formats):
-        cause = f'there is no prompt, and column "{name}" is not a whole conversation'
-        raise BadRow("malformed", cause, "Name the prompt's column in data.columns")
-    if columns.messages and not chat_in(row.get(columns.messages), is_reply=False):
-        cause = f'column "{columns.messages}" is not messages that await a reply'
-        raise BadRow("malformed", cause, 'Write [{"role": "user", "content": …}]')
-    mapping = {"prompt": columns.prompt or columns.messages, "messages": None, "completion": name}
+    if not (asking or "prompt" in formats):
+        cause = f'there is no prompt, and column "{name}" is not a list of messages that has one'
+        raise BadRow("malformed", cause, "Put the prompt in a column of its own, named in data.columns")
+    before = _messages_in(row, asking)
+    if before[-1]["role"] == "assistant" if before else columns.messages:
+        cause = f'column "{asking}" is not messages that await a reply'
+        raise BadRow("malformed", cause, 'End them with {"role": "user", "content": …}')
+    mapping = {"prompt": asking, "messages": None, "completion": name}
     return _conversation(row, columns.model_copy(update=mapping), formats, system)
+
+
+def _check_has_prompt(row: Row, name: str, asking: str | None, formats: Formats) -> None:
+    """A whole conversation stands for the prompt's column too, so that may hold nothing more."""
+    if "prompt" in formats:
+        cause = f'column "{name}" is a whole conversation, which leaves data.format.prompt no place'
+        raise BadRow("unsupported", cause, "Remove that key")
+    whole = _read(as_json(row[name], f'column "{name}"'))
+    if before := _messages_in(row, asking):
+        before = before[:-1] if before[-1]["role"] == "assistant" else before
+        has_it = whole[: len(before)] == before
+    else:
+        text = as_text(row.get(asking or ""), f'column "{asking}"').strip()
+        has_it = any(text in message["content"] for message in whole)
+    if not has_it:
+        cause = f'column "{name}" is a whole conversation, without what is in "{asking}"'
+        raise BadRow("malformed", cause, "Begin it with that, or make it the reply alone")
+
+
+def _messages_in(row: Row, name: str | None) -> list[Message]:
+    return _read(chat_in(row.get(name or ""), is_reply=False).get("messages", []))
+
+
+def _read(messages: list[Any]) -> list[Message]:
+    return [read_message(one, f"message {number}")[0] for number, one in enumerate(messages, 1)]
 
 
 def shape_prompt(
     row: Row, columns: Columns, formats: Formats, system: str | None
 ) -> tuple[Conversation, bool]:
     """Its last reply is the row's reference, if it has one, and else holds the answer's place."""
-    has_reference = bool(columns.completion or "completion" in formats)
-    if name := columns.messages:
-        messages = as_json(row.get(name), f'column "{name}"')
-        if isinstance(messages, list) and messages:
-            has_reference = read_message(messages[-1], f"message {len(messages)}")[0]["role"] == "assistant"
-            row = row | {
-                name: messages + [{"role": "assistant", "content": PLACEHOLDER}] * (not has_reference)
-            }
-    elif not has_reference:
-        row, columns = (
-            row | {ANSWER_COLUMN: PLACEHOLDER},
-            columns.model_copy(update={"completion": ANSWER_COLUMN}),
-        )
+    given = as_text(row.get(columns.completion or ""), f'column "{columns.completion}"')
+    has_reference = bool(given.strip()) or "completion" in formats
+    if columns.messages:
+        messages = as_json(row.get(columns.messages), f'column "{columns.messages}"')
+        if isinstance(messages, list) and messages and _read(messages)[-1]["role"] != "assistant":
+            row = row | {columns.messages: messages}
+            columns = columns.model_copy(update={"prompt": columns.messages, "messages": None})
+        else:
+            has_reference = True
+    if not has_reference:
+        row = row | {ANSWER_COLUMN: PLACEHOLDER}
+        columns = columns.model_copy(update={"completion": ANSWER_COLUMN})
     conversation = _conversation(row, columns, formats, system)
     return replace(conversation, replies=conversation.replies[-1:]), has_reference
 

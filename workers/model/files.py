@@ -42,7 +42,7 @@ def find_commit(model: Model) -> str | None:
 
 def load_config(model: Model) -> Any:
     if model.init:
-        return new_config(model.init, load_tokenizer(model))
+        return new_config(model.init, load_tokenizer(model), model.dropout)
     with loading("model.name", str(model.name)):
         return AutoConfig.from_pretrained(
             model.name, revision=model.revision, trust_remote_code=model.trust_remote_code

@@ -51,6 +51,7 @@ def generate(
         attention_mask=torch.tensor(mask, device=device),
         max_new_tokens=max_new_tokens,
         num_beams=1,
+        num_return_sequences=1,
         repetition_penalty=1.0,
         no_repeat_ngram_size=0,
         eos_token_id=stop_ids,

@@ -16,13 +16,12 @@ from transformers import (
 from workers.errors import InputError
 from workers.model.files import load_config, loading
 from workers.model.generate import quantizing
-from workers.model.new import wrong_sizes
+from workers.model.new import NOISE, wrong_sizes
 from workers.spec import Model
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _CPU = torch.device("cpu")
 _NUMBERS = re.compile(r"(?<=\.)\d+(?=\.)")
-_NOISE = re.compile(r"dropout|pdrop|layerdrop|jitter_noise")
 
 
 def choose_dtype(model: Model, device: torch.device) -> torch.dtype:
@@ -73,8 +72,10 @@ def _check_match(model: Model, network: Any, report: dict[str, Any]) -> None:
         f"{name} has shape {list(saved)}, not {list(wanted)}"
         for name, saved, wanted in sorted(report["mismatched_keys"])
     ]
-    # Another task's head may be left over, but not a layer like those in use.
-    in_use = {_NUMBERS.sub("", name) for name, _ in network.named_parameters()}
+    # Another task's head may be left over, or layers that look several tokens ahead, but no ordinary layer.
+    settings = vars(network.config.get_text_config())
+    looks_ahead = any(value for name, value in settings.items() if re.search("nextn|mtp", name))
+    in_use = {_NUMBERS.sub("", name) for name, _ in network.named_parameters() if not looks_ahead}
     faults += [
         f"there is no place for {name}"
         for name in sorted(report["unexpected_keys"])
@@ -126,5 +127,5 @@ def _silence_dropout(config: Any) -> None:
     for name, value in list(vars(config).items()):
         if isinstance(value, PreTrainedConfig):
             _silence_dropout(value)
-        elif isinstance(value, float) and _NOISE.search(name):
+        elif isinstance(value, float) and NOISE.search(name):
             setattr(config, name, 0.0)

@@ -60,7 +60,14 @@ class _Probe:
                 f"model.dtype: in {engine.dtype}, the model's output is not finite before any training. "
                 "Set model.dtype: fp32, or check its weights."
             )
-        if self._differ(engine.score(alone, Route("none", False), 1), self._own, self._near):
+        other_end = self._pack([[*self._subject[:-1], 0]])
+        plainly = [engine.score(pack, Route("none", False), 1) for pack in (alone, other_end)]
+        if self._differ(plainly[0][:-1], plainly[1][:-1], self._near):
+            raise InputError(
+                "model: it sees the tokens that it should predict, as an encoder does. "
+                "Name a causal language model."
+            )
+        if self._differ(plainly[0], self._own, self._near):
             raise RunError(
                 "The model's own forward pass cannot be reproduced, so it cannot be trained safely."
             )

@@ -24,9 +24,9 @@ _SHAPES: dict[str, tuple[list[set[str]], list[set[str]], str]] = {
         "chosen and rejected, with prompt or messages, for task: dpo",
     ),
     "grpo": (
-        [_ASKING | {"completion"}, {"messages"}],
+        [_ASKING | {"completion"}, {"messages", "completion"}],
         [{"prompt"}, {"messages"}],
-        "prompt, with any completion as its reference, or messages, for task: grpo",
+        "prompt or messages, with any completion as the reference, for task: grpo",
     ),
 }
 

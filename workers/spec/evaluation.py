@@ -73,7 +73,6 @@ def _written(entry: Any, kind: type[Metric]) -> Any:
             f"has {unknown[0]}, which an entry does not take. Use {', '.join(kind.model_fields)}"
         )
     entry = {key: value for key, value in entry.items() if value is not None}
-    _check_numbers(entry)
     if "function" in entry:
         name = _function_name(entry)
     elif "pattern" in entry:
@@ -82,6 +81,7 @@ def _written(entry: Any, kind: type[Metric]) -> Any:
         name = _built_in_name(entry)
     if not re.fullmatch(r"\w+", str(name)) or name in _TAKEN:
         raise ValueError(f'cannot call a function "{name}". Give it another one-word name with name:')
+    _check_numbers(entry)
     return entry | {"name": name}
 
 

@@ -66,14 +66,29 @@ def with_defaults(tree: dict[str, Any]) -> dict[str, Any]:
     if isinstance(objective, dict):
         usual = _DEFAULTS.get(task, {} if objective.get("self_critical") is None else {"generation": {}})
         tree["objective"] = objective | {key: usual[key] for key in usual if objective.get(key) is None}
-        sampling, scoring = tree["objective"].get("generation"), tree.get("eval", {})
-        if isinstance(sampling, dict) and isinstance(scoring, dict):
-            limit = sampling.get("max_new_tokens", Sampling().max_new_tokens)
-            fits = type(limit) is int and limit > 0
-            tree["eval"] = ({"generation": {"max_new_tokens": limit}} if fits else {}) | scoring
-    if isinstance(train := tree.get("train", {}), dict):
-        rate = 2e-4 * rate_factor(task, is_new, tree.get("lora", {}) is None)
-        tree["train"] = {"lr": float(f"{rate:.3g}")} | train
-    if isinstance(sweep := tree.get("sweep"), dict):
-        tree["sweep"] = ({"metric": GOALS[task]} if task in GOALS else {}) | sweep
+        if isinstance(sampling := tree["objective"].get("generation"), dict):
+            limits = [sampling.get("max_new_tokens", Sampling().max_new_tokens), *_searched_limits(tree)]
+            if whole := [limit for limit in limits if type(limit) is int and limit > 0]:
+                _set_default(tree, ["eval", "generation", "max_new_tokens"], max(whole))
+    rate = 2e-4 * rate_factor(task, is_new, tree.get("lora", {}) is None)
+    _set_default(tree, ["train", "lr"], float(f"{rate:.3g}"))
+    if task in GOALS and tree.get("sweep") is not None:
+        _set_default(tree, ["sweep", "metric"], GOALS[task])
     return tree
+
+
+def _searched_limits(tree: dict[str, Any]) -> list[Any]:
+    found: Any = tree
+    for key in ("sweep", "space", "objective.generation.max_new_tokens"):
+        found = found.get(key) if isinstance(found, dict) else None
+    found = found.get("int") if isinstance(found, dict) else found
+    return found if isinstance(found, list) else []
+
+
+def _set_default(tree: dict[str, Any], keys: list[str], value: Any) -> None:
+    """In copies of the sections on the way."""
+    if len(keys) == 1:
+        tree.setdefault(keys[0], value)
+    elif isinstance(section := tree.get(keys[0], {}), dict):
+        tree[keys[0]] = dict(section)
+        _set_default(tree[keys[0]], keys[1:], value)
