@@ -52,7 +52,7 @@ def heading(metric: str) -> str:
 
 def worth_showing(scores: dict[str, Any]) -> dict[str, Any]:
     """Without a loss that is only minus the reward."""
-    is_reward = REWARD in scores and scores.get(LOSS) == -scores[REWARD]
+    is_reward = scores.get(REWARD) is not None and scores.get(LOSS) == -scores[REWARD]
     return {name: value for name, value in scores.items() if not (is_reward and name == LOSS)}
 
 

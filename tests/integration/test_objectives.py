@@ -20,7 +20,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def session(cluster):
-    with orc.session(progress=False) as session:
+    with orc.session() as session:
         yield session
     assert eventually(everything_is_free)
 

@@ -19,6 +19,7 @@ from orchestrator.results import DataSummary
 from orchestrator.runs import start_run
 from orchestrator.sweep.journal import Journal
 from orchestrator.sweep.noise import with_gaps
+from orchestrator.terminal.text import scores_line
 from workers.storage import Folder
 
 HOSTILE = "</dd></svg><script>alert(1)</script><img src=x onerror=alert(1)> $\\bad$ {{ 7 * 7 }}"
@@ -122,3 +123,15 @@ def test_tables_have_the_trials_in_order_and_the_settings_that_differ(run, tmp_p
     assert "train.lr" not in compared
     with pytest.raises(orc.InputError, match=r"given RunError.*Leave it out"):
         orc.compare([run, orc.RunError("it failed")])
+
+
+@pytest.mark.parametrize(
+    ("scores", "line"),
+    [
+        ({"reward": None}, "reward –"),
+        ({"eval_loss": -0.5, "reward": 0.5}, "reward 0.5000"),
+        ({"eval_loss": -1e-9, "reward": 0.5}, "eval loss 0.0000, reward 0.5000"),
+    ],
+)
+def test_a_loss_that_is_only_minus_the_reward_is_not_shown(scores, line):
+    assert scores_line(scores) == line
