@@ -30,7 +30,7 @@ def trl_trainer(
         per_device_train_batch_size=setting.micro_batch,
         per_device_eval_batch_size=setting.micro_batch,
         gradient_accumulation_steps=batch_size // setting.micro_batch,
-        gradient_checkpointing=setting.checkpointing,
+        activation_checkpointing=setting.checkpointing,
         num_train_epochs=1,
         train_sampling_strategy="sequential",
         lr_scheduler_type="constant",
