@@ -151,7 +151,7 @@ def test_weights_of_one_give_plain_training_and_the_held_out_loss_is_never_weigh
 @pytest.mark.parametrize("name", ["dpo", "grpo with kl", "hybrid"])
 def test_running_out_of_memory_changes_nothing(tiny, tmp_path, unbroken, name):
     worker = Worker(job := make_job(name, tiny(), tmp_path), listener := Listener())
-    with room_for(100, "keeping"):
+    with room_for(40, "keeping"):
         tasks.assert_same_training(local.train(job, worker), unbroken(name)[1])
     assert any("Out of memory" in note for note in listener.notes)
 
