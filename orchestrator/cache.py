@@ -40,7 +40,7 @@ class ShardCache:
 
     def describe(self, summary: DataSummary, longest: int, first_drops: dict[str, str]) -> Prepared:
         train = Split(self.folder / "train", summary.train_examples)
-        held_out = Split(self.folder / "eval", summary.eval_blocks or summary.eval_rows)
+        held_out = Split(self.folder / "eval", summary.eval_examples)
         return Prepared(train, held_out, summary, longest, first_drops)
 
     def seal(self, prepared: Prepared) -> None:

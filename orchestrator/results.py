@@ -35,6 +35,10 @@ class DataSummary:
     def train_examples(self) -> int:
         return self.train_blocks or self.train_rows
 
+    @property
+    def eval_examples(self) -> int:
+        return self.eval_blocks or self.eval_rows
+
     def to_dict(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if value is not None}
 

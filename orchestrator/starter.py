@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from orchestrator.runs import expanded
 from orchestrator.specs import load_spec
 from orchestrator.specs.document import yaml
 from orchestrator.terminal.summary import source_lines
@@ -58,9 +59,9 @@ class _Setting:
 
 def write_starter(data: str, model: str, target: Path | None) -> tuple[Path, list[str]]:
     """The file, and the choices in it that the user should look at. It never replaces a file."""
-    spec = load_spec(tree := {"model": {"name": model}, "data": {"train": data, "bad_rows": "skip"}})
+    spec = load_spec({"model": {"name": model}, "data": {"train": data, "bad_rows": "skip"}})
     stem = re.split(r"[.@*?\[]", str(spec.data.train).rpartition("/")[2])[0].strip("-_ ")
-    target = Path(os.path.expanduser(target or f"{stem or 'job'}.yaml"))  # noqa: PTH111 - Path's raises for ~nobody
+    target = expanded(target or f"{stem or 'job'}.yaml")
     if target.suffix.lower() not in (".yaml", ".yml"):
         raise InputError(f"--output is {target}, but the spec has comments. Name a .yaml file.")
     if target.exists():
@@ -69,20 +70,8 @@ def write_starter(data: str, model: str, target: Path | None) -> tuple[Path, lis
         "model.name": _Setting(_seen_from(target, str(spec.model.name)), "a Hub id, or a folder"),
         "data.train": _Setting(_seen_from(target, str(spec.data.train)), "a file, folder, glob or URI"),
     }
-    try:
-        find_sources(spec.data)
-    except UnknownColumns as unknown:
-        if has_pairs(unknown.names):
-            spec = load_spec(tree, {"task": "dpo"})
-            settings["task"] = _Setting(
-                "dpo", "the rows are pairs of a better and a worse answer", is_news=True
-            )
-    try:
-        sources = find_sources(spec.data, spec.task)
-    except UnknownColumns as unknown:
-        comment = f"a guess, from the columns {', '.join(unknown.names)}"
-        settings["data.columns"] = _Setting(unknown.guess, comment, is_news=True)
-        sources = find_sources((spec := spec.with_params({"data.columns": unknown.guess})).data, spec.task)
+    spec, sources, found = _detect(spec)
+    settings |= found
     fitted, rows = _fit(spec, sources)
     settings |= fitted
     train = Train() if rows >= _FEW_ROWS else Train(epochs=3, batch_size=min(16, max(1, rows // 10)))
@@ -99,6 +88,21 @@ def write_starter(data: str, model: str, target: Path | None) -> tuple[Path, lis
     return target, source_lines(sources) + [
         f"{key} is {_written(one.value)}: {one.comment}." for key, one in settings.items() if one.is_news
     ]
+
+
+def _detect(spec: Spec) -> tuple[Spec, list[Source], dict[str, _Setting]]:
+    """With the task or the columns that the data's names call for, where the defaults do not fit."""
+    try:
+        return spec, find_sources(spec.data, spec.task), {}
+    except UnknownColumns as unknown:
+        if spec.task == "sft" and has_pairs(unknown.names):
+            tree = spec.model_dump(include={"model", "data"})  # so that the rate follows the task
+            spec, sources, found = _detect(load_spec(tree, {"task": "dpo"}))
+            task = _Setting("dpo", "the rows are pairs of a better and a worse answer", is_news=True)
+            return spec, sources, {"task": task} | found
+        guess = _Setting(unknown.guess, f"a guess, from the columns {', '.join(unknown.names)}", is_news=True)
+        spec = spec.with_params({"data.columns": unknown.guess})
+        return spec, find_sources(spec.data, spec.task), {"data.columns": guess}
 
 
 def _fit(spec: Spec, sources: list[Source]) -> tuple[dict[str, _Setting], int]:

@@ -18,7 +18,7 @@ from workers.protocol import Channel, Outcome, StepRecord, has_diverged, kept_re
 from workers.schedule import Schedule
 from workers.spec import Spec
 from workers.step import Stepper
-from workers.storage import digest
+from workers.storage import hashed
 
 CHECKPOINT_SECONDS = 600
 
@@ -70,8 +70,8 @@ def _train_step(trial: Trial, step: int, schedule: Schedule, train: SplitReader)
     started = time.perf_counter()
     settings = trial.spec.train
     examples = train.take(positions_of(trial.spec, train.rows, step))
-    lesson = trial.objective.lesson(examples, trial.stepper, int(digest([settings.seed, step])[:15], 16))
-    dropout_seed = int(digest([settings.seed, step, trial.stepper.engine.ranks.rank])[:15], 16)
+    lesson = trial.objective.lesson(examples, trial.stepper, hashed(settings.seed, step))
+    dropout_seed = hashed(settings.seed, step, trial.stepper.engine.ranks.rank)
     loss, norm, terms = trial.stepper.train(lesson, schedule.lr(step), dropout_seed)
     parts = (terms if len(terms) + len(lesson.measures) > 1 else {}) | lesson.measures
     return {

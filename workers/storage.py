@@ -255,6 +255,11 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
+def hashed(*parts: Any) -> int:
+    """A number of 60 bits, to seed or to order by."""
+    return int(digest(parts)[:15], 16)
+
+
 def _flush(path: Path) -> None:
     """Without this, a power cut can keep a rename and lose the contents."""
     with path.open("r+b") as file:

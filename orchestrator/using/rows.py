@@ -71,7 +71,7 @@ def scored_rows(
         if data is None:
             assert subject.origin
             examples, name = held_out(subject.origin, spec, most), None
-            fates["unused"] = max(0, _held_out_count(subject.origin) - (most or 2**63))
+            fates["unused"] = max(0, subject.origin.run.data.eval_examples - (most or 2**63))
         else:
             is_path = isinstance(data, str | os.PathLike)
             spec = spec if is_path else spec.with_params({"data.train": save_rows(data, scratch)})
@@ -86,13 +86,9 @@ def scored_rows(
         yield scored, Rows(name, scored.reader.rows, scored.tokens, dict(+fates), truncated, unused)
 
 
-def _held_out_count(origin: Origin) -> int:
-    return origin.run.data.eval_blocks or origin.run.data.eval_rows
-
-
 def held_out(origin: Origin, spec: Spec, most: int | None) -> Iterator[Example]:
     """From the run's shards, or else from its files if they are as they were."""
-    count = min(_held_out_count(origin), most or 2**63)
+    count = min(origin.run.data.eval_examples, most or 2**63)
     if cached := ShardCache(origin.spec.output, origin.run.data.fingerprint).find():
         reader = SplitReader(cached.eval)
         return (reader.take([position])[0] for position in range(count))

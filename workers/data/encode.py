@@ -13,7 +13,7 @@ from workers.data.task_shapes import Row, shape_pair, shape_prompt
 from workers.errors import InputError
 from workers.spec import Data
 from workers.spec.data import PAIR
-from workers.storage import digest
+from workers.storage import hashed
 
 _CONTEXT = "the model's context"
 
@@ -77,7 +77,7 @@ class Encoder:
             origin=f"{PurePath(source.path).name} {record.place}".encode(errors="replace").decode(),
         )
         opening = [content] if isinstance(content, str) else content.opening
-        group = int(digest([self._data.seed, opening])[:15], 16)
+        group = hashed(self._data.seed, opening)
         return Kept(example, group, is_long, content, longest)
 
     def _example(self, row: Row, source: Source) -> _Rendered:

@@ -34,10 +34,7 @@ def chat_in(cell: Any, is_reply: bool) -> dict[str, Any]:
     """
     if is_chat(cell):
         return {"messages": cell}
-    try:
-        cell = as_json(cell, "") if isinstance(cell, str) and _STARTS_AS_JSON.match(cell) else cell
-    except BadRow:
-        return {}
+    cell = _parsed(cell)
     chat = cell if isinstance(cell, dict) and "messages" in cell else {"messages": cell}
     messages = chat["messages"] if isinstance(chat["messages"], list) else [chat["messages"]]
     if not (messages and all(map(_role_of, messages))):
@@ -48,11 +45,16 @@ def chat_in(cell: Any, is_reply: bool) -> dict[str, Any]:
 
 def is_transcript(cell: Any) -> bool:
     """Whether it holds messages from a conversation's start, and not only a reply."""
-    try:
-        cell = as_json(cell, "") if isinstance(cell, str) and _STARTS_AS_JSON.match(cell) else cell
-    except BadRow:
-        return False
+    cell = _parsed(cell)
     return isinstance(cell, list) and len(cell) > 1 and _role_of(cell[0]) in ("system", "user")
+
+
+def _parsed(cell: Any) -> Any:
+    """What it holds if it is the JSON text of objects, and else itself."""
+    try:
+        return as_json(cell, "") if isinstance(cell, str) and _STARTS_AS_JSON.match(cell) else cell
+    except BadRow:
+        return cell
 
 
 def _role_of(value: Any) -> str | None:

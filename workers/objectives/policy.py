@@ -15,7 +15,7 @@ from workers.objectives.base import Means
 from workers.objectives.likelihood import Likelihood
 from workers.spec import REWARD, Sampling
 from workers.step import LOSS_TERM, Lesson, Stepper
-from workers.storage import digest
+from workers.storage import hashed
 
 _EPSILON = 1e-4
 
@@ -42,7 +42,7 @@ class _Sampler:
         self, examples: list[Example], stepper: Stepper, seed: int | None
     ) -> tuple[list[Reply], dict[str, list[float]]]:
         """An answer to each, with its rewards. Without a seed, the greedy one."""
-        seeds = [int(digest([seed, index])[:15], 16) for index in range(len(examples))]
+        seeds = [hashed(seed, index) for index in range(len(examples))]
         limit, temperature = self._sampling.max_new_tokens, 0 if seed is None else self._sampling.temperature
         replies = self._answerer.replies(stepper, examples, limit, temperature, seeds)
         return replies, self._answerer.scores(stepper.engine.ranks, examples, replies, only_rewards=True)
