@@ -22,7 +22,7 @@ from workers.protocol import Fit, RestartSmaller
 
 T = TypeVar("T")
 _RECOMPUTING_COST = 1.5  # three passes over the frozen weights, for two
-
+_SCORING_ROOM = 4  # a pass that keeps no activations can hold a larger tree, which shares more
 
 LOSS_TERM = "loss_"  # how the name of each part of the loss begins
 
@@ -84,7 +84,7 @@ class Stepper:
 
         def collect() -> dict[int, list[NDArray[np.float32]]]:
             found: dict[int, list[NDArray[np.float32]]] = {}
-            for batch, _, scores, _ in self._score(self._share_of(numbered)):
+            for batch, _, scores, _ in self._score(self._share_of(numbered), room=_SCORING_ROOM):
                 counts = [np.count_nonzero(one.weights) for example in batch for one in example.sequences]
                 parts = iter(np.split(scores.cpu().numpy(), np.cumsum(counts, dtype=int)))
                 found |= {one.columns["row"]: [next(parts) for _ in one.sequences] for one in batch}
@@ -127,15 +127,15 @@ class Stepper:
     def _share_of(self, examples: list[Example]) -> list[Example]:
         return shares(examples, self.engine.ranks.count, self._shares)[self.engine.ranks.rank]
 
-    def _batches(self, examples: list[Example]) -> list[list[Example]]:
-        enough = 0 if self.route.packing == "none" else self.fit.enough
+    def _batches(self, examples: list[Example], room: int = 1) -> list[list[Example]]:
+        enough = self.fit.enough * {"none": 0, "flat": 1, "tree": room}[self.route.packing]
         return micro_batches(examples, enough, self.fit.most, self._shares)
 
     def _score(
-        self, examples: list[Example], with_mean: bool = False
+        self, examples: list[Example], with_mean: bool = False, room: int = 1
     ) -> Iterator[tuple[list[Example], Pack, Tensor, bool]]:
         """Each micro-batch's examples, its pack, its log-probabilities, and whether it is the last."""
-        engine, batches = self.engine, self._batches(examples)
+        engine, batches = self.engine, self._batches(examples, room)
         packs = [make_pack(batch, engine.device, self._shares, with_mean) for batch in batches]
         chunks = [engine.scorer.chunks_for(pack, self.route) for pack in packs]
         if engine.lockstep:

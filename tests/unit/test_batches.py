@@ -65,6 +65,15 @@ def test_a_micro_batch_grows_only_to_spare_a_long_common_start():
     assert sizes(micro_batches(with_start([99] * 100, 2), 42, 42, True)) == [110, 110]
 
 
+def test_pairs_get_the_room_of_two_sequences_where_the_budget_allows():
+    def side(prompt, answer):
+        return TokenSequence.of([1, *[prompt] * 3, *[answer] * 4], [0.0] * 4 + [1.0] * 4)
+
+    pairs = [Example((side(prompt, 8), side(prompt, 9))) for prompt in (2, 3)]  # of 10 tokens, and 19 as one
+    assert list(map(len, micro_batches(pairs, 10, 100, True))) == [2]
+    assert list(map(len, micro_batches(pairs, 10, 10, True))) == [1, 1]
+
+
 def test_cuts_fall_between_different_starts():
     examples = with_start([98] * 100, 3) + with_start([99] * 100, 3)
     assert sizes(micro_batches(examples, 250, 250, True)) == sizes(shares(examples, 2, True)) == [130, 130]

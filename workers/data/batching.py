@@ -27,8 +27,10 @@ def computed_tokens(examples: Batch, share: bool) -> int:
 def micro_batches(examples: Batch, enough: int, most: int, share: bool) -> list[Batch]:
     """Few batches of `enough` computed tokens, or of up to `most` where that spares a long common start.
 
-    A longer example goes alone.
+    A longer example goes alone. Pairs get twice the room, or few would have a neighbour to share with.
     """
+    if share:
+        enough = min(most, enough * max((len(example.sequences) for example in examples), default=1))
     runs = _Sorted(examples).cheapest_runs(enough, most) if share else [[example] for example in examples]
     batches: list[Batch] = []
     room: list[int] = []
