@@ -10,13 +10,16 @@ from workers.data.render import Renderer
 from workers.data.sources import Source
 from workers.errors import InputError, first_line
 from workers.model.generate import Responder
+from workers.model.load import left_whole
 from workers.spec import Spec
 from workers.storage import Folder
 
 
 def settings_for(spec: Spec, tokenizer: Any, is_plain_text: bool) -> dict[str, Any]:
     """The contents of generation.json."""
-    renderer = Renderer(tokenizer, spec.data.train_on)
+    renderer, seeing = Renderer(tokenizer, spec.data.train_on), {}
+    if spec.vision:
+        seeing = {"images": True, "unquantized": left_whole(spec.model, spec.vision)}
     return {
         "format": SETTINGS_FORMAT,
         "chat": bool(tokenizer.chat_template) and not is_plain_text,
@@ -26,7 +29,7 @@ def settings_for(spec: Spec, tokenizer: Any, is_plain_text: bool) -> dict[str, A
         "max_new_tokens": spec.eval.generation.max_new_tokens,
         "trust_remote_code": spec.model.trust_remote_code,
         "quantization": spec.model.quantization,
-    }
+    } | seeing
 
 
 def write_settings(run: Folder, inputs: Inputs, sources: list[Source]) -> None:

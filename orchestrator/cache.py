@@ -25,13 +25,13 @@ class Prepared:
     first_drops: dict[str, str]  # reason → place and cause
 
 
-def fingerprint(spec: Spec, contents: dict[str, str], tokenizer: Any, limit: int) -> str:
+def fingerprint(spec: Spec, contents: dict[str, str], processor: Any, limit: int) -> str:
     with tempfile.TemporaryDirectory() as saved:
-        tokenizer.save_pretrained(saved)  # with its template and the template's options
-        tokenizer_digest = folder_digest(Path(saved))
+        processor.save_pretrained(saved)  # with its template and the template's options
+        processor_digest = folder_digest(Path(saved))
     files = {key: value for key, value in contents.items() if key.startswith("data.")}
     settings = spec.data.model_dump(exclude={"train", "eval"})
-    return digest([_RULES, files, settings, tokenizer_digest, limit, spec.task])[:32]
+    return digest([_RULES, files, settings, processor_digest, limit, spec.task])[:32]
 
 
 class ShardCache:

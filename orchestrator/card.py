@@ -8,7 +8,7 @@ from orchestrator.names import SETTINGS, SETTINGS_FORMAT
 from orchestrator.results import Run, Trial
 from orchestrator.runs import read_identity
 from orchestrator.views.board import data_line
-from workers.spec import Model, Spec, flatten
+from workers.spec import Spec, flatten
 from workers.storage import Folder
 
 Facts = dict[str, Any]
@@ -26,8 +26,8 @@ def winners_card(run: Folder, spec: Spec, result: Run, best: Trial) -> str:
     trained = spec.with_params(best.params | {"model.revision": identity and identity.commit})
     saved = json.loads(Folder(str(best.path)).read("tokenizer_config.json"))
     settings = run.read_json(SETTINGS, SETTINGS_FORMAT)
-    snippet = usage(spec.lora is not None, settings, saved.get("chat_template_kwargs", {}))
-    return model_card(spec.name, trained.model, training_facts(trained, result, best), snippet)
+    snippet = usage(spec.lora is not None, settings, saved)
+    return model_card(spec.name, trained, training_facts(trained, result, best), snippet)
 
 
 def is_card_of(card: str, trial: Trial) -> bool:
@@ -46,6 +46,10 @@ def training_facts(trained: Spec, result: Run, trial: Trial) -> Facts:
     settings = flatten(trained.objective.model_dump(exclude={"rewards"}, exclude_none=True))
     if objective := ", ".join(f"{key} {value}" for key, value in settings.items() if value):
         facts["Objective"] = objective
+    if trained.vision and not trained.model.adapter:
+        facts["Parts"] = ", ".join(f"{part}: {mode}" for part, mode in trained.modes.items())
+    if trained.vision and trained.vision.encoder:
+        facts["Vision encoder"] = trained.vision.encoder
     if lora:
         facts |= {"Rank": lora.r, "Alpha": lora.effective_alpha}
         facts |= {"Variant": lora.variant} if lora.variant != "lora" else {}
@@ -59,11 +63,14 @@ def training_facts(trained: Spec, result: Run, trial: Trial) -> Facts:
     return facts
 
 
-def model_card(title: str, base: Model, facts: Facts, snippet: list[str]) -> str:
-    library = "peft" if snippet[0].startswith("from peft") else "transformers"
+def model_card(title: str, spec: Spec, facts: Facts, snippet: list[str]) -> str:
+    base, library = spec.model, "peft" if snippet[0].startswith("from peft") else "transformers"
     header = [f"base_model: {base.name}"] * (not (base.name or "/").startswith("/"))
     start = f"none: a new {base.init.architecture} model" if base.init else base.name
-    header += [f"library_name: {library}", "pipeline_tag: text-generation"]
+    header += [
+        f"library_name: {library}",
+        f"pipeline_tag: {'image-text-to-text' if spec.vision else 'text-generation'}",
+    ]
     facts = {"Base model": start} | ({"Base revision": base.revision} if base.revision else {}) | facts
     table = ["| | |", "|---|---|", *(f"| {name} | {value} |" for name, value in facts.items())]
     lines = ["---", *header, "---", "", f"# {title}", "", MADE_WITH, "", *table]
@@ -74,8 +81,11 @@ def in_repository(card: str, repo: str) -> str:
     return re.sub(r'(?m)^source = ".*$', f'source = "{repo}"', card)
 
 
-def usage(is_adapter: bool, settings: dict[str, Any], template_options: dict[str, Any]) -> list[str]:
-    """A program that prompts the model as it was trained."""
+def usage(is_adapter: bool, settings: dict[str, Any], tokenizer: dict[str, Any]) -> list[str]:
+    """A program that prompts the model as it was trained. `tokenizer` is its saved configuration."""
+    if settings.get("images"):
+        return _usage_with_images(is_adapter, settings, tokenizer)
+    template_options = tokenizer.get("chat_template_kwargs", {})
     loader = "AutoPeftModelForCausalLM" if is_adapter else "AutoModelForCausalLM"
     rounding = _QUANTIZED.get(settings.get("quantization") or "")
     names = [*[loader] * (not is_adapter), "AutoTokenizer", *["BitsAndBytesConfig"] * bool(rounding)]
@@ -92,7 +102,6 @@ def usage(is_adapter: bool, settings: dict[str, Any], template_options: dict[str
         ]
     else:
         prompting = [f'text = {"tokenizer.bos_token + " * bool(settings["bos"])}"Hello"']
-    limits = f"max_new_tokens={settings['max_new_tokens']}, eos_token_id={settings['stop_ids']}"
     return [
         *[f"from peft import {loader}"] * is_adapter,
         f"from transformers import {', '.join(names)}",
@@ -103,7 +112,55 @@ def usage(is_adapter: bool, settings: dict[str, Any], template_options: dict[str
         "",
         *prompting,
         'inputs = tokenizer(text, add_special_tokens=False, return_tensors="pt").to(model.device)',
+        *_answering(settings, "tokenizer"),
+    ]
+
+
+def _usage_with_images(is_adapter: bool, settings: dict[str, Any], tokenizer: dict[str, Any]) -> list[str]:
+    rounding, trust = (
+        _QUANTIZED.get(settings.get("quantization") or ""),
+        ", trust_remote_code=True" * settings["trust_remote_code"],
+    )
+    spared = f"llm_int8_skip_modules={settings.get('unquantized')}"
+    loading = f", quantization_config=BitsAndBytesConfig({rounding}, {spared})" * bool(rounding) + trust
+    model = [f"model = AutoModelForImageTextToText.from_pretrained(source{loading})"]
+    if is_adapter:
+        grown = "max(len(processor.tokenizer), base.get_input_embeddings().num_embeddings)"
+        model = [
+            "config = PeftConfig.from_pretrained(source)",
+            "name, revision = config.base_model_name_or_path, config.revision",
+            f"base = AutoModelForImageTextToText.from_pretrained(name, revision=revision{loading})",
+            *[f"base.resize_token_embeddings({grown})"] * bool(tokenizer.get("trained_tokens")),
+            "model = PeftModel.from_pretrained(base, source)",
+        ]
+    messages = [{"role": "system", "content": [{"type": "text", "text": settings["system"]}]}] * bool(
+        settings["system"]
+    )
+    messages.append({"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Hello"}]})
+    options = f", **{tokenizer['chat_template_kwargs']!r}" if tokenizer.get("chat_template_kwargs") else ""
+    names = ["AutoModelForImageTextToText", "AutoProcessor", *["BitsAndBytesConfig"] * bool(rounding)]
+    return [
+        *["from peft import PeftConfig, PeftModel"] * is_adapter,
+        "from PIL import Image, ImageOps",
+        f"from transformers import {', '.join(names)}",
+        "",
+        _HERE,
+        f"processor = AutoProcessor.from_pretrained(source{trust})",
+        *model,
+        "",
+        'image = ImageOps.exif_transpose(Image.open("image.png")).convert("RGB")',
+        f"messages = {messages!r}",
+        f"text = processor.apply_chat_template(messages, add_generation_prompt=True{options})",
+        'inputs = processor(text=text, images=[image], add_special_tokens=False, return_tensors="pt")',
+        "inputs = inputs.to(model.device)",
+        *_answering(settings, "processor"),
+    ]
+
+
+def _answering(settings: dict[str, Any], decoder: str) -> list[str]:
+    limits = f"max_new_tokens={settings['max_new_tokens']}, eos_token_id={settings['stop_ids']}"
+    return [
         f"options = dict({limits}, do_sample=False, repetition_penalty=1.0)",
         "output = model.generate(**inputs, **options)",
-        "print(tokenizer.decode(output[0, inputs.input_ids.shape[1] :], skip_special_tokens=True))",
+        f"print({decoder}.decode(output[0, inputs.input_ids.shape[1] :], skip_special_tokens=True))",
     ]

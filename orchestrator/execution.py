@@ -155,7 +155,7 @@ class Execution:
             if outcome.scores:
                 self._display.note(f"Before training: {scores_line(outcome.scores)}")
         self._doing = "Training"
-        on_end = partial(publish_trial, self.folder, spec, self._inputs.tokenizer)
+        on_end = partial(publish_trial, self.folder, spec, self._inputs.processor)
         run_sweep(spec, self._data.train.rows, journal, self.line, self._clock, on_end)
         if not self.line.is_open():
             return

@@ -4,6 +4,7 @@ import importlib.util
 from pathlib import Path
 
 from orchestrator.specs.explain import shown
+from orchestrator.vision import images_digest
 from workers.data.sources import Source
 from workers.spec import Params, Spec, flatten
 from workers.storage import Folder, digest, file_digest, is_remote
@@ -11,8 +12,7 @@ from workers.storage import Folder, digest, file_digest, is_remote
 _NAMING = ("name", "output", "on_change")
 _FREE = ("compute", "tracking", "hub", "hooks", "train.checkpoint_every", "train.keep_checkpoints")
 _EXTENDING = ("sweep.trials", "sweep.space", "sweep.max_time")
-_ENTRIES = ".entries"
-_MODEL_FILES = ("name", "adapter", "tokenizer", "chat_template")
+_ENTRIES, _IMAGES = ".entries", ".images"
 
 
 def content_digests(spec: Spec, sources: list[Source]) -> dict[str, str]:
@@ -23,9 +23,11 @@ def content_digests(spec: Spec, sources: list[Source]) -> dict[str, str]:
             contents[key] = digest([file_digest(source.path) for source in own])
         if any(settings := [source.own_settings for source in own]):
             contents[key + _ENTRIES] = digest(settings)
-    for name in _MODEL_FILES:
-        if (path := Path(getattr(spec.model, name) or "")).is_absolute() and path.exists():
-            contents[f"model.{name}"] = folder_digest(path) if path.is_dir() else file_digest(path)
+        if spec.vision and (images := images_digest(spec, own)):
+            contents[key + _IMAGES] = images
+    for key, name in spec.model_files.items():
+        if (path := Path(name)).is_absolute() and path.exists():
+            contents[key] = folder_digest(path) if path.is_dir() else file_digest(path)
     if is_remote(adapter := spec.model.adapter or ""):
         with Folder(adapter).fetched() as local:
             contents["model.adapter"] = folder_digest(local)
@@ -50,10 +52,14 @@ def _code_digest(place: str) -> str:
     return file_digest(found.origin) if found and found.origin and Path(found.origin).is_file() else place
 
 
+def has_training_images(contents: dict[str, str]) -> bool:
+    return f"data.train{_IMAGES}" in contents
+
+
 def base_key(pinned: Spec, contents: dict[str, str]) -> str:
     """Equal for jobs that load the same base model in the same way."""
     keys = {"name", "init", "revision", "dtype", "quantization", "dropout", "trust_remote_code"}
-    return digest([pinned.model.model_dump(include=keys), contents.get("model.name")])
+    return digest([pinned.model.model_dump(include=keys), contents.get("model.name"), bool(pinned.vision)])
 
 
 def folder_digest(folder: Path) -> str:
@@ -69,7 +75,7 @@ def differences(
     """Why `new` is not the run that `old` started. Empty if it is."""
     before, after = _identity(old) | old_contents, _identity(new) | new_contents
     found = []
-    for section in ("lora", "sweep"):
+    for section in ("lora", "vision", "sweep"):
         if (getattr(old, section) is None) != (getattr(new, section) is None):
             found.append(f"{section} was {'added' if getattr(new, section) else 'removed'}")
             before, after = (_without(keys, (section,)) for keys in (before, after))
@@ -78,6 +84,8 @@ def differences(
             continue
         if key.endswith(_ENTRIES):
             found.append(f"the settings inside {key.removesuffix(_ENTRIES)} changed")
+        elif key.endswith(_IMAGES):
+            found.append(f"the images of {key.removesuffix(_IMAGES)} changed")
         elif key in old_contents or key in new_contents:
             found.append(f"the contents of {key} changed")
         else:

@@ -10,9 +10,11 @@ from workers.data.sources import Source
 from workers.errors import InputError
 from workers.judge import Judge
 from workers.model.files import context_length, find_commit, load_config, load_tokenizer, load_vocabulary
+from workers.model.processors import load_viewer
 from workers.spec import Spec
 
 _ROWS_TO_TRY = 100
+_IMAGE_ROWS_TO_TRY = 8  # each is decoded and processed
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,11 @@ class Inputs:
     spec: Spec  # with model.revision pinned to the commit
     tokenizer: Any
     encoder: Encoder
+
+    @property
+    def processor(self) -> Any:
+        """What is saved beside the weights: the tokenizer, or for images the processor that has it."""
+        return self.encoder.viewer.processor if self.encoder.viewer else self.tokenizer
 
 
 def open_inputs(spec: Spec, commit: str | None = None) -> Inputs:
@@ -32,13 +39,18 @@ def open_inputs(spec: Spec, commit: str | None = None) -> Inputs:
                 f"model.tokenizer has {len(tokenizer)} tokens, but the model has {vocabulary}. "
                 "Name one that fits, or list the added ones in model.special_tokens."
             )
-    return Inputs(spec, tokenizer, Encoder(tokenizer, spec.data, context_length(config), spec.task))
+    if viewer := load_viewer(spec):
+        viewer.check()
+        tokenizer = viewer.processor.tokenizer
+    return Inputs(spec, tokenizer, Encoder(tokenizer, spec.data, context_length(config), spec.task, viewer))
 
 
 def check_early(inputs: Inputs, sources: list[Source]) -> None:
     """Finds the usual mistakes now, which would otherwise surface only after start-up."""
     if inputs.spec.data.max_rows is None:  # a row outside the sample is no error
-        for record in islice(sources[0].records(), _ROWS_TO_TRY):
+        for record in islice(
+            sources[0].records(), _IMAGE_ROWS_TO_TRY if inputs.spec.vision else _ROWS_TO_TRY
+        ):
             inputs.encoder.encode(sources[0], record)
     check_settings(inputs.spec)
     check_references(inputs, sources)
@@ -63,10 +75,11 @@ def check_settings(spec: Spec) -> None:
     from workers.model.embeddings import check_trainable
     from workers.model.load import load_skeleton
     from workers.model.new import check_reloads
+    from workers.model.parts import saved_whole
     from workers.model.targets import check_quantizable, resolve_targets
 
     Judge(spec.metrics)
-    skeleton, vocabulary = load_skeleton(spec.model), load_vocabulary(spec.model)
+    skeleton, vocabulary = load_skeleton(spec.model, spec.vision), load_vocabulary(spec.model)
     if spec.model.init:
         check_reloads(skeleton.config, load_tokenizer(spec.model))
     variants = [spec]
@@ -76,6 +89,7 @@ def check_settings(spec: Spec) -> None:
     for variant in variants:
         check_trainable(skeleton, variant, vocabulary)
         if variant.lora and not spec.model.adapter:
-            resolve_targets(skeleton, variant.lora)
+            resolve_targets(skeleton, variant.lora, spec.modes)
+            saved_whole(skeleton, spec.modes)
         if variant.lora and spec.model.quantization:
-            check_quantizable(skeleton, variant.lora)
+            check_quantizable(skeleton, variant.lora, only_language=bool(spec.vision))

@@ -89,7 +89,7 @@ def _data(
     check_not_cancelled(request.folder)
     spec, begun = request.spec, read_result(request.folder)
     cache = ShardCache(
-        spec.output, fingerprint(spec, request.contents, inputs.tokenizer, inputs.encoder.limit)
+        spec.output, fingerprint(spec, request.contents, inputs.processor, inputs.encoder.limit)
     )
     # A run stays on the shards that it began with, though a later release may make more of the same files.
     data = (

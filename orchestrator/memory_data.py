@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from workers.data.readers.record import unwidened
+from workers.data.images import image_bytes
+from workers.data.readers.record import spelt_bytes, unwidened
 from workers.errors import InputError
 from workers.storage import PARTIAL, Folder, file_digest
 
@@ -43,7 +44,7 @@ def is_ray_dataset(data: Any) -> bool:
 def _library(data: Any) -> str:
     """Told by name, so that no library is imported just to ask."""
     libraries = [kind.__module__.partition(".")[0] for kind in type(data).__mro__]
-    return next((name for name in libraries if name in ("pandas", "pyarrow", "ray", "datasets")), "")
+    return next((name for name in libraries if name in ("pandas", "pyarrow", "ray", "datasets", "PIL")), "")
 
 
 def _rows(data: Any) -> Iterable[Any]:
@@ -86,7 +87,7 @@ def _narrowed(rows: Iterable[Any], types: Iterable[tuple[Any, Any]]) -> Iterator
     """Gives back their type to the float32 cells that became Python's floats, and gained digits."""
     names = [name for name, kind in types if str(kind).lower() in _FLOAT32]
     for row in rows:
-        yield unwidened(_plain(row)) | {
+        yield unwidened(as_cell(row)) | {
             name: np.float32(row[name]) for name in names if row[name] is not None
         }
 
@@ -96,20 +97,23 @@ def _line(number: int, row: Any) -> str:
         raise InputError(
             f"data: row {number} is of type {type(row).__name__}. Make each a dict of its columns."
         )
-    return json.dumps(_plain(row)) + "\n"
+    return json.dumps(as_cell(row)) + "\n"
 
 
-def _plain(value: Any) -> Any:
+def as_cell(value: Any) -> Any:
+    """As JSON can hold it."""
     if isinstance(value, np.float32):
         value = float(str(value))  # 0.1, and not 0.10000000149011612
     if hasattr(value, "tolist"):  # NumPy's arrays and numbers
         value = value.tolist()
     if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): as_cell(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [as_cell(item) for item in value]
     if isinstance(value, float) and math.isnan(value):  # an empty cell, and never the text "NaN"
         return None
     if isinstance(value, bytes):
-        return value.decode(errors="surrogateescape")
+        return spelt_bytes(value)
+    if _library(value) == "PIL":
+        return spelt_bytes(image_bytes(value))
     return value if value is None or isinstance(value, str | int | float) else str(value)

@@ -29,6 +29,7 @@ from workers.storage import Folder, is_remote
 # A block of records is rendered by one task. Even a modest file has several, and a huge one not too many.
 _BLOCK_BYTES = (2**18, 2**23)
 _BLOCKS = 64
+_IMAGE_ROWS = 256  # in a block, since a short row may name a large image
 _ROWS_AT_ONCE = 512
 _READERS = ray.data.TaskPoolStrategy(size=4)  # files at once, where no CPU count limits them
 
@@ -67,16 +68,16 @@ def _prepare(
     records, piles = scratch / "records", scratch / "examples"
     from_eval_file = np.array([source.held_out for source in sources])
     size = int(np.clip(sum(source.size for source in sources) / _BLOCKS, *_BLOCK_BYTES))
+    most = _IMAGE_ROWS if encoder.viewer else None
     # Other nodes may not see the driver's disk, and its own node may have no CPU to give.
     only_here = cluster.other_nodes() and not all(is_remote(source.path) for source in sources)
     where = {"num_cpus": 0, "label_selector": cluster.this_node(), "compute": _READERS} if only_here else {}
-    reading = each(list(enumerate(sources)), partial(_read, data, records, size), **where)
+    reading = each(list(enumerate(sources)), partial(_read, data, records, size, most), **where)
     counts = np.bincount(_tally(reading, ["source"]).numbers["source"], minlength=len(sources)).tolist()
     sample, over_limit = within_limit(data, sources, counts)
 
-    tally = _tally(
-        each(records.names(), partial(_render, encoder, sources, sample, records, piles)), _NUMBERS
-    )
+    render = partial(_render, encoder, sources, sample, records, piles, shards.images_folder(cache.folder))
+    tally = _tally(each(records.names(), render, **where if encoder.viewer else {}), _NUMBERS)
     if tally.fates.total() + over_limit != sum(counts):
         raise RunError(f"Files in {scratch.path} were removed while the data was prepared. Run it again.")
     layout, summary = tally.settle(data, sources, over_limit)
@@ -122,11 +123,13 @@ def _each(
     return numbers.map_batches(task, batch_size=1, batch_format="pyarrow", **where)
 
 
-def _read(data: Data, records: Folder, block_bytes: int, numbered: tuple[int, Source]) -> Iterator[pa.Table]:
+def _read(
+    data: Data, records: Folder, block_bytes: int, block_rows: int | None, numbered: tuple[int, Source]
+) -> Iterator[pa.Table]:
     number, source = numbered
     first = 0
     try:
-        for block in _blocks(source.records(), block_bytes):
+        for block in _blocks(source.records(), block_bytes, block_rows):
             rows = np.arange(first, first + len(block))
             place = {
                 "source": np.full(len(block), number),
@@ -147,12 +150,12 @@ def _read(data: Data, records: Folder, block_bytes: int, numbered: tuple[int, So
         )
 
 
-def _blocks(records: Iterator[Record], limit: int) -> Iterator[list[Record]]:
+def _blocks(records: Iterator[Record], limit: int, rows: int | None) -> Iterator[list[Record]]:
     block, size = [], 0
     for record in records:
         block.append(record)
         size += len(record.text)
-        if size >= limit:
+        if size >= limit or len(block) == rows:
             yield block
             block, size = [], 0
     if block:
@@ -160,14 +163,20 @@ def _blocks(records: Iterator[Record], limit: int) -> Iterator[list[Record]]:
 
 
 def _render(
-    encoder: Encoder, sources: list[Source], sample: Sample, records: Folder, piles: Folder, name: str
+    encoder: Encoder,
+    sources: list[Source],
+    sample: Sample,
+    records: Folder,
+    piles: Folder,
+    images: Folder,
+    name: str,
 ) -> Iterator[pa.Table]:
     """Errors travel as rows, so that the one reported is the first in the file and not the first found."""
     pile: list[pa.Table] = []
     batches = shards.read_table(records, name).to_batches(_ROWS_AT_ONCE)
     for number, batch in enumerate(batches, 1):
         wanted = batch.filter(sample.has(batch["source"].to_numpy(), batch["key"].to_numpy())).to_pylist()
-        rows = [_rendered(encoder, sources[item["source"]], item) for item in wanted]
+        rows = [_rendered(encoder, sources[item["source"]], images, item) for item in wanted]
         if kept := [row for row in rows if "bytes" in row]:
             pile.append(pa.Table.from_pylist(kept, _EXAMPLES))
         if pile and (number == len(batches) or sum(part.nbytes for part in pile) > sorting.PILE_BYTES):
@@ -176,7 +185,7 @@ def _render(
         yield pa.Table.from_pylist(rows, _RENDERED)
 
 
-def _rendered(encoder: Encoder, source: Source, item: dict[str, Any]) -> dict[str, Any]:
+def _rendered(encoder: Encoder, source: Source, images: Folder, item: dict[str, Any]) -> dict[str, Any]:
     row = {name: item[name] for name in PLACE.names}
     try:
         fate = encoder.encode(
@@ -186,5 +195,6 @@ def _rendered(encoder: Encoder, source: Source, item: dict[str, Any]) -> dict[st
         fate = Dropped("error", str(error))
     if isinstance(fate, Dropped):
         return row | index_of(fate)
-    size = 8 * len(fate.example) + 2 * len(item["text"])
-    return row | index_of(fate) | {"bytes": size} | shards.to_row(fate.example)
+    example = fate.example.with_images_in(images) if fate.example.has_images else fate.example
+    size = 8 * len(example) + 2 * len(item["text"])
+    return row | index_of(fate) | {"bytes": size} | shards.to_row(example)

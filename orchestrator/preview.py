@@ -1,12 +1,14 @@
 """Examples exactly as they would be trained, without Ray or weights."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
 from workers.data.encode import Dropped, nothing_left
-from workers.data.example import TokenSequence
+from workers.data.example import ImageFile, TokenSequence
+from workers.data.images import ImageRef
 from workers.data.sources import Source
 from workers.spec import Spec
 
@@ -16,6 +18,19 @@ class ShownSequence:
     input_ids: list[int]
     weights: list[float]
     spans: list[tuple[str, bool]]  # the text in pieces, and whether each is trained
+    images: list[str]  # by name
+    filler: str | None  # the token that holds an image's features
+
+    @property
+    def short_spans(self) -> list[tuple[str, bool]]:
+        """With each run of that token written once, and counted."""
+        if not (filler := self.filler):
+            return self.spans
+        run = re.compile(f"(?:{re.escape(filler)}){{2,}}")
+        return [
+            (run.sub(lambda found: f"{filler}×{len(found[0]) // len(filler)}", piece), trained)
+            for piece, trained in self.spans
+        ]
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -23,7 +38,7 @@ class ShownSequence:
             "weights": self.weights,
             "text": "".join(piece for piece, _ in self.spans),
             "trained": [piece for piece, trained in self.spans if trained],
-        }
+        } | ({"images": self.images} if self.images else {})
 
 
 @dataclass(frozen=True)
@@ -31,6 +46,7 @@ class ShownExample:
     row: int
     sequences: list[ShownSequence]
     truncated: bool
+    images: tuple[ImageFile, ...]
 
 
 def preview(spec: Spec, sources: list[Source], rows: int | None) -> Iterator[ShownExample | Dropped]:
@@ -47,9 +63,10 @@ def preview(spec: Spec, sources: list[Source], rows: int | None) -> Iterator[Sho
             continue
         yield from drops
         drops.clear()
-        yield ShownExample(
-            row, [_show(one, inputs.tokenizer) for one in fate.example.sequences], fate.truncated
-        )
+        images = [] if isinstance(fate.content, str) else [ImageRef(one).label for one in fate.content.images]
+        filler = inputs.encoder.viewer.filler if inputs.encoder.viewer else None
+        sequences = [_show(one, inputs.tokenizer, images, filler) for one in fate.example.sequences]
+        yield ShownExample(row, sequences, fate.truncated, fate.example.sequences[-1].images)
         if (shown := shown + 1) == rows:
             return
     if not shown:
@@ -57,7 +74,7 @@ def preview(spec: Spec, sources: list[Source], rows: int | None) -> Iterator[Sho
     yield from drops
 
 
-def _show(sequence: TokenSequence, tokenizer: Any) -> ShownSequence:
+def _show(sequence: TokenSequence, tokenizer: Any, images: list[str], filler: str | None) -> ShownSequence:
     ids, weights = sequence.ids.tolist(), sequence.weights.tolist()
     spans, end, before = [], 0, ""
     for trained, run in groupby(weights, key=bool):
@@ -68,4 +85,4 @@ def _show(sequence: TokenSequence, tokenizer: Any) -> ShownSequence:
             so_far = so_far.rstrip("\ufffd")  # a character split over two spans goes to the later one
         spans.append((so_far[len(before) :], trained))
         before = so_far
-    return ShownSequence(ids, weights, spans)
+    return ShownSequence(ids, weights, spans, images[: len(sequence.images)], filler)

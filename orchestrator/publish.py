@@ -22,7 +22,7 @@ def weights_name(spec: Spec) -> str:
     return "adapter" if spec.lora else "model"
 
 
-def publish_trial(run: Folder, spec: Spec, tokenizer: Any, state: TrialState) -> TrialState:
+def publish_trial(run: Folder, spec: Spec, processor: Any, state: TrialState) -> TrialState:
     """Returns the trial with the size of its weights."""
     folder = run / "trials" / state.id
     folder.write("metrics.jsonl", "".join(json.dumps(record) + "\n" for record in state.history).encode())
@@ -33,7 +33,7 @@ def publish_trial(run: Folder, spec: Spec, tokenizer: Any, state: TrialState) ->
         folder.write(SCORED_ROWS, checkpoint.read(SCORED_ROWS))
     with (folder / weights_name(spec)).staged() as stage:
         (checkpoint / WEIGHTS).copy_to(stage)
-        tokenizer.save_pretrained(stage)
+        processor.save_pretrained(stage)
         return replace(state, parameters=sum(map(_parameters, stage.glob("*.safetensors"))))
 
 

@@ -16,11 +16,12 @@ from workers.storage import PARTIAL, Folder, exists, is_remote
 def access_for(spec: Spec) -> Access:
     """Only what this job uses. A node keeps its own settings where the driver has none."""
     variables: dict[str, str | None] = {}
-    if any(map(is_remote, [spec.output, spec.model.adapter or "", *spec.data.paths])):
+    if spec.vision or any(map(is_remote, [spec.output, spec.model.adapter or "", *spec.data.paths])):
         variables |= {name: os.environ[name] for name in s3.SETTINGS if name in os.environ}
         if os.environ.get(s3.KEYS[0]):  # keys go together
             variables |= {name: os.environ.get(name) for name in s3.KEYS}
-    on_hub = not all(name.startswith("/") for name in (spec.model.name or "/", spec.model.tokenizer or "/"))
+    names = (spec.model_files.get(key, "/") for key in ("model.name", "model.tokenizer", "vision.encoder"))
+    on_hub = not all(name.startswith("/") for name in names)
     if on_hub and (token := get_token()):
         variables["HF_TOKEN"] = token
     return Access(variables)
@@ -30,11 +31,8 @@ def check_nodes(spec: Spec, run: Folder, access: Access) -> None:
     """Data files are not among what is checked: those on a disk are read on the driver's node."""
     if not cluster.other_nodes():
         return
-    model, marker = spec.model, PARTIAL + uuid.uuid4().hex  # a new file, which a look-alike folder lacks
-    named = [
-        (f"model.{key}", getattr(model, key)) for key in ("name", "adapter", "tokenizer", "chat_template")
-    ]
-    named += [(metric.key, metric.file) for metric in spec.metrics]
+    marker = PARTIAL + uuid.uuid4().hex  # a new file, which a look-alike folder lacks
+    named = [*spec.model_files.items(), *((metric.key, metric.file) for metric in spec.metrics)]
     files = {path: key for key, path in named if path and (path.startswith("/") or is_remote(path))}
     run.write(marker, b"")
     try:

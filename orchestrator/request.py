@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from orchestrator.identity import content_digests
+from orchestrator.identity import content_digests, has_training_images
 from orchestrator.leases import fenced
 from orchestrator.results import Run
 from orchestrator.runs import choose_folder
-from workers.data.sources import Source, find_sources
+from orchestrator.vision import refuse_unreached_parts, with_sources
+from workers.data.sources import Source
 from workers.errors import InputError, OrchestratorError
 from workers.spec import Spec
 from workers.storage import Folder
@@ -29,10 +30,12 @@ class Request:
 def make_requests(specs: list[Spec]) -> list[Request]:
     """Checks all that can be checked without a heavy library, and writes nothing."""
     requests: dict[Folder, Request] = {}
-    for spec in specs:
-        with naming(spec, len(specs) > 1):
-            sources = open_sources(spec)
+    for given in specs:
+        with naming(given, len(specs) > 1):
+            spec, sources = open_sources(given)
             contents = content_digests(spec, sources)
+            if not has_training_images(contents):
+                refuse_unreached_parts(spec)
             folder, change = choose_folder(spec, contents)
             request = Request(spec, sources, contents, fenced(folder), change)
             if requests.setdefault(request.folder, request) is not request:
@@ -42,8 +45,8 @@ def make_requests(specs: list[Spec]) -> list[Request]:
     return list(requests.values())
 
 
-def open_sources(spec: Spec) -> list[Source]:
-    sources = find_sources(spec.data, spec.task)
+def open_sources(spec: Spec) -> tuple[Spec, list[Source]]:
+    spec, sources = with_sources(spec)
     scored = [source for source in sources if source.held_out == bool(spec.data.eval)]
     if spec.eval.metrics and (plain := [source.path for source in scored if source.is_plain_text]):
         raise InputError(f"eval.metrics: {plain[0]} is plain text, with no prompts to answer. Remove them.")
@@ -51,7 +54,7 @@ def open_sources(spec: Spec) -> list[Source]:
         raise InputError(
             f"objective.self_critical: {plain[0]} is plain text, with no prompts to answer. Remove one."
         )
-    return sources
+    return spec, sources
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from orchestrator.specs import load_spec
 from orchestrator.specs.document import yaml
 from orchestrator.terminal.summary import source_lines
 from orchestrator.terminal.text import printable
+from orchestrator.vision import shows_images, with_images
 from workers.data.columns import UnknownColumns, has_pairs
 from workers.data.encode import Dropped, Encoder, Kept, nothing_left
 from workers.data.sources import Source, find_sources
@@ -20,7 +21,9 @@ from workers.errors import InputError
 from workers.spec import Lora, Spec, Train
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _ROWS = 2000
+_IMAGE_ROWS = 32  # each is decoded and processed
 _FEW_ROWS = 1000  # which get more than one epoch
 _LONGEST = 2**15
 
@@ -72,6 +75,10 @@ def write_starter(data: str, model: str, target: Path | None) -> tuple[Path, lis
     }
     spec, sources, found = _detect(spec)
     settings |= found
+    if model == DEFAULT_MODEL and shows_images(sources):
+        settings["model.name"] = _Setting(DEFAULT_VISION_MODEL, "the rows have images", is_news=True)
+        spec = spec.with_params({"model.name": DEFAULT_VISION_MODEL})
+    spec, sources = with_images(spec, sources)
     fitted, rows = _fit(spec, sources)
     settings |= fitted
     train = Train() if rows >= _FEW_ROWS else Train(epochs=3, batch_size=min(16, max(1, rows // 10)))
@@ -135,7 +142,8 @@ def _fit(spec: Spec, sources: list[Source]) -> tuple[dict[str, _Setting], int]:
         )
     if bad := [drop for drop in drops if drop.reason != "overlong"]:
         settings["data.bad_rows"] = _Setting("skip", f"some cannot be used, first {bad[0].detail}", True)
-    return settings, len(kept)
+    rows = sum(1 for source in sources for _ in islice(source.records(), _ROWS)) if spec.vision else len(kept)
+    return settings, rows
 
 
 def _fates(spec: Spec, sources: list[Source]) -> list[Kept | Dropped]:
@@ -143,7 +151,10 @@ def _fates(spec: Spec, sources: list[Source]) -> list[Kept | Dropped]:
 
     encoder: Encoder = open_inputs(spec.with_params({"data.max_length": _LONGEST})).encoder
     records = ((source, record) for source in sources for record in source.records())
-    return [encoder.encode(source, record) for source, record in islice(records, _ROWS)]
+    return [
+        encoder.encode(source, record)
+        for source, record in islice(records, _IMAGE_ROWS if spec.vision else _ROWS)
+    ]
 
 
 def _seen_from(target: Path, path: str) -> str:

@@ -27,6 +27,14 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def seeing(tmp_path_factory):
+    """seeing("qwen") is the folder of a small random vision-language model, with its processor."""
+    from tests.support.tiny_vision import save_model
+
+    return cache(lambda family="smolvlm": save_model(family, tmp_path_factory.mktemp(family)))
+
+
+@pytest.fixture(scope="session")
 def write_job(tiny):
     from tests.support import tiny as tiny_data
     from tests.support.local import EVAL_ROWS

@@ -12,6 +12,7 @@ from workers.model.attention import use_tree_attention
 from workers.model.files import load_vocabulary
 from workers.model.load import choose_dtype
 from workers.model.probe import choose_route
+from workers.model.processors import load_viewer
 from workers.model.weights import Base
 from workers.ranks import Ranks
 from workers.spec import Compute, Spec
@@ -50,4 +51,4 @@ def lone_stepper(spec: Spec, longest: int) -> Stepper:
     engine = ReplicatedEngine(ranks, network, spec.train, dtype, None)
     route, _ = choose_route(engine, spec.compute.packing, longest)
     use_tree_attention(network, route.packing == "tree")
-    return Stepper(engine, route, fit, note=lambda _: None)
+    return Stepper(engine, route, fit, lambda _: None, load_viewer(spec))

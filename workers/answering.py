@@ -7,14 +7,16 @@ from typing import Any
 
 from transformers import LogitsProcessorList
 
-from workers.data.example import Example, TokenSequence
+from workers.data.example import Example, ImageFile, TokenSequence
 from workers.data.render import Renderer
 from workers.data.shapes import Conversation
 from workers.errors import InputError, lacks_memory
 from workers.judge import Judge
 from workers.model.files import context_length, load_tokenizer
 from workers.model.generate import batches, generate
+from workers.model.processors import load_viewer
 from workers.model.sampling import Draws
+from workers.model.viewer import Viewer
 from workers.protocol import RestartSmaller
 from workers.ranks import Ranks
 from workers.spec import Spec
@@ -30,6 +32,7 @@ _UNBIASED: dict[str, Any] = dict.fromkeys(
 @dataclass(frozen=True)
 class Reply:
     prompt: list[int]
+    images: tuple[ImageFile, ...]
     ids: list[int]  # with the stop token, if it got that far
     text: str
 
@@ -37,6 +40,7 @@ class Reply:
 @dataclass(frozen=True)
 class _Question:
     prompt: list[int]
+    images: tuple[ImageFile, ...]
     seed: int
 
 
@@ -48,7 +52,11 @@ class Answerer:
 
     @cached_property
     def tokenizer(self) -> Any:
-        return load_tokenizer(self._spec.model)
+        return load_tokenizer(self._spec.model, self._spec.vision)
+
+    @cached_property
+    def viewer(self) -> Viewer | None:
+        return load_viewer(self._spec, self.tokenizer) if self._spec.vision else None
 
     def asked(self, example: Example) -> TokenSequence:
         """The sequence that has the last question."""
@@ -65,14 +73,18 @@ class Answerer:
         """From the very tokens that training puts before the reply. With a temperature, each needs a seed."""
         engine, asked = stepper.engine, [self.asked(example) for example in examples]
         prompts = [one.ids[: one.reply_start].tolist() for one in asked]
-        questions = list(map(_Question, prompts, seeds or [0] * len(prompts)))
+        images = [one.images for one in asked]
+        questions = list(map(_Question, prompts, images, seeds or [0] * len(prompts)))
         own: dict[int, list[int]] = {}
         with engine.evaluating():
-            for batch, room in self._batches(stepper, prompts, limit):
+            for batch, room in self._batches(stepper, questions, limit):
                 found = self._generate(stepper, [questions[index] for index in batch], room, temperature)
                 own |= zip(batch, found, strict=True)
         ids = {index: one for part in engine.ranks.gather(own) for index, one in part.items()}
-        return [Reply(prompts[i], ids[i], self._text(example, ids[i])) for i, example in enumerate(examples)]
+        return [
+            Reply(prompts[i], images[i], ids[i], self._text(example, ids[i]))
+            for i, example in enumerate(examples)
+        ]
 
     def scores(
         self, ranks: Ranks, examples: list[Example], replies: list[Reply], only_rewards: bool = False
@@ -89,8 +101,11 @@ class Answerer:
             raise failure
         return scores
 
-    def _batches(self, stepper: Stepper, prompts: list[list[int]], limit: int) -> list[tuple[list[int], int]]:
+    def _batches(
+        self, stepper: Stepper, questions: list[_Question], limit: int
+    ) -> list[tuple[list[int], int]]:
         """This rank's, each with the longest answer that the model's context has room for."""
+        prompts = [question.prompt for question in questions]
         ranks, context = stepper.engine.ranks, context_length(stepper.engine.scorer.network.config)
         # In lockstep, ranks must agree on the batches, though one may have had to lower its budget.
         budget = _CACHE_BUDGETS * ranks.min(stepper.fit.enough)
@@ -101,12 +116,11 @@ class Answerer:
         alike = defaultdict(list)
         for index in order if stepper.engine.lockstep else order[ranks.rank :: ranks.count]:
             length = len(prompts[index])
-            alike[max(1, min(limit, context - length)) if context else limit, length * by_length].append(
-                index
-            )
+            room = max(1, min(limit, context - length)) if context else limit
+            alike[room, length * by_length, bool(questions[index].images)].append(index)
         return [
             ([indexes[at] for at in batch], room)
-            for (room, _), indexes in alike.items()
+            for (room, *_), indexes in alike.items()
             for batch in batches([prompts[index] for index in indexes], room, budget)
         ]
 
@@ -120,6 +134,10 @@ class Answerer:
         if temperature:
             draws = Draws([question.seed for question in questions], temperature, engine.device)
             options |= _UNBIASED | {"logits_processor": LogitsProcessorList([draws])}
+        if self.viewer and questions[0].images:
+            options["see"] = self.viewer.seeing([question.images for question in questions], engine.dtype)
+            if temperature:  # a sample with this token could not be scored, since it has no image for it
+                options["suppress_tokens"] = [self.viewer.filler_id]
         prompts = [question.prompt for question in questions]
         try:
             return generate(

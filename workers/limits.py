@@ -4,6 +4,8 @@ from typing import Any
 
 ROW_CHARACTERS = 2**24  # decompressed, with any blank lines before the row
 WORKBOOK_TEXT_BYTES = 2**30  # a workbook's distinct texts, which are all in memory at once
+IMAGE_BYTES = 2**26
+IMAGE_PIXELS = 80_000_000
 DEPTH = 100  # of lists and objects, in a row or a spec
 SPEC_BYTES = 2**20
 SPEC_VALUES = 100_000  # with each alias counted as what it stands for

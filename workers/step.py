@@ -4,6 +4,7 @@ import gc
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import repeat
 from typing import TypeVar
 
 import numpy as np
@@ -12,15 +13,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from workers.data.batching import computed_tokens, micro_batches, shares
-from workers.data.example import Example
-from workers.data.pack import Pack, Targets, idle_pack, make_pack
+from workers.data.example import Example, TokenSequence
+from workers.data.pack import Pack, Targets, make_pack
 from workers.engine import Engine
 from workers.errors import lacks_memory
 from workers.memory import set_recomputing
 from workers.model.scorer import Route
+from workers.model.viewer import Viewer
 from workers.protocol import Fit, RestartSmaller
 
 T = TypeVar("T")
+_Turn = tuple[list[Example], list[TokenSequence], Pack, int]  # a micro-batch, and its chunks of logits
 _RECOMPUTING_COST = 1.5  # three passes over the frozen weights, for two
 _SCORING_ROOM = 4  # a pass that keeps no activations can hold a larger tree, which shares more
 
@@ -47,6 +50,7 @@ class Stepper:
     route: Route
     fit: Fit  # this rank's, which shrinks when it runs out of memory
     note: Callable[[str], None]
+    viewer: Viewer | None = None
     _current: list[Example] = field(default_factory=list)  # the micro-batch under way
 
     def train(self, lesson: Lesson, lr: float, seed: int) -> tuple[float, float, dict[str, float]]:
@@ -59,12 +63,14 @@ class Stepper:
             engine.begin_step(lr)
             totals = torch.zeros(len(names), dtype=torch.float64, device=engine.device)
             for batch, pack, scores, last in self._score(share, lesson.with_mean):
+                # Text does not reach an encoder or a connector, which may be all that is trained.
+                backward = engine.backward if scores.requires_grad else lambda *_: None
                 if not batch:
-                    engine.backward(scores.sum() * 0, last)
+                    backward(scores.sum() * 0, last)
                     continue
                 sums = lesson.sums(scores, pack.targets, batch)
                 terms = {name: sums[name] / (lesson.denominators[name] or 1) for name in names}
-                engine.backward(torch.stack([terms[n] for n in names if n.startswith(LOSS_TERM)]).sum(), last)
+                backward(torch.stack([terms[n] for n in names if n.startswith(LOSS_TERM)]).sum(), last)
                 totals += torch.stack([term.detach().double() for term in terms.values()])
             return totals
 
@@ -136,18 +142,39 @@ class Stepper:
     ) -> Iterator[tuple[list[Example], Pack, Tensor, bool]]:
         """Each micro-batch's examples, its pack, its log-probabilities, and whether it is the last."""
         engine, batches = self.engine, self._batches(examples, room)
-        packs = [make_pack(batch, engine.device, self._shares, with_mean) for batch in batches]
-        chunks = [engine.scorer.chunks_for(pack, self.route) for pack in packs]
-        if engine.lockstep:
-            # Unpacked, each sequence is a call of its own. A step with nothing to learn is a step too.
-            calls = len(batches[0][0].sequences) if batches and self.route.packing == "none" else 1
-            count, most_chunks, calls = engine.ranks.max([max(len(packs), 1), max(chunks, default=1), calls])
-            batches += [[]] * (count - len(packs))
-            packs += [idle_pack(engine.device, calls)] * (count - len(packs))
-            chunks = [most_chunks] * count
-        for index, (batch, pack) in enumerate(zip(batches, packs, strict=True)):
+        turns = self._turns([batch for batch in batches if not batch[0].has_images], with_mean, None)
+        if self.viewer:
+            turns += self._turns([one for one in batches if one[0].has_images], with_mean, self.viewer.sample)
+        for index, (batch, sequences, pack, chunks) in enumerate(turns):
             self._current = batch
-            yield batch, pack, engine.score(pack, self.route, chunks[index]), index == len(packs) - 1
+            if self.viewer and sequences[0].images:
+                spans = (pack.tokens[None, start:end] for start, end in pack.tree.branches)
+                images = ([one.images] for one in sequences)
+                pack = replace(pack, seen=tuple(map(self.viewer.inputs, spans, images, repeat(engine.dtype))))
+            yield batch, pack, engine.score(pack, self.route, chunks), index == len(turns) - 1
+
+    def _turns(
+        self, batches: list[list[Example]], with_mean: bool, pictured: TokenSequence | None
+    ) -> list[_Turn]:
+        """Those of text, or with `pictured` those of images.
+
+        In lockstep, every rank takes as many of each. One that runs short does work that counts for nothing.
+        """
+        engine, share = self.engine, self._shares and not pictured
+        sequences = [[one for example in batch for one in example.sequences] for batch in batches]
+        packs = [make_pack(batch, engine.device, share, with_mean) for batch in batches]
+        chunks = [engine.scorer.chunks_for(pack, self.route) for pack in packs]
+        if not engine.lockstep:
+            return list(zip(batches, sequences, packs, chunks, strict=True))
+        # Unpacked, each sequence is a call of its own.
+        calls = len(sequences[0]) if batches and (pictured or self.route.packing == "none") else 1
+        # A step with nothing to learn is a step too. Its last backward pass must reach every trained part.
+        least = int(torch.is_grad_enabled() and bool(pictured) == bool(self.viewer))
+        count, most_chunks, calls = engine.ranks.max([max(len(packs), least), max(chunks, default=1), calls])
+        idle = [pictured or TokenSequence.of([0, 0], [0.0, 1.0])] * calls
+        own: list[_Turn] = list(zip(batches, sequences, packs, repeat(most_chunks), strict=False))
+        filler: _Turn = ([], idle, make_pack([Example(tuple(idle))], engine.device), most_chunks)
+        return own + [filler] * (count - len(own))
 
     def _within_memory(self, attempt: Callable[[], T], training: bool) -> T:
         """Starts again with less at once. Unless ranks work in lockstep, no other needs to know."""

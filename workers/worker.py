@@ -122,7 +122,7 @@ class Worker:
         self._release()
         job = self._job
         # Drawn in parts, a new model's weights would depend on the number of workers.
-        with nullcontext() if spec.model.init and not weights else self._loading():
+        with nullcontext() if spec.is_new and not weights else self._loading():
             network = self._bases[job.base].lend(spec, self._vocabulary, weights)
         longest, largest = extents(job.spec, job.longest, network.config)
         fit = self._given_fit or choose_fit(network, spec.compute, self._dtype, self.ranks, largest)
@@ -132,7 +132,7 @@ class Worker:
         if self._route is None:
             self._route, reason = choose_route(self._engine, spec.compute.packing, longest)
         use_tree_attention(network, self._route.packing == "tree")
-        stepper = Stepper(self._engine, self._route, fit, self._channel.note)
+        stepper = Stepper(self._engine, self._route, fit, self._channel.note, self._answerer.viewer)
         if reason is not None and self.ranks.is_first:
             self._channel.note(self._describe(stepper, reason))
         return stepper
@@ -143,7 +143,9 @@ class Worker:
     def _describe(self, stepper: Stepper, reason: str) -> str:
         route, train = stepper.route, self._job.spec.train
         text = f"Packing: {route.packing}{f', since {reason}' * bool(reason)}."
-        if route.packing == "tree" and self._job.spec.task in ("sft", "dpo"):
+        if stepper.viewer:
+            text += " A row with images is computed by itself."
+        elif route.packing == "tree" and self._job.spec.task in ("sft", "dpo"):
             examples = self._data.train.take(step_positions(1, self._data.train.rows, train.batch_size, None))
             computed, whole = stepper.computed_tokens(examples), sum(map(len, examples))
             text += (

@@ -21,8 +21,7 @@ def check(spec: SpecLike, *, data: Any = None) -> Check:
         checked = load_spec(spec, {"data.train": "data.jsonl"})
         with tempfile.TemporaryDirectory() as scratch:
             return check(load_spec(checked, {"data.train": save_rows(data, scratch)}))
-    resolved = load_spec(spec)
-    sources = open_sources(resolved)
+    resolved, sources = open_sources(load_spec(spec))
     from orchestrator.checking.assemble import assemble
 
     return assemble(resolved, sources)

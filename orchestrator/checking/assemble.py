@@ -11,6 +11,7 @@ from orchestrator.inputs import check_references, check_settings, open_inputs
 from orchestrator.plan import counted, trial_count
 from orchestrator.terminal import text
 from orchestrator.terminal.summary import source_lines
+from orchestrator.vision import refuse_unreached_parts
 from workers.data.sources import Source
 from workers.schedule import Schedule
 from workers.spec import Spec
@@ -26,6 +27,8 @@ def assemble(spec: Spec, sources: list[Source]) -> Check:
     check_references(inputs, sources)
     check_before_training(spec)
     scan = Scan(inputs, sources)
+    if not (images := int(scan.rows["images"][scan.train].sum())):
+        refuse_unreached_parts(spec)
     data, (cheapest, dearest) = scan.summary, cheapest_and_dearest(inputs.spec)
     steps = [
         Schedule(
@@ -47,7 +50,7 @@ def assemble(spec: Spec, sources: list[Source]) -> Check:
         drops=[
             Drop(why, rows, scan.dropped_at[why], scan.first_drops[why]) for why, rows in data.dropped.items()
         ],
-        notes=source_lines(sources),
+        notes=source_lines(sources) + _image_lines(spec, images),
         lengths=_lengths(np.asarray(scan.lengths), inputs.encoder.limit),
         tokens=Tokens(tokens, trained, cost.shared),
         plan=plan,
@@ -55,6 +58,12 @@ def assemble(spec: Spec, sources: list[Source]) -> Check:
         problems=problems + _shortfalls(scan, plan, cost),
         error=scan.error,
     )
+
+
+def _image_lines(spec: Spec, images: int) -> list[str]:
+    parts = ", ".join(f"{part}: {mode}" for part, mode in spec.modes.items())
+    trained = "the parts that model.adapter has" if spec.model.adapter else parts
+    return [f"An epoch has {counted(images, 'image')}. Training {trained}."] * bool(spec.vision)
 
 
 def _lengths(lengths: np.ndarray, limit: int) -> Lengths:
@@ -86,8 +95,10 @@ def _repeats(scan: Scan) -> list[Problem]:
         problems.append(Problem("duplicates", message, len(again)))
     if len(seen := held_out[np.isin(groups[held_out], groups[train])]):
         twin = train[np.argmax(groups[train] == groups[seen[0]])]
+        shared = "image or prompt" if scan.viewer else "prompt"
         message = (
-            f"Training has the prompt of {counted(len(seen), 'held-out row')}, first {scan.place(seen[0])}, "
+            f"Training has the {shared} of {counted(len(seen), 'held-out row')}, "
+            f"first {scan.place(seen[0])}, "
             f"at {scan.place(twin)}. The scores would flatter the model, so remove them from one side."
         )
         problems.append(Problem("overlap", message, len(seen)))

@@ -11,13 +11,15 @@ from peft import get_peft_model
 
 from orchestrator.checking.report import Estimate
 from orchestrator.checking.scan import Scan
+from orchestrator.checking.tower import Tower
 from orchestrator.plan import counted
 from workers.data.batching import computed_tokens, micro_batches, shares
 from workers.data.example import Example
 from workers.memory import bytes_per_token, choose_fit, device_bytes, extents, held_bytes
 from workers.model.embeddings import make_room
 from workers.model.files import load_vocabulary
-from workers.model.load import choose_dtype, load_skeleton, text_modules
+from workers.model.load import choose_dtype, load_skeleton
+from workers.model.parts import text_modules, train_in_full
 from workers.model.scorer import chunk_rows
 from workers.model.weights import lora_config
 from workers.schedule import Schedule
@@ -48,15 +50,14 @@ def _size(value: Any) -> float:
 
 def outline(spec: Spec) -> tuple[int, Any]:
     """The number of the base's parameters, and the network that a trial would train, with no weights."""
-    network, vocabulary = load_skeleton(spec.model), load_vocabulary(spec.model)
+    network, vocabulary = load_skeleton(spec.model, spec.vision), load_vocabulary(spec.model)
     with torch.device("meta"), warnings.catch_warnings(action="ignore"):
         make_room(network, vocabulary)
         total = parameters(network.requires_grad_(False))
         if spec.lora:
-            config = lora_config(network, spec.lora, spec.model.adapter, vocabulary)
+            config = lora_config(network, spec, spec.lora, vocabulary)
             return total, get_peft_model(network, config, low_cpu_mem_usage=True).get_base_model()
-    for module in text_modules(network).values():
-        module.requires_grad_(True)
+    train_in_full(network, spec)
     return total, network
 
 
@@ -107,6 +108,8 @@ class Cost:
         logits = _LOGIT_COPIES * 4 * vocabulary * min(trained, chunk_rows(vocabulary, not use_gpu))
         activations = tokens * bytes_per_token(network, self._dtype, longest, self._fit.recompute)
         held = held_bytes(network, compute, self._dtype, devices) - spared
+        self._tower = Tower.of(network, scan)
+        activations += self._tower.bytes_for(int(scan.rows["images"].max()), self._dtype)
         self.memory = int(_RUNTIME_BYTES + held + activations + logits)
 
     def estimate(self) -> Estimate:
@@ -173,12 +176,15 @@ class Cost:
             2 * one.numel() * used * (passes + (training and one.requires_grad))
             for one, used in self._matrices()
         )
-        head = 2 * hidden * config.vocab_size * (1 + training * (1 + (self._spec.lora is None)))
+        head = (
+            2 * hidden * config.vocab_size * (1 + training * (1 + (self._spec.modes["language"] == "full")))
+        )
         pairs = (tokens * rows["longest"][among]).sum() / 2  # of a token and one that it attends to
         attention = 4 * hidden * getattr(config, "num_hidden_layers", 32) * (passes + 1.5 * training)
         given = (body * tokens.sum() + attention * pairs) * self._computed + head * rows["trained"][
             among
         ].sum()
+        given += self._tower.operations(training) * rows["images"][among].sum()
         return float(given + (body + head) * self._sampled * len(tokens) * training)
 
     def _product_rate(self) -> float:

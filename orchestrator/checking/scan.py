@@ -5,6 +5,7 @@ import heapq
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import count, islice
 from pathlib import PurePath
 from typing import Any
@@ -18,15 +19,16 @@ from orchestrator.sampling import Sample, order_keys, within_limit
 from orchestrator.tally import INDEX, Tally, index_of
 from workers.data.blocks import joined
 from workers.data.encode import Dropped, Encoder, Kept
-from workers.data.example import Example
+from workers.data.example import Example, TokenSequence
 from workers.data.readers import Record
 from workers.data.sources import Source
 from workers.errors import InputError
 
-_NUMBERS = ["source", "key", "group", "longest", "tokens", "trained", "content", "place"]
+_NUMBERS = ["source", "key", "group", "longest", "tokens", "trained", "images", "content", "place"]
 _ROWS = pa.schema([*INDEX, *((name, pa.int64()) for name in _NUMBERS[2:])])
 _ROWS_AT_ONCE = 512
 _EXAMPLES = 1024
+_PICTURED = 8
 _PLACES = 5
 
 
@@ -35,10 +37,14 @@ class Scan:
         self._data, self._sources, self._strict = inputs.spec.data, sources, inputs.encoder
         overlong = self._data.overlong.replace("error", "drop")
         lenient = self._data.model_copy(update={"bad_rows": "skip", "overlong": overlong})
-        self._lenient = Encoder(inputs.tokenizer, lenient, inputs.encoder.context, inputs.spec.task)
+        self._lenient = Encoder(
+            inputs.tokenizer, lenient, inputs.encoder.context, inputs.spec.task, inputs.encoder.viewer
+        )
         self._units: dict[int, str] = {}  # "line" or "row", for each source
         self._earliest: list[tuple[int, int, Example]] = []  # a heap, by negated key
         self._ties = count()
+        self.viewer = inputs.encoder.viewer
+        self.pictured: list[TokenSequence] = []  # the first few that have images, with their bytes
         self.error: str | None = None
         self.lengths = array("q")
         self.dropped_at: dict[str, list[str]] = defaultdict(list)
@@ -103,7 +109,12 @@ class Scan:
         self.markers.look(fate.content, f"{source.path} {record.place}")
         if not source.held_out:
             add = heapq.heappushpop if len(self._earliest) == _EXAMPLES else heapq.heappush
-            add(self._earliest, (-key, next(self._ties), Example(fate.example.sequences)))
+            add(
+                self._earliest,
+                (-key, next(self._ties), Example(tuple(map(_without_bytes, fate.example.sequences)))),
+            )
+        if fate.example.has_images and len(self.pictured) < _PICTURED:
+            self.pictured.append(fate.example.sequences[-1])
         self._units[number], _, place = record.place.partition(" ")
         return index_of(fate) | _measures(fate) | {"place": int(place)}
 
@@ -118,11 +129,17 @@ class Scan:
                 self.error = str(error)
 
 
+def _without_bytes(sequence: TokenSequence) -> TokenSequence:
+    return replace(sequence, images=tuple(replace(image, held=b"") for image in sequence.images))
+
+
 def _measures(kept: Kept) -> dict[str, int]:
     sequences = kept.example.sequences
     content = hashlib.blake2b(b"".join(one.ids.tobytes() for one in sequences), digest_size=7)
+    content.update("".join(image.name for image in sequences[-1].images).encode())
     return {
         "tokens": len(kept.example),
         "trained": sum(int(np.count_nonzero(one.weights)) for one in sequences),
+        "images": sum(len(one.images) for one in sequences),
         "content": int(content.hexdigest(), 16),
     }

@@ -20,8 +20,8 @@ from orchestrator.specs.schema import spec_schema
 from orchestrator.starter import DEFAULT_MODEL, write_starter
 from orchestrator.terminal import summary, text
 from orchestrator.terminal.checks import print_check, print_findings
+from orchestrator.vision import with_sources
 from workers.data.encode import Dropped
-from workers.data.sources import find_sources
 
 _TASK_NOTES = {
     "pretrain": ["Training joins these rows, and cuts them into blocks of data.max_length tokens."],
@@ -59,7 +59,7 @@ def preview_command(
             raise orchestrator.InputError(f'--rows is "{rows}". Give a number above 0, or all.')
         resolved = orchestrator.load_spec(spec, parse_overrides(overrides or []))
         quieten_the_hub()
-        sources = find_sources(resolved.data, resolved.task)
+        resolved, sources = with_sources(resolved)
         for item in preview(resolved, sources, None if rows == "all" else int(rows)):
             if isinstance(item, Dropped):
                 print(text.printable(f"Dropped ({item.reason}): {item.detail}."), file=sys.stderr)
@@ -80,8 +80,10 @@ def _print_example(example: ShownExample, task: str) -> None:
         trained = f"{sum(map(bool, sequence.weights)):,} trained ({'in green' if coloured else 'inside ⟦ ⟧'})"
         size = f"{counted(len(sequence.input_ids), 'token')}{', truncated' * example.truncated}"
         console.print(f"Row {example.row}{part}: {size}{f', {trained}' * (task != 'grpo')}", style="bold")
+        for image in sequence.images:
+            console.print(Text(f"Image: {text.printable(image)}"), soft_wrap=True)
         body = Text()
-        for piece, is_trained in sequence.spans:
+        for piece, is_trained in sequence.short_spans:
             marked = f"⟦{piece}⟧" if is_trained and not coloured else piece
             body.append(text.printable(marked), "bold green" if is_trained else "dim")
         console.print(body, "", sep="\n", soft_wrap=True)

@@ -57,6 +57,10 @@ def generate_command(
     file: Annotated[
         str | None, typer.Option(metavar="PROMPTS", help="Answer each row of a text or data file.")
     ] = None,
+    image: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATH", help="An image for the prompt or the chat. Repeatable."),
+    ] = None,
     max_new_tokens: Annotated[int | None, typer.Option(min=1, help="By default, as in the run.")] = None,
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
     base: Annotated[bool, typer.Option("--base", help="Ask the base model instead.")] = False,
@@ -70,6 +74,9 @@ def generate_command(
             raise orchestrator.InputError("--file is empty. Name a file of prompts.")
         if file and prompt is not None:
             raise orchestrator.InputError("There is a prompt and a --file. Keep one.")
+        if file and image:
+            raise orchestrator.InputError("There is an --image and a --file. Name the images in the file.")
+        options |= {"images": image} if image else {}
         with _working("Loading the model"):
             model = orchestrator.open_model(run, trust_remote_code=trust)
         if file:

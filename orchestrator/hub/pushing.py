@@ -20,7 +20,7 @@ from workers.storage import Folder, files_under
 _OURS = (
     r"(adapter_)?model[^/]*\.safetensors(\.index\.json)?|(adapter_|generation_)?config\.json|spec\.yaml"
     r"|(additional_)?chat_template.*\.jinja|tokenizer[^/]*|vocab\.\w+|merges\.txt"
-    r"|(added_tokens|special_tokens_map)\.json"
+    r"|(added_tokens|special_tokens_map|(pre)?processor_config)\.json"
 )
 _PRIVATE: Params = {"tracking": {}, "hooks": []}  # which name the user's own servers
 

@@ -3,14 +3,18 @@
 import glob
 import importlib.util
 import json
+import os
 import sysconfig
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import orchestrator
 import workers
+from orchestrator.vision import named_images, with_sources
 from workers.data.files import find_files
+from workers.errors import InputError
 from workers.spec import HUB, Spec
 from workers.storage import files_under, is_remote
 
@@ -25,6 +29,7 @@ class Bundle:
         self.left: list[str] = []  # paths that the cluster must have itself
         self._files: dict[str, Path] = {}
         self._places: dict[Path, str] = {}
+        self._images: dict[Path, set[Path]] = {}  # that each data file names
         self._size = 0
         self._specs = [self._portable(spec) for spec in specs]
         for package in (orchestrator, workers):
@@ -42,8 +47,9 @@ class Bundle:
         """The base model is never sent, since the adapter would then name a copy that vanishes."""
         tree = spec.model_dump(mode="json")
         model, data = tree["model"], tree["data"]
-        if (model["name"] or "").startswith("/"):
-            self.left.append(model["name"])
+        bases = (spec.model_files.get(key, "") for key in ("model.name", "vision.encoder"))
+        self.left += [name for name in bases if name.startswith("/")]
+        self._images |= _local_images(spec)
         for metric in tree["eval"]["metrics"] + tree["objective"]["rewards"]:
             place, _, name = (metric.get("function") or "").rpartition(":")
             if place.endswith(".py"):
@@ -76,8 +82,10 @@ class Bundle:
         if path not in self._places:
             files = [file for file in sorted(path.iterdir()) if file.is_file()] if path.is_dir() else [path]
             files = [file for file in files if file.exists()]
+            files += sorted(images := self._images.get(path, set()))
             size = sum(file.stat().st_size for file in files)
-            if not files or self._size + size > MOST_BYTES:
+            is_whole = all(image.is_relative_to(path.parent) for image in images)
+            if not (files and is_whole) or self._size + size > MOST_BYTES:
                 self.left.append(str(path))
                 return str(path)
             self._size += size
@@ -98,3 +106,18 @@ class Bundle:
     def _add_code(self, path: Path, kinds: tuple[str, ...] = (".py", ".html", ".css", ".jinja")) -> None:
         files = files_under(path) if path.is_dir() else [path]
         self._files |= {str(file.relative_to(path.parent)): file for file in files if file.suffix in kinds}
+
+
+def _local_images(spec: Spec) -> dict[Path, set[Path]]:
+    """Those with relative paths, which must travel with their data file."""
+    found: dict[Path, set[Path]] = {}
+    if all(is_remote(path) or path.startswith(HUB) for path in spec.data.paths):
+        return found
+    with suppress(InputError):  # the cluster may have files that are not here, and reports any fault
+        spec, sources = with_sources(spec)
+        for source in sources if spec.vision else []:
+            paths = (one.path for _, one in named_images(spec, source) if one.is_relative)
+            found[Path(source.path)] = {
+                Path(os.path.normpath(path)) for path in paths if path and Path(path).is_file()
+            }
+    return found

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from workers.data.files import KINDS
+from workers.data.images import INLINE, ImageRef
 from workers.data.readers import kind_of
 from workers.errors import InputError
 from workers.spec import REPOSITORY
@@ -41,6 +42,11 @@ class Access:
             raise InputError(f"{path.name} is not a known kind of data file. Convert it to one of: {KINDS}.")
         return path
 
+    def upload(self, given: str) -> Path:
+        if not (path := self._inside(given, (self.transfers,))):
+            raise InputError("The upload is gone. Upload it again.")
+        return path
+
     def kept(self, data: Path) -> Path:
         """An upload is copied to where it outlasts the page, so that its run can resume."""
         if not data.is_relative_to(self.transfers):
@@ -50,6 +56,17 @@ class Access:
         if not copy.exists():
             Path(shutil.copyfile(data, copy.with_name(PARTIAL))).replace(copy)
         return copy
+
+    def check_image(self, image: ImageRef, place: str) -> None:
+        """A visitor's data file must not make the server read elsewhere, or call on other machines."""
+        is_file = image.path and "://" not in image.path
+        if not (
+            image.written.startswith(INLINE) or (is_file and self._inside(str(image.path), self.folders))
+        ):
+            raise InputError(
+                f"{place}: the image {image.label} is not a file in {self._places}. "
+                "Name a data file there that lies beside its images, or upload Parquet that holds them."
+            )
 
     def model(self, named: str | None) -> str:
         """A folder's path, or a Hub id that no library could take for a path."""

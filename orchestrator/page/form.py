@@ -6,13 +6,15 @@ from typing import Any
 
 from orchestrator.page.access import Access
 from orchestrator.specs import load_spec
-from workers.data.columns import UnknownColumns
+from orchestrator.vision import named_images, with_sources
+from workers.data.columns import UnknownColumns, image_column
 from workers.data.sources import find_sources
 from workers.errors import InputError
 from workers.spec import TEMPLATES, Data
 
 SHAPES = {"prompt": "a prompt and answer", "messages": "a chat", "text": "plain text"}
 OWN_TEMPLATE = "the model's own"
+NO_IMAGES = "(none)"
 TRIALS = 8
 
 
@@ -24,6 +26,7 @@ class Mapping:
     shape: str  # a key of SHAPES
     first: str | None
     answer: str | None
+    image: str | None
     is_guess: bool
 
 
@@ -35,6 +38,7 @@ class Form:
     shape: str
     first: str | None
     answer: str | None
+    image: str | None
     system: str
     template: str
     search: bool
@@ -57,8 +61,9 @@ def find_mapping(file: Path) -> Mapping:
         names = [name for role, name in roles.items() if role in (*SHAPES, "completion")] + list(
             source.unused
         )
-    shape = next(role for role in SHAPES if role in roles)
-    return Mapping(names, shape, roles[shape], roles.get("completion"), is_guess)
+    shape = next((role for role in SHAPES if role in roles), "prompt")
+    image = None if shape == "text" else image_column(names)
+    return Mapping(names, shape, roles.get(shape), roles.get("completion"), image, is_guess)
 
 
 def spec_tree(form: Form, access: Access, keep_upload: bool = False) -> dict[str, Any]:
@@ -78,22 +83,24 @@ def spec_tree(form: Form, access: Access, keep_upload: bool = False) -> dict[str
     else:
         lora = {"r": _filled("Rank", form.rank), "alpha": _filled("Alpha", form.alpha)}
         tree |= {"lora": lora, "train": {"lr": _filled("Learning rate", form.rate)} | train}
-    load_spec(tree)
+    spec, sources = with_sources(load_spec(tree))
+    for place, image in named_images(spec, sources[0]) if spec.vision else []:
+        access.check_image(image, f"{file.name} {place}")
     return tree
 
 
 def _columns(form: Form, found: Mapping) -> dict[str, Any]:
     """None if they are the detected ones, which may come with others, such as a system prompt's."""
     answer = form.answer if form.shape == "prompt" else None
-    if not form.first or (form.shape, form.first, answer) == (found.shape, found.first, found.answer):
-        if not found.is_guess:
-            return {}
-        return {
-            "columns": {found.shape: found.first} | ({"completion": found.answer} if found.answer else {})
-        }
-    if form.shape == "prompt" and answer in (None, form.first):
+    image = None if form.image == NO_IMAGES or form.shape == "text" else form.image or found.image
+    chosen, detected = (form.shape, form.first, answer), (found.shape, found.first, found.answer)
+    shape, first, answer = chosen if form.first or (answer and image) else detected
+    if (shape, first, answer, image) == (*detected, found.image) and not found.is_guess:
+        return {}
+    if shape == "prompt" and answer in (None, first):
         raise InputError("The answer needs a column of its own. Choose one.")
-    return {"columns": {form.shape: form.first} | ({"completion": answer} if answer else {})}
+    columns = {shape: first, "completion": answer, "image": image}
+    return {"columns": {role: name for role, name in columns.items() if name}}
 
 
 def _filled(label: str, number: float | None) -> float:

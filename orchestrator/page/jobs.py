@@ -20,6 +20,7 @@ from orchestrator.results import Run
 from orchestrator.runs import run_folders
 from orchestrator.specs.document import yaml
 from workers.errors import InputError
+from workers.spec.vision import PROCESSOR_FILE
 from workers.storage import Folder
 
 FORMAT = 1
@@ -43,6 +44,10 @@ class Job:
     @property
     def has_weights(self) -> bool:
         return bool(self.run and self.run.best and self.run.best.path)
+
+    @property
+    def takes_images(self) -> bool:
+        return bool(self.run and self.run.best and Path(str(self.run.best.path), PROCESSOR_FILE).is_file())
 
 
 class Jobs:

@@ -8,12 +8,12 @@ import gradio as gr
 
 from orchestrator.page import panels
 from orchestrator.page.access import Access
-from orchestrator.page.form import OWN_TEMPLATE, SHAPES, TRIALS, Form, find_mapping, spec_tree
+from orchestrator.page.form import NO_IMAGES, OWN_TEMPLATE, SHAPES, TRIALS, Form, find_mapping, spec_tree
 from orchestrator.page.jobs import Jobs
 from orchestrator.preview import preview
 from orchestrator.specs import load_spec
-from orchestrator.starter import DEFAULT_MODEL
-from workers.data.sources import find_sources
+from orchestrator.starter import DEFAULT_MODEL, DEFAULT_VISION_MODEL
+from orchestrator.vision import with_sources
 from workers.errors import OrchestratorError
 from workers.spec import TEMPLATES, Lora, Train
 
@@ -52,6 +52,7 @@ class NewRun:
                 [], label=_FIRST_LABELS["prompt"], interactive=True, allow_custom_value=True
             )
             own["answer"] = gr.Dropdown([], label="Answer column", interactive=True, allow_custom_value=True)
+            own["image"] = gr.Dropdown([], label="Image column", interactive=True, allow_custom_value=True)
         with gr.Accordion("System prompt and template", open=False):
             own["system"] = gr.Textbox(label="System prompt", lines=2)
             own["template"] = gr.Radio([OWN_TEMPLATE, *TEMPLATES], value=OWN_TEMPLATE, label="Chat template")
@@ -73,7 +74,7 @@ class NewRun:
 
     def wire(self, show_run: Callable[[str], Updates], run_parts: list[Any]) -> None:
         own, said = self._fields, [self._said, self._shown]
-        everything, mapping = set(own.values()), [own["shape"], own["first"], own["answer"]]
+        everything, mapping = set(own.values()), [own["shape"], own["first"], own["answer"], own["image"]]
 
         def start(values: Updates) -> Updates:
             try:
@@ -103,18 +104,29 @@ class NewRun:
     def _read_columns(self, upload: str | None, named: str, seen: Any) -> tuple[Any, ...]:
         """The user's choices stand until the file changes."""
         if (source := (upload, (named or "").strip())) == (seen or (None, "")):
-            return (gr.skip(),) * 6
+            return (gr.skip(),) * 7
         none = gr.update(choices=[], value=None)
         try:
             found = find_mapping(self._access.data_file(upload, named))
         except OrchestratorError as error:
-            return gr.skip(), none, none, self._problem(error)[self._said] if any(source) else "", "", source
+            return (
+                gr.skip(),
+                none,
+                none,
+                none,
+                self._problem(error)[self._said] if any(source) else "",
+                "",
+                source,
+            )
         first, answer = (gr.update(choices=found.names, value=name) for name in (found.first, found.answer))
         words = f"The columns are {'a guess' if found.is_guess else 'chosen by name'}. Check with Preview."
-        return found.shape, first, answer, panels.message(words), "", source
+        image = gr.update(choices=[NO_IMAGES, *found.names], value=found.image or NO_IMAGES)
+        words += f" Images need a model that sees, such as {DEFAULT_VISION_MODEL}." * bool(found.image)
+        return found.shape, first, answer, image, panels.message(words), "", source
 
-    def _reshape(self, shape: str) -> tuple[Any, Any]:
-        return gr.update(label=_FIRST_LABELS[shape]), gr.update(visible=shape == "prompt")
+    def _reshape(self, shape: str) -> tuple[Any, ...]:
+        shown = (gr.update(visible=on) for on in (shape == "prompt", shape != "text"))
+        return gr.update(label=_FIRST_LABELS[shape]), *shown
 
     def _preview(self, values: Updates) -> Updates:
         try:
@@ -123,8 +135,8 @@ class NewRun:
             return self._problem(error)
 
     def _examples(self, values: Updates) -> str:
-        spec = load_spec(spec_tree(self._form(values), self._access))
-        return panels.examples(list(preview(spec, find_sources(spec.data), _EXAMPLES)))
+        spec, sources = with_sources(load_spec(spec_tree(self._form(values), self._access)))
+        return panels.examples(list(preview(spec, sources, _EXAMPLES)))
 
     def _form(self, values: Updates) -> Form:
         return Form(**{name: values[field] for name, field in self._fields.items()})

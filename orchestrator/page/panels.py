@@ -14,10 +14,13 @@ from orchestrator.preview import ShownExample
 from orchestrator.views import board
 from orchestrator.views.charts import drawn, overview
 from workers.data.encode import Dropped
+from workers.data.example import ImageFile
+from workers.data.images import decode, image_bytes
 from workers.storage import Folder
 
 _DRAWING = threading.Lock()  # Matplotlib's settings are global
 _MOST_DROPS = 3
+_THUMBNAIL = (320, 160)
 
 
 @cache
@@ -33,7 +36,14 @@ def message(words: str, kind: str = "note") -> str:
 
 def examples(items: list[ShownExample | Dropped]) -> str:
     drops = [item.detail for item in items if isinstance(item, Dropped)][:_MOST_DROPS]
-    return str(_macros().examples([item for item in items if isinstance(item, ShownExample)], drops))
+    shown = [(one, list(map(_thumbnail, one.images))) for one in items if isinstance(one, ShownExample)]
+    return str(_macros().examples(shown, drops))
+
+
+def _thumbnail(image: ImageFile) -> str:
+    picture = decode(image.read())
+    picture.thumbnail(_THUMBNAIL)
+    return base64.b64encode(image_bytes(picture)).decode()
 
 
 def standing(job: Job) -> str:

@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 from collections.abc import Callable
-from functools import lru_cache, wraps
+from functools import lru_cache, partial, wraps
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +46,7 @@ class Runs:
             self._cancel,
             self._resume,
             self._use,
+            self._images,
         ]
         self._of_one_run = [self._said, self._base, self._tuned, self._file, self._asked, self._taken]
         self.parts = [self._choice, self._seen, *self._live, *self._of_one_run]
@@ -54,6 +55,9 @@ class Runs:
         with gr.Row(elem_classes="beside"):
             self._prompt = gr.Textbox(label="Prompt", scale=4)
             self._compare = gr.Button("Compare answers", variant="primary")
+        self._images = gr.File(
+            label="Images for the prompt", file_count="multiple", height=130, elem_id="images"
+        )
         self._asked = gr.HTML()
         with gr.Row():
             self._base = gr.Textbox(label="Base answer", lines=2, interactive=False)
@@ -84,7 +88,7 @@ class Runs:
         gr.on(
             triggers,
             _telling(self._asked, self._answers),
-            [choice, self._prompt],
+            [choice, self._prompt, self._images],
             answers,
             show_progress_on=answers[1:],
             **heavy,
@@ -113,7 +117,7 @@ class Runs:
             words = str(error) if isinstance(error, OrchestratorError) else damage
             standing = panels.message(words if names else "There are no runs yet. Start one under New run.")
         now: dict[str, Any] = {"names": names, "standing": standing, "log": job.log, "spec": job.spec}
-        now["buttons"] = (job.is_active, job.can_resume, job.has_weights)
+        now["buttons"] = (job.is_active, job.can_resume, job.has_weights, job.takes_images)
         changed = {key for key in now if now[key] != seen.get(key)}
         updates: Updates = {self._seen: now}
         if "names" in changed:
@@ -121,7 +125,7 @@ class Runs:
         if "standing" in changed:
             updates |= {self._standing: standing, self._curves: curves}
         if "buttons" in changed:
-            parts = (self._cancel, self._resume, self._use)
+            parts = (self._cancel, self._resume, self._use, self._images)
             updates |= {part: gr.update(visible=on) for part, on in zip(parts, now["buttons"], strict=True)}
         return updates | {
             box: now[key] for key, box in (("log", self._log), ("spec", self._spec)) if key in changed
@@ -141,13 +145,15 @@ class Runs:
             raise InputError(f"{job.name} has no trained weights yet. Let it finish.")
         return job.run
 
-    def _answers(self, name: str | None, prompt: str) -> Updates:
+    def _answers(self, name: str | None, prompt: str, uploads: list[str] | None) -> Updates:
         best = self._trained(name).best
         assert best
-        if not (prompt or "").strip():
+        images = [self._access.upload(one) for one in uploads or [] if self._jobs.read(name).takes_images]
+        if not (images or (prompt or "").strip()):
             raise InputError("The prompt is empty. Type one.")
         model = self._model(best.path, best.steps)
-        return {self._base: model.generate(prompt, base=True), self._tuned: model.generate(prompt)}
+        ask = partial(model.generate, prompt or "", images=images)
+        return {self._base: ask(base=True), self._tuned: ask()}
 
     def _archive(self, name: str | None) -> Updates:
         run = self._trained(name)

@@ -6,6 +6,7 @@ from typing import Any
 from orchestrator.names import RESULT
 from orchestrator.specs.document import Document
 from orchestrator.specs.explain import shown
+from workers.spec.vision import PROCESSOR_FILE
 from workers.storage import Folder
 
 
@@ -27,6 +28,8 @@ def inherit_from_adapter(document: Document) -> None:
         raise document.error("model.adapter", message)
 
     model["adapter"] = folder.path
+    if document.tree.get("vision") is None and folder.has(PROCESSOR_FILE):
+        document.tree["vision"] = {}
     base = config.get("base_model_name_or_path")
     if base and model.setdefault("name", base) == base and config.get("revision"):
         model["revision"] = model.get("revision") or config["revision"]

@@ -22,7 +22,7 @@ from workers.spec import TEMPLATES, Spec, assign
 SpecLike = str | os.PathLike[str] | Mapping[str, Any] | Spec
 
 _PATHS = ("output", "data.train", "data.eval", "model.adapter", "model.chat_template")
-_FOLDERS_OR_HUB_IDS = ("model.name", "model.tokenizer")
+_FOLDERS_OR_HUB_IDS = ("model.name", "model.tokenizer", "vision.encoder")
 
 
 def load_spec(spec: SpecLike, overrides: Mapping[str, Any] | None = None) -> Spec:

@@ -13,6 +13,7 @@ from orchestrator.specs.document import Document
 from orchestrator.specs.explain import explain
 from orchestrator.specs.keys import searchable, suggestion
 from orchestrator.specs.tasks import Rules, metric_rules, objective_rules, task_rules
+from orchestrator.specs.vision import vision_rules
 from workers import limits
 from workers.secrets import has_password
 from workers.spec import HUB, TEMPLATES, Data, Hub, Lora, Spec, Sweep, Train, flatten
@@ -20,7 +21,7 @@ from workers.spec.data import shape_fault
 from workers.storage import is_remote
 
 _IN_S3_TOO = ("output", "data.train", "data.eval", "model.adapter")
-_NEVER_URIS = ("model.name", "model.tokenizer", "model.chat_template")
+_NEVER_URIS = ("model.name", "model.tokenizer", "model.chat_template", "vision.encoder")
 _RAYS_COPY = "/runtime_resources/working_dir_files/"
 _VANISHES = "is in Ray's copy of the working folder, which vanishes with the job"
 
@@ -102,7 +103,14 @@ def check_rules(spec: Spec, document: Document) -> None:
             and "names no repository. Set hub.repo, or remove the rest",
         ),
     }
-    for group in (rules, metric_rules(spec), _data_rules(spec.data, spec.task), _compute_rules(spec)):
+    groups = (
+        rules,
+        vision_rules(spec),
+        metric_rules(spec),
+        _data_rules(spec.data, spec.task),
+        _compute_rules(spec),
+    )
+    for group in groups:
         for key, complaint in _complaints(group):
             raise document.error(key, f"{key} {complaint}.")
     if spec.sweep:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from workers.errors import InputError
-from workers.spec.objective import rate_factor
+from workers.spec.objective import is_adapted, is_new, rate_factor
 
 _RANKS, _ALPHAS = [4, 16, 64], [16, 32]
 # An adapter wants about ten times the rate of full weights. With alpha fixed, the best rate hardly moves
@@ -14,15 +14,14 @@ _ADAPTER_RATES, _FULL_RATES = [1e-4, 3e-4, 1e-3, 3e-3], [1e-5, 3e-5, 1e-4, 3e-4]
 def default_space(tree: dict[str, Any]) -> dict[str, Any]:
     """Rank, alpha and rate, without those that the rest of the spec fixes."""
     model = tree["model"] if isinstance(tree.get("model"), dict) else {}
-    is_new = model.get("init") is not None
-    lora = tree.get("lora", None if is_new else {})
+    lora = tree.get("lora", {} if is_adapted(tree) else None)
     space: dict[str, Any] = {}
     if isinstance(lora, dict) and not model.get("adapter"):
         space["lora.r"] = list(_RANKS)
         if lora.get("alpha_ratio") is None and "lora.alpha_ratio" not in (tree["sweep"].get("space") or {}):
             space["lora.alpha"] = list(_ALPHAS)
     factor = rate_factor(tree.get("task"), is_new=False, is_whole=False)
-    usual = _FULL_RATES if lora is None and not is_new else _ADAPTER_RATES
+    usual = _FULL_RATES if lora is None and not is_new(tree) else _ADAPTER_RATES
     rates = [float(f"{rate * factor:.3g}") for rate in usual]
     space["train.lr"] = rates if tree["sweep"].get("search") == "grid" else {"log": [rates[0], rates[-1]]}
     return space

@@ -12,6 +12,7 @@ from typing import IO
 from orchestrator.tokenizing.settings import Settings
 from workers.data.columns import UnknownColumns
 from workers.data.example import BadRow
+from workers.data.image_cells import SLOT
 from workers.data.shapes import shape
 from workers.data.sources import Source, files_of, find_sources
 from workers.errors import InputError
@@ -107,7 +108,11 @@ def _rows(source: Source, dropped: Counter[str]) -> Iterator[list[str]]:
                 raise InputError(f"{source.path} {record.place}: {bad.cause}. {bad.fix}.") from None
             dropped[bad.reason] += 1
         else:
-            texts = [shaped] if isinstance(shaped, str) else [one.get("content") for one in shaped.messages]
+            texts = (
+                [shaped]
+                if isinstance(shaped, str)
+                else [part for one in shaped.messages for part in one["content"].split(SLOT)]
+            )
             yield [text for text in texts if text]
 
 

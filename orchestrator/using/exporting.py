@@ -17,6 +17,7 @@ from transformers import AutoTokenizer, GenerationConfig
 from orchestrator import card
 from orchestrator.names import CARD, SETTINGS
 from orchestrator.using.loading import CPU, load, prompting
+from orchestrator.using.probing import PROBE_TEXT, Probe
 from orchestrator.using.reports import Export
 from orchestrator.using.rows import held_out
 from orchestrator.using.subject import ADAPTER_CONFIG, Subject
@@ -25,11 +26,11 @@ from workers.data.example import Example
 from workers.errors import InputError, RunError, first_line, lacks_memory, lacks_space
 from workers.model.files import load_config
 from workers.model.merge import merged
+from workers.model.processors import load_viewer
 from workers.model.weights import ADAPTER_FILE
 from workers.storage import PARTIAL, files_under
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_PROBE = "Do these files give the same logits? 1, 2, 3: naïve café."
 _TOLERANCE = 1e-4  # of the largest logit
 _LOSS_ROWS = 32
 
@@ -80,15 +81,21 @@ def write_adapter(subject: Subject, stage: Path, tokenizer: Any, settings: dict[
     config = json.loads(Path(subject.weights, ADAPTER_CONFIG).read_bytes())
     config["base_model_name_or_path"] = subject.spec.model.name
     (stage / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True), encoding="utf-8")
-    tokenizer.save_pretrained(stage)
+    _save_processor(subject, stage, tokenizer)
     _write_notes(subject, stage, tokenizer, settings, {})
 
 
+def _save_processor(subject: Subject, stage: Path, tokenizer: Any) -> None:
+    viewer = load_viewer(subject.spec, tokenizer)
+    (viewer.processor if viewer else tokenizer).save_pretrained(stage)
+
+
 def _adapter(subject: Subject, stage: Path, tokenizer: Any, settings: dict[str, Any]) -> Export:
-    device, probe = own_device(subject.spec.compute), _probe(tokenizer)
-    expected = _logits(load(subject.weights, subject.spec.model.name, tokenizer, settings, device), probe)
+    device, probe = own_device(subject.spec.compute), Probe(tokenizer, load_viewer(subject.spec, tokenizer))
+    expected = probe.logits(load(subject.weights, subject.spec.model.name, tokenizer, settings, device))
     write_adapter(subject, stage, tokenizer, settings)
-    difference = _compare(_logits(_reloaded(stage, tokenizer, settings, device), probe), expected, "saving")
+    reloaded = _reloaded(stage, tokenizer, settings, device)
+    difference = _compare(probe.as_saved(stage, reloaded, settings).logits(reloaded), expected, "saving")
     return Export(str(stage), "adapter", _size(stage), difference)
 
 
@@ -101,32 +108,34 @@ def _whole_model(
             f"{subject.spec.model.name} is stored quantized, so it has no full precision to export. "
             "Export the adapter, or train on the original model with model.quantization."
         )
-    base, probe, whole = subject.spec.model.name, _probe(tokenizer), settings | {"quantization": None}
+    base, whole = subject.spec.model.name, settings | {"quantization": None}
+    probe = Probe(tokenizer, load_viewer(subject.spec, tokenizer))
     rows = _some_held_out(subject) if settings["quantization"] or dtype != "fp32" else []
     as_trained = None
     if rows and settings["quantization"]:
-        as_trained = _loss(
+        as_trained = probe.loss(
             load(subject.weights, base, tokenizer, settings, own_device(subject.spec.compute)), rows
         )
         gc.collect()
     network = load(subject.weights, base, tokenizer, whole, CPU)
-    as_trained = _loss(network, rows) if as_trained is None else as_trained
-    expected, difference = _logits(network, probe), 0.0
+    as_trained = probe.loss(network, rows) if as_trained is None else as_trained
+    expected, difference = probe.logits(network), 0.0
     if subject.is_adapter:
         network = merged(network)
-        difference = _compare(_logits(network, probe), expected, "merging")
+        difference = _compare(probe.logits(network), expected, "merging")
     if dtype != "fp32":
         _convert(network, _DTYPES[dtype])
         _convert(network, torch.float32)
-        expected = _logits(network, probe)
+        expected = probe.logits(network)
         _convert(network, _DTYPES[dtype])
     _save(network, stage, tokenizer, settings["stop_ids"])
     del network
-    tokenizer.save_pretrained(stage)
+    _save_processor(subject, stage, tokenizer)
 
     reloaded = _reloaded(stage, tokenizer, whole, CPU)
-    difference = max(difference, _compare(_logits(reloaded, probe), expected, f"saving in {dtype}"))
-    as_exported = _loss(reloaded, rows)
+    probe = probe.as_saved(stage, reloaded, settings)
+    difference = max(difference, _compare(probe.logits(reloaded), expected, f"saving in {dtype}"))
+    as_exported = probe.loss(reloaded, rows)
     facts = {"Weights": f"{'merged, in ' * subject.is_adapter}{dtype}"}
     if rows:
         facts[f"Loss on {len(rows)} held-out rows"] = f"{as_trained:.4f} as trained, {as_exported:.4f} here"
@@ -166,30 +175,18 @@ def _write_notes(
         shutil.copyfile(earlier, stage / CARD)  # which has the run's scores
         return
     facts = card.training_facts(origin.spec, origin.run, origin.trial) if origin else {}
-    snippet = card.usage(is_adapter, settings, tokenizer.init_kwargs.get("chat_template_kwargs", {}))
-    text = card.model_card(subject.name, (origin or subject).spec.model, facts | more, snippet)
+    snippet = card.usage(is_adapter, settings, tokenizer.init_kwargs)
+    text = card.model_card(subject.name, (origin or subject).spec, facts | more, snippet)
     (stage / CARD).write_text(text, encoding="utf-8")
 
 
 def _reloaded(stage: Path, tokenizer: Any, settings: dict[str, Any], device: torch.device) -> Any:
     gc.collect()
     again = AutoTokenizer.from_pretrained(stage, trust_remote_code=settings["trust_remote_code"])
-    text = _PROBE + "".join(tokenizer.get_added_vocab())
+    text = PROBE_TEXT + "".join(tokenizer.get_added_vocab())
     if (again.encode(text), again.chat_template) != (tokenizer.encode(text), tokenizer.chat_template):
         raise RunError("The tokenizer is not the same after saving, so nothing was exported.")
     return load(str(stage), None, again, settings, device)
-
-
-def _probe(tokenizer: Any) -> list[int]:
-    """Any tokens that were trained are in it."""
-    added = tokenizer.convert_tokens_to_ids(tokenizer.init_kwargs.get("trained_tokens", []))
-    return [*added[:32], *tokenizer.encode(_PROBE, add_special_tokens=False)]
-
-
-@torch.no_grad()
-def _logits(network: Any, ids: list[int]) -> Tensor:
-    logits: Tensor = network(input_ids=torch.tensor([ids], device=network.device), use_cache=False).logits
-    return logits[0].float()
 
 
 def _compare(found: Tensor, expected: Tensor, step: str) -> float:
@@ -207,17 +204,6 @@ def _some_held_out(subject: Subject) -> list[Example]:
         with suppress(InputError):  # an export does not need the data
             return list(held_out(subject.origin, subject.spec, _LOSS_ROWS))
     return []
-
-
-def _loss(network: Any, rows: list[Example]) -> float | None:
-    total, count = 0.0, 0
-    for row in (sequence for example in rows for sequence in example.sequences):
-        trained = row.weights[1:] > 0
-        logits = _logits(network, row.ids.tolist())[:-1][torch.from_numpy(trained)].cpu()
-        targets = torch.from_numpy(row.ids[1:][trained]).long()
-        total += torch.nn.functional.cross_entropy(logits, targets, reduction="sum").item()
-        count += len(targets)
-    return total / count if count else None
 
 
 def _size(folder: Path) -> int:

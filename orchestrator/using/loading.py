@@ -17,7 +17,7 @@ CPU = torch.device("cpu")
 def prompting(subject: Subject) -> tuple[Any, dict[str, Any]]:
     """Its tokenizer, and the contents of its generation.json."""
     load_config(subject.spec.model)  # whose errors say the most
-    tokenizer = load_tokenizer(subject.spec.model)
+    tokenizer = load_tokenizer(subject.spec.model, subject.spec.vision)
     return tokenizer, settings_for(subject.spec, tokenizer, subject.is_plain_text)
 
 

@@ -61,6 +61,7 @@ def measure(
             scored, rows = stack.enter_context(
                 scored_rows(subject, spec, data, most, given_length, only_chosen=True)
             )
+            spec = scored.fitted(spec)
         stepper = lone_stepper(
             spec.with_params({"eval.metrics": [], "task": "sft", "objective": {}}),
             max(length, scored.longest if scored else 0),

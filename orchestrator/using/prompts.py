@@ -1,11 +1,13 @@
 """Prompts as conversations that await their last reply, made by the code that reads training rows."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
+from orchestrator.memory_data import as_cell
 from orchestrator.using.rows import mappings
-from workers.data.columns import Asked, Pieces, choose_columns
+from workers.data.columns import Asked, Pieces, choose_columns, image_column
 from workers.data.example import BadRow
 from workers.data.messages import chat_in, is_transcript
 from workers.data.readers import kind_of, read
@@ -13,21 +15,24 @@ from workers.data.shapes import Conversation
 from workers.data.sources import files_of
 from workers.data.task_shapes import ANSWER_COLUMN, shape_prompt
 from workers.errors import InputError
-from workers.spec import Columns, Data, Entry
+from workers.spec import HUB, Columns, Data, Entry
 
 
-def conversation_of(prompt: Any, system: str | None) -> Conversation:
+def conversation_of(prompt: Any, system: str | None, images: Sequence[Any] = ()) -> Conversation:
     """From a text, a list of messages, or `{"messages": …, "tools": …}`."""
     if isinstance(prompt, str):
         prompt = [{"role": "user", "content": prompt}]
     row = prompt if isinstance(prompt, dict) else {"messages": prompt}
+    if images and isinstance(prompt, list) and prompt == [{"role": "user", "content": ""}]:
+        row = {"messages": [{"role": "user", "content": [{"type": "image"}] * len(images)}]}
     try:
-        return _awaiting(row, Columns(messages="messages", tools="tools"), {}, system)
+        columns = Columns(messages="messages", tools="tools", image="images")
+        return _awaiting(as_cell({"images": list(images)} | row), columns, {}, system)
     except BadRow as bad:
         raise InputError(f"The prompt cannot be used: {bad.cause}. {bad.fix}.") from None
 
 
-def read_prompts(path: str, trained: Data | None, system: str | None) -> Iterator[Conversation]:
+def read_prompts(path: str, trained: Data | None, system: str | None, sees: bool) -> Iterator[Conversation]:
     """Each line of a text file, or rows like the run's, with or without their answers."""
     for file in files_of("--file", Entry(path=path), []):
         for record in read(file):
@@ -36,7 +41,12 @@ def read_prompts(path: str, trained: Data | None, system: str | None) -> Iterato
                 if kind_of(file) == ".txt":
                     yield from (conversation_of(line, system) for line in row["text"].split("\n"))
                 else:
-                    yield _awaiting(row, *_parts(f"{file} {record.place}", row, trained), system)
+                    columns, formats = _parts(f"{file} {record.place}", row, trained)
+                    if sees and not columns.image:
+                        columns = columns.model_copy(update={"image": image_column(list(row))})
+                    asked = _awaiting(row, columns, formats, system)
+                    folder = None if path.startswith(HUB) else file.rpartition("/")[0]
+                    yield replace(asked, folder=folder)
             except BadRow as bad:
                 raise InputError(f"{file} {record.place}: {bad.cause}. {bad.fix}.") from None
 
@@ -51,6 +61,8 @@ def _parts(place: str, row: dict[str, Any], trained: Data | None) -> tuple[Colum
         for asked, more in ((columns, []), (columns, ["completion"]), (paired, [ANSWER_COLUMN])):
             with suppress(InputError):
                 return choose_columns(place, names + more, Asked(asked, format_), chats=chats)
+    if len(names) == 1 and (image := image_column(names)):
+        return Columns(image=image), {}
     chosen = trained.columns.chosen if trained and trained.columns else None
     if is_transcript(row.get(chosen := chosen or "chosen")):
         return Columns(messages=chosen, tools="tools"), {}

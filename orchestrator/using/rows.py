@@ -22,6 +22,7 @@ from orchestrator.runs import read_identity
 from orchestrator.sampling import order_keys
 from orchestrator.using.reports import Rows
 from orchestrator.using.subject import Origin, Subject
+from orchestrator.vision import with_images, with_sources
 from workers.data.blocks import joined
 from workers.data.encode import Dropped, Encoder, nothing_left
 from workers.data.example import Example
@@ -37,19 +38,30 @@ class Scored:
     """Examples in shards, and the count of what became of the rows."""
 
     def __init__(self, folder: Folder, examples: Iterable[Example], length: int | None) -> None:
+        self.has_images = False
         self.longest = self.tokens = self.cut = self.lost = 0
-        rows, kept = 0, (one for example in examples if (one := self._within(example, length)))
+        images = Split(folder, 0).images
+        rows, kept = (
+            0,
+            (one.with_images_in(images) for each in examples if (one := self._within(each, length))),
+        )
         while block := list(islice(kept, SHARD_ROWS)):
             Split(folder, 0).write(rows // SHARD_ROWS, pa.Table.from_pylist(list(map(to_row, block)), SCHEMA))
             rows += len(block)
         self.split = Split(folder, rows)
         self.reader = SplitReader(self.split)
 
+    def fitted(self, spec: Spec) -> Spec:
+        """A model that was trained on text may be scored on images."""
+        return spec.with_params({"vision": {}}) if self.has_images and not spec.vision else spec
+
     def _within(self, example: Example, length: int | None) -> Example | None:
         cut = (replace(one, ids=one.ids[:length], weights=one.weights[:length]) for one in example.sequences)
-        if not (sequences := tuple(one for one in cut if one.weights.any() or not length)):
+        sequences = tuple(one for one in cut if one.weights.any() or not length)
+        if not sequences or (example.has_images and sum(map(len, sequences)) < len(example)):
             self.lost += 1
             return None
+        self.has_images |= example.has_images
         self.cut += sum(map(len, sequences)) < len(example)
         self.longest = max(self.longest, *map(len, sequences))
         self.tokens += sum(int(np.count_nonzero(one.weights)) for one in sequences)
@@ -94,13 +106,14 @@ def held_out(origin: Origin, spec: Spec, most: int | None) -> Iterator[Example]:
         return (reader.take([position])[0] for position in range(count))
     gone = f"The held-out rows of {origin.run.name} are no longer in {origin.spec.output}/.shards, and"
     try:
-        sources = find_sources(origin.spec.data, origin.spec.task)
+        trained, sources = with_sources(origin.spec)
     except InputError as error:
         raise InputError(f"{gone} its data cannot be read. Name a file with --data. {error}") from None
+    spec = spec.model_copy(update={"data": trained.data, "task": trained.task})
     identity, now = read_identity(Folder(origin.run.path)), content_digests(spec, sources)
     if not identity or any(identity.contents.get(key) != now[key] for key in now if key.startswith("data.")):
         raise InputError(f"{gone} its data has changed. Name a file with --data.")
-    inputs = open_inputs(spec.model_copy(update={"data": origin.spec.data, "task": origin.spec.task}))
+    inputs = open_inputs(spec)
     length = inputs.encoder.block_length
     examples = _held_out_again(inputs, sources, origin.run.data.eval_rows if length else count)
     return islice(joined(examples, length), count) if length else examples
@@ -116,7 +129,8 @@ def _held_out_again(inputs: Inputs, sources: list[Source], count: int) -> Iterat
 
 
 def _of_file(subject: Subject, spec: Spec, most: int | None, fates: Counter[str]) -> Iterator[Example]:
-    sources, encoder = _sources(subject, spec), open_inputs(spec).encoder
+    spec, sources = with_images(spec, _sources(subject, spec))
+    encoder = open_inputs(spec).encoder
     if spec.metrics and (plain := [source.path for source in sources if source.is_plain_text]):
         key = spec.metrics[0].key
         raise InputError(f"{key}: {plain[0]} is plain text, with no prompts to answer. Set it to [].")

@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from orchestrator.runs import find_run, folder_at, open_run, read_identity, read
 from orchestrator.specs import default_output, load_spec
 from workers.errors import InputError, first_line
 from workers.spec import REPOSITORY, TEMPLATES, Lora, Spec
+from workers.spec.vision import PROCESSOR_FILE
 from workers.storage import Folder, is_folder
 
 RunLike = Run | str | os.PathLike[str]
@@ -97,6 +98,10 @@ class Subject:
         if not spec.metrics and any(key.startswith("eval.generation") for key in overrides):
             raise InputError("eval.generation is for task metrics. Set eval.metrics, or remove it.")
         return spec
+
+    def seeing(self) -> "Subject":
+        """As it must be loaded to take images, whatever it was trained on."""
+        return self if self.spec.vision else replace(self, spec=self.spec.with_params({"vision": {}}))
 
     def base(self, overrides: Mapping[str, Any]) -> Spec | None:
         """Of the model as it was before training, if that is known."""
@@ -197,6 +202,8 @@ def _standing_alone(name: str, weights: str, settings_file: Path | None, trusted
     if isinstance(found := settings.get("format"), int) and found > SETTINGS_FORMAT:
         raise InputError(f"{settings_file} is from a later release. Upgrade lora-orchestrator.")
     model = {"adapter" if Path(weights, ADAPTER_CONFIG).is_file() else "name": weights}
+    if Path(weights, PROCESSOR_FILE).is_file():
+        settings["images"] = True
     spec = _spec(
         model | {"quantization": settings.get("quantization"), "trust_remote_code": trusted}, settings, {}
     )
@@ -207,7 +214,9 @@ def _spec(model: Mapping[str, Any], settings: dict[str, Any], lora: dict[str, An
     limit = {"max_new_tokens": settings["max_new_tokens"]} if "max_new_tokens" in settings else {}
     data = {"train": _NO_DATA, "system": settings.get("system")}
     sections = {"model": model, "data": data, "lora": lora, "eval": {"generation": limit}}
-    return load_spec({"name": "model", "output": "/"} | sections)
+    return load_spec(
+        {"name": "model", "output": "/", "vision": {} if settings.get("images") else None} | sections
+    )
 
 
 def _from_hub(repo: str) -> tuple[str, Path | None]:

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import cached_property
 from itertools import islice
@@ -12,12 +12,15 @@ from orchestrator.using.loading import load, prompting
 from orchestrator.using.prompts import conversation_of, read_prompts
 from orchestrator.using.subject import Subject
 from workers.alone import own_device
-from workers.data.example import BadRow
+from workers.data.encode import labelled_prompt
+from workers.data.example import BadRow, ImageFile, TokenSequence
 from workers.data.render import Renderer
 from workers.data.shapes import Conversation
 from workers.errors import InputError
 from workers.model.files import context_length
 from workers.model.generate import batches, generate
+from workers.model.processors import load_viewer, sees_images
+from workers.model.viewer import Viewer
 
 _BATCH_TOKENS = 8192
 _PROMPTS_AT_ONCE = 64
@@ -31,7 +34,7 @@ class TunedModel:
         self._subject, self._device = subject, own_device(subject.spec.compute)
         self._tokenizer, self._settings = prompting(subject)
         self._system = self._settings["system"] if self.is_chat else None
-        self._renderer = Renderer(self._tokenizer, "last")
+        self._renderer = Renderer(self._tokenizer, "last", self._viewer if subject.spec.vision else None)
         self._network = load(
             subject.weights, subject.spec.model.name, self._tokenizer, self._settings, self._device
         )
@@ -41,10 +44,15 @@ class TunedModel:
         """If not, it takes one text and continues it."""
         return bool(self._settings["chat"])
 
+    @cached_property
+    def takes_images(self) -> bool:
+        return bool(self._subject.spec.vision) or sees_images(self._subject.spec.model)
+
     def generate(
         self,
         prompt: str | list[dict[str, Any]] | dict[str, Any],
         *,
+        images: Sequence[Any] = (),
         max_new_tokens: int | None = None,
         temperature: float = 0.0,
         base: bool = False,
@@ -52,12 +60,13 @@ class TunedModel:
     ) -> str:
         """The answer to a text, to chat messages, or to `{"messages": …, "tools": …}`.
 
-        A `temperature` of 0 is greedy. `base` asks the base model instead. `on_text` is given each piece of
-        the answer as it is made.
+        Each of `images` is a path, a URI, bytes or a Pillow image. A `temperature` of 0 is greedy. `base`
+        asks the base model instead. `on_text` is given each piece of the answer as it is made.
         """
-        ids = self._ids(conversation_of(prompt, self._system))
+        listed = images if isinstance(images, list | tuple) else [images]
+        asked = self._asked(conversation_of(prompt, self._system, listed))
         stream = on_text and _Stream(self._tokenizer, self._settings["stop_ids"], on_text)
-        return self._answers([ids], max_new_tokens, temperature, base, streamer=stream)[0]
+        return self._answers([asked], max_new_tokens, temperature, base, streamer=stream)[0]
 
     def generate_file(
         self,
@@ -71,30 +80,37 @@ class TunedModel:
         origin = self._subject.origin
 
         def rows() -> Iterator[Conversation]:
-            return read_prompts(os.fspath(path), origin.spec.data if origin else None, self._system)
+            return read_prompts(
+                os.fspath(path), origin.spec.data if origin else None, self._system, self.takes_images
+            )
 
         count = 0
         for count, conversation in enumerate(rows(), 1):
             try:
-                self._ids(conversation)
+                self._asked(conversation)
             except InputError as error:
                 raise InputError(f"{path} row {count}: {error}") from None
         if not count:
             raise InputError(f"{path} has no prompts. Add some.")
         remaining = rows()
         while block := list(islice(remaining, _PROMPTS_AT_ONCE)):
-            answers = self._answers([self._ids(one) for one in block], max_new_tokens, temperature, base)
+            answers = self._answers([self._asked(one) for one in block], max_new_tokens, temperature, base)
             for conversation, answer in zip(block, answers, strict=True):
-                yield {"prompt": conversation.prompt, "answer": answer}
+                yield {"prompt": labelled_prompt(conversation), "answer": answer}
 
-    def _ids(self, conversation: Conversation) -> list[int]:
+    def _asked(self, conversation: Conversation) -> TokenSequence:
+        renderer, images = self._renderer, tuple[ImageFile, ...]()
+        if conversation.images and not self._subject.spec.vision:
+            viewer = self._viewer
+            renderer = Renderer(viewer.processor.tokenizer, "last", viewer)
         if self.is_chat:
             try:
-                last = self._renderer.render(conversation)[-1]
+                last = renderer.render(conversation)[-1]
             except BadRow as bad:
-                raise InputError(f"The prompt cannot be used: {bad.cause}. Leave that out.") from None
-            ids = list(last.ids[: last.reply_start].tolist())
-        elif conversation.tools or len(conversation.messages) > 2:
+                fix = bad.fix if bad.reason == "image" else "Leave that out"
+                raise InputError(f"The prompt cannot be used: {bad.cause}. {fix}.") from None
+            ids, images = list(last.ids[: last.reply_start].tolist()), last.images
+        elif conversation.tools or conversation.images or len(conversation.messages) > 2:
             raise InputError("This model was trained without a chat template. Give it one text.")
         else:
             ids, bos = (
@@ -106,10 +122,23 @@ class TunedModel:
             raise InputError(
                 f"The prompt has {len(ids):,} tokens, and the model's context is {context:,}. Shorten it."
             )
-        return ids
+        return TokenSequence.of(ids, [0.0] * len(ids), images=images)
+
+    @cached_property
+    def _viewer(self) -> Viewer:
+        """A vision-language model that was trained on text needs one only when it is given an image."""
+        if not self.takes_images:
+            raise InputError(f"{self._subject.name} is a model of text alone. Leave the image out.")
+        if not (self._subject.spec.vision or hasattr(self._network.config, "vision_config")):
+            raise InputError(
+                f"{self._subject.name} is loaded without its encoder. Train it with vision: {{}}."
+            )
+        viewer = load_viewer(self._subject.seeing().spec)
+        assert viewer
+        return viewer
 
     def _answers(
-        self, prompts: list[list[int]], limit: int | None, temperature: float, base: bool, **options: Any
+        self, prompts: list[TokenSequence], limit: int | None, temperature: float, base: bool, **options: Any
     ) -> list[str]:
         limit = self._settings["max_new_tokens"] if limit is None else limit
         if not (type(limit) is int and limit > 0):
@@ -123,23 +152,33 @@ class TunedModel:
         adapted, stops = self._subject.is_adapter, self._settings["stop_ids"]
         network, answers = self._whole_base if base and not adapted else self._network, [""] * len(prompts)
         with network.disable_adapter() if base and adapted else nullcontext():
-            for batch in batches(prompts, limit, _BATCH_TOKENS):
-                found = generate(network, [prompts[i] for i in batch], stops, limit, self._device, **options)
-                for index, ids in zip(batch, found, strict=True):
-                    answers[index] = self._tokenizer.decode(ids)
+            for batch in _batches(prompts, limit):
+                images, ids = [prompts[i].images for i in batch], [prompts[i].ids.tolist() for i in batch]
+                see: dict[str, Any] = {"see": self._viewer.seeing(images, network.dtype)} if images[0] else {}
+                found = generate(network, ids, stops, limit, self._device, **options, **see)
+                for index, answer in zip(batch, found, strict=True):
+                    answers[index] = self._tokenizer.decode(answer)
         return answers
 
     @cached_property
     def _whole_base(self) -> Any:
         if not (origin := self._subject.origin):
             raise InputError(f"{self._subject.name} is a whole model, whose base is not known. Name its run.")
-        if not origin.spec.model.name:
+        if origin.spec.is_new or not origin.spec.model.name:
             raise InputError(f"{self._subject.name} began from random weights, so it has no base to ask.")
         settings = self._settings | {"revision": origin.spec.model.revision}
         network = load(origin.spec.model.name, None, self._tokenizer, settings, self._device)
         if network.get_input_embeddings().num_embeddings < len(self._tokenizer):
             network.resize_token_embeddings(len(self._tokenizer))
         return network
+
+
+def _batches(prompts: list[TokenSequence], limit: int) -> Iterator[list[int]]:
+    """Prompts with images go apart from those without."""
+    for pictured in (False, True):
+        kind = [index for index, one in enumerate(prompts) if bool(one.images) == pictured]
+        for batch in batches([prompts[index].ids.tolist() for index in kind], limit, _BATCH_TOKENS):
+            yield [kind[at] for at in batch]
 
 
 class _Stream:

@@ -18,7 +18,7 @@ from workers.worker import Worker
 def prepared(spec):
     inputs, contents = open_inputs(spec), content_digests(spec, find_sources(spec.data, spec.task))
     return ShardCache(
-        spec.output, fingerprint_of(spec, contents, inputs.tokenizer, inputs.encoder.limit)
+        spec.output, fingerprint_of(spec, contents, inputs.processor, inputs.encoder.limit)
     ).find()
 
 

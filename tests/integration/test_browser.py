@@ -16,10 +16,11 @@ from peft import AutoPeftModelForCausalLM
 from playwright.sync_api import expect
 
 import orchestrator as orc
-from tests.support import local
+from tests.support import local, tiny_vision
 from tests.support import tiny as tiny_data
 from tests.support.browser import CHROMIUM, browser_tab
 from tests.support.commands import eventually, is_loopback, sockets, title
+from tests.support.finished import finished_run
 from tests.support.hub import WRITER
 from tests.support.processes import free_port
 
@@ -59,6 +60,33 @@ def test_a_visitor_trains_tries_and_takes_an_adapter(url, hub, tmp_path):
         _use_the_adapter(tab, hub, tmp_path)
     assert not dialogs
     assert all(address.startswith((url, "data:", "blob:")) for address in requested)
+
+
+def test_a_visitor_previews_images_and_asks_about_one(url, seeing, tmp_path):
+    shutil.copytree(seeing(), tmp_path / "models/seeing")
+    rows, settings = tiny_vision.coloured(8), {"vision": {}, "train.lr": 0.02}
+    model = orc.open_model(finished_run(seeing(), tmp_path, settings, rows, rows))
+    tiny_vision.noise(0).save(image := tmp_path / "noise.png")
+    with browser_tab() as tab:
+        tab.goto(url)
+        tab.get_by_role("tab", name="New run").click()
+        tab.locator("input[type=file]").first.set_input_files(tmp_path / "train.jsonl")
+        expect(tab.get_by_label("Image column")).to_have_value("image")
+        _field(tab, "Model").fill("seeing")
+        _press(tab, "Preview")
+        expect(tab.get_by_alt_text("The row's image").first).to_be_visible()
+        expect(tab.locator(".example").first).to_contain_text("<image>×4")
+        _picture(tab, "8-images")
+        tab.get_by_role("tab", name="Runs").click()
+        tab.locator("#images input[type=file]").set_input_files(image)
+        expect(tab.locator("#images .file-preview")).to_contain_text("noise")
+        _field(tab, "Prompt").fill("one")
+        _press(tab, "Compare answers")
+        expect(_field(tab, "Base answer")).to_have_value(
+            seen := model.generate("one", images=[image], base=True)
+        )
+        _picture(tab, "9-asked-about-an-image")
+    assert seen != model.generate("one", base=True)
 
 
 def _fill_in_the_form(tab, folder):

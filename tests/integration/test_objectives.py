@@ -9,8 +9,8 @@ from mlflow import MlflowClient
 
 import orchestrator as orc
 from tests.integration.conftest import everything_is_free
-from tests.integration.replay import alone, metrics
-from tests.support import local, tasks
+from tests.integration.replay import alone, assert_mirrored, metrics
+from tests.support import local, plain_vision, tasks, tiny_vision
 from tests.support.commands import eventually
 from tests.support.finished import card_output
 from tests.support.tiny import WORDS, write_jsonl
@@ -119,3 +119,30 @@ def test_rewards_that_see_the_rows_other_columns(session, spec, tmp_path):
     assert orc.benchmark(run, length=8).perplexity is None
     moved = {"objective.rewards": [{"function": f"{tmp_path}/moved.py:reward"}]}
     assert orc.evaluate(run, overrides=moved).scores["reward"].tuned.value == run.best.metrics["reward"]
+
+
+def test_images_from_a_joined_model_to_a_sweep_on_it(session, spec, seeing, tmp_path):
+    rows = tiny_vision.coloured(20)
+    for index, row in enumerate(rows):
+        plain_vision.pictures(row)[0].save(tmp_path / f"{index}.png")
+        row["image"] = str(tmp_path / f"{index}.png") if index % 2 else f"{index}.png"
+    rows += [row | {"image": None} for row in local.TRAIN_ROWS]
+    broken = [*rows, rows[0] | {"image": "gone.png"}]
+    with pytest.raises(orc.InputError, match=r"line 28: the image gone\.png does not exist"):
+        session.run(spec("broken", broken, {"model.name": seeing()}))
+
+    first = session.run(
+        spec("joined", broken, {"vision.encoder": seeing("siglip"), "lora": None, "data.bad_rows": "skip"})
+    )
+    assert first.data.dropped == {"image": 1} and first.best.eval_loss < first.base.eval_loss
+    sweep = {"search": "grid", "scheduler": "none", "space": {"lora.r": [2, 4]}}
+    job = spec("adapted", rows, {"model.name": first.path, "sweep": sweep, "vision.train.connector": "full"})
+    second = session.run(job)
+    assert second.base.eval_loss == pytest.approx(first.best.eval_loss, rel=1e-5)
+    assert second.best.eval_loss < second.base.eval_loss and second.samples
+    assert_mirrored(second, f"sqlite:///{tmp_path}/runs/mlflow.db")
+    assert_eval_agrees(second)
+
+    tiny_vision.noise(0).save(tmp_path / "0.png")
+    with pytest.raises(orc.InputError, match=r"the images of data\.train changed"):
+        session.run(orc.load_spec(job, {"on_change": "error"}))

@@ -8,7 +8,7 @@ import pytest
 from accelerate.state import AcceleratorState
 
 from orchestrator.inputs import check_settings
-from tests.support import local, plain, tasks
+from tests.support import local, plain, tasks, tiny_vision
 from tests.support.local import EVAL_ROWS, Listener, identical, make_job, tensors, weights_folder
 from tests.support.processes import on_ranks
 from tests.support.scarce import room_for
@@ -59,10 +59,26 @@ ZERO_JOBS = {
 OBJECTIVES = {name: (name, {}) for name in ("hybrid", "new", "dpo", "grpo with kl", "grpo in full")}
 OBJECTIVES["unpacked dpo"] = ("dpo", {"compute.packing": "none"})
 OBJECTIVES["tied rewards"] = ("grpo", {"objective.rewards": [{"pattern": ".*"}]})
+# (family, settings). A step of one row leaves a worker with nothing, and some leave both without an image.
+ADAPTED = {"vision.train": {"encoder": "lora", "connector": "full"}}
+SEEING = {
+    "tiles": ("smolvlm", ADAPTED),
+    "a grid of positions": ("qwen", ADAPTED),
+    "images, hybrid": ("qwen", tasks.SETTINGS["hybrid"]),
+    "all parts": ("smolvlm", {"vision.train": {"encoder": "full", "connector": "full"}, "lora": None}),
+    "a new connector": ("siglip", {"lora": None, "train.batch_size": 1, "train.max_steps": 5}),
+}
 BRIEFLY = {"train.eval_every": 4, "train.checkpoint_every": 2, "eval.generation.max_new_tokens": 3}
 NEW_TOKENS = {"model.chat_template": "chatml", "model.special_tokens": [f"<{n}>" for n in range(30)]}
 DROPOUT = {"lora.dropout": 0.2}
 SHORT_ANSWERS = {"eval.generation.max_new_tokens": 5}
+
+
+def job_with_images(name, tiny, seeing, folder, compute):
+    family, settings = SEEING[name]
+    model, vision = (tiny(), {"encoder": seeing(family)}) if family == "siglip" else (seeing(family), {})
+    settings = {"vision": vision} | compute | BRIEFLY | settings
+    return local.make_job(model, folder, settings, tiny_vision.TRAIN_ROWS, tiny_vision.EVAL_ROWS)
 
 
 def run_out_of_memory_on_one_rank(job, worker):
@@ -112,7 +128,7 @@ def run_everything(main, others):
         found["scarce"] = run_out_of_memory_on_one_rank(main, worker)
     for name, job in others.items():
         AcceleratorState._reset_state()  # a real group has a process to itself
-        found[name] = train_with_a_break(job) if name in ZERO_JOBS | OBJECTIVES else local.train(job)
+        found[name] = train_with_a_break(job) if name in ZERO_JOBS | OBJECTIVES | SEEING else local.train(job)
     return found
 
 
@@ -124,7 +140,7 @@ def alone(tiny, tmp_path_factory):
 
 
 @pytest.fixture(scope="module", params=["ddp", "zero2", "zero3"] if sys.platform == "linux" else ["ddp"])
-def pair(request, tiny, tmp_path_factory, alone):
+def pair(request, tiny, seeing, tmp_path_factory, alone):
     folder = tmp_path_factory.mktemp(request.param)
     # A small budget gives the ranks unequal numbers of micro-batches.
     compute = {"compute.workers": 2, "compute.strategy": request.param, "compute.micro_batch_tokens": 30}
@@ -140,6 +156,7 @@ def pair(request, tiny, tmp_path_factory, alone):
     others |= {name: make_job(tiny(), folder / name, compute | more) for name, more in further.items()}
     for name, (objective, more) in OBJECTIVES.items():
         others[name] = tasks.make_job(objective, tiny(), folder / name, compute | BRIEFLY | more)
+    others |= {name: job_with_images(name, tiny, seeing, folder / name, compute) for name in SEEING}
     return main, others, on_ranks(run_everything, folder, main, others)
 
 
@@ -173,6 +190,17 @@ def test_each_objective_on_two_workers_equals_one_and_resumes_exactly(pair, tiny
     on_one = tasks.make_job(objective, tiny(), tmp_path, BRIEFLY | settings)
     tasks.assert_same_training(history, local.train(on_one))
     local.assert_close_tensors(local.first_moments(job, "unbroken"), local.first_moments(on_one))
+    assert identical(tensors(weights_folder(job, "broken")), tensors(weights_folder(job, "unbroken")))
+
+
+@pytest.mark.parametrize("name", SEEING)
+def test_images_on_two_workers_equal_one_though_a_share_has_none(pair, tiny, seeing, tmp_path, name):
+    job, (history, _) = pair[1][name], pair[2][name]
+    on_one = job_with_images(name, tiny, seeing, tmp_path, {})
+    tasks.assert_same_training(history, local.train(on_one))
+    ours, expected = local.first_moments(job, "unbroken"), local.first_moments(on_one)
+    inert = [name for name in expected if name.endswith("k_proj.bias") and "vision" in name]
+    local.assert_close_tensors(ours | {name: expected[name] for name in inert}, expected)
     assert identical(tensors(weights_folder(job, "broken")), tensors(weights_folder(job, "unbroken")))
 
 

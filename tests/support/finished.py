@@ -33,7 +33,7 @@ def finished_run(model, folder, settings=None, train=local.TRAIN_ROWS, held_out=
     journal.record_baseline(worker.do(Baseline()).scores)
     state = journal.record_suggestion({})
     state = replace(state, status="finished", history=local.train(job, worker, state.id))
-    journal.record_report(publish_trial(run, spec, inputs.tokenizer, state))
+    journal.record_report(publish_trial(run, spec, inputs.processor, state))
     rows = DataSummary(len(train) + len(held_out), len(train), len(held_out), {}, {}, 0)
     result = replace(summarize(run, spec, rows, journal), status="finished")
     publish_winner(run, spec, result)

@@ -21,6 +21,8 @@ def _scores(model, prompt, answer, temperature=1.0):
 
 
 def halves(tokenizer, row, answer="completion"):
+    if "halves" in row:  # a processor has made them
+        return row["halves"][answer]
     ids, labels = labelled(tokenizer, row | {"completion": row[answer]})
     return ids[labels == -100].tolist(), ids[labels != -100].tolist()
 

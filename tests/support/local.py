@@ -15,6 +15,7 @@ from workers.data.readers import Record
 from workers.data.shards import write_split
 from workers.data.sources import Source
 from workers.model.files import load_tokenizer
+from workers.model.processors import load_viewer
 from workers.protocol import Job, Segment
 from workers.schedule import Schedule
 from workers.spec import Columns, Spec
@@ -44,8 +45,9 @@ COLUMNS = {
 def make_job(model, folder, settings=None, train=TRAIN_ROWS, held_out=EVAL_ROWS, use_gpu=False, threads=1):
     tree = {"name": "test", "output": str(folder), "model": {"name": model}, "data": {"train": "rows.jsonl"}}
     spec = Spec.model_validate(tree).with_params(DEFAULTS | (settings or {}))
-    encoder = Encoder(load_tokenizer(spec.model), spec.data, None, spec.task)
-    source = Source("rows", COLUMNS.get(spec.task, COLUMNS["sft"]), (), False)
+    tokenizer, columns = load_tokenizer(spec.model, spec.vision), COLUMNS.get(spec.task, COLUMNS["sft"])
+    encoder = Encoder(tokenizer, spec.data, None, spec.task, load_viewer(spec, tokenizer))
+    source = Source("rows", columns.model_copy(update={"image": spec.vision and "image"}), (), False)
     splits, longest = [], 0
     for name, content in (("train", train), ("eval", held_out)):
         records = [Record(f"line {line}", json.dumps(row)) for line, row in enumerate(content, 1)]

@@ -100,7 +100,7 @@ def _backend():
     return backend.to_str()
 
 
-def tokenizer(template=TEMPLATE):
+def tokenizer(template=TEMPLATE, **options):
     """It pads with EOS and adds BOS, as does its template: two classic traps."""
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=Tokenizer.from_str(_backend()),
@@ -108,6 +108,7 @@ def tokenizer(template=TEMPLATE):
         eos_token="</s>",
         pad_token="</s>",
         chat_template=template,
+        **options,
     )
 
 

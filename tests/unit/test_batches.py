@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from workers.data.batching import computed_tokens, micro_batches, shares
-from workers.data.example import Example, TokenSequence
+from workers.data.example import Example, ImageFile, TokenSequence
 from workers.data.order import step_positions
 from workers.data.pack import make_pack
 from workers.data.shards import SHARD_ROWS, SplitReader, write_split
@@ -115,15 +115,17 @@ def test_a_pack_shifts_targets_within_each_sequence():
 
 
 def test_an_example_comes_back_whole_from_its_shard(tmp_path):
-    sequences = (TokenSequence.of([1, 2, 3], [0, 0, 1], 2), TokenSequence.of([4, 5], [0, 1], 1))
-    last = Example(sequences, "why?", "so", ("a.png",), {"id": [1, "x"]})
-    reader = SplitReader(write_split(Folder(str(tmp_path)), [*sized(*[2] * SHARD_ROWS), last]))
+    a, b = ImageFile("a", b"one"), ImageFile("b", b"two")
+    sequences = (TokenSequence.of([1, 2, 3], [0, 0, 1], 2, (a,)), TokenSequence.of([4, 5], [0, 1], 1, (a, b)))
+    last = Example(sequences, "why?", "so", {"id": [1, "x"]})
+    reader = SplitReader(write_split(Folder(str(tmp_path / "train")), [*sized(*[2] * SHARD_ROWS), last]))
     (found,) = reader.take([SHARD_ROWS])
     assert replace(found, sequences=()) == replace(last, sequences=())
     assert [(s.ids.tolist(), s.weights.tolist(), s.reply_start) for s in found.sequences] == [
         ([1, 2, 3], [0, 0, 1], 2),
         ([4, 5], [0, 1], 1),
     ]
+    assert [[image.read() for image in one.images] for one in found.sequences] == [[b"one"], [b"one", b"two"]]
 
 
 @pytest.mark.parametrize(

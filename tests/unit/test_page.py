@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -14,9 +15,26 @@ from orchestrator.page.access import Access
 from orchestrator.page.form import OWN_TEMPLATE, Form, find_mapping, spec_tree
 from orchestrator.page.jobs import Jobs
 from tests.support.processes import free_port
+from tests.support.tiny_vision import noise
 
 FORM = Form(
-    "team/base", None, "rows.csv", "prompt", "text", "label", "", OWN_TEMPLATE, False, 4, 8, 1e-3, 1, 2, 0, ""
+    "team/base",
+    None,
+    "rows.csv",
+    "prompt",
+    "text",
+    "label",
+    None,
+    "",
+    OWN_TEMPLATE,
+    False,
+    4,
+    8,
+    1e-3,
+    1,
+    2,
+    0,
+    "",
 )
 
 
@@ -110,3 +128,22 @@ def test_a_hub_model_cannot_take_a_file_of_the_servers_for_its_vocabulary(access
     hub.commit("team/base", files)
     with pytest.raises(orc.InputError, match="names a file on this machine"):
         orc.check(spec_tree(FORM, access))
+
+
+def test_the_form_finds_images_and_keeps_them_inside_the_folders(access, seeing, tmp_path):
+    shutil.copytree(seeing(), tmp_path / "inside/seeing")
+    form = replace(FORM, model="seeing", named="shown.csv", first=None, answer="said", image="picture")
+    for folder in ("inside", "outside"):
+        noise(0).save(tmp_path / folder / "a.png")
+    (file := tmp_path / "inside/shown.csv").write_text("picture,said\na.png,cat\n")
+    assert (find_mapping(file).image, find_mapping(file).answer) == ("picture", "said")
+    assert spec_tree(form, access)["data"]["columns"] == {"image": "picture", "completion": "said"}
+    for name in (
+        "../outside/a.png",
+        "link/a.png",
+        f"file://{tmp_path}/outside/a.png",
+        "http://127.0.0.1:9/a.png",
+    ):
+        file.write_text(f"picture,said\na.png,cat\n{name},dog\n")
+        with pytest.raises(orc.InputError, match=r"shown\.csv line 3: the image .* is not a file in"):
+            spec_tree(form, access)

@@ -18,17 +18,20 @@ Batch = list[Example]
 
 def computed_tokens(examples: Batch, share: bool) -> int:
     """The length of their pack."""
-    if not share:
-        return sum(map(len, examples))
-    rows = sorted((context(one) for example in examples for one in example.sequences), key=_in_tree_order)
-    return sum(map(len, rows)) - sum(common_start(*pair) for pair in pairwise(rows))
+    whole = [example for example in examples if example.has_images or not share]
+    shared = (one for example in examples if share and not example.has_images for one in example.sequences)
+    rows = sorted(map(context, shared), key=_in_tree_order)
+    return sum(map(len, whole)) + sum(map(len, rows)) - sum(common_start(*pair) for pair in pairwise(rows))
 
 
 def micro_batches(examples: Batch, enough: int, most: int, share: bool) -> list[Batch]:
     """Few batches of `enough` computed tokens, or of up to `most` where that spares a long common start.
 
-    A longer example goes alone. Pairs get twice the room, or few would have a neighbour to share with.
+    A longer example goes alone, and so, after all the others, does one with images. Pairs get twice the room,
+    or few would have a neighbour to share with.
     """
+    pictured = [[example] for example in examples if example.has_images]
+    examples = [example for example in examples if not example.has_images]
     if share:
         enough = min(most, enough * max((len(example.sequences) for example in examples), default=1))
     runs = _Sorted(examples).cheapest_runs(enough, most) if share else [[example] for example in examples]
@@ -42,7 +45,7 @@ def micro_batches(examples: Batch, enough: int, most: int, share: bool) -> list[
             room.append(enough)
         batches[index] += run
         room[index] -= size
-    return batches
+    return batches + pictured
 
 
 def shares(examples: Batch, ranks: int, share: bool) -> list[Batch]:
@@ -56,7 +59,8 @@ def shares(examples: Batch, ranks: int, share: bool) -> list[Batch]:
         dealt[lightest].append(example)
         loads[lightest] += len(example)
     # Dealing is the more even; runs keep the examples with a common start together.
-    splits = [dealt, _Sorted(examples).even_runs(ranks)] if share else [dealt]
+    is_tree = share and not any(example.has_images for example in examples)
+    splits = [dealt, _Sorted(examples).even_runs(ranks)] if is_tree else [dealt]
     return min(splits, key=lambda split: max(computed_tokens(part, share) for part in split))
 
 

@@ -22,12 +22,14 @@ _SIDES = {
     "chosen": ("chosen", "preferred output", "chosen response", "response chosen"),
     "rejected": ("rejected", "non preferred output", "rejected response", "response rejected"),
 }
+_IMAGES = ("image", "images", "image path", "image url", "img", "picture")
 _METADATA = {"id", "url", "source", "meta", "metadata", "timestamp"}
 _OPTIONAL = {
     "system": ("system",),
     "tools": ("tools", "functions"),
     "input": ("input",),
     "history": ("history",),
+    "image": _IMAGES,
 }
 _LIKELY_ANSWERS = (*_COMPLETIONS[0], *_COMPLETIONS[1], "chosen", "preferred output", "label", "category")
 _NUMBERING = re.compile(r"(.* )?id|index|column \d+|unnamed: \d+")
@@ -88,7 +90,10 @@ def choose_columns(
     }
     in_use = {*roles.values(), *(name for pieces in formats.values() for _, name in pieces)}
     free = [name for name in names if name not in in_use]
-    if (detected := _DETECTORS[asked.task](free, {*roles, *formats})) is None:
+    detected = _DETECTORS[asked.task](free, {*roles, *formats})
+    if detected is None and "image" in roles and "completion" in (*roles, *formats):
+        detected = {}  # the image is the whole prompt
+    if detected is None:
         guess = {role: name for role, name in _guess(names, asked.task).items() if role not in formats}
         example = ", ".join(
             f"{role}: {json.dumps(name, ensure_ascii=False) if re.search(_NEEDS_QUOTES, name) else name}"
@@ -107,7 +112,11 @@ def choose_columns(
         raise error
     optional = [role for role in detected if role in _OPTIONAL]
     roles = {role: name for role, name in detected.items() if role not in _OPTIONAL} | roles
-    if not asked.columns and "text" not in (*roles, *formats) and "system" not in formats:
+    if (
+        (not asked.columns or set(asked.columns.named) == {"image"})
+        and "text" not in (*roles, *formats)
+        and "system" not in formats
+    ):
         optional.append("system")
     if "messages" in roles or any(roles.get(role) in chats for role in ("prompt", "completion", "chosen")):
         optional.append("tools")
@@ -119,6 +128,9 @@ def choose_columns(
 
 def _guess(names: list[str], task: str) -> dict[str, str]:
     """The first column asks and the last answers, unless their names say otherwise."""
+    if task == "sft" and (image := image_column(names)) and len(names) > 1:
+        roles = _guess([name for name in names if name != image], task)
+        return {"image": image} | ({"completion": roles["text"]} if "text" in roles else roles)
     texts = [
         name for name in names if _plain(name) not in _METADATA and not _NUMBERING.fullmatch(_plain(name))
     ]
@@ -159,6 +171,10 @@ def _detect(names: list[str], known: set[str]) -> dict[str, str] | None:
     if (text := _first(names, "text")) and {_plain(name) for name in names if name != text} <= _METADATA:
         return {"text": text}
     return _pair(names, known, rare=True)
+
+
+def image_column(names: list[str]) -> str | None:
+    return _first(names, *_IMAGES)
 
 
 def has_pairs(names: list[str]) -> bool:

@@ -5,12 +5,15 @@ from pathlib import PurePath
 from typing import Any
 
 from workers.data.example import BadRow, Example, TokenSequence
+from workers.data.image_cells import SLOT
+from workers.data.images import ImageRef
 from workers.data.readers import Record
 from workers.data.render import Renderer
 from workers.data.shapes import Conversation, shape
 from workers.data.sources import Source
 from workers.data.task_shapes import Row, shape_pair, shape_prompt
 from workers.errors import InputError
+from workers.model.viewer import Viewer
 from workers.spec import Data
 from workers.spec.data import PAIR
 from workers.storage import hashed
@@ -23,7 +26,7 @@ _Rendered = tuple[Conversation | str, list[TokenSequence], str]  # and the reply
 @dataclass(frozen=True)
 class Kept:
     example: Example
-    group: int  # a seeded hash of the prompt, which decides what is held out
+    group: int  # a seeded hash of the prompt or its first image, which decides what is held out
     truncated: bool
     content: Conversation | str
     length: int  # of its longest sequence, before any cut
@@ -37,9 +40,11 @@ class Dropped:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, data: Data, context: int | None, task: str = "sft") -> None:
-        self._tokenizer, self._renderer = tokenizer, Renderer(tokenizer, data.train_on)
-        self._data, self.context, self._task = data, context, task
+    def __init__(
+        self, tokenizer: Any, data: Data, context: int | None, task: str = "sft", viewer: Viewer | None = None
+    ) -> None:
+        self._tokenizer, self._renderer = tokenizer, Renderer(tokenizer, data.train_on, viewer)
+        self._data, self.context, self._task, self.viewer = data, context, task, viewer
         room = (
             context - (task == "grpo") if context else data.max_length
         )  # a prompt must leave some to answer
@@ -65,30 +70,32 @@ class Encoder:
                 raise InputError(f"{cause}. Shorten the row, or set data.overlong: drop or truncate.")
             if self._data.overlong == "drop":
                 return Dropped("overlong", cause, longest)
+            if sequences[-1].images:
+                return Dropped("overlong", f"{cause}, and a row with an image is never cut", longest)
             if not (sequences := self._cut(sequences)):
                 return Dropped("overlong", f"{cause}, and truncating leaves nothing to train", longest)
 
         shown = {name for role, name in source.columns.named.items() if role not in ("completion", *PAIR)}
         example = Example(
             tuple(sequences),
-            prompt="" if isinstance(content, str) else content.prompt,
+            prompt="" if isinstance(content, str) else labelled_prompt(content),
             reply=reply,
             columns={name: cell for name, cell in row.items() if name not in shown},
             origin=f"{PurePath(source.path).name} {record.place}".encode(errors="replace").decode(),
         )
         opening = [content] if isinstance(content, str) else content.opening
-        group = hashed(self._data.seed, opening)
+        group = hashed(self._data.seed, [image.name for image in sequences[-1].images[:1]] or opening)
         return Kept(example, group, is_long, content, longest)
 
     def _example(self, row: Row, source: Source) -> _Rendered:
         content = shape(row, source.columns, source.formats, self._data.system)
         self._check_weights(content)
-        sequences = self._renderer.render(content)
+        sequences = self._renderer.render(_beside(source, content))
         return content, sequences, "" if isinstance(content, str) else self._reply(content, sequences[-1])
 
     def _pair(self, row: Row, source: Source) -> _Rendered:
         sides = shape_pair(row, source.columns, source.formats, self._data.system)
-        sequences = [sequence for side in sides for sequence in self._renderer.render(side)]
+        sequences = [sequence for side in sides for sequence in self._renderer.render(_beside(source, side))]
         if len(sequences) > 2:
             cause = "an answer has several replies, and the chat template rewrites the earlier ones"
             raise BadRow("template", cause, "Set model.chat_template: chatml")
@@ -98,10 +105,9 @@ class Encoder:
 
     def _prompt(self, row: Row, source: Source) -> _Rendered:
         content, has_reference = shape_prompt(row, source.columns, source.formats, self._data.system)
-        (whole,) = self._renderer.render(content)
-        prompt = TokenSequence.of(
-            whole.ids[: whole.reply_start].tolist(), [0.0] * whole.reply_start, whole.reply_start
-        )
+        (whole,) = self._renderer.render(_beside(source, content))
+        start = whole.reply_start
+        prompt = TokenSequence.of(whole.ids[:start].tolist(), [0.0] * start, start, whole.images)
         return content, [prompt], self._reply(content, whole) if has_reference else ""
 
     def _check_weights(self, content: Conversation | str) -> None:
@@ -122,6 +128,20 @@ class Encoder:
         ]
         left = [one for one in cut if one.weights.any()]
         return [] if self._task == "dpo" and not (len(left) == 2 and _differ(left)) else left
+
+
+def _beside(source: Source, content: Conversation | str) -> Conversation | str:
+    return (
+        content if isinstance(content, str) or not content.images else replace(content, folder=source.folder)
+    )
+
+
+def labelled_prompt(content: Conversation) -> str:
+    """With its images by name, so that one question about two images is two prompts."""
+    prompt = content.prompt
+    for written in content.images[len(content.images) - prompt.count(SLOT) :]:
+        prompt = prompt.replace(SLOT, f"[image {ImageRef(written).label}] ", 1)
+    return prompt
 
 
 def _differ(pair: list[TokenSequence]) -> bool:

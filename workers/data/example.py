@@ -1,10 +1,36 @@
 """What a row of data becomes."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from workers.errors import StoreError
+from workers.storage import Folder
+
+
+@dataclass(frozen=True)
+class ImageFile:
+    """An image as it was given, not yet decoded."""
+
+    name: str  # a hash of its bytes
+    held: bytes | Folder = field(compare=False, repr=False)  # those, or the folder that has them
+
+    def read(self) -> bytes:
+        if isinstance(self.held, bytes):
+            return self.held
+        try:
+            return self.held.read(self.name)
+        except FileNotFoundError:
+            raise StoreError(
+                f"An image is gone from {self.held.path}. Delete {self.held.parent.path}, and run it again."
+            ) from None
+
+    def kept_in(self, folder: Folder) -> "ImageFile":
+        if not folder.has(self.name):
+            folder.write(self.name, self.read())
+        return replace(self, held=folder)
 
 
 @dataclass(frozen=True)
@@ -13,10 +39,14 @@ class TokenSequence:
     weights: NDArray[np.float32]  # of predicting that token, so the first is always 0
     reply_start: int = 0  # where the last reply begins; 0 for plain text
     temperature: float = 1.0  # that it is scored at
+    images: tuple[ImageFile, ...] = ()  # that its image tokens stand for, in order
 
     @classmethod
-    def of(cls, ids: list[int], weights: list[float], reply_start: int = 0) -> "TokenSequence":
-        return cls(np.array(ids, np.int32), np.array([0.0, *weights[1:]], np.float32), reply_start)
+    def of(
+        cls, ids: list[int], weights: list[float], reply_start: int = 0, images: tuple[ImageFile, ...] = ()
+    ) -> "TokenSequence":
+        shifted = np.array([0.0, *weights[1:]], np.float32)
+        return cls(np.array(ids, np.int32), shifted, reply_start, images=images)
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -32,13 +62,21 @@ class Example:
     sequences: tuple[TokenSequence, ...]
     prompt: str = ""  # the last thing the user said, as typed
     reply: str = ""  # the last reply, as typed
-    media: tuple[str, ...] = ()  # references to inputs other than text
     columns: dict[str, Any] = field(default_factory=dict)  # the row's other columns, and its completion
     origin: str = ""  # such as "train.csv line 41"
     reference: tuple[float, ...] = ()  # each sequence's log-probability under the starting model, if known
 
     def __len__(self) -> int:
         return sum(len(sequence) for sequence in self.sequences)
+
+    @property
+    def has_images(self) -> bool:
+        return any(sequence.images for sequence in self.sequences)
+
+    def with_images_in(self, folder: Folder) -> "Example":
+        """With its images' bytes in that folder, and out of memory."""
+        kept = [replace(one, images=tuple(i.kept_in(folder) for i in one.images)) for one in self.sequences]
+        return replace(self, sequences=tuple(kept))
 
 
 class BadRow(Exception):

@@ -6,8 +6,10 @@ from typing import Any
 
 from workers.data.cells import as_filled_text, as_json, as_text
 from workers.data.example import BadRow
+from workers.data.image_cells import PARTS, SLOT, image_in
 
-# role and content; also tool_calls, whose arguments are an object, and any other text that it came with
+# role and content; also tool_calls, whose arguments are an object, and any other text that it came with.
+# Until `shape` takes them out, `images` lists what its image parts name.
 Message = dict[str, Any]
 Tool = dict[str, Any]
 
@@ -92,7 +94,11 @@ def read_message(written: Any, what: str) -> tuple[Message, bool]:
     calls = [_call(call, f"a call in {what}") for call in _listed(calls, f"the call in {what}")]
     read = as_text if calls or role in ("system", "tool") else as_filled_text
     message: Message = {"role": role, "content": read(_joined(content, role, what), what)}
+    if images := [image_in(part, f"an image in {what}") for part in _image_parts(content)]:
+        message["images"] = images
     others = {key: as_text(value, what) for key, value in given.items() if value not in ("", [], {})}
+    if "images" in others:
+        raise BadRow("unsupported", f'{what} has "images"', 'Write each as a part: {"type": "image", …}')
     return message | ({"tool_calls": calls} if calls else {}) | others, bool(weight)
 
 
@@ -115,16 +121,22 @@ def _listed(value: Any, what: str) -> list[Any]:
 
 
 def _joined(content: Any, role: str, what: str) -> Any:
-    """The text of content parts."""
+    """The text of content parts, with a `SLOT` for each image."""
     if not isinstance(content, list):
         return content
     kinds = [part.get("type") if isinstance(part, dict) else None for part in content]
-    if all(kind in _TEXT_PARTS for kind in kinds):
-        return "".join(as_text(part.get("text"), what) for part in content)
-    if role == "tool" and not any(kind in (*_TEXT_PARTS, "image", "image_url") for kind in kinds):
+    known = _TEXT_PARTS + PARTS * (role == "user")
+    if all(kind in known for kind in kinds):
+        return "".join(SLOT if part["type"] in PARTS else as_text(part.get("text"), what) for part in content)
+    if role == "tool" and not any(kind in _TEXT_PARTS + PARTS for kind in kinds):
         return content  # a result that is a list
-    kind = json.dumps(next(kind for kind in kinds if kind not in _TEXT_PARTS))
-    raise BadRow("unsupported", f"{what} has a part of type {kind}", 'Keep only {"type": "text", "text": …}')
+    kind = json.dumps(next(kind for kind in kinds if kind not in known))
+    raise BadRow("unsupported", f"{what} has a part of type {kind}", "Keep only text, and the user's images")
+
+
+def _image_parts(content: Any) -> list[Any]:
+    parts = content if isinstance(content, list) else []
+    return [part for part in parts if isinstance(part, dict) and part.get("type") in PARTS]
 
 
 def _call(call: Any, what: str) -> dict[str, Any]:

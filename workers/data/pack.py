@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from workers.data.example import Example, TokenSequence
+from workers.data.example import Example
 from workers.data.tree import Tree, context, grow
 
 
@@ -39,6 +39,7 @@ class Pack:
     positions: Tensor
     tree: Tree  # who attends to whom
     targets: Targets
+    seen: tuple[dict[str, Tensor], ...] = ()  # the model's inputs for each sequence's images
 
 
 def make_pack(
@@ -60,11 +61,6 @@ def make_pack(
     temperature = on_device(temperatures, device)[owners] if (temperatures != 1).any() else None
     targets = Targets(position, token, weight, owners, temperature, with_mean)
     return Pack(on_device(tree.tokens.astype(np.int64), device), on_device(tree.depth, device), tree, targets)
-
-
-def idle_pack(device: torch.device, sequences: int) -> Pack:
-    """Work that counts for nothing, for a rank that must keep in step with busier ones."""
-    return make_pack([Example((TokenSequence.of([0, 0], [0.0, 1.0]),) * sequences)], device)
 
 
 def on_device(array: NDArray[Any], device: torch.device) -> Tensor:

@@ -7,53 +7,81 @@ its stop token. Replies whose contexts extend one another share a sequence.
 
 import os
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
-from workers.data.example import BadRow, TokenSequence
+from PIL.Image import Image
+
+from workers.data.example import BadRow, ImageFile, TokenSequence
+from workers.data.image_cells import SLOT
+from workers.data.images import ImageRef
 from workers.data.messages import Message, Tool
 from workers.data.shapes import Conversation
 from workers.data.template import ChatTemplate
 from workers.errors import InputError
+from workers.model.viewer import Viewer
+
+
+class _Turn(NamedTuple):
+    prompt: list[int]
+    reply: list[int]
+    images: tuple[ImageFile, ...] = ()
 
 
 class Renderer:
-    def __init__(self, tokenizer: Any, train_on: str) -> None:
+    def __init__(self, tokenizer: Any, train_on: str, viewer: Viewer | None = None) -> None:
         self._tokenizer, self._template = tokenizer, ChatTemplate(tokenizer)
-        self._train_on = train_on
+        self._train_on, self._viewer = train_on, viewer
 
     def render(self, content: Conversation | str) -> list[TokenSequence]:
+        self._check_markers(content)
         if isinstance(content, str):
             ids = self._stopped(self._with_bos(self._encode(content)))
             return [TokenSequence.of(ids, [1.0] * len(ids))]
         messages, tools = content.messages, content.tools
+        if content.images and not self._viewer:
+            cause = "the row has an image, and this job is of text alone"
+            raise BadRow("unsupported", cause, "Name a vision-language model and set vision: {}")
         if not self._tokenizer.chat_template:
             return self._merge([self._bare_turn(messages, tools)])
         self._template.check_it_shows(messages, tools)
         replies = content.replies if self._train_on == "assistant" else content.replies[-1:]
-        return self._merge([self._chat_turn(messages[: index + 1], tools) for index in replies])
+        images = [ImageRef(written, content.folder).open() for written in content.images]
+        return self._merge([self._chat_turn(messages[: index + 1], tools, images) for index in replies])
 
-    def _merge(self, turns: list[tuple[list[int], list[int]]]) -> list[TokenSequence]:
+    def _check_markers(self, content: Conversation | str) -> None:
+        if not self._viewer:
+            return
+        texts = [content] if isinstance(content, str) else [one["content"] for one in content.messages]
+        for marker in (self._viewer.marker, self._viewer.filler):
+            if any(marker in text for text in texts):
+                raise BadRow("image", f"the text has {marker}, with no image for it", "Add one, or remove it")
+
+    def _merge(self, turns: list[_Turn]) -> list[TokenSequence]:
         sequences: list[TokenSequence] = []
-        for prompt, reply in turns:
+        for prompt, reply, images in turns:
             weights = [float(self._train_on == "all")] * len(prompt)
             if sequences and prompt[: len(sequences[-1])] == sequences[-1].ids.tolist():
                 earlier = sequences.pop()
                 weights[: len(earlier)] = earlier.weights.tolist()
-            sequences.append(TokenSequence.of(prompt + reply, weights + [1.0] * len(reply), len(prompt)))
+            weights += [1.0] * len(reply)
+            sequences.append(TokenSequence.of(prompt + reply, weights, len(prompt), images))
         return sequences
 
-    def _bare_turn(self, messages: list[Message], tools: list[Tool]) -> tuple[list[int], list[int]]:
+    def _bare_turn(self, messages: list[Message], tools: list[Tool]) -> _Turn:
         if tools or [(one["role"], len(one)) for one in messages] != [("user", 2), ("assistant", 2)]:
             raise InputError(
                 "model.chat_template: there is no chat template, so a system prompt, tools or a longer "
                 "conversation cannot be shown. Set it to chatml, or use an instruction-tuned model."
             )
         prompt, reply = self._split(messages[0]["content"], messages[1]["content"])
-        return self._with_bos(prompt), self._stopped(reply)
+        return _Turn(self._with_bos(prompt), self._stopped(reply))
 
-    def _chat_turn(self, messages: list[Message], tools: list[Tool]) -> tuple[list[int], list[int]]:
-        template = self._template
-        prompt, whole = template.apply(messages[:-1], tools, True), template.apply(messages, tools)
+    def _chat_turn(
+        self, messages: list[Message], tools: list[Tool], images: list[tuple[ImageFile, Image]]
+    ) -> _Turn:
+        template, has_images = self._template, bool(images)
+        prompt = template.apply(messages[:-1], tools, True, has_images)
+        whole = template.apply(messages, tools, False, has_images)
         stop, tail = template.closing
         is_only_text = len(messages[-1]) == 2
         start = (
@@ -72,7 +100,12 @@ class Renderer:
             cause = f"the chat template rewrites what is before message {len(messages)} once that is added"
             raise BadRow("template", cause, "Set model.chat_template: chatml")
         prompt_ids, reply_ids = self._split(prompt, reply)
-        return prompt_ids, self._stopped(reply_ids)
+        images = images[: sum(message["content"].count(SLOT) for message in messages)]
+        if images and self._viewer:
+            if prompt.count(self._viewer.marker) != len(images):
+                raise BadRow("template", "the chat template leaves out an image", "Use the model's own")
+            prompt_ids = self._viewer.ids(prompt, [picture for _, picture in images])
+        return _Turn(prompt_ids, self._stopped(reply_ids), tuple(file for file, _ in images))
 
     def _split(self, prompt: str, reply: str) -> tuple[list[int], list[int]]:
         """Tokenizes so that the prompt keeps the ids it has alone, even if a token would span the join."""

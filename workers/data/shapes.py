@@ -7,6 +7,7 @@ from typing import Any
 from workers.data.cells import as_filled_text, as_json, as_text
 from workers.data.columns import Pieces
 from workers.data.example import BadRow
+from workers.data.image_cells import SLOT, images_in, place_images
 from workers.data.messages import Message, Tool, chat_in, is_chat, read_message, read_tools
 from workers.spec import Columns
 
@@ -18,6 +19,8 @@ class Conversation:
     messages: list[Message]  # ends with a reply that is trained
     replies: list[int]  # which of them are trained
     tools: list[Tool] = field(default_factory=list)
+    images: list[str] = field(default_factory=list)  # a path or URI for each `SLOT` in the messages
+    folder: str | None = ""  # as in `ImageRef`
 
     @property
     def opening(self) -> list[str]:
@@ -42,12 +45,14 @@ def shape(
     if "text" in formats or columns.text:
         return _part(row, "text", columns, formats)
     offered = row.get(columns.tools or ""), columns.tools
+    column = f'column "{columns.image}"' if columns.image else "data.columns.image"
+    listed = images_in(row.get(columns.image), column) if columns.image else []
     if columns.messages:
         turns = _chat(as_json(_cell(row, columns.messages), f'column "{columns.messages}"'), columns.messages)
     else:
         asking = chat_in(row.get(columns.prompt), is_reply=False) if columns.prompt else {}
         offered = (asking["tools"], columns.prompt) if asking.get("tools") else offered
-        turns = _history(row, columns.history) + _exchange(row, asking, columns, formats)
+        turns = _history(row, columns.history) + _exchange(row, asking, columns, formats, bool(listed))
 
     system = _filled_in(row, formats["system"]) if "system" in formats else _optional(row, columns.system)
     if turns and turns[0][0]["role"] == "system":
@@ -63,18 +68,29 @@ def shape(
             raise BadRow("no_reply", 'every reply has the "weight" 0', "Give one the weight 1")
         raise BadRow("no_reply", "no assistant message follows a user message", "Add the reply")
     tools = read_tools(offered[0], f'column "{offered[1]}"') if offered[1] else []
-    # Nothing is learned from what follows the last reply.
-    return Conversation([message for message, _ in turns[: replies[-1] + 1]], replies, tools)
+    messages = [message for message, _ in turns]
+    images = place_images(messages, listed, column)
+    messages = messages[: replies[-1] + 1]  # nothing is learned from what follows the last reply
+    shown = sum(message["content"].count(SLOT) for message in messages) if images else 0
+    return Conversation(messages, replies, tools, images[:shown])
 
 
 def _exchange(
-    row: dict[str, Any], asking: dict[str, Any], columns: Columns, formats: dict[str, Pieces]
+    row: dict[str, Any],
+    asking: dict[str, Any],
+    columns: Columns,
+    formats: dict[str, Pieces],
+    has_images: bool,
 ) -> list[_Turn]:
     """Either half may be messages, of which only the completion's are trained."""
     if asking:
         turns = [(message, False) for message, _ in _chat(asking["messages"], columns.prompt)]
+    elif not (columns.prompt or "prompt" in formats or has_images):
+        raise BadRow("empty", f'column "{columns.image}" is empty, and there is no prompt', "Fill it in")
     else:
-        text, more = _part(row, "prompt", columns, formats), _optional(row, columns.input)
+        may_be_empty = has_images and "prompt" not in formats
+        text = _optional(row, columns.prompt) if may_be_empty else _part(row, "prompt", columns, formats)
+        more = _optional(row, columns.input)
         turns = [({"role": "user", "content": f"{text}\n\n{more}" if more.strip() else text}, False)]
     if columns.completion and (reply := chat_in(row.get(columns.completion), is_reply=True)):
         return turns + _chat(reply["messages"], columns.completion)

@@ -1,20 +1,22 @@
 """Examples in Parquet shards, read back by position.
 
 A shard has a row per example. Its `tokens` and `weights` columns hold the sequences back to back,
-and `lengths` is the index of where each ends.
+and `lengths` is the index of where each ends. Likewise, `media` names their images, and `image_counts`
+says how many each has. The images are files in a folder beside the splits.
 """
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from workers.data.example import Example, TokenSequence
+from workers.data.example import Example, ImageFile, TokenSequence
 from workers.storage import Folder
 
 SHARD_ROWS = 1024  # also the block size of an epoch's order, so a change alters every run
@@ -28,6 +30,7 @@ SCHEMA = pa.schema(
         "prompt": pa.string(),
         "reply": pa.string(),
         "media": pa.list_(pa.string()),
+        "image_counts": pa.list_(pa.int32()),
         "columns": pa.string(),
         "origin": pa.string(),
     }
@@ -54,20 +57,26 @@ def to_row(example: Example) -> dict[str, Any]:
         "reply_starts": [sequence.reply_start for sequence in example.sequences],
         "prompt": example.prompt,
         "reply": example.reply,
-        "media": list(example.media),
+        "media": [image.name for sequence in example.sequences for image in sequence.images],
+        "image_counts": [len(sequence.images) for sequence in example.sequences],
         "columns": json.dumps(example.columns),
         "origin": example.origin,
     }
 
 
-def _from_row(shard: pa.Table, index: int) -> Example:
+def _from_row(shard: pa.Table, index: int, images: Folder) -> Example:
     row = {name: shard[name][index] for name in shard.column_names}
     ends = np.cumsum(row["lengths"].as_py())[:-1]
     ids, weights = (np.split(row[name].values.to_numpy(), ends) for name in ("tokens", "weights"))
     sequences = tuple(map(TokenSequence, ids, weights, row["reply_starts"].as_py()))
-    columns, media = json.loads(row["columns"].as_py()), tuple(row["media"].as_py())
+    if names := row["media"].as_py():
+        files, counts = (ImageFile(name, images) for name in names), row["image_counts"].as_py()
+        sequences = tuple(
+            replace(one, images=tuple(islice(files, n))) for one, n in zip(sequences, counts, strict=True)
+        )
+    columns = json.loads(row["columns"].as_py())
     origin = row["origin"].as_py() if "origin" in row else ""  # a run stays on the shards that it began with
-    return Example(sequences, row["prompt"].as_py(), row["reply"].as_py(), media, columns, origin)
+    return Example(sequences, row["prompt"].as_py(), row["reply"].as_py(), columns, origin)
 
 
 @dataclass(frozen=True)
@@ -76,6 +85,10 @@ class Split:
 
     folder: Folder
     rows: int
+
+    @property
+    def images(self) -> Folder:
+        return images_folder(self.folder.parent)
 
     def write(self, shard: int, table: pa.Table) -> None:
         write_table(self.folder, shard_name(shard), table.select(SCHEMA.names).cast(SCHEMA))
@@ -88,9 +101,13 @@ def write_split(folder: Folder, examples: list[Example]) -> Split:
     """For examples that are in memory, and in order."""
     split = Split(folder, len(examples))
     for shard, start in enumerate(range(0, len(examples), SHARD_ROWS)):
-        rows = [to_row(example) for example in examples[start : start + SHARD_ROWS]]
+        rows = [to_row(one.with_images_in(split.images)) for one in examples[start : start + SHARD_ROWS]]
         split.write(shard, pa.Table.from_pylist(rows, SCHEMA))
     return split
+
+
+def images_folder(prepared: Folder) -> Folder:
+    return prepared / "images"
 
 
 def shard_name(shard: int) -> str:
@@ -101,8 +118,8 @@ class SplitReader:
     """Holds two shards at most, which is enough for a step that crosses from one to the next."""
 
     def __init__(self, split: Split) -> None:
-        self.rows = split.rows
+        self.rows, self._images = split.rows, split.images
         self._shard = lru_cache(maxsize=2)(lambda shard: read_table(split.folder, shard_name(shard)))
 
     def take(self, positions: Iterable[int]) -> list[Example]:
-        return [_from_row(self._shard(p // SHARD_ROWS), p % SHARD_ROWS) for p in positions]
+        return [_from_row(self._shard(p // SHARD_ROWS), p % SHARD_ROWS, self._images) for p in positions]

@@ -37,6 +37,12 @@ class Source:
         return int(info(self.path).size)
 
     @property
+    def folder(self) -> str | None:
+        """Where its images' paths start. A stranger's file must not name the user's."""
+        is_foreign = self.entry and any(path.startswith(HUB) for path in self.entry.paths)
+        return None if is_foreign else self.path.rpartition("/")[0]
+
+    @property
     def is_plain_text(self) -> bool:
         return bool(self.columns.text or "text" in self.formats)
 

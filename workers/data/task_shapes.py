@@ -18,6 +18,17 @@ Row = dict[str, Any]
 Formats = dict[str, Pieces]
 
 
+def conversations(
+    row: Row, columns: Columns, formats: Formats, system: str | None, task: str
+) -> list[Conversation]:
+    """Of a row that is not plain text."""
+    if task == "dpo":
+        return shape_pair(row, columns, formats, system)
+    if task == "grpo":
+        return [shape_prompt(row, columns, formats, system)[0]]
+    return [_conversation(row, columns, formats, system)]
+
+
 def shape_pair(row: Row, columns: Columns, formats: Formats, system: str | None) -> list[Conversation]:
     """The chosen conversation and the rejected one. What is trained begins where they part."""
     names = str(columns.chosen), str(columns.rejected)
@@ -29,6 +40,8 @@ def shape_pair(row: Row, columns: Columns, formats: Formats, system: str | None)
     shared = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(chosen, rejected, strict=False))))
     if not all(shared in side.replies for side in sides):
         raise BadRow("malformed", f"the columns {both} do not part at a reply", "Give them the same prompt")
+    if sides[0].images != sides[1].images:
+        raise BadRow("image", f"the columns {both} have different images", "Give them the same")
     return [replace(side, replies=[index for index in side.replies if index >= shared]) for side in sides]
 
 
@@ -36,7 +49,7 @@ def _side(row: Row, name: str, columns: Columns, formats: Formats, system: str |
     asking = columns.prompt or columns.messages
     if is_transcript(row.get(name)):
         _check_has_prompt(row, name, asking, formats)
-        whole = Columns(messages=name, system=columns.system, tools=columns.tools)
+        whole = Columns(messages=name, system=columns.system, tools=columns.tools, image=columns.image)
         return _conversation(row, whole, formats, system)
     if not (asking or "prompt" in formats):
         cause = f'there is no prompt, and column "{name}" is not a list of messages that has one'

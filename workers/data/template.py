@@ -8,6 +8,7 @@ from typing import Any
 from jinja2 import TemplateSyntaxError
 
 from workers.data.example import BadRow
+from workers.data.image_cells import in_parts
 from workers.data.messages import Message, Tool
 from workers.errors import InputError, first_line
 
@@ -31,7 +32,15 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self._shown: set[Any] = set()
 
-    def apply(self, messages: list[Message], tools: list[Tool], generation_prompt: bool = False) -> str:
+    def apply(
+        self,
+        messages: list[Message],
+        tools: list[Tool],
+        generation_prompt: bool = False,
+        images: bool = False,
+    ) -> str:
+        if images or self._needs_parts:
+            messages = _with_parts(messages, images)
         if any("tool_calls" in message for message in messages):
             messages = [_styled(message, *self._call_style) for message in messages]
         return self._apply(messages, tools, generation_prompt)
@@ -88,6 +97,18 @@ class ChatTemplate:
         self._shown.add((outline, bool(tools)))
 
     @cached_property
+    def _needs_parts(self) -> bool:
+        """Some vision-language models' templates show nothing of a content that is plain text."""
+
+        def shows(messages: list[Message]) -> bool:
+            try:
+                return _QUESTION["content"] in self._apply(messages, [], False)
+            except BadRow:
+                return False
+
+        return not shows([_QUESTION, _REPLY]) and shows(_with_parts([_QUESTION, _REPLY], False))
+
+    @cached_property
     def _call_style(self) -> tuple[bool, bool]:
         """Whether it wants arguments as JSON text, and whether it wants no content to be None."""
         for style in ((False, False), (True, False), (False, True), (True, True)):
@@ -123,6 +144,16 @@ class ChatTemplate:
             cause = f"the chat template refuses this conversation ({first_line(error)})"
             raise BadRow("template", cause, "Change the row, or set model.chat_template: chatml") from None
         return str(text)
+
+
+def _with_parts(messages: list[Message], images: bool) -> list[Message]:
+    """Text beside a call to a tool, and a tool's result, stay text."""
+    return [
+        one
+        if one["role"] == "tool" or "tool_calls" in one
+        else one | {"content": in_parts(one["content"], images)}
+        for one in messages
+    ]
 
 
 def _other_keys(message: Message) -> list[str]:

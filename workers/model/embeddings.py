@@ -48,8 +48,13 @@ def trained_rows(network: Any, lora: Lora, vocabulary: Vocabulary) -> dict[str, 
 
 
 def check_trainable(network: Any, spec: Spec, vocabulary: Vocabulary) -> None:
+    if vocabulary.trained and spec.modes["language"] == "frozen" and not spec.model.adapter:
+        raise InputError(
+            "vision.train.language is frozen, so new special tokens cannot be trained. Remove "
+            "model.special_tokens, and use a template that adds none, such as zephyr."
+        )
     partly = spec.lora and trained_rows(network, spec.lora, vocabulary)
-    changes = not spec.model.init and (vocabulary.new or _grows(network, vocabulary))
+    changes = not spec.is_new and (vocabulary.new or _grows(network, vocabulary))
     if spec.compute.strategy == "zero3" and (partly or changes):
         raise InputError(
             "compute.strategy: zero3 partitions the embeddings, so special tokens cannot be trained in them. "

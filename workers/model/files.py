@@ -12,9 +12,9 @@ from transformers import AutoConfig, AutoTokenizer
 from transformers.utils import cached_file
 
 from workers.errors import InputError, first_line
-from workers.model.markers import Vocabulary, equip
+from workers.model.markers import Vocabulary, admit_images, equip
 from workers.model.new import new_config
-from workers.spec import TEMPLATES, Model
+from workers.spec import TEMPLATES, Model, Vision
 from workers.storage import Folder, is_remote
 
 
@@ -54,9 +54,17 @@ def context_length(config: Any) -> int | None:
     return length if length and length > 0 else None
 
 
-def load_tokenizer(model: Model) -> Any:
+def load_tokenizer(model: Model, vision: Vision | None = None) -> Any:
     """The tokenizer with the spec's template and tokens, ready to be saved with an adapter."""
-    return _equipped(model)[0]
+    tokenizer = _equipped(model, bool(vision and not vision.encoder))[0]
+    if vision and not tokenizer.chat_template:
+        raise InputError(
+            "model.chat_template: there is none, and images need one to place them. Set it to "
+            + ("zephyr." if vision.encoder else "a .jinja file, or use an instruction-tuned model.")
+        )
+    if vision and vision.encoder:
+        admit_images(tokenizer)
+    return tokenizer
 
 
 def load_vocabulary(model: Model) -> Vocabulary:
@@ -64,7 +72,7 @@ def load_vocabulary(model: Model) -> Vocabulary:
     return _equipped(model)[1] if may_have_any else Vocabulary()
 
 
-def _equipped(model: Model) -> tuple[Any, Vocabulary]:
+def _equipped(model: Model, has_processor: bool = False) -> tuple[Any, Vocabulary]:
     key, name, revision = "model.name", str(model.name), model.revision
     if model.tokenizer:
         key, name, revision = "model.tokenizer", model.tokenizer, None
@@ -76,6 +84,10 @@ def _equipped(model: Model) -> tuple[Any, Vocabulary]:
         tokenizer = AutoTokenizer.from_pretrained(
             str(place), revision=revision, trust_remote_code=model.trust_remote_code
         )
+        # An older processor keeps a template of its own, and only that one may know of images.
+        own = has_processor and _optional_file(str(place), "chat_template.json", revision)
+        if own and not _optional_file(str(place), "chat_template.jinja", revision):
+            tokenizer.chat_template = json.loads(own).get("chat_template") or tokenizer.chat_template
     if tokenizer.eos_token_id is None or not tokenizer.encode("a", add_special_tokens=False):
         raise InputError(
             f"{key}: {name} has no tokenizer with an end-of-text token. Name one in model.tokenizer."
@@ -83,12 +95,16 @@ def _equipped(model: Model) -> tuple[Any, Vocabulary]:
     return tokenizer, equip(tokenizer, model, inherits=name == model.adapter)
 
 
+def _optional_file(place: str, name: str, revision: str | None) -> bytes | None:
+    file = cached_file(place, name, revision=revision, _raise_exceptions_for_missing_entries=False)
+    return Path(file).read_bytes() if file else None
+
+
 def _check_self_contained(key: str, repo: str, revision: str | None) -> None:
     """A tokenizer would read a path in its settings as its vocabulary, and then be saved with the adapter."""
     for name in ("tokenizer_config.json", "special_tokens_map.json"):
         with loading(key, repo):
-            file = cached_file(repo, name, revision=revision, _raise_exceptions_for_missing_entries=False)
-            settings = dict(json.loads(Path(file).read_bytes())) if file else {}
+            settings = dict(json.loads(_optional_file(repo, name, revision) or "{}"))
         for setting, value in settings.items():
             values = value if isinstance(value, list) else [value]
             if any(isinstance(one, str) and os.path.isfile(one) for one in values):  # noqa: PTH113

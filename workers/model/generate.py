@@ -5,6 +5,7 @@ A copy of this file answers for each registered MLflow model, so it imports noth
 
 import json
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -31,23 +32,30 @@ def generate(
     max_new_tokens: int,
     device: torch.device,
     with_stop: bool = False,
+    see: Callable[[torch.Tensor, list[int]], dict[str, Any]] = lambda *_: {},
     **options: Any,
 ) -> list[list[int]]:
-    """Each answer, up to its stop token. It is greedy, whatever the model's defaults, but for `options`."""
+    """Each answer, up to its stop token. It is greedy, whatever the model's defaults, but for `options`.
+
+    `see` gives the model's inputs for images, from padded ids and the indexes of their prompts.
+    """
     width = max(len(prompt) for prompt in prompts)
     context = getattr(network.config.get_text_config(), "max_position_embeddings", None) or 0
     if context > 0 and width + max_new_tokens > context:
         if any(len(prompt) < width for prompt in prompts):  # a long prompt must not cut a short one's answer
-            alone = (
-                generate(network, [one], stop_ids, max_new_tokens, device, with_stop, **options)
-                for one in prompts
-            )
-            return [answer for (answer,) in alone]
+
+            def alone(index: int) -> list[int]:
+                own = options | {"see": lambda ids, _: see(ids, [index])}
+                return generate(
+                    network, [prompts[index]], stop_ids, max_new_tokens, device, with_stop, **own
+                )[0]
+
+            return list(map(alone, range(len(prompts))))
         max_new_tokens = max(1, context - width)
-    ids = [[stop_ids[0]] * (width - len(prompt)) + prompt for prompt in prompts]
+    ids = torch.tensor([[stop_ids[0]] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
     mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
     output = network.generate(
-        input_ids=torch.tensor(ids, device=device),
+        input_ids=ids,
         attention_mask=torch.tensor(mask, device=device),
         max_new_tokens=max_new_tokens,
         num_beams=1,
@@ -57,6 +65,7 @@ def generate(
         eos_token_id=stop_ids,
         pad_token_id=stop_ids[0],
         use_cache=True,
+        **see(ids, list(range(len(prompts)))),
         **{"do_sample": False} | options,
     )
     answers = output[:, width:].tolist()
@@ -66,15 +75,20 @@ def generate(
     ]
 
 
-def quantizing(kind: str | None, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
-    """What `from_pretrained` needs for a `model.quantization`."""
+def quantizing(
+    kind: str | None, dtype: torch.dtype, device: torch.device, whole: list[str] | None = None
+) -> dict[str, Any]:
+    """What `from_pretrained` needs for a `model.quantization`. The modules in `whole` are spared."""
     from transformers import BitsAndBytesConfig
 
     if kind is None:
         return {}
     nf4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
     options = nf4 | {"bnb_4bit_compute_dtype": dtype} if kind == "nf4" else {"load_in_8bit": True}
-    return {"quantization_config": BitsAndBytesConfig(**options), "device_map": {"": str(device)}}
+    return {
+        "quantization_config": BitsAndBytesConfig(**options, llm_int8_skip_modules=whole),
+        "device_map": {"": str(device)},
+    }
 
 
 class Responder:
@@ -115,9 +129,19 @@ class Responder:
             return list(ids if ids[:1] == bos else bos + ids)
         if system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": system}, *messages]
+        if self._settings.get("images"):
+            messages = list(map(_in_parts, messages))
         options = tokenizer.init_kwargs.get("chat_template_kwargs", {})
         text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **options)
         return list(tokenizer.encode(text, add_special_tokens=False))
+
+
+def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
+    content = message["content"]
+    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    if any(part.get("type") != "text" for part in parts):
+        raise ValueError("This takes only text. For images, use orchestrator.open_model(run).generate.")
+    return message | {"content": parts}
 
 
 def _prompts(given: Any) -> list[Any]:
@@ -158,7 +182,7 @@ def load_saved(
     config = transformers.AutoConfig.from_pretrained(name, **options)
     kind, dtype = type(config), (device.type == "cuda" and config.dtype) or torch.float32
     loader = transformers.AutoModelForCausalLM
-    if kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and (
+    if (settings.get("images") or kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING) and (
         kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     ):
         loader = transformers.AutoModelForImageTextToText
@@ -167,7 +191,7 @@ def load_saved(
         output_loading_info=True,
         dtype="auto" if device.type == "cuda" else dtype,
         **options,
-        **quantizing(quantization, dtype, device),
+        **quantizing(quantization, dtype, device, settings.get("unquantized")),
     )
     if report["missing_keys"]:
         raise ValueError(f"{name} has no weights for {min(report['missing_keys'])}")

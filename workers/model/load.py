@@ -10,14 +10,15 @@ from transformers import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
-    PreTrainedConfig,
 )
 
 from workers.errors import InputError
-from workers.model.files import load_config, loading
+from workers.model.files import load_config, load_tokenizer, loading
 from workers.model.generate import quantizing
-from workers.model.new import NOISE, wrong_sizes
-from workers.spec import Model
+from workers.model.joined import Joining
+from workers.model.new import silence_dropout, wrong_sizes
+from workers.model.parts import unquantized
+from workers.spec import Model, Vision
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _CPU = torch.device("cpu")
@@ -36,15 +37,19 @@ def choose_dtype(model: Model, device: torch.device) -> torch.dtype:
     return torch.float32 if load_config(model).dtype == torch.bfloat16 else torch.float16
 
 
-def load_model(model: Model, dtype: torch.dtype, device: torch.device = _CPU) -> Any:
+def load_model(
+    model: Model, dtype: torch.dtype, device: torch.device = _CPU, vision: Vision | None = None
+) -> Any:
     """Into main memory, unless it is quantized, which happens on `device` as it loads."""
+    if vision and vision.encoder:
+        return Joining(model, vision.encoder).join(load_model(model, dtype), load_tokenizer(model, vision))
     config = load_config(model)
     if not model.dropout:
-        _silence_dropout(config)
+        silence_dropout(config)
     if model.init:  # from PyTorch's global seed
         return _auto_class(model, config).from_config(config, dtype=dtype)
     with loading("model.name", str(model.name)):
-        network, report = _auto_class(model, config).from_pretrained(
+        network, report = _auto_class(model, config, vision).from_pretrained(
             model.name,
             config=config,
             revision=model.revision,
@@ -52,7 +57,7 @@ def load_model(model: Model, dtype: torch.dtype, device: torch.device = _CPU) ->
             trust_remote_code=model.trust_remote_code,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # which are then reported
-            **quantizing(model.quantization, dtype, device),
+            **quantizing(model.quantization, dtype, device, left_whole(model, vision)),
         )
     _check_match(model, network, report)
     if model.quantization:
@@ -88,10 +93,18 @@ def _check_match(model: Model, network: Any, report: dict[str, Any]) -> None:
         )
 
 
-def load_skeleton(model: Model) -> Any:
+def left_whole(model: Model, vision: Vision | None) -> list[str] | None:
+    """The modules that are not quantized, where those are more than the head."""
+    return unquantized(load_skeleton(model, vision)) if vision and model.quantization else None
+
+
+def load_skeleton(model: Model, vision: Vision | None = None) -> Any:
     """The model's modules without their weights."""
+    if vision and vision.encoder:
+        return Joining(model, vision.encoder).outline(load_skeleton(model), load_tokenizer(model, vision))
     config = load_config(model)
-    build = partial(_auto_class(model, config).from_config, config, trust_remote_code=model.trust_remote_code)
+    kind = _auto_class(model, config, vision)
+    build = partial(kind.from_config, config, trust_remote_code=model.trust_remote_code)
     with torch.device("meta"):
         if not model.init:
             with loading("model.name", str(model.name)):
@@ -102,18 +115,11 @@ def load_skeleton(model: Model) -> Any:
             raise wrong_sizes(model.init, error) from None
 
 
-def text_modules(network: Any) -> dict[str, torch.nn.Module]:
-    """The language model's modules by name, which leaves out any vision or audio tower."""
-    has_towers = network.config.get_text_config() is not network.config
-    roots = [network.get_decoder(), network.get_output_embeddings()] if has_towers else [network]
-    inside = {module for root in roots for module in root.modules()}
-    return {name: module for name, module in network.named_modules() if module in inside}
-
-
-def _auto_class(model: Model, config: Any) -> Any:
+def _auto_class(model: Model, config: Any, vision: Vision | None = None) -> Any:
+    """Some vision-language models also load as their language model alone, which is enough for text."""
     remote = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
     if not config.is_encoder_decoder:
-        if remote or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
+        if not vision and (remote or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING):
             return AutoModelForCausalLM
         if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             return AutoModelForImageTextToText
@@ -121,11 +127,3 @@ def _auto_class(model: Model, config: Any) -> Any:
         f"model.name: {model.name} is a {config.model_type} model, not a causal language model. "
         "Name one that is."
     )
-
-
-def _silence_dropout(config: Any) -> None:
-    for name, value in list(vars(config).items()):
-        if isinstance(value, PreTrainedConfig):
-            _silence_dropout(value)
-        elif isinstance(value, float) and NOISE.search(name):
-            setattr(config, name, 0.0)

@@ -12,6 +12,7 @@ from workers.errors import InputError
 from workers.spec import TEMPLATES, Model
 
 TRAINED = "trained_tokens"  # in tokenizer_config.json, beside an adapter that holds their embeddings
+IMAGE_TOKEN = "<image>"  # of a model that is joined here
 _MARKERS = {"chatml": ["<|im_start|>", "<|im_end|>"]}
 
 
@@ -52,14 +53,23 @@ def equip(tokenizer: Any, model: Model, inherits: bool) -> Vocabulary:
     return Vocabulary(len(tokenizer), tuple(ids.values()), new, _set_stop(tokenizer, ids))
 
 
+def admit_images(tokenizer: Any) -> None:
+    """Gives a language model's tokenizer the image token, and its template content parts."""
+    tokenizer.add_tokens([IMAGE_TOKEN], special_tokens=True)
+    tokenizer.chat_template = _built_in("image_parts") + tokenizer.get_chat_template()
+
+
+def _built_in(name: str) -> str:
+    return resources.files(__package__).joinpath(f"templates/{name}.jinja").read_text("utf-8")
+
+
 def _set_template(tokenizer: Any, model: Model) -> None:
     name = model.chat_template
     if name == "none":
         tokenizer.chat_template = None
     elif name in TEMPLATES:
         starts_with_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
-        text = resources.files(__package__).joinpath(f"templates/{name}.jinja").read_text("utf-8")
-        tokenizer.chat_template = "{{- bos_token }}\n" * starts_with_bos + text
+        tokenizer.chat_template = "{{- bos_token }}\n" * starts_with_bos + _built_in(name)
     elif name:
         tokenizer.chat_template = whole_text(name, Path(name).read_bytes())
         if not tokenizer.chat_template.strip():

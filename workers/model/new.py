@@ -10,12 +10,13 @@ from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_MASKED_LM_MAPPING,
     AutoTokenizer,
+    PreTrainedConfig,
 )
 
 from workers.errors import InputError, nearest
 from workers.spec import Init
 
-NOISE = re.compile(r"dropout|pdrop|layerdrop|jitter_noise")  # in the name of a setting
+_NOISE = re.compile(r"dropout|pdrop|layerdrop|drop_path|jitter_noise")  # in the name of a setting
 _PROBE = "The same ids, if you please:\n 12,345  naïve words."
 
 
@@ -34,7 +35,7 @@ def new_config(init: Init, tokenizer: Any, dropout: bool) -> Any:
             raise InputError(f"model.init.config: {init.architecture} has no setting {key}. {fix}")
         if key in own and value != own[key]:
             raise InputError(f"model.init.config: {key} follows the tokenizer, and is {own[key]}. Remove it.")
-        if NOISE.search(key) and isinstance(value, float) and value and not dropout:
+        if _NOISE.search(key) and isinstance(value, float) and value and not dropout:
             raise InputError(f"model.init.config: {key} would be off. Set model.dropout: true, or remove it.")
     try:
         config = kind(**init.config | own)
@@ -50,6 +51,14 @@ def new_config(init: Init, tokenizer: Any, dropout: bool) -> Any:
             "attention heads. Set it to a number that does."
         )
     return config
+
+
+def silence_dropout(config: Any) -> None:
+    for name, value in list(vars(config).items()):
+        if isinstance(value, PreTrainedConfig):
+            silence_dropout(value)
+        elif isinstance(value, float) and _NOISE.search(name):
+            setattr(config, name, 0.0)
 
 
 def check_reloads(config: Any, tokenizer: Any) -> None:

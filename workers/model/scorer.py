@@ -53,16 +53,18 @@ class Scorer(nn.Module):
         """The fp32 log-probability of each of the pack's targets."""
         targets = pack.targets
         inputs = {"input_ids": pack.tokens[None], "position_ids": pack.positions[None]}
-        if route.packing != "none" or len(pack.tree.branches) == 1:
+        if not pack.seen and (route.packing != "none" or len(pack.tree.branches) == 1):
             # Given no mask, transformers keeps sequences apart by their positions. A tree needs its own rule.
             tree = route.packing == "tree"
             mask = {"attention_mask": torch.ones_like(inputs["input_ids"])} if tree else {}
             with attending(pack.tree) if tree else nullcontext():
                 return self._score(inputs | mask, targets, chunks, route.chunked)
         scores = []
-        for start, end in pack.tree.branches:
+        for number, (start, end) in enumerate(pack.tree.branches):
             own = targets[(targets.position >= start) & (targets.position < end)]
             span = {name: tensor[:, start:end] for name, tensor in inputs.items()}
+            if pack.seen:  # the model finds the positions itself, since an image's may be a grid
+                span = {"input_ids": span["input_ids"]} | pack.seen[number]
             scores.append(
                 self._score(span, replace(own, position=own.position - start), chunks, route.chunked)
             )

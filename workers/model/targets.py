@@ -7,13 +7,13 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from workers.errors import InputError, nearest
-from workers.model.load import text_modules
-from workers.spec import Lora
+from workers.model.parts import modules_of, parts_in, text_modules
+from workers.spec import Lora, Modes
 
 
-def resolve_targets(network: Any, lora: Lora) -> list[str]:
-    """The names to give PEFT: short ones, unless they would also match outside the language model."""
-    modules = text_modules(network)
+def resolve_targets(network: Any, lora: Lora, modes: Modes) -> list[str]:
+    """The names to give PEFT: short ones, unless they would also match outside the adapted parts."""
+    modules = modules_of(network, *parts_in(modes, "lora"))
     weighted = [name for name, module in modules.items() if name and any(True for _ in module.parameters())]
     saved = _match("lora.modules_to_save", lora.modules_to_save, weighted)
     linear = [
@@ -27,15 +27,18 @@ def resolve_targets(network: Any, lora: Lora) -> list[str]:
     chosen = [name for name in chosen if not any(f"{name}.".startswith(f"{whole}.") for whole in saved)]
     if not chosen:
         raise InputError("lora.modules_to_save covers every target. Set lora: null to train all weights.")
+    for part in parts_in(modes, "lora"):
+        if not modules_of(network, part).keys() & set(chosen):
+            raise InputError(f"vision.train.{part} is lora, but lora.targets has no layer in it. Change one.")
     short = _last_parts(chosen)
     everywhere = {name for name, _ in network.named_modules() if name.rpartition(".")[2] in short}
     return short if everywhere == set(chosen) else chosen
 
 
-def check_quantizable(network: Any, lora: Lora) -> None:
+def check_quantizable(network: Any, lora: Lora, only_language: bool) -> None:
     if getattr(network.config, "quantization_config", None):
         raise InputError("model.quantization: this model's weights are quantized already. Remove the key.")
-    for name, module in network.named_modules():
+    for name, module in text_modules(network).items() if only_language else network.named_modules():
         if not isinstance(module, nn.Linear | Conv1D) or module is network.get_output_embeddings():
             continue
         if _is_fused(network, name):
@@ -51,9 +54,12 @@ def check_quantizable(network: Any, lora: Lora) -> None:
 
 
 def _is_fused(network: Any, name: str) -> bool:
-    """A state-space mixer's kernel reads these weights without calling the module, so LoRA has no effect."""
+    """These weights are read without calling the module, as by a state-space mixer, so LoRA has no effect."""
     parent, _, leaf = name.rpartition(".")
-    return leaf in ("out_proj", "dt_proj") and hasattr(network.get_submodule(parent), "A_log")
+    holder = network.get_submodule(parent)
+    return leaf in ("out_proj", "dt_proj") and (
+        hasattr(holder, "A_log") or type(holder) is nn.MultiheadAttention
+    )
 
 
 def _match(key: str, wanted: list[str], names: list[str]) -> list[str]:

@@ -15,10 +15,11 @@ from transformers.pytorch_utils import Conv1D
 
 from workers.errors import InputError, first_line
 from workers.model.embeddings import make_room, trained_rows
-from workers.model.load import load_model, text_modules
+from workers.model.load import load_model
 from workers.model.markers import Vocabulary
+from workers.model.parts import saved_whole, train_in_full
 from workers.model.targets import resolve_targets
-from workers.spec import Lora, Model, Spec
+from workers.spec import Lora, Spec
 from workers.storage import Folder
 
 ADAPTER_FILE = "adapter_model.safetensors"
@@ -29,7 +30,7 @@ class Base:
 
     def __init__(self, spec: Spec, dtype: torch.dtype, device: torch.device) -> None:
         self._dtype, self._device = dtype, device
-        self._idle = load_model(spec.model, dtype, device) if spec.lora else None
+        self._idle = load_model(spec.model, dtype, device, spec.vision) if spec.lora else None
         self._vocabulary = Vocabulary()  # that its embeddings were changed for
 
     def lend(self, spec: Spec, vocabulary: Vocabulary, weights: str | None) -> Any:
@@ -37,15 +38,17 @@ class Base:
         if spec.lora is None:
             self._idle = None
             torch.manual_seed(spec.train.seed)
-            return _whole_model(spec.model, vocabulary, weights)
+            return _whole_model(spec, vocabulary, weights, self._dtype)
         base, self._idle = self._idle, None
-        if base is None or spec.lora.modules_to_save or self._vocabulary not in (vocabulary, Vocabulary()):
+        copies_modules = spec.lora.modules_to_save or "full" in spec.modes.values()
+        if base is None or copies_modules or self._vocabulary not in (vocabulary, Vocabulary()):
             del base  # a module that an earlier ZeRO trial partitioned cannot be copied
-            base, self._vocabulary = load_model(spec.model, self._dtype, self._device), Vocabulary()
+            base = load_model(spec.model, self._dtype, self._device, spec.vision)
+            self._vocabulary = Vocabulary()
         if self._vocabulary != vocabulary:
             make_room(base, vocabulary)
             self._vocabulary = vocabulary
-        config = lora_config(base, spec.lora, spec.model.adapter, vocabulary)
+        config = lora_config(base, spec, spec.lora, vocabulary)
         torch.manual_seed(spec.train.seed)
         network = get_peft_model(base, config, revision=spec.model.revision)
         for parameter in network.parameters():
@@ -61,21 +64,25 @@ class Base:
             self._idle = network.unload()
 
 
-def _whole_model(model: Model, vocabulary: Vocabulary, weights: str | None) -> Any:
+def _whole_model(spec: Spec, vocabulary: Vocabulary, weights: str | None, dtype: torch.dtype) -> Any:
+    model, vision = spec.model, spec.vision
     with ExitStack() as stack:
         if weights:
             local = stack.enter_context(Folder(weights).fetched())
             model = model.model_copy(update={"name": str(local), "revision": None, "init": None})
-        network = load_model(model, torch.float32).requires_grad_(False)
+            vision = vision and vision.model_copy(update={"encoder": None})
+        network = load_model(model, torch.float32, vision=vision)
     if vocabulary.trained and not (weights or model.init):
         make_room(network, vocabulary)
-    for module in text_modules(network).values():
-        module.requires_grad_(True)
+    train_in_full(network, spec)
+    for frozen in (one for one in network.parameters() if vision and not one.requires_grad):
+        for tensor in (frozen, getattr(frozen, "ds_tensor", frozen)):
+            tensor.data = tensor.data.to(dtype)
     return network
 
 
-def lora_config(base: Any, lora: Lora, adapter: str | None, vocabulary: Vocabulary) -> LoraConfig:
-    if adapter:
+def lora_config(base: Any, spec: Spec, lora: Lora, vocabulary: Vocabulary) -> LoraConfig:
+    if adapter := spec.model.adapter:
         with Folder(adapter).fetched() as local:
             config = LoraConfig.from_pretrained(str(local))
         config.inference_mode, config.lora_dropout, config.task_type = False, lora.dropout, "CAUSAL_LM"
@@ -87,8 +94,8 @@ def lora_config(base: Any, lora: Lora, adapter: str | None, vocabulary: Vocabula
         r=lora.r,
         lora_alpha=lora.effective_alpha,
         lora_dropout=lora.dropout,
-        target_modules=resolve_targets(base, lora),
-        modules_to_save=list(lora.modules_to_save) or None,
+        target_modules=resolve_targets(base, lora, spec.modes),
+        modules_to_save=[*lora.modules_to_save, *saved_whole(base, spec.modes)] or None,
         trainable_token_indices=trained_rows(base, lora, vocabulary),
         use_rslora=lora.variant == "rslora",
         use_dora=lora.variant == "dora",

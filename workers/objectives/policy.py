@@ -50,7 +50,7 @@ class _Sampler:
     def rollout(self, reply: Reply, advantage: float) -> _Rollout:
         ids, start = np.array(reply.prompt + reply.ids, np.int32), len(reply.prompt)
         weights = (np.arange(len(ids)) >= start).astype(np.float32)
-        return _Rollout(ids, weights, start, self._sampling.temperature, advantage)
+        return _Rollout(ids, weights, start, self._sampling.temperature, reply.images, advantage)
 
 
 def _measures(replies: list[Reply], rewards: dict[str, list[float]]) -> dict[str, float]:

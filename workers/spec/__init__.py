@@ -7,6 +7,7 @@ from workers.spec.job import Spec, assign, flatten
 from workers.spec.objective import Objective, Sampling, TokenWeights
 from workers.spec.sections import REPOSITORY, TEMPLATES, Compute, Hub, Init, Lora, Model, Train
 from workers.spec.sweep import Domain, Params, Range, Sweep
+from workers.spec.vision import Modes, Vision
 
 __all__ = [
     "ACCURACY",
@@ -30,6 +31,7 @@ __all__ = [
     "Lora",
     "Metric",
     "Model",
+    "Modes",
     "Objective",
     "Params",
     "Range",
@@ -39,6 +41,7 @@ __all__ = [
     "Sweep",
     "TokenWeights",
     "Train",
+    "Vision",
     "assign",
     "flatten",
 ]

@@ -48,6 +48,7 @@ class Columns(_Roles):
     history: Text | None = None
     chosen: Text | None = None
     rejected: Text | None = None
+    image: Text | None = None
 
 
 def _format_string(text: str) -> str:
@@ -76,12 +77,13 @@ class Format(_Roles):
 def shape_fault(columns: Columns | None, format_: Format | None, task: str) -> str | None:
     """Why these cannot describe a row. Beside a format string, the other half of a pair may be detected."""
     mapped, formatted = (set(one.named) if one else set() for one in (columns, format_))
-    roles, (shapes, enough, wanted) = (mapped | formatted) - {"system", "tools"}, _SHAPES[task]
+    roles, (shapes, enough, wanted) = (mapped | formatted) - {"system", "tools", "image"}, _SHAPES[task]
     if both := mapped & formatted:
         return f"names {min(both)}, which has a format string too. Keep one"
     if roles & PAIR and task != "dpo":
         return f"names {min(roles & PAIR)}, which is for preference pairs. Set task: dpo, or remove it"
-    is_whole = formatted or not columns or any(needed <= roles for needed in enough)
+    asked = roles | ({"prompt"} if "image" in mapped and task == "sft" else set())  # an image may ask alone
+    is_whole = formatted or not columns or mapped == {"image"} or any(needed <= asked for needed in enough)
     if not (is_whole and any(roles <= shape for shape in shapes)):
         return f"must name {wanted}"
     if ("text" in roles or task == "pretrain") and (extra := (mapped | formatted) - roles):

@@ -11,6 +11,7 @@ from workers.spec.hooks import Hooks
 from workers.spec.objective import GOALS, Objective, Task, with_defaults
 from workers.spec.sections import Compute, Hub, Lora, Model, Section, Text, Tracking, Train
 from workers.spec.sweep import Params, Sweep
+from workers.spec.vision import Modes, Vision
 
 _RIVALS = {"lora": Lora.rivals, "train": Train.rivals}
 
@@ -31,6 +32,7 @@ class Spec(Section):
     model: Model
     data: Data
     lora: Lora | None = Lora()
+    vision: Vision | None = None
     objective: Objective = Objective()
     train: Train = Train()
     compute: Compute = Compute()
@@ -49,6 +51,26 @@ class Spec(Section):
     def goal(self) -> Goal:
         metric = self.sweep.metric if self.sweep else GOALS.get(self.task, LOSS)
         return Goal(metric, (self.sweep and self.sweep.mode) or ("min" if metric == LOSS else "max"))
+
+    @property
+    def modes(self) -> Modes:
+        """How each part of the model is trained."""
+        return (self.vision or Vision()).modes(self.lora is not None)
+
+    @property
+    def model_files(self) -> dict[str, str]:
+        """The keys that are set, among those that may name a model's files."""
+        named = {
+            f"model.{key}": getattr(self.model, key)
+            for key in ("name", "adapter", "tokenizer", "chat_template")
+        }
+        named["vision.encoder"] = self.vision and self.vision.encoder
+        return {key: name for key, name in named.items() if name}
+
+    @property
+    def is_new(self) -> bool:
+        """Whether some of the model starts from random weights."""
+        return bool(self.model.init or (self.vision and self.vision.encoder))
 
     @property
     def metrics(self) -> list[Metric]:

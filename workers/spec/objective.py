@@ -60,9 +60,8 @@ def rate_factor(task: Any, is_new: bool, is_whole: bool) -> float:
 
 def with_defaults(tree: dict[str, Any]) -> dict[str, Any]:
     """A spec's keys, with those filled in whose default follows another. Wrong types are left as they are."""
-    task, model, objective = str(tree.get("task", "sft")), tree.get("model"), tree.get("objective", {})
-    is_new = isinstance(model, dict) and model.get("init") is not None
-    tree = ({"lora": None} if is_new else {}) | tree
+    task, objective = str(tree.get("task", "sft")), tree.get("objective", {})
+    tree = ({} if is_adapted(tree) else {"lora": None}) | tree
     if isinstance(objective, dict):
         usual = _DEFAULTS.get(task, {} if objective.get("self_critical") is None else {"generation": {}})
         tree["objective"] = objective | {key: usual[key] for key in usual if objective.get(key) is None}
@@ -70,17 +69,33 @@ def with_defaults(tree: dict[str, Any]) -> dict[str, Any]:
             limits = [sampling.get("max_new_tokens", Sampling().max_new_tokens), *_searched_limits(tree)]
             if whole := [limit for limit in limits if type(limit) is int and limit > 0]:
                 _set_default(tree, ["eval", "generation", "max_new_tokens"], max(whole))
-    rate = 2e-4 * rate_factor(task, is_new, tree.get("lora", {}) is None)
+    rate = 2e-4 * rate_factor(task, is_new(tree), tree.get("lora", {}) is None)
     _set_default(tree, ["train", "lr"], float(f"{rate:.3g}"))
     if task in GOALS and tree.get("sweep") is not None:
         _set_default(tree, ["sweep", "metric"], GOALS[task])
     return tree
 
 
+def is_new(tree: dict[str, Any]) -> bool:
+    return _at(tree, "model", "init") is not None or _at(tree, "vision", "encoder") is not None
+
+
+def is_adapted(tree: dict[str, Any]) -> bool:
+    """Whether the other keys leave `lora` anything to do."""
+    encoder, connector, language = (
+        _at(tree, "vision", "train", part) for part in ("encoder", "connector", "language")
+    )
+    return not is_new(tree) and "lora" in (encoder, connector, language or "lora")
+
+
+def _at(tree: Any, *keys: str) -> Any:
+    for key in keys:
+        tree = tree.get(key) if isinstance(tree, dict) else None
+    return tree
+
+
 def _searched_limits(tree: dict[str, Any]) -> list[Any]:
-    found: Any = tree
-    for key in ("sweep", "space", "objective.generation.max_new_tokens"):
-        found = found.get(key) if isinstance(found, dict) else None
+    found = _at(tree, "sweep", "space", "objective.generation.max_new_tokens")
     found = found.get("int") if isinstance(found, dict) else found
     return found if isinstance(found, list) else []
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from workers import limits
-from workers.data.readers.record import Hints, Record, too_large, unwidened
+from workers.data.readers.record import Hints, Record, spelt_bytes, too_large, unwidened
 from workers.errors import InputError, first_line
 from workers.storage import opened
 
@@ -59,4 +59,4 @@ def _values(column: pa.Array) -> list[Any]:
 
 
 def _as_text(value: Any) -> str:
-    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
+    return spelt_bytes(value) if isinstance(value, bytes) else str(value)

@@ -1,6 +1,8 @@
 """What a reader is given, and what it yields."""
 
+import base64
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +13,7 @@ from workers.errors import InputError, first_line
 
 TOO_DEEP = f"nested more than {limits.DEPTH} levels deep"
 _OF_TOOLS = ("tools", "functions", "tool_calls", "function_call", "function", "parameters")
+_IMAGE_START = re.compile(rb"\x89PNG|\xff\xd8\xff|RIFF....WEBP|GIF8[79]a|BM....\0\0|II\*\0|MM\0\*", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,15 @@ def parse_json(text: str) -> Any:
     if text.count("[") + text.count("{") > limits.DEPTH and limits.is_too_deep(value):
         raise BadRow("malformed", f"the row is {TOO_DEEP}", "Flatten it")
     return value
+
+
+def spelt_bytes(content: bytes) -> str:
+    """A binary cell as text, from which its bytes can be had again."""
+    return image_uri(content) if _IMAGE_START.match(content) else content.decode(errors="surrogateescape")
+
+
+def image_uri(content: bytes) -> str:
+    return f"data:;base64,{base64.b64encode(content).decode()}"
 
 
 def too_large(place: str) -> InputError:
