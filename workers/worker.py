@@ -17,7 +17,7 @@ from workers.loop import Trial, train_until
 from workers.memory import choose_fit, extents, keep_freed_memory, set_recomputing
 from workers.model.attention import use_tree_attention
 from workers.model.files import load_vocabulary
-from workers.model.load import choose_dtype
+from workers.model.load import choose_dtype, load_skeleton
 from workers.model.probe import choose_route
 from workers.model.scorer import Route
 from workers.model.weights import Base
@@ -54,6 +54,9 @@ class Worker:
         self._vocabulary = load_vocabulary(job.spec.model)
         if job.base not in self._bases:
             self._bases.clear()
+            if self._engine_class.partitions_weights:
+                # A class that is first imported while DeepSpeed partitions loses its decorated constructor.
+                load_skeleton(job.spec.model, job.spec.vision)
             with self._loading():
                 self._bases[job.base] = Base(job.spec, self._dtype, self.ranks.device)
 

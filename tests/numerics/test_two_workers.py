@@ -109,9 +109,13 @@ def share_held(network):
 
 def run_everything(main, others):
     scorer.CHUNK_LOGITS = 320 * 16
+    found = {
+        "tiles": train_with_a_break(others.pop("tiles"))
+    }  # first, since its parts are imported as it loads
+    AcceleratorState._reset_state()
     worker = Worker(main, Listener())
     (base,) = worker._bases.values()
-    found = {"share loaded": share_held(base._idle), "base": worker.do(Baseline()).scores["eval_loss"]}
+    found |= {"share loaded": share_held(base._idle), "base": worker.do(Baseline()).scores["eval_loss"]}
     found["exploded"] = local.train(main, worker, "exploded", {"train.lr": 1e30, "train.clip": 0})
     found |= {name: local.train(main, worker, name, params) for name, params in TRIALS.items()}
     found["share held"] = share_held(worker._engine.scorer)
