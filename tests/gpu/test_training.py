@@ -5,7 +5,7 @@ import importlib.util
 import pytest
 import torch
 
-from tests.support import local, plain
+from tests.support import local, plain, tiny_vision
 from tests.support.local import EVAL_ROWS, Listener, make_job
 from tests.support.processes import on_ranks
 from workers.protocol import Segment
@@ -89,3 +89,16 @@ def test_the_probe_takes_the_same_routes_in_half_precision(tiny, tmp_path):
     jobs = [make_job(tiny(name), tmp_path / name, use_gpu=True) for name in expected]
     found = on_ranks(routes, tmp_path, jobs, count=1, backend="nccl")
     assert dict(zip(expected, found, strict=True)) == expected
+
+
+@pytest.mark.parametrize(("dtype", "rtol"), [("fp32", 1e-3), ("auto", 0.05)])  # cuDNN convolves in TF32
+@pytest.mark.parametrize("family", ["smolvlm", "qwen"])
+def test_training_on_images_follows_the_cpu(seeing, tmp_path, family, dtype, rtol):
+    def job(name, dtype):
+        settings = {"vision": {"train": {"encoder": "lora", "connector": "full"}}, "model.dtype": dtype}
+        rows = tiny_vision.TRAIN_ROWS, tiny_vision.EVAL_ROWS
+        return make_job(seeing(family), tmp_path / name, settings, *rows, use_gpu=name == "gpu")
+
+    history, _, memory = on_ranks(train_with_a_restart, tmp_path, job("gpu", dtype), count=1, backend="nccl")
+    local.assert_same_training(history, local.train(job("cpu", "fp32")), rtol)
+    assert memory > 0

@@ -93,6 +93,8 @@ def save_model(family, folder):
     network.save_pretrained(folder)
     processor = processor_class(config)(images, tokenizer, chat_template=tokenizer.chat_template, **options)
     processor.save_pretrained(folder)
+    if "video_processor" in options:  # where there is torchvision, that half is made from this file
+        images.save_pretrained(folder)
     return str(folder)
 
 
