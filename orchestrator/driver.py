@@ -71,7 +71,7 @@ class Session:
         checked = load_spec(spec, {"data.train": "data.jsonl"})
         if is_ray_dataset(data):
             self._backend.free_a_cpu()
-        return load_spec(checked, {"data.train": save_rows(data, checked.output)})
+        return load_spec(checked, {"data.train": save_rows(data, checked.output, checked.data.columns)})
 
     def _execute(self, specs: list[Spec]) -> list[Ending]:
         with terminating_like_ctrl_c(), HookRunner(specs) as hooks:

@@ -56,6 +56,10 @@ def has_training_images(contents: dict[str, str]) -> bool:
     return f"data.train{_IMAGES}" in contents
 
 
+def without_images(contents: dict[str, str]) -> dict[str, str]:
+    return {key: value for key, value in contents.items() if not key.endswith(_IMAGES)}
+
+
 def base_key(pinned: Spec, contents: dict[str, str]) -> str:
     """Equal for jobs that load the same base model in the same way."""
     keys = {"name", "init", "revision", "dtype", "quantization", "dropout", "trust_remote_code"}

@@ -10,7 +10,7 @@ from workers.data.sources import Source
 from workers.errors import InputError
 from workers.judge import Judge
 from workers.model.files import context_length, find_commit, load_config, load_tokenizer, load_vocabulary
-from workers.model.processors import load_viewer
+from workers.model.processors import load_viewer, sees_images
 from workers.spec import Spec
 
 _ROWS_TO_TRY = 100
@@ -42,7 +42,10 @@ def open_inputs(spec: Spec, commit: str | None = None) -> Inputs:
     if viewer := load_viewer(spec):
         viewer.check()
         tokenizer = viewer.processor.tokenizer
-    return Inputs(spec, tokenizer, Encoder(tokenizer, spec.data, context_length(config), spec.task, viewer))
+    could_see = not viewer and sees_images(spec.model)
+    return Inputs(
+        spec, tokenizer, Encoder(tokenizer, spec.data, context_length(config), spec.task, viewer, could_see)
+    )
 
 
 def check_early(inputs: Inputs, sources: list[Source]) -> None:

@@ -5,29 +5,34 @@ import math
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from workers.data.columns import image_column
+from workers.data.image_cells import PARTS, looks_like_images
 from workers.data.images import image_bytes
 from workers.data.readers.record import spelt_bytes, unwidened
 from workers.errors import InputError
+from workers.spec import Columns
 from workers.storage import PARTIAL, Folder, file_digest
 
 _KINDS = "a pandas DataFrame, an Arrow table, a Ray or Hugging Face dataset, or a list of dicts"
 _FLOAT32 = ("float32", "float", "float[pyarrow]")  # as NumPy, Arrow and pandas spell it
 
 
-def save_rows(data: Any, output: str) -> str:
+def save_rows(data: Any, output: str, columns: Columns | None = None) -> str:
     """Streams the rows to `<output>/.data`, and returns the file's path."""
+    image = columns.image if columns else None
     rows, folder = _rows(data), Folder(output).on_disk / ".data"
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=folder) as scratch:
             partial = Path(scratch, "rows")
             with partial.open("w", encoding="ascii", newline="\n") as file:
-                file.writelines(_line(number, row) for number, row in enumerate(rows))
+                file.writelines(_line(number, row, image) for number, row in enumerate(rows))
                 file.flush()
                 os.fsync(file.fileno())
             if not partial.stat().st_size:
@@ -92,12 +97,28 @@ def _narrowed(rows: Iterable[Any], types: Iterable[tuple[Any, Any]]) -> Iterator
         }
 
 
-def _line(number: int, row: Any) -> str:
+def _line(number: int, row: Any, image: str | None) -> str:
     if not isinstance(row, Mapping):
         raise InputError(
             f"data: row {number} is of type {type(row).__name__}. Make each a dict of its columns."
         )
-    return json.dumps(as_cell(row)) + "\n"
+    cells = as_cell(row)
+    return json.dumps({k: _anchored(cell, k == image or _is_usual(k)) for k, cell in cells.items()}) + "\n"
+
+
+@cache
+def _is_usual(name: str) -> bool:
+    return bool(image_column([name]))
+
+
+def _anchored(cell: Any, is_image: bool) -> Any:
+    """An image's relative path starts from the working folder, which the saved file is not in."""
+    if isinstance(cell, dict):
+        return {key: _anchored(one, is_image or cell.get("type") in PARTS) for key, one in cell.items()}
+    if isinstance(cell, list):
+        return [_anchored(one, is_image) for one in cell]
+    is_file = is_image and looks_like_images(cell) and os.path.isfile(cell)  # noqa: PTH113 (for any text)
+    return str(Path(cell).absolute()) if is_file else cell
 
 
 def as_cell(value: Any) -> Any:

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from orchestrator.identity import content_digests, has_training_images
+from orchestrator.identity import content_digests, has_training_images, without_images
 from orchestrator.leases import fenced
 from orchestrator.results import Run
-from orchestrator.runs import choose_folder
+from orchestrator.runs import choose_folder, read_identity
 from orchestrator.vision import refuse_unreached_parts, with_sources
-from workers.data.sources import Source
+from workers.data.sources import Source, find_sources
 from workers.errors import InputError, OrchestratorError
 from workers.spec import Spec
 from workers.storage import Folder
@@ -34,6 +34,13 @@ def make_requests(specs: list[Spec]) -> list[Request]:
         with naming(given, len(specs) > 1):
             spec, sources = open_sources(given)
             contents = content_digests(spec, sources)
+            if spec.vision and not given.vision and _has_begun(given, without_images(contents)):
+                # It began under a release that read no images, and goes on as it began.
+                spec, sources, contents = (
+                    given,
+                    find_sources(given.data, given.task),
+                    without_images(contents),
+                )
             if not has_training_images(contents):
                 refuse_unreached_parts(spec)
             folder, change = choose_folder(spec, contents)
@@ -43,6 +50,10 @@ def make_requests(specs: list[Spec]) -> list[Request]:
                     f"two specs would both run in {request.folder.path}. Give each its own name."
                 )
     return list(requests.values())
+
+
+def _has_begun(spec: Spec, contents: dict[str, str]) -> bool:
+    return bool(read_identity(choose_folder(spec.with_params({"on_change": "new"}), contents)[0]))
 
 
 def open_sources(spec: Spec) -> tuple[Spec, list[Source]]:

@@ -13,7 +13,7 @@ from orchestrator.specs import load_spec
 from orchestrator.specs.document import yaml
 from orchestrator.terminal.summary import source_lines
 from orchestrator.terminal.text import printable
-from orchestrator.vision import shows_images, with_images
+from orchestrator.vision import shows_images, takes_images, with_images
 from workers.data.columns import UnknownColumns, has_pairs
 from workers.data.encode import Dropped, Encoder, Kept, nothing_left
 from workers.data.sources import Source, find_sources
@@ -60,9 +60,9 @@ class _Setting:
     is_news: bool = False  # so it is also printed
 
 
-def write_starter(data: str, model: str, target: Path | None) -> tuple[Path, list[str]]:
+def write_starter(data: str, model: str | None, target: Path | None) -> tuple[Path, list[str]]:
     """The file, and the choices in it that the user should look at. It never replaces a file."""
-    spec = load_spec({"model": {"name": model}, "data": {"train": data, "bad_rows": "skip"}})
+    spec = load_spec({"model": {"name": model or DEFAULT_MODEL}, "data": {"train": data, "bad_rows": "skip"}})
     stem = re.split(r"[.@*?\[]", str(spec.data.train).rpartition("/")[2])[0].strip("-_ ")
     target = expanded(target or f"{stem or 'job'}.yaml")
     if target.suffix.lower() not in (".yaml", ".yml"):
@@ -73,9 +73,9 @@ def write_starter(data: str, model: str, target: Path | None) -> tuple[Path, lis
         "model.name": _Setting(_seen_from(target, str(spec.model.name)), "a Hub id, or a folder"),
         "data.train": _Setting(_seen_from(target, str(spec.data.train)), "a file, folder, glob or URI"),
     }
-    spec, sources, found = _detect(spec)
+    spec, sources, found = _detect(spec, may_see=not model)
     settings |= found
-    if model == DEFAULT_MODEL and shows_images(sources):
+    if not model and shows_images(sources):
         settings["model.name"] = _Setting(DEFAULT_VISION_MODEL, "the rows have images", is_news=True)
         spec = spec.with_params({"model.name": DEFAULT_VISION_MODEL})
     spec, sources = with_images(spec, sources)
@@ -97,18 +97,19 @@ def write_starter(data: str, model: str, target: Path | None) -> tuple[Path, lis
     ]
 
 
-def _detect(spec: Spec) -> tuple[Spec, list[Source], dict[str, _Setting]]:
+def _detect(spec: Spec, may_see: bool) -> tuple[Spec, list[Source], dict[str, _Setting]]:
     """With the task or the columns that the data's names call for, where the defaults do not fit."""
     try:
         return spec, find_sources(spec.data, spec.task), {}
     except UnknownColumns as unknown:
         if spec.task == "sft" and has_pairs(unknown.names):
             tree = spec.model_dump(include={"model", "data"})  # so that the rate follows the task
-            spec, sources, found = _detect(load_spec(tree, {"task": "dpo"}))
+            spec, sources, found = _detect(load_spec(tree, {"task": "dpo"}), may_see)
             task = _Setting("dpo", "the rows are pairs of a better and a worse answer", is_news=True)
             return spec, sources, {"task": task} | found
-        guess = _Setting(unknown.guess, f"a guess, from the columns {', '.join(unknown.names)}", is_news=True)
-        spec = spec.with_params({"data.columns": unknown.guess})
+        columns = unknown.seeing if unknown.seeing and (may_see or takes_images(spec)) else unknown.guess
+        guess = _Setting(columns, f"a guess, from the columns {', '.join(unknown.names)}", is_news=True)
+        spec = spec.with_params({"data.columns": columns})
         return spec, find_sources(spec.data, spec.task), {"data.columns": guess}
 
 

@@ -12,7 +12,7 @@ from workers.model.attention import use_tree_attention
 from workers.model.files import load_vocabulary
 from workers.model.load import choose_dtype
 from workers.model.probe import choose_route
-from workers.model.processors import load_viewer
+from workers.model.viewer import Viewer
 from workers.model.weights import Base
 from workers.ranks import Ranks
 from workers.spec import Compute, Spec
@@ -40,8 +40,8 @@ def own_device(compute: Compute) -> torch.device:
     return torch.device("cuda" if compute.device != "cpu" and torch.cuda.is_available() else "cpu")
 
 
-def lone_stepper(spec: Spec, longest: int) -> Stepper:
-    """With the model that a trial of this spec would start from."""
+def lone_stepper(spec: Spec, longest: int, viewer: Viewer | None) -> Stepper:
+    """With the model that a trial of this spec would start from. `viewer` made its rows' image tokens."""
     device = own_device(spec.compute)
     dtype, ranks = choose_dtype(spec.model, device), Ranks(_OneProcess(device), 1)
     network = Base(spec, dtype, device).lend(spec, load_vocabulary(spec.model), None)
@@ -51,4 +51,4 @@ def lone_stepper(spec: Spec, longest: int) -> Stepper:
     engine = ReplicatedEngine(ranks, network, spec.train, dtype, None)
     route, _ = choose_route(engine, spec.compute.packing, longest)
     use_tree_attention(network, route.packing == "tree")
-    return Stepper(engine, route, fit, lambda _: None, load_viewer(spec))
+    return Stepper(engine, route, fit, lambda _: None, viewer)

@@ -20,7 +20,7 @@ def check(spec: SpecLike, *, data: Any = None) -> Check:
     if data is not None:
         checked = load_spec(spec, {"data.train": "data.jsonl"})
         with tempfile.TemporaryDirectory() as scratch:
-            return check(load_spec(checked, {"data.train": save_rows(data, scratch)}))
+            return check(load_spec(checked, {"data.train": save_rows(data, scratch, checked.data.columns)}))
     resolved, sources = open_sources(load_spec(spec))
     from orchestrator.checking.assemble import assemble
 

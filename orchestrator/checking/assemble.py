@@ -44,6 +44,9 @@ def assemble(spec: Spec, sources: list[Source]) -> Check:
     problems = (
         _repeats(scan) + scan.markers.problems() + unlearned_markers(inputs.tokenizer, inputs.spec.model)
     )
+    if spec.vision and not images:
+        message = "No training row has an image. Name their column in data.columns.image, or remove vision."
+        problems.append(Problem("no_images", message))
     return Check(
         name=spec.name,
         data=data,

@@ -37,8 +37,9 @@ class Scan:
         self._data, self._sources, self._strict = inputs.spec.data, sources, inputs.encoder
         overlong = self._data.overlong.replace("error", "drop")
         lenient = self._data.model_copy(update={"bad_rows": "skip", "overlong": overlong})
+        own = inputs.encoder
         self._lenient = Encoder(
-            inputs.tokenizer, lenient, inputs.encoder.context, inputs.spec.task, inputs.encoder.viewer
+            inputs.tokenizer, lenient, own.context, inputs.spec.task, own.viewer, own.could_see
         )
         self._units: dict[int, str] = {}  # "line" or "row", for each source
         self._earliest: list[tuple[int, int, Example]] = []  # a heap, by negated key

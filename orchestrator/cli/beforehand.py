@@ -36,7 +36,10 @@ def init_command(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="By default, the data's name with .yaml, here.")
     ] = None,
-    model: Annotated[str, typer.Option(help="A Hub id or a folder.")] = DEFAULT_MODEL,
+    model: Annotated[
+        str | None,
+        typer.Option(help=f"A Hub id or a folder. By default {DEFAULT_MODEL}, or one that takes images."),
+    ] = None,
 ) -> None:
     """Write a commented spec for this data."""
     with exit_codes():

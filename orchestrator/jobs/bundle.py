@@ -6,6 +6,7 @@ import json
 import os
 import sysconfig
 import zipfile
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -43,13 +44,23 @@ class Bundle:
             for name, file in sorted(self._files.items()):
                 archive.writestr(zipfile.ZipInfo(name), file.read_bytes(), zipfile.ZIP_DEFLATED)
 
+    def _place_images(self, spec: Spec) -> None:
+        """Those with relative paths travel with their data file. The cluster must have the others."""
+        staying = []
+        for file, image, is_relative in _local_images(spec):
+            if is_relative:
+                self._images.setdefault(file, set()).add(image)
+            else:
+                staying.append(image)
+        self.left += [os.path.commonpath(staying)] if staying else []
+
     def _portable(self, spec: Spec) -> dict[str, Any]:
         """The base model is never sent, since the adapter would then name a copy that vanishes."""
         tree = spec.model_dump(mode="json")
         model, data = tree["model"], tree["data"]
         bases = (spec.model_files.get(key, "") for key in ("model.name", "vision.encoder"))
         self.left += [name for name in bases if name.startswith("/")]
-        self._images |= _local_images(spec)
+        self._place_images(spec)
         for metric in tree["eval"]["metrics"] + tree["objective"]["rewards"]:
             place, _, name = (metric.get("function") or "").rpartition(":")
             if place.endswith(".py"):
@@ -108,16 +119,13 @@ class Bundle:
         self._files |= {str(file.relative_to(path.parent)): file for file in files if file.suffix in kinds}
 
 
-def _local_images(spec: Spec) -> dict[Path, set[Path]]:
-    """Those with relative paths, which must travel with their data file."""
-    found: dict[Path, set[Path]] = {}
+def _local_images(spec: Spec) -> Iterator[tuple[Path, Path, bool]]:
+    """Each with the data file that names it, and whether it does so by a relative path."""
     if all(is_remote(path) or path.startswith(HUB) for path in spec.data.paths):
-        return found
+        return
     with suppress(InputError):  # the cluster may have files that are not here, and reports any fault
         spec, sources = with_sources(spec)
         for source in sources if spec.vision else []:
-            paths = (one.path for _, one in named_images(spec, source) if one.is_relative)
-            found[Path(source.path)] = {
-                Path(os.path.normpath(path)) for path in paths if path and Path(path).is_file()
-            }
-    return found
+            for _, image in named_images(spec, source):
+                if image.path and os.path.isfile(image.path):  # noqa: PTH113 (for any text)
+                    yield Path(source.path), Path(os.path.normpath(image.path)), image.is_relative

@@ -104,7 +104,7 @@ def submit(spec: SpecLike, *, url: str, data: Any = None, runtime_env: RuntimeEn
         return submit_all([load_spec(spec)], url, runtime_env)
     with tempfile.TemporaryDirectory() as scratch:
         checked = load_spec(spec, {"data.train": "data.jsonl"})
-        if (rows := Path(save_rows(data, scratch))).stat().st_size > MOST_BYTES * 0.9:
+        if (rows := Path(save_rows(data, scratch, checked.data.columns))).stat().st_size > MOST_BYTES * 0.9:
             raise InputError("data is too large to send. Write it to s3://, and name that in data.train.")
         return submit_all([load_spec(checked, {"data.train": rows})], url, runtime_env)
 

@@ -65,7 +65,8 @@ class Access:
         ):
             raise InputError(
                 f"{place}: the image {image.label} is not a file in {self._places}. "
-                "Name a data file there that lies beside its images, or upload Parquet that holds them."
+                "Name a data file there that lies beside its images, upload Parquet that holds them, "
+                "or choose no image column."
             )
 
     def model(self, named: str | None) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 from orchestrator.page.access import Access
 from orchestrator.specs import load_spec
-from orchestrator.vision import named_images, with_sources
+from orchestrator.vision import named_images, shows_images, with_sources
 from workers.data.columns import UnknownColumns, image_column
 from workers.data.sources import find_sources
 from workers.errors import InputError
@@ -55,14 +55,15 @@ def find_mapping(file: Path) -> Mapping:
     try:
         (source,) = find_sources(Data(train=str(file)))
     except UnknownColumns as unknown:
-        names, roles, is_guess = unknown.names, unknown.guess, True
+        names, roles, is_guess = unknown.names, unknown.seeing or unknown.guess, True
+        image = roles.get("image")
     else:
         roles, is_guess = source.columns.named, False
+        image = image_column(list(source.unused)) if shows_images([source]) else None
         names = [name for role, name in roles.items() if role in (*SHAPES, "completion")] + list(
             source.unused
         )
     shape = next((role for role in SHAPES if role in roles), "prompt")
-    image = None if shape == "text" else image_column(names)
     return Mapping(names, shape, roles.get(shape), roles.get("completion"), image, is_guess)
 
 

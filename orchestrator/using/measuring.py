@@ -22,6 +22,7 @@ from workers.data.example import Example, TokenSequence
 from workers.errors import InputError, RunError, lacks_memory
 from workers.model.files import context_length, load_config
 from workers.model.generate import generate
+from workers.model.processors import load_viewer
 from workers.objectives import Means
 from workers.objectives.likelihood import Likelihood
 from workers.spec import Objective, Spec
@@ -65,6 +66,7 @@ def measure(
         stepper = lone_stepper(
             spec.with_params({"eval.metrics": [], "task": "sft", "objective": {}}),
             max(length, scored.longest if scored else 0),
+            load_viewer(spec),
         )
         engine = stepper.engine
         device = (

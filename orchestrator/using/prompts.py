@@ -7,7 +7,8 @@ from typing import Any
 
 from orchestrator.memory_data import as_cell
 from orchestrator.using.rows import mappings
-from workers.data.columns import Asked, Pieces, choose_columns, image_column
+from orchestrator.vision import refuse_unnamed_images
+from workers.data.columns import Asked, Pieces, choose_columns, image_column, is_metadata, usual_image_column
 from workers.data.example import BadRow
 from workers.data.messages import chat_in, is_transcript
 from workers.data.readers import kind_of, read
@@ -23,6 +24,8 @@ def conversation_of(prompt: Any, system: str | None, images: Sequence[Any] = ())
     if isinstance(prompt, str):
         prompt = [{"role": "user", "content": prompt}]
     row = prompt if isinstance(prompt, dict) else {"messages": prompt}
+    if any(isinstance(image, str) and not image.strip() for image in images):
+        raise InputError("An image's path is empty. Name a file, or leave it out.")
     if images and isinstance(prompt, list) and prompt == [{"role": "user", "content": ""}]:
         row = {"messages": [{"role": "user", "content": [{"type": "image"}] * len(images)}]}
     try:
@@ -32,8 +35,13 @@ def conversation_of(prompt: Any, system: str | None, images: Sequence[Any] = ())
         raise InputError(f"The prompt cannot be used: {bad.cause}. {bad.fix}.") from None
 
 
-def read_prompts(path: str, trained: Data | None, system: str | None, sees: bool) -> Iterator[Conversation]:
-    """Each line of a text file, or rows like the run's, with or without their answers."""
+def read_prompts(
+    path: str, trained: Data | None, system: str | None, sees: bool, expects: bool
+) -> Iterator[Conversation]:
+    """Each line of a text file, or rows like the run's, with or without their answers.
+
+    A model that `sees` images `expects` them if it was trained with some.
+    """
     for file in files_of("--file", Entry(path=path), []):
         for record in read(file):
             try:
@@ -42,13 +50,22 @@ def read_prompts(path: str, trained: Data | None, system: str | None, sees: bool
                     yield from (conversation_of(line, system) for line in row["text"].split("\n"))
                 else:
                     columns, formats = _parts(f"{file} {record.place}", row, trained)
-                    if sees and not columns.image:
-                        columns = columns.model_copy(update={"image": image_column(list(row))})
+                    if not columns.image and (expects or (sees and usual_image_column(row))):
+                        columns = _with_image(f"{file} {record.place}", row, columns, formats)
                     asked = _awaiting(row, columns, formats, system)
                     folder = None if path.startswith(HUB) else file.rpartition("/")[0]
                     yield replace(asked, folder=folder)
             except BadRow as bad:
                 raise InputError(f"{file} {record.place}: {bad.cause}. {bad.fix}.") from None
+
+
+def _with_image(place: str, row: dict[str, Any], columns: Columns, formats: dict[str, Pieces]) -> Columns:
+    used = {*columns.named.values(), *(name for pieces in formats.values() for _, name in pieces)}
+    unused = {name: cell for name, cell in row.items() if name not in used}
+    if not image_column(list(unused)):
+        refuse_unnamed_images(place, row, unused)
+    name = image_column([name for name, cell in unused.items() if cell])
+    return columns.model_copy(update={"image": name})
 
 
 def _parts(place: str, row: dict[str, Any], trained: Data | None) -> tuple[Columns, dict[str, Pieces]]:
@@ -61,7 +78,7 @@ def _parts(place: str, row: dict[str, Any], trained: Data | None) -> tuple[Colum
         for asked, more in ((columns, []), (columns, ["completion"]), (paired, [ANSWER_COLUMN])):
             with suppress(InputError):
                 return choose_columns(place, names + more, Asked(asked, format_), chats=chats)
-    if len(names) == 1 and (image := image_column(names)):
+    if (image := image_column(names)) and all(is_metadata(name) for name in names if name != image):
         return Columns(image=image), {}
     chosen = trained.columns.chosen if trained and trained.columns else None
     if is_transcript(row.get(chosen := chosen or "chosen")):

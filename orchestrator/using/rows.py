@@ -86,7 +86,8 @@ def scored_rows(
             fates["unused"] = max(0, subject.origin.run.data.eval_examples - (most or 2**63))
         else:
             is_path = isinstance(data, str | os.PathLike)
-            spec = spec if is_path else spec.with_params({"data.train": save_rows(data, scratch)})
+            if not is_path:
+                spec = spec.with_params({"data.train": save_rows(data, scratch, spec.data.columns)})
             examples, name = _of_file(subject, spec, most, fates), os.fspath(data) if is_path else "data"
         if only_chosen and spec.task == "dpo":
             examples = (replace(example, sequences=example.sequences[:1]) for example in examples)
@@ -106,7 +107,8 @@ def held_out(origin: Origin, spec: Spec, most: int | None) -> Iterator[Example]:
         return (reader.take([position])[0] for position in range(count))
     gone = f"The held-out rows of {origin.run.name} are no longer in {origin.spec.output}/.shards, and"
     try:
-        trained, sources = with_sources(origin.spec)
+        trained = origin.spec
+        sources = with_sources(trained)[1] if trained.vision else find_sources(trained.data, trained.task)
     except InputError as error:
         raise InputError(f"{gone} its data cannot be read. Name a file with --data. {error}") from None
     spec = spec.model_copy(update={"data": trained.data, "task": trained.task})

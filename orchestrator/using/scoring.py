@@ -53,7 +53,8 @@ def _rows_scored(
 ) -> pa.Table:
     """`following` is the tuned model's reader, which may want this model's scores as its reference."""
     gc.collect()  # the last model's hooks hold it in a cycle
-    stepper, answerer = lone_stepper(scored.fitted(model), scored.longest), Answerer(scored.fitted(spec))
+    answerer = Answerer(scored.fitted(spec))
+    stepper = lone_stepper(scored.fitted(model), scored.longest, answerer.viewer)
     if isinstance(following, ReferenceReader):
         following.score(stepper, list(range(following.rows)))
     objective = OBJECTIVES[spec.task](Means(spec.objective, answerer))

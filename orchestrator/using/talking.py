@@ -80,9 +80,8 @@ class TunedModel:
         origin = self._subject.origin
 
         def rows() -> Iterator[Conversation]:
-            return read_prompts(
-                os.fspath(path), origin.spec.data if origin else None, self._system, self.takes_images
-            )
+            trained, expects = origin.spec.data if origin else None, bool(self._subject.spec.vision)
+            return read_prompts(os.fspath(path), trained, self._system, self.takes_images, expects)
 
         count = 0
         for count, conversation in enumerate(rows(), 1):

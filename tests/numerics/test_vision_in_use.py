@@ -69,6 +69,14 @@ def test_the_command_takes_images_for_a_prompt_and_for_a_chat(run, tmp_path):
     assert done.exit_code == 2 and "gone.png does not exist" in done.stderr
 
 
+def test_a_file_of_prompts_may_have_images_alone_but_none_under_another_name(run, tmp_path):
+    model, (image,) = orc.open_model(run), EVAL_ROWS[0]["image"]
+    (row,) = model.generate_file(write_jsonl(tmp_path / "a.jsonl", [{"id": 1, "image": image}]))
+    assert row["answer"] == plain_answer(run.best.path, {"image": image, "prompt": ""})
+    with pytest.raises(orc.InputError, match='column "photo" seems to hold images'):
+        list(model.generate_file(write_jsonl(tmp_path / "b.jsonl", [{"prompt": "one", "photo": image}])))
+
+
 def test_a_text_model_refuses_an_image(trained):
     with pytest.raises(orc.InputError, match="a model of text alone"):
         orc.open_model(trained).generate("one", images=[noise(0)])
@@ -80,6 +88,9 @@ def test_an_export_has_its_processor_and_scores_as_the_run_did(run, tmp_path, mo
         done = orc.export(run, tmp_path / str(merge), merge=merge)
         assert plain_vision.saved_loss(done.path, EVAL_ROWS) == pytest.approx(run.best.eval_loss, rel=1e-5)
         expected = plain_answer(run.best.path, {"image": TRAIN_ROWS[0]["image"], "prompt": "Hello"})
+        scored = orc.evaluate(done.path, data=EVAL_ROWS).scores["eval_loss"]
+        assert scored.tuned.value == pytest.approx(run.best.eval_loss, rel=1e-5)
+        assert merge or not is_adapter or scored.base.value == pytest.approx(run.base.eval_loss, rel=1e-5)
         assert orc.open_model(done.path).generate("Hello", images=[image]) == expected
         if "Qwen" not in Path(done.path, "processor_config.json").read_text():  # whose own needs torchvision
             monkeypatch.chdir(done.path)

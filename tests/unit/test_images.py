@@ -26,6 +26,7 @@ from workers.storage import Folder
 
 ROW = {"image": "a.png", "prompt": "one", "completion": "cat"}
 CAT = {"role": "assistant", "content": "cat"}
+BASE64 = uri(noise(0)).partition(",")[2]
 ONE = {"type": "text", "text": "one"}
 
 
@@ -70,8 +71,11 @@ def asking(*parts):
         asking({"type": "image_url", "image_url": {"url": uri(noise(0))}}, ONE),
         asking({"type": "image"}, ONE) | {"images": ["HERE/a.png"]},
         {"conversations": [{"from": "human", "value": "<image>one"}, CAT], "image": "a.png"},
+        ROW | {"image": BASE64},
+        asking({"type": "image", "source": {"type": "base64", "data": BASE64}}, ONE),
+        asking({"type": "image", "path": "a.png"}, ONE) | {"images": ["a.png"]},
     ],
-    ids=range(11),
+    ids=range(14),
 )
 def test_each_way_to_name_an_image_gives_the_processors_own_tokens(show, seeing, model, tmp_path, row):
     ((one,),) = examples = show([json.loads(json.dumps(row).replace("HERE", str(tmp_path)))], model)
@@ -99,9 +103,8 @@ def test_images_are_fetched_from_the_web_and_from_a_bucket(show, invoke, model, 
         server.shutdown()
     assert len(found) == 3 and len(set(found)) == 1
     assert "c.png gives HTTP 404" in gone.splitlines()[-1] and "planted" not in gone.splitlines()[-1]
-    assert "Check the network" in refusal(
-        invoke([ROW | {"image": f"{url}/a.png"}], model, "data.bad_rows=skip")
-    )
+    down = refusal(invoke([ROW | {"image": f"{url}/a.png"}], model, "data.bad_rows=skip"))
+    assert "rows.jsonl line 1: " in down and "Check the network" in down
 
 
 def test_a_row_has_several_images_or_none_and_an_image_may_ask_alone(show, seeing, model):
@@ -176,6 +179,7 @@ def test_an_image_comes_out_as_a_person_sees_it(name):
         ({"image": "long.png"}, "the image long.png has more than 1 MB"),
         ({"image": "thin.png"}, "the model's processor refuses the row's images"),
         ({"image": "ftp://127.0.0.1/a.png"}, "is a URL of an unknown kind"),
+        ({"image": {"src": "a.png"}}, "has no path, url or bytes"),
         ({"image": 7.5}, "is no path, URI or image"),
         ({"prompt": "<image> and <image>"}, "a place for 2 of the row's images"),
         ({"completion": "<|image_pad|>"}, "with no image for it"),
@@ -252,13 +256,6 @@ def test_check_counts_images_and_parts_and_holds_out_by_image(spec):
         ({"vision.encoder": "./gone"}, "is not a folder"),
         ({"vision": {}, "task": "pretrain"}, "pretrain has none"),
         ({"data.train_on": "all"}, "cannot be trained"),
-        (
-            {
-                "vision.train.connector": "full",
-                "data.columns": {"prompt": "prompt", "completion": "completion"},
-            },
-            "no row",
-        ),
     ],
 )
 def test_a_combination_that_cannot_work_is_refused(spec, overrides, cause):

@@ -34,6 +34,6 @@ def as_json(value: Any, what: str) -> Any:
     try:
         return parse_json(value) if value.strip() else None
     except ValueError as error:
-        is_python = value.lstrip("[ ").startswith("{'")
+        is_python = value.lstrip("[ ").startswith(("{'", "'"))
         fix = "It is Python's text: write it with json.dumps" if is_python else "Correct it"
         raise BadRow("malformed", f"{what} is not valid JSON ({error})", fix) from None

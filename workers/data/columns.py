@@ -6,7 +6,9 @@ import unicodedata
 from collections.abc import Collection
 from dataclasses import dataclass
 from string import Formatter
+from typing import Any
 
+from workers.data.image_cells import looks_like_images
 from workers.errors import InputError, nearest
 from workers.spec import Columns, Format
 
@@ -22,14 +24,14 @@ _SIDES = {
     "chosen": ("chosen", "preferred output", "chosen response", "response chosen"),
     "rejected": ("rejected", "non preferred output", "rejected response", "response rejected"),
 }
-_IMAGES = ("image", "images", "image path", "image url", "img", "picture")
+IMAGES = ("image", "images", "image path", "image url", "img", "picture")
 _METADATA = {"id", "url", "source", "meta", "metadata", "timestamp"}
 _OPTIONAL = {
     "system": ("system",),
     "tools": ("tools", "functions"),
     "input": ("input",),
     "history": ("history",),
-    "image": _IMAGES,
+    "image": IMAGES,
 }
 _LIKELY_ANSWERS = (*_COMPLETIONS[0], *_COMPLETIONS[1], "chosen", "preferred output", "label", "category")
 _NUMBERING = re.compile(r"(.* )?id|index|column \d+|unnamed: \d+")
@@ -41,6 +43,7 @@ Pieces = tuple[tuple[str, str | None], ...]  # of a format string: some text, th
 class UnknownColumns(InputError):
     names: list[str]
     guess: dict[str, str]  # a value for data.columns
+    seeing: dict[str, str] | None  # a better one for a model that takes images
 
 
 @dataclass(frozen=True)
@@ -63,17 +66,24 @@ class Asked:
 
 
 def choose_columns(
-    path: str, names: list[str], asked: Asked, later: Collection[str] = (), chats: Collection[str] = ()
+    path: str,
+    names: list[str],
+    asked: Asked,
+    later: Collection[str] = (),
+    chats: Collection[str] = (),
+    image: str | None = None,
 ) -> tuple[Columns, dict[str, Pieces]]:
-    """With each name as the file spells it. `later` are those of later rows, and `chats` hold messages."""
-    found = ", ".join(json.dumps(name, ensure_ascii=False) for name in names)
+    """With each name as the file spells it.
+
+    `later` are the names in later rows, `chats` hold messages, and `image` seems to hold images.
+    """
 
     def spelt(key: str, name: str) -> str:
         if len(matches := _matches(names, name)) == 1:
             return matches[0]
         match = next(iter(matches), None) or nearest(name, names)
         fix = f'Did you mean "{match}"?' if match else "Name one of those."
-        raise InputError(f'{path}: {asked.key}.{key} "{name}", but the columns are {found}. {fix}')
+        raise InputError(f'{path}: {asked.key}.{key} "{name}", but the columns are {_listed(names)}. {fix}')
 
     formats = {
         role: tuple(
@@ -91,25 +101,10 @@ def choose_columns(
     in_use = {*roles.values(), *(name for pieces in formats.values() for _, name in pieces)}
     free = [name for name in names if name not in in_use]
     detected = _DETECTORS[asked.task](free, {*roles, *formats})
-    if detected is None and "image" in roles and "completion" in (*roles, *formats):
-        detected = {}  # the image is the whole prompt
+    if "image" in roles and asked.task == "sft":
+        detected = _captioned(detected, free, {*roles, *formats})
     if detected is None:
-        guess = {role: name for role, name in _guess(names, asked.task).items() if role not in formats}
-        example = ", ".join(
-            f"{role}: {json.dumps(name, ensure_ascii=False) if re.search(_NEEDS_QUOTES, name) else name}"
-            for role, name in guess.items()
-        )
-        other = ""
-        if asked.task == "sft" and _matches(names, "text") and "text" not in guess:
-            other = ", or {text: text} for plain text"
-        if asked.task != "dpo" and has_pairs(names):
-            other = ", or set task: dpo to learn from its pairs"
-        error = UnknownColumns(
-            f"{path}: cannot tell which of the columns {found} to train on. Set {asked.key}.columns, "
-            f"such as {{{example}}}{other}."
-        )
-        error.names, error.guess = names, guess
-        raise error
+        raise _unknown(path, names, asked, roles.get("image") or image)
     optional = [role for role in detected if role in _OPTIONAL]
     roles = {role: name for role, name in detected.items() if role not in _OPTIONAL} | roles
     if (
@@ -126,14 +121,56 @@ def choose_columns(
     return Columns(**roles), formats
 
 
+def _captioned(detected: dict[str, str] | None, names: list[str], known: set[str]) -> dict[str, str] | None:
+    """Where no column asks, the image is the whole prompt."""
+    if detected is None:
+        others = [name for name in names if not is_metadata(name)]
+        return (
+            _pair(others, known | {"prompt"}, rare=True)
+            if "completion" in known or len(others) == 1
+            else None
+        )
+    return {"completion": detected["text"]} if "text" in detected else detected
+
+
+def _unknown(path: str, names: list[str], asked: Asked, image: str | None) -> UnknownColumns:
+    def written(guess: dict[str, str]) -> str:
+        pairs = (
+            f"{role}: {json.dumps(name, ensure_ascii=False) if re.search(_NEEDS_QUOTES, name) else name}"
+            for role, name in guess.items()
+        )
+        return f"{{{', '.join(pairs)}}}"
+
+    def unformatted(guess: dict[str, str]) -> dict[str, str]:
+        return {
+            role: name for role, name in guess.items() if not (asked.format and role in asked.format.named)
+        }
+
+    guess, seeing, other = unformatted(_guess(names, asked.task)), None, ""
+    if asked.task == "sft" and _matches(names, "text") and "text" not in guess:
+        other = ", or {text: text} for plain text"
+    if image and asked.task != "pretrain" and (rest := [name for name in names if name != image]):
+        roles = _guess(rest, asked.task)
+        guess = unformatted(roles)
+        seeing = {"image": image} | unformatted({"completion": roles["text"]} if "text" in roles else roles)
+        other = f", or {written(seeing)} for a vision-language model"
+    if asked.task != "dpo" and has_pairs(names):
+        other = ", or set task: dpo to learn from its pairs"
+    error = UnknownColumns(
+        f"{path}: cannot tell which of the columns {_listed(names)} to train on. Set {asked.key}.columns, "
+        f"such as {written(guess)}{other}."
+    )
+    error.names, error.guess, error.seeing = names, guess, seeing
+    return error
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(json.dumps(name, ensure_ascii=False) for name in names)
+
+
 def _guess(names: list[str], task: str) -> dict[str, str]:
     """The first column asks and the last answers, unless their names say otherwise."""
-    if task == "sft" and (image := image_column(names)) and len(names) > 1:
-        roles = _guess([name for name in names if name != image], task)
-        return {"image": image} | ({"completion": roles["text"]} if "text" in roles else roles)
-    texts = [
-        name for name in names if _plain(name) not in _METADATA and not _NUMBERING.fullmatch(_plain(name))
-    ]
+    texts = [name for name in names if not is_metadata(name)]
     texts = list(dict.fromkeys(texts or names or ["text"]))
     if task == "dpo":
         usual: dict[str, tuple[str, ...]] = {"prompt": _PROMPTS[0]} if len(texts) > 2 else {}
@@ -174,7 +211,16 @@ def _detect(names: list[str], known: set[str]) -> dict[str, str] | None:
 
 
 def image_column(names: list[str]) -> str | None:
-    return _first(names, *_IMAGES)
+    return _first(names, *IMAGES)
+
+
+def usual_image_column(row: dict[str, Any]) -> str | None:
+    """By its name and its cell."""
+    return image_column([name for name in row if _plain(name) in IMAGES and looks_like_images(row[name])])
+
+
+def is_metadata(name: str) -> bool:
+    return _plain(name) in _METADATA or bool(_NUMBERING.fullmatch(_plain(name)))
 
 
 def has_pairs(names: list[str]) -> bool:

@@ -4,9 +4,10 @@ from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import Any
 
+from workers.data.columns import usual_image_column
 from workers.data.example import BadRow, Example, TokenSequence
 from workers.data.image_cells import SLOT
-from workers.data.images import ImageRef
+from workers.data.images import ImageRef, Unreachable
 from workers.data.readers import Record
 from workers.data.render import Renderer
 from workers.data.shapes import Conversation, shape
@@ -41,8 +42,16 @@ class Dropped:
 
 class Encoder:
     def __init__(
-        self, tokenizer: Any, data: Data, context: int | None, task: str = "sft", viewer: Viewer | None = None
+        self,
+        tokenizer: Any,
+        data: Data,
+        context: int | None,
+        task: str = "sft",
+        viewer: Viewer | None = None,
+        could_see: bool = False,
     ) -> None:
+        """`could_see` is for a job of text on a model that takes images."""
+        self.could_see = could_see
         self._tokenizer, self._renderer = tokenizer, Renderer(tokenizer, data.train_on, viewer)
         self._data, self.context, self._task, self.viewer = data, context, task, viewer
         room = (
@@ -56,7 +65,10 @@ class Encoder:
         render = {"dpo": self._pair, "grpo": self._prompt}.get(self._task, self._example)
         try:
             row = record.parse()
+            self._check_no_late_image(row, source := source.for_row(row))
             content, sequences, reply = render(row, source)
+        except Unreachable as outage:
+            raise outage.at(place) from None
         except BadRow as bad:
             if self._data.bad_rows == "error":
                 raise InputError(f"{place}: {bad.cause}. {bad.fix}, or set data.bad_rows: skip.") from None
@@ -109,6 +121,12 @@ class Encoder:
         start = whole.reply_start
         prompt = TokenSequence.of(whole.ids[:start].tolist(), [0.0] * start, start, whole.images)
         return content, [prompt], self._reply(content, whole) if has_reference else ""
+
+    def _check_no_late_image(self, row: Row, source: Source) -> None:
+        """The first rows had no such column, so nothing has said that it is left out."""
+        name = self.could_see and not source.asked.columns and usual_image_column(row)
+        if name and not source.is_plain_text and name not in (*source.unused, *source.columns.named.values()):
+            raise BadRow("image", "the row has an image, and the first rows have none", "Set vision: {}")
 
     def _check_weights(self, content: Conversation | str) -> None:
         if self._data.train_on == "all" and isinstance(content, Conversation) and content.is_weighted:

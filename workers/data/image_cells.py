@@ -11,7 +11,12 @@ SLOT = "\ufdd0"  # stands for an image in a message's text; Unicode keeps it for
 PARTS = ("image", "image_url", "input_image")
 HAS_PART = re.compile(rf'type\\?": ?\\?"({"|".join(PARTS)})\\?"')  # in a record's text
 _WRITTEN_SLOT = "<image>"  # as in LLaVA's and LLaMA-Factory's data
-_KEYS = ("bytes", "image", "image_url", "url", "path")
+_KEYS = ("bytes", "image", "image_url", "source", "url", "path", "data", "base64")
+_BASE64 = re.compile(r"(iVBORw0KGgo|/9j/|R0lGOD|UklGR)[\w+/=\s]{40,}")  # PNG, JPEG, GIF and WebP
+_FILE = re.compile(
+    r"data:(image/|;).*|.+\.(png|jpe?g|webp|gif|bmp|tiff?)([?#].*)?", re.DOTALL | re.IGNORECASE
+)
+_URL = re.compile(r"(https?|s3|file)://\S+")
 _ESCAPED_BYTES = re.compile("[\0\udc80-\udcff]")
 
 
@@ -25,21 +30,34 @@ def image_in(value: Any, what: str) -> str | None:
         raise BadRow("image", f"{what} is no path, URI or image", "Name an image file")
     if _ESCAPED_BYTES.search(value):
         return image_uri(value.encode(errors="surrogateescape"))
-    return value.strip() or None
+    return f"data:;base64,{value}" if _BASE64.fullmatch(value) else value.strip() or None
 
 
 def images_in(cell: Any, what: str) -> list[str]:
     """A cell has none, one or a list, which may be JSON text."""
     if isinstance(cell, str) and re.match(r'\s*\[\s*["\'{\]]', cell):
         cell = as_json(cell, what)
-    return [image for one in (cell if isinstance(cell, list) else [cell]) if (image := image_in(one, what))]
+    listed = cell if isinstance(cell, list) else [cell]
+    for one in listed:
+        if isinstance(one, dict) and any(one.values()) and not one.keys() & set(_KEYS):
+            raise BadRow("image", f"{what} has no path, url or bytes", "Name an image file")
+    return [image for one in listed if (image := image_in(one, what))]
+
+
+def looks_like_images(cell: Any, or_any_url: bool = True) -> bool:
+    """A column that is called "image" may hold a caption, or a container's name."""
+    try:
+        images = images_in(cell, "")
+    except BadRow:
+        return False
+    return any(_FILE.fullmatch(one) or (or_any_url and _URL.fullmatch(one)) for one in images)
 
 
 def place_images(messages: list[dict[str, Any]], listed: list[str], what: str) -> list[str]:
     """Leaves a `SLOT` in the messages for each image, and returns the images in that order.
 
-    `listed` are the image column's. They fill the parts that name no image, or else each written <image>,
-    or else they open the user's first message.
+    `listed` are from the column `what`, if there is one. They fill the parts that name no image, or else each
+    written <image>, or else they open the user's first message.
     """
     named: list[str | None] = [image for message in messages for image in message.pop("images", [])]
     asking = [message for message in messages if message["role"] == "user"]
@@ -49,6 +67,11 @@ def place_images(messages: list[dict[str, Any]], listed: list[str], what: str) -
             message["content"] = message["content"].replace(_WRITTEN_SLOT, SLOT)
         asking[0]["content"] = SLOT * (0 if written else len(listed)) + asking[0]["content"]
         named = [None] * (written or len(listed))
+    if listed == named:  # each is named twice
+        listed = []
+    if None in named and not what:
+        fix = "Name a vision-language model, and the images' column in data.columns.image"
+        raise BadRow("image", "a message has a place for an image, and no image is read", fix)
     if asking and named.count(None) != len(listed):
         cause = f"the messages have a place for {named.count(None)} of the row's images, and {what} has"
         raise BadRow("image", f"{cause} {len(listed)}", "Make them agree")

@@ -24,6 +24,13 @@ _WEB = ("http://", "https://")
 _SECONDS = 30
 
 
+class Unreachable(InputError):
+    """An outage is no fault of the row's, and must not change which rows are trained on."""
+
+    def at(self, place: str) -> InputError:
+        return InputError(f"{place}: {self}")
+
+
 @dataclass(frozen=True)
 class ImageRef:
     """An image as a row names it."""
@@ -82,7 +89,7 @@ class ImageRef:
             raise _bad(f"the image {self.label} is a URL of an unknown kind", "Use a path, s3:// or https://")
         try:
             if not (found := info(path)).is_file:
-                place = f" (at {path})" * (path != self.written)
+                place = f" (at {path[:400]})" * (path != self.written)
                 raise _bad(f"the image {self.label} does not exist{place}", "Correct the path")
             self._check_size(found.size)
             with opened(path) as file:
@@ -91,7 +98,6 @@ class ImageRef:
             raise _bad(f"the image {self.label} cannot be read", "Check the path") from None
 
     def _download(self) -> bytes:
-        """An outage is no fault of the row's, and must not change which rows are trained on."""
         import requests
 
         try:
@@ -107,8 +113,8 @@ class ImageRef:
         except ValueError:
             raise _bad(f"the image {self.label} is not a valid URL", "Correct it") from None
         except requests.RequestException as error:
-            raise InputError(
-                f"The image {self.label} cannot be fetched ({type(error).__name__}). Check the network."
+            raise Unreachable(
+                f"the image {self.label} cannot be fetched ({type(error).__name__}). Check the network."
             ) from None
 
     def _check_size(self, size: int) -> None:

@@ -45,7 +45,7 @@ def shape(
     if "text" in formats or columns.text:
         return _part(row, "text", columns, formats)
     offered = row.get(columns.tools or ""), columns.tools
-    column = f'column "{columns.image}"' if columns.image else "data.columns.image"
+    column = f'column "{columns.image}"' if columns.image else ""
     listed = images_in(row.get(columns.image), column) if columns.image else []
     if columns.messages:
         turns = _chat(as_json(_cell(row, columns.messages), f'column "{columns.messages}"'), columns.messages)

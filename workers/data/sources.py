@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
-from workers.data.columns import Asked, Pieces, choose_columns, has_pairs
+from workers.data.columns import Asked, Pieces, choose_columns, has_pairs, image_column, usual_image_column
 from workers.data.example import BadRow
 from workers.data.files import find_files
 from workers.data.hub import fetch_files
@@ -31,6 +31,7 @@ class Source:
     entry: Entry | None = None  # that names it
     entry_number: int = 0
     notes: tuple[str, ...] = ()  # on choices made in reading it
+    finds_images: bool = False  # in each row, under any usual name
 
     @property
     def size(self) -> int:
@@ -57,6 +58,14 @@ class Source:
         settings = self.entry.model_dump(include=keys, exclude_none=True) if self.entry else {}
         settings |= {"entry": self.entry_number} if self.share else {}
         return settings | ({"prose": True} if kind_of(self.path) == ".txt" else {})
+
+    def for_row(self, row: dict[str, Any]) -> "Source":
+        """In JSON, images may begin at any row, and one row may have "image" where another has "images"."""
+        if not self.finds_images:
+            return self
+        used = self.columns.named.values()
+        name = image_column([name for name, cell in row.items() if cell and name not in used])
+        return replace(self, columns=self.columns.model_copy(update={"image": name})) if name else self
 
     def records(self) -> Iterator[Record]:
         """The one way in which rows are read, for a run as for a preview."""
@@ -129,7 +138,8 @@ def _first_row(path: str, records: Iterator[Record], asked: Asked, bad_rows: str
     doubt: InputError | None = None
     for index, record in enumerate(records):
         try:
-            choose_columns(path, list(row := record.parse()), asked)
+            row = record.parse()
+            choose_columns(path, list(row), asked, image=usual_image_column(row))
         except BadRow as bad:
             complaint = complaint or ("" if doubt else f"{path} {record.place}: {bad.cause}. {bad.fix}.")
         except InputError as error:  # in JSON, it may be only this row that lacks a column

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 import transformers
@@ -31,22 +32,28 @@ def load_viewer(spec: Spec, tokenizer: Any = None) -> Viewer | None:
 
         processor = Joining(spec.model, spec.vision.encoder).processor(tokenizer)
     else:
-        processor = _own_processor(spec.model)
+        processor = _own_processor(spec.model, inherits=not spec.vision.max_pixels)
     processor.tokenizer, processor.chat_template = tokenizer, tokenizer.chat_template
     if spec.vision.max_pixels:
         _set_budget(processor.image_processor, spec.vision.max_pixels)
     return Viewer(processor)
 
 
-def _own_processor(model: Model) -> Any:
+def _own_processor(model: Model, inherits: bool) -> Any:
+    """An adapter's processor has the budget that it was trained with."""
     if not sees_images(model):
         raise InputError(
             f"model.name: {model.name} takes no images. Name a vision-language model, such as "
             "HuggingFaceTB/SmolVLM-256M-Instruct, or give it an encoder with vision.encoder."
         )
     key, name, revision = "model.name", str(model.name), model.revision
-    if model.adapter and Folder(model.adapter).has(PROCESSOR_FILE):
+    if inherits and model.adapter and Folder(model.adapter).has(PROCESSOR_FILE):
         key, name, revision = "model.adapter", model.adapter, None
+    if Path(name).is_dir() and not any(Path(name).glob("*processor_config.json")):
+        raise InputError(
+            f"{key}: {name} has no processor for images. Copy its base's there, or train it with "
+            "vision: {}, which saves one."
+        )
     kind = type(load_config(model))
     with loading(key, name), Folder(name).fetched() if is_remote(name) else nullcontext(name) as place:
         try:
