@@ -11,9 +11,10 @@ from workers.model.parts import modules_of, parts_in, text_modules
 from workers.spec import Lora, Modes
 
 
-def resolve_targets(network: Any, lora: Lora, modes: Modes) -> list[str]:
+def resolve_targets(network: Any, lora: Lora, modes: Modes | None = None) -> list[str]:
     """The names to give PEFT: short ones, unless they would also match outside the adapted parts."""
-    modules = modules_of(network, *parts_in(modes, "lora"))
+    adapted = parts_in(modes, "lora") if modes else ["language"]
+    modules = modules_of(network, *adapted)
     weighted = [name for name, module in modules.items() if name and any(True for _ in module.parameters())]
     saved = _match("lora.modules_to_save", lora.modules_to_save, weighted)
     linear = [
@@ -27,7 +28,7 @@ def resolve_targets(network: Any, lora: Lora, modes: Modes) -> list[str]:
     chosen = [name for name in chosen if not any(f"{name}.".startswith(f"{whole}.") for whole in saved)]
     if not chosen:
         raise InputError("lora.modules_to_save covers every target. Set lora: null to train all weights.")
-    for part in parts_in(modes, "lora"):
+    for part in adapted:
         if not modules_of(network, part).keys() & set(chosen):
             raise InputError(f"vision.train.{part} is lora, but lora.targets has no layer in it. Change one.")
     short = _last_parts(chosen)
@@ -35,7 +36,7 @@ def resolve_targets(network: Any, lora: Lora, modes: Modes) -> list[str]:
     return short if everywhere == set(chosen) else chosen
 
 
-def check_quantizable(network: Any, lora: Lora, only_language: bool) -> None:
+def check_quantizable(network: Any, lora: Lora, only_language: bool = False) -> None:
     if getattr(network.config, "quantization_config", None):
         raise InputError("model.quantization: this model's weights are quantized already. Remove the key.")
     for name, module in text_modules(network).items() if only_language else network.named_modules():
