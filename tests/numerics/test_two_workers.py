@@ -183,6 +183,7 @@ def test_other_kinds_of_job_on_two_workers_equal_one(pair, tiny, tmp_path, name)
     rows, expected = local.scored_rows(others[name]), local.scored_rows(on_one)
     assert rows.pop("nll") == pytest.approx(expected.pop("nll"), rel=1e-5)
     assert rows == expected
+    assert tensors(weights_folder(others[name])).keys() == tensors(weights_folder(on_one)).keys()
     held_out = [row | {"system": settings.get("data.system")} for row in held_out]
     reloaded = plain.saved_loss(weights_folder(others[name]), held_out, tiny(architecture))
     assert reloaded == pytest.approx(found[name][-1]["eval_loss"], rel=1e-5)

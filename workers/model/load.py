@@ -11,6 +11,8 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
 )
+from transformers.core_model_loading import WeightConverter
+from transformers.integrations import is_deepspeed_zero3_enabled
 
 from workers.errors import InputError
 from workers.model.files import load_config, load_tokenizer, loading
@@ -60,11 +62,21 @@ def load_model(
             **quantizing(model.quantization, dtype, device, left_whole(model, vision)),
         )
     _check_match(model, network, report)
+    if is_deepspeed_zero3_enabled():
+        _forget_unused_renamings(network)
     if model.quantization:
         from workers.model.quantized import make_trainable
 
         make_trainable(network)
     return network
+
+
+def _forget_unused_renamings(network: Any) -> None:
+    """Saving undoes each renaming that loading made. Under ZeRO-3, transformers would undo the others too."""
+    if known := getattr(network, "_weight_conversions", None):
+        network._weight_conversions = [
+            one for one in known if isinstance(one, WeightConverter) or one.was_used()
+        ]
 
 
 def _check_match(model: Model, network: Any, report: dict[str, Any]) -> None:
