@@ -17,7 +17,7 @@ from workers.model import scorer
 from workers.protocol import Answer, Baseline, Segment, has_diverged
 from workers.worker import Worker
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]  # the first test of a strategy waits for all
 
 # Trials, in the order in which one warm group runs them.
 TRIALS = {
