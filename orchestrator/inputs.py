@@ -42,7 +42,7 @@ def open_inputs(spec: Spec, commit: str | None = None) -> Inputs:
     if viewer := load_viewer(spec):
         viewer.check()
         tokenizer = viewer.processor.tokenizer
-    could_see = not viewer and sees_images(spec.model)
+    could_see = not viewer and sees_images(spec.model, config)
     return Inputs(
         spec, tokenizer, Encoder(tokenizer, spec.data, context_length(config), spec.task, viewer, could_see)
     )

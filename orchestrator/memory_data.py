@@ -135,6 +135,6 @@ def as_cell(value: Any) -> Any:
         return None
     if isinstance(value, bytes):
         return spelt_bytes(value)
-    if _library(value) == "PIL":
-        return spelt_bytes(image_bytes(value))
-    return value if value is None or isinstance(value, str | int | float) else str(value)
+    if value is None or isinstance(value, str | int | float):
+        return value
+    return spelt_bytes(image_bytes(value)) if _library(value) == "PIL" else str(value)

@@ -8,7 +8,15 @@ from typing import Any
 from orchestrator.memory_data import as_cell
 from orchestrator.using.rows import mappings
 from orchestrator.vision import refuse_unnamed_images
-from workers.data.columns import Asked, Pieces, choose_columns, image_column, is_metadata, usual_image_column
+from workers.data.columns import (
+    Asked,
+    Pieces,
+    choose_columns,
+    image_column,
+    is_metadata,
+    used_columns,
+    usual_image_column,
+)
 from workers.data.example import BadRow
 from workers.data.messages import chat_in, is_transcript
 from workers.data.readers import kind_of, read
@@ -60,7 +68,7 @@ def read_prompts(
 
 
 def _with_image(place: str, row: dict[str, Any], columns: Columns, formats: dict[str, Pieces]) -> Columns:
-    used = {*columns.named.values(), *(name for pieces in formats.values() for _, name in pieces)}
+    used = used_columns(columns, formats)
     unused = {name: cell for name, cell in row.items() if name not in used}
     if not image_column(list(unused)):
         refuse_unnamed_images(place, row, unused)

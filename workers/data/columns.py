@@ -24,14 +24,14 @@ _SIDES = {
     "chosen": ("chosen", "preferred output", "chosen response", "response chosen"),
     "rejected": ("rejected", "non preferred output", "rejected response", "response rejected"),
 }
-IMAGES = ("image", "images", "image path", "image url", "img", "picture")
+_IMAGES = ("image", "images", "image path", "image url", "img", "picture")
 _METADATA = {"id", "url", "source", "meta", "metadata", "timestamp"}
 _OPTIONAL = {
     "system": ("system",),
     "tools": ("tools", "functions"),
     "input": ("input",),
     "history": ("history",),
-    "image": IMAGES,
+    "image": _IMAGES,
 }
 _LIKELY_ANSWERS = (*_COMPLETIONS[0], *_COMPLETIONS[1], "chosen", "preferred output", "label", "category")
 _NUMBERING = re.compile(r"(.* )?id|index|column \d+|unnamed: \d+")
@@ -210,13 +210,17 @@ def _detect(names: list[str], known: set[str]) -> dict[str, str] | None:
     return _pair(names, known, rare=True)
 
 
+def used_columns(columns: Columns, formats: dict[str, Pieces]) -> set[str | None]:
+    return {*columns.named.values(), *(name for pieces in formats.values() for _, name in pieces)}
+
+
 def image_column(names: list[str]) -> str | None:
-    return _first(names, *IMAGES)
+    return _first(names, *_IMAGES)
 
 
 def usual_image_column(row: dict[str, Any]) -> str | None:
     """By its name and its cell."""
-    return image_column([name for name in row if _plain(name) in IMAGES and looks_like_images(row[name])])
+    return image_column([name for name in row if _plain(name) in _IMAGES and looks_like_images(row[name])])
 
 
 def is_metadata(name: str) -> bool:

@@ -6,7 +6,15 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
-from workers.data.columns import Asked, Pieces, choose_columns, has_pairs, image_column, usual_image_column
+from workers.data.columns import (
+    Asked,
+    Pieces,
+    choose_columns,
+    has_pairs,
+    image_column,
+    used_columns,
+    usual_image_column,
+)
 from workers.data.example import BadRow
 from workers.data.files import find_files
 from workers.data.hub import fetch_files
@@ -116,7 +124,7 @@ def _source(path: str, data: Data, entry: Entry, key: str, task: str, notes: lis
     for role in asked.columns.named if asked.columns else ():
         if (name := columns.named[role]) not in names:
             notes.append(f'{path} has no "{name}" in its first rows. Check {asked.key}.columns.{role}.')
-    used = {*columns.named.values(), *(name for pieces in formats.values() for _, name in pieces)}
+    used = used_columns(columns, formats)
     unused = tuple(name for name in names if name not in used)
     if task == "sft" and has_pairs(list(unused)):
         notes.append(f"{path} has preference pairs. To learn from them, set task: dpo.")

@@ -18,8 +18,12 @@ from workers.storage import Folder, is_remote
 _VIDEO = "video_processor"
 
 
-def sees_images(model: Model) -> bool:
-    return not model.init and type(load_config(model)) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+def sees_images(model: Model, config: Any = None) -> bool:
+    """`config` is the model's, for a caller that has loaded it."""
+    return (
+        not model.init
+        and type(config or load_config(model)) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    )
 
 
 def load_viewer(spec: Spec, tokenizer: Any = None) -> Viewer | None:
