@@ -47,6 +47,13 @@ def test_a_column_is_for_images_only_if_its_cells_are_and_the_spec_leaves_it_ope
     assert not reads([ROW | {"image": "ubuntu:22"}]) and not reads([ROW], {"data.columns": COLUMNS})
 
 
+@pytest.mark.parametrize("asked", [[], ["vision={}"]])
+def test_a_column_that_a_format_string_quotes_is_text(show, model, asked):
+    examples = show([ROW], model, "data.format.prompt={prompt} {image}", *asked)
+    assert images_of(examples) == [[]]
+    assert examples == show([TEXT | {"prompt": "one a.png"}], model, *asked)
+
+
 def test_images_under_another_name_or_none_at_all_are_reported(spec, invoke):
     with pytest.raises(orc.InputError, match='column "photo" seems to hold images'):
         orc.check(spec([TEXT | {"photo": "a.png"}], {"vision": {}}))

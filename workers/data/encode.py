@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import Any
 
-from workers.data.columns import usual_image_column
+from workers.data.columns import used_columns, usual_image_column
 from workers.data.example import BadRow, Example, TokenSequence
 from workers.data.image_cells import SLOT
 from workers.data.images import ImageRef, Unreachable
@@ -125,7 +125,9 @@ class Encoder:
     def _check_no_late_image(self, row: Row, source: Source) -> None:
         """The first rows had no such column, so nothing has said that it is left out."""
         name = self.could_see and not source.asked.columns and usual_image_column(row)
-        if name and not source.is_plain_text and name not in (*source.unused, *source.columns.named.values()):
+        if not name or source.is_plain_text:
+            return
+        if name not in (*source.unused, *used_columns(source.columns, source.formats)):
             raise BadRow("image", "the row has an image, and the first rows have none", "Set vision: {}")
 
     def _check_weights(self, content: Conversation | str) -> None:

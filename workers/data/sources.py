@@ -71,7 +71,7 @@ class Source:
         """In JSON, images may begin at any row, and one row may have "image" where another has "images"."""
         if not self.finds_images:
             return self
-        used = self.columns.named.values()
+        used = used_columns(self.columns, self.formats)
         name = image_column([name for name, cell in row.items() if cell and name not in used])
         return replace(self, columns=self.columns.model_copy(update={"image": name})) if name else self
 
