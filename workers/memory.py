@@ -1,10 +1,12 @@
 """How much a device can take at once, and the settings that trade memory for time."""
 
 import ctypes
+import gc
 import os
 import platform
 import warnings
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -104,6 +106,13 @@ def device_bytes(device: torch.device) -> float:
         quota, period = map(int, (_CGROUP / "cpu.max").read_text().split())
         cores = min(cores, quota / period)
     return total * min(1, torch.get_num_threads() / cores)
+
+
+@cache  # once in a process, since a later call would keep a model for good
+def exempt_imports_from_collection() -> None:
+    """Accelerate collects garbage after each trial, and ZeRO-3 within one. Most objects are libraries'."""
+    gc.collect()
+    gc.freeze()
 
 
 def keep_freed_memory() -> None:

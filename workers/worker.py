@@ -14,7 +14,13 @@ from workers.engine import ENGINES, Engine, OptimizerState
 from workers.evaluate import Evaluator
 from workers.job_data import JobData
 from workers.loop import Trial, train_until
-from workers.memory import choose_fit, extents, keep_freed_memory, set_recomputing
+from workers.memory import (
+    choose_fit,
+    exempt_imports_from_collection,
+    extents,
+    keep_freed_memory,
+    set_recomputing,
+)
 from workers.model.attention import use_tree_attention
 from workers.model.files import load_vocabulary
 from workers.model.load import choose_dtype, load_skeleton
@@ -37,6 +43,7 @@ class Worker:
             keep_freed_memory()
         self._engine_class = ENGINES[job.spec.compute.strategy]
         accelerator = self._engine_class.make_accelerator(job.spec.compute, job.use_gpu, _dtype(job))
+        exempt_imports_from_collection()  # after DeepSpeed's, and before a model loads
         self.ranks = Ranks(accelerator, job.spec.compute.workers)
         self._bases: dict[str, Base] = {}  # one at most
         self._engine: Engine | None = None

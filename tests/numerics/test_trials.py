@@ -1,11 +1,15 @@
 """G3 and G4 in one process: trials do not touch each other, and resuming is exact."""
 
+import gc
+import weakref
+
 import pytest
 
 from tests.support import local, plain
 from tests.support import tiny as tiny_data
 from tests.support.local import Listener, column, identical, make_job, tensors, weights_folder, without_times
 from workers.checkpoint import Checkpoints
+from workers.memory import exempt_imports_from_collection
 from workers.protocol import Answer, Baseline, Segment, has_diverged
 from workers.worker import Worker
 
@@ -100,6 +104,20 @@ def test_a_group_does_not_continue_from_memory_that_another_has_overtaken(tiny, 
     for worker, until in ((one, 1), (other, 3), (one, 4)):
         worker.do(Segment("t", {}, until))
     assert listener.steps == [1, 2, 3, 4]
+
+
+def test_the_first_base_model_of_a_process_is_freed_for_the_next(tiny, tmp_path):
+    exempt_imports_from_collection.cache_clear()
+    job = make_job(tiny(), tmp_path / "first")
+    worker = Worker(job, Listener())
+    network = worker._bases[job.base]._idle
+    network.cycle, first = [network], weakref.ref(network)  # as hooks make
+    del network
+    local.train(job, worker)
+    assert first()
+    worker.take(make_job(tiny("gpt2"), tmp_path / "next"), Listener())
+    gc.collect()
+    assert first() is None
 
 
 @pytest.mark.parametrize(
