@@ -9,6 +9,8 @@ from contextlib import contextmanager
 
 import psutil
 
+PATIENCE = 400  # seconds after which a wait is taken for a hang
+
 
 class Command:
     """`orchestrator …` in a process group of its own, as a shell starts it."""
@@ -49,7 +51,7 @@ class Command:
         return self
 
 
-def eventually(condition, seconds=400, pause=0.05):
+def eventually(condition, seconds=PATIENCE, pause=0.05):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, "it never happened"
