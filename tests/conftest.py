@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import socket
 from functools import cache
 
@@ -16,6 +17,9 @@ os.environ |= {
 }
 for name in ("MLFLOW_TRACKING_URI", "ORCHESTRATOR_OUTPUT", "RAY_ADDRESS"):
     os.environ.pop(name, None)
+
+# A suite started with `&` ignores Ctrl-C, and so would the commands that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
