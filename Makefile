@@ -17,10 +17,10 @@ quickstart: install
 	$(BIN)/orchestrator run configs/quickstart.yaml
 
 test: install
-	$(BIN)/pytest tests/unit tests/numerics tests/gpu tests/integration
+	$(BIN)/pytest tests/workers tests/orchestrator tests/stored tests/test_*.py tests/gpu tests/integration
 
 test-fast: install
-	$(BIN)/pytest tests/unit tests/numerics -m 'not slow'
+	$(BIN)/pytest tests/workers tests/orchestrator tests/test_*.py -m 'not slow'
 
 # PUBLIC_DATA is the folder of public data sets. Without it, their tests are skipped.
 acceptance: install

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from workers.model.load import load_skeleton
-from workers.spec import Model
+from workers.sections import Model
 
 _RANK = 16
 

@@ -15,9 +15,9 @@ from benchmarks import peers
 from benchmarks.peers import Row, Setting
 from benchmarks.processes import peak_bytes
 from benchmarks.works import Work, make_spec
+from workers.contract.protocol import Segment, StepCommand, StepRecord, WorkerJob
 from workers.data.example import Example
 from workers.data.shards import write_split
-from workers.protocol import Job, Order, Segment, StepRecord
 from workers.storage import Folder
 
 OnStep = Callable[[float], None]  # takes the step's loss, and returns when it is time for the next
@@ -83,13 +83,13 @@ def as_rows(examples: list[Example]) -> list[Row]:
 
 def ours(work: Work, settings: dict[str, Any], on_step: OnStep) -> None:
     """A worker as a run has it, reading from shards."""
-    from workers.worker import Worker
+    from workers.runtime.worker import Worker
 
     class Channel:
         def note(self, text: str) -> None:
             os.write(2, f"{text}\n".encode())
 
-        def report(self, trial: str, record: StepRecord) -> Order:
+        def report(self, trial: str, record: StepRecord) -> StepCommand:
             on_step(record["loss"])
             return "continue"
 
@@ -100,7 +100,7 @@ def ours(work: Work, settings: dict[str, Any], on_step: OnStep) -> None:
         folder = Folder(scratch)
         split, none = write_split(folder / "train", work.examples), write_split(folder / "eval", [])
         longest, threads = max(map(len, work.examples)), torch.get_num_threads()
-        job = Job(spec, folder / "trials", split, none, longest, work.use_gpu, threads, work.model)
+        job = WorkerJob(spec, folder / "trials", split, none, longest, work.use_gpu, threads, work.model)
         Worker(job, Channel()).do(Segment("t", {}, work.steps))
 
 
@@ -115,13 +115,13 @@ def trl(work: Work, setting: Setting, on_step: OnStep) -> None:
                 on_step(logs["loss"])
 
     with tempfile.TemporaryDirectory() as scratch:
-        network, rows = peers.adapted(work.model, work.use_gpu), as_rows(work.examples)
+        model, rows = peers.adapted(work.model, work.use_gpu), as_rows(work.examples)
         options = {"output_dir": scratch, "learning_rate": work.lr, "logging_steps": 1}
-        trainer = peers.trl_trainer(network, rows, [], work.batch_size, setting, **options)
+        trainer = peers.trl_trainer(model, rows, [], work.batch_size, setting, **options)
         trainer.add_callback(Callback())
         trainer.train()
 
 
 def plain(work: Work, setting: Setting, on_step: OnStep) -> None:
-    network = peers.adapted(work.model, work.use_gpu)
-    peers.train_plainly(network, as_rows(work.examples), work.batch_size, setting, work.lr, on_step)
+    model = peers.adapted(work.model, work.use_gpu)
+    peers.train_plainly(model, as_rows(work.examples), work.batch_size, setting, work.lr, on_step)

@@ -19,10 +19,10 @@ from benchmarks.dpo_peer import Pair
 from benchmarks.peers import Setting
 from benchmarks.tune import timed
 from benchmarks.works import SMOL, Work
-from workers.data.encode import Encoder, Kept
 from workers.data.example import Example
 from workers.data.sources import find_sources
-from workers.model.files import load_tokenizer
+from workers.data.tokenize.encode import Encoder, Kept
+from workers.model.pretrained import load_tokenizer
 
 BETAS, BATCH_SIZE, EVAL_ROWS, RATE = [0.05, 0.1, 0.3], 8, 8, 5e-5
 _TRIED = [Setting(1), Setting(2), Setting(4), Setting(4, checkpointing=True)]
@@ -31,10 +31,11 @@ _TOLERANCE = 1e-3
 
 def shortest_pairs(file: Path, count: int) -> list[tuple[str, Example]]:
     """Each as its line and its tokens, in a seeded order."""
-    spec = works.make_spec(SMOL, "-", {"data.train": str(works.existing(file)), "data.bad_rows": "skip"})
+    settings = {"task": "dpo", "data.train": str(works.existing(file)), "data.bad_rows": "skip"}
+    spec = works.make_spec(SMOL, "-", settings)
     (source,), encoder = (
-        find_sources(spec.data, "dpo"),
-        Encoder(load_tokenizer(spec.model), spec.data, None, "dpo"),
+        find_sources(spec.data, spec.dataset_type),
+        Encoder(load_tokenizer(spec.model), spec.data, None, spec.dataset_type),
     )
     fates = [(record.text.strip(), encoder.encode(source, record)) for record in source.records()]
     kept = [(line, fate.example) for line, fate in fates if isinstance(fate, Kept)]
@@ -57,9 +58,9 @@ def trl_steps(work: Work, setting: Setting, on_step: OnStep) -> None:
             on_step(0)
 
     with tempfile.TemporaryDirectory() as scratch:
-        network, pairs = peers.adapted(work.model, False), list(map(as_pair, work.examples))
+        model, pairs = peers.adapted(work.model, False), list(map(as_pair, work.examples))
         options = {"output_dir": scratch, "precompute_ref_log_probs": True}
-        trainer = dpo_peer.trl_trainer(network, pairs, [], work.batch_size, setting, **options)
+        trainer = dpo_peer.trl_trainer(model, pairs, [], work.batch_size, setting, **options)
         trainer.add_callback(Callback())
         trainer.train()
 

@@ -15,7 +15,7 @@ Pair = dict[str, list[int]]  # prompt_ids, chosen_ids and rejected_ids
 
 
 def trl_trainer(
-    network: Any, pairs: Any, held_out: Any, batch_size: int, setting: Setting, **options: Any
+    model: Any, pairs: Any, held_out: Any, batch_size: int, setting: Setting, **options: Any
 ) -> Any:
     """One pass over the pairs in order, with AdamW at a constant rate. `options` go to DPOConfig."""
     from datasets import Dataset, disable_progress_bars
@@ -44,7 +44,7 @@ def trl_trainer(
     )
     train, evaluated = (Dataset.from_list(one) if isinstance(one, list) else one for one in (pairs, held_out))
     return OnTokens(
-        network, args=config, train_dataset=train, eval_dataset=evaluated or None, processing_class=padder()
+        model, args=config, train_dataset=train, eval_dataset=evaluated or None, processing_class=padder()
     )
 
 

@@ -23,7 +23,7 @@ from benchmarks.arithmetic import operations, product_rate
 from benchmarks.contenders import Contender, Step, Trainer
 from benchmarks.peers import Setting
 from benchmarks.works import Work
-from workers.data.batching import computed_tokens
+from workers.data.packing.micro_batches import computed_tokens
 
 ROUNDS = 3
 FINALISTS = 2  # a short trial may not tell the peer's best settings apart

@@ -45,14 +45,14 @@ def write_rows(file: Path, count: int) -> None:
 
 def timed_preparation(model: str, file: Path, output: Path) -> None:
     import orchestrator
-    from orchestrator import cluster
-    from orchestrator.cache import ShardCache, fingerprint
-    from orchestrator.identity import content_digests
-    from orchestrator.inputs import open_inputs
-    from orchestrator.prepare import prepare
-    from orchestrator.terminal.streams import diverted_output
+    from orchestrator.cluster import connection as cluster
+    from orchestrator.dataprep.cache import ShardCache, fingerprint
+    from orchestrator.dataprep.inputs import open_inputs
+    from orchestrator.dataprep.pipeline import prepare
+    from orchestrator.process import diverted_output
+    from orchestrator.run_folder.fingerprint import content_digests
     from workers.data.sources import find_sources
-    from workers.secrets import Access
+    from workers.secrets import WorkerEnv
 
     spec = orchestrator.load_spec({"output": output, "model": {"name": model}, "data": {"train": file}})
     inputs, sources = open_inputs(spec), find_sources(spec.data)
@@ -61,7 +61,7 @@ def timed_preparation(model: str, file: Path, output: Path) -> None:
     )
     with diverted_output(output / "ray.log"), cluster.connect("local"):
         started = time.monotonic()
-        summary = prepare(spec.data, inputs.encoder, sources, cache, Access()).summary
+        summary = prepare(spec.data, inputs.encoder, sources, cache, WorkerEnv()).summary
         (output / "result").write_text(
             f"{time.monotonic() - started} {summary.train_rows + summary.eval_rows}"
         )

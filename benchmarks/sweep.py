@@ -29,8 +29,8 @@ def write_job(folder: Path, trials: int, scheduler: str) -> None:
     backend = Tokenizer(models.WordLevel({word: id_ for id_, word in enumerate(words)}, "<end>"))
     backend.pre_tokenizer = pre_tokenizers.Whitespace()
     PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>").save_pretrained(folder / "model")
-    network = AutoModelForCausalLM.from_config(LlamaConfig(vocab_size=len(words), **SIZES))
-    network.save_pretrained(folder / "model")
+    model = AutoModelForCausalLM.from_config(LlamaConfig(vocab_size=len(words), **SIZES))
+    model.save_pretrained(folder / "model")
     rows = [f"{row} {row * 7 % ROWS} ,{row % 5} {row % 3}\n" for row in range(ROWS)]
     (folder / "rows.csv").write_text("prompt,completion\n" + "".join(rows))
     spec = {

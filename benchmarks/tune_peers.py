@@ -73,8 +73,8 @@ def tuned(task: Task, folder: Path) -> None:
     from ray.tune.integration.ray_train import TuneReportCallback
     from ray.tune.schedulers import ASHAScheduler, FIFOScheduler, TrialScheduler
 
-    from orchestrator import cluster
-    from orchestrator.group import LoopbackConfig
+    from orchestrator.cluster import connection as cluster
+    from orchestrator.cluster.worker_group import LoopbackConfig
 
     steps = task["steps"]
 

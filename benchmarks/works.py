@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from workers.data.encode import Encoder, Kept
 from workers.data.example import Example, TokenSequence
 from workers.data.readers import read
 from workers.data.sources import Source
-from workers.model.files import load_tokenizer
-from workers.spec import Columns, Spec
+from workers.data.tokenize.encode import Encoder, Kept
+from workers.model.pretrained import load_tokenizer
+from workers.sections import Columns
+from workers.spec import Spec
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SMOL_SIZES = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}

@@ -4,19 +4,20 @@ The names in `__all__`, the command line and the spec are public; everything els
 Importing this loads no torch, Ray or MLflow.
 """
 
-from orchestrator.checking import Check, check
-from orchestrator.driver import Session, run, run_all, session
+from orchestrator.driver.maintenance import cancel
+from orchestrator.driver.session import Session, run, run_all, session
+from orchestrator.hub.pushing import push
+from orchestrator.inference import benchmark, evaluate, export, open_model
+from orchestrator.inference.reports import Benchmark, Evaluation, Export
 from orchestrator.jobs.client import Job, open_job, submit
-from orchestrator.page import Page, ui
-from orchestrator.results import Run, Trial
-from orchestrator.runs import open_run
+from orchestrator.preflight import Check, check
+from orchestrator.reporting.frames import compare
+from orchestrator.results import Run, open_run
+from orchestrator.run_folder.result import Trial
 from orchestrator.specs import load_spec
-from orchestrator.tokenizing import train_tokenizer
-from orchestrator.tokenizing.report import TrainedTokenizer
-from orchestrator.upkeep import cancel
-from orchestrator.using import benchmark, evaluate, export, open_model, push
-from orchestrator.using.reports import Benchmark, Evaluation, Export
-from orchestrator.views.frames import compare
+from orchestrator.tokenizer import train_tokenizer
+from orchestrator.tokenizer.report import TrainedTokenizer
+from orchestrator.webui import Page, ui
 from workers.errors import InputError, OrchestratorError, RunError
 from workers.spec import Spec
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 
-from workers.secrets import hidden
+from workers.secrets import redact
 
 
 class OrchestratorError(Exception):
@@ -30,7 +30,7 @@ def nearest(word: str, candidates: Iterable[str]) -> str | None:
 
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote inside one of ours."""
-    return next(iter(hidden(str(error)).strip().splitlines()), type(error).__name__).rstrip(".")
+    return next(iter(redact(str(error)).strip().splitlines()), type(error).__name__).rstrip(".")
 
 
 def lacks_memory(error: BaseException) -> bool:

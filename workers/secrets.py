@@ -10,12 +10,12 @@ _SHORTEST = 8  # a shorter value may be an ordinary word
 
 
 @dataclass(frozen=True)
-class Access:
+class WorkerEnv:
     """Variables that a worker needs. Ray would list and log them if they were in a runtime environment."""
 
     variables: dict[str, str | None] = field(default_factory=dict, repr=False)  # None unsets one
 
-    def grant(self) -> None:
+    def apply(self) -> None:
         for name, value in self.variables.items():
             if value is None:
                 os.environ.pop(name, None)
@@ -23,7 +23,7 @@ class Access:
                 os.environ[name] = value
 
 
-def hidden(text: str) -> str:
+def redact(text: str) -> str:
     """For a library's message, which may quote what it was given."""
     for name, value in list(os.environ.items()):
         if is_secret(name) and len(value) >= _SHORTEST:

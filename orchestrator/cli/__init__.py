@@ -2,7 +2,7 @@
 
 import typer
 
-from orchestrator.cli import afterwards, beforehand, tokenizing, training, using
+from orchestrator.cli import inference, preflight, runs, tokenizer, train
 
 app = typer.Typer(
     help="Turns a job spec and a data file into the best fine-tuned adapter.",
@@ -11,23 +11,23 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-app.command("init")(beforehand.init_command)
-app.command("preview")(beforehand.preview_command)
-app.command("check")(beforehand.check_command)
-app.command("run")(training.run_command)
-app.command("status")(afterwards.status_command)
-app.command("cancel")(afterwards.cancel_command)
-app.command("report")(afterwards.report_command)
-app.command("dashboard")(afterwards.dashboard_command)
-app.command("eval")(using.eval_command)
-app.command("generate")(using.generate_command)
-app.command("benchmark")(using.benchmark_command)
-app.command("export")(using.export_command)
-app.command("push")(using.push_command)
-app.command("tokenizer")(tokenizing.tokenizer_command)
-app.command("ui")(using.ui_command)
-app.command("schema")(beforehand.schema_command)
-app.command("doctor")(beforehand.doctor_command)
+app.command("init")(preflight.init_command)
+app.command("preview")(preflight.preview_command)
+app.command("check")(preflight.check_command)
+app.command("run")(train.run_command)
+app.command("status")(runs.status_command)
+app.command("cancel")(runs.cancel_command)
+app.command("report")(runs.report_command)
+app.command("dashboard")(runs.dashboard_command)
+app.command("eval")(inference.eval_command)
+app.command("generate")(inference.generate_command)
+app.command("benchmark")(inference.benchmark_command)
+app.command("export")(inference.export_command)
+app.command("push")(inference.push_command)
+app.command("tokenizer")(tokenizer.tokenizer_command)
+app.command("ui")(inference.ui_command)
+app.command("schema")(preflight.schema_command)
+app.command("doctor")(preflight.doctor_command)
 
 
 def main() -> None:

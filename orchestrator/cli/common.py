@@ -10,8 +10,8 @@ from typing import Annotated
 import typer
 
 import orchestrator
-from orchestrator.terminal import text
-from orchestrator.terminal.endings import INTERRUPTED, exit_code
+from orchestrator import text
+from orchestrator.driver.outcomes import INTERRUPTED, exit_code
 
 SpecFile = Annotated[Path, typer.Argument(metavar="SPEC", help="A YAML or JSON file.", show_default=False)]
 RunFolder = Annotated[str, typer.Argument(metavar="RUN", help="Its folder or name.", show_default=False)]

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from orchestrator.names import SETTINGS
+from orchestrator.filenames import SETTINGS
 from workers.errors import InputError, OrchestratorError, RunError
-from workers.secrets import hidden
-from workers.spec import REPOSITORY
+from workers.secrets import redact
+from workers.sections import REPOSITORY
 
 _SECONDS, _UPLOAD_SECONDS = 30, 300
 _WEIGHTS = (".safetensors", ".bin")
@@ -89,7 +89,7 @@ class Repository:
             if status in (401, 403):
                 raise InputError(f"The Hub refuses this token for {self.name}. {_LOG_IN}.") from None
             cause = (
-                " ".join(hidden(str(error)).replace(self._token, "***").split())[:300] or type(error).__name__
+                " ".join(redact(str(error)).replace(self._token, "***").split())[:300] or type(error).__name__
             )
             if isinstance(error, ValueError) or (status and status < 500 and status != 429):
                 raise RunError(f"The Hub refused the upload to {self.name} ({cause}).") from None

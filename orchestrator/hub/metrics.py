@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable
 
 from orchestrator.hub.client import Repository
+from workers.contract.protocol import StepRecord
 from workers.errors import OrchestratorError
-from workers.protocol import StepRecord
-from workers.spec import Hub
+from workers.sections import Hub
 
 Steps = dict[str, list[StepRecord]]  # by trial
 

@@ -4,16 +4,18 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from orchestrator import card
+from orchestrator.filenames import CARD, SPEC
 from orchestrator.hub.client import Repository
 from orchestrator.hub.metrics import metric_files
-from orchestrator.names import CARD, SPEC
-from orchestrator.results import Run
-from orchestrator.runs import read_spec, spec_text
-from orchestrator.sweep.journal import Journal
-from orchestrator.using.subject import Subject, opened
+from orchestrator.inference import check_dtype
+from orchestrator.inference.model_source import ModelSource, RunLike, opened
+from orchestrator.reporting import model_card as card
+from orchestrator.run_folder.folder import read_spec, spec_text
+from orchestrator.run_folder.journal import Journal
+from orchestrator.run_folder.result import RunResult
 from workers.errors import OrchestratorError, RunError, first_line
-from workers.spec import Hub, Params, Spec
+from workers.sections import Hub, Params
+from workers.spec import Spec
 from workers.storage import Folder, files_under
 
 # Left from an earlier push, these would be loaded with the new files, or be taken to describe them.
@@ -25,11 +27,33 @@ _OURS = (
 _PRIVATE: Params = {"tracking": {}, "hooks": []}  # which name the user's own servers
 
 
-def push_subject(
-    subject: Subject, repository: Repository, merge: bool, dtype: str, more: Mapping[str, bytes]
+def push(
+    run: RunLike,
+    repo: str,
+    *,
+    private: bool = True,
+    merge: bool = False,
+    dtype: str | None = None,
+    token: str | None = None,
+    trust_remote_code: bool = False,
 ) -> str:
-    from orchestrator.using.exporting import write_adapter, write_checked
-    from orchestrator.using.loading import prompting
+    """Uploads what `export` would write, and a run's spec, to the Hub as one commit. Returns the page's URL.
+
+    `token` defaults to HF_TOKEN or the saved login.
+    """
+
+    repository = Repository(repo, private, token)
+    with opened(run, trust_remote_code) as subject:
+        check_dtype(subject, merge, dtype)
+        repository.check(base=(subject.origin or subject).spec.model.name)
+        return push_subject(subject, repository, merge, dtype or "fp32", {})
+
+
+def push_subject(
+    subject: ModelSource, repository: Repository, merge: bool, dtype: str, more: Mapping[str, bytes]
+) -> str:
+    from orchestrator.inference.exporting import write_adapter, write_checked
+    from orchestrator.inference.load import prompting
 
     with tempfile.TemporaryDirectory() as scratch:
         stage = Path(scratch)
@@ -60,7 +84,7 @@ def check_before_training(spec: Spec) -> str | None:
     return None
 
 
-def push_at_end(run: Run, hub: Hub) -> tuple[bool, str]:
+def push_at_end(run: RunResult, hub: Hub) -> tuple[bool, str]:
     """Whether it arrived, and what to say. A failure leaves the run as it is."""
     assert hub.repo
     try:

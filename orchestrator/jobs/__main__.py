@@ -5,16 +5,16 @@ import sys
 from pathlib import Path
 
 import orchestrator
-from orchestrator.claims import Cancelled
+from orchestrator.driver.outcomes import exit_code, print_endings
+from orchestrator.driver.request import RunOutcome
 from orchestrator.jobs.bundle import SPECS
-from orchestrator.jobs.outcome import as_line
-from orchestrator.request import Ending
-from orchestrator.terminal.endings import exit_code, print_endings
+from orchestrator.jobs.result_line import as_line
+from orchestrator.run_folder.lock import Cancelled
 
 
 def main() -> int:
     files = sorted(Path(SPECS).iterdir())
-    endings: list[Ending]
+    endings: list[RunOutcome]
     try:
         endings = orchestrator.run_all(files)
     except orchestrator.OrchestratorError as error:

@@ -13,10 +13,11 @@ from typing import Any
 
 import orchestrator
 import workers
-from orchestrator.vision import named_images, with_sources
-from workers.data.files import find_files
+from orchestrator.dataprep.image_detection import named_images, with_sources
+from workers.data.sources.files import find_files
 from workers.errors import InputError
-from workers.spec import HUB, Spec
+from workers.sections import HUB
+from workers.spec import Spec
 from workers.storage import files_under, is_remote
 
 SPECS = "job-specs"  # no module can have this name

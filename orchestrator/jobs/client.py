@@ -14,16 +14,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TextIO
 
-from orchestrator.claims import Cancelled
-from orchestrator.environment import variables
+from orchestrator.dataprep.in_memory import save_rows
+from orchestrator.driver.outcomes import INTERRUPTED
+from orchestrator.driver.request import RunOutcome
 from orchestrator.jobs.bundle import MOST_BYTES, Bundle
-from orchestrator.jobs.outcome import MARK, from_log
-from orchestrator.memory_data import save_rows
-from orchestrator.request import Ending
+from orchestrator.jobs.result_line import MARK, from_log
+from orchestrator.process import variables
 from orchestrator.results import Run
+from orchestrator.run_folder.lock import Cancelled
 from orchestrator.specs import SpecLike, load_spec
-from orchestrator.specs.document import read_document
-from orchestrator.terminal.endings import INTERRUPTED
+from orchestrator.specs.yaml_file import read_document
 from workers.errors import InputError, OrchestratorError, RunError, first_line
 from workers.secrets import has_password, is_secret
 from workers.spec import Spec
@@ -133,7 +133,7 @@ def submit_all(specs: list[Spec], url: str, runtime_env: RuntimeEnv) -> Job:
 
 def follow(
     job: Job, specs: int = 1, echo: TextIO | None = None, timeout: float | None = None
-) -> list[Ending]:
+) -> list[RunOutcome]:
     """Waits for the job's end, through short outages. `echo` gets its progress."""
     started = answered = time.monotonic()
     shown = 0

@@ -8,7 +8,8 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from workers.errors import nearest
-from workers.spec import Entry, Spec
+from workers.sections import Entry
+from workers.spec import Spec
 
 # They decide when things are saved and measured, not what is learned.
 _NOT_SEARCHABLE: tuple[str, ...] = (

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from orchestrator.names import IDENTITY, SPEC
-from orchestrator.specs.document import read_document
+from orchestrator.filenames import IDENTITY, SPEC
+from orchestrator.specs.yaml_file import read_document
 from workers.errors import InputError
 
 _ENDINGS = (".yaml", ".yml", ".json")

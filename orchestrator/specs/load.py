@@ -9,15 +9,14 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from orchestrator.names import IDENTITY, RESULT, SPEC, is_folder_of
-from orchestrator.specs.document import Document, read_document
-from orchestrator.specs.explain import explain
-from orchestrator.specs.extends import extended
-from orchestrator.specs.inherit import inherit_from_adapter
+from orchestrator.filenames import IDENTITY, RESULT, SPEC, is_folder_of
+from orchestrator.specs.errors import explain
+from orchestrator.specs.inheritance import extended, inherit_from_adapter
 from orchestrator.specs.rules import check_rules, check_uris
-from orchestrator.specs.size import check_size
-from orchestrator.specs.space import default_space, written_domain
-from workers.spec import TEMPLATES, Spec, assign
+from orchestrator.specs.search_space import default_space, written_domain
+from orchestrator.specs.yaml_file import Document, check_size, read_document
+from workers.sections import TEMPLATES
+from workers.spec import Spec, assign
 
 SpecLike = str | os.PathLike[str] | Mapping[str, Any] | Spec
 

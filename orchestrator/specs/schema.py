@@ -4,7 +4,8 @@ from typing import Any
 
 from orchestrator.specs.keys import searchable
 from workers.metrics import METRICS
-from workers.spec import TEMPLATES, Spec
+from workers.sections import TEMPLATES
+from workers.spec import Spec
 
 _TEXT, _NULL = {"type": "string"}, {"type": "null"}
 

@@ -7,9 +7,10 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from orchestrator.plan import trial_count, trial_limit
-from orchestrator.sweep.journal import TrialState
-from workers.spec import LOSS, Params, Range, Spec, Sweep, flatten
+from orchestrator.run_folder.journal import TrialState
+from workers.sections import LOSS, Params, Range, Sweep
+from workers.sections.sweep import trial_count, trial_limit
+from workers.spec import Spec, flatten
 from workers.storage import digest
 
 _TPE_DRAWS = 8  # before a repeating TPE gives way to chance

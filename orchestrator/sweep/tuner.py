@@ -15,13 +15,13 @@ from ray import tune
 from ray.tune.schedulers import FIFOScheduler, TrialScheduler
 from ray.tune.search import Searcher
 
-from orchestrator import cluster
-from orchestrator.pool import Line, perform
-from orchestrator.sweep.clock import Clock
-from orchestrator.sweep.journal import Journal, TrialState
-from orchestrator.sweep.referee import Referee
+from orchestrator.cluster import connection as cluster
+from orchestrator.cluster.pool import JobHandle, perform
+from orchestrator.run_folder.journal import Journal, TrialState
+from orchestrator.run_folder.time_budget import TimeBudget
+from orchestrator.sweep.early_stopping import EarlyStopper
 from orchestrator.sweep.search import propose
-from workers.protocol import Outcome, Segment
+from workers.contract.protocol import Segment, WorkResult
 from workers.spec import Spec
 
 Publisher = Callable[[TrialState], TrialState]
@@ -74,7 +74,9 @@ class _Unsaved:
 class _JournalSearcher(_Unsaved, Searcher):
     """Keeps one trial under way for each group that the job has just now."""
 
-    def __init__(self, spec: Spec, journal: Journal, referee: Referee, line: Line, clock: Clock) -> None:
+    def __init__(
+        self, spec: Spec, journal: Journal, referee: EarlyStopper, line: JobHandle, clock: TimeBudget
+    ) -> None:
         super().__init__()
         self._spec, self._journal, self._referee, self._line, self._clock = (
             spec,
@@ -114,12 +116,14 @@ class _JournalSearcher(_Unsaved, Searcher):
 
 
 class _JournalScheduler(_Unsaved, FIFOScheduler):
-    def __init__(self, journal: Journal, referee: Referee, clock: Clock, publish: Publisher) -> None:
+    def __init__(
+        self, journal: Journal, referee: EarlyStopper, clock: TimeBudget, publish: Publisher
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._journal, self._referee, self._clock, self._publish = journal, referee, clock, publish
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
-        outcome: Outcome = result["outcome"]
+        outcome: WorkResult = result["outcome"]
         if outcome.abandoned:
             return TrialScheduler.STOP
         state = self._referee.judge(self._journal.trials[trial.config["trial"]], outcome)
@@ -131,9 +135,11 @@ class _JournalScheduler(_Unsaved, FIFOScheduler):
         return TrialScheduler.CONTINUE if state.status == "running" else TrialScheduler.STOP
 
 
-def run_sweep(spec: Spec, rows: int, journal: Journal, line: Line, clock: Clock, publish: Publisher) -> None:
+def run_sweep(
+    spec: Spec, rows: int, journal: Journal, line: JobHandle, clock: TimeBudget, publish: Publisher
+) -> None:
     """Returns when no trial or no time is left, or the line has closed."""
-    referee = Referee(spec, rows, journal)
+    referee = EarlyStopper(spec, rows, journal)
     with tempfile.TemporaryDirectory(prefix="orchestrator-tune-") as scratch:
         tune.Tuner(
             registered_trainable(),

@@ -6,8 +6,8 @@ from importlib import metadata, resources
 from pathlib import Path
 from typing import Any
 
-from orchestrator.names import SETTINGS
-from orchestrator.results import Trial
+from orchestrator.filenames import SETTINGS
+from orchestrator.run_folder.result import Trial
 from workers.spec import Spec
 from workers.storage import Folder
 
@@ -54,7 +54,7 @@ def _save_model(scratch: Path, run_folder: str, best: Trial) -> str:
     Folder(str(best.path)).copy_to(weights := scratch / "weights")
     (weights / SETTINGS).write_bytes(Folder(run_folder).read(SETTINGS))
     code = scratch / f"{_MODULE}.py"
-    code.write_bytes(resources.files("workers.model").joinpath("generate.py").read_bytes())
+    code.write_bytes(resources.files("workers.model").joinpath("standalone.py").read_bytes())
     quantized = json.loads((weights / SETTINGS).read_bytes()).get("quantization")
     needed = [*_REQUIREMENTS, *["bitsandbytes"] * bool(quantized)]
     pyfunc.save_model(

@@ -6,7 +6,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from orchestrator.environment import variables
+from orchestrator.process import variables
 from workers.errors import InputError, first_line
 from workers.spec import Spec
 from workers.storage import Folder

@@ -6,12 +6,12 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 
-from orchestrator.results import Run
-from orchestrator.runs import read_spec
-from orchestrator.tracking.mirror import PARENT, Mirror, Steps
+from orchestrator.run_folder.folder import read_spec
+from orchestrator.run_folder.result import RunResult
 from orchestrator.tracking.store import tracking_uri
+from orchestrator.tracking.sync import PARENT, Mirror, Steps
 from workers.errors import StoreError, first_line
-from workers.secrets import hidden
+from workers.secrets import redact
 from workers.spec import Spec
 from workers.storage import Folder, digest
 
@@ -36,7 +36,7 @@ def _store_digest(spec: Spec) -> bytes:
 
 class Tracker:
     def __init__(
-        self, folder: Folder, spec: Spec, run_id: str, earlier: Run | None, tell: Callable[[str], None]
+        self, folder: Folder, spec: Spec, run_id: str, earlier: RunResult | None, tell: Callable[[str], None]
     ) -> None:
         self._folder, self._spec, self._run_id, self._tell = folder, spec, run_id, tell
         known = (
@@ -46,7 +46,7 @@ class Tracker:
         )
         self.ids = {key: id_ for key, id_ in known.items() if id_}  # by trial, and the parent's by PARENT
         self._mirror: Mirror | None = None
-        self._latest: tuple[Run, Steps] | None = None
+        self._latest: tuple[RunResult, Steps] | None = None
         self._registered: str | None = None
         self._warned = False
         self._finishing = threading.Event()
@@ -54,10 +54,10 @@ class Tracker:
         folder.write(_BEHIND, _store_digest(spec))
         self._thread.start()
 
-    def sync_soon(self, run: Run, steps: Steps) -> None:
+    def sync_soon(self, run: RunResult, steps: Steps) -> None:
         self._latest = run, steps
 
-    def finish(self, run: Run, steps: Steps) -> str | None:
+    def finish(self, run: RunResult, steps: Steps) -> str | None:
         """Waits for a last sync, or for one failure. Returns the registered model's URI, if any."""
         self._latest = run, steps
         self._finishing.set()
@@ -77,7 +77,7 @@ class Tracker:
                 return
             self._finishing.wait(_SYNC_SECONDS if worked else _RETRY_SECONDS)
 
-    def _try_sync(self, run: Run, steps: Steps) -> bool:
+    def _try_sync(self, run: RunResult, steps: Steps) -> bool:
         try:
             self._mirror = self._mirror or Mirror(self._spec, self._run_id)
             try:
@@ -86,7 +86,7 @@ class Tracker:
                 self.ids = self.ids | self._mirror.ids
             self._registered = self._mirror.register(run)
         except Exception as error:
-            logger.error("MLflow failed\n%s", hidden(traceback.format_exc()))
+            logger.error("MLflow failed\n%s", redact(traceback.format_exc()))
             self._mirror = None  # what it has must be read anew
             if not self._warned:
                 self._warned = True

@@ -10,7 +10,7 @@ import orchestrator as orc
 from tests.integration.replay import alone, metrics
 from tests.support import local
 from tests.support.clusters import Autoscaling, Cluster
-from workers.checkpoint import Checkpoints
+from workers.contract.checkpoint import Checkpoints
 from workers.storage import Folder
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="it needs 127.0.0.2")]

@@ -17,7 +17,7 @@ from tests.support import local
 from tests.support.clusters import TOKEN, Cluster
 from tests.support.commands import eventually
 from tests.support.servers import S3, Mlflow
-from workers.checkpoint import Checkpoints
+from workers.contract.checkpoint import Checkpoints
 from workers.storage import Folder, files_under
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="it needs 127.0.0.2")]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import orchestrator as orc
-from orchestrator.cache import ShardCache
+from orchestrator.dataprep.cache import ShardCache
 from workers.data.shards import SplitReader
 
 pytestmark = pytest.mark.timeout(3600)

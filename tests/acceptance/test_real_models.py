@@ -83,7 +83,7 @@ def test_an_installed_package_runs_from_another_folder(tmp_path, source):
         [*pip, "--python", tmp_path / "venv/bin/python", "install", "--no-deps", requirement], check=True
     )
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    assert (packages / "workers/entry.py").is_file()
+    assert (packages / "workers/runtime/ray_entry.py").is_file()
 
     (tmp_path / "job.yaml").write_text(
         f"model: {{name: distilbert/distilgpt2}}\ndata: {{train: {ROOT}/configs/reminders.csv}}\n"

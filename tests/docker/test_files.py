@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import ray
 
-from orchestrator.specs.document import yaml
+from orchestrator.specs.yaml_file import yaml
 
 DOCKER = Path(__file__).parents[2] / "docker"
 JOB = yaml().load((DOCKER / "rayjob.yaml").read_text())["spec"]["rayClusterSpec"]

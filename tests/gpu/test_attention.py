@@ -7,7 +7,7 @@ from tests.support import local
 from tests.support.trees import as_a_tree, bush, one_by_one
 from workers.model import attention
 from workers.model.load import load_model
-from workers.spec import Model
+from workers.sections import Model
 
 
 @pytest.mark.parametrize("call_cost", [0, attention.CALL_COST["cuda"]])

@@ -8,8 +8,8 @@ import torch
 from tests.support import local, plain, tiny_vision
 from tests.support.local import EVAL_ROWS, Listener, make_job
 from tests.support.processes import on_ranks
-from workers.protocol import Segment
-from workers.worker import Worker
+from workers.contract.protocol import Segment
+from workers.runtime.worker import Worker
 
 NO_DEEPSPEED = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="no DeepSpeed")
 

@@ -1,7 +1,7 @@
 import pytest
 import ray
 
-from orchestrator.cluster import private_cluster
+from orchestrator.cluster.connection import private_cluster
 
 
 @pytest.fixture(scope="session")

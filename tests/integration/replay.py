@@ -4,19 +4,19 @@ import json
 
 from mlflow import MlflowClient
 
-from orchestrator.cache import ShardCache
-from orchestrator.cache import fingerprint as fingerprint_of
-from orchestrator.identity import content_digests
-from orchestrator.inputs import open_inputs
+from orchestrator.dataprep.cache import ShardCache
+from orchestrator.dataprep.cache import fingerprint as fingerprint_of
+from orchestrator.dataprep.inputs import open_inputs
+from orchestrator.run_folder.fingerprint import content_digests
 from tests.support import local
+from workers.contract.protocol import Segment, WorkerJob, kept_record
 from workers.data.sources import find_sources
-from workers.protocol import Job, Segment, kept_record
+from workers.runtime.worker import Worker
 from workers.storage import Folder
-from workers.worker import Worker
 
 
 def prepared(spec):
-    inputs, contents = open_inputs(spec), content_digests(spec, find_sources(spec.data, spec.task))
+    inputs, contents = open_inputs(spec), content_digests(spec, find_sources(spec.data, spec.dataset_type))
     return ShardCache(
         spec.output, fingerprint_of(spec, contents, inputs.processor, inputs.encoder.limit)
     ).find()
@@ -26,7 +26,9 @@ def alone(spec, params, folder, until):
     """The trial's history, and the weights that it keeps."""
     data = prepared(spec)
     plain = spec.with_params(params | {"sweep": None, "compute": {}})
-    job = Job(plain, Folder(str(folder)), data.train, data.eval, data.longest, False, threads=1, base="")
+    job = WorkerJob(
+        plain, Folder(str(folder)), data.train, data.eval, data.longest, False, threads=1, base=""
+    )
     history = Worker(job, local.Listener()).do(Segment("t", {}, until)).history
     kept = kept_record(history, plain)["step"]
     return history, local.tensors(local.weights_folder(job, step=kept))

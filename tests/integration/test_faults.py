@@ -17,7 +17,7 @@ from tests.support import local
 from tests.support.commands import eventually, is_alive, is_loopback, meanwhile, sockets, title, train_workers
 from tests.support.processes import fresh_process_loss
 from tests.support.receiver import Receiver
-from workers.checkpoint import Checkpoints
+from workers.contract.checkpoint import Checkpoints
 from workers.storage import Folder
 
 pytestmark = pytest.mark.slow

@@ -7,17 +7,17 @@ import pytest
 from transformers import AutoTokenizer
 
 import orchestrator as orc
-from orchestrator.cache import ShardCache
-from orchestrator.cache import fingerprint as fingerprint_of
-from orchestrator.identity import content_digests
-from orchestrator.inputs import open_inputs
-from orchestrator.prepare import prepare
-from orchestrator.results import DataSummary
-from orchestrator.sampling import within_limit
+from orchestrator.dataprep.cache import ShardCache
+from orchestrator.dataprep.cache import fingerprint as fingerprint_of
+from orchestrator.dataprep.inputs import open_inputs
+from orchestrator.dataprep.pipeline import prepare
+from orchestrator.dataprep.subsample import within_limit
+from orchestrator.dataprep.summary import DataSummary
+from orchestrator.run_folder.fingerprint import content_digests
 from tests.support.tiny import write_jsonl
 from workers.data.shards import SHARD_ROWS, SplitReader
 from workers.data.sources import find_sources
-from workers.secrets import Access
+from workers.secrets import WorkerEnv
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
 
@@ -36,13 +36,13 @@ def prepared(tiny, tmp_path):
             {"output": tmp_path / output, "model": {"name": tiny()}, "data": {"train": paths} | data},
             {"task": task},
         )
-        inputs, sources = open_inputs(spec), find_sources(spec.data, task)
+        inputs, sources = open_inputs(spec), find_sources(spec.data, spec.dataset_type)
         cache = ShardCache(
             spec.output,
             fingerprint_of(spec, content_digests(spec, sources), inputs.tokenizer, inputs.encoder.limit),
         )
         assert cache.find() is None
-        result = prepare(spec.data, inputs.encoder, sources, cache, Access())
+        result = prepare(spec.data, inputs.encoder, sources, cache, WorkerEnv())
         assert cache.find() == result and not cache.folder.has("scratch")
         assert orc.check(spec).data == replace(result.summary, fingerprint="")
         return result
@@ -55,8 +55,8 @@ def numbers(split):
 
 
 def test_every_row_is_trained_on_held_out_unused_or_dropped(prepared, tmp_path, monkeypatch):
-    monkeypatch.setattr("orchestrator.prepare._BLOCK_BYTES", (50_000, 50_000))
-    monkeypatch.setattr("orchestrator.sorting.PILE_BYTES", 1)  # a task for each shard
+    monkeypatch.setattr("orchestrator.dataprep.pipeline._BLOCK_BYTES", (50_000, 50_000))
+    monkeypatch.setattr("orchestrator.dataprep.shard_writer.PILE_BYTES", 1)  # a task for each shard
     count = 2 * SHARD_ROWS + 600
     rows = numbered(range(count), prompt=lambda number: str(number // 2))
     rows[5]["completion"], rows[700]["prompt"], rows[900]["completion"] = " ", "?" * 100, "?" * 100
@@ -84,8 +84,8 @@ def test_every_row_is_trained_on_held_out_unused_or_dropped(prepared, tmp_path, 
 def test_the_order_does_not_depend_on_how_the_work_was_split(prepared, monkeypatch):
     files = [numbered(range(start, start + 10)) for start in range(0, 40, 10)]
     first = prepared(files, "one", max_rows=30, eval_fraction=0.2)
-    monkeypatch.setattr("orchestrator.prepare._BLOCK_BYTES", (200, 200))
-    monkeypatch.setattr("orchestrator.prepare._ROWS_AT_ONCE", 3)
+    monkeypatch.setattr("orchestrator.dataprep.pipeline._BLOCK_BYTES", (200, 200))
+    monkeypatch.setattr("orchestrator.dataprep.pipeline._ROWS_AT_ONCE", 3)
     second = prepared(files, "two", max_rows=30, eval_fraction=0.2)
 
     assert first.summary == DataSummary(40, 24, 6, {}, {"data.max_rows": 10}, 0, second.summary.fingerprint)
@@ -128,7 +128,7 @@ def test_scratch_files_that_vanish_are_an_error_and_not_fewer_rows(prepared, tmp
         next(tmp_path.glob("runs/.shards/*/scratch/*/records/0-0")).unlink()
         return within_limit(*arguments)
 
-    monkeypatch.setattr("orchestrator.prepare.within_limit", after_a_loss)
+    monkeypatch.setattr("orchestrator.dataprep.pipeline.within_limit", after_a_loss)
     with pytest.raises(orc.RunError, match="were removed while the data was prepared"):
         prepared([numbered(range(5)), numbered(range(5, 10))])
 

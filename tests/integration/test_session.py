@@ -17,9 +17,9 @@ from mlflow import MlflowClient
 from typer.testing import CliRunner
 
 import orchestrator as orc
-from orchestrator.claims import is_claimed
 from orchestrator.cli import app
-from orchestrator.memory_data import save_rows
+from orchestrator.dataprep.in_memory import save_rows
+from orchestrator.run_folder.lock import is_claimed
 from tests.integration.conftest import everything_is_free
 from tests.integration.replay import alone, assert_mirrored, metrics
 from tests.support import local
@@ -28,7 +28,7 @@ from tests.support.commands import eventually, meanwhile, train_workers
 from tests.support.hub import WRITER
 from tests.support.receiver import Receiver
 from tests.support.servers import Mlflow
-from workers.checkpoint import Checkpoints
+from workers.contract.checkpoint import Checkpoints
 from workers.storage import Folder, files_under
 
 pytestmark = pytest.mark.slow

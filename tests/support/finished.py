@@ -3,17 +3,17 @@
 from dataclasses import replace
 
 import orchestrator as orc
-from orchestrator.answers import write_settings
-from orchestrator.inputs import open_inputs
-from orchestrator.names import RESULT
-from orchestrator.publish import publish_trial, publish_winner, summarize
-from orchestrator.request import make_requests
-from orchestrator.results import DataSummary
-from orchestrator.runs import start_run
-from orchestrator.sweep.journal import Journal
+from orchestrator.dataprep.inputs import open_inputs
+from orchestrator.dataprep.summary import DataSummary
+from orchestrator.driver.publish import publish_trial, publish_winner, summarize
+from orchestrator.driver.request import make_requests
+from orchestrator.filenames import RESULT
+from orchestrator.inference.load import write_settings
+from orchestrator.run_folder.folder import start_run
+from orchestrator.run_folder.journal import Journal
 from tests.support import local, tiny
-from workers.protocol import Baseline
-from workers.worker import Worker
+from workers.contract.protocol import Baseline
+from workers.runtime.worker import Worker
 
 
 def finished_run(model, folder, settings=None, train=local.TRAIN_ROWS, held_out=local.EVAL_ROWS):

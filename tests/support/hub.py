@@ -67,8 +67,8 @@ class _Handler(BaseHTTPRequestHandler):
             rf"(?:/datasets)?/{_REPO}/resolve/(?P<revision>\w+)/(?P<name>.+)": self.download,
         }
         for pattern, action in routes.items():
-            if route := re.fullmatch(pattern, path):
-                values = route.groupdict()
+            if forward_config := re.fullmatch(pattern, path):
+                values = forward_config.groupdict()
                 if "repo" in values and not self.find(values["repo"], values.pop("revision", None)):
                     break
                 return self.answer(*action(**values))

@@ -8,19 +8,20 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support import tiny
-from workers.checkpoint import OPTIMIZER, SCORED_ROWS, WEIGHTS, Checkpoints
-from workers.data.blocks import joined
-from workers.data.encode import Encoder
+from workers.contract.checkpoint import OPTIMIZER, SCORED_ROWS, WEIGHTS, Checkpoints
+from workers.contract.protocol import Segment, WorkerJob
+from workers.contract.schedule import Schedule
 from workers.data.readers import Record
 from workers.data.shards import write_split
+from workers.data.shards.blocks import joined
 from workers.data.sources import Source
-from workers.model.files import load_tokenizer
-from workers.model.processors import load_viewer
-from workers.protocol import Job, Segment
-from workers.schedule import Schedule
-from workers.spec import Columns, Spec
+from workers.data.tokenize.encode import Encoder
+from workers.model.pretrained import load_tokenizer
+from workers.model.processors import load_image_processor
+from workers.runtime.worker import Worker
+from workers.sections import Columns
+from workers.spec import Spec
 from workers.storage import Folder
-from workers.worker import Worker
 
 TRAIN_ROWS, EVAL_ROWS = tiny.rows(7), tiny.rows(7, start=100)
 # With 7 rows, each epoch ends on a short step. The clip is low enough to bite.
@@ -46,7 +47,13 @@ def make_job(model, folder, settings=None, train=TRAIN_ROWS, held_out=EVAL_ROWS,
     tree = {"name": "test", "output": str(folder), "model": {"name": model}, "data": {"train": "rows.jsonl"}}
     spec = Spec.model_validate(tree).with_params(DEFAULTS | (settings or {}))
     tokenizer, columns = load_tokenizer(spec.model, spec.vision), COLUMNS.get(spec.task, COLUMNS["sft"])
-    encoder = Encoder(tokenizer, spec.data, None, spec.task, load_viewer(spec, tokenizer))
+    encoder = Encoder(
+        tokenizer,
+        spec.data,
+        None,
+        spec.dataset_type,
+        load_image_processor(spec.model, spec.vision, tokenizer),
+    )
     source = Source("rows", columns.model_copy(update={"image": spec.vision and "image"}), (), False)
     splits, longest = [], 0
     for name, content in (("train", train), ("eval", held_out)):
@@ -55,7 +62,7 @@ def make_job(model, folder, settings=None, train=TRAIN_ROWS, held_out=EVAL_ROWS,
         examples = list(joined(examples, encoder.limit)) if spec.task == "pretrain" else examples
         splits.append(write_split(Folder(str(folder)) / name, examples))
         longest = max([longest, *(len(one) for example in examples for one in example.sequences)])
-    return Job(spec, Folder(str(folder)) / "trials", *splits, longest, use_gpu, threads, base=model)
+    return WorkerJob(spec, Folder(str(folder)) / "trials", *splits, longest, use_gpu, threads, base=model)
 
 
 class Listener:

@@ -87,10 +87,10 @@ def save_model(family, folder):
         )
         return str(folder)
     config, tokenizer, images, options = _FAMILIES[family]()
-    network = transformers.AutoModelForImageTextToText.from_config(config)
+    model = transformers.AutoModelForImageTextToText.from_config(config)
     if family == "gemma":  # which starts as zeros, and would hide the image
-        torch.nn.init.normal_(network.model.multi_modal_projector.mm_input_projection_weight, std=0.1)
-    network.save_pretrained(folder)
+        torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight, std=0.1)
+    model.save_pretrained(folder)
     processor = processor_class(config)(images, tokenizer, chat_template=tokenizer.chat_template, **options)
     processor.save_pretrained(folder)
     if "video_processor" in options:  # where there is torchvision, that half is made from this file

@@ -4,9 +4,9 @@ import numpy as np
 import torch
 
 from workers.data.example import Example, TokenSequence
-from workers.data.pack import make_pack
+from workers.data.packing.pack import make_pack
 from workers.model.attention import use_tree_attention
-from workers.model.scorer import Route, Scorer
+from workers.model.logprobs import ForwardConfig, LogProbModel
 
 
 def example(ids):
@@ -22,24 +22,24 @@ def bush(scale=1):
     return rows
 
 
-def one_by_one(network, rows):
+def one_by_one(model, rows):
     """From the model's own forward pass."""
 
     def own(ids):
-        return network(ids[None]).logits[0, :-1].float().log_softmax(-1).gather(-1, ids[1:, None])[:, 0]
+        return model(ids[None]).logits[0, :-1].float().log_softmax(-1).gather(-1, ids[1:, None])[:, 0]
 
-    return _with_gradients(network, torch.cat([own(torch.tensor(row).to(network.device)) for row in rows]))
+    return _with_gradients(model, torch.cat([own(torch.tensor(row).to(model.device)) for row in rows]))
 
 
-def as_a_tree(network, rows):
-    assert use_tree_attention(network, True)
-    pack = make_pack([example(row) for row in rows], network.device, share=True)
+def as_a_tree(model, rows):
+    assert use_tree_attention(model, True)
+    pack = make_pack([example(row) for row in rows], model.device, share=True)
     assert len(pack.tokens) == len({tuple(row[:end]) for row in rows for end in range(1, len(row))})
-    return _with_gradients(network, Scorer(network)(pack, Route("tree", True), 2))
+    return _with_gradients(model, LogProbModel(model)(pack, ForwardConfig("tree", True), 2))
 
 
-def _with_gradients(network, scores):
-    network.zero_grad()
+def _with_gradients(model, scores):
+    model.zero_grad()
     (scores * torch.linspace(0.5, 1.5, len(scores), device=scores.device)).sum().backward()
-    found = {name: p.grad for name, p in network.named_parameters() if p.grad is not None}
+    found = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
     return {name: one.detach().float().cpu().clone() for name, one in ({"scores": scores} | found).items()}

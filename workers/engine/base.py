@@ -8,12 +8,13 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from workers.data.pack import Pack
+from workers.data.packing.pack import Pack
 from workers.engine.optimizers import make_optimizer
-from workers.model.scorer import Route, Scorer
-from workers.ranks import Ranks
-from workers.spec import Compute, Train
+from workers.engine.ranks import Ranks
+from workers.model.logprobs import ForwardConfig, LogProbModel
+from workers.sections import Compute, Train
 
 INITIAL_LOSS_SCALE = 2.0**16
 
@@ -33,15 +34,21 @@ class Engine(ABC):
     partitions_weights: ClassVar[bool] = False
 
     def __init__(
-        self, ranks: Ranks, network: Any, train: Train, dtype: torch.dtype, state: OptimizerState | None
+        self,
+        ranks: Ranks,
+        model: PreTrainedModel,
+        train: Train,
+        dtype: torch.dtype,
+        state: OptimizerState | None,
     ) -> None:
         self.ranks, self.device, self.dtype = ranks, ranks.device, dtype
-        self.scorer = Scorer(network, partitioned=self.partitions_weights).train()
+        self.logprob_model = LogProbModel(model, partitioned=self.partitions_weights).train()
+        self.model, self.text_config = model, self.logprob_model.text_config
         self.trainable: dict[str, nn.Parameter] = {
-            name: parameter for name, parameter in network.named_parameters() if parameter.requires_grad
+            name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad
         }
         self.clip = train.clip
-        self.optimizer = make_optimizer(network, train)
+        self.optimizer = make_optimizer(model, train)
         self._start(state, state.loss_scale if state and state.loss_scale > 1 else INITIAL_LOSS_SCALE)
 
     @classmethod
@@ -59,7 +66,7 @@ class Engine(ABC):
         """Puts the model on its device, and takes up `state` if the trial is resuming."""
 
     @abstractmethod
-    def score(self, pack: Pack, route: Route, chunks: int) -> Tensor:
+    def score(self, pack: Pack, forward_config: ForwardConfig, chunks: int) -> Tensor:
         """The scorer's forward pass."""
 
     @abstractmethod
@@ -116,12 +123,12 @@ class Engine(ABC):
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        self.scorer.eval()
+        self.logprob_model.eval()
         try:
             with torch.no_grad(), self.autocast():
                 yield
         finally:
-            self.scorer.train()
+            self.logprob_model.train()
 
     def close(self) -> None:
         self.ranks.accelerator.free_memory()

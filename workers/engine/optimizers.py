@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from workers.spec import Train
+from workers.sections import Train
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 _EIGHT_BIT_STATE = ("state1", "state2", "absmax1", "absmax2")  # the two moments, and each block's scale
@@ -13,8 +13,8 @@ _EIGHT_BIT_STATE = ("state1", "state2", "absmax1", "absmax2")  # the two moments
 Named = dict[str, nn.Parameter]
 
 
-def make_optimizer(network: nn.Module, train: Train) -> Any:
-    trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
+def make_optimizer(model: nn.Module, train: Train) -> Any:
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     groups: list[dict[str, Any]] = [
         {"params": [p for p in trained if _dimensions(p) > 1], "weight_decay": train.weight_decay},
         {"params": [p for p in trained if _dimensions(p) <= 1], "weight_decay": 0.0},  # biases and norms
@@ -22,9 +22,9 @@ def make_optimizer(network: nn.Module, train: Train) -> Any:
     groups, betas = [group for group in groups if group["params"]], (train.betas[0], train.betas[1])
     if train.optimizer == "adamw":
         return torch.optim.AdamW(groups, train.lr, betas, fused=True)
-    from workers.engine.eight_bit import EightBitAdamW
+    from workers.engine.adamw_8bit import EightBitAdamW
 
-    return EightBitAdamW(network, groups, train.lr, betas, paged=train.optimizer == "paged_adamw_8bit")
+    return EightBitAdamW(model, groups, train.lr, betas, paged=train.optimizer == "paged_adamw_8bit")
 
 
 def _dimensions(parameter: nn.Parameter) -> int:

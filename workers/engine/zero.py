@@ -12,12 +12,12 @@ from accelerate import Accelerator, DeepSpeedPlugin, InitProcessGroupKwargs
 from torch import Tensor, nn
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from workers.data.pack import Pack
+from workers.data.packing.pack import Pack
 from workers.engine.base import Engine, OptimizerState
 from workers.engine.optimizers import MOMENTS
-from workers.model.fused import fuse
-from workers.model.scorer import Route
-from workers.spec import Compute
+from workers.model.fused_lora import fuse
+from workers.model.logprobs import ForwardConfig
+from workers.sections import Compute
 
 _BUCKET_ELEMENTS = 2**26  # DeepSpeed's own default is a buffer of 2 GB, however small the adapter
 
@@ -66,15 +66,15 @@ class ZeroEngine(Engine):
                 "hysteresis": 1,
                 "auto_cast": False,
             }
-        self._engine, _ = self.ranks.accelerator.prepare(self.scorer, self.optimizer)
+        self._engine, _ = self.ranks.accelerator.prepare(self.logprob_model, self.optimizer)
 
     def _make_room_for_moments(self, partitions: list[Tensor], steps: int) -> None:
         for flat in partitions:
             moments = {moment: torch.zeros_like(flat) for moment in MOMENTS}
             self.optimizer.state[flat] = {"step": torch.tensor(float(steps), device=flat.device), **moments}
 
-    def score(self, pack: Pack, route: Route, chunks: int) -> Tensor:
-        scores: Tensor = self._engine(pack, route, chunks)
+    def score(self, pack: Pack, forward_config: ForwardConfig, chunks: int) -> Tensor:
+        scores: Tensor = self._engine(pack, forward_config, chunks)
         return scores
 
     def backward(self, loss: Tensor, last: bool) -> None:
@@ -118,7 +118,7 @@ class Zero2Engine(ZeroEngine):
     def _start(self, state: OptimizerState | None, fp16_scale: float) -> None:
         from deepspeed.utils import safe_set_full_fp32_param, safe_set_full_optimizer_state
 
-        fuse(self.scorer)
+        fuse(self.logprob_model)
         # DeepSpeed derives its fp32 master weights from the half-precision ones, which loses digits.
         exact = {parameter: parameter.data.to("cpu", copy=True) for parameter in self.trainable.values()}
         self._prepare(fp16_scale)

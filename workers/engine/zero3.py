@@ -41,7 +41,7 @@ class Zero3Engine(ZeroEngine):
         from deepspeed.utils import safe_set_local_fp32_param
 
         # Only vectors stay whole on every rank.
-        hidden_size = getattr(self.scorer.text_config, "hidden_size", 0)
+        hidden_size = getattr(self.logprob_model.text_config, "hidden_size", 0)
         self._config["zero_optimization"]["stage3_param_persistence_threshold"] = hidden_size
 
         # DeepSpeed derives its fp32 master weights from the half-precision ones, which loses digits.
@@ -54,12 +54,12 @@ class Zero3Engine(ZeroEngine):
         for parameter in exact:  # DeepSpeed casts nothing in a model that is partitioned
             for tensor in (parameter, getattr(parameter, "ds_tensor", parameter)):
                 tensor.data = tensor.data.to(self.dtype)
-        for buffer in self.scorer.buffers():  # nor does it move anything
+        for buffer in self.logprob_model.buffers():  # nor does it move anything
             buffer.data = buffer.data.to(self.device)
         self._prepare(fp16_scale)
-        if not all(hasattr(parameter, "ds_tensor") for parameter in self.scorer.parameters()):
+        if not all(hasattr(parameter, "ds_tensor") for parameter in self.logprob_model.parameters()):
             raise RunError("DeepSpeed did not partition the model.")
-        for module, parameter in _read_without_a_call(self.scorer):
+        for module, parameter in _read_without_a_call(self.logprob_model):
             register_external_parameter(module, parameter)
         for parameter, part in exact.items():
             safe_set_local_fp32_param(parameter, part)
@@ -89,9 +89,9 @@ class Zero3Engine(ZeroEngine):
         super().close()
 
 
-def _read_without_a_call(network: nn.Module) -> Iterator[tuple[nn.Module, nn.Parameter]]:
+def _read_without_a_call(model: nn.Module) -> Iterator[tuple[nn.Module, nn.Parameter]]:
     """Weights that a module takes from another, which DeepSpeed would not gather for it."""
-    for module in network.modules():
+    for module in model.modules():
         if any(isinstance(child, nn.Conv1d) for child in module.children()):  # a mixer, as in Mamba
             yield from ((module, p) for child in module.children() for p in child.parameters(recurse=False))
         elif isinstance(module, lora.Linear):
@@ -99,11 +99,11 @@ def _read_without_a_call(network: nn.Module) -> Iterator[tuple[nn.Module, nn.Par
                 yield from ((dora, p) for p in (*module.base_layer.parameters(), *module.lora_A.parameters()))
 
 
-def _tie_whole_weights(network: Any, missing_keys: set[str] | None = None, **options: Any) -> None:
+def _tie_whole_weights(model: PreTrainedModel, missing_keys: set[str] | None = None, **options: Any) -> None:
     """transformers ties a saved head only if it equals the embeddings, and partitioned ones always do."""
     from deepspeed.runtime.zero import GatheredParameters
 
-    pairs = network.all_tied_weights_keys.items() if missing_keys is not None else []
+    pairs = model.all_tied_weights_keys.items() if missing_keys is not None else []
     saved = sorted({name for pair in pairs if not set(pair) & (missing_keys or set()) for name in pair})
-    with GatheredParameters([network.get_parameter(name) for name in saved]):
-        _tie_weights(network, missing_keys, **options)
+    with GatheredParameters([model.get_parameter(name) for name in saved]):
+        _tie_weights(model, missing_keys, **options)

@@ -18,11 +18,11 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from workers.data.cuts import cheapest_cuts
-from workers.data.pack import on_device
-from workers.data.tree import Tree
+from workers.data.packing.pack import on_device
+from workers.data.packing.partition import cheapest_cuts
+from workers.data.packing.prefix_tree import Tree
 
 # What a call, and fetching one ancestor's key, cost in pairs of a query and a key.
 CALL_COST = {"cpu": 2**12, "cuda": 2**18}
@@ -48,12 +48,12 @@ class _Blocks:
     blocks: list[_Block]
 
 
-def use_tree_attention(network: Any, wanted: bool) -> bool:
+def use_tree_attention(model: PreTrainedModel, wanted: bool) -> bool:
     """Returns whether the model has it now. Outside `attending`, it acts as the model's own attention."""
-    config = network.config.get_text_config()
+    config = model.config.get_text_config()
     names = _NAMES if wanted else {ours: own for own, ours in _NAMES.items()}
     # Older models pick a class or a branch of code by this name, and would not call the interface.
-    if config._attn_implementation in names and network._can_set_attn_implementation():
+    if config._attn_implementation in names and model._can_set_attn_implementation():
         config._attn_implementation = names[config._attn_implementation]
     return config._attn_implementation in _NAMES.values()
 
@@ -92,7 +92,7 @@ def _mask(own: str, **request: Any) -> Any:
     if tree is None:
         return AttentionMaskInterface()[own](**request)
     device, dtype, window = request["device"], request["dtype"], request.get("local_size")
-    depth, reach = on_device(tree.depth, device), on_device(tree.reach, device)
+    depth, subtree_end = on_device(tree.depth, device), on_device(tree.subtree_end, device)
     zero = torch.zeros((), dtype=torch.long, device=device)
     blocks = []
     for start, end in cut(tree, CALL_COST[device.type]):
@@ -106,7 +106,7 @@ def _mask(own: str, **request: Any) -> Any:
             blocks.append(_Block(rows, ancestors, None))
             continue
         queries = keys[len(above) :, None]
-        seen = (keys <= queries) & (queries < reach[keys])
+        seen = (keys <= queries) & (queries < subtree_end[keys])
         seen = seen & request["mask_function"](zero, zero, depth[queries], depth[keys][None])
         bias = torch.zeros(seen.shape, dtype=dtype, device=device).masked_fill_(~seen, -torch.inf)
         blocks.append(_Block(rows, ancestors, bias))

@@ -5,17 +5,18 @@ from typing import Any
 import torch
 from peft.tuners.lora import LoraLayer
 from torch import nn
+from transformers import PreTrainedModel
 
 
-def merged(adapted: Any) -> Any:
+def merged(adapted: PreTrainedModel) -> Any:
     """Where training has parted a tied head from the embeddings, the configuration says so."""
     embeddings, head = adapted.get_input_embeddings(), adapted.get_output_embeddings()
     if isinstance(embeddings, LoraLayer) or isinstance(head, LoraLayer):
         layer = head.get_base_layer() if isinstance(head, LoraLayer) else head
         layer.weight = nn.Parameter(layer.weight.detach().clone())  # or one's update would reach both
-    network = adapted.merge_and_unload()
-    embeddings, head = network.get_input_embeddings(), network.get_output_embeddings()
+    model = adapted.merge_and_unload()
+    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
     if not torch.equal(embeddings.weight, head.weight):
-        for config in (network.config, network.config.get_text_config()):
+        for config in (model.config, model.config.get_text_config()):
             config.tie_word_embeddings = False
-    return network
+    return model

@@ -6,62 +6,65 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from transformers import PreTrainedTokenizerBase
 from transformers.utils import is_torchvision_available
 
+from workers.data.images.processor import ImageProcessor
 from workers.errors import InputError, first_line
-from workers.model.files import load_config, load_tokenizer, loading
-from workers.model.viewer import Viewer
-from workers.spec import Model, Spec
-from workers.spec.vision import PROCESSOR_FILE
+from workers.model.pretrained import load_config, load_tokenizer, loading
+from workers.sections import Model, Vision
+from workers.sections.vision import PROCESSOR_FILE
 from workers.storage import Folder, is_remote
 
 _VIDEO = "video_processor"
 
 
-def sees_images(model: Model, config: Any = None) -> bool:
+def supports_images(model_spec: Model, config: Any = None) -> bool:
     """`config` is the model's, for a caller that has loaded it."""
     return (
-        not model.init
-        and type(config or load_config(model)) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        not model_spec.init
+        and type(config or load_config(model_spec)) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     )
 
 
-def load_viewer(spec: Spec, tokenizer: Any = None) -> Viewer | None:
+def load_image_processor(
+    model_spec: Model, vision: Vision | None, tokenizer: PreTrainedTokenizerBase = None
+) -> ImageProcessor | None:
     """None for a job of text alone. Saving its processor saves the tokenizer too."""
-    if not spec.vision:
+    if not vision:
         return None
-    tokenizer = tokenizer or load_tokenizer(spec.model, spec.vision)
-    if spec.vision.encoder:
-        from workers.model.joined import Joining
+    tokenizer = tokenizer or load_tokenizer(model_spec, vision)
+    if vision.encoder:
+        from workers.model.llava import Joining
 
-        processor = Joining(spec.model, spec.vision.encoder).processor(tokenizer)
+        processor = Joining(model_spec, vision.encoder).processor(tokenizer)
     else:
-        processor = _own_processor(spec.model, inherits=not spec.vision.max_pixels)
+        processor = _own_processor(model_spec, inherits=not vision.max_pixels)
     processor.tokenizer, processor.chat_template = tokenizer, tokenizer.chat_template
-    if spec.vision.max_pixels:
-        _set_budget(processor.image_processor, spec.vision.max_pixels)
-    return Viewer(processor)
+    if vision.max_pixels:
+        _set_budget(processor.image_processor, vision.max_pixels)
+    return ImageProcessor(processor)
 
 
-def _own_processor(model: Model, inherits: bool) -> Any:
+def _own_processor(model_spec: Model, inherits: bool) -> Any:
     """An adapter's processor has the budget that it was trained with."""
-    if not sees_images(model):
+    if not supports_images(model_spec):
         raise InputError(
-            f"model.name: {model.name} takes no images. Name a vision-language model, such as "
+            f"model.name: {model_spec.name} takes no images. Name a vision-language model, such as "
             "HuggingFaceTB/SmolVLM-256M-Instruct, or give it an encoder with vision.encoder."
         )
-    key, name, revision = "model.name", str(model.name), model.revision
-    if inherits and model.adapter and Folder(model.adapter).has(PROCESSOR_FILE):
-        key, name, revision = "model.adapter", model.adapter, None
+    key, name, revision = "model.name", str(model_spec.name), model_spec.revision
+    if inherits and model_spec.adapter and Folder(model_spec.adapter).has(PROCESSOR_FILE):
+        key, name, revision = "model.adapter", model_spec.adapter, None
     if Path(name).is_dir() and not any(Path(name).glob("*processor_config.json")):
         raise InputError(
             f"{key}: {name} has no processor for images. Copy its base's there, or train it with "
             "vision: {}, which saves one."
         )
-    kind = type(load_config(model))
+    kind = type(load_config(model_spec))
     with loading(key, name), Folder(name).fetched() if is_remote(name) else nullcontext(name) as place:
         try:
-            processor = open_processor(str(place), kind, revision, model.trust_remote_code)
+            processor = open_processor(str(place), kind, revision, model_spec.trust_remote_code)
         except ImportError as error:
             raise InputError(
                 f"{key}: the processor of {name} needs more packages ({first_line(error)}). "

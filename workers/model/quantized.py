@@ -7,8 +7,8 @@ from bitsandbytes.nn import Linear4bit, Linear8bitLt
 from torch import Tensor, nn
 
 
-def make_trainable(network: nn.Module) -> None:
-    for module in network.modules():
+def make_trainable(model: nn.Module) -> None:
+    for module in model.modules():
         if isinstance(module, Linear4bit):
             # Where it can, evaluation on a CPU repacks the weights into a form that has no gradient.
             module.support_avx512bf16_for_cpu = False

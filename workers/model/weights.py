@@ -11,21 +11,23 @@ from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dic
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from workers.errors import InputError, first_line
-from workers.model.embeddings import make_room, trained_rows
+from workers.model.embeddings import resize_embeddings, trained_rows
 from workers.model.load import load_model
-from workers.model.markers import Vocabulary
+from workers.model.lora_targets import resolve_targets
 from workers.model.parts import saved_whole, train_in_full
-from workers.model.targets import resolve_targets
-from workers.spec import Lora, Spec
+from workers.model.special_tokens import Vocabulary
+from workers.sections import Lora
+from workers.spec import Spec
 from workers.storage import Folder
 
 ADAPTER_FILE = "adapter_model.safetensors"
 
 
-class Base:
+class BaseModelCache:
     """The base model, kept loaded for as long as trials leave it as they found it."""
 
     def __init__(self, spec: Spec, dtype: torch.dtype, device: torch.device) -> None:
@@ -33,7 +35,7 @@ class Base:
         self._idle = load_model(spec.model, dtype, device, spec.vision) if spec.lora else None
         self._vocabulary = Vocabulary()  # that its embeddings were changed for
 
-    def lend(self, spec: Spec, vocabulary: Vocabulary, weights: str | None) -> Any:
+    def attach_adapter(self, spec: Spec, vocabulary: Vocabulary, weights: str | None) -> Any:
         """A model to train. It starts from the folder `weights`, else from where the spec says."""
         if spec.lora is None:
             self._idle = None
@@ -46,42 +48,42 @@ class Base:
             base = load_model(spec.model, self._dtype, self._device, spec.vision)
             self._vocabulary = Vocabulary()
         if self._vocabulary != vocabulary:
-            make_room(base, vocabulary)
+            resize_embeddings(base, vocabulary)
             self._vocabulary = vocabulary
         config = lora_config(base, spec, spec.lora, vocabulary)
         torch.manual_seed(spec.train.seed)
-        network = get_peft_model(base, config, revision=spec.model.revision)
-        for parameter in network.parameters():
+        model = get_peft_model(base, config, revision=spec.model.revision)
+        for parameter in model.parameters():
             if parameter.requires_grad:
                 parameter.data = parameter.data.float()
         if folder := weights or spec.model.adapter:
-            _load_adapter(network, folder)
-        return network
+            _load_adapter(model, folder)
+        return model
 
-    def take_back(self, network: Any) -> None:
+    def detach_adapter(self, model: PreTrainedModel) -> None:
         # PEFT's unload() leaves the trained copy of each module in modules_to_save in the base.
-        if isinstance(network, PeftModel) and not network.active_peft_config.modules_to_save:
-            self._idle = network.unload()
+        if isinstance(model, PeftModel) and not model.active_peft_config.modules_to_save:
+            self._idle = model.unload()
 
 
 def _whole_model(spec: Spec, vocabulary: Vocabulary, weights: str | None, dtype: torch.dtype) -> Any:
-    model, vision = spec.model, spec.vision
+    model_spec, vision = spec.model, spec.vision
     with ExitStack() as stack:
         if weights:
             local = stack.enter_context(Folder(weights).fetched())
-            model = model.model_copy(update={"name": str(local), "revision": None, "init": None})
+            model_spec = model_spec.model_copy(update={"name": str(local), "revision": None, "init": None})
             vision = vision and vision.model_copy(update={"encoder": None})
-        network = load_model(model, torch.float32, vision=vision)
-    if vocabulary.trained and not (weights or model.init):
-        make_room(network, vocabulary)
-    train_in_full(network, spec)
-    for frozen in (one for one in network.parameters() if vision and not one.requires_grad):
+        model = load_model(model_spec, torch.float32, vision=vision)
+    if vocabulary.trained and not (weights or model_spec.init):
+        resize_embeddings(model, vocabulary)
+    train_in_full(model, spec)
+    for frozen in (one for one in model.parameters() if vision and not one.requires_grad):
         for tensor in (frozen, getattr(frozen, "ds_tensor", frozen)):
             tensor.data = tensor.data.to(dtype)
-    return network
+    return model
 
 
-def lora_config(base: Any, spec: Spec, lora: Lora, vocabulary: Vocabulary) -> LoraConfig:
+def lora_config(base: PreTrainedModel, spec: Spec, lora: Lora, vocabulary: Vocabulary) -> LoraConfig:
     if adapter := spec.model.adapter:
         with Folder(adapter).fetched() as local:
             config = LoraConfig.from_pretrained(str(local))
@@ -103,11 +105,11 @@ def lora_config(base: Any, spec: Spec, lora: Lora, vocabulary: Vocabulary) -> Lo
     )
 
 
-def _adapter_tensors(network: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
-    return dict(get_peft_model_state_dict(network, state, save_embedding_layers=False))
+def _adapter_tensors(model: PreTrainedModel, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    return dict(get_peft_model_state_dict(model, state, save_embedding_layers=False))
 
 
-def _load_adapter(network: Any, folder: str) -> None:
+def _load_adapter(model: PreTrainedModel, folder: str) -> None:
     """PEFT passes over tensors that it does not recognise, which would leave the base's output."""
     try:
         with Folder(folder).fetched() as local:
@@ -116,7 +118,7 @@ def _load_adapter(network: Any, folder: str) -> None:
         raise InputError(
             f"model.adapter: cannot read {folder}/{ADAPTER_FILE} ({first_line(error)}). Save it again."
         ) from None
-    expected = _adapter_tensors(network, network.state_dict())
+    expected = _adapter_tensors(model, model.state_dict())
     faults = [f"it has {name}, which the model has no place for" for name in found if name not in expected]
     faults += [f"it lacks {name}" for name in expected if name not in found]
     faults += [
@@ -129,26 +131,26 @@ def _load_adapter(network: Any, folder: str) -> None:
             f"model.adapter: {folder} does not fit this model: {faults[0]} ({len(faults)} such faults). "
             "Set model.name to the model that it was trained on."
         )
-    set_peft_model_state_dict(network, found)
+    set_peft_model_state_dict(model, found)
 
 
-def gather_weights(network: Any, gather: Callable[[nn.Parameter], Tensor]) -> dict[str, Tensor]:
+def gather_weights(model: PreTrainedModel, gather: Callable[[nn.Parameter], Tensor]) -> dict[str, Tensor]:
     """The state to save, with whole tensors. Every rank must call this, since `gather` may communicate."""
-    adapted = isinstance(network, PeftModel)
-    whole = {p: gather(p) for p in network.parameters() if p.requires_grad or not adapted}
+    adapted = isinstance(model, PeftModel)
+    whole = {p: gather(p) for p in model.parameters() if p.requires_grad or not adapted}
     # Tied names must get the same tensor, or transformers saves it twice.
-    named = {name: whole[p] for name, p in network.named_parameters(remove_duplicate=False) if p in whole}
-    return dict(network.state_dict()) | named
+    named = {name: whole[p] for name, p in model.named_parameters(remove_duplicate=False) if p in whole}
+    return dict(model.state_dict()) | named
 
 
-def save_weights(network: Any, state: dict[str, Tensor], folder: Path) -> None:
-    if not isinstance(network, PeftModel):
-        network.save_pretrained(folder, state_dict=state)
+def save_weights(model: PreTrainedModel, state: dict[str, Tensor], folder: Path) -> None:
+    if not isinstance(model, PeftModel):
+        model.save_pretrained(folder, state_dict=state)
         return
-    config = copy.copy(network.active_peft_config)
+    config = copy.copy(model.active_peft_config)
     config.inference_mode = True
     if isinstance(config.target_modules, set):  # whose order, and so the file, would vary by process
         config.target_modules = sorted(config.target_modules)
     config.save_pretrained(folder)
-    tensors = {name: tensor.contiguous() for name, tensor in _adapter_tensors(network, state).items()}
+    tensors = {name: tensor.contiguous() for name, tensor in _adapter_tensors(model, state).items()}
     save_file(tensors, folder / ADAPTER_FILE, metadata={"format": "pt"})

@@ -1,17 +1,14 @@
-"""Losses, as functions of per-token log-probabilities. A new task is a module here and a table entry."""
+"""Losses, as functions of per-token log-probabilities. A task's `loss_module` names one of these modules."""
 
-from collections.abc import Callable
+from importlib import import_module
 
-from workers.objectives.base import Means, Objective
-from workers.objectives.likelihood import Likelihood
-from workers.objectives.policy import GroupRelative, SelfCritical
-from workers.objectives.preference import Preference
+from workers.objectives.base import Objective, ObjectiveContext
+from workers.tasks import TaskDefinition
 
-OBJECTIVES: dict[str, Callable[[Means], Objective]] = {
-    "sft": lambda means: (SelfCritical if means.settings.self_critical else Likelihood)(means),
-    "pretrain": Likelihood,
-    "dpo": Preference,
-    "grpo": GroupRelative,
-}
+__all__ = ["Objective", "ObjectiveContext", "make_objective"]
 
-__all__ = ["OBJECTIVES", "Means", "Objective"]
+
+def make_objective(task: TaskDefinition, context: ObjectiveContext) -> Objective:
+    """Calls `build` in the task's loss module."""
+    objective: Objective = import_module(f"{__name__}.{task.loss_module}").build(context)
+    return objective

@@ -9,18 +9,16 @@ from numpy.typing import NDArray
 
 from workers.data.example import Example
 from workers.data.shards import Split, SplitReader, read_table, write_table
-from workers.ranks import Ranks
-from workers.step import Stepper
+from workers.engine.ranks import Ranks
+from workers.step.runner import StepRunner
 from workers.storage import Folder, digest
 
 _ROWS_AT_ONCE = 256  # and so the most work that a kill can cost
 
 
-def sequence_scores(stepper: Stepper, pairs: list[Example]) -> NDArray[np.float64]:
+def sequence_scores(runner: StepRunner, pairs: list[Example]) -> NDArray[np.float64]:
     """The log-probability of each chosen answer, and of each rejected one."""
-    return np.array(
-        [[one.sum(dtype=np.float64) for one in pair] for pair in stepper.log_probabilities(pairs)]
-    )
+    return np.array([[one.sum(dtype=np.float64) for one in pair] for pair in runner.log_probabilities(pairs)])
 
 
 class ReferenceReader(SplitReader):
@@ -41,12 +39,12 @@ class ReferenceReader(SplitReader):
         """Those that no group has scored yet."""
         if self._known.all():
             return []
-        names = [name for name in self._folder.names() if name not in self._read] if ranks.is_first else []
-        for name, table in ranks.from_first({name: read_table(self._folder, name) for name in names}).items():
+        names = [name for name in self._folder.names() if name not in self._read] if ranks.is_main else []
+        for name, table in ranks.broadcast({name: read_table(self._folder, name) for name in names}).items():
             self._add(name, table)
         return sorted({position for position in positions if not self._known[position]})
 
-    def score(self, starting_model: Stepper, positions: list[int]) -> None:
+    def score(self, starting_model: StepRunner, positions: list[int]) -> None:
         for start in range(0, len(positions), _ROWS_AT_ONCE):
             part = positions[start : start + _ROWS_AT_ONCE]
             chosen, rejected = sequence_scores(starting_model, super().take(part)).T
@@ -54,7 +52,7 @@ class ReferenceReader(SplitReader):
                 f"{digest(part)[:16]}.parquet",
                 pa.table({"position": part, "chosen": chosen, "rejected": rejected}),
             )
-            if starting_model.engine.ranks.is_first:
+            if starting_model.engine.ranks.is_main:
                 write_table(self._folder, name, table)
             self._add(name, table)
 

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 from workers.data.readers import table
-from workers.data.readers.record import Hints, Record
+from workers.data.readers.record import ReaderOptions, Record
 from workers.data.readers.table import HEADER_WITHIN, Row, filled
 from workers.data.readers.text import Text
 from workers.errors import InputError
@@ -25,7 +25,7 @@ class _Style:
     quoting: Any = csv.QUOTE_MINIMAL
 
 
-def read_delimited(text: Text, hints: Hints) -> Iterator[Record]:
+def read_delimited(text: Text, hints: ReaderOptions) -> Iterator[Record]:
     csv.field_size_limit(2**31 - 1)
     start, lines = text.first_lines(_SAMPLE_LINES), text.lines()
     separators = _SEPARATORS if ".tsv" not in text.path.lower()[-7:] else "\t,;|"
@@ -63,7 +63,7 @@ def _sample(start: list[str], style: _Style) -> list[Row]:
     return list(islice(rows, HEADER_WITHIN))
 
 
-def _choose(start: list[str], separators: str, hints: Hints) -> tuple[_Style, int]:
+def _choose(start: list[str], separators: str, hints: ReaderOptions) -> tuple[_Style, int]:
     """The style that first finds the wanted columns, or else the one that gives the most even table."""
     samples = {style: _sample(start, style) for style in (_style(start, one) for one in separators)}
     wanted = {style: table.wanted_header(rows, hints) for style, rows in samples.items()}

@@ -7,7 +7,7 @@ from itertools import chain, islice
 
 from workers import limits
 from workers.data.example import BadRow
-from workers.data.readers.record import TOO_DEEP, Hints, Record
+from workers.data.readers.record import TOO_DEEP, ReaderOptions, Record
 from workers.data.readers.text import Text
 from workers.errors import InputError
 
@@ -17,7 +17,7 @@ _SAMPLE_LINES = 20
 _WRAPPERS = ("data", "rows", "records", "examples", "instances", "items", "train")
 
 
-def read_json(text: Text, hints: Hints) -> Iterator[Record]:
+def read_json(text: Text, hints: ReaderOptions) -> Iterator[Record]:
     records = _lines(text) if _has_a_row_per_line(text) else _values(text)
     start = list(islice(records, 1))
     if start and text.start.lstrip().startswith("{") and _is_like_a_table(start[0]):

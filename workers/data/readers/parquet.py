@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from workers import limits
-from workers.data.readers.record import Hints, Record, spelt_bytes, too_large, unwidened
+from workers.data.readers.record import ReaderOptions, Record, spelt_bytes, too_large, unwidened
 from workers.errors import InputError, first_line
 from workers.storage import opened
 
@@ -16,7 +16,7 @@ _MOST_ROWS = 256
 _BYTES_OF_A_CHARACTER = 4  # at most
 
 
-def read_parquet(path: str, hints: Hints) -> Iterator[Record]:
+def read_parquet(path: str, hints: ReaderOptions) -> Iterator[Record]:
     try:
         with opened(path) as raw, pq.ParquetFile(raw) as file:
             number = 0

@@ -17,7 +17,7 @@ _IMAGE_START = re.compile(rb"\x89PNG|\xff\xd8\xff|RIFF....WEBP|GIF8[79]a|BM....\
 
 
 @dataclass(frozen=True)
-class Hints:
+class ReaderOptions:
     # Whether these are the columns that are wanted, given some of the cells below them.
     is_header: Callable[[list[str], list[str]], bool] = lambda *_: False
     sheet: str | None = None

@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from workers.data.readers.record import Hints, Record
+from workers.data.readers.record import ReaderOptions, Record
 from workers.errors import InputError
 
 HEADER_WITHIN = 20  # rows that are not blank
@@ -16,7 +16,7 @@ def filled(cells: list[str]) -> list[str]:
     return [cell for cell in cells if cell.strip()]
 
 
-def wanted_header(rows: list[Row], hints: Hints) -> int | None:
+def wanted_header(rows: list[Row], hints: ReaderOptions) -> int | None:
     for at, (_, cells) in enumerate(rows):
         if hints.is_header(filled(cells), [cell for _, below in rows[at + 1 :] for cell in below]):
             return at
@@ -29,7 +29,9 @@ def likely_header(rows: list[Row]) -> int:
     return wide[0] if wide and 2 * len(wide) > len(rows) - wide[0] else 0
 
 
-def records(path: str, rows: Iterable[Row], skip: int, hints: Hints, ragged: bool) -> Iterator[Record]:
+def records(
+    path: str, rows: Iterable[Row], skip: int, hints: ReaderOptions, ragged: bool
+) -> Iterator[Record]:
     """`rows` has no blank ones. If they are `ragged`, empty cells at a row's end mean nothing."""
     header: list[str] = []
     for index, (place, cells) in enumerate(rows):

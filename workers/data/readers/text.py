@@ -7,9 +7,9 @@ from functools import partial
 from itertools import chain
 
 from workers import limits
-from workers.data.readers.record import Hints, Record, too_large
-from workers.encodings import decoded
+from workers.data.readers.record import ReaderOptions, Record, too_large
 from workers.storage import opened
+from workers.storage.encodings import decoded
 
 _READ_BYTES = 1 << 20  # to an object store, each read is a request
 _START_CHARACTERS = 1 << 16
@@ -48,8 +48,10 @@ class Text:
             yield last
 
 
-def of_text(parse: Callable[[Text, Hints], Iterator[Record]]) -> Callable[[str, Hints], Iterator[Record]]:
-    def read(path: str, hints: Hints) -> Iterator[Record]:
+def of_text(
+    parse: Callable[[Text, ReaderOptions], Iterator[Record]],
+) -> Callable[[str, ReaderOptions], Iterator[Record]]:
+    def read(path: str, hints: ReaderOptions) -> Iterator[Record]:
         with opened(path) as raw:
             is_packed = raw.read(2) == _GZIP
             raw.seek(0)

@@ -12,7 +12,7 @@ from typing import Any
 
 from workers import limits
 from workers.data.readers import table
-from workers.data.readers.record import Hints, Record, too_large
+from workers.data.readers.record import ReaderOptions, Record, too_large
 from workers.data.readers.table import HEADER_WITHIN, Row, filled
 from workers.errors import InputError, first_line
 from workers.storage import opened
@@ -24,7 +24,7 @@ _CONTROL_CHARACTER = re.compile(r"_x(00[01][0-9A-F])_")  # which XML cannot hold
 _EXACT = Context(prec=400, rounding=ROUND_HALF_UP)
 
 
-def read_workbook(path: str, hints: Hints) -> Iterator[Record]:
+def read_workbook(path: str, hints: ReaderOptions) -> Iterator[Record]:
     import openpyxl
 
     try:
@@ -65,7 +65,7 @@ def _check_sizes(path: str, file: Any) -> None:
                         raise too_large(path)
 
 
-def _choose(path: str, book: Any, hints: Hints) -> tuple[Any, list[Row]]:
+def _choose(path: str, book: Any, hints: ReaderOptions) -> tuple[Any, list[Row]]:
     """The sheet, and its first rows."""
     names = ", ".join(f'"{sheet.title}"' for sheet in book.worksheets)
     if hints.sheet and hints.sheet not in [sheet.title for sheet in book.worksheets]:

@@ -1,0 +1,68 @@
+"""MLflow's web page, served on loopback."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from orchestrator.filenames import IDENTITY
+from orchestrator.run_folder.folder import folder_at, read_spec
+from orchestrator.specs import default_output
+from orchestrator.tracking import OFFLINE, tracking_uri
+from workers.errors import InputError, RunError
+from workers.secrets import redact
+from workers.storage import Folder, exists, is_folder
+
+HOST = "127.0.0.1"
+
+
+def find_store(place: str | None) -> str:
+    """The tracking store of a run, or of a folder of runs."""
+    folder = folder_at(place or default_output())
+    if place and not (folder.is_remote or exists(folder.path)):
+        folder = Folder(default_output()) / place
+    if is_folder(folder.path) and folder.has(IDENTITY):
+        uri = tracking_uri(read_spec(folder).tracking.uri, folder.parent.path)
+    else:
+        uri = tracking_uri(None, folder.path)
+    if uri.startswith("sqlite:///") and not Path(uri.removeprefix("sqlite:///")).is_file():
+        raise InputError(
+            f"{folder.path} has no MLflow store. Run a job first, or name a run or the folder of runs."
+        )
+    return uri
+
+
+@contextmanager
+def serving(store: str, port: int) -> Iterator["subprocess.Popen[bytes]"]:
+    """Yields the server's process once it answers, and ends it afterwards."""
+    if _answers(port):
+        raise InputError(f"--port: {port} is in use. Choose another.")
+    command = [sys.executable, "-m", "mlflow", "server", "--no-serve-artifacts"]
+    command += ["--host", HOST, "--port", str(port), "--workers", "1"]
+    environment = OFFLINE | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"} | dict(os.environ)
+    environment["MLFLOW_BACKEND_STORE_URI"] = store  # a command line would show its password to everyone
+    with tempfile.TemporaryFile() as log:
+        server = subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True)
+        try:
+            while not _answers(port):
+                if server.poll() is not None:
+                    log.seek(0)
+                    said = redact(log.read().decode(errors="replace"))
+                    raise RunError(f"MLflow's server did not start:\n{said[-1000:]}")
+                time.sleep(0.2)
+            yield server
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(server.pid, signal.SIGTERM)  # it has children of its own
+            server.wait()
+
+
+def _answers(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex((HOST, port)) == 0

@@ -1,0 +1,84 @@
+"""The commands for runs that exist."""
+
+import json
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import orchestrator
+from orchestrator import text
+from orchestrator.cli import mlflow_ui
+from orchestrator.cli.common import Json, RunFolder, exit_codes
+from orchestrator.driver.maintenance import caught_up
+from orchestrator.reporting import console as summary
+from orchestrator.run_folder.folder import folder_at, is_run, run_folders
+from orchestrator.specs import default_output
+from workers.secrets import redact
+
+
+def status_command(
+    runs: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[RUN]...", help="Runs, or a folder of runs.", show_default=False),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """List the runs in the output folder, or show the leaderboards of the ones named."""
+    with exit_codes():
+        named, listed = [], []
+        for path in runs or [default_output()]:
+            inside = [] if is_run(folder_at(path)) else run_folders(folder_at(path))
+            listed += [caught_up(folder.path) for folder in inside]
+            named += [caught_up(path)] if runs and not inside else []
+    if as_json:
+        print(json.dumps([run.to_dict() for run in named + listed], indent=2))
+        return
+    console = text.console(sys.stdout)
+    for run in named:
+        summary.print_run(console, run)
+    if listed or len(named) > 1:
+        console.line(bool(named))
+        summary.print_runs(console, named + listed)
+    elif not named:
+        console.print(
+            f"No runs in {default_output()} yet. Start one with: orchestrator run SPEC", soft_wrap=True
+        )
+
+
+def cancel_command(run: RunFolder) -> None:
+    """Stop a run that another process is running. It checkpoints first, and can be resumed."""
+    with exit_codes():
+        print(text.printable(f"{run} has stopped." if orchestrator.cancel(run) else f"{run} is not running."))
+
+
+def report_command(
+    run: RunFolder,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="By default, report.html in the run folder.")
+    ] = None,
+) -> None:
+    """Write one HTML file with a run's leaderboard, curves, data and sample answers."""
+    with exit_codes():
+        print(orchestrator.open_run(run).report(output))
+
+
+def dashboard_command(
+    folder: Annotated[
+        str | None, typer.Argument(metavar="[RUN]", help="A run, or a folder of runs.", show_default=False)
+    ] = None,
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The port on 127.0.0.1.")] = 5000,
+) -> None:
+    """Serve MLflow's page for these runs, to this machine only."""
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(ending, signal.default_int_handler)
+    with exit_codes("Stopped."):
+        store = mlflow_ui.find_store(folder)
+        if store.startswith(("http://", "https://")):
+            print(f"These runs are tracked at {redact(store)}")
+            return
+        with mlflow_ui.serving(store, port) as server:
+            print(f"MLflow is at http://{mlflow_ui.HOST}:{port} (Ctrl-C stops it)", flush=True)
+            raise orchestrator.RunError(f"MLflow's server stopped with status {server.wait()}.")

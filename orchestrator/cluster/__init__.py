@@ -1,0 +1,1 @@
+"""The Ray connection, warm worker groups, and the queue that feeds them."""

@@ -1,0 +1,63 @@
+"""What workers need in order to reach a job's files, and a check that every node does."""
+
+import os
+import uuid
+
+from huggingface_hub import get_token
+
+from orchestrator.cluster import connection as cluster
+from workers.errors import InputError, StoreError, unseen_output
+from workers.secrets import WorkerEnv
+from workers.spec import Spec
+from workers.storage import PARTIAL, Folder, exists, is_remote, s3
+
+
+def worker_env_for(spec: Spec) -> WorkerEnv:
+    """Only what this job uses. A node keeps its own settings where the driver has none."""
+    variables: dict[str, str | None] = {}
+    if spec.vision or any(map(is_remote, [spec.output, spec.model.adapter or "", *spec.data.paths])):
+        variables |= {name: os.environ[name] for name in s3.SETTINGS if name in os.environ}
+        if os.environ.get(s3.KEYS[0]):  # keys go together
+            variables |= {name: os.environ.get(name) for name in s3.KEYS}
+    names = (spec.model_files.get(key, "/") for key in ("model.name", "model.tokenizer", "vision.encoder"))
+    on_hub = not all(name.startswith("/") for name in names)
+    if on_hub and (token := get_token()):
+        variables["HF_TOKEN"] = token
+    return WorkerEnv(variables)
+
+
+def check_nodes(spec: Spec, run: Folder, worker_env: WorkerEnv) -> None:
+    """Data files are not among what is checked: those on a disk are read on the driver's node."""
+    if not cluster.other_nodes():
+        return
+    marker = PARTIAL + uuid.uuid4().hex  # a new file, which a look-alike folder lacks
+    named = [*spec.model_files.items(), *((metric.key, metric.file) for metric in spec.metrics)]
+    files = {path: key for key, path in named if path and (path.startswith("/") or is_remote(path))}
+    run.write(marker, b"")
+    try:
+        answers = cluster.on_other_nodes(_first_unseen, [run.file(marker), *files], worker_env)
+    finally:
+        run.remove(marker)
+    for node, answer in answers.items():
+        if isinstance(answer, StoreError):
+            raise InputError(f"On the node {node}, {answer}")
+        if answer in files:
+            raise InputError(
+                f"{files[str(answer)]}: the node {node} does not see {answer}. "
+                "Put it in a folder that every node mounts, or in the job's working folder."
+            )
+        if answer:
+            raise unseen_output(node, spec.output)
+
+
+def _first_unseen(paths: list[str], worker_env: WorkerEnv) -> str | StoreError | None:
+    worker_env.apply()
+    for path in paths:
+        try:
+            if not exists(path):
+                return path
+        except OSError:
+            return path
+        except StoreError as error:
+            return error
+    return None

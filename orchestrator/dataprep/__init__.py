@@ -1,0 +1,1 @@
+"""From a spec's data files to shards of tokens, with every row counted."""

@@ -1,0 +1,57 @@
+"""Prepared shards, kept under a fingerprint of everything that went into them."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from orchestrator.dataprep.summary import DataSummary
+from workers.data.shards import Split
+from workers.spec import Spec
+from workers.storage import Folder, digest, folder_digest
+
+FORMAT = 1  # of the manifest
+_RULES = 2  # raise this whenever the same input would give other shards
+_MANIFEST = "manifest.json"
+
+
+@dataclass(frozen=True)
+class Prepared:
+    train: Split
+    eval: Split
+    summary: DataSummary
+    longest: int  # tokens in the longest sequence
+    first_drops: dict[str, str]  # reason → place and cause
+
+
+def fingerprint(spec: Spec, contents: dict[str, str], processor: Any, limit: int) -> str:
+    with tempfile.TemporaryDirectory() as saved:
+        processor.save_pretrained(saved)  # with its template and the template's options
+        processor_digest = folder_digest(Path(saved))
+    files = {key: value for key, value in contents.items() if key.startswith("data.")}
+    settings = spec.data.model_dump(exclude={"train", "eval"})
+    return digest([_RULES, files, settings, processor_digest, limit, spec.task])[:32]
+
+
+class ShardCache:
+    def __init__(self, output: str, fingerprint: str) -> None:
+        self.folder = Folder(output) / ".shards" / fingerprint
+
+    def describe(self, summary: DataSummary, longest: int, first_drops: dict[str, str]) -> Prepared:
+        train = Split(self.folder / "train", summary.train_examples)
+        held_out = Split(self.folder / "eval", summary.eval_examples)
+        return Prepared(train, held_out, summary, longest, first_drops)
+
+    def seal(self, prepared: Prepared) -> None:
+        """Call once every shard is written."""
+        manifest = {"summary": prepared.summary.to_dict(), "first_drops": prepared.first_drops}
+        self.folder.write_json(_MANIFEST, {"format": FORMAT, "longest": prepared.longest} | manifest)
+
+    def find(self) -> Prepared | None:
+        if not self.folder.has(_MANIFEST):
+            return None
+        manifest = self.folder.read_json(_MANIFEST, FORMAT)
+        prepared = self.describe(
+            DataSummary(**manifest["summary"]), manifest["longest"], manifest["first_drops"]
+        )
+        return prepared if prepared.train.is_whole() and prepared.eval.is_whole() else None

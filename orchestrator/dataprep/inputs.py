@@ -1,0 +1,107 @@
+"""Opens and checks everything a job needs but the weights, before any cluster starts."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from workers.data.sources import Source
+from workers.data.tokenize.encode import Encoder, Kept
+from workers.errors import InputError
+from workers.generation.metric_set import MetricSet
+from workers.model.pretrained import context_length, find_commit, load_config, load_tokenizer, load_vocabulary
+from workers.model.processors import load_image_processor, supports_images
+from workers.spec import Spec
+
+_ROWS_TO_TRY = 100
+_IMAGE_ROWS_TO_TRY = 8  # each is decoded and processed
+
+
+@dataclass(frozen=True)
+class Inputs:
+    spec: Spec  # with model.revision pinned to the commit
+    tokenizer: Any
+    encoder: Encoder
+
+    @property
+    def processor(self) -> Any:
+        """What is saved beside the weights: the tokenizer, or for images the processor that has it."""
+        return self.encoder.image_processor.processor if self.encoder.image_processor else self.tokenizer
+
+
+def open_inputs(spec: Spec, commit: str | None = None) -> Inputs:
+    spec = spec.with_params({"model.revision": commit or find_commit(spec.model)})
+    config, tokenizer = load_config(spec.model), load_tokenizer(spec.model)
+    vocabulary = getattr(config.get_text_config(), "vocab_size", None)
+    if spec.model.tokenizer and vocabulary and len(tokenizer) > vocabulary:  # noqa: SIM102
+        if set(range(vocabulary, len(tokenizer))) - set(load_vocabulary(spec.model).trained):
+            raise InputError(
+                f"model.tokenizer has {len(tokenizer)} tokens, but the model has {vocabulary}. "
+                "Name one that fits, or list the added ones in model.special_tokens."
+            )
+    if image_processor := load_image_processor(spec.model, spec.vision):
+        image_processor.check()
+        tokenizer = image_processor.processor.tokenizer
+    model_supports_images = not image_processor and supports_images(spec.model, config)
+    return Inputs(
+        spec,
+        tokenizer,
+        Encoder(
+            tokenizer,
+            spec.data,
+            context_length(config),
+            spec.dataset_type,
+            image_processor,
+            model_supports_images,
+        ),
+    )
+
+
+def check_early(inputs: Inputs, sources: list[Source]) -> None:
+    """Finds the usual mistakes now, which would otherwise surface only after start-up."""
+    if inputs.spec.data.max_rows is None:  # a row outside the sample is no error
+        for record in islice(
+            sources[0].records(), _IMAGE_ROWS_TO_TRY if inputs.spec.vision else _ROWS_TO_TRY
+        ):
+            inputs.encoder.encode(sources[0], record)
+    check_settings(inputs.spec)
+    check_references(inputs, sources)
+
+
+def check_references(inputs: Inputs, sources: list[Source]) -> None:
+    """That the first prompts of each file have what the built-in metrics compare an answer with."""
+    spec = inputs.spec
+    for source in sources if spec.dataset_type.is_prompt_only else []:
+        metrics = spec.metrics if source.held_out or not spec.data.eval else spec.objective.rewards
+        examples = []
+        for record in islice(source.records(), _ROWS_TO_TRY):
+            with suppress(InputError):  # which is reported with all the rows
+                examples += (
+                    [fate.example] if isinstance(fate := inputs.encoder.encode(source, record), Kept) else []
+                )
+        MetricSet([metric for metric in metrics if not metric.function]).check(examples)
+
+
+def check_settings(spec: Spec) -> None:
+    """Those that only the model's modules, or the user's code, can show to be wrong."""
+    from workers.model.embeddings import check_trainable
+    from workers.model.from_scratch import check_reloads
+    from workers.model.load import load_skeleton
+    from workers.model.lora_targets import check_quantizable, resolve_targets
+    from workers.model.parts import saved_whole
+
+    MetricSet(spec.metrics)
+    skeleton, vocabulary = load_skeleton(spec.model, spec.vision), load_vocabulary(spec.model)
+    if spec.model.init:
+        check_reloads(skeleton.config, load_tokenizer(spec.model))
+    variants = [spec]
+    for key in ("lora.targets", "lora.modules_to_save"):
+        if spec.sweep and key in spec.sweep.space:
+            variants += [spec.with_params({key: value}) for value in spec.sweep.choices(key) or []]
+    for variant in variants:
+        check_trainable(skeleton, variant, vocabulary)
+        if variant.lora and not spec.model.adapter:
+            resolve_targets(skeleton, variant.lora, spec.modes)
+            saved_whole(skeleton, spec.modes)
+        if variant.lora and spec.model.quantization:
+            check_quantizable(skeleton, variant.lora, only_language=bool(spec.vision))

@@ -1,0 +1,44 @@
+"""What another process can do for a run: stop it, or send MLflow what it missed."""
+
+import os
+
+from orchestrator.driver.recorder import Recorder
+from orchestrator.filenames import LOG
+from orchestrator.process import diverted_output
+from orchestrator.reporting.progress import Progress
+from orchestrator.results import Run, open_run
+from orchestrator.run_folder.folder import find_run, read_identity, read_spec
+from orchestrator.run_folder.journal import Journal
+from orchestrator.run_folder.lock import ask_to_stop, visit
+from orchestrator.run_folder.s3_lease import fenced
+from orchestrator.tracking import impatient_client, is_behind
+from workers.storage import Folder
+
+
+def cancel(run: str | os.PathLike[str]) -> bool:
+    """Stops a run that another process is running, and waits until it has checkpointed.
+
+    `run` is its folder, or its name in the default output. Returns whether it was running.
+    """
+    return ask_to_stop(find_run(run))
+
+
+def caught_up(path: str) -> Run:
+    """Opens a run. If its driver has gone and left MLflow behind, sends the rest first."""
+    run = open_run(path)
+    folder = fenced(Folder(run.path), visitor=True)
+    if not is_behind(folder):
+        return run
+    with visit(folder) as vacant:
+        if not (vacant and (identity := read_identity(folder))):
+            return run
+        with (
+            diverted_output(folder.on_disk / LOG) as terminal,
+            Progress(terminal) as display,
+            impatient_client(),
+        ):
+            display.stage(f"Catching MLflow up with {folder.name}")
+            recorder = Recorder(
+                folder, identity, read_spec(folder), run.data, Journal(folder), display.of(folder)
+            )
+            return recorder.finish("interrupted" if run.status == "running" else run.status, run.error)

@@ -1,0 +1,47 @@
+"""How jobs ended: in words or JSON, and as an exit status."""
+
+import json
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from orchestrator import text
+from orchestrator.driver.request import RunOutcome
+from orchestrator.reporting import console as summary
+from orchestrator.results import Run
+from orchestrator.run_folder.lock import Cancelled
+from workers.errors import InputError, OrchestratorError
+
+INTERRUPTED = 130
+
+
+def exit_code(endings: Sequence[RunOutcome]) -> int:
+    errors = (ending for ending in endings if isinstance(ending, OrchestratorError))
+    codes = (
+        2 if isinstance(e, InputError) else INTERRUPTED if isinstance(e, Cancelled) else 1 for e in errors
+    )
+    return min(codes, default=0)
+
+
+def as_dict(name: str, ending: RunOutcome) -> dict[str, Any]:
+    if isinstance(ending, Run):
+        return ending.to_dict()
+    status = "interrupted" if isinstance(ending, Cancelled) else "failed"
+    return {"name": name, "status": status, "error": str(ending)}
+
+
+def print_endings(names: list[str], endings: Sequence[RunOutcome], several: bool, as_json: bool) -> None:
+    runs = [ending for ending in endings if isinstance(ending, Run)]
+    if as_json:
+        results = list(map(as_dict, names, endings))
+        print(json.dumps(results if several else results[0], indent=2))
+    else:
+        console = text.console(sys.stdout)
+        for run in runs:
+            summary.print_run(console, run)
+        if len(runs) > 1:
+            console.line()
+            summary.print_runs(console, runs)
+    for name, ending in zip(names, endings, strict=True):
+        if isinstance(ending, OrchestratorError):
+            print(text.printable(f"\n{name}: {ending}"), file=sys.stderr)

@@ -1,0 +1,156 @@
+"""`doctor`: whether this machine can run jobs. It leaves nothing behind."""
+
+import importlib
+import os
+import platform
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Literal
+
+from packaging.requirements import Requirement
+
+from orchestrator.process import variables
+from orchestrator.specs import default_output
+from orchestrator.text import counted, size
+from orchestrator.tracking import OFFLINE, tracking_uri, try_store
+from workers.errors import OrchestratorError, first_line
+from workers.secrets import redact
+from workers.spec import Spec
+from workers.storage import PARTIAL, Folder
+
+Status = Literal["ok", "note", "warning", "failed"]
+_Found = Iterator[tuple[Status, str]]
+
+_PACKAGE = "lora-orchestrator"
+_MAIN = ("torch", "transformers", "peft", "accelerate", "ray", "mlflow", "pyarrow")
+_LITTLE_SPACE = 5e9
+
+
+@dataclass(frozen=True)
+class Finding:
+    area: str
+    status: Status
+    message: str
+
+
+def examine(spec: Spec | None) -> list[Finding]:
+    output = spec.output if spec else default_output()
+    areas = {
+        "versions": _versions(),
+        "devices": _devices(spec),
+        "extras": _extras(),
+        "storage": _storage(Folder(output)),
+        "tracking": _tracking(tracking_uri(spec.tracking.uri if spec else None, output)),
+    }
+    findings = []
+    for area, found in areas.items():
+        try:
+            for status, message in found:
+                findings.append(Finding(area, status, redact(message)))
+        except Exception as error:  # a broken library may raise anything, and the other areas still matter
+            findings.append(Finding(area, "failed", f"Cannot be checked ({first_line(error)})."))
+    return findings
+
+
+def _needed(extra: str = "") -> list[Requirement]:
+    wanted = map(Requirement, metadata.requires(_PACKAGE) or [])
+    return [one for one in wanted if not one.marker or one.marker.evaluate({"extra": extra})]
+
+
+def _unmet(wanted: Requirement) -> str | None:
+    try:
+        version = metadata.version(wanted.name)
+    except metadata.PackageNotFoundError:
+        return f"{wanted.name} is not installed"
+    fits = wanted.specifier.contains(version, prereleases=True)
+    return None if fits else f"{wanted.name} is {version}, but must be {wanted.specifier}"
+
+
+def _versions() -> _Found:
+    yield "ok", f"{_PACKAGE} {metadata.version(_PACKAGE)}, Python {platform.python_version()}"
+    unmet = {one: fault for one in _needed() if (fault := _unmet(one))}
+    for wanted, fault in unmet.items():
+        yield "failed", f"{fault}. Run: pip install '{wanted.name}{wanted.specifier}'"
+    for name in (name for name in _MAIN if name not in {one.name for one in unmet}):
+        try:
+            with variables(OFFLINE):
+                importlib.import_module(name)
+            yield "ok", f"{name} {metadata.version(name)}"
+        except Exception as error:
+            yield "failed", f"{name} cannot be imported ({first_line(error)}). Install it again."
+
+
+def _devices(spec: Spec | None) -> _Found:
+    import torch
+
+    from workers.step.memory import device_bytes
+
+    yield "ok", f"{counted(torch.get_num_threads(), 'CPU')}, with {size(device_bytes(torch.device('cpu')))}"
+    for index in range(torch.cuda.device_count() * torch.cuda.is_available()):
+        gpu = torch.cuda.get_device_properties(index)
+        yield (
+            "ok",
+            f"GPU {index}: {gpu.name}, {size(gpu.total_memory)}, {'bf16' if gpu.major >= 8 else 'no bf16'}",
+        )
+    if torch.cuda.is_available():
+        return
+    if shutil.which("nvidia-smi"):
+        fix = "Check the driver and CUDA_VISIBLE_DEVICES" if torch.version.cuda else "Install its CUDA build"
+        yield "warning", f"NVIDIA's driver is here, but torch {torch.__version__} sees no GPU. {fix}."
+    elif spec and spec.compute.wants_gpu:
+        yield "warning", "The spec asks for a GPU, and there is none here. Run it on a cluster that has one."
+    else:
+        yield "note", "No GPU, so jobs here train on the CPUs."
+
+
+def _extras() -> _Found:
+    for extra in sorted(set(metadata.metadata(_PACKAGE).get_all("Provides-Extra") or []) - {"dev"}):
+        faults = [fault for one in _needed(extra) if one not in _needed() and (fault := _unmet(one))]
+        yield (
+            ("note", f"{faults[0]}. To use it, run: pip install '{_PACKAGE}[{extra}]'")
+            if faults
+            else ("ok", extra)
+        )
+
+
+def _storage(output: Folder) -> _Found:
+    from huggingface_hub import constants
+
+    if output.is_remote:
+        try:
+            output.write(name := PARTIAL + uuid.uuid4().hex, b"")
+            output.remove(name)
+            yield "ok", f"Output: {output.path} can be written"
+        except (OSError, OrchestratorError) as error:
+            yield "failed", f"Output: {output.path} cannot be written ({first_line(error)})."
+    else:
+        yield _on_disk("Output", Path(output.path), "Set output to another folder")
+    yield _on_disk("Downloads", Path(constants.HF_HUB_CACHE), "Set HF_HOME to another folder")
+    yield _on_disk(
+        "Ray's scratch", Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()), "Set RAY_TMPDIR"
+    )
+
+
+def _on_disk(what: str, path: Path, fix: str) -> tuple[Status, str]:
+    try:
+        present = next(folder for folder in (path, *path.parents) if folder.exists())
+        tempfile.TemporaryFile(dir=present).close()
+    except OSError as error:
+        return "failed", f"{what}: {path} cannot be written ({error.strerror}). {fix}."
+    if (free := shutil.disk_usage(present).free) < _LITTLE_SPACE:
+        return "warning", f"{what}: {path} has only {size(free)} free. Make room."
+    return "ok", f"{what}: {path}, with {size(free)} free"
+
+
+def _tracking(uri: str) -> _Found:
+    if uri.startswith("sqlite:///") and not Path(uri.removeprefix("sqlite:///")).exists():
+        yield "ok", f"{uri} will be made by the first run"
+    elif fault := try_store(uri):
+        yield "failed", f"{uri} does not answer ({fault}). Check tracking.uri or MLFLOW_TRACKING_URI."
+    else:
+        yield "ok", f"{uri} answers"

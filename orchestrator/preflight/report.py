@@ -1,0 +1,185 @@
+"""What `check` finds."""
+
+import io
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from orchestrator import text
+from orchestrator.dataprep.summary import DataSummary
+from orchestrator.preflight.doctor import Finding
+from orchestrator.reporting import leaderboard as board
+from orchestrator.text import counted
+
+
+@dataclass(frozen=True)
+class Drop:
+    reason: str
+    rows: int
+    places: list[str]  # the first few
+    first: str  # place and cause
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """In tokens, of each row's longest sequence before any cut. Overlong rows count too."""
+
+    limit: int
+    median: int
+    longest: int
+    histogram: list[tuple[int, int, int]]  # from, to, rows
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """Of one pass over the training rows."""
+
+    total: int
+    trained: int
+    shared: float  # the share that common starts spare, in a sample of batches
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A pair is the least and the most of any trial."""
+
+    trials: int
+    steps: tuple[int, int]
+    parameters: int  # of the base model
+    trainable: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """For the dearest trial. There are no times for a device that this machine lacks."""
+
+    device: str
+    memory_bytes: int  # of one worker
+    training_seconds: float | None
+    evaluation_seconds: float | None
+
+
+@dataclass(frozen=True)
+class Problem:
+    kind: str
+    message: str
+    rows: int = 0
+
+
+@dataclass(frozen=True, repr=False)
+class Check:
+    """The result of `orchestrator.check`. `error` is why a run would stop, or None if it would not."""
+
+    name: str
+    data: DataSummary
+    drops: list[Drop]
+    notes: list[str]
+    lengths: Lengths
+    tokens: Tokens
+    plan: Plan
+    estimate: Estimate
+    problems: list[Problem]
+    error: str | None
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `check --json` prints."""
+        found = asdict(self) | {"data": self.data.to_dict()}
+        del found["data"]["fingerprint"]
+        return found
+
+    def __repr__(self) -> str:
+
+        return as_text(self)
+
+
+_BAR = 30
+_MARKS = {"ok": "green", "note": "dim", "warning": "yellow", "failed": "red"}
+
+
+def print_check(console: Console, check: Check) -> None:
+    bar = "█" if console.encoding.startswith("utf") else "#"
+    problems = [problem.message for problem in check.problems]
+    problems += ["The run would stop at a row that is counted as dropped above."] * bool(check.error)
+    sections = {
+        "Data": _data_lines(check),
+        "Length in tokens": _length_lines(check.lengths, bar),
+        "Plan": _plan_lines(check),
+        f"Estimates, on {check.estimate.device}": _estimate_lines(check),
+        counted(len(problems), "problem") if problems else "No problems found": problems,
+    }
+    console.print(text.printable(check.name), style="bold")
+    for title, lines in sections.items():
+        console.print(f"\n{title}", style="bold")
+        for line in lines:
+            shown = text.printable(line.replace(f" {Path.cwd()}/", " ").removeprefix(f"{Path.cwd()}/"))
+            console.print(f"  {shown}", style="yellow" if lines is problems else None, soft_wrap=True)
+
+
+def as_text(check: Check) -> str:
+    print_check(text.console(buffer := io.StringIO()), check)
+    return Text.from_ansi(buffer.getvalue()).plain.rstrip() + f"\n  {check.error}" * bool(check.error)
+
+
+def _data_lines(check: Check) -> list[str]:
+    lines, tokens = [board.data_line(check.data)], check.tokens
+    for drop in check.drops:
+        places = ", ".join([*drop.places, *["…"] * (drop.rows > len(drop.places))])
+        lines += [f"Dropped {counted(drop.rows, 'row')} ({drop.reason}): {places}", f"  {drop.first}."]
+    if check.data.truncated:
+        lines.append(f"Truncated {counted(check.data.truncated, 'row')} to the length limit.")
+    shares = (
+        f": {tokens.trained / tokens.total:.0%} are trained, "
+        f"and {tokens.shared:.0%} are in common starts that a batch has computed already"
+    )
+    lines.append(
+        f"An epoch has {counted(tokens.total, 'token')}{shares if tokens.trained else ' of prompts'}."
+    )
+    return lines + check.notes
+
+
+def _length_lines(lengths: Lengths, bar: str) -> list[str]:
+    tallest = max(rows for _, _, rows in lengths.histogram)
+    labels = [_span((low, high)) for low, high, _ in lengths.histogram]
+    lines = [
+        f"{label:>{max(map(len, labels))}}  {bar * -(-_BAR * rows // tallest):<{_BAR}}  {rows:,}"
+        + "  over the limit" * (low > lengths.limit)
+        for label, (low, _, rows) in zip(labels, lengths.histogram, strict=True)
+    ]
+    return [*lines, f"Median {lengths.median:,}, longest {lengths.longest:,}, limit {lengths.limit:,}."]
+
+
+def _plan_lines(check: Check) -> list[str]:
+    plan = check.plan
+    return [
+        f"{counted(plan.trials, 'trial')} of {_span(plan.steps)} step{'s' * (plan.steps[1] > 1)}.",
+        f"{_span(plan.trainable)} trainable parameters, on a model of {plan.parameters:,}.",
+    ]
+
+
+def _estimate_lines(check: Check) -> list[str]:
+    estimate, trials = check.estimate, check.plan.trials
+    memory = f"Memory: {text.size(estimate.memory_bytes)} for each worker."
+    if estimate.training_seconds is None or estimate.evaluation_seconds is None:
+        return [memory, "Time: unknown, since this machine has no GPU to measure."]
+    training, evaluation = estimate.training_seconds, estimate.evaluation_seconds
+    time = f"Time: {text.duration(training)} to train and {text.duration(evaluation)} to evaluate"
+    if trials > 1:
+        time += f" a trial; {text.duration(trials * (training + evaluation))} for all, in turn and to the end"
+    return [memory, f"{time}.", "Start-up and generated answers come on top."]
+
+
+def _span(ends: tuple[int, int]) -> str:
+    return "–".join(f"{end:,}" for end in dict.fromkeys(ends))
+
+
+def print_findings(console: Console, findings: list[Finding]) -> None:
+    area = None
+    for finding in findings:
+        if finding.area != area:
+            console.line(bool(area))
+            console.print((area := finding.area).capitalize(), style="bold")
+        mark = (f"  {finding.status:<8} ", _MARKS[finding.status])
+        console.print(Text.assemble(mark, text.printable(finding.message)), soft_wrap=True)

@@ -1,0 +1,48 @@
+"""A run as HTML: a page that needs no other file, and a fragment for notebooks. All text is escaped."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from orchestrator.reporting import leaderboard as board
+from orchestrator.run_folder.folder import read_spec, spec_text
+from orchestrator.run_folder.result import RunResult
+from workers.errors import InputError
+from workers.storage import Folder, is_remote
+
+
+def fragment(run: RunResult) -> str:
+    return _render("board.html", run)
+
+
+def write_report(run: RunResult, path: str | os.PathLike[str] | None) -> Path:
+    from orchestrator.reporting.charts import drawn, overview
+
+    target = Path(path or (f"{run.name}.html" if is_remote(run.path) else run.path)).expanduser().absolute()
+    target = target / "report.html" if target.is_dir() else target
+    svg = drawn(overview(run), "svg").decode()
+    spec = spec_text(read_spec(Folder(run.path)))
+    page = _render("report.html", run, chart=svg[svg.index("<svg") :], spec=spec)
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.write_text(page, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise InputError(f"{target} cannot be written ({error.strerror}). Name another file.") from None
+    return target
+
+
+def _render(template: str, run: RunResult, **values: Any) -> str:
+    environment = Environment(
+        loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, trim_blocks=True
+    )
+    headings, rows = board.leaderboard(run)
+    return environment.get_template(template).render(
+        run=run,
+        headings=headings,
+        rows=rows,
+        verdict=board.verdict(run),
+        data=board.data_line(run.data),
+        **values,
+    )

@@ -1,0 +1,1 @@
+"""What a run stores, and which folder a spec belongs to."""

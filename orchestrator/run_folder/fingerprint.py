@@ -1,0 +1,102 @@
+"""What makes two specs the same run: their settings and their files' contents, never their paths."""
+
+import importlib.util
+from pathlib import Path
+
+from orchestrator.dataprep.image_detection import images_digest
+from orchestrator.specs.errors import shown
+from workers.data.sources import Source
+from workers.sections import Params
+from workers.spec import Spec, flatten
+from workers.storage import Folder, digest, file_digest, folder_digest, is_remote
+
+_NAMING = ("name", "output", "on_change")
+_FREE = ("compute", "tracking", "hub", "hooks", "train.checkpoint_every", "train.keep_checkpoints")
+_EXTENDING = ("sweep.trials", "sweep.space", "sweep.max_time")
+_ENTRIES, _IMAGES = ".entries", ".images"
+
+
+def content_digests(spec: Spec, sources: list[Source]) -> dict[str, str]:
+    """A fingerprint for each key that names local files."""
+    contents = {}
+    for key, held_out in (("data.train", False), ("data.eval", True)):
+        if own := [source for source in sources if source.held_out == held_out]:
+            contents[key] = digest([file_digest(source.path) for source in own])
+        if any(settings := [source.own_settings for source in own]):
+            contents[key + _ENTRIES] = digest(settings)
+        if spec.vision and (images := images_digest(spec, own)):
+            contents[key + _IMAGES] = images
+    for key, name in spec.model_files.items():
+        if (path := Path(name)).is_absolute() and path.exists():
+            contents[key] = folder_digest(path) if path.is_dir() else file_digest(path)
+    if is_remote(adapter := spec.model.adapter or ""):
+        with Folder(adapter).fetched() as local:
+            contents["model.adapter"] = folder_digest(local)
+    for metrics in (spec.eval.metrics, spec.objective.rewards):
+        if functions := [metric.function.rpartition(":") for metric in metrics if metric.function]:
+            code = [(_code_digest(place), name) for place, _, name in functions]
+            settings = [one.model_dump(exclude={"name", "function"}, exclude_none=True) for one in metrics]
+            contents[metrics[0].key] = digest(
+                [[one.name for one in metrics], code, *[settings] * any(settings)]
+            )
+    return contents
+
+
+def _code_digest(place: str) -> str:
+    """Of a file, or of a module's file. A module that cannot be found is reported when it is loaded."""
+    if place.endswith(".py"):
+        return file_digest(place)
+    try:
+        found = importlib.util.find_spec(place)
+    except Exception:  # it imports the packages above the module, which may raise anything
+        return place
+    return file_digest(found.origin) if found and found.origin and Path(found.origin).is_file() else place
+
+
+def has_training_images(contents: dict[str, str]) -> bool:
+    return f"data.train{_IMAGES}" in contents
+
+
+def without_images(contents: dict[str, str]) -> dict[str, str]:
+    return {key: value for key, value in contents.items() if not key.endswith(_IMAGES)}
+
+
+def base_key(pinned: Spec, contents: dict[str, str]) -> str:
+    """Equal for jobs that load the same base model in the same way."""
+    keys = {"name", "init", "revision", "dtype", "quantization", "dropout", "trust_remote_code"}
+    return digest([pinned.model.model_dump(include=keys), contents.get("model.name"), bool(pinned.vision)])
+
+
+def differences(
+    old: Spec, old_contents: dict[str, str], new: Spec, new_contents: dict[str, str]
+) -> list[str]:
+    """Why `new` is not the run that `old` started. Empty if it is."""
+    before, after = _identity(old) | old_contents, _identity(new) | new_contents
+    found = []
+    for section in ("lora", "vision", "sweep"):
+        if (getattr(old, section) is None) != (getattr(new, section) is None):
+            found.append(f"{section} was {'added' if getattr(new, section) else 'removed'}")
+            before, after = (_without(keys, (section,)) for keys in (before, after))
+    for key in before | after:
+        if before.get(key) == after.get(key):
+            continue
+        if key.endswith(_ENTRIES):
+            found.append(f"the settings inside {key.removesuffix(_ENTRIES)} changed")
+        elif key.endswith(_IMAGES):
+            found.append(f"the images of {key.removesuffix(_IMAGES)} changed")
+        elif key in old_contents or key in new_contents:
+            found.append(f"the contents of {key} changed")
+        else:
+            found.append(f"{key} was {shown(before.get(key))} and is now {shown(after.get(key))}")
+    return found
+
+
+def _identity(spec: Spec) -> Params:
+    # An adapter's contents decide its variant, and a run's stored spec may not name it.
+    inherited = ("lora.variant",) if spec.model.adapter else ()
+    return _without(flatten(spec.model_dump(mode="json")), _NAMING + _FREE + _EXTENDING + inherited)
+
+
+def _without(keys: Params, sections: tuple[str, ...]) -> Params:
+    prefixes = tuple(f"{section}." for section in sections)
+    return {key: value for key, value in keys.items() if not f"{key}.".startswith(prefixes)}

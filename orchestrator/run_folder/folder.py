@@ -1,0 +1,151 @@
+"""The run folder: finding the one that a spec belongs to, and opening it later."""
+
+import io
+import os
+import uuid
+from dataclasses import dataclass, replace
+from itertools import count
+from pathlib import Path
+
+from orchestrator.filenames import IDENTITY, LOG, RESULT, SPEC, is_folder_of
+from orchestrator.run_folder import result as results
+from orchestrator.run_folder.fingerprint import differences
+from orchestrator.run_folder.lock import CANCEL, MARKS, glance
+from orchestrator.run_folder.result import RunResult
+from orchestrator.specs import default_output
+from orchestrator.specs.yaml_file import yaml
+from workers.errors import InputError, nearest
+from workers.spec import Spec
+from workers.storage import Folder, info, is_folder, is_remote
+
+FORMAT = 1  # of run.json
+
+
+@dataclass(frozen=True)
+class Identity:
+    id: str
+    commit: str | None  # of a Hub model; a resumed run stays on it
+    contents: dict[str, str]
+
+
+def read_spec(folder: Folder) -> Spec:
+    """The run's settings, with `output` where the folder is now. spec.yaml is a copy that users may edit."""
+    stored = folder.read_json(IDENTITY, FORMAT)["spec"]
+    return Spec.model_validate(stored | {"output": folder.parent.path})
+
+
+def read_identity(folder: Folder) -> Identity | None:
+    if not folder.has(IDENTITY):
+        return None
+    stored = folder.read_json(IDENTITY, FORMAT)
+    return Identity(stored["id"], stored["commit"], stored["contents"])
+
+
+def spec_text(spec: Spec) -> str:
+    text = io.StringIO()
+    yaml().dump(spec.model_dump(), text)
+    return text.getvalue()
+
+
+def write_spec(folder: Folder, identity: Identity, spec: Spec) -> None:
+    folder.write_json(IDENTITY, {"format": FORMAT, **vars(identity), "spec": spec.model_dump(mode="json")})
+    folder.write(SPEC, spec_text(spec).encode())
+
+
+def start_run(folder: Folder, spec: Spec, commit: str | None, contents: dict[str, str]) -> Identity:
+    """From here on, the folder belongs to this spec. A run that has started keeps its identity."""
+    identity = read_identity(folder) or Identity(uuid.uuid4().hex, commit, contents)
+    write_spec(folder, identity, spec)
+    return identity
+
+
+def choose_folder(spec: Spec, contents: dict[str, str]) -> tuple[Folder, str | None]:
+    """The folder of this spec's run, and a note if that is a new one because the spec changed."""
+    output = Folder(spec.output)
+    names = sorted((n for n in output.names() if is_folder_of(n, spec.name)), key=lambda n: (len(n), n))
+    closest: tuple[Folder, list[str]] | None = None
+    for folder in (output / name for name in names):
+        if not (identity := read_identity(folder)):
+            continue
+        stored = read_spec(folder)
+        if spec.name not in (stored.name, folder.name):  # another job, whose own name ends in a number
+            continue
+        if not (found := differences(stored, identity.contents, spec, contents)):
+            return folder, None
+        if stored.name == spec.name and (closest is None or len(found) <= len(closest[1])):
+            closest = folder, found
+    candidates = (output / (spec.name if number == 1 else f"{spec.name}-{number}") for number in count(1))
+    free = next(folder for folder in candidates if _is_free(folder))
+    if closest is None:
+        return free, None
+    change = f"{closest[0].path} is a different run: {'; '.join(closest[1])}"
+    if spec.on_change == "error":
+        raise InputError(f"{change}. Undo that, choose another name, or set on_change: new.")
+    return free, f"{change}. Starting {free.name}."
+
+
+def _is_free(folder: Folder) -> bool:
+    """A start that never reached training leaves these at most."""
+    if info(folder.path).is_file:
+        return False
+    names = set(folder.names())
+    return names <= ({LOG, CANCEL, *MARKS} if names & MARKS else set())
+
+
+def read_result(folder: Folder) -> RunResult | None:
+    if not folder.has(RESULT):
+        return None
+    return results.run_from_dict(folder.read_json(RESULT, results.FORMAT), folder.path)
+
+
+def expanded(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (which leaves ~name alone)
+
+
+def folder_at(place: str | os.PathLike[str]) -> Folder:
+    """A path or a URI, as a user gave it."""
+    text = os.fspath(place)
+    return Folder(text.rstrip("/") if is_remote(text) else os.path.normpath(expanded(text).absolute()))
+
+
+def find_run(run: str | os.PathLike[str]) -> Folder:
+    """A run that has a result, or has been claimed and has none yet."""
+    given, output = folder_at(run), Folder(default_output())
+    is_name = not (given.is_remote or expanded(run).is_absolute())
+    for folder in [given, *[folder_at(output.file(os.fspath(run)))] * is_name]:
+        if is_folder(folder.path) and {RESULT, *MARKS} & set(folder.names()):
+            return folder
+    raise _no_run(run)
+
+
+def _no_run(run: str | os.PathLike[str]) -> InputError:
+    given = folder_at(run)
+    others = run_folders(given.parent if given.is_remote else Folder(default_output()))
+    match = nearest(given.name, (folder.name for folder in others))
+    fix = f"Did you mean {match}?" if match else "Name a folder that `orchestrator run` wrote."
+    return InputError(f"{run} is not a run: it has no {RESULT}. {fix}")
+
+
+def open_result(run: str | os.PathLike[str]) -> RunResult:
+    """Reads a run's result, finished or not. `run` is its folder, or its name in the default output."""
+    folder = find_run(run)
+    with glance(folder) as claimed:
+        if not (result := read_result(folder)):
+            raise _no_run(run)
+    return replace(result, status="interrupted") if result.status == "running" and not claimed else result
+
+
+def run_folders(output: Folder) -> list[Folder]:
+    inside = (
+        [output / entry.base_name for entry in output.entries() if not entry.is_file]
+        if is_folder(output.path)
+        else []
+    )
+    return sorted((folder for folder in inside if is_run(folder)), key=lambda folder: folder.name)
+
+
+def is_run(folder: Folder) -> bool:
+    try:
+        return folder.has(RESULT)
+    except OSError:  # such as someone else's folder
+        return False

@@ -1,0 +1,110 @@
+"""The record of a run's decisions and results: a file per event, written before the event is acted on."""
+
+import threading
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from workers.contract.protocol import StepRecord, kept_record
+from workers.sections import Params
+from workers.spec import Spec
+from workers.storage import Folder
+
+FORMAT = 1
+_FATE = ("status", "error", "parameters", "cut_short")
+
+
+@dataclass(frozen=True)
+class TrialState:
+    id: str
+    params: Params
+    status: str = "running"
+    history: list[StepRecord] = field(default_factory=list)
+    error: str | None = None
+    parameters: int | None = None  # in its published weights
+    cut_short: bool = False  # stopped by the time budget, and not for its score
+
+    def scores(self, spec: Spec) -> dict[str, float]:
+        """Of the evaluation that it keeps; empty before the first."""
+        kept = kept_record(self.history, spec)
+        return {name: kept[name] for name in spec.score_names} if kept else {}
+
+    def cost(self, spec: Spec) -> float | None:
+        """Its score on the sweep's metric, signed so that lower is better."""
+        scores = self.scores(spec)
+        return spec.goal.cost(scores)[0] if scores else None
+
+    def kept_step(self, spec: Spec) -> int | None:
+        """The step whose weights the trial keeps. Without evaluation, that is the last of a whole trial."""
+        if kept := kept_record(self.history, spec):
+            return int(kept["step"])
+        return len(self.history) if self.status == "finished" else None
+
+
+class Journal:
+    """Its attributes are replaced and never changed, so other threads may read them at any time."""
+
+    def __init__(self, run: Folder) -> None:
+        self._folder = run / "journal"
+        self._lock = threading.Lock()
+        self._length = 0
+        self.baseline: dict[str, Any] | None = None
+        self.trials: dict[str, TrialState] = {}
+        self.reports: list[tuple[str, int]] = []  # (trial, steps done), in the order they arrived
+        self.answers: dict[str | None, list[dict[str, str]]] = {}  # by trial; None is the starting model
+        for name in self._folder.names():
+            if name.removesuffix(".json").isdigit():
+                self._apply(self._folder.read_json(name, FORMAT))
+                self._length = int(name.removesuffix(".json"))
+
+    def __len__(self) -> int:
+        return self._length
+
+    def record_baseline(self, scores: dict[str, float | None]) -> None:
+        self._record("baseline", scores=scores)
+
+    def record_suggestion(self, params: Params) -> TrialState:
+        trial = f"t{len(self.trials) + 1:03d}"
+        self._record("suggested", trial=trial, params=params)
+        return self.trials[trial]
+
+    def record_report(self, state: TrialState) -> None:
+        """A segment's steps and the decision that follows from them, as one event."""
+        steps = state.history[len(self.trials[state.id].history) :]
+        self._record("reported", trial=state.id, steps=steps, **{name: vars(state)[name] for name in _FATE})
+
+    def record_reopening(self, trial: str) -> None:
+        self._record("reopened", trial=trial)
+
+    def record_answers(self, trial: str | None, samples: list[dict[str, str]]) -> None:
+        self._record("answered", trial=trial, samples=samples)
+
+    def _record(self, kind: str, **values: Any) -> None:
+        event = {"format": FORMAT, "event": kind, **values}
+        with self._lock:
+            self._folder.write_json(f"{self._length + 1:08d}.json", event)
+            self._apply(event)
+            self._length += 1
+
+    def _apply(self, event: dict[str, Any]) -> None:
+        match event["event"]:
+            case "baseline":
+                self.baseline = event["scores"]
+            case "suggested":
+                self.trials = self.trials | {event["trial"]: TrialState(event["trial"], event["params"])}
+            case "reported":
+                state = self.trials[event["trial"]]
+                history = state.history + event["steps"]
+                state = replace(state, history=history, **{name: event[name] for name in _FATE})
+                self.trials = self.trials | {state.id: state}
+                if event["steps"]:
+                    self.reports = [*self.reports, (state.id, len(history))]
+            case "reopened":
+                state = self.trials[event["trial"]]
+                self.trials = self.trials | {
+                    state.id: TrialState(state.id, state.params, history=state.history)
+                }
+                self.answers = {
+                    trial: samples for trial, samples in self.answers.items() if trial != state.id
+                }
+            case "answered":
+                self.answers = self.answers | {event["trial"]: event["samples"]}

@@ -1,0 +1,120 @@
+"""What a run found: the objects behind result.json."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from orchestrator.dataprep.summary import DataSummary
+from workers.sections import LOSS
+from workers.spec import Goal
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Scores:
+    eval_loss: float | None
+    metrics: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A held-out prompt, and how it is answered before and after training."""
+
+    prompt: str
+    reference: str
+    before: str
+    after: str
+
+
+@dataclass(frozen=True)
+class ScoreDifference:
+    """A trial's score minus the winner's, with a 95% interval. It is tied if that includes 0."""
+
+    mean: float
+    low: float
+    high: float
+    tied: bool
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One configuration. `path` is the folder of the weights that earned `eval_loss` and `metrics`."""
+
+    id: str
+    params: dict[str, Any]
+    status: str  # finished, stopped, diverged or failed; running until it ends
+    steps: int
+    eval_loss: float | None
+    metrics: dict[str, float]
+    path: str | None
+    mlflow_run_id: str | None
+    error: str | None
+    parameters: int | None = None  # in the saved weights
+    gap: ScoreDifference | None = None
+
+
+@dataclass(frozen=True)
+class RunResult:
+    """A run's result. `best` is the winning trial, or None if none has ended well."""
+
+    path: str
+    status: str  # finished, failed, interrupted or running
+    data: DataSummary
+    base: Scores
+    trials: list[Trial]
+    best: Trial | None
+    samples: list[Sample]
+    mlflow_run_id: str | None
+    error: str | None
+    metric: str = LOSS  # what trials are ranked by
+    mode: str = "min"
+    smallest_tied: Trial | None = None  # the winner, unless a smaller trial is tied with it
+    out_of_time: bool = False
+    registered_model: str | None = None
+
+    @property
+    def name(self) -> str:
+        return Path(self.path).name
+
+    def ranked(self) -> list[Trial]:
+        """The trials, best first. Those that cannot win come last, and ties go to the earlier one."""
+
+        def place(trial: Trial) -> tuple[Any, ...]:
+            scored = trial.eval_loss is not None
+            cost = Goal(self.metric, self.mode).cost(scores_of(trial)) if scored else ()
+            return not can_win(trial), not scored, cost
+
+        return sorted(self.trials, key=place)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The contents of result.json."""
+        return {"format": FORMAT, **asdict(self), "data": self.data.to_dict()}
+
+
+def scores_of(holder: Trial | Scores) -> dict[str, Any]:
+    return {LOSS: holder.eval_loss, **holder.metrics}
+
+
+def can_win(trial: Trial) -> bool:
+    return trial.status in ("finished", "stopped")
+
+
+def run_from_dict(content: dict[str, Any], path: str) -> RunResult:
+    """`path` is where the folder is now, which need not be where it was written."""
+
+    def trial(values: dict[str, Any]) -> Trial:
+        moved: Any = values["path"] and path + values["path"].removeprefix(content["path"])
+        gap: Any = values["gap"] and ScoreDifference(**values["gap"])
+        return Trial(**values | {"path": moved, "gap": gap})
+
+    nested: dict[str, Any] = {
+        "path": path,
+        "data": DataSummary(**content["data"]),
+        "base": Scores(**content["base"]),
+        "trials": [trial(values) for values in content["trials"]],
+        "best": content["best"] and trial(content["best"]),
+        "smallest_tied": content["smallest_tied"] and trial(content["smallest_tied"]),
+        "samples": [Sample(**values) for values in content["samples"]],
+    }
+    return RunResult(**{name: value for name, value in content.items() if name != "format"} | nested)

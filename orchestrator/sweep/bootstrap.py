@@ -1,0 +1,72 @@
+"""Which differences between trials are noise: a paired bootstrap over the held-out rows."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from orchestrator.run_folder.result import RunResult, ScoreDifference
+from workers.contract.checkpoint import SCORED_ROWS, score_columns
+from workers.data.shards import read_table
+from workers.storage import Folder
+
+Floats = NDArray[Any]
+
+INTERVAL = [2.5, 97.5]  # percentiles
+_RESAMPLES = 2000
+_CELLS_AT_ONCE = 2**22
+
+
+def with_gaps(run: RunResult) -> RunResult:
+    """Adds each finished trial's gap to the winner, and the smallest trial that is tied with it."""
+    best = run.best
+    folders = {trial.id: Folder(run.path) / "trials" / trial.id for trial in run.trials}
+    scored = {id_ for id_, folder in folders.items() if folder.has(SCORED_ROWS)}  # some may have been deleted
+    if best is None or best.id not in scored:
+        return run
+    others = [trial for trial in run.trials if trial.status == "finished" and trial.id in scored - {best.id}]
+    found = gaps([read_table(folders[trial.id], SCORED_ROWS) for trial in (best, *others)], run.metric)
+    by_id = {trial.id: gap for trial, gap in zip(others, found, strict=False)}
+    trials = [replace(trial, gap=by_id.get(trial.id)) for trial in run.trials]
+    tied = [trial for trial in replace(run, trials=trials).ranked() if trial.gap and trial.gap.tied]
+    smallest = min([best, *tied], key=lambda trial: trial.parameters or 0)
+    return replace(run, trials=trials, smallest_tied=smallest)
+
+
+def gaps(tables: list[pa.Table], metric: str) -> list[ScoreDifference]:
+    """For each table after the first, its score minus the first's. Empty if there is nothing to resample."""
+    totals, sizes = unit_totals(tables, metric)
+    if len(sizes) < 2 or len(tables) < 2:
+        return []
+    differences = totals[:, 1:] - totals[:, :1]
+    lows, highs = np.percentile(resampled(differences, sizes), INTERVAL, axis=0).tolist()
+    means = (differences.sum(0) / sizes.sum()).tolist()
+    return [
+        ScoreDifference(mean, low, high, low <= 0 <= high)
+        for mean, low, high in zip(means, lows, highs, strict=True)
+    ]
+
+
+def unit_totals(tables: list[pa.Table], metric: str) -> tuple[Floats, Floats]:
+    """A score is a total over a size: of tokens for a likelihood, and else of rows.
+
+    Rows with one prompt rise and fall together, so they are one unit. Totals are (units, tables).
+    """
+    prompts = tables[0]["prompt"].to_pylist()
+    units: dict[str | int, int] = {}
+    unit = [units.setdefault(prompt or row, len(units)) for row, prompt in enumerate(prompts)]
+    total, size = score_columns(tables[0].column_names, metric)
+    totals = np.stack([np.bincount(unit, table[total].to_numpy()) for table in tables], 1)
+    return totals, np.bincount(unit, tables[0][size].to_numpy() if size else None)
+
+
+def resampled(totals: Floats, sizes: Floats) -> Floats:
+    """Each column's score in each of many draws of the units."""
+    random, count, scores = np.random.RandomState(0), len(sizes), []
+    at_once = max(1, _CELLS_AT_ONCE // count)
+    for start in range(0, _RESAMPLES, at_once):
+        drawn = random.multinomial(count, np.full(count, 1 / count), min(at_once, _RESAMPLES - start))
+        scores.append(drawn @ totals / (drawn @ sizes)[:, None])
+    return np.concatenate(scores)

@@ -1,0 +1,94 @@
+"""Training a tokenizer. The settings are checked first, and only then is a heavy library loaded."""
+
+import os
+import tempfile
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+from orchestrator.tokenizer.config import PathLike, Settings, load_settings
+from orchestrator.tokenizer.corpus import write_corpus
+from orchestrator.tokenizer.report import TrainedTokenizer
+from workers.errors import InputError, RunError, first_line, lacks_space
+from workers.storage import Folder
+
+
+def train_tokenizer(
+    data: PathLike | Sequence[PathLike],
+    *,
+    output: PathLike | None = None,
+    type: str | None = None,
+    vocab_size: int | None = None,
+    character_coverage: float | None = None,
+    max_rows: int | None = None,
+    seed: int | None = None,
+    special_tokens: Sequence[str] | None = None,
+    column: str | None = None,
+) -> TrainedTokenizer:
+    """Trains SentencePiece, and writes a new folder for both that library and `AutoTokenizer`.
+
+    `data` is one or more files, folders, globs or URIs, or one YAML file with the keys named here, over which
+    the arguments win. `type` is unigram (the default), bpe, char or word. `max_rows` takes a sample, which
+    `seed` chooses. The folder appears only once both libraries have loaded it and given the same ids.
+    """
+    settings = load_settings(
+        data,
+        output=output,
+        type=type,
+        vocab_size=vocab_size,
+        character_coverage=character_coverage,
+        max_rows=max_rows,
+        seed=seed,
+        special_tokens=special_tokens,
+        column=column,
+    )
+    if find_spec("sentencepiece") is None:
+        raise InputError(
+            "Training a tokenizer needs SentencePiece. Run: pip install 'lora-orchestrator[sentencepiece]'"
+        )
+    try:
+        return _train(settings, Path(os.path.realpath(settings.output)))
+    except OSError as error:
+        if lacks_space(error):
+            raise RunError(
+                f"A disk is full. Make room for {settings.output} and in {tempfile.gettempdir()}."
+            ) from None
+        raise InputError(
+            f"{settings.output} cannot be written ({first_line(error)}). Name another output folder."
+        ) from None
+
+
+def _train(settings: Settings, target: Path) -> TrainedTokenizer:
+    from orchestrator.tokenizer import hf_tokenizer, sentencepiece_model, verify
+
+    _check_free(target)
+    with Folder(str(target)).staged() as stage, tempfile.TemporaryFile("w+", encoding="utf-8") as sentences:
+        corpus = write_corpus(settings, sentences)
+        model = sentencepiece_model.train(settings, sentences)
+        sentencepiece_model.save(model, stage)
+        hf_tokenizer.save(model, settings, stage)
+        measured = verify.compare(stage, settings, corpus.sample)
+        _check_free(target)  # again, since the stage replaces whatever came meanwhile
+    size, notes = len(model.pieces), corpus.notes
+    if size < settings.vocab_size and "vocab_size" in settings.model_fields_set:
+        notes = [*notes, f"For char, vocab_size is an upper limit, and the data needs only {size:,}."]
+    return TrainedTokenizer(
+        path=str(target),
+        type=settings.type,
+        vocab_size=size,
+        special_tokens={token: id_ for id_, token in enumerate(settings.markers)},
+        rows=corpus.rows,
+        unused=corpus.unused,
+        dropped=corpus.dropped,
+        characters=corpus.characters,
+        characters_per_token=measured.characters_per_token,
+        unknown_share=measured.unknown_share,
+        notes=notes,
+    )
+
+
+def _check_free(target: Path) -> None:
+    if os.path.lexists(target) and (not target.is_dir() or any(target.iterdir())):
+        raise InputError(f"{target} exists already. Name a new or an empty folder as the output.")
+    if target == Path.cwd():
+        raise InputError(f"{target} is the current folder, which cannot be replaced. Name one inside it.")

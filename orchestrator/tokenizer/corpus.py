@@ -1,0 +1,129 @@
+"""From data files to the sentences that SentencePiece learns from."""
+
+import json
+import random
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import IO
+
+from orchestrator.tokenizer.config import Settings
+from workers.data.example import BadRow
+from workers.data.formats.columns import UnknownColumns
+from workers.data.formats.conversations import read_row
+from workers.data.formats.image_cells import SLOT
+from workers.data.sources import Source, files_of, find_sources
+from workers.errors import InputError
+from workers.sections import Columns, Data, Entry
+
+SENTENCE_CHARACTERS = 1024
+_SAMPLE_ROWS = 500
+_SAMPLE_CHARACTERS = 2000  # of each
+_HARMLESS = ("empty", "no_reply")  # rows that are counted and passed over
+_UNLEARNABLE = re.compile("[\0\u2585]")  # the trainer skips any sentence with the second, its own mark
+_LAST_WORD = re.compile(r"(?s).*[^ ](?= )")
+
+
+@dataclass(frozen=True)
+class Corpus:
+    rows: int
+    unused: int
+    dropped: dict[str, int]
+    characters: int
+    sample: list[str]  # for checking and measuring the tokenizer
+    notes: list[str]
+
+
+class _Reservoir:
+    """An even sample of a stream, which is never held whole."""
+
+    def __init__(self, size: int, seed: int) -> None:
+        self.kept: list[list[str]] = []
+        self.seen = 0
+        self._size, self._random = size, random.Random(seed)
+
+    def offer(self, row: list[str]) -> None:
+        self.seen += 1
+        if len(self.kept) < self._size:
+            self.kept.append(row)
+        elif (place := self._random.randrange(self.seen)) < self._size:
+            self.kept[place] = row
+
+
+def write_corpus(settings: Settings, file: IO[str]) -> Corpus:
+    """Writes a JSON string on each line, since a sentence may have line ends in it."""
+    notes: list[str] = []
+    dropped: Counter[str] = Counter()
+    paths = files_of("data", Entry(path=settings.data), notes)
+    sources = [_source(path, settings.column) for path in paths]
+    rows = (row for source in sources for row in _rows(source, dropped))
+    unused = 0
+    if settings.max_rows:
+        chosen = _Reservoir(settings.max_rows, settings.seed)
+        for row in rows:
+            chosen.offer(row)
+        rows, unused = (row for row in chosen.kept), chosen.seen - len(chosen.kept)
+
+    sample, characters, has_text = _Reservoir(_SAMPLE_ROWS, 0), 0, False
+    for row in rows:
+        sample.offer([text[: _SAMPLE_CHARACTERS // len(row) + 1] for text in row])
+        for text in row:
+            characters += len(text)
+            for sentence in _sentences(text, settings):
+                has_text = has_text or not sentence.isspace()
+                print(json.dumps(sentence, ensure_ascii=False), file=file)
+    if not has_text:
+        raise InputError(f"{', '.join(settings.data)}: no row has text. Add some, or name another column.")
+    notes += [note for source in sources for note in source.notes]
+    if others := dict.fromkeys(name for source in sources for name in source.unused):
+        notes.append(f"Columns that are not read: {', '.join(others)}.")
+    texts = [text for row in sample.kept for text in row]
+    return Corpus(sample.seen, unused, dict(dropped), characters, texts, notes)
+
+
+def _source(path: str, column: str | None) -> Source:
+    """A job asks which column is meant when `text` has others beside it. Here no label can be lost."""
+    if not column:
+        with suppress(InputError):
+            return find_sources(Data(train=path, columns=Columns(text="text")))[0]
+    try:
+        return find_sources(Data(train=path, columns=Columns(text=column) if column else None))[0]
+    except UnknownColumns as error:
+        found = ", ".join(json.dumps(name, ensure_ascii=False) for name in error.names)
+        raise InputError(
+            f"{path}: cannot tell which of the columns {found} has the text. Name it with --column."
+        ) from None
+    except InputError as error:
+        raise InputError(str(error).replace("data.columns.text is", "column is")) from None
+
+
+def _rows(source: Source, dropped: Counter[str]) -> Iterator[list[str]]:
+    for record in source.records():
+        try:
+            shaped = read_row(record.parse(), source.columns, source.formats, None)
+        except BadRow as bad:
+            if bad.reason not in _HARMLESS:
+                raise InputError(f"{source.path} {record.place}: {bad.cause}. {bad.fix}.") from None
+            dropped[bad.reason] += 1
+        else:
+            texts = (
+                [shaped]
+                if isinstance(shaped, str)
+                else [part for one in shaped.messages for part in one["content"].split(SLOT)]
+            )
+            yield [text for text in texts if text]
+
+
+def _sentences(text: str, settings: Settings) -> Iterator[str]:
+    """Cut before a space where there is one, since no piece reaches across that place anyway."""
+    for between in settings.split_at_markers(text):
+        for part in _UNLEARNABLE.split(between):
+            start = 0
+            while start < len(part):
+                end = start + SENTENCE_CHARACTERS
+                if end < len(part) and (words := _LAST_WORD.match(part, start, end)):
+                    end = words.end()
+                yield part[start:end]
+                start = end

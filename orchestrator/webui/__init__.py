@@ -1,0 +1,85 @@
+"""`ui`: a web page for someone who never opens YAML."""
+
+import importlib.util
+import ipaddress
+import os
+import threading
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Self
+
+from orchestrator.specs import default_output
+from orchestrator.webui.path_policy import PathPolicy
+from workers.errors import InputError
+
+LOGIN = "ORCHESTRATOR_LOGIN"
+
+_Path = str | os.PathLike[str]
+
+
+class Page:
+    """A page that is being served. Make one with `orchestrator.ui`."""
+
+    def __init__(self, url: str, stop: Callable[[], None]) -> None:
+        self.url, self._stop, self._closed = url, stop, threading.Event()
+
+    def wait(self) -> None:
+        """Until it is closed, or Ctrl-C."""
+        self._closed.wait()
+
+    def close(self) -> None:
+        """Runs that it started go on."""
+        if not self._closed.is_set():
+            self._closed.set()
+            self._stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"The page is at {self.url}"
+
+
+def ui(
+    *,
+    output: _Path | None = None,
+    folders: Iterable[_Path] | None = None,
+    host: str = "127.0.0.1",
+    port: int = 7860,
+) -> Page:
+    """Serves the page from a thread, and returns at once.
+
+    Runs go to `output`. A visitor may name data and models only inside `folders`, by default the current one.
+    A `host` other than loopback needs the variable ORCHESTRATOR_LOGIN, as user:password.
+    """
+    user, _, password = os.environ.get(LOGIN, "").partition(":")
+    if os.environ.get(LOGIN) and not (user and password):
+        raise InputError(f"{LOGIN} lacks a user or a password. Write it as user:password.")
+    if not (user or _is_loopback(host)):
+        raise InputError(
+            f"--host {host} lets other machines in, so it needs a login. Set {LOGIN}=user:password."
+        )
+    if "://" in (place := os.fspath(output or default_output())):
+        raise InputError(
+            f"The page keeps its runs on a disk, and not in {place}. Name a folder with --output."
+        )
+    given = [folders] if isinstance(folders, str | os.PathLike) else list(folders or ["."])
+    readable = [Path(folder).expanduser().resolve() for folder in given]
+    if missing := [folder for folder in readable if not folder.is_dir()]:
+        raise InputError(f"--folder: {missing[0]} is not a folder. Check the path.")
+    if not importlib.util.find_spec("gradio"):
+        raise InputError("The page needs Gradio. Run: pip install 'lora-orchestrator[ui]'")
+    from orchestrator.webui.server import serve
+
+    policy = PathPolicy(Path(place).expanduser().resolve(), tuple(readable))
+    return Page(*serve(policy, host, port, (user, password) if user else None))
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -1,0 +1,146 @@
+"""The page's runs. Each has a process of its own, so it outlives the tab and the server."""
+
+import io
+import os
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+import orchestrator
+from orchestrator.filenames import RESULT, SPEC
+from orchestrator.results import Run
+from orchestrator.run_folder.folder import run_folders
+from orchestrator.specs.yaml_file import yaml
+from orchestrator.webui.path_policy import PathPolicy
+from workers.errors import InputError
+from workers.sections.vision import PROCESSOR_FILE
+from workers.storage import Folder
+
+FORMAT = 1
+_PROCESS, _LOG = "process.json", "log.txt"
+_LOG_BYTES = 20_000
+
+
+@dataclass(frozen=True)
+class PageRun:
+    name: str
+    status: str  # a run's, or starting, or "did not start"
+    run: Run | None
+    log: str
+    spec: str
+    can_resume: bool
+
+    @property
+    def is_active(self) -> bool:
+        return self.status in ("starting", "running")
+
+    @property
+    def has_weights(self) -> bool:
+        return bool(self.run and self.run.best and self.run.best.path)
+
+    @property
+    def takes_images(self) -> bool:
+        return bool(self.run and self.run.best and Path(str(self.run.best.path), PROCESSOR_FILE).is_file())
+
+
+class RunProcesses:
+    def __init__(self, policy: PathPolicy) -> None:
+        self._output, self._home = policy.output, policy.home / "jobs"
+        self._starting = threading.Lock()
+
+    def names(self) -> list[str]:
+        """Of all runs in the output folder, however they were started. The newest is first."""
+        files = [Path(folder.path, RESULT) for folder in run_folders(Folder(str(self._output)))]
+        times = {file.parent.name: file.stat().st_mtime for file in files}
+        times |= {file.parent.name: file.stat().st_mtime for file in self._home.glob(f"*/{_PROCESS}")}
+        return sorted(times, key=lambda name: -times[name])
+
+    def active(self) -> str | None:
+        return next((name for name in self.names() if self._process(name)), None)
+
+    def read(self, name: str | None) -> PageRun:
+        if name is None or name not in self.names():
+            raise InputError("There is no such run. Choose one from the list.")
+        own, folder, is_alive = self._home / name, self._output / name, bool(self._process(name))
+        run = orchestrator.open_run(folder) if (folder / RESULT).exists() else None
+        if is_alive and not (run and run.status in ("running", "finished")):
+            status = "starting"
+        else:
+            status = run.status if run else "did not start"
+        spec = next((file for file in (own / SPEC, folder / SPEC) if file.is_file()), None)
+        can_resume = (own / SPEC).is_file() and not is_alive and status not in ("running", "finished")
+        return PageRun(
+            name, status, run, _tail(own / _LOG), spec.read_text("utf-8") if spec else "", can_resume
+        )
+
+    def start(self, tree: dict[str, Any]) -> str:
+        """Under a name that no run has."""
+        with self._starting:
+            self._check_idle()
+            names = (tree["name"] + f"-{number}" * (number > 1) for number in count(1))
+            name = next(n for n in names if not ((self._output / n).exists() or (self._home / n).exists()))
+            yaml().dump(tree | {"name": name}, text := io.StringIO())
+            Folder(str(self._home / name)).write(SPEC, text.getvalue().encode())
+            self._launch(name)
+        return str(name)
+
+    def resume(self, name: str | None) -> None:
+        with self._starting:
+            self._check_idle()
+            if not (job := self.read(name)).can_resume:
+                raise InputError(f"{job.name} cannot be resumed from here.")
+            self._launch(job.name)
+
+    def cancel(self, name: str | None) -> None:
+        """It checkpoints first."""
+        job = self.read(name)
+        if job.status == "running":
+            orchestrator.cancel(self._output / job.name)
+        elif process := self._process(job.name):
+            with suppress(psutil.Error):
+                process.terminate()
+
+    def _check_idle(self) -> None:
+        if name := self.active():
+            raise InputError(f"{name} is still running, and has this machine. Wait for it, or cancel it.")
+
+    def _launch(self, name: str) -> None:
+        own = self._home / name
+        environment = {key: value for key, value in os.environ.items() if key != "ORCHESTRATOR_LOGIN"}
+        with (own / _LOG).open("wb") as log:
+            process = subprocess.Popen(
+                [sys.executable, "-m", "orchestrator", "run", str(own / SPEC)],
+                cwd=own,
+                env=environment | {"NO_COLOR": "1", "PYTHONIOENCODING": "utf-8"},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        started = psutil.Process(process.pid).create_time()
+        Folder(str(own)).write_json(_PROCESS, {"format": FORMAT, "pid": process.pid, "started": started})
+        threading.Thread(target=process.wait, daemon=True).start()
+
+    def _process(self, name: str) -> Any:
+        """Its process, if that is alive and its number has not gone to another."""
+        with suppress(OSError, psutil.Error):
+            noted = Folder(str(self._home / name)).read_json(_PROCESS, FORMAT)
+            process = psutil.Process(noted["pid"])
+            if abs(process.create_time() - noted["started"]) < 5 and process.status() != psutil.STATUS_ZOMBIE:
+                return process
+        return None
+
+
+def _tail(log: Path) -> str:
+    if not log.is_file():
+        return ""
+    with log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - _LOG_BYTES))
+        return file.read().decode(errors="replace").strip()

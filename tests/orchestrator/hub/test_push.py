@@ -1,0 +1,168 @@
+"""Pushing, with the real client and a stand-in for the Hub. A run that trains is in integration."""
+
+import json
+import threading
+from pathlib import Path
+
+import pytest
+import yaml
+from typer.testing import CliRunner
+
+import orchestrator as orc
+from orchestrator.cli import app
+from orchestrator.hub.metrics import MetricsUploader
+from tests.support.finished import card_output, finished_run
+from tests.support.hub import READER, WRITER
+from tests.support.local import EVAL_ROWS, TRAIN_ROWS
+from workers.sections import Hub
+from workers.storage import files_under
+
+COMMON = {".gitattributes", "README.md", "spec.yaml", "generation.json", "chat_template.jinja"}
+COMMON |= {"tokenizer.json", "tokenizer_config.json"}
+
+
+@pytest.fixture(autouse=True)
+def logged_in(hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", WRITER)
+
+
+def test_it_is_private_repeatable_and_holds_no_checkpoint_row_or_token(trained, hub):
+    done = CliRunner().invoke(app, ["push", trained.path, "me/tuned"])
+    assert done.stdout == f"Pushed to {hub.url}/me/tuned (private).\n", done.stderr
+    files = hub.files("me/tuned")
+    assert "me/tuned" in hub.tokens
+    assert files.keys() == COMMON | {"adapter_config.json", "adapter_model.safetensors"}
+    for secret in (WRITER, *(row["prompt"] for row in TRAIN_ROWS + EVAL_ROWS)):
+        assert not any(secret.encode() in content for content in files.values())
+    assert orc.Spec.model_validate(yaml.safe_load(files["spec.yaml"])).train.lr == 0.02
+    orc.push(trained, "me/tuned")
+    assert hub.messages == ["Upload job"]
+
+    orc.push(trained, "me/tuned", merge=True)
+    assert hub.files("me/tuned").keys() == COMMON | {
+        "config.json",
+        "generation_config.json",
+        "model.safetensors",
+    }
+
+
+@pytest.mark.parametrize("merge", [False, True])
+def test_the_card_has_the_facts_and_a_program_that_works(tiny, tmp_path, hub, capsys, merge):
+    commit = hub.commit("team/base", {file.name: file.read_bytes() for file in files_under(Path(tiny()))})
+    run = finished_run("team/base", tmp_path, {"data.system": 'Say "sun"', "train.lr": 0.02})
+    hub.commit("team/base", {"config.json": "a later commit, which must not be used"})
+    orc.push(run, "me/tuned", merge=merge)
+    card = hub.files("me/tuned")["README.md"].decode()
+    scores = f"{run.base.eval_loss:.4f} before, {run.best.eval_loss:.4f} after"
+    for fact in ("base_model: team/base", commit, "7 to train on, 7 held out", "| Rank | 3 |", scores):
+        assert fact in card
+    assert card_output(card, capsys) == run.generate("Hello") == orc.open_model("me/tuned").generate("Hello")
+
+
+def test_visibility_is_never_changed_or_mistaken(trained, hub):
+    orc.push(trained, "me/open", private=False)
+    orc.push(trained, "me/closed")
+    assert hub.tokens.keys() == {"me/closed"}
+    for repo, private, words in (("me/open", True, "is public"), ("me/closed", False, "is private")):
+        with pytest.raises(orc.InputError, match=words):
+            orc.push(trained, repo, private=private, merge=True)
+    assert len(hub.messages) == 2
+
+
+@pytest.mark.parametrize(
+    ("token", "repo", "words"),
+    [
+        ("", "me/tuned", "needs a Hugging Face token"),
+        ("hf_expired", "me/tuned", "refuses this token"),
+        (READER, "me/tuned", "can only read"),
+        (WRITER, "you/tuned", "Use the owner me"),
+    ],
+)
+def test_a_push_that_cannot_work_is_reported_before_training(
+    write_job, tmp_path, monkeypatch, token, repo, words
+):
+    monkeypatch.setenv("HF_TOKEN", token)
+    with pytest.raises(orc.InputError, match=words):
+        orc.run(write_job(tmp_path, hub={"repo": repo}))
+    assert not (tmp_path / "runs").exists()
+
+
+@pytest.mark.slow
+def test_a_failed_push_leaves_the_run_whole_and_its_machine_on(tiny, tmp_path, hub, capsys):
+    run = finished_run(tiny(), tmp_path)
+    keys = {
+        "hub.repo": "me/tuned",
+        "hub.metrics": True,
+        "hooks": [{"type": "pause_space", "space": "me/lab"}],
+    }
+    spec, weights = (
+        orc.load_spec(f"{run.path}/spec.yaml", keys),
+        Path(run.path, "adapter/adapter_model.safetensors"),
+    )
+    before, hub.on_commit = weights.read_bytes(), lambda: 500
+    again = orc.run(spec)
+    assert (again.path, again.status, weights.read_bytes()) == (run.path, "finished", before)
+    said = capsys.readouterr().err
+    assert "was not pushed" in said and "was not paused" in said and WRITER not in said
+    assert "/api/spaces/me/lab/pause" not in hub.paths
+
+    hub.on_commit = lambda: None
+    orc.run(spec)
+    assert (
+        hub.files("me/tuned")["metrics/t001.jsonl"]
+        == Path(run.path, "trials/t001/metrics.jsonl").read_bytes()
+    )
+    assert hub.paths[-1] == "/api/spaces/me/lab/pause"
+
+
+def test_metrics_go_up_at_most_every_ten_minutes_and_never_hold_training_up(hub):
+    clock, notes, released = [0], [], threading.Event()
+    uploader = MetricsUploader(Hub(repo="me/tuned", metrics=True), notes.append, lambda: clock[0])
+    hub.on_commit = lambda: None if released.wait(60) else 500
+    for step, clock[0] in enumerate([0, 300, 599, 600, 1199], 1):
+        uploader.offer({"t001": [{"step": step}]})
+        assert released.is_set() or not hub.messages
+        released.set()
+        uploader.wait()
+    assert len(hub.messages) == 2 and json.loads(hub.files("me/tuned")["metrics/t001.jsonl"]) == {"step": 4}
+    hub.on_commit, clock[0] = lambda: 500, 1200
+    uploader.offer({"t001": [{"step": 6}]})
+    uploader.wait()
+    assert len(notes) == 1 and "training goes on" in notes[0]
+
+
+def test_the_repository_is_not_inherited_and_no_key_is_ignored(write_job, tmp_path):
+    base = write_job(tmp_path, hub={"repo": "me/tuned", "merge": True})
+    assert orc.load_spec({"extends": base}).hub == Hub()
+    assert orc.load_spec({"extends": base, "hub": {"repo": "me/other"}}).hub.merge
+    for hub, words in (({"merge": True}, "names no repository"), ({"repo": "tuned"}, "owner/name")):
+        with pytest.raises(orc.InputError, match=words):
+            orc.load_spec(base, {"hub": hub})
+
+
+def test_weights_from_elsewhere_are_never_replaced(trained, hub):
+    hub.commit("me/theirs", files := {"model.safetensors": b"theirs"})
+    with pytest.raises(orc.InputError, match="not pushed from here"):
+        orc.push(trained, "me/theirs", private=False)
+    assert hub.files("me/theirs") == files
+
+
+def test_a_later_push_leaves_nothing_of_an_earlier_one(trained, tiny, tmp_path, hub):
+    run = finished_run(tiny(), tmp_path, {"model.chat_template": "none", "tracking.tags": {"team": "inside"}})
+    for one in (trained, run):
+        orc.push(one, "me/tuned")
+    assert b"inside" not in hub.files("me/tuned")["spec.yaml"]
+    loss = orc.evaluate("me/tuned", data=EVAL_ROWS).scores["eval_loss"].tuned.value
+    assert loss == pytest.approx(run.best.eval_loss, rel=1e-5)
+    Path(run.best.path, "adapter_model.safetensors").write_bytes(b"cut off")
+    with pytest.raises(orc.InputError, match="no whole adapter_model"):
+        orc.push(run, "me/tuned")
+
+
+def test_a_silent_hub_is_given_up_on(trained, hub, monkeypatch):
+    monkeypatch.setattr("orchestrator.hub.client._UPLOAD_SECONDS", 1)
+    over = threading.Event()
+    hub.on_commit = lambda: None if over.wait(60) else 500
+    with pytest.raises(orc.RunError, match="timed out"):
+        orc.push(trained, "me/tuned")
+    over.set()

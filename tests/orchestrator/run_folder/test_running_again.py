@@ -1,0 +1,169 @@
+"""Which run folder a spec belongs to, and which shards."""
+
+import os
+import shutil
+
+import pytest
+
+import orchestrator as orc
+from orchestrator.dataprep.cache import ShardCache, fingerprint
+from orchestrator.dataprep.inputs import open_inputs
+from orchestrator.run_folder.fingerprint import content_digests
+from orchestrator.run_folder.folder import choose_folder, start_run
+from orchestrator.run_folder.lock import claim
+from tests.support import tiny as tiny_data
+from workers.data.sources import find_sources
+from workers.storage import Folder
+
+SWEEP = {"space": {"lora.r": [4, 8]}}
+
+
+@pytest.fixture
+def spec(tiny, tmp_path):
+    (tmp_path / "train.csv").write_text("prompt,completion\na,b\nc,d\n")
+    tree = {"name": "job", "output": tmp_path / "runs", "model": {"name": tiny()}, "sweep": SWEEP}
+    return orc.load_spec(tree | {"data": {"train": tmp_path / "train.csv"}})
+
+
+def contents(spec):
+    return content_digests(spec, find_sources(spec.data))
+
+
+def start(spec, overrides=None):
+    spec = orc.load_spec(spec, overrides)
+    folder, note = choose_folder(spec, contents(spec))
+    if not folder.has("run.json"):
+        start_run(folder, spec, None, contents(spec))
+    return folder.name, note
+
+
+def change_one_character(path):
+    before = path.stat()
+    path.write_text(path.read_text().replace("c,d", "c,e"))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {},
+        {"compute.workers": 2, "compute.strategy": "ddp", "tracking.tags": {"a": "b"}},
+        {"train.checkpoint_every": 5, "train.keep_checkpoints": 9},
+        {"sweep.trials": 9, "sweep.space.train.lr": [1e-3]},
+    ],
+    ids=str,
+)
+def test_free_and_extending_keys_keep_the_run(spec, overrides):
+    start(spec)
+    assert start(spec, overrides) == ("job", None)
+
+
+def test_moved_files_keep_the_run(spec, tmp_path):
+    start(spec)
+    moved = {"data.train": shutil.move(spec.data.train, tmp_path / "moved.csv")}
+    moved["model.name"] = shutil.copytree(spec.model.name, tmp_path / "model")
+    assert start(spec, moved) == ("job", None)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "difference"),
+    [
+        ({"lora.alpha": 8}, "lora.alpha was 32 and is now 8"),
+        ({"sweep": None}, "sweep was removed"),
+        ({"sweep.search": "grid"}, 'sweep.search was "tpe" and is now "grid"'),
+    ],
+)
+def test_any_other_change_starts_a_new_run_and_says_what_differs(spec, overrides, difference):
+    start(spec)
+    name, note = start(spec, overrides)
+    assert name == "job-2" and note.endswith(f"is a different run: {difference}. Starting job-2.")
+    assert (start(spec, overrides), start(spec)) == (("job-2", None), ("job", None))
+
+
+def test_changed_data_is_a_different_run(spec, tmp_path):
+    start(spec)
+    change_one_character(tmp_path / "train.csv")
+    with pytest.raises(orc.InputError, match=r"the contents of data\.train changed"):
+        start(spec, {"on_change": "error"})
+    assert start(spec)[0] == "job-2"
+
+
+def test_editing_a_runs_own_spec_makes_a_different_run(spec, tmp_path):
+    start(spec)
+    copy = tmp_path / "runs/job/spec.yaml"
+    assert start(copy) == ("job", None)
+    copy.write_text(copy.read_text().replace("batch_size: 16", "batch_size: 2"))
+    name, note = start(copy)
+    assert name == "job-2" and "train.batch_size was 16 and is now 2" in note
+    copy.write_text("spoilt: [")
+    assert start(spec) == ("job", None)
+
+
+@pytest.mark.parametrize("name", ["job", "job-7", "keeper"])
+def test_a_moved_runs_own_spec_resumes_it_where_it_is_now(spec, tmp_path, name):
+    start(spec)
+    moved = shutil.move(tmp_path / "runs/job", tmp_path / "elsewhere" / name)
+    own = orc.load_spec(moved / "spec.yaml")
+    assert choose_folder(own, contents(own)) == (Folder(str(moved)), None)
+
+
+def test_a_job_whose_name_ends_in_a_number_keeps_its_folder_to_itself(spec):
+    start(spec, {"name": "job-2", "sweep.space": {"train.lr": [1e-3]}})
+    assert start(spec) == ("job", None)
+
+
+def test_a_changed_metric_module_is_a_different_run(spec, tmp_path, monkeypatch):
+    (tmp_path / "my_scores.py").write_text("def mine(prompts, completions): return 'c,d'")
+    monkeypatch.syspath_prepend(tmp_path)
+    metric = {"eval.metrics": [{"function": "my_scores:mine"}]}
+    assert start(spec, metric) == start(spec, metric) == ("job", None)
+    change_one_character(tmp_path / "my_scores.py")
+    assert "the contents of eval.metrics changed" in start(spec, metric)[1]
+
+
+def test_someone_elses_folder_is_never_taken(spec, tmp_path):
+    (tmp_path / "runs/job").mkdir(parents=True)
+    (tmp_path / "runs/job/spec.yaml").write_text("mine")
+    assert start(spec) == ("job-2", None)
+
+
+def test_a_second_driver_is_refused_until_the_first_has_gone(spec):
+    folder, _ = choose_folder(spec, contents(spec))
+    with claim(folder), pytest.raises(orc.RunError, match="another process"), claim(folder):
+        pass
+    with claim(folder):
+        assert choose_folder(spec, contents(spec)) == (folder, None)
+
+
+def test_a_job_refused_before_training_leaves_no_run_behind(spec, tmp_path):
+    with pytest.raises(orc.InputError, match="v_porj"):
+        orc.run(orc.load_spec(spec, {"lora.targets": ["q_proj", "v_porj"]}))
+    assert list((tmp_path / "runs").iterdir()) == []
+
+
+def shards(spec, overrides=None):
+    inputs = open_inputs(orc.load_spec(spec, overrides))
+    return ShardCache(
+        inputs.spec.output,
+        fingerprint(inputs.spec, contents(inputs.spec), inputs.tokenizer, inputs.encoder.limit),
+    ).folder
+
+
+def test_shards_are_rebuilt_for_whatever_changes_them_and_for_nothing_else(spec, tmp_path):
+    usual = shards(spec)
+    assert shards(spec, {"train.lr": 0.5, "train.seed": 1, "train.batch_size": 3, "name": "other"}) == usual
+
+    (tmp_path / "chat.jinja").write_text(tiny_data.TEMPLATE + " ")
+    tokenizer = tiny_data.tokenizer()
+    tokenizer.eos_token = "<|end|>"
+    tokenizer.save_pretrained(tmp_path / "tokenizer")
+    changes = {
+        "model.chat_template": tmp_path / "chat.jinja",
+        "model.chat_template_kwargs": {"mood": "calm"},
+        "model.tokenizer": tmp_path / "tokenizer",
+        "data.max_length": 100,
+        "data.seed": 1,
+    }
+    found = [shards(spec, {key: value}) for key, value in changes.items()]
+    change_one_character(tmp_path / "train.csv")
+    assert len({usual, *found, shards(spec)}) == len(changes) + 2

@@ -1,0 +1,151 @@
+"""What a visitor to the page can and cannot reach. The page in a browser is in integration."""
+
+import json
+import os
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import pytest
+import requests
+
+import orchestrator as orc
+from orchestrator.webui.form import OWN_TEMPLATE, Form, find_mapping, spec_tree
+from orchestrator.webui.path_policy import PathPolicy
+from orchestrator.webui.run_processes import RunProcesses
+from tests.support.processes import free_port
+from tests.support.tiny_vision import noise
+
+FORM = Form(
+    "team/base",
+    None,
+    "rows.csv",
+    "prompt",
+    "text",
+    "label",
+    None,
+    "",
+    OWN_TEMPLATE,
+    False,
+    4,
+    8,
+    1e-3,
+    1,
+    2,
+    0,
+    "",
+)
+
+
+@pytest.fixture
+def policy(tmp_path, monkeypatch):
+    inside, outside = tmp_path / "inside", tmp_path / "outside"
+    for file in (inside / "rows.csv", inside / ".hidden/rows.csv", outside / "rows.csv"):
+        file.parent.mkdir(exist_ok=True)
+        file.write_text("text,label\ncat,no\n")
+    (inside / "link").symlink_to(outside)
+    (inside / "loop").symlink_to(inside / "loop")
+    monkeypatch.chdir(tmp_path)
+    for name in ("ORCHESTRATOR_LOGIN", "GRADIO_TEMP_DIR"):
+        monkeypatch.setenv(name, "")
+    return PathPolicy(tmp_path / "runs", (inside,))
+
+
+def test_the_form_makes_a_spec_of_only_what_was_chosen(policy, tmp_path):
+    spec = orc.load_spec(spec_tree(replace(FORM, max_rows=9), policy))
+    assert (spec.name, spec.lora.r, spec.train.lr, spec.data.max_rows) == ("rows", 4, 1e-3, 9)
+    assert spec.data.columns.named == {"prompt": "text", "completion": "label"}
+    searched = orc.load_spec(spec_tree(replace(FORM, search=True, rank=None), policy))
+    assert {"lora.r", "train.lr"} <= searched.sweep.space.keys()
+    (tmp_path / "inside/alpaca.csv").write_text("instruction,input,output\na,b,c\n")
+    found = find_mapping(tmp_path / "inside/alpaca.csv")
+    alpaca = replace(FORM, named="alpaca.csv", first=found.first, answer=found.answer)
+    assert "columns" not in spec_tree(alpaca, policy)["data"]  # which would lose the input
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        *({"named": name} for name in ("../outside/rows.csv", "link/rows.csv", ".hidden/rows.csv", "*.csv")),
+        *(
+            {"named": name}
+            for name in ("{tmp}/outside/rows.csv", ".", "loop", "a\0", "a" * 5000, "s3://a/b.csv")
+        ),
+        {"named": "", "upload": "{tmp}/outside/rows.csv"},
+        *({"model": name} for name in ("{tmp}/outside", "link", "../outside", "inside/link", "~", "")),
+        *({"name": name} for name in ("../out", ".page", "/tmp/out")),
+    ],
+    ids=lambda change: repr(change)[:40],
+)
+def test_a_visitor_names_nothing_outside_the_folders(policy, tmp_path, change):
+    with pytest.raises(orc.InputError, match=r"is not a (file|folder) in|names a folder"):
+        spec_tree(replace(FORM, **{key: one.format(tmp=tmp_path) for key, one in change.items()}), policy)
+
+
+def test_a_visitor_names_no_template_file_and_no_run_outside_the_output(policy, trained, tmp_path):
+    assert "chat_template" not in spec_tree(replace(FORM, template="outside/rows.csv"), policy)["model"]
+    with pytest.raises(orc.InputError, match="no such run"):
+        RunProcesses(policy).read(trained.path)
+
+
+def test_another_address_needs_a_login(policy):
+    with pytest.raises(orc.InputError, match="needs a login"):
+        orc.ui(host="0.0.0.0")
+
+
+@pytest.mark.slow
+def test_the_server_gives_out_no_file_and_answers_to_no_other_name(policy, tmp_path):
+    with orc.ui(folders=policy.folders, port=free_port()) as page:
+        config = requests.get(f"{page.url}/config")
+        assert config.json()["analytics_enabled"] is False
+        assert "default-src 'self'" in config.headers["content-security-policy"]
+        for file in (tmp_path / "inside/rows.csv", policy.transfers / "../../../outside/rows.csv", page.url):
+            assert requests.get(f"{page.url}/gradio_api/file={file}").status_code == 403
+        assert requests.get(f"{page.url}/config", headers={"Host": "elsewhere.test"}).status_code == 403
+        with pytest.raises(orc.InputError, match="Choose another --port"):
+            orc.ui(port=urlsplit(page.url).port)
+
+
+@pytest.mark.slow
+def test_with_a_login_nothing_is_served_without_it(policy):
+    os.environ["ORCHESTRATOR_LOGIN"] = "ada:open:sesame"
+    with orc.ui(port=free_port()) as page, requests.Session() as visitor:
+        assert visitor.get(f"{page.url}/config").status_code == 401
+        for forward_config in ("upload", "queue/join"):
+            assert (
+                visitor.post(f"{page.url}/gradio_api/{forward_config}", json={"data": []}).status_code == 401
+            )
+        assert not visitor.post(f"{page.url}/login", data={"username": "ada", "password": "open"}).ok
+        assert visitor.post(f"{page.url}/login", data={"username": "ada", "password": "open:sesame"}).ok
+        assert visitor.get(f"{page.url}/config").ok
+
+
+def test_a_hub_model_cannot_take_a_file_of_the_servers_for_its_vocabulary(policy, tiny, hub, tmp_path):
+    settings = {"tokenizer_class": "BertTokenizer", "vocab": str(tmp_path / "outside/rows.csv")}
+    files = {
+        "config.json": Path(tiny(), "config.json").read_bytes(),
+        "tokenizer_config.json": json.dumps(settings),
+    }
+    hub.commit("team/base", files)
+    with pytest.raises(orc.InputError, match="names a file on this machine"):
+        orc.check(spec_tree(FORM, policy))
+
+
+def test_the_form_finds_images_and_keeps_them_inside_the_folders(policy, seeing, tmp_path):
+    shutil.copytree(seeing(), tmp_path / "inside/seeing")
+    form = replace(FORM, model="seeing", named="shown.csv", first=None, answer="said", image="picture")
+    for folder in ("inside", "outside"):
+        noise(0).save(tmp_path / folder / "a.png")
+    (file := tmp_path / "inside/shown.csv").write_text("picture,said\na.png,cat\n")
+    assert (find_mapping(file).image, find_mapping(file).answer) == ("picture", "said")
+    assert spec_tree(form, policy)["data"]["columns"] == {"image": "picture", "completion": "said"}
+    for name in (
+        "../outside/a.png",
+        "link/a.png",
+        f"file://{tmp_path}/outside/a.png",
+        "http://127.0.0.1:9/a.png",
+    ):
+        file.write_text(f"picture,said\na.png,cat\n{name},dog\n")
+        with pytest.raises(orc.InputError, match=r"shown\.csv line 3: the image .* is not a file in"):
+            spec_tree(form, policy)

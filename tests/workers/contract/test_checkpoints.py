@@ -1,0 +1,50 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from workers.contract.checkpoint import Checkpoints
+from workers.errors import InputError
+from workers.storage import Folder
+
+
+@pytest.fixture
+def checkpoints(tmp_path):
+    return Checkpoints(Folder(str(tmp_path)))
+
+
+def save(checkpoints, step, kept_step=None):
+    with checkpoints.writing([{"step": n} for n in range(1, step + 1)], kept_step, 1.0) as folder:
+        (folder / "tensors").write_text(f"of step {step}")
+
+
+def test_a_write_that_fails_leaves_the_earlier_checkpoint_the_newest(checkpoints):
+    save(checkpoints, 1)
+    with pytest.raises(OSError), checkpoints.writing([{}, {}], None, 1.0) as folder:
+        (folder / "tensors").write_text("half")
+        raise OSError("disk full")
+    assert checkpoints.steps() == [1]
+
+
+def test_pruning_spares_the_newest_and_the_kept_weights(checkpoints):
+    for step, kept_step in ((1, 1), (2, 2), (3, 2), (4, 2), (5, 5)):
+        save(checkpoints, step, kept_step)
+        checkpoints.prune(step, keep=2)
+    assert checkpoints.steps() == [2, 4, 5]
+
+
+def test_a_checkpoint_whose_kept_weights_are_damaged_is_passed_over(checkpoints):
+    for step, kept_step in ((1, 1), (2, 2), (3, 2)):
+        save(checkpoints, step, kept_step)
+    assert len(checkpoints.newest(9, print).history) == 3
+    Path(checkpoints.at(2).file("tensors")).write_text("of step X")  # the same size
+    notes = []
+    assert len(checkpoints.newest(9, notes.append).history) == 1
+    assert len(notes) == 2
+
+
+def test_a_checkpoint_from_a_later_release_is_refused_and_not_passed_over(checkpoints):
+    save(checkpoints, 1)
+    Path(checkpoints.at(1).file("manifest.json")).write_text(json.dumps({"format": 2}))
+    with pytest.raises(InputError, match="Upgrade"):
+        checkpoints.newest(1, print)

@@ -1,0 +1,96 @@
+"""Micro-batches fit the device, and running out of memory changes nothing but the time."""
+
+import pytest
+import torch
+
+from tests.support import local
+from tests.support.local import Listener, make_job
+from tests.support.scarce import room_for
+from workers.data.example import Example, TokenSequence
+from workers.data.packing.pack import make_pack
+from workers.runtime.worker import Worker
+from workers.step import memory
+
+METRICS = {"eval.metrics": ["exact_match"], "eval.generation.max_new_tokens": 3, "train.eval_every": 4}
+
+
+@pytest.fixture(scope="module")
+def roomy(tiny, tmp_path_factory):
+    job = make_job(tiny(), tmp_path_factory.mktemp("roomy"), METRICS)
+    return job, local.train(job)
+
+
+def assert_same_result(job, history, roomy):
+    local.assert_same_training(history, roomy[1])
+    local.assert_close_tensors(local.first_moments(job), local.first_moments(roomy[0]))
+    assert local.scored_rows(job)["answer"] == local.scored_rows(roomy[0])["answer"]
+
+
+@pytest.mark.parametrize("when", ["training", "backward", "evaluating"])
+def test_out_of_memory_halves_the_budget_and_redoes_the_work(tiny, tmp_path, roomy, when):
+    job, listener = make_job(tiny(), tmp_path, METRICS), Listener()
+    with room_for(job.longest, when):
+        assert_same_result(job, local.train(job, Worker(job, listener)), roomy)
+    assert listener.notes[1].startswith("Out of memory. Going on with micro-batches of at most")
+
+
+def test_one_example_that_is_too_large_turns_checkpointing_on_unless_it_is_forbidden(tiny, tmp_path, roomy):
+    job, listener = make_job(tiny(), tmp_path / "auto", METRICS), Listener()
+    forbidden = make_job(tiny(), tmp_path / "off", {"compute.activation_checkpointing": False})
+    with room_for(20, "keeping"):
+        assert_same_result(job, local.train(job, Worker(job, listener)), roomy)
+        with pytest.raises(RuntimeError, match="can't allocate memory"):
+            local.train(forbidden)
+    assert listener.notes[-1] == "Out of memory. Going on with activation checkpointing."
+
+
+def test_checkpointing_comes_first_where_halving_would_repeat_a_long_common_start(tiny, tmp_path):
+    job, listener = make_job(tiny(), tmp_path, {"data.system": "one two three " * 40}), Listener()
+    with room_for(job.longest, "keeping"):
+        local.train(job, Worker(job, listener))
+    assert listener.notes[1:] == ["Out of memory. Going on with activation checkpointing."]
+
+
+def test_a_worker_in_a_container_counts_on_its_share_of_the_container(tmp_path, monkeypatch):
+    (tmp_path / "memory.max").write_text("4000000\n")
+    (tmp_path / "cpu.max").write_text("400000 100000\n")
+    monkeypatch.setattr(memory, "_CGROUP", tmp_path)
+    monkeypatch.setattr("os.cpu_count", lambda: 64)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    assert memory.device_bytes(torch.device("cpu")) == 1e6
+
+
+def test_auto_follows_the_devices_memory(tiny, tmp_path, monkeypatch):
+    def limits(size, **compute):
+        monkeypatch.setattr(memory, "device_bytes", lambda device: size)
+        job = make_job(tiny(), tmp_path, {"compute": compute})
+        return Worker(job, Listener())._build(job.spec).limits
+
+    large, small, tight = limits(1e9), limits(2e6), limits(5e5)
+    assert large.enough == memory.ENOUGH_TOKENS["cpu"] < large.most
+    assert 60 < small.most == small.enough < large.enough
+    assert [one.recompute for one in (large, small, tight)] == [False, False, True]
+    assert (
+        limits(2e6, micro_batch_tokens=1000).recompute
+        and not limits(5e5, activation_checkpointing=False).recompute
+    )
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma2", "qwen3"])
+def test_the_estimate_is_near_what_the_backward_pass_keeps(tiny, tmp_path, architecture):
+    job, kept = make_job(tiny(architecture), tmp_path), {}
+    runner = Worker(job, Listener())._build(job.spec)
+    model = runner.engine.model
+    pack = make_pack(
+        [Example((TokenSequence.of([i] * 101, [1.0] * 101),)) for i in (7, 8)], torch.device("cpu"), True
+    )
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        _scores = runner.engine.score(pack, runner.forward_config, 1)
+    weights = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
+    measured = sum(size for address, size in kept.items() if address not in weights) / len(pack.tokens)
+    assert 0.4 < measured / memory.bytes_per_token(model, torch.float32, 101, False) <= 1

@@ -1,0 +1,1 @@
+"""What the driver and the workers agree on: messages, checkpoints and schedules."""

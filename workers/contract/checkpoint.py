@@ -1,0 +1,95 @@
+"""A trial's checkpoints. docs/run-folder.md has the format; it holds no pickle and no topology."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from workers.contract.protocol import StepRecord
+from workers.sections import LOSS
+from workers.storage import Folder, file_digest, files_under
+
+FORMAT = 1
+WEIGHTS = "weights"
+OPTIMIZER = "optimizer.safetensors"
+SCORED_ROWS = "eval.parquet"
+_HISTORY = "history.json"
+_MANIFEST = "manifest.json"
+
+
+def score_columns(columns: list[str], score: str) -> tuple[str, str | None]:
+    """In `SCORED_ROWS`, a score is one column's total over another's, or else over the number of rows."""
+    if score != LOSS:
+        return score, None
+    return ("nll", "tokens") if "nll" in columns else ("loss", None)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Folder
+    history: list[StepRecord]  # a record per step so far
+    loss_scale: float
+
+
+class Checkpoints:
+    def __init__(self, trial: Folder) -> None:
+        self._folder = trial / "checkpoints"
+
+    def at(self, step: int) -> Folder:
+        return self._folder / f"step-{step:06d}"
+
+    def steps(self) -> list[int]:
+        names = self._folder.names()
+        return sorted(int(match[1]) for name in names if (match := re.fullmatch(r"step-(\d+)", name)))
+
+    @contextmanager
+    def writing(self, history: list[StepRecord], kept_step: int | None, loss_scale: float) -> Iterator[Path]:
+        """Yields a folder for the tensors. `kept_step` is the checkpoint with the trial's kept weights."""
+        with self.at(len(history)).staged(_MANIFEST) as stage:
+            yield stage
+            (stage / _HISTORY).write_text(json.dumps(history))
+            files = {file.relative_to(stage).as_posix(): file_digest(file) for file in files_under(stage)}
+            manifest = {"format": FORMAT, "kept_step": kept_step, "loss_scale": loss_scale, "files": files}
+            Folder(str(stage)).write_json(_MANIFEST, manifest)
+
+    def newest(self, until: int, note: Callable[[str], None]) -> Checkpoint | None:
+        """The newest whole checkpoint up to step `until`. Says why it passes over any other."""
+        for step in reversed([step for step in self.steps() if step <= until]):
+            folder = self.at(step)
+            damage = self._damage(step)
+            if not damage:
+                manifest = folder.read_json(_MANIFEST, FORMAT)
+                if manifest["kept_step"] in (None, step) or not (
+                    damage := self._damage(manifest["kept_step"])
+                ):
+                    return Checkpoint(folder, json.loads(folder.read(_HISTORY)), manifest["loss_scale"])
+            note(f"The checkpoint at step {step} cannot be used: {damage}. Going back to before it.")
+        return None
+
+    def prune(self, step: int, keep: int) -> None:
+        """Keeps the newest checkpoints up to `step`, and the ones that hold their kept weights."""
+        wanted = [earlier for earlier in self.steps() if earlier <= step][-keep:]
+        pinned = {self._kept_step(newest) for newest in wanted}
+        for old in set(self.steps()) - set(wanted) - pinned:
+            self.at(old).delete()
+        self._folder.delete_unfinished()
+
+    def _kept_step(self, step: int) -> int | None:
+        try:
+            kept: int | None = self.at(step).read_json(_MANIFEST, FORMAT)["kept_step"]
+        except (OSError, ValueError):
+            return None
+        return kept
+
+    def _damage(self, step: int) -> str | None:
+        folder = self.at(step)
+        try:
+            files = folder.read_json(_MANIFEST, FORMAT)["files"]
+        except (OSError, ValueError):
+            return f"{folder.file(_MANIFEST)} is missing or cut off"
+        for name, expected in files.items():
+            if not folder.has(name) or file_digest(folder.file(name)) != expected:
+                return f"{folder.file(name)} is missing, cut off or changed"
+        return None

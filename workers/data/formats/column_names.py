@@ -1,0 +1,137 @@
+"""Recognises a column's role by its name."""
+
+import re
+import unicodedata
+from typing import Any
+
+from workers.data.formats.image_cells import looks_like_images
+
+PROMPT_NAMES: tuple[str, ...] = ("prompt", "question", "instruction", "input")
+# A rarer name counts only where none of the usual ones is present.
+_PROMPTS = (PROMPT_NAMES, ("query", "problem", "user", "human", "inputs"))
+_COMPLETIONS = (
+    ("completion", "answer", "response", "output"),
+    ("reply", "solution", "target", "assistant", "targets"),
+)
+_CHATS = ("conversations", "conversation", "chat", "dialogue")
+PAIR_NAMES: dict[str, tuple[str, ...]] = {
+    "chosen": ("chosen", "preferred output", "chosen response", "response chosen"),
+    "rejected": ("rejected", "non preferred output", "rejected response", "response rejected"),
+}
+IMAGE_NAMES = ("image", "images", "image path", "image url", "img", "picture")
+_METADATA = {"id", "url", "source", "meta", "metadata", "timestamp"}
+_LIKELY_ANSWERS = (*_COMPLETIONS[0], *_COMPLETIONS[1], "chosen", "preferred output", "label", "category")
+_NUMBERING = re.compile(r"(.* )?id|index|column \d+|unnamed: \d+")
+
+
+def detect_supervised(names: list[str], known: set[str]) -> dict[str, str] | None:
+    """The parts that are still missing."""
+    if known & {"messages", "text"}:
+        return {}
+    # A name that is spelt exactly goes before one that only matches.
+    pair = detect_pair([name for name in names if name == _plain(name)], known, rare=False)
+    chat = None if known & {"prompt", "completion"} else first_match(names, "messages")
+    if chat and (chat == "messages" or not pair):
+        return {"messages": chat}
+    if pair is not None and not _alpaca(names, known):
+        return pair
+    if known & {"prompt", "completion"}:
+        return _alpaca(names, known) or detect_pair(names, known, rare=True)
+    if alpaca := _alpaca(names, known):
+        return alpaca
+    if pair := detect_pair(names, known, rare=False):
+        return pair
+    if chat := first_match(names, *_CHATS):
+        return {"messages": chat}
+    # Beside any other column, `text` is as likely to be a prompt whose label would be ignored.
+    if (text := first_match(names, "text")) and {_plain(name) for name in names if name != text} <= _METADATA:
+        return {"text": text}
+    return detect_pair(names, known, rare=True)
+
+
+def detect_captioned(names: list[str], known: set[str]) -> dict[str, str] | None:
+    """As `detect_supervised`, but an image column may be the whole prompt."""
+    found = detect_supervised(names, known)
+    if "image" not in known:
+        return found
+    if found is not None:
+        return {"completion": found["text"]} if "text" in found else found
+    others = [name for name in names if not is_metadata(name)]
+    return (
+        detect_pair(others, known | {"prompt"}, rare=True)
+        if "completion" in known or len(others) == 1
+        else None
+    )
+
+
+def guess_supervised(names: list[str]) -> dict[str, str]:
+    """Takes the first column for the prompt and the last for the completion, unless names say otherwise."""
+    texts = text_columns(names)
+    if len(texts) == 1:
+        return {"text": texts[0]}
+    answer = first_match(texts, *_LIKELY_ANSWERS)
+    others = [name for name in texts if name != answer]
+    prompt = first_match(others, *_PROMPTS[0], *_PROMPTS[1], "text") or others[0]
+    return {"prompt": prompt, "completion": answer or [name for name in others if name != prompt][-1]}
+
+
+def text_columns(names: list[str]) -> list[str]:
+    """The names that are not metadata, and at least one."""
+    return list(dict.fromkeys([name for name in names if not is_metadata(name)] or names or ["text"]))
+
+
+def detect_prompt(names: list[str], known: set[str]) -> dict[str, str] | None:
+    if (found := detect_supervised(names, known | {"completion"})) is not None:
+        return found
+    return {"messages": chat} if (chat := first_match(names, "messages", *_CHATS)) else None
+
+
+def detect_pair(names: list[str], known: set[str], rare: bool) -> dict[str, str] | None:
+    pair = {}
+    for role, (usual, rarer) in (("prompt", _PROMPTS), ("completion", _COMPLETIONS)):
+        if role not in known:
+            found = [name for name in names if _plain(name) in usual]
+            found = found or [name for name in names if rare and _plain(name) in rarer]
+            if len(found) != 1:
+                return None
+            pair[role] = found[0]
+    return pair
+
+
+def _alpaca(names: list[str], known: set[str]) -> dict[str, str] | None:
+    instruction, extra = first_match(names, "instruction"), first_match(names, "input")
+    pair = detect_pair([name for name in names if name != extra], known, rare=False)
+    if not (instruction and pair and pair.get("prompt") == instruction):
+        return None
+    return pair | {"input": "input", "history": "history"}
+
+
+def image_column(names: list[str]) -> str | None:
+    return first_match(names, *IMAGE_NAMES)
+
+
+def usual_image_column(row: dict[str, Any]) -> str | None:
+    """By its name and its cell."""
+    return image_column(
+        [name for name in row if _plain(name) in IMAGE_NAMES and looks_like_images(row[name])]
+    )
+
+
+def is_metadata(name: str) -> bool:
+    return _plain(name) in _METADATA or bool(_NUMBERING.fullmatch(_plain(name)))
+
+
+def has_pairs(names: list[str]) -> bool:
+    return all(first_match(names, *usual) for usual in PAIR_NAMES.values())
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip(" \ufeff\u200b")
+
+
+def matching_names(names: list[str], wanted: str) -> list[str]:
+    return [wanted] if wanted in names else [name for name in names if _plain(name) == _plain(wanted)]
+
+
+def first_match(names: list[str], *wanted: str) -> str | None:
+    return next((name for one in wanted for name in matching_names(names, one)), None)

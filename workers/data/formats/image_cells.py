@@ -1,0 +1,88 @@
+"""Which images a row has, and where in its messages they go."""
+
+import re
+from typing import Any
+
+from workers.data.example import BadRow
+from workers.data.formats.cells import as_json
+from workers.data.readers.record import image_uri
+
+SLOT = "\ufdd0"  # stands for an image in a message's text; Unicode keeps it for a program's own use
+PARTS = ("image", "image_url", "input_image")
+HAS_PART = re.compile(rf'type\\?": ?\\?"({"|".join(PARTS)})\\?"')  # in a record's text
+_WRITTEN_SLOT = "<image>"  # as in LLaVA's and LLaMA-Factory's data
+_KEYS = ("bytes", "image", "image_url", "source", "url", "path", "data", "base64")
+_BASE64 = re.compile(r"(iVBORw0KGgo|/9j/|R0lGOD|UklGR)[\w+/=\s]{40,}")  # PNG, JPEG, GIF and WebP
+_FILE = re.compile(
+    r"data:(image/|;).*|.+\.(png|jpe?g|webp|gif|bmp|tiff?)([?#].*)?", re.DOTALL | re.IGNORECASE
+)
+_URL = re.compile(r"(https?|s3|file)://\S+")
+_ESCAPED_BYTES = re.compile("[\0\udc80-\udcff]")
+
+
+def image_in(value: Any, what: str) -> str | None:
+    """The path or URI in a cell or a content part. None if it has none."""
+    while isinstance(value, dict):
+        value = next((value[key] for key in _KEYS if value.get(key)), None)
+    if value is None:
+        return None
+    if not isinstance(value, str):
+        raise BadRow("image", f"{what} is no path, URI or image", "Name an image file")
+    if _ESCAPED_BYTES.search(value):
+        return image_uri(value.encode(errors="surrogateescape"))
+    return f"data:;base64,{value}" if _BASE64.fullmatch(value) else value.strip() or None
+
+
+def images_in(cell: Any, what: str) -> list[str]:
+    """A cell has none, one or a list, which may be JSON text."""
+    if isinstance(cell, str) and re.match(r'\s*\[\s*["\'{\]]', cell):
+        cell = as_json(cell, what)
+    listed = cell if isinstance(cell, list) else [cell]
+    for one in listed:
+        if isinstance(one, dict) and any(one.values()) and not one.keys() & set(_KEYS):
+            raise BadRow("image", f"{what} has no path, url or bytes", "Name an image file")
+    return [image for one in listed if (image := image_in(one, what))]
+
+
+def looks_like_images(cell: Any, or_any_url: bool = True) -> bool:
+    """A column that is called "image" may hold a caption, or a container's name."""
+    try:
+        images = images_in(cell, "")
+    except BadRow:
+        return False
+    return any(_FILE.fullmatch(one) or (or_any_url and _URL.fullmatch(one)) for one in images)
+
+
+def place_images(messages: list[dict[str, Any]], listed: list[str], what: str) -> list[str]:
+    """Leaves a `SLOT` in the messages for each image, and returns the images in that order.
+
+    `listed` are from the column `what`, if there is one. They fill the parts that name no image, or else each
+    written <image>, or else they open the user's first message.
+    """
+    named: list[str | None] = [image for message in messages for image in message.pop("images", [])]
+    asking = [message for message in messages if message["role"] == "user"]
+    if listed and not named and asking:
+        written = sum(message["content"].count(_WRITTEN_SLOT) for message in asking)
+        for message in asking:
+            message["content"] = message["content"].replace(_WRITTEN_SLOT, SLOT)
+        asking[0]["content"] = SLOT * (0 if written else len(listed)) + asking[0]["content"]
+        named = [None] * (written or len(listed))
+    if listed == named:  # each is named twice
+        listed = []
+    if None in named and not what:
+        fix = "Name a vision-language model, and the images' column in data.columns.image"
+        raise BadRow("image", "a message has a place for an image, and no image is read", fix)
+    if asking and named.count(None) != len(listed):
+        cause = f"the messages have a place for {named.count(None)} of the row's images, and {what} has"
+        raise BadRow("image", f"{cause} {len(listed)}", "Make them agree")
+    if named and sum(message["content"].count(SLOT) for message in messages) != len(named):
+        raise BadRow("malformed", "a message has U+FDD0, which is not a character", "Remove it")
+    remaining = iter(listed)
+    return [image or next(remaining) for image in named]
+
+
+def in_parts(text: str, has_images: bool) -> list[dict[str, str]]:
+    """A message's content, as a vision-language model's template takes it."""
+    pieces = re.split(f"({SLOT})", text) if has_images else [text]
+    parts = [{"type": "image"} if one == SLOT else {"type": "text", "text": one} for one in pieces if one]
+    return parts or [{"type": "text", "text": ""}]

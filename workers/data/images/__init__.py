@@ -1,0 +1,1 @@
+"""Image files, and the processor that turns them into model inputs."""

@@ -1,0 +1,1 @@
+"""From a step's examples to unpadded micro-batches."""

@@ -1,0 +1,61 @@
+"""The processes of one group, and the few things they tell each other."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from workers.errors import RunError
+
+T = TypeVar("T")
+
+
+class Ranks:
+    """Every method is a collective: all ranks must call it, in the same order."""
+
+    def __init__(self, accelerator: Any, expected: int) -> None:
+        # Misconfigured on CPUs, Accelerate reports one process and never synchronises.
+        if accelerator.num_processes != expected:
+            raise RunError(f"Accelerate sees {accelerator.num_processes} of the {expected} workers.")
+        self.accelerator = accelerator
+        self.rank: int = accelerator.process_index
+        self.count = expected
+        self.device: torch.device = accelerator.device
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        return self._reduce(values, dist.ReduceOp.SUM)
+
+    def max(self, values: Sequence[int]) -> list[int]:
+        return [int(value) for value in self._reduce(values, dist.ReduceOp.MAX)]
+
+    def min(self, value: int) -> int:
+        return -self.max([-value])[0]
+
+    def any(self, value: bool) -> bool:
+        return self.max([value])[0] > 0
+
+    def broadcast(self, value: T) -> T:
+        """Rank 0's value, on every rank."""
+        box = [value]
+        if self.count > 1:
+            dist.broadcast_object_list(box, src=0, device=self.device)
+        return box[0]
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.count
+        if self.count > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def _reduce(self, values: Sequence[float], operation: Any) -> list[float]:
+        if self.count == 1:
+            return list(values)
+        tensor = torch.tensor(values, dtype=torch.float64, device=self.device)
+        dist.all_reduce(tensor, operation)
+        return tensor.tolist()

@@ -1,0 +1,1 @@
+"""Completions from a model, and their metrics and rewards."""

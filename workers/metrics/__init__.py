@@ -1,0 +1,64 @@
+"""Task metrics, which are the rewards too: functions from answers to a score for each."""
+
+import json
+import re
+from collections.abc import Callable
+from decimal import Decimal
+from typing import Any
+
+# fn(prompts, completions, **columns), where `references` is one of the columns.
+MetricFunction = Callable[..., Any]
+
+# A minus sign counts unless it follows a word or a bracket, as in "10-3".
+_NUMBER = re.compile(r"(?:(?<![\w)])(-)[$€£]?)?((?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
+
+
+def exact_match(prompts: list[str], completions: list[str], references: list[str]) -> list[bool]:
+    return [one.strip() == other.strip() for one, other in zip(completions, references, strict=True)]
+
+
+def numeric_match(prompts: list[str], completions: list[str], references: list[str]) -> list[bool]:
+    pairs = zip(map(_last_number, completions), map(_last_number, references), strict=True)
+    return [found is not None and found == wanted for found, wanted in pairs]
+
+
+def valid_json(prompts: list[str], completions: list[str]) -> list[bool]:
+    return [_is_json(completion) for completion in completions]
+
+
+def regex(prompts: list[str], completions: list[str], *, pattern: str) -> list[bool]:
+    return [bool(re.search(pattern, completion)) for completion in completions]
+
+
+def table(
+    prompts: list[str], completions: list[str], references: list[str], *, rel_tol: float = 0.1
+) -> list[float]:
+    from workers.metrics.tables import read_table, rms_f1, teds
+
+    pairs = zip(map(read_table, completions), map(read_table, references), strict=True)
+    return [
+        (rms_f1(one, other, rel_tol) + teds(one, other)) / 2 if one and other else 0 for one, other in pairs
+    ]
+
+
+# Higher is better for all of these. An entry in a spec may set a keyword-only parameter.
+METRICS: dict[str, MetricFunction] = {
+    "exact_match": exact_match,
+    "numeric_match": numeric_match,
+    "valid_json": valid_json,
+    "regex": regex,
+    "table": table,
+}
+
+
+def _last_number(text: str) -> Decimal | None:
+    numbers = _NUMBER.findall(text.replace("\N{MINUS SIGN}", "-"))
+    return Decimal("".join(numbers[-1]).replace(",", "")) if numbers else None
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text, parse_constant=int)  # int refuses NaN and Infinity, as JSON does
+    except (ValueError, RecursionError):
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""The processes that train: a Ray Train worker, or the caller's own."""

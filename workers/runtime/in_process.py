@@ -1,0 +1,55 @@
+"""A stepper in the caller's own process, for scoring and timing a model outside a run."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from workers.data.images.processor import ImageProcessor
+from workers.engine.ddp import DDPEngine
+from workers.engine.ranks import Ranks
+from workers.errors import InputError
+from workers.model.attention import use_tree_attention
+from workers.model.load import choose_dtype
+from workers.model.pretrained import load_vocabulary
+from workers.model.weights import BaseModelCache
+from workers.sections import Compute
+from workers.spec import Spec
+from workers.step.memory import choose_limits, extents, set_activation_checkpointing
+from workers.step.probe import choose_forward_config
+from workers.step.runner import StepRunner
+
+
+class _OneProcess:
+    """Takes the place of an `Accelerator`, whose state is global and may be the caller's."""
+
+    num_processes, process_index = 1, 0
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def backward(self, loss: Tensor) -> None:
+        loss.backward()
+
+    def clip_grad_norm_(self, parameters: Iterable[nn.Parameter], most: float) -> Tensor:
+        return nn.utils.clip_grad_norm_(parameters, most)
+
+
+def own_device(compute: Compute) -> torch.device:
+    if compute.device == "gpu" and not torch.cuda.is_available():
+        raise InputError("compute.device is gpu, but this machine has none. Set it to auto.")
+    return torch.device("cuda" if compute.device != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+def in_process_runner(spec: Spec, longest: int, image_processor: ImageProcessor | None) -> StepRunner:
+    """With the model that a trial of this spec would start from. `viewer` made its rows' image tokens."""
+    device = own_device(spec.compute)
+    dtype, ranks = choose_dtype(spec.model, device), Ranks(_OneProcess(device), 1)
+    model = BaseModelCache(spec, dtype, device).attach_adapter(spec, load_vocabulary(spec.model), None)
+    longest, largest = extents(spec, longest, model.config)
+    limits = choose_limits(model, spec.compute, dtype, ranks, largest)
+    set_activation_checkpointing(model, limits.activation_checkpointing)
+    engine = DDPEngine(ranks, model, spec.train, dtype, None)
+    forward_config, _ = choose_forward_config(engine, spec.compute.packing, longest)
+    use_tree_attention(model, forward_config.packing == "tree")
+    return StepRunner(engine, forward_config, limits, lambda _: None, image_processor)

@@ -1,0 +1,119 @@
+"""The `data` section."""
+
+from string import Formatter
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from workers.sections.base import Count, Fraction, Positive, Section, Seed, Text, Texts
+
+HUB = "hf://datasets/"
+
+
+class _Roles(Section):
+    @property
+    def named(self) -> dict[str, str]:
+        return self.model_dump(exclude_none=True)
+
+
+class Columns(_Roles):
+    prompt: Text | None = None
+    completion: Text | None = None
+    messages: Text | None = None
+    text: Text | None = None
+    system: Text | None = None
+    tools: Text | None = None
+    input: Text | None = None
+    history: Text | None = None
+    chosen: Text | None = None
+    rejected: Text | None = None
+    image: Text | None = None
+
+
+def _format_string(text: str) -> str:
+    fix = 'Write {column} for a cell, and {{ or }} for a brace, as in {{"label": "{category}"}}'
+    try:
+        pieces = [piece for piece in Formatter().parse(text) if piece[1] is not None]
+    except ValueError:
+        raise ValueError(f"has a lone brace. {fix}") from None
+    if not all(name and not (options or conversion) for _, name, options, conversion in pieces):
+        raise ValueError(f"has braces around something that is not a column's name. {fix}")
+    if not pieces:
+        raise ValueError(f"names no column, so all rows would be alike. {fix}")
+    return text
+
+
+FormatString = Annotated[Text, AfterValidator(_format_string)]
+
+
+class Format(_Roles):
+    prompt: FormatString | None = None
+    completion: FormatString | None = None
+    text: FormatString | None = None
+    system: FormatString | None = None
+
+
+class Entry(Section):
+    """One of the things that data.train or data.eval lists."""
+
+    path: Text | Texts
+    share: Positive | None = None
+    columns: Columns | None = None
+    format: Format | None = None
+    split: Text | None = None
+    config: Text | None = None
+    sheet: Text | None = None
+
+    @property
+    def paths(self) -> list[str]:
+        return [self.path] if isinstance(self.path, str) else self.path
+
+    @model_validator(mode="after")
+    def _keys_fit_the_path(self) -> Self:
+        if (self.split or self.config) and not all(path.startswith(HUB) for path in self.paths):
+            key = "split" if self.split else "config"
+            raise ValueError(f"has {key}, which is for a path that starts with {HUB}. Remove it")
+        return self
+
+
+def _with_entries(value: Any) -> Any:
+    """Checks each entry by itself, so that a fault in one is not reported as a list that should be text."""
+    listed = [value] if isinstance(value, dict) else value
+    if not isinstance(listed, list):
+        return value
+    return [Entry.model_validate(one) if isinstance(one, dict) else one for one in listed]
+
+
+_Listed = Annotated[list[Text | Entry], Field(min_length=1)]
+_Written = Text | Entry | _Listed
+
+
+class Data(Section):
+    train: Annotated[Text | _Listed, BeforeValidator(_with_entries, _Written)]
+    eval: Annotated[Text | _Listed | None, BeforeValidator(_with_entries, _Written | None)] = None
+    eval_fraction: Fraction = 0.05
+    columns: Columns | None = None
+    format: Format | None = None
+    system: Text | None = None
+    train_on: Literal["assistant", "last", "all"] = "assistant"
+    max_length: Annotated[int, Field(ge=2)] = 2048
+    overlong: Literal["drop", "truncate", "error"] = "drop"
+    bad_rows: Literal["error", "skip"] = "error"
+    max_rows: Count | None = None
+    max_eval_rows: Count | None = None
+    shuffle: bool = True
+    seed: Seed = 0
+
+    @property
+    def evaluated(self) -> bool:
+        return self.eval is not None or self.eval_fraction > 0
+
+    def entries(self, key: str) -> list[Entry]:
+        """Of `train` or `eval`, however they were written."""
+        value = getattr(self, key)
+        listed = [value] if isinstance(value, str) else value or []
+        return [Entry(path=one) if isinstance(one, str) else one for one in listed]
+
+    @property
+    def paths(self) -> list[str]:
+        return [path for key in ("train", "eval") for entry in self.entries(key) for path in entry.paths]

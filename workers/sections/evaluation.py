@@ -1,0 +1,152 @@
+"""The `eval` section, and the rewards and sampling settings that `objective` shares with it."""
+
+import re
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from workers.errors import nearest
+from workers.metrics import METRICS
+from workers.sections.base import Count, Natural, Section, Text
+
+LOSS = "eval_loss"
+REWARD = "reward"  # the weighted sum of a job's rewards
+# A metric's name is a key in metrics.jsonl, and a column of eval.parquet and of a run's DataFrame.
+_TAKEN = {
+    LOSS,
+    "step",
+    "loss",
+    "lr",
+    "grad_norm",
+    "tokens",
+    "seconds",
+    "prompt",
+    "reference",
+    "answer",
+    "nll",
+}
+_TAKEN |= {"trial", "status", "steps", "parameters", "path", "gap_low", "gap_high", "tied"}
+
+
+class Metric(Section):
+    key: ClassVar[str] = "eval.metrics"
+
+    name: Text
+    function: Text | None = None
+    pattern: Text | None = None
+    rel_tol: float | None = None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self.model_dump(include={"pattern", "rel_tol"}, exclude_none=True)
+
+    @property
+    def file(self) -> str:
+        """That defines its function, if it is named by one."""
+        place = (self.function or "").rpartition(":")[0]
+        return place if place.endswith(".py") else ""
+
+
+class Reward(Metric):
+    key = "objective.rewards"
+
+    weight: float = 1.0
+
+
+M = TypeVar("M", bound=Metric)
+
+
+def _written(entry: Any, kind: type[Metric]) -> Any:
+    if isinstance(entry, kind):
+        return entry
+    if callable(entry):
+        entry = {"function": entry}
+    entry = {"name": entry} if isinstance(entry, str) else entry
+    if not (isinstance(entry, dict) and entry.keys() & {"name", "function", "pattern"}):
+        raise ValueError(f'has {entry!r}. Write a name, or {{function: "scores.py:correct"}}')
+    if unknown := [key for key in entry if key not in kind.model_fields]:
+        raise ValueError(
+            f"has {unknown[0]}, which an entry does not take. Use {', '.join(kind.model_fields)}"
+        )
+    entry = {key: value for key, value in entry.items() if value is not None}
+    if "function" in entry:
+        name = _function_name(entry)
+    elif "pattern" in entry:
+        name = _pattern_name(entry)
+    else:
+        name = _built_in_name(entry)
+    if not re.fullmatch(r"\w+", str(name)) or name in _TAKEN:
+        raise ValueError(f'cannot call a function "{name}". Give it another one-word name with name:')
+    _check_numbers(entry)
+    return entry | {"name": name}
+
+
+def _check_numbers(entry: dict[str, Any]) -> None:
+    weight, tolerance = entry.get("weight", 1), entry.get("rel_tol", 1)
+    if type(weight) not in (int, float) or not abs(weight) < float("inf"):
+        raise ValueError(f"has the weight {weight!r}. Give a number")
+    if type(tolerance) not in (int, float) or not 0 <= tolerance <= 1:
+        raise ValueError(f"has rel_tol {tolerance!r}. Give a number from 0 to 1")
+    if "rel_tol" in entry and (entry.get("name") != "table" or entry.keys() & {"function", "pattern"}):
+        raise ValueError("has rel_tol, which only the built-in table takes. Remove it")
+
+
+def _function_name(entry: dict[str, Any]) -> Any:
+    function = entry["function"]
+    if not (isinstance(function, str) and re.fullmatch(r".+:\w+", function)):
+        raise ValueError(
+            f"has the function {getattr(function, '__name__', function)}, which workers could not find. "
+            'Put it in a file, and write {function: "scores.py:correct"}'
+        )
+    if "pattern" in entry:
+        raise ValueError("has an entry with both a function and a pattern. Keep one")
+    return entry.get("name") or function.rpartition(":")[2]
+
+
+def _pattern_name(entry: dict[str, Any]) -> Any:
+    try:
+        re.compile(entry["pattern"])
+    except (re.error, TypeError, OverflowError) as error:
+        raise ValueError(f"has a pattern that is no regular expression ({error}). Correct it") from None
+    if str(name := entry.get("name", "regex")) in METRICS.keys() - {"regex"}:
+        raise ValueError(f"has a pattern, which {name} does not take. Remove one of them")
+    return name
+
+
+def _built_in_name(entry: dict[str, Any]) -> Any:
+    if str(name := entry.get("name")) not in METRICS:
+        hint = nearest(str(name), METRICS) or f"one of {', '.join(METRICS)}, or {{function: …}}"
+        raise ValueError(f'has "{name}", which is not built in. Use {hint}')
+    if name == "regex":
+        raise ValueError("has regex without a pattern. Write {name: regex, pattern: '^\\d+$'}")
+    return name
+
+
+def _distinct(metrics: list[M]) -> list[M]:
+    names = [metric.name for metric in metrics]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise ValueError(f"has {twice[0]} twice. Remove one, or give it another name")
+    return metrics
+
+
+class Generation(Section):
+    max_new_tokens: Count = 256
+
+
+Metrics = Annotated[
+    list[Annotated[Metric, BeforeValidator(lambda entry: _written(entry, Metric))]], AfterValidator(_distinct)
+]
+Rewards = Annotated[
+    list[Annotated[Reward, BeforeValidator(lambda entry: _written(entry, Reward))]], AfterValidator(_distinct)
+]
+
+
+class Sampling(Section):
+    temperature: Annotated[float, Field(ge=0.001)] = 0.7
+    max_new_tokens: Count = 512
+
+
+class Eval(Section):
+    metrics: Metrics = Field(default=[])
+    samples: Natural = 3
+    generation: Generation = Generation()

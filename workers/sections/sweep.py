@@ -1,0 +1,99 @@
+"""The `sweep` section: a search space and how to walk it."""
+
+import math
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Discriminator, Field, Tag, model_serializer, model_validator
+
+from workers.sections.base import Count, Section, Text
+
+Params = dict[str, Any]  # dotted key → value
+
+DEFAULT_TRIALS = 16
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_SPAN = r"(\d+(?:\.\d+)?) ?([smhd]) ?"
+
+
+class Range(Section):
+    """Written as `{log: [low, high]}`, `{uniform: …}` or `{int: …}`. Both ends are included."""
+
+    scale: Literal["log", "uniform", "int"]
+    low: int | float
+    high: int | float
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_written(cls, value: Any) -> Any:
+        match list(value.items()) if isinstance(value, dict) else None:
+            case [("log" | "uniform" | "int" as scale, [int() | float() as low, int() | float() as high])]:
+                if low >= high:
+                    raise ValueError(f"runs from {low} to {high}. Put the smaller end first")
+                if scale == "log" and low <= 0:
+                    raise ValueError("is a log range, so both ends must be above 0")
+                if scale == "int" and not (isinstance(low, int) and isinstance(high, int)):
+                    raise ValueError("is an int range, so both ends must be whole numbers")
+                number = int if scale == "int" else float
+                return {"scale": scale, "low": number(low), "high": number(high)}
+        raise ValueError("must be a list of values, {log: [low, high]}, {uniform: […]} or {int: […]}")
+
+    @model_serializer
+    def _to_written(self) -> dict[str, list[int | float]]:
+        return {self.scale: [self.low, self.high]}
+
+
+Domain = Annotated[
+    Annotated[list[Any], Field(min_length=1), Tag("list")] | Annotated[Range, Tag("range")],
+    Discriminator(lambda value: "list" if isinstance(value, list) else "range"),
+]
+
+
+def _duration(text: Any) -> Any:
+    if not (isinstance(text, str) and re.fullmatch(f"({_SPAN})+", text) and _seconds(text)):
+        raise ValueError(f'is "{text}", which is no length of time. Write one such as 90s, 45m or 1h30m')
+    return text
+
+
+def _seconds(duration: str) -> float:
+    return sum(float(number) * _UNITS[unit] for number, unit in re.findall(_SPAN, duration))
+
+
+class Sweep(Section):
+    space: Annotated[dict[str, Domain], Field(min_length=1)]
+    trials: Count | None = None
+    search: Literal["tpe", "random", "grid"] = "tpe"
+    scheduler: Literal["asha", "none"] = "asha"
+    metric: Text = "eval_loss"
+    mode: Literal["min", "max"] | None = None
+    max_time: Annotated[str, BeforeValidator(_duration)] | None = None
+
+    @model_validator(mode="after")
+    def _grid_is_finite(self) -> Self:
+        for key in self.space:
+            if self.search == "grid" and self.choices(key) is None:
+                raise ValueError(f"is a grid, but {key} is a range. List its values, or set search: tpe")
+        return self
+
+    def choices(self, key: str) -> list[Any] | range | None:
+        """The distinct values that a key can take, or None if they are continuous."""
+        domain = self.space[key]
+        if isinstance(domain, list):
+            return [value for index, value in enumerate(domain) if value not in domain[:index]]
+        return range(int(domain.low), int(domain.high) + 1) if domain.scale == "int" else None
+
+    @property
+    def max_seconds(self) -> float:
+        return _seconds(self.max_time) if self.max_time else math.inf
+
+    @property
+    def combinations(self) -> float:
+        return math.prod(math.inf if (c := self.choices(key)) is None else len(c) for key in self.space)
+
+
+def trial_limit(sweep: Sweep) -> float:
+    return sweep.trials or (math.inf if sweep.search == "grid" else DEFAULT_TRIALS)
+
+
+def trial_count(sweep: Sweep | None) -> int:
+    """A plain run is a sweep of one, and a finite space is never asked for more than it has."""
+    return int(min(trial_limit(sweep), sweep.combinations)) if sweep else 1

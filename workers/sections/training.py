@@ -1,0 +1,116 @@
+"""The sections of a spec. docs/spec.md says what each key means."""
+
+import re
+import warnings
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field, JsonValue
+
+from workers.sections.base import Count, Fraction, Natural, NonNegative, Positive, Section, Seed, Text, Texts
+
+TEMPLATES = ("chatml", "zephyr")  # built in: the files in workers/model/templates
+REPOSITORY = re.compile(
+    r"(?!.*(--|\.\.|\.git$))\w([\w.-]{0,94}\w)?/\w([\w.-]{0,94}\w)?", re.ASCII
+)  # on the Hub
+
+
+class Init(Section):
+    architecture: Text
+    config: dict[str, JsonValue] = {}
+
+
+class Model(Section):
+    name: Text | None = None  # None for a new model, which has `init` instead
+    init: Init | None = None
+    revision: Text | None = None
+    adapter: Text | None = None
+    tokenizer: Text | None = None
+    dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    quantization: Literal["nf4", "int8"] | None = None
+    dropout: bool = False
+    chat_template: Text | None = None
+    chat_template_kwargs: dict[str, JsonValue] = {}
+    special_tokens: list[Text] = []
+    trust_remote_code: bool = False
+
+
+class Lora(Section):
+    mutually_exclusive = ("alpha", "alpha_ratio")
+
+    r: Count = 16
+    alpha: Count | Positive | None = 32
+    alpha_ratio: Positive | None = None
+    dropout: Fraction = 0.0
+    targets: Literal["all-linear"] | Texts = "all-linear"
+    modules_to_save: list[Text] = []
+    variant: Literal["lora", "rslora", "dora"] = "lora"
+
+    @property
+    def effective_alpha(self) -> float:
+        alpha = self.alpha or self.r * (self.alpha_ratio or 0)
+        return int(alpha) if alpha == int(alpha) else alpha
+
+
+class Train(Section):
+    mutually_exclusive = ("warmup_ratio", "warmup_steps")
+
+    lr: Positive = 2e-4
+    batch_size: Count = 16
+    epochs: Count | Positive = 1
+    max_steps: Count | None = None
+    optimizer: Literal["adamw", "adamw_8bit", "paged_adamw_8bit"] = "adamw"
+    betas: Annotated[list[Fraction], Field(min_length=2, max_length=2)] = [0.9, 0.999]
+    weight_decay: NonNegative = 0.0
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    warmup_ratio: Annotated[float, Field(ge=0, le=1)] | None = 0.03
+    warmup_steps: Natural | None = None
+    clip: NonNegative = 1.0
+    seed: Seed = 0
+    eval_every: Count | Literal["epoch"] | None = None
+    select: Literal["best", "last"] = "best"
+    checkpoint_every: Count | Literal["epoch"] | None = None
+    keep_checkpoints: Count = 2
+
+
+class Compute(Section):
+    device: Literal["auto", "cpu", "gpu"] = "auto"
+    workers: Count = 1
+    groups: Count | Literal["auto"] = "auto"
+    max_gpus: Count | None = None
+    cpus_per_worker: Count | None = None
+    gpus_per_worker: Annotated[float, Field(ge=0.01, le=1)] = 1
+    accelerator: Text | None = None
+    autoscale: bool | Literal["auto"] = "auto"
+    strategy: Literal["ddp", "zero2", "zero3"] = "ddp"
+    offload: bool = False
+    micro_batch_tokens: Count | Literal["auto"] = "auto"
+    packing: Literal["auto", "tree", "flat", "none"] = "auto"
+    activation_checkpointing: bool | Literal["auto"] = "auto"
+    max_failures: Natural = 3
+
+    @property
+    def wants_gpu(self) -> bool:
+        return bool(self.device == "gpu" or self.accelerator or self.gpus_per_worker < 1)
+
+
+def _repository(name: str) -> str:
+    if not REPOSITORY.fullmatch(name):
+        raise ValueError("must be owner/name, such as me/support-intents")
+    return name
+
+
+class Hub(Section):
+    repo: Annotated[Text, AfterValidator(_repository)] | None = None
+    private: bool = True
+    merge: bool = False
+    metrics: bool = False
+
+
+with warnings.catch_warnings(action="ignore"):  # pydantic minds that `register` hides a method of ABCMeta
+
+    class Tracking(Section):
+        uri: Text | None = None
+        experiment: Text | None = None
+        tags: dict[str, str | int | float | bool] = {}
+        register: Text | None = None
+        alias: Text | None = None

@@ -1,0 +1,31 @@
+"""The `vision` section. A job has one if, and only if, it reads images."""
+
+from typing import Literal
+
+from workers.sections.base import Count, Section, Text
+
+PROCESSOR_FILE = "processor_config.json"  # beside weights that take images
+
+Mode = Literal["frozen", "lora", "full"]
+Modes = dict[str, Mode]  # for the encoder, the connector and the language model
+
+
+class Parts(Section):
+    encoder: Mode = "frozen"
+    connector: Mode | None = None  # None follows from the rest of the spec
+    language: Mode | None = None
+
+
+class Vision(Section):
+    encoder: Text | None = None
+    train: Parts = Parts()
+    max_pixels: Count | None = None
+
+    def modes(self, has_lora: bool) -> Modes:
+        """A new connector is trained by itself. Otherwise the language model is, as it would be on text."""
+        language: Mode = "frozen" if self.encoder else "lora" if has_lora else "full"
+        return {
+            "encoder": self.train.encoder,
+            "connector": self.train.connector or ("full" if self.encoder else "frozen"),
+            "language": self.train.language or language,
+        }
