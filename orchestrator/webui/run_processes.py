@@ -13,9 +13,9 @@ from typing import Any
 
 import psutil
 
-import orchestrator
+from orchestrator.driver.maintenance import cancel
 from orchestrator.filenames import RESULT, SPEC
-from orchestrator.results import Run
+from orchestrator.results import Run, open_run
 from orchestrator.run_folder.folder import run_folders
 from orchestrator.specs.yaml_file import yaml
 from orchestrator.webui.path_policy import PathPolicy
@@ -69,7 +69,7 @@ class RunProcesses:
         if name is None or name not in self.names():
             raise InputError("There is no such run. Choose one from the list.")
         own, folder, is_alive = self._home / name, self._output / name, bool(self._process(name))
-        run = orchestrator.open_run(folder) if (folder / RESULT).exists() else None
+        run = open_run(folder) if (folder / RESULT).exists() else None
         if is_alive and not (run and run.status in ("running", "finished")):
             status = "starting"
         else:
@@ -102,7 +102,7 @@ class RunProcesses:
         """It checkpoints first."""
         job = self.read(name)
         if job.status == "running":
-            orchestrator.cancel(self._output / job.name)
+            cancel(self._output / job.name)
         elif process := self._process(job.name):
             with suppress(psutil.Error):
                 process.terminate()

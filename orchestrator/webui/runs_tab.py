@@ -10,7 +10,9 @@ from typing import Any
 import gradio as gr
 from huggingface_hub import get_token
 
-import orchestrator
+from orchestrator.hub.pushing import push
+from orchestrator.inference import export, open_model
+from orchestrator.results import Run
 from orchestrator.webui import panels
 from orchestrator.webui.path_policy import PathPolicy
 from orchestrator.webui.run_processes import PageRun, RunProcesses
@@ -24,7 +26,7 @@ _POLL_SECONDS = 2
 class Runs:
     def __init__(self, policy: PathPolicy, jobs: RunProcesses) -> None:
         self._access, self._jobs = policy, jobs
-        self._model = lru_cache(maxsize=1)(lambda path, steps: orchestrator.open_model(path))
+        self._model = lru_cache(maxsize=1)(lambda path, steps: open_model(path))
         self._seen = gr.State({})  # what this tab shows, so that only what has changed is sent
         with gr.Row(elem_classes="beside"):
             self._choice = gr.Dropdown([], label="Run", interactive=True, allow_custom_value=True, scale=4)
@@ -139,7 +141,7 @@ class Runs:
         self._jobs.resume(name)
         return self.show(name)
 
-    def _trained(self, name: str | None) -> orchestrator.Run:
+    def _trained(self, name: str | None) -> Run:
         job = self._jobs.read(name)
         if not (job.run and job.has_weights):
             raise InputError(f"{job.name} has no trained weights yet. Let it finish.")
@@ -160,14 +162,14 @@ class Runs:
         self._model.cache_clear()
         folder = Path(tempfile.mkdtemp(dir=self._access.transfers))
         with tempfile.TemporaryDirectory(dir=self._access.home) as scratch:
-            orchestrator.export(run, Path(scratch, run.name))
+            export(run, Path(scratch, run.name))
             archive = shutil.make_archive(str(folder / run.name), "zip", scratch)
         return {self._file: gr.update(value=archive, visible=True)}
 
     def _upload(self, name: str | None, repo: str, token: str, public: bool) -> Updates:
         if not ((token or "").strip() or get_token()):
             raise InputError("Pushing needs a Hugging Face token with write access. Paste one under Token.")
-        url = orchestrator.push(self._trained(name), (repo or "").strip(), private=not public, token=token)
+        url = push(self._trained(name), (repo or "").strip(), private=not public, token=token)
         return {self._taken: panels.message(f"Pushed to {url}")}
 
 
