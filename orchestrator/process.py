@@ -18,7 +18,7 @@ from typing import TextIO
 
 
 @contextmanager
-def variables(values: dict[str, str]) -> Iterator[None]:
+def temporary_env(values: dict[str, str]) -> Iterator[None]:
     """Puts back only these afterwards, since a notebook may set others meanwhile."""
     before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
@@ -98,3 +98,6 @@ def _flush() -> None:
         if stream:
             with suppress(OSError):  # the log's disk may be full
                 stream.flush()
+
+
+variables = temporary_env

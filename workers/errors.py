@@ -33,32 +33,33 @@ def first_line(error: BaseException) -> str:
     return next(iter(redact(str(error)).strip().splitlines()), type(error).__name__).rstrip(".")
 
 
-def lacks_memory(error: BaseException) -> bool:
-    """On a CPU, PyTorch says so only in words."""
+def is_out_of_memory(error: BaseException) -> bool:
+    """Matches the message too, since PyTorch has no exception type for this on a CPU."""
     words = r"out of memory|can't allocate memory|not enough memory|ALLOC_FAILED"
     return isinstance(error, MemoryError) or bool(re.search(words, str(error), re.IGNORECASE))
 
 
 def lost_a_peer(error: BaseException) -> bool:
+    """Whether a collective operation failed, as it does when another rank dies."""
     return "gloo" in str(error).lower() or "NCCL" in str(error)
 
 
-def lacks_space(error: BaseException) -> bool:
-    """safetensors, Arrow and Ray pass the system's error on only in words."""
+def is_disk_full(error: BaseException) -> bool:
+    """Matches the message, since safetensors, Arrow and Ray do not pass on the system's error itself."""
     words = "No space left on device|Dis[kc] quota exceeded|not enough space on the disk"
     return not isinstance(error, OrchestratorError) and bool(re.search(words, str(error)))
 
 
-def store_fault(error: BaseException, output: str) -> StoreError | None:
-    """What to say, if the storage is behind this error."""
-    if lacks_space(error):
+def as_store_error(error: BaseException, output: str) -> StoreError | None:
+    """The error to report if the storage caused this one, and otherwise None."""
+    if is_disk_full(error):
         return StoreError(
             f"A disk is full. Make room, first of all for {output}, and run the same command. "
             "It goes on from the last checkpoint."
         )
     if isinstance(error, StoreError) and not hasattr(error, "cause"):
         return error
-    quoted = re.findall(r"StoreError: (.+)", str(error))  # Ray Data and Tune pass it on in words
+    quoted = re.findall(r"StoreError: (.+)", str(error))  # Ray Data and Tune pass on only its text
     return StoreError(quoted[-1]) if quoted else None
 
 
@@ -67,3 +68,6 @@ def unseen_output(node: str, output: str) -> InputError:
         f"output: the node {node} does not see {output}. "
         "Name s3://bucket/prefix, or a folder that every node mounts."
     )
+
+
+lacks_memory, lacks_space, store_fault = is_out_of_memory, is_disk_full, as_store_error

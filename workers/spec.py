@@ -104,7 +104,7 @@ class Spec(Section):
         return {key: name for key, name in named.items() if name}
 
     @property
-    def is_new(self) -> bool:
+    def has_random_weights(self) -> bool:
         """Whether some of the model starts from random weights."""
         return bool(self.model.init or (self.vision and self.vision.encoder))
 
@@ -120,13 +120,15 @@ class Spec(Section):
         return [LOSS, *self.task_definition.scores, *reward, *(metric.name for metric in self.metrics)]
 
     @property
-    def most_sampled(self) -> int:
+    def max_rollout_tokens(self) -> int:
         """The tokens that sampling may add to a prompt, in any trial."""
         searched = self.sweep.space.get("objective.generation.max_new_tokens") if self.sweep else None
         limits = searched if isinstance(searched, list) else [searched.high] if searched else []
         return (
             int(max([self.objective.generation.max_new_tokens, *limits])) if self.objective.generation else 0
         )
+
+    is_new, most_sampled = has_random_weights, max_rollout_tokens
 
     def with_params(self, params: Params) -> "Spec":
         tree = self.model_dump()

@@ -9,7 +9,7 @@ from pathlib import Path
 from orchestrator.tokenizer.config import PathLike, Settings, load_settings
 from orchestrator.tokenizer.corpus import write_corpus
 from orchestrator.tokenizer.report import TrainedTokenizer
-from workers.errors import InputError, RunError, first_line, lacks_space
+from workers.errors import InputError, RunError, first_line, is_disk_full
 from workers.storage import Folder
 
 
@@ -49,7 +49,7 @@ def train_tokenizer(
     try:
         return _train(settings, Path(os.path.realpath(settings.output)))
     except OSError as error:
-        if lacks_space(error):
+        if is_disk_full(error):
             raise RunError(
                 f"A disk is full. Make room for {settings.output} and in {tempfile.gettempdir()}."
             ) from None

@@ -6,7 +6,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from orchestrator.process import variables
+from orchestrator.process import temporary_env
 from workers.errors import InputError, first_line
 from workers.spec import Spec
 from workers.storage import Folder
@@ -24,14 +24,14 @@ def tracking_uri(configured: str | None, output: str) -> str:
 
 
 def impatient_client() -> AbstractContextManager[None]:
-    return variables(
+    return temporary_env(
         {name: value for name, value in _IMPATIENT.items() if name not in os.environ} | _DISCREET
     )
 
 
 def try_store(uri: str) -> str | None:
     """Why it cannot be read."""
-    with variables(OFFLINE), impatient_client():
+    with temporary_env(OFFLINE), impatient_client():
         from mlflow import MlflowClient
 
         try:

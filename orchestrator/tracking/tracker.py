@@ -1,4 +1,4 @@
-"""Syncs a run to MLflow on a thread of its own, and tries again for as long as the run lasts."""
+"""Syncs a run to MLflow in the background, and retries for as long as the run lasts."""
 
 import logging
 import threading
@@ -23,7 +23,7 @@ _BEHIND = ".mlflow-behind"  # holds a digest of the store's address, which may h
 
 
 def is_behind(folder: Folder) -> bool:
-    """Whether the store that the run would use now is one that has missed some of it."""
+    """Whether the store that the run would use now has missed some of the run."""
     try:
         return folder.read(_BEHIND) == _store_digest(read_spec(folder))
     except FileNotFoundError:
@@ -35,45 +35,58 @@ def _store_digest(spec: Spec) -> bytes:
 
 
 class Tracker:
+    """Call `start`, `sync_soon` and `finish` for a live run, or `finish` alone to sync once, with no thread."""
+
     def __init__(
         self, folder: Folder, spec: Spec, run_id: str, earlier: RunResult | None, tell: Callable[[str], None]
     ) -> None:
         self._folder, self._spec, self._run_id, self._tell = folder, spec, run_id, tell
-        known = (
-            {PARENT: earlier.mlflow_run_id} | {t.id: t.mlflow_run_id for t in earlier.trials}
-            if earlier
-            else {}
-        )
-        self.ids = {key: id_ for key, id_ in known.items() if id_}  # by trial, and the parent's by PARENT
+        self.ids: dict[str, str] = {}  # MLflow's run ids: by trial, and the parent's under PARENT
+        if earlier:
+            ids = {PARENT: earlier.mlflow_run_id} | {
+                trial.id: trial.mlflow_run_id for trial in earlier.trials
+            }
+            self.ids = {key: id_ for key, id_ in ids.items() if id_}
         self._mirror: Mirror | None = None
         self._latest: tuple[RunResult, Steps] | None = None
         self._registered: str | None = None
         self._warned = False
         self._finishing = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def start(self) -> None:
+        """Marks MLflow as behind the run, until `finish` succeeds, and starts the background thread."""
+        self._folder.write(_BEHIND, _store_digest(self._spec))
         self._thread = threading.Thread(target=self._keep_syncing, name="tracking", daemon=True)
-        folder.write(_BEHIND, _store_digest(spec))
         self._thread.start()
 
     def sync_soon(self, run: RunResult, steps: Steps) -> None:
+        if not self._thread:
+            self.start()
         self._latest = run, steps
 
     def finish(self, run: RunResult, steps: Steps) -> str | None:
         """Waits for a last sync, or for one failure. Returns the registered model's URI, if any."""
         self._latest = run, steps
         self._finishing.set()
-        self._thread.join()
+        if self._thread:
+            self._thread.join()
+        else:
+            self._folder.write(_BEHIND, _store_digest(self._spec))
+            self._keep_syncing()  # which makes one attempt, since the run is finishing
         return self._registered
 
     def _keep_syncing(self) -> None:
         sent = None
         while True:
-            last, latest = self._finishing.is_set(), self._latest
+            is_last = self._finishing.is_set()  # read first, so that a last sync has the final state
+            latest = self._latest
             worked = latest is None or latest is sent or self._try_sync(*latest)
             sent = latest if worked else None
-            if last and worked:
+            if is_last and worked:
                 with suppress(StoreError):
                     self._folder.remove(_BEHIND)
-            if last or (not worked and self._finishing.is_set()):
+            if is_last or (not worked and self._finishing.is_set()):
                 return
             self._finishing.wait(_SYNC_SECONDS if worked else _RETRY_SECONDS)
 
@@ -87,7 +100,7 @@ class Tracker:
             self._registered = self._mirror.register(run)
         except Exception as error:
             logger.error("MLflow failed\n%s", redact(traceback.format_exc()))
-            self._mirror = None  # what it has must be read anew
+            self._mirror = None  # its view of the store may be stale now
             if not self._warned:
                 self._warned = True
                 self._tell(
