@@ -185,7 +185,7 @@ class JobRunner:
                     self._display.note(f"There are no sample answers: {outcome.error}")
                 if outcome.error or outcome.abandoned:
                     return
-                self._journal.record_answers(trial, outcome.samples)
+                self._journal.record_samples(trial, outcome.samples)
 
 
 def _in_background(function: Callable[[], T]) -> Future[T]:

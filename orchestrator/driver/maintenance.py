@@ -9,7 +9,7 @@ from orchestrator.reporting.progress import Progress
 from orchestrator.results import Run, open_run
 from orchestrator.run_folder.folder import find_run, read_identity, read_spec
 from orchestrator.run_folder.journal import Journal
-from orchestrator.run_folder.lock import ask_to_stop, visit
+from orchestrator.run_folder.lock import ask_to_stop, try_lock
 from orchestrator.run_folder.s3_lease import fenced
 from orchestrator.tracking import impatient_client, is_behind
 from workers.storage import Folder
@@ -29,7 +29,7 @@ def caught_up(path: str) -> Run:
     folder = fenced(Folder(run.path), visitor=True)
     if not is_behind(folder):
         return run
-    with visit(folder) as vacant:
+    with try_lock(folder) as vacant:
         if not (vacant and (identity := read_identity(folder))):
             return run
         with (

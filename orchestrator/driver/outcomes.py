@@ -15,25 +15,25 @@ from workers.errors import InputError, OrchestratorError
 INTERRUPTED = 130
 
 
-def exit_code(endings: Sequence[RunOutcome]) -> int:
-    errors = (ending for ending in endings if isinstance(ending, OrchestratorError))
+def exit_code(outcomes: Sequence[RunOutcome]) -> int:
+    errors = (outcome for outcome in outcomes if isinstance(outcome, OrchestratorError))
     codes = (
         2 if isinstance(e, InputError) else INTERRUPTED if isinstance(e, Cancelled) else 1 for e in errors
     )
     return min(codes, default=0)
 
 
-def as_dict(name: str, ending: RunOutcome) -> dict[str, Any]:
-    if isinstance(ending, Run):
-        return ending.to_dict()
-    status = "interrupted" if isinstance(ending, Cancelled) else "failed"
-    return {"name": name, "status": status, "error": str(ending)}
+def as_dict(name: str, outcome: RunOutcome) -> dict[str, Any]:
+    if isinstance(outcome, Run):
+        return outcome.to_dict()
+    status = "interrupted" if isinstance(outcome, Cancelled) else "failed"
+    return {"name": name, "status": status, "error": str(outcome)}
 
 
-def print_endings(names: list[str], endings: Sequence[RunOutcome], several: bool, as_json: bool) -> None:
-    runs = [ending for ending in endings if isinstance(ending, Run)]
+def print_outcomes(names: list[str], outcomes: Sequence[RunOutcome], several: bool, as_json: bool) -> None:
+    runs = [outcome for outcome in outcomes if isinstance(outcome, Run)]
     if as_json:
-        results = list(map(as_dict, names, endings))
+        results = list(map(as_dict, names, outcomes))
         print(json.dumps(results if several else results[0], indent=2))
     else:
         console = text.console(sys.stdout)
@@ -42,6 +42,9 @@ def print_endings(names: list[str], endings: Sequence[RunOutcome], several: bool
         if len(runs) > 1:
             console.line()
             summary.print_runs(console, runs)
-    for name, ending in zip(names, endings, strict=True):
-        if isinstance(ending, OrchestratorError):
-            print(text.printable(f"\n{name}: {ending}"), file=sys.stderr)
+    for name, outcome in zip(names, outcomes, strict=True):
+        if isinstance(outcome, OrchestratorError):
+            print(text.printable(f"\n{name}: {outcome}"), file=sys.stderr)
+
+
+print_endings = print_outcomes

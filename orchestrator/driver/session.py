@@ -19,7 +19,7 @@ from orchestrator.hub.pushing import check_before_training, push_at_end
 from orchestrator.process import diverted_output, terminating_like_ctrl_c
 from orchestrator.reporting.progress import Progress
 from orchestrator.results import Run
-from orchestrator.run_folder.lock import claim, discard_unstarted
+from orchestrator.run_folder.lock import discard_unstarted, lock_run
 from orchestrator.specs import SpecLike, load_spec
 from orchestrator.text import printable
 from orchestrator.tracking import impatient_client
@@ -117,7 +117,7 @@ class Session:
                 try:
                     claims[request.folder] = stack.enter_context(ExitStack())
                     claims[request.folder].enter_context(
-                        claim(request.folder, partial(self._announce_wait, request.folder))
+                        lock_run(request.folder, partial(self._announce_wait, request.folder))
                     )
                 except (InputError, StoreError) as error:
                     endings[request.folder] = error

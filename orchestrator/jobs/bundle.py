@@ -1,6 +1,7 @@
 """The working folder of a submitted job, as a zip file: specs, their small files, and this package."""
 
 import glob
+import importlib.resources
 import importlib.util
 import json
 import os
@@ -11,8 +12,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import orchestrator
-import workers
 from orchestrator.dataprep.image_detection import named_images, with_sources
 from workers.data.sources.files import find_files
 from workers.errors import InputError
@@ -34,8 +33,8 @@ class Bundle:
         self._images: dict[Path, set[Path]] = {}  # that each data file names
         self._size = 0
         self._specs = [self._portable(spec) for spec in specs]
-        for package in (orchestrator, workers):
-            self._add_code(Path(package.__path__[0]))
+        for package in ("orchestrator", "workers"):
+            self._add_code(Path(str(importlib.resources.files(package))))
 
     def write(self, target: Path) -> None:
         """With no dates, so that Ray knows a bundle that it has already."""

@@ -10,7 +10,7 @@ from pathlib import Path
 from orchestrator.filenames import IDENTITY, LOG, RESULT, SPEC, is_folder_of
 from orchestrator.run_folder import result as results
 from orchestrator.run_folder.fingerprint import differences
-from orchestrator.run_folder.lock import CANCEL, MARKS, glance
+from orchestrator.run_folder.lock import CANCEL, MARKS, peek_lock
 from orchestrator.run_folder.result import RunResult
 from orchestrator.specs import default_output
 from orchestrator.specs.yaml_file import yaml
@@ -129,7 +129,7 @@ def _no_run(run: str | os.PathLike[str]) -> InputError:
 def open_result(run: str | os.PathLike[str]) -> RunResult:
     """Reads a run's result, finished or not. `run` is its folder, or its name in the default output."""
     folder = find_run(run)
-    with glance(folder) as claimed:
+    with peek_lock(folder) as claimed:
         if not (result := read_result(folder)):
             raise _no_run(run)
     return replace(result, status="interrupted") if result.status == "running" and not claimed else result

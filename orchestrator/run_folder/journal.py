@@ -75,8 +75,10 @@ class Journal:
     def record_reopening(self, trial: str) -> None:
         self._record("reopened", trial=trial)
 
-    def record_answers(self, trial: str | None, samples: list[dict[str, str]]) -> None:
+    def record_samples(self, trial: str | None, samples: list[dict[str, str]]) -> None:
         self._record("answered", trial=trial, samples=samples)
+
+    record_answers = record_samples
 
     def _record(self, kind: str, **values: Any) -> None:
         event = {"format": FORMAT, "event": kind, **values}

@@ -26,7 +26,7 @@ class Cancelled(RunError):
 
 
 @contextmanager
-def claim(folder: Folder, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
+def lock_run(folder: Folder, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
     """Keeps other drivers out of a folder that `leases.fenced` made."""
     with ExitStack() as held:
         try:
@@ -59,7 +59,7 @@ def discard_unstarted(folder: Folder) -> None:
 
 
 @contextmanager
-def visit(folder: Folder) -> Iterator[bool | None]:
+def try_lock(folder: Folder) -> Iterator[bool | None]:
     """Yields whether no driver has the folder, and if so keeps any waiting. None if it is read-only."""
     with ExitStack() as stack:
         vacant: bool | None = True
@@ -77,28 +77,31 @@ def visit(folder: Folder) -> Iterator[bool | None]:
 
 
 @contextmanager
-def glance(folder: Folder) -> Iterator[bool]:
+def peek_lock(folder: Folder) -> Iterator[bool]:
     """Yields whether a driver has the folder. For one who only reads, and so need take no lease."""
     if folder.is_remote:
         yield seems_held(folder)
         return
-    with visit(folder) as vacant:
+    with try_lock(folder) as vacant:
         yield vacant is False
 
 
-def is_claimed(folder: Folder) -> bool:
-    with glance(folder) as claimed:
+def is_locked(folder: Folder) -> bool:
+    with peek_lock(folder) as claimed:
         return claimed
 
 
 def ask_to_stop(folder: Folder) -> bool:
     """Waits until the folder's driver has let the run go. Returns whether there was one."""
-    with glance(folder) as claimed:
+    with peek_lock(folder) as claimed:
         if not claimed:
             return False
         folder.write(CANCEL, b"")
-    while is_claimed(folder) and (folder.is_remote or folder.has(CANCEL)):
+    while is_locked(folder) and (folder.is_remote or folder.has(CANCEL)):
         if folder.is_remote and not folder.has(CANCEL):  # cleared by a driver that awaited the lease
             folder.write(CANCEL, b"")
         time.sleep(RENEW_SECONDS if folder.is_remote else 0.2)
     return True
+
+
+claim, visit, is_claimed = lock_run, try_lock, is_locked

@@ -10,7 +10,7 @@ from orchestrator.dataprep.cache import ShardCache, fingerprint
 from orchestrator.dataprep.inputs import open_inputs
 from orchestrator.run_folder.fingerprint import content_digests
 from orchestrator.run_folder.folder import choose_folder, start_run
-from orchestrator.run_folder.lock import claim
+from orchestrator.run_folder.lock import lock_run
 from tests.support import tiny as tiny_data
 from workers.data.sources import find_sources
 from workers.storage import Folder
@@ -129,9 +129,9 @@ def test_someone_elses_folder_is_never_taken(spec, tmp_path):
 
 def test_a_second_driver_is_refused_until_the_first_has_gone(spec):
     folder, _ = choose_folder(spec, contents(spec))
-    with claim(folder), pytest.raises(orc.RunError, match="another process"), claim(folder):
+    with lock_run(folder), pytest.raises(orc.RunError, match="another process"), lock_run(folder):
         pass
-    with claim(folder):
+    with lock_run(folder):
         assert choose_folder(spec, contents(spec)) == (folder, None)
 
 
