@@ -1,20 +1,16 @@
-"""How values and tables are written."""
+"""Safe terminal output, and counts, sizes and durations in words."""
 
-import json
-from collections.abc import Iterable
 from typing import Any, TextIO
 
 from rich.console import Console
-from rich.table import Table
 
-from workers.sections import LOSS, REWARD, Params
+from workers.sections import LOSS, REWARD
 
-UNLIMITED = 10_000
-STATUS_STYLES = {"finished": "green", "stopped": "dim", "diverged": "yellow", "failed": "red"}
+UNLIMITED = 10_000  # columns
 
 
 def console(file: TextIO, width: int = UNLIMITED, record: bool = False) -> Console:
-    """Users' text is never read as markup, and `width` holds unless this is a terminal."""
+    """Makes a console that never reads users' text as markup. `width` holds unless `file` is a terminal."""
     return Console(
         file=file,
         width=None if file.isatty() else width,
@@ -26,20 +22,9 @@ def console(file: TextIO, width: int = UNLIMITED, record: bool = False) -> Conso
     )
 
 
-def table(*headers: str, left: Iterable[str] = ("trial", "status")) -> Table:
-    grid = Table(box=None, header_style="dim", pad_edge=False)
-    for header in headers:
-        grid.add_column(header, justify="left" if header in left else "right", no_wrap=True)
-    return grid
-
-
 def printable(text: str) -> str:
-    """Control characters in users' text must not reach the terminal."""
+    """Escapes the control characters in users' text, which must not reach the terminal."""
     return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
-
-
-def value(setting: Any) -> str:
-    return setting if isinstance(setting, str) else json.dumps(setting)
 
 
 def score(number: float | None) -> str:
@@ -62,24 +47,14 @@ def scores_line(scores: dict[str, float | None]) -> str:
 
 def duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
-    return (
-        f"{rest}s"
-        if not minutes
-        else f"{minutes}m{rest:02d}s"
-        if minutes < 60
-        else f"{minutes // 60}h{minutes % 60:02d}m"
-    )
+    if minutes >= 60:
+        return f"{minutes // 60}h{minutes % 60:02d}m"
+    return f"{minutes}m{rest:02d}s" if minutes else f"{rest}s"
 
 
-def size(count: float) -> str:
-    """Of bytes."""
-    return f"{count / 1e9:,.1f} GB"
-
-
-def searched_keys(params: Iterable[Params]) -> dict[str, str]:
-    """Each key that any trial sets, with its column heading."""
-    return {key: key.rpartition(".")[2] for one in params for key in one}
+def size(num_bytes: float) -> str:
+    return f"{num_bytes / 1e9:,.1f} GB"
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"

@@ -1,4 +1,4 @@
-"""Results as people read them: the data, the leaderboard, sample answers, and lists of runs."""
+"""Results for the terminal: the data, the leaderboard, sample completions, and lists of runs."""
 
 import io
 from collections.abc import Sequence
@@ -10,18 +10,26 @@ from rich.text import Text
 
 from orchestrator import text
 from orchestrator.dataprep.summary import DataSummary
-from orchestrator.reporting import leaderboard as board
+from orchestrator.reporting.formatting import (
+    STATUS_STYLES,
+    format_param,
+    format_score,
+    plain_table,
+    score_label,
+)
+from orchestrator.reporting.leaderboard import data_line, leaderboard, verdict
 from orchestrator.run_folder.result import RunResult, scores_of
-from orchestrator.text import counted
+from orchestrator.text import UNLIMITED, counted, printable
 from workers.data.sources import Source
 from workers.storage import is_remote
 
-_LONGEST_ANSWER = 200
-_MOST_NOTES = 5
+_MAX_SAMPLE_CHARS = 200
+_MAX_NOTES = 5
+_ROW_STYLES = {"base": "dim"}
 
 
 def data_lines(data: DataSummary, first_drops: dict[str, str], sources: list[Source]) -> list[str]:
-    lines = [board.data_line(data)]
+    lines = [data_line(data)]
     for reason, count in data.dropped.items():
         lines.append(f"Dropped {counted(count, 'row')} ({reason}), first at {first_drops[reason]}.")
     if data.truncated:
@@ -30,59 +38,60 @@ def data_lines(data: DataSummary, first_drops: dict[str, str], sources: list[Sou
 
 
 def source_lines(sources: list[Source]) -> list[str]:
-    """The choices that were made in reading them."""
+    """Lists the choices that the readers made for these files, and the columns that were left out."""
     notes = list(dict.fromkeys(note for source in sources for note in source.notes))
-    if len(notes) > _MOST_NOTES + 1:
-        notes[_MOST_NOTES:] = [f"There are {len(notes) - _MOST_NOTES} more such notes on other files."]
-    unused = dict.fromkeys(name for source in sources for name in source.unused)
-    return notes + [f"Columns that the model does not see: {', '.join(unused)}."] * bool(unused)
+    if len(notes) > _MAX_NOTES + 1:
+        notes[_MAX_NOTES:] = [f"There are {len(notes) - _MAX_NOTES} more such notes on other files."]
+    if unused := dict.fromkeys(name for source in sources for name in source.unused):
+        notes.append(f"Columns that the model does not see: {', '.join(unused)}.")
+    return notes
 
 
 def print_run(console: Console, run: RunResult) -> None:
-    console.print(Text.assemble("\n", (text.printable(run.name), "bold"), f"  {run.status}\n"))
+    console.print(Text.assemble("\n", (printable(run.name), "bold"), f"  {run.status}\n"))
     _print_leaderboard(console, run)
     for sample in run.samples:
-        grid = Table.grid(padding=(0, 2))
-        grid.add_column(style="dim", no_wrap=True)
-        grid.add_column(overflow="fold")
-        for label, words in vars(sample).items():
-            if words or label != "reference":
-                grid.add_row(label, _one_line(words))
+        table = Table.grid(padding=(0, 2))
+        table.add_column(style="dim", no_wrap=True)
+        table.add_column(overflow="fold")
+        for label, content in vars(sample).items():
+            if content or label != "reference":
+                table.add_row(label, _one_line(content))
         console.line()
-        _print_trimmed(console, grid)
+        _print_trimmed(console, table)
     console.line()
-    for line in board.verdict(run) + _where_to_go(run):
-        console.print(text.printable(line), soft_wrap=True)
+    for line in verdict(run) + _next_steps(run):
+        console.print(printable(line), soft_wrap=True)
 
 
 def as_text(run: RunResult) -> str:
     console = text.console(buffer := io.StringIO())
     _print_leaderboard(console, run)
     plain = Text.from_ansi(buffer.getvalue()).plain.rstrip()  # Jupyter sets FORCE_COLOR
-    return "\n".join([f"{run.path}  {run.status}", plain, "", *board.verdict(run)]).strip()
+    return "\n".join([f"{run.path}  {run.status}", plain, "", *verdict(run)]).strip()
 
 
 def _print_leaderboard(console: Console, run: RunResult) -> None:
-    headings, rows = board.leaderboard(run)
-    grid = text.table(*headings)
+    headings, rows = leaderboard(run)
+    table = plain_table(*headings)
     for row in rows:
-        status = Text(row.cells[-1], text.STATUS_STYLES.get(row.status, ""))
-        style = "bold" if row.won else "dim" if row.status == "base" else None
-        grid.add_row(*map(text.printable, row.cells[:-1]), status, style=style)
-    _print_trimmed(console, grid)
+        status = Text(row.cells[-1], STATUS_STYLES.get(row.status, ""))
+        style = "bold" if row.is_best else _ROW_STYLES.get(row.status)
+        table.add_row(*map(printable, row.cells[:-1]), status, style=style)
+    _print_trimmed(console, table)
 
 
-def _print_trimmed(console: Console, grid: Table) -> None:
-    """A table that is wider than the terminal is left to wrap, since cutting it would cut numbers."""
-    natural = console.measure(grid, options=console.options.update_width(text.UNLIMITED)).maximum
-    width = natural if all(column.no_wrap for column in grid.columns) else console.width
-    for segments in console.render_lines(grid, console.options.update_width(width), pad=False):
+def _print_trimmed(console: Console, table: Table) -> None:
+    """Prints a table without trailing spaces. A wide one wraps, since cropping it would cut numbers."""
+    natural = console.measure(table, options=console.options.update_width(UNLIMITED)).maximum
+    width = natural if all(column.no_wrap for column in table.columns) else console.width
+    for segments in console.render_lines(table, console.options.update_width(width), pad=False):
         line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
         line.rstrip()
         console.print(line, soft_wrap=True)
 
 
-def _where_to_go(run: RunResult) -> list[str]:
+def _next_steps(run: RunResult) -> list[str]:
     lines = []
     if run.best and run.best.path:
         kind = Path(run.best.path).name
@@ -98,26 +107,28 @@ def _where_to_go(run: RunResult) -> list[str]:
 
 def print_runs(console: Console, runs: Sequence[RunResult]) -> None:
     headings = ["run", "status", "trials", "metric", "base", "best", "settings"]
-    grid = text.table(*headings, left=("run", "status", "metric", "settings"))
+    table = plain_table(*headings, left=("run", "status", "metric", "settings"))
     for run in runs:
         best = run.best
-        params = " ".join(f"{key}={text.value(value)}" for key, value in best.params.items()) if best else ""
-        grid.add_row(
-            text.printable(run.name),
-            Text(run.status, text.STATUS_STYLES.get(run.status, "")),
-            str(len(run.trials)),
-            text.heading(run.metric),
-            text.score(scores_of(run.base).get(run.metric)),
-            text.score(scores_of(best).get(run.metric) if best else None),
-            text.printable(params),
+        params = (
+            " ".join(f"{key}={format_param(value)}" for key, value in best.params.items()) if best else ""
         )
-    _print_trimmed(console, grid)
+        table.add_row(
+            printable(run.name),
+            Text(run.status, STATUS_STYLES.get(run.status, "")),
+            str(len(run.trials)),
+            score_label(run.metric),
+            format_score(scores_of(run.base).get(run.metric)),
+            format_score(scores_of(best).get(run.metric) if best else None),
+            printable(params),
+        )
+    _print_trimmed(console, table)
 
 
 def short_path(path: Path) -> Path:
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
 
 
-def _one_line(words: str) -> str:
-    line = text.printable(words.strip().replace("\n", " ↵ "))
-    return line if len(line) <= _LONGEST_ANSWER else line[: _LONGEST_ANSWER - 1] + "…"
+def _one_line(content: str) -> str:
+    line = printable(content.strip().replace("\n", " ↵ "))
+    return line if len(line) <= _MAX_SAMPLE_CHARS else line[: _MAX_SAMPLE_CHARS - 1] + "…"

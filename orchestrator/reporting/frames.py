@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from orchestrator.reporting.formatting import searched_keys
 from orchestrator.reporting.leaderboard import score_names
 from orchestrator.run_folder.folder import open_result, read_spec
-from orchestrator.run_folder.result import RunResult, Trial, scores_of
+from orchestrator.run_folder.result import RunResult, scores_of
 from workers.errors import InputError
 from workers.spec import flatten
 from workers.storage import Folder
@@ -14,28 +15,27 @@ from workers.storage import Folder
 if TYPE_CHECKING:
     import pandas
 
-_LEARNED_FROM = {"model", "data", "lora", "train"}
+_COMPARED_SECTIONS = {"model", "data", "lora", "train"}
+_GAP_COLUMNS = {"gap_low": "low", "gap_high": "high", "tied": "tied"}
 
 
 def leaderboard_frame(run: RunResult) -> "pandas.DataFrame":
     import pandas
 
-    def row(trial: Trial) -> dict[str, Any]:
-        gap = trial.gap
-        return {
-            "trial": trial.id,
-            **{key: trial.params.get(key) for other in run.trials for key in other.params},
-            "status": trial.status,
-            "steps": trial.steps,
-            **{name: scores_of(trial).get(name) for name in score_names(run)},
-            **{"gap_low": gap and gap.low, "gap_high": gap and gap.high, "tied": gap and gap.tied},
-            **{"parameters": trial.parameters, "path": trial.path},
-        }
-
-    return pandas.DataFrame([row(trial) for trial in run.ranked()])
+    keys = searched_keys(trial.params for trial in run.trials)
+    rows = [
+        {"trial": trial.id}
+        | {key: trial.params.get(key) for key in keys}
+        | {"status": trial.status, "steps": trial.steps}
+        | {name: scores_of(trial).get(name) for name in score_names(run)}
+        | {column: getattr(trial.gap, field, None) for column, field in _GAP_COLUMNS.items()}
+        | {"parameters": trial.parameters, "path": trial.path}
+        for trial in run.ranked()
+    ]
+    return pandas.DataFrame(rows)
 
 
-def _opened(run: object) -> RunResult:
+def _as_result(run: object) -> RunResult:
     if isinstance(run, str | os.PathLike):
         return open_result(run)
     if not isinstance(run, RunResult):  # such as the error that run_all gives for a job that failed
@@ -44,7 +44,7 @@ def _opened(run: object) -> RunResult:
 
 
 def compare(runs: Iterable[RunResult | str | os.PathLike[str]]) -> "pandas.DataFrame":
-    """A row per run: its winner's scores, and the settings in which the winners differ.
+    """Returns a row per run: its winner's scores, and the settings in which the winners differ.
 
     Scores are comparable between rows with the same `data`, a fingerprint of the rows and their tokens.
     """
@@ -52,18 +52,19 @@ def compare(runs: Iterable[RunResult | str | os.PathLike[str]]) -> "pandas.DataF
 
     if isinstance(runs, RunResult | str | os.PathLike):
         raise InputError("compare takes a list of runs. Put brackets around them.")
-    opened = [_opened(run) for run in runs]
-    specs = [read_spec(Folder(run.path)).with_params(run.best.params if run.best else {}) for run in opened]
-    settings = [flatten(spec.model_dump(include=_LEARNED_FROM)) for spec in specs]
-    keys = dict.fromkeys(key for one in settings for key in one)
-    differing = [key for key in keys if any(one.get(key) != settings[0].get(key) for one in settings)]
-    names = dict.fromkeys(name for run in opened for name in score_names(run))
+    results = [_as_result(run) for run in runs]
+    specs = [read_spec(Folder(run.path)).with_params(run.best.params if run.best else {}) for run in results]
+    settings = [flatten(spec.model_dump(include=_COMPARED_SECTIONS)) for spec in specs]
+    keys = dict.fromkeys(key for flat in settings for key in flat)
+    differing = [key for key in keys if any(flat.get(key) != settings[0].get(key) for flat in settings)]
+    names = dict.fromkeys(name for run in results for name in score_names(run))
     rows = [
-        {"run": run.name, "status": run.status, "trials": len(run.trials), "best": run.best and run.best.id}
+        {"run": run.name, "status": run.status, "trials": len(run.trials)}
+        | {"best": run.best.id if run.best else None}
         | {name: scores_of(run.best).get(name) if run.best else None for name in names}
         | {f"base_{name}": scores_of(run.base).get(name) for name in names}
-        | {key: own.get(key) for key in differing}
-        | {"parameters": run.best and run.best.parameters, "data": run.data.fingerprint[:8]}
-        for run, own in zip(opened, settings, strict=True)
+        | {key: flat.get(key) for key in differing}
+        | {"parameters": run.best.parameters if run.best else None, "data": run.data.fingerprint[:8]}
+        for run, flat in zip(results, settings, strict=True)
     ]
     return pandas.DataFrame(rows)

@@ -4,9 +4,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
-from orchestrator.reporting import leaderboard as board
+from orchestrator.reporting.formatting import load_template
+from orchestrator.reporting.leaderboard import data_line, leaderboard, verdict
 from orchestrator.run_folder.folder import read_spec, spec_text
 from orchestrator.run_folder.result import RunResult
 from workers.errors import InputError
@@ -14,15 +13,15 @@ from workers.storage import Folder, is_remote
 
 
 def fragment(run: RunResult) -> str:
-    return _render("board.html", run)
+    return _render("leaderboard.html", run)
 
 
 def write_report(run: RunResult, path: str | os.PathLike[str] | None) -> Path:
-    from orchestrator.reporting.charts import drawn, overview
+    from orchestrator.reporting.charts import overview, render_figure
 
     target = Path(path or (f"{run.name}.html" if is_remote(run.path) else run.path)).expanduser().absolute()
     target = target / "report.html" if target.is_dir() else target
-    svg = drawn(overview(run), "svg").decode()
+    svg = render_figure(overview(run), "svg").decode()
     spec = spec_text(read_spec(Folder(run.path)))
     page = _render("report.html", run, chart=svg[svg.index("<svg") :], spec=spec)
     try:
@@ -34,15 +33,6 @@ def write_report(run: RunResult, path: str | os.PathLike[str] | None) -> Path:
 
 
 def _render(template: str, run: RunResult, **values: Any) -> str:
-    environment = Environment(
-        loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, trim_blocks=True
-    )
-    headings, rows = board.leaderboard(run)
-    return environment.get_template(template).render(
-        run=run,
-        headings=headings,
-        rows=rows,
-        verdict=board.verdict(run),
-        data=board.data_line(run.data),
-        **values,
-    )
+    headings, rows = leaderboard(run)
+    values |= {"headings": headings, "rows": rows, "verdict": verdict(run), "data": data_line(run.data)}
+    return load_template(template).render(values, run=run)

@@ -2,68 +2,69 @@
 
 from dataclasses import dataclass
 
-from orchestrator import text
 from orchestrator.dataprep.summary import DataSummary
-from orchestrator.run_folder.result import RunResult, Scores, Trial, scores_of
+from orchestrator.reporting.formatting import (
+    distinct_scores,
+    format_param,
+    format_score,
+    score_label,
+    searched_keys,
+)
+from orchestrator.run_folder.result import RunResult, ScoreDifference, Scores, Trial, scores_of
 from orchestrator.text import counted
 from workers.sections import LOSS
 
 
 @dataclass(frozen=True)
-class Row:
+class LeaderboardRow:
     cells: list[str]
     status: str  # the trial's, or "base"
-    won: bool
+    is_best: bool
 
 
 def score_names(run: RunResult) -> list[str]:
-    """The one that ranks the trials comes first."""
-    return list(dict.fromkeys([run.metric, *text.worth_showing(scores_of(run.base))]))
+    """Lists the scores to show, led by the one that ranks the trials."""
+    return list(dict.fromkeys([run.metric, *distinct_scores(scores_of(run.base))]))
 
 
-def leaderboard(run: RunResult) -> tuple[list[str], list[Row]]:
-    """The headings, then the trials from best to worst, and the starting model."""
-    keys, names = text.searched_keys(trial.params for trial in run.trials), score_names(run)
-    compared = any(trial.gap for trial in run.trials)
+def leaderboard(run: RunResult) -> tuple[list[str], list[LeaderboardRow]]:
+    """Returns the headings, and rows for the trials from best to worst and then for the base model."""
+    keys, names = searched_keys(trial.params for trial in run.trials), score_names(run)
+    headings = ["trial", *keys.values(), "steps", *map(score_label, names)]
+    if has_gaps := any(trial.gap for trial in run.trials):
+        headings.append("gap to best")
 
-    def scores(holder: Trial | Scores) -> list[str]:
-        return [text.score(scores_of(holder).get(name)) for name in names]
+    def cells(holder: Trial | Scores, gap: ScoreDifference | None) -> list[str]:
+        scores = [format_score(scores_of(holder).get(name)) for name in names]
+        interval = f"{gap.low:+.3f} to {gap.high:+.3f}" if gap else ""
+        return [*scores, interval] if has_gaps else scores
 
     rows = []
     for trial in run.ranked():
-        won, gap = trial == run.best and len(run.trials) > 1, trial.gap
-        status = run.status if trial.status == "running" else trial.status
-        cells = [trial.id, *(text.value(trial.params.get(key, "–")) for key in keys), str(trial.steps)]
-        cells += scores(trial) + [f"{gap.low:+.3f} to {gap.high:+.3f}" if gap else ""] * compared
-        rows.append(
-            Row([*cells, status + (", best" if won else ", tied" * bool(gap and gap.tied))], status, won)
-        )
-    rows.append(
-        Row(["base", *[""] * (len(keys) + 1), *scores(run.base), *[""] * (compared + 1)], "base", False)
-    )
-    headings = [
-        "trial",
-        *keys.values(),
-        "steps",
-        *map(text.heading, names),
-        *["gap to best"] * compared,
-        "status",
-    ]
-    return headings, rows
+        status = label = run.status if trial.status == "running" else trial.status
+        if is_best := trial == run.best and len(run.trials) > 1:
+            label += ", best"
+        elif trial.gap and trial.gap.tied:
+            label += ", tied"
+        settings = [trial.id, *(format_param(trial.params.get(key, "–")) for key in keys), str(trial.steps)]
+        rows.append(LeaderboardRow([*settings, *cells(trial, trial.gap), label], status, is_best))
+    base = ["base", *("" for _ in keys), "", *cells(run.base, None), ""]
+    return [*headings, "status"], [*rows, LeaderboardRow(base, "base", is_best=False)]
 
 
 def verdict(run: RunResult) -> list[str]:
-    lines = [run.error] if run.error else [f"{t.id} failed: {t.error}" for t in run.trials if t.error]
+    """Returns the lines under the leaderboard: errors, the winner's gains, and the smallest tied adapter."""
+    failures = [f"{trial.id} failed: {trial.error}" for trial in run.trials if trial.error]
+    lines = [run.error] if run.error else failures
     if run.out_of_time:
         lines.append("sweep.max_time ended the sweep. Raise it and run again to go on.")
     best, smallest = run.best, run.smallest_tied
     if best is None or best.eval_loss is None:
         return lines
     for name in score_names(run):
-        change = f"{text.score(scores_of(run.base)[name])} → {text.score(scores_of(best)[name])}"
-        lines.append(
-            f"Held-out {'loss' if name == LOSS else name}: {change} on {counted(run.data.eval_rows, 'row')}"
-        )
+        change = f"{format_score(scores_of(run.base)[name])} → {format_score(scores_of(best)[name])}"
+        label = "loss" if name == LOSS else name
+        lines.append(f"Held-out {label}: {change} on {counted(run.data.eval_rows, 'row')}")
     if smallest and any(trial.gap for trial in run.trials):
         lines.append("Gaps are 95% intervals. A trial whose gap includes 0 is tied with the best.")
         if smallest.id == best.id:
@@ -77,6 +78,7 @@ def verdict(run: RunResult) -> list[str]:
 def data_line(data: DataSummary) -> str:
     parts = [f"{data.train_rows:,} to train on", f"{data.eval_rows:,} held out"]
     parts += [f"{count:,} beyond {key}" for key, count in data.unused.items()]
-    parts += [f"{sum(data.dropped.values()):,} dropped"] * bool(data.dropped)
+    if data.dropped:
+        parts.append(f"{sum(data.dropped.values()):,} dropped")
     blocks = f" They make {data.train_blocks:,} + {data.eval_blocks:,} blocks." if data.train_blocks else ""
     return f"Read {counted(data.rows_read, 'row')}: {', '.join(parts)}.{blocks}"

@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from orchestrator.filenames import SETTINGS, SETTINGS_FORMAT
+from orchestrator.reporting.formatting import load_template
 from orchestrator.reporting.leaderboard import data_line
 from orchestrator.run_folder.folder import read_identity
 from orchestrator.run_folder.result import RunResult, Trial
@@ -12,40 +13,27 @@ from workers.spec import Spec, flatten
 from workers.storage import Folder
 from workers.tasks import DEFAULT_TASK
 
-Facts = dict[str, Any]
+Facts = dict[str, Any]  # the rows of the card's table
 
 MADE_WITH = "Made with LoRA Orchestrator."
-_HERE = 'source = "."  # the folder that this file is in'
-_QUANTIZED = {
-    "nf4": 'load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True',
-    "int8": "load_in_8bit=True",
-}
 
 
 def winners_card(run: Folder, spec: Spec, result: RunResult, best: Trial) -> str:
     identity = read_identity(run)
-    trained = spec.with_params(best.params | {"model.revision": identity and identity.commit})
-    saved = json.loads(Folder(str(best.path)).read("tokenizer_config.json"))
+    trained = spec.with_params(best.params | {"model.revision": identity.commit if identity else None})
+    tokenizer = json.loads(Folder(str(best.path)).read("tokenizer_config.json"))
     settings = run.read_json(SETTINGS, SETTINGS_FORMAT)
-    snippet = usage(spec.lora is not None, settings, saved)
-    return model_card(spec.name, trained, training_facts(trained, result, best), snippet)
-
-
-def is_card_of(card: str, trial: Trial) -> bool:
-    """Every release has written this line, so a winner that is in place is left alone."""
-    return f"| Trial | {_trial(trial)} |" in card
-
-
-def _trial(trial: Trial) -> str:
-    return f"{trial.id}, {trial.steps} steps"
+    facts = training_facts(trained, result, best)
+    return render_card(spec.name, trained, facts, spec.lora is not None, settings, tokenizer)
 
 
 def training_facts(trained: Spec, result: RunResult, trial: Trial) -> Facts:
-    train, lora = trained.train, trained.lora
-    facts: Facts = {"Data": data_line(result.data), "Trial": _trial(trial)}
-    facts |= {"Task": trained.task} if trained.task_definition is not DEFAULT_TASK else {}
+    task, lora, base = trained.task_definition, trained.lora, result.base
+    facts: Facts = {"Data": data_line(result.data), "Trial": f"{trial.id}, {trial.steps} steps"}
+    if task is not DEFAULT_TASK:
+        facts["Task"] = task.name
     given = trained.objective.model_dump(exclude={"rewards"})
-    settings = flatten({key: given.get(key) for key in trained.task_definition.keys.model_fields})
+    settings = flatten({key: given.get(key) for key in task.keys.model_fields})
     if objective := ", ".join(f"{key} {value}" for key, value in settings.items() if value):
         facts["Objective"] = objective
     if trained.vision and not trained.model.adapter:
@@ -54,119 +42,48 @@ def training_facts(trained: Spec, result: RunResult, trial: Trial) -> Facts:
         facts["Vision encoder"] = trained.vision.encoder
     if lora:
         facts |= {"Rank": lora.r, "Alpha": lora.effective_alpha}
-        facts |= {"Variant": lora.variant} if lora.variant != "lora" else {}
+        if lora.variant != "lora":
+            facts["Variant"] = lora.variant
     if trained.model.quantization:
         facts["Base weights in training"] = trained.model.quantization
-    facts |= {"Learning rate": train.lr, "Batch size": train.batch_size}
-    if (
-        trial.eval_loss is not None
-        and result.base.eval_loss is not None
-        and trained.task_definition.has_eval_loss
-    ):
-        facts["Held-out loss"] = f"{result.base.eval_loss:.4f} before, {trial.eval_loss:.4f} after"
-    for name, before in result.base.metrics.items():
+    facts |= {"Learning rate": trained.train.lr, "Batch size": trained.train.batch_size}
+    if task.has_eval_loss and trial.eval_loss is not None and base.eval_loss is not None:
+        facts["Held-out loss"] = f"{base.eval_loss:.4f} before, {trial.eval_loss:.4f} after"
+    for name, before in base.metrics.items():
         facts[f"Held-out {name}"] = f"{before:.4f} before, {trial.metrics[name]:.4f} after"
     return facts
 
 
-def model_card(title: str, spec: Spec, facts: Facts, snippet: list[str]) -> str:
-    base, library = spec.model, "peft" if snippet[0].startswith("from peft") else "transformers"
-    header = [f"base_model: {base.name}"] * (not (base.name or "/").startswith("/"))
-    start = f"none: a new {base.init.architecture} model" if base.init else base.name
-    header += [
-        f"library_name: {library}",
-        f"pipeline_tag: {'image-text-to-text' if spec.vision else 'text-generation'}",
-    ]
-    facts = {"Base model": start} | ({"Base revision": base.revision} if base.revision else {}) | facts
-    table = ["| | |", "|---|---|", *(f"| {name} | {value} |" for name, value in facts.items())]
-    lines = ["---", *header, "---", "", f"# {title}", "", MADE_WITH, "", *table]
-    return "\n".join([*lines, "", "```python", *snippet, "```", ""])
+def render_card(
+    title: str,
+    spec: Spec,
+    facts: Facts,
+    is_adapter: bool,
+    settings: dict[str, Any],
+    tokenizer: dict[str, Any],
+) -> str:
+    """Renders the table of facts, and a program that prompts the model as it was trained.
+
+    `settings` and `tokenizer` are the contents of generation.json and tokenizer_config.json.
+    """
+    # Not `ModelCard.from_template`, which rewrites the YAML header.
+    template = load_template("model_card.md.jinja")
+    usage = {"is_adapter": is_adapter, "settings": settings, "tokenizer": tokenizer}
+    return template.render(usage, title=title, spec=spec, facts=facts, made_with=MADE_WITH) + "\n"
 
 
 def in_repository(card: str, repo: str) -> str:
+    """Points the card's program at a repository on the Hub."""
     return re.sub(r'(?m)^source = ".*$', f'source = "{repo}"', card)
 
 
-def usage(is_adapter: bool, settings: dict[str, Any], tokenizer: dict[str, Any]) -> list[str]:
-    """A program that prompts the model as it was trained. `tokenizer` is its saved configuration."""
-    if settings.get("images"):
-        return _usage_with_images(is_adapter, settings, tokenizer)
-    template_options = tokenizer.get("chat_template_kwargs", {})
-    loader = "AutoPeftModelForCausalLM" if is_adapter else "AutoModelForCausalLM"
-    rounding = _QUANTIZED.get(settings.get("quantization") or "")
-    names = [*[loader] * (not is_adapter), "AutoTokenizer", *["BitsAndBytesConfig"] * bool(rounding)]
-    trust = ", trust_remote_code=True" * settings["trust_remote_code"]
-    quantized = f", quantization_config=BitsAndBytesConfig({rounding})" * bool(rounding)
-    if settings["chat"]:
-        messages = [{"role": "system", "content": settings["system"]}] * bool(settings["system"])
-        messages.append({"role": "user", "content": "Hello"})
-        options = "tokenize=False, add_generation_prompt=True"
-        options += f", **{template_options!r}" * bool(template_options)
-        prompting = [
-            f"messages = {messages!r}",
-            f"text = tokenizer.apply_chat_template(messages, {options})",
-        ]
-    else:
-        prompting = [f'text = {"tokenizer.bos_token + " * bool(settings["bos"])}"Hello"']
-    return [
-        *[f"from peft import {loader}"] * is_adapter,
-        f"from transformers import {', '.join(names)}",
-        "",
-        _HERE,
-        f"tokenizer = AutoTokenizer.from_pretrained(source{trust})",
-        f"model = {loader}.from_pretrained(source{quantized}{trust})",
-        "",
-        *prompting,
-        'inputs = tokenizer(text, add_special_tokens=False, return_tensors="pt").to(model.device)',
-        *_answering(settings, "tokenizer"),
-    ]
+def is_card_of(card: str, trial: Trial) -> bool:
+    return f"| Trial | {trial.id}, {trial.steps} steps |" in card
 
 
-def _usage_with_images(is_adapter: bool, settings: dict[str, Any], tokenizer: dict[str, Any]) -> list[str]:
-    rounding, trust = (
-        _QUANTIZED.get(settings.get("quantization") or ""),
-        ", trust_remote_code=True" * settings["trust_remote_code"],
-    )
-    spared = f"llm_int8_skip_modules={settings.get('unquantized')}"
-    loading = f", quantization_config=BitsAndBytesConfig({rounding}, {spared})" * bool(rounding) + trust
-    model = [f"model = AutoModelForImageTextToText.from_pretrained(source{loading})"]
-    if is_adapter:
-        grown = "max(len(processor.tokenizer), base.get_input_embeddings().num_embeddings)"
-        model = [
-            "config = PeftConfig.from_pretrained(source)",
-            "name, revision = config.base_model_name_or_path, config.revision",
-            f"base = AutoModelForImageTextToText.from_pretrained(name, revision=revision{loading})",
-            *[f"base.resize_token_embeddings({grown})"] * bool(tokenizer.get("trained_tokens")),
-            "model = PeftModel.from_pretrained(base, source)",
-        ]
-    messages = [{"role": "system", "content": [{"type": "text", "text": settings["system"]}]}] * bool(
-        settings["system"]
-    )
-    messages.append({"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Hello"}]})
-    options = f", **{tokenizer['chat_template_kwargs']!r}" if tokenizer.get("chat_template_kwargs") else ""
-    names = ["AutoModelForImageTextToText", "AutoProcessor", *["BitsAndBytesConfig"] * bool(rounding)]
-    return [
-        *["from peft import PeftConfig, PeftModel"] * is_adapter,
-        "from PIL import Image, ImageOps",
-        f"from transformers import {', '.join(names)}",
-        "",
-        _HERE,
-        f"processor = AutoProcessor.from_pretrained(source{trust})",
-        *model,
-        "",
-        'image = ImageOps.exif_transpose(Image.open("image.png")).convert("RGB")',
-        f"messages = {messages!r}",
-        f"text = processor.apply_chat_template(messages, add_generation_prompt=True{options})",
-        'inputs = processor(text=text, images=[image], add_special_tokens=False, return_tensors="pt")',
-        "inputs = inputs.to(model.device)",
-        *_answering(settings, "processor"),
-    ]
+def usage(*arguments: Any) -> Any:
+    return arguments
 
 
-def _answering(settings: dict[str, Any], decoder: str) -> list[str]:
-    limits = f"max_new_tokens={settings['max_new_tokens']}, eos_token_id={settings['stop_ids']}"
-    return [
-        f"options = dict({limits}, do_sample=False, repetition_penalty=1.0)",
-        "output = model.generate(**inputs, **options)",
-        f"print({decoder}.decode(output[0, inputs.input_ids.shape[1] :], skip_special_tokens=True))",
-    ]
+def model_card(title: str, spec: Spec, facts: Facts, snippet: Any) -> str:
+    return render_card(title, spec, facts, *snippet)

@@ -13,14 +13,14 @@ from orchestrator import text
 
 Render = Callable[[], RenderableType]
 
-_CELL_SECONDS = 1.0
-_CELL = (
+_REDRAW_SECONDS = 1.0
+_CELL_HTML = (
     '<pre style="font-family: monospace; line-height: 1.3; white-space: pre; overflow-x: auto">{code}</pre>'
 )
 
 
 class Screen:
-    """A log, which takes lines and nothing else."""
+    """A plain log, which takes lines and draws nothing."""
 
     live = False
 
@@ -33,7 +33,7 @@ class Screen:
     def stop(self) -> None:
         self._console.quiet = True
 
-    def say(self, line: str) -> None:
+    def log(self, line: str) -> None:
         self._console.print(line, soft_wrap=True)
 
 
@@ -61,42 +61,41 @@ class _Terminal(Screen):
 
 
 class _Cell(Screen):
-    """One output, drawn again every second. It needs no widgets, and only the lines stay in the end."""
+    """A notebook output that is redrawn every second, without widgets. Only logged lines stay at the end."""
 
     live = True
 
     def __init__(self, render: Render) -> None:
         super().__init__(text.console(io.StringIO(), width=120, record=True))
-        self._render, self._lines = render, list[str]()
+        self._render = render
+        self._lines: list[str] = []
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._keep_drawing, daemon=True)
 
     def start(self) -> None:
         display = sys.modules["IPython.display"].display
-        self._output = display(self._page(self._render()), raw=True, display_id=True)
+        self._output = display(self._mime_bundle(self._render()), raw=True, display_id=True)
         self._thread.start()
 
     def stop(self) -> None:
         self._stopped.set()
         self._thread.join()
-        self._output.update(self._page(), raw=True)
+        self._output.update(self._mime_bundle(), raw=True)
 
-    def say(self, line: str) -> None:
+    def log(self, line: str) -> None:
         self._lines.append(line)
 
     def _keep_drawing(self) -> None:
-        while not self._stopped.wait(_CELL_SECONDS):
-            self._output.update(self._page(self._render()), raw=True)
+        while not self._stopped.wait(_REDRAW_SECONDS):
+            self._output.update(self._mime_bundle(self._render()), raw=True)
 
-    def _page(self, *below: RenderableType) -> dict[str, str]:
+    def _mime_bundle(self, *below: RenderableType) -> dict[str, str]:
         self._console.file = io.StringIO()
         for part in (*self._lines, *below):
             self._console.print(part)
         plain = self._console.export_text(clear=False)
-        return {
-            "text/plain": plain,
-            "text/html": self._console.export_html(inline_styles=True, code_format=_CELL),
-        }
+        html = self._console.export_html(inline_styles=True, code_format=_CELL_HTML)
+        return {"text/plain": plain, "text/html": html}
 
 
 def open_screen(file: TextIO, enabled: bool, render: Render) -> Screen:

@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from orchestrator.preflight.preview import ShownExample
 from orchestrator.reporting import leaderboard as board
-from orchestrator.reporting.charts import drawn, overview
+from orchestrator.reporting.charts import overview, render_figure
 from orchestrator.run_folder.live_metrics import read_live
 from orchestrator.webui.run_processes import PageRun
 from workers.data.example import ImageFile
@@ -71,5 +71,5 @@ def curves(job: PageRun) -> str:
     if not (job.run and job.run.trials):
         return ""
     with _DRAWING:
-        picture = drawn(overview(job.run), "svg")
+        picture = render_figure(overview(job.run), "svg")
     return str(_macros().picture(base64.b64encode(picture).decode()))

@@ -3,10 +3,10 @@
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
+from orchestrator.reporting.formatting import scores_line
 from orchestrator.results import Run
 from orchestrator.run_folder.lock import Cancelled
 from orchestrator.run_folder.result import scores_of
-from orchestrator.text import scores_line
 from workers.errors import OrchestratorError, first_line
 
 

@@ -16,10 +16,10 @@ from orchestrator.cli import app
 from orchestrator.dataprep.summary import DataSummary
 from orchestrator.driver.publish import summarize
 from orchestrator.filenames import RESULT
+from orchestrator.reporting.formatting import scores_line
 from orchestrator.run_folder.folder import start_run
 from orchestrator.run_folder.journal import Journal
 from orchestrator.sweep.bootstrap import with_gaps
-from orchestrator.text import scores_line
 from workers.storage import Folder
 
 HOSTILE = "</dd></svg><script>alert(1)</script><img src=x onerror=alert(1)> $\\bad$ {{ 7 * 7 }}"
