@@ -33,7 +33,7 @@ def with_sources(spec: Spec) -> tuple[Spec, list[Source]]:
 def with_images(spec: Spec, sources: list[Source]) -> tuple[Spec, list[Source]]:
     """Images that are not asked for are none of a text model's business."""
     is_asked = spec.vision or any(source.columns.image for source in sources)
-    if not (is_asked or (shows_images(sources) and takes_images(spec))):
+    if not (is_asked or (have_images(sources) and takes_images(spec))):
         return spec, sources
     for source in sources:
         if not (source.asked.columns or source.is_plain_text or image_column(list(source.unused))):
@@ -41,7 +41,7 @@ def with_images(spec: Spec, sources: list[Source]) -> tuple[Spec, list[Source]]:
     return spec if spec.vision else load_spec(spec, {"vision": {}}), list(map(_finding_images, sources))
 
 
-def shows_images(sources: list[Source]) -> bool:
+def have_images(sources: list[Source]) -> bool:
     return any(_has_column(source) or _has_parts(source) for source in sources)
 
 
@@ -153,3 +153,6 @@ def open_sources(spec: Spec) -> tuple[Spec, list[Source]]:
             f"objective.self_critical: {plain[0]} is plain text, with no prompts to answer. Remove one."
         )
     return spec, sources
+
+
+shows_images = have_images

@@ -11,16 +11,25 @@ from typing import Any
 
 import numpy as np
 
+from orchestrator.specs import SpecLike, load_spec
 from workers.data.formats.column_names import image_column
 from workers.data.formats.image_cells import PARTS, looks_like_images
 from workers.data.images.decode import image_bytes
 from workers.data.readers.record import spelt_bytes, unwidened
 from workers.errors import InputError
 from workers.sections import Columns
+from workers.spec import Spec
 from workers.storage import PARTIAL, Folder, file_digest
 
 _KINDS = "a pandas DataFrame, an Arrow table, a Ray or Hugging Face dataset, or a list of dicts"
 _FLOAT32 = ("float32", "float", "float[pyarrow]")  # as NumPy, Arrow and pandas spell it
+
+
+def spec_with_rows(spec: SpecLike, data: Any, folder: str | None = None) -> Spec:
+    """Loads a spec whose `data.train` is these rows, saved under `folder`, or else under its output."""
+    # The spec is checked before any row is read, and must name some data for that.
+    checked = load_spec(spec, {"data.train": "data.jsonl"})
+    return load_spec(checked, {"data.train": save_rows(data, folder or checked.output, checked.data.columns)})
 
 
 def save_rows(data: Any, output: str, columns: Columns | None = None) -> str:

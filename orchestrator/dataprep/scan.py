@@ -4,7 +4,7 @@ import hashlib
 import heapq
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import count, islice
 from pathlib import PurePath
@@ -16,10 +16,9 @@ import pyarrow as pa
 from orchestrator.dataprep.inputs import Inputs
 from orchestrator.dataprep.row_counts import INDEX, RowCounts, index_of
 from orchestrator.dataprep.subsample import Subsample, order_keys, within_limit
-from orchestrator.preflight.special_tokens import MarkerFinder
 from workers.data.example import Example, TokenSequence
 from workers.data.readers import Record
-from workers.data.shards.blocks import joined
+from workers.data.shards.blocks import join_into_blocks
 from workers.data.sources import Source
 from workers.data.tokenize.encode import Dropped, Encoder, Kept
 from workers.errors import InputError
@@ -33,7 +32,9 @@ _PLACES = 5
 
 
 class Scan:
-    def __init__(self, inputs: Inputs, sources: list[Source]) -> None:
+    def __init__(
+        self, inputs: Inputs, sources: list[Source], on_kept: Callable[..., None] | None = None
+    ) -> None:
         self._data, self._sources, self._strict = inputs.spec.data, sources, inputs.encoder
         overlong = self._data.overlong.replace("error", "drop")
         lenient = self._data.model_copy(update={"bad_rows": "skip", "overlong": overlong})
@@ -54,7 +55,7 @@ class Scan:
         self.error: str | None = None
         self.lengths = array("q")
         self.dropped_at: dict[str, list[str]] = defaultdict(list)
-        self.markers = MarkerFinder(inputs.tokenizer, inputs.spec.model)
+        self._on_kept = on_kept
         try:
             self._read()
         except InputError as error:
@@ -87,7 +88,7 @@ class Scan:
         examples = [example for _, _, example in earliest]
         examples = [one for one, wanted in zip(examples, trained, strict=True) if wanted] or examples
         length = self._strict.block_length
-        return list(islice(joined(examples, length), _EXAMPLES)) if length else examples
+        return list(islice(join_into_blocks(examples, length), _EXAMPLES)) if length else examples
 
     def place(self, kept: int) -> str:
         """Of the kept row at this index."""
@@ -114,7 +115,8 @@ class Scan:
         if isinstance(fate, Dropped):
             self._note_drop(source, record, fate)
             return index_of(fate)
-        self.markers.look(fate.content, f"{source.path} {record.place}")
+        if self._on_kept:
+            self._on_kept(fate.content, f"{source.path} {record.place}")
         if not source.held_out:
             add = heapq.heappushpop if len(self._earliest) == _EXAMPLES else heapq.heappush
             add(

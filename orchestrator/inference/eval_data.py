@@ -27,7 +27,7 @@ from workers.data.example import Example
 from workers.data.formats.dataset_type import DatasetType
 from workers.data.readers import Record
 from workers.data.shards import SCHEMA, SHARD_ROWS, Split, SplitReader, to_row
-from workers.data.shards.blocks import joined
+from workers.data.shards.blocks import join_into_blocks
 from workers.data.sources import Source, find_sources
 from workers.data.tokenize.encode import Dropped, Encoder, nothing_left
 from workers.errors import InputError
@@ -36,7 +36,7 @@ from workers.spec import Spec
 from workers.storage import Folder
 
 
-class Scored:
+class EvalData:
     """Examples in shards, and the count of what became of the rows."""
 
     def __init__(self, folder: Folder, examples: Iterable[Example], length: int | None) -> None:
@@ -53,9 +53,11 @@ class Scored:
         self.split = Split(folder, rows)
         self.reader = SplitReader(self.split)
 
-    def fitted(self, spec: Spec) -> Spec:
+    def with_vision(self, spec: Spec) -> Spec:
         """A model that was trained on text may be scored on images."""
         return spec.with_params({"vision": {}}) if self.has_images and not spec.vision else spec
+
+    fitted = with_vision
 
     def _within(self, example: Example, length: int | None) -> Example | None:
         cut = (replace(one, ids=one.ids[:length], weights=one.weights[:length]) for one in example.sequences)
@@ -71,20 +73,20 @@ class Scored:
 
 
 @contextmanager
-def scored_rows(
+def open_eval_data(
     subject: ModelSource,
     spec: Spec,
     data: Any,
     most: int | None,
     length: int | None = None,
     only_chosen: bool = False,
-) -> Iterator[tuple[Scored, Rows]]:
+) -> Iterator[tuple[EvalData, Rows]]:
     """`spec` is from `ModelSource.for_scoring`. Sequences are cut to `length`."""
     with tempfile.TemporaryDirectory() as scratch:
         fates: Counter[str] = Counter()
         if data is None:
             assert subject.origin
-            examples, name = held_out(subject.origin, spec, most), None
+            examples, name = held_out_examples(subject.origin, spec, most), None
             fates["unused"] = max(0, subject.origin.run.data.eval_examples - (most or 2**63))
         else:
             is_path = isinstance(data, str | os.PathLike)
@@ -93,7 +95,7 @@ def scored_rows(
             examples, name = _of_file(subject, spec, most, fates), os.fspath(data) if is_path else "data"
         if only_chosen and spec.dataset_type.sequence_names:
             examples = (replace(example, sequences=example.sequences[:1]) for example in examples)
-        scored = Scored(Folder(scratch) / "rows", examples, length)
+        scored = EvalData(Folder(scratch) / "rows", examples, length)
         if not scored.reader.rows:
             raise InputError(f"length: the first {length} tokens of no row have any to predict. Raise it.")
         fates["overlong"] += scored.lost
@@ -101,7 +103,7 @@ def scored_rows(
         yield scored, Rows(name, scored.reader.rows, scored.tokens, dict(+fates), truncated, unused)
 
 
-def held_out(origin: SourceRun, spec: Spec, most: int | None) -> Iterator[Example]:
+def held_out_examples(origin: SourceRun, spec: Spec, most: int | None) -> Iterator[Example]:
     """From the run's shards, or else from its files if they are as they were."""
     count = min(origin.run.data.eval_examples, most or 2**63)
     if cached := ShardCache(origin.spec.output, origin.run.data.fingerprint).find():
@@ -122,7 +124,7 @@ def held_out(origin: SourceRun, spec: Spec, most: int | None) -> Iterator[Exampl
     inputs = open_inputs(spec)
     length = inputs.encoder.block_length
     examples = _held_out_again(inputs, sources, origin.run.data.eval_rows if length else count)
-    return islice(joined(examples, length), count) if length else examples
+    return islice(join_into_blocks(examples, length), count) if length else examples
 
 
 def _held_out_again(inputs: Inputs, sources: list[Source], count: int) -> Iterator[Example]:
@@ -141,7 +143,7 @@ def _of_file(subject: ModelSource, spec: Spec, most: int | None, fates: Counter[
         key = spec.metrics[0].key
         raise InputError(f"{key}: {plain[0]} is plain text, with no prompts to answer. Set it to [].")
     examples = _encoded(encoder, sources, spec, most, fates)
-    return joined(examples, encoder.block_length) if encoder.block_length else examples
+    return join_into_blocks(examples, encoder.block_length) if encoder.block_length else examples
 
 
 def _encoded(
@@ -173,7 +175,7 @@ def _keyed(data: Data, sources: list[Source]) -> Iterator[tuple[int, Source, Rec
 
 
 def _sources(subject: ModelSource, spec: Spec) -> list[Source]:
-    """By the first of the run's mappings that fits the file, else by its columns' names."""
+    """By the first of the run's column_mappings that fits the file, else by its columns' names."""
     data = spec.data
     if (
         subject.origin is None
@@ -183,7 +185,7 @@ def _sources(subject: ModelSource, spec: Spec) -> list[Source]:
     ):
         return _found(data, spec.dataset_type)
     refusals = []
-    for mapping in mappings(subject.origin.spec.data):
+    for mapping in column_mappings(subject.origin.spec.data):
         try:
             return _found(data.model_copy(update=mapping), spec.dataset_type)
         except InputError as error:
@@ -202,8 +204,11 @@ def _found(data: Data, dataset_type: DatasetType) -> list[Source]:
         raise InputError(str(error).replace("data.train", "--data") + other) from None
 
 
-def mappings(data: Data) -> list[dict[str, Any]]:
+def column_mappings(data: Data) -> list[dict[str, Any]]:
     """Each `columns` and `format` that the run used, and then none."""
     holders: list[Data | Entry] = [data, *data.entries("eval"), *data.entries("train")]
     used = [{"columns": one.columns, "format": one.format} for one in holders if one.columns or one.format]
     return [*used, {"columns": None, "format": None}]
+
+
+Scored, scored_rows, held_out, mappings = EvalData, open_eval_data, held_out_examples, column_mappings

@@ -3,8 +3,8 @@
 import tempfile
 from typing import Any
 
-from orchestrator.dataprep.image_detection import open_sources
-from orchestrator.dataprep.in_memory import save_rows
+from orchestrator.dataprep.in_memory import spec_with_rows
+from orchestrator.dataprep.sources import resolve_run_sources
 from orchestrator.preflight.report import Check
 from orchestrator.specs import SpecLike, load_spec
 
@@ -18,10 +18,9 @@ def check(spec: SpecLike, *, data: Any = None) -> Check:
     or the data raises `InputError`.
     """
     if data is not None:
-        checked = load_spec(spec, {"data.train": "data.jsonl"})
         with tempfile.TemporaryDirectory() as scratch:
-            return check(load_spec(checked, {"data.train": save_rows(data, scratch, checked.data.columns)}))
-    resolved, sources = open_sources(load_spec(spec))
+            return check(spec_with_rows(spec, data, scratch))
+    resolved, sources = resolve_run_sources(load_spec(spec))
     from orchestrator.preflight.assemble import assemble
 
     return assemble(resolved, sources)

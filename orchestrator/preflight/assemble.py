@@ -9,7 +9,7 @@ from orchestrator.dataprep.scan import Scan
 from orchestrator.hub.pushing import check_before_training
 from orchestrator.preflight.estimate import Cost, cheapest_and_dearest, outline, parameters
 from orchestrator.preflight.report import Check, Drop, Lengths, Plan, Problem, Tokens
-from orchestrator.preflight.special_tokens import unlearned_markers
+from orchestrator.preflight.special_tokens import MarkerFinder, unlearned_markers
 from orchestrator.reporting.console import source_lines
 from orchestrator.text import counted
 from workers.contract.schedule import Schedule
@@ -27,7 +27,8 @@ def assemble(spec: Spec, sources: list[Source]) -> Check:
     check_settings(inputs.spec)
     check_references(inputs, sources)
     check_before_training(spec)
-    scan = Scan(inputs, sources)
+    markers = MarkerFinder(inputs.tokenizer, inputs.spec.model)
+    scan = Scan(inputs, sources, markers.look)
     if not (images := int(scan.rows["images"][scan.train].sum())):
         refuse_unreached_parts(spec)
     data, (cheapest, dearest) = scan.summary, cheapest_and_dearest(inputs.spec)
@@ -42,9 +43,7 @@ def assemble(spec: Spec, sources: list[Source]) -> Check:
     plan = Plan(trial_count(spec.sweep), (steps[0], steps[1]), total, (trainable[0], trainable[1]))
     cost = Cost(dearest, model, scan)
     tokens, trained = (int(scan.rows[name][scan.train].sum()) for name in ("tokens", "trained"))
-    problems = (
-        _repeats(scan) + scan.markers.problems() + unlearned_markers(inputs.tokenizer, inputs.spec.model)
-    )
+    problems = _repeats(scan) + markers.problems() + unlearned_markers(inputs.tokenizer, inputs.spec.model)
     if spec.vision and not images:
         message = "No training row has an image. Name their column in data.columns.image, or remove vision."
         problems.append(Problem("no_images", message))

@@ -13,10 +13,12 @@ from pathlib import Path
 from typing import Literal
 
 from packaging.requirements import Requirement
+from rich.console import Console
+from rich.text import Text
 
-from orchestrator.process import variables
+from orchestrator.process import temporary_env
 from orchestrator.specs import default_output
-from orchestrator.text import counted, size
+from orchestrator.text import counted, printable, size
 from orchestrator.tracking import OFFLINE, tracking_uri, try_store
 from workers.errors import OrchestratorError, first_line
 from workers.secrets import redact
@@ -29,6 +31,7 @@ _Found = Iterator[tuple[Status, str]]
 _PACKAGE = "lora-orchestrator"
 _MAIN = ("torch", "transformers", "peft", "accelerate", "ray", "mlflow", "pyarrow")
 _LITTLE_SPACE = 5e9
+_COLOURS = {"ok": "green", "note": "dim", "warning": "yellow", "failed": "red"}
 
 
 @dataclass(frozen=True)
@@ -78,7 +81,7 @@ def _versions() -> _Found:
         yield "failed", f"{fault}. Run: pip install '{wanted.name}{wanted.specifier}'"
     for name in (name for name in _MAIN if name not in {one.name for one in unmet}):
         try:
-            with variables(OFFLINE):
+            with temporary_env(OFFLINE):
                 importlib.import_module(name)
             yield "ok", f"{name} {metadata.version(name)}"
         except Exception as error:
@@ -154,3 +157,13 @@ def _tracking(uri: str) -> _Found:
         yield "failed", f"{uri} does not answer ({fault}). Check tracking.uri or MLFLOW_TRACKING_URI."
     else:
         yield "ok", f"{uri} answers"
+
+
+def print_findings(console: Console, findings: list[Finding]) -> None:
+    area = None
+    for finding in findings:
+        if finding.area != area:
+            console.line(bool(area))
+            console.print((area := finding.area).capitalize(), style="bold")
+        mark = (f"  {finding.status:<8} ", _COLOURS[finding.status])
+        console.print(Text.assemble(mark, printable(finding.message)), soft_wrap=True)

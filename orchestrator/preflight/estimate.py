@@ -88,7 +88,7 @@ class Cost:
         devices = _EqualDevices(self._device, compute.workers)
         longest, largest = extents(spec, int(scan.rows["longest"].max()), model.config)
         # Each row's sampled tokens, if every answer is as long as it may be.
-        self._sampled = spec.most_sampled * (spec.objective.num_generations or 1)
+        self._sampled = spec.max_rollout_tokens * (spec.objective.num_generations or 1)
         spared = self._spared_bytes()
         self._limits = choose_limits(model, compute, self._dtype, devices, largest, whole + spared)
         examples, size = scan.examples, spec.train.batch_size

@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from orchestrator.dataprep.image_detection import shows_images, takes_images, with_images
+from orchestrator.dataprep.image_detection import have_images, takes_images, with_images
 from orchestrator.reporting.console import source_lines
 from orchestrator.run_folder.folder import expanded
 from orchestrator.specs import load_spec
@@ -64,7 +64,7 @@ class _Setting:
     is_new: bool = False  # so it is also printed
 
 
-def write_starter(data: str, model: str | None, target: Path | None) -> tuple[Path, list[str]]:
+def write_initial_spec(data: str, model: str | None, target: Path | None) -> tuple[Path, list[str]]:
     """The file, and the choices in it that the user should look at. It never replaces a file."""
     spec = load_spec({"model": {"name": model or DEFAULT_MODEL}, "data": {"train": data, "bad_rows": "skip"}})
     stem = re.split(r"[.@*?\[]", str(spec.data.train).rpartition("/")[2])[0].strip("-_ ")
@@ -79,7 +79,7 @@ def write_starter(data: str, model: str | None, target: Path | None) -> tuple[Pa
     }
     spec, sources, found = _detect(spec, may_see=not model)
     settings |= found
-    if not model and shows_images(sources):
+    if not model and have_images(sources):
         settings["model.name"] = _Setting(DEFAULT_VISION_MODEL, "the rows have images", is_new=True)
         spec = spec.with_params({"model.name": DEFAULT_VISION_MODEL})
     spec, sources = with_images(spec, sources)
@@ -111,7 +111,11 @@ def _detect(spec: Spec, may_see: bool) -> tuple[Spec, list[Source], dict[str, _S
             spec, sources, found = _detect(load_spec(tree, {"task": DPO.name}), may_see)
             task = _Setting(DPO.name, "the rows are pairs of a better and a worse answer", is_new=True)
             return spec, sources, {"task": task} | found
-        columns = unknown.seeing if unknown.seeing and (may_see or takes_images(spec)) else unknown.guess
+        columns = (
+            unknown.vision_guess
+            if unknown.vision_guess and (may_see or takes_images(spec))
+            else unknown.guess
+        )
         guess = _Setting(columns, f"a guess, from the columns {', '.join(unknown.names)}", is_new=True)
         spec = spec.with_params({"data.columns": columns})
         return spec, find_sources(spec.data, spec.dataset_type), {"data.columns": guess}
@@ -186,3 +190,6 @@ def _written(value: Any) -> str:
         isinstance(value, str) and re.fullmatch(r"[\w./][\w./-]*", value) and yaml().load(value) == value
     )
     return value if is_plain else json.dumps(value, ensure_ascii=not str(value).isprintable())
+
+
+write_starter = write_initial_spec

@@ -14,7 +14,7 @@ from workers.spec import Spec
 
 
 @dataclass(frozen=True)
-class ShownSequence:
+class PreviewSequence:
     input_ids: list[int]
     weights: list[float]
     spans: list[tuple[str, bool]]  # the text in pieces, and whether each is trained
@@ -42,14 +42,14 @@ class ShownSequence:
 
 
 @dataclass(frozen=True)
-class ShownExample:
+class PreviewExample:
     row: int
-    sequences: list[ShownSequence]
+    sequences: list[PreviewSequence]
     truncated: bool
     images: tuple[ImageFile, ...]
 
 
-def preview(spec: Spec, sources: list[Source], rows: int | None) -> Iterator[ShownExample | Dropped]:
+def preview(spec: Spec, sources: list[Source], rows: int | None) -> Iterator[PreviewExample | Dropped]:
     """The first `rows` examples in file order, before any sample or split, and the drops among them."""
     from orchestrator.dataprep.inputs import open_inputs
 
@@ -66,7 +66,7 @@ def preview(spec: Spec, sources: list[Source], rows: int | None) -> Iterator[Sho
         images = [] if isinstance(fate.content, str) else [ImageRef(one).label for one in fate.content.images]
         filler = inputs.encoder.image_processor.filler if inputs.encoder.image_processor else None
         sequences = [_show(one, inputs.tokenizer, images, filler) for one in fate.example.sequences]
-        yield ShownExample(row, sequences, fate.truncated, fate.example.sequences[-1].images)
+        yield PreviewExample(row, sequences, fate.truncated, fate.example.sequences[-1].images)
         if (shown := shown + 1) == rows:
             return
     if not shown:
@@ -74,7 +74,7 @@ def preview(spec: Spec, sources: list[Source], rows: int | None) -> Iterator[Sho
     yield from drops
 
 
-def _show(sequence: TokenSequence, tokenizer: Any, images: list[str], filler: str | None) -> ShownSequence:
+def _show(sequence: TokenSequence, tokenizer: Any, images: list[str], filler: str | None) -> PreviewSequence:
     ids, weights = sequence.ids.tolist(), sequence.weights.tolist()
     spans, end, before = [], 0, ""
     for trained, run in groupby(weights, key=bool):
@@ -85,4 +85,7 @@ def _show(sequence: TokenSequence, tokenizer: Any, images: list[str], filler: st
             so_far = so_far.rstrip("\ufffd")  # a character split over two spans goes to the later one
         spans.append((so_far[len(before) :], trained))
         before = so_far
-    return ShownSequence(ids, weights, spans, images[: len(sequence.images)], filler)
+    return PreviewSequence(ids, weights, spans, images[: len(sequence.images)], filler)
+
+
+ShownExample = PreviewExample

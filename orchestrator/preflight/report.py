@@ -10,7 +10,7 @@ from rich.text import Text
 
 from orchestrator import text
 from orchestrator.dataprep.summary import DataSummary
-from orchestrator.preflight.doctor import Finding
+from orchestrator.preflight.doctor import print_findings as print_findings
 from orchestrator.reporting import leaderboard as board
 from orchestrator.text import counted
 
@@ -96,7 +96,6 @@ class Check:
 
 
 _BAR = 30
-_MARKS = {"ok": "green", "note": "dim", "warning": "yellow", "failed": "red"}
 
 
 def print_check(console: Console, check: Check) -> None:
@@ -173,13 +172,3 @@ def _estimate_lines(check: Check) -> list[str]:
 
 def _span(ends: tuple[int, int]) -> str:
     return "–".join(f"{end:,}" for end in dict.fromkeys(ends))
-
-
-def print_findings(console: Console, findings: list[Finding]) -> None:
-    area = None
-    for finding in findings:
-        if finding.area != area:
-            console.line(bool(area))
-            console.print((area := finding.area).capitalize(), style="bold")
-        mark = (f"  {finding.status:<8} ", _MARKS[finding.status])
-        console.print(Text.assemble(mark, text.printable(finding.message)), soft_wrap=True)

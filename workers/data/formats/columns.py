@@ -25,7 +25,8 @@ _NEEDS_QUOTES = r"\W|^\d"
 class UnknownColumns(InputError):
     names: list[str]
     guess: dict[str, str]  # a value for data.columns
-    seeing: dict[str, str] | None  # a better one for a model that takes images
+    vision_guess: dict[str, str] | None  # a better one for a model that takes images
+    seeing = property(lambda self: self.vision_guess)
 
 
 @dataclass(frozen=True)
@@ -115,21 +116,23 @@ def _unknown(path: str, names: list[str], asked: ColumnConfig, image: str | None
         }
 
     dataset_type = asked.dataset_type
-    guess, seeing, other = unformatted(dataset_type.guess_columns(names)), None, ""
+    guess, vision_guess, other = unformatted(dataset_type.guess_columns(names)), None, ""
     if dataset_type.is_supervised and matching_names(names, "text") and "text" not in guess:
         other = ", or {text: text} for plain text"
     if image and not dataset_type.joins_documents and (rest := [name for name in names if name != image]):
         roles = dataset_type.guess_columns(rest)
         guess = unformatted(roles)
-        seeing = {"image": image} | unformatted({"completion": roles["text"]} if "text" in roles else roles)
-        other = f", or {written(seeing)} for a vision-language model"
+        vision_guess = {"image": image} | unformatted(
+            {"completion": roles["text"]} if "text" in roles else roles
+        )
+        other = f", or {written(vision_guess)} for a vision-language model"
     if not dataset_type.takes_pairs and has_pairs(names):
         other = ", or set task: dpo to learn from its pairs"
     error = UnknownColumns(
         f"{path}: cannot tell which of the columns {_listed(names)} to train on. Set {asked.key}.columns, "
         f"such as {written(guess)}{other}."
     )
-    error.names, error.guess, error.seeing = names, guess, seeing
+    error.names, error.guess, error.vision_guess = names, guess, vision_guess
     return error
 
 

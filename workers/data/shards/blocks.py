@@ -26,9 +26,12 @@ def blocks_of(pieces: Iterable[Ids], length: int) -> Iterator[Example]:
         yield _block(held)
 
 
-def joined(documents: Iterable[Example], length: int) -> Iterator[Example]:
+def join_into_blocks(documents: Iterable[Example], length: int) -> Iterator[Example]:
     return blocks_of((document.sequences[0].ids for document in documents), length)
 
 
 def _block(ids: Ids) -> Example:
     return Example((TokenSequence(ids, (np.arange(len(ids)) > 0).astype(np.float32)),))
+
+
+joined = join_into_blocks
