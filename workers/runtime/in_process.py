@@ -35,15 +35,18 @@ class _OneProcess:
         return nn.utils.clip_grad_norm_(parameters, most)
 
 
-def own_device(compute: Compute) -> torch.device:
+def local_device(compute: Compute) -> torch.device:
     if compute.device == "gpu" and not torch.cuda.is_available():
         raise InputError("compute.device is gpu, but this machine has none. Set it to auto.")
     return torch.device("cuda" if compute.device != "cpu" and torch.cuda.is_available() else "cpu")
 
 
+own_device = local_device
+
+
 def in_process_runner(spec: Spec, longest: int, image_processor: ImageProcessor | None) -> StepRunner:
     """With the model that a trial of this spec would start from. `viewer` made its rows' image tokens."""
-    device = own_device(spec.compute)
+    device = local_device(spec.compute)
     dtype, ranks = choose_dtype(spec.model, device), Ranks(_OneProcess(device), 1)
     model = BaseModelCache(spec, dtype, device).attach_adapter(spec, load_vocabulary(spec.model), None)
     longest, largest = extents(spec, longest, model.config)

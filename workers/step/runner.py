@@ -18,6 +18,7 @@ from workers.data.images.processor import ImageProcessor
 from workers.data.packing.micro_batches import computed_tokens, micro_batches, split_across_ranks
 from workers.data.packing.pack import Pack, Targets, make_pack
 from workers.engine import Engine
+from workers.engine.ranks import Ranks
 from workers.errors import lacks_memory
 from workers.model.logprobs import ForwardConfig
 from workers.step.memory import set_activation_checkpointing
@@ -52,6 +53,10 @@ class StepRunner:
     note: Callable[[str], None]
     image_processor: ImageProcessor | None = None
     _current: list[Example] = field(default_factory=list)  # the micro-batch under way
+
+    @property
+    def ranks(self) -> Ranks:
+        return self.engine.ranks
 
     def train(self, step_batch: StepBatch, lr: float, seed: int) -> tuple[float, float, dict[str, float]]:
         """This rank takes its share. Returns the loss, the gradient's norm, and each term."""

@@ -1,6 +1,6 @@
 """A vision-language model's own processor: the tokens that stand for images, and the tensors behind them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -14,19 +14,22 @@ from workers.errors import InputError, first_line
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
+    from transformers import ProcessorMixin
 
 
 class ImageProcessor:
-    def __init__(self, processor: Any) -> None:
-        self.processor, self.marker = processor, str(processor.image_token)
-        # Gemma's marker only opens an image, and its tokenizer names the token that holds the features.
-        self.filler = str(getattr(processor.tokenizer, "image_token", None) or self.marker)
-        self.filler_id: int = processor.tokenizer.convert_tokens_to_ids(self.filler)
+    def __init__(self, processor: "ProcessorMixin") -> None:
+        self.processor = processor
+        self.placeholder = str(processor.image_token)  # what a chat template writes for an image
+        # Gemma's placeholder only opens an image, and its tokenizer names the token that holds the features.
+        self.image_token = str(getattr(processor.tokenizer, "image_token", None) or self.placeholder)
+        self.image_token_id: int = processor.tokenizer.convert_tokens_to_ids(self.image_token)
+        self.marker, self.filler, self.filler_id = self.placeholder, self.image_token, self.image_token_id
 
-    def ids(self, text: str, pictures: list[Image.Image]) -> list[int]:
-        """With each marker expanded for its image."""
+    def ids(self, text: str, images: list[Image.Image]) -> list[int]:
+        """Tokenizes a text, with each placeholder expanded for its image."""
         try:
-            return list(self._process([text], [pictures])["input_ids"][0])
+            return list(self._process([text], [images])["input_ids"][0])
         except ValueError as error:
             cause = f"the model's processor refuses the row's images ({first_line(error)})"
             raise BadRow("image", cause, "Replace them") from None
@@ -34,52 +37,53 @@ class ImageProcessor:
     def inputs(
         self, ids: "Tensor", images: Sequence[Sequence[ImageFile]], dtype: "torch.dtype"
     ) -> dict[str, "Tensor"]:
-        """What the model takes beside these rows of ids. Only here are a batch's images decoded."""
+        """Decodes each row's images, and returns what the model takes beside these `input_ids`."""
         import torch
 
-        pictures = [[decode(image.read()) for image in row] for row in images]
-        made = self._process([self.marker * len(row) for row in images], pictures)
-        own_ids, inputs = np.concatenate(made.pop("input_ids")), {}
-        made.pop("attention_mask", None)
-        for name, value in made.items():
+        decoded = [[decode(image.read()) for image in row] for row in images]
+        outputs = self._process([self.placeholder * len(row) for row in images], decoded)
+        image_ids = np.concatenate(outputs.pop("input_ids"))
+        outputs.pop("attention_mask", None)
+        inputs = {}
+        for name, value in outputs.items():
             if not name.endswith("token_type_ids"):
                 tensor = torch.as_tensor(value)
                 inputs[name] = tensor.to(ids.device, dtype if tensor.is_floating_point() else None)
-            elif len(marked := np.unique(own_ids[np.concatenate(value) != 0])):
+            elif len(marked := np.unique(image_ids[np.concatenate(value) != 0])):
                 inputs[name] = torch.isin(ids, torch.from_numpy(marked).to(ids.device)).long()
         return inputs
 
-    def seeing(
-        self, images: Sequence[Sequence[ImageFile]], dtype: "torch.dtype"
-    ) -> Callable[["Tensor", list[int]], dict[str, "Tensor"]]:
-        """The `see` of `generate`, for prompts with these images."""
+    def seeing(self, images: Sequence[Sequence[ImageFile]], dtype: "torch.dtype") -> Any:
         return lambda ids, rows: self.inputs(ids, [images[row] for row in rows], dtype)
 
-    @cached_property
+    @property
     def sample(self) -> TokenSequence:
-        """A made-up image and one target, for a probe and for a rank that must keep in step."""
-        picture = Image.radial_gradient("L").resize((64, 64)).convert("RGB")
-        ids = self.ids(self.marker, [picture]) + self.processor.tokenizer.encode(
-            "a", add_special_tokens=False
-        )
+        return self.dummy_sequence
+
+    @cached_property
+    def dummy_sequence(self) -> TokenSequence:
+        """A synthetic image and one target, for probes and filler micro-batches."""
+        image = Image.radial_gradient("L").resize((64, 64)).convert("RGB")
+        target = self.processor.tokenizer.encode("a", add_special_tokens=False)
+        ids = self.ids(self.placeholder, [image]) + target
         weights = [0.0] * (len(ids) - 1) + [1.0]
-        return TokenSequence.of(ids, weights, images=(ImageFile("sample", image_bytes(picture)),))
+        return TokenSequence.of(ids, weights, images=(ImageFile("sample", image_bytes(image)),))
 
     def check(self) -> None:
-        """That `inputs` gives what the processor gives for a whole text. No architecture is trusted."""
+        """Raises unless `inputs`, which never sees the text, gives what the processor gives with the text."""
         import torch
 
-        (image,) = self.sample.images
-        own = self._process([f"Look: {self.marker} What is it?"], [[decode(image.read())]])
-        ours = self.inputs(torch.tensor(own["input_ids"]), [[image]], torch.float32)
-        for name, tensor in ours.items():
-            if not torch.equal(tensor, torch.as_tensor(own[name]).to(tensor.dtype)):
+        (image,) = self.dummy_sequence.images
+        expected = self._process([f"Look: {self.placeholder} What is it?"], [[decode(image.read())]])
+        found = self.inputs(torch.tensor(expected["input_ids"]), [[image]], torch.float32)
+        for name, tensor in found.items():
+            if not torch.equal(tensor, torch.as_tensor(expected[name]).to(tensor.dtype)):
                 raise InputError(
                     f"model.name: its processor's {name} follows the text as well as the images, which is "
                     "not supported. Name a model that takes images among its tokens, such as SmolVLM."
                 )
 
-    def _process(self, texts: list[str], pictures: list[list[Image.Image]]) -> dict[str, Any]:
-        """Only the images' values are tensors, so that texts need no padding."""
+    def _process(self, texts: list[str], images: list[list[Image.Image]]) -> dict[str, Any]:
+        # Only the images' values are tensors, so that texts need no padding.
         options = {"text_kwargs": {"add_special_tokens": False}, "images_kwargs": {"return_tensors": "pt"}}
-        return dict(self.processor(text=texts, images=pictures, **options))
+        return dict(self.processor(text=texts, images=images, **options))
