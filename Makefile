@@ -16,15 +16,19 @@ $(INSTALLED): pyproject.toml constraints.txt
 quickstart: install
 	$(BIN)/orchestrator run configs/quickstart.yaml
 
+# Two processes of one thread each. tests/conftest.py keeps those that need Ray in one.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup
+WITHOUT_RAY := tests/workers tests/orchestrator tests/test_*.py
+
 test: install
-	$(BIN)/pytest tests/workers tests/orchestrator tests/stored tests/test_*.py tests/gpu tests/integration
+	$(PYTEST) tests/integration tests/stored $(WITHOUT_RAY) tests/gpu
 
 test-fast: install
-	$(BIN)/pytest tests/workers tests/orchestrator tests/test_*.py -m 'not slow'
+	$(PYTEST) $(WITHOUT_RAY) -m 'not slow'
 
 # PUBLIC_DATA is the folder of public data sets. Without it, their tests are skipped.
 acceptance: install
-	PUBLIC_DATA='$(PUBLIC_DATA)' $(BIN)/pytest tests/acceptance -rs
+	PUBLIC_DATA='$(PUBLIC_DATA)' $(BIN)/pytest tests/acceptance
 
 # SEED chooses the kills and their moments.
 chaos: install

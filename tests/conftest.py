@@ -22,6 +22,26 @@ for name in ("MLFLOW_TRACKING_URI", "ORCHESTRATOR_OUTPUT", "RAY_ADDRESS"):
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the marks
+def pytest_collection_modifyitems(items):
+    """Keeps the tests of a file in one xdist process, and all that need the Ray cluster in the same one."""
+    on_cluster = {item.path for item in items if "cluster" in item.fixturenames}
+    for item in items:
+        group = "cluster" if item.path in on_cluster else item.nodeid.partition("::")[0]
+        item.add_marker(pytest.mark.xdist_group(group))
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """The address of the two-CPU cluster that tests share. This process is connected to it."""
+    import ray
+
+    from orchestrator.cluster.connection import private_cluster
+
+    with private_cluster(cpus=2):
+        yield ray.get_runtime_context().gcs_address
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """tiny("llama") is the folder of a small random model, with a tokenizer and a chat template."""
@@ -76,8 +96,8 @@ def command(tmp_path):
         return started[-1]
 
     yield command
-    for one in started:
-        for process in one.family() if one.process.poll() is None else []:
+    for running in started:
+        for process in running.family() if running.process.poll() is None else []:
             process.kill()
 
 

@@ -8,13 +8,23 @@ from pathlib import Path
 
 import psutil
 import pytest
+import ray
 from mlflow import MlflowClient
 
 import orchestrator as orc
-from tests.integration.conftest import everything_is_free
 from tests.integration.replay import alone, assert_mirrored, metrics
 from tests.support import local
-from tests.support.commands import eventually, is_alive, is_loopback, meanwhile, sockets, title, train_workers
+from tests.support.commands import (
+    eventually,
+    everything_is_free,
+    is_alive,
+    is_loopback,
+    meanwhile,
+    sockets,
+    title,
+    train_workers,
+)
+from tests.support.paced import Paced
 from tests.support.processes import fresh_process_loss
 from tests.support.receiver import Receiver
 from workers.contract.checkpoint import Checkpoints
@@ -22,89 +32,109 @@ from workers.storage import Folder
 
 pytestmark = pytest.mark.slow
 
-STEPS = 800
+STEPS = 200
 
 
-def test_a_run_survives_signals_a_killed_worker_and_a_killed_driver(cluster, write_job, command, tmp_path):
-    job = write_job(
-        tmp_path,
-        lora={"r": 2, "dropout": 0.2},
-        train={"batch_size": 5, "max_steps": STEPS, "checkpoint_every": 50, "select": "last"},
-        compute={"cpus_per_worker": 1},
-    )
-    folder = tmp_path / "runs/job"
-    checkpoints = Checkpoints(Folder(str(folder / "trials/t001")))
+class Survivor:
+    """One run, which each test below takes a little further and then stops in its own way."""
 
-    def saved():
-        return max(checkpoints.steps(), default=0)
+    def __init__(self, llama, write_job, home):
+        self.paced = Paced(llama, home)
+        self.job = write_job(
+            home,
+            model=self.paced.model,
+            lora={"r": 2, "dropout": 0.2},
+            train={"batch_size": 5, "max_steps": STEPS, "checkpoint_every": 5, "select": "last"},
+            compute={"cpus_per_worker": 1},
+        )
+        self.folder = home / "runs/job"
 
-    # Ctrl-C on the shared cluster, sent as a terminal sends it.
-    first = command("run", job, "--address", cluster, "train.checkpoint_every=7")
-    first.until(saved)
-    assert orc.open_run(folder).status == "running"
-    os.killpg(first.process.pid, signal.SIGINT)
-    assert first.finish(130).stderr.endswith("Interrupted. Run the same command to resume.\n")
-    client = MlflowClient(f"sqlite:///{tmp_path}/runs/mlflow.db")
-    interrupted = orc.open_run(folder)
-    child = interrupted.trials[0].mlflow_run_id
-    assert (interrupted.status, client.get_run(child).info.status) == ("interrupted", "KILLED")
-    assert saved() == len(client.get_metric_history(child, "loss"))  # no step was lost
+    def saved_step(self):
+        return max(Checkpoints(Folder(str(self.folder / "trials/t001"))).steps(), default=0)
+
+    def advance(self, command, *arguments, **environment):
+        """Starts the run, and returns its command once that has written a new checkpoint."""
+        reached, running = self.saved_step(), command("run", self.job, *arguments, **environment)
+        running.until(lambda: self.saved_step() > reached)
+        return running
+
+    def mlflow(self):
+        return MlflowClient(f"sqlite:///{self.folder.parent}/mlflow.db")
+
+    def mlflow_statuses(self):
+        return [found.info.status for found in self.mlflow().search_runs(["1"])]
+
+    def logged_steps(self):
+        child = orc.open_run(self.folder).trials[0].mlflow_run_id
+        return sorted(point.step for point in self.mlflow().get_metric_history(child, "loss"))
+
+
+@pytest.fixture(scope="module")
+def survivor(cluster, tiny, write_job, tmp_path_factory):
+    return Survivor(tiny(), write_job, tmp_path_factory.mktemp("survivor"))
+
+
+def test_ctrl_c_loses_no_step_and_frees_the_cluster(survivor, cluster, command):
+    running = survivor.advance(command, "--address", cluster, "train.checkpoint_every=7")
+    assert orc.open_run(survivor.folder).status == "running"
+    os.killpg(running.process.pid, signal.SIGINT)  # as a terminal sends it
+    assert running.finish(130).stderr.endswith("Interrupted. Run the same command to resume.\n")
+    assert orc.open_run(survivor.folder).status == "interrupted"
+    assert survivor.mlflow_statuses() == ["KILLED"] * 2
+    assert survivor.saved_step() == len(survivor.logged_steps())
     assert eventually(everything_is_free)
 
-    # SIGTERM, sent twice as `timeout` does, on a cluster of its own.
-    reached = saved()
+
+def test_sigterm_sent_twice_loses_no_step_and_calls_the_hook(survivor, command):
     with Receiver() as receiver:
         hooks = "hooks=[{type: webhook, url_env: CHAT, when: [interrupted]}]"
-        terminated = command("run", job, hooks, CHAT=receiver.url)
-        terminated.until(lambda: saved() > reached)
-        terminated.process.terminate()
-        terminated.until(lambda: "Stopping after this step" in terminated.stderr)
-        terminated.process.terminate()
-        terminated.finish(130)
-    assert (
-        [call.body["status"] for call in receiver.calls] == [orc.open_run(folder).status] == ["interrupted"]
-    )
-    assert saved() == len(client.get_metric_history(child, "loss"))
+        running = survivor.advance(command, hooks, CHAT=receiver.url)
+        running.process.terminate()
+        running.until(lambda: "Stopping after this step" in running.stderr)
+        running.process.terminate()  # as `timeout` does
+        running.finish(130)
+    assert [call.body["status"] for call in receiver.calls] == ["interrupted"]
+    assert orc.open_run(survivor.folder).status == "interrupted"
+    assert survivor.saved_step() == len(survivor.logged_steps())
 
-    # On a cluster of its own, with an empty home folder; then the driver is killed.
+
+def test_a_private_cluster_stays_on_loopback_and_ends_with_a_killed_driver(survivor, command, tmp_path):
     (tmp_path / "home").mkdir()
-    reached = saved()
-    second = command("run", job, HOME=str(tmp_path / "home"), RAY_AUTH_TOKEN="")
-    second.until(lambda: saved() > reached + 50)
-    family = second.family()
-    open_sockets = sockets(family)
-    names = [title(process) for process in family]
-    second.until(lambda: client.get_run(child).info.status == "RUNNING")
-    second.process.kill()
+    running = survivor.advance(command, HOME=str(tmp_path / "home"), RAY_AUTH_TOKEN="")
+    family = running.family()
+    open_sockets, names = sockets(family), [title(process) for process in family]
+    running.until(lambda: survivor.mlflow_statuses() == ["RUNNING"] * 2)
+    running.process.kill()
+
     assert len([found for found in open_sockets if found.status == psutil.CONN_LISTEN]) > 5
     assert [found for found in open_sockets if not is_loopback(found.raddr or found.laddr)] == []
     assert any("gcs_server" in name for name in names)
-    assert not any("dashboard/dashboard.py" in name for name in names)  # it would query cloud metadata
+    dashboard = Path(ray.__file__).parent / "dashboard/dashboard.py"  # which would query cloud metadata
+    assert dashboard.is_file() and not any("dashboard/dashboard.py" in name for name in names)
     assert not (tmp_path / "home/ray_bootstrap_config.yaml").exists()
     assert eventually(lambda: not any(map(is_alive, family)))
-    assert client.get_run(child).info.status == "RUNNING"
-    assert json.loads(command("status", folder, "--json").finish().stdout)[0]["status"] == "interrupted"
-    assert [found.info.status for found in client.search_runs(["1"])] == ["KILLED"] * 2
 
-    # Back on the shared cluster, where a worker is killed.
-    reached = saved()
-    third = command("run", job, "--address", cluster, "--json")
-    third.until(lambda: saved() > reached + 50)
+    assert survivor.mlflow_statuses() == ["RUNNING"] * 2
+    (shown,) = json.loads(command("status", survivor.folder, "--json").finish().stdout)
+    assert shown["status"] == "interrupted" and survivor.mlflow_statuses() == ["KILLED"] * 2
+
+
+def test_after_a_killed_worker_too_the_run_ends_as_an_unbroken_one(survivor, cluster, command, tmp_path):
+    running = survivor.advance(command, "--address", cluster, "--json")
     (worker,) = train_workers()
     worker.kill()
-    assert json.loads(third.finish().stdout)["status"] == "finished"
-    assert "Starting again from the last checkpoint" in third.stderr
-    assert all(line.startswith("[") for line in third.stderr.splitlines())  # ours alone; Ray's are in the log
-    assert "RayTrainWorker" in (folder / "ray.log").read_text()
+    survivor.paced.release()
+    assert json.loads(running.finish().stdout)["status"] == "finished"
+    assert "Starting again from the last checkpoint" in running.stderr
+    assert all(line.startswith("[") for line in running.stderr.splitlines())  # Ray's lines are in the log
+    assert "RayTrainWorker" in (survivor.folder / "ray.log").read_text()
 
-    run = orc.open_run(folder)
-    history, weights = alone(orc.load_spec(job), {}, tmp_path / "unbroken", STEPS)
+    run = orc.open_run(survivor.folder)
+    history, weights = alone(orc.load_spec(survivor.job), {}, tmp_path / "unbroken", STEPS)
     assert local.without_times(metrics(run, run.best)) == local.without_times(history)
-    assert local.identical(local.tensors(folder / "adapter"), weights)
-    assert sorted(point.step for point in client.get_metric_history(child, "loss")) == list(
-        range(1, STEPS + 1)
-    )
-    assert [found.info.status for found in client.search_runs(["1"])] == ["FINISHED"] * 2
+    assert local.identical(local.tensors(survivor.folder / "adapter"), weights)
+    assert survivor.logged_steps() == list(range(1, STEPS + 1))
+    assert survivor.mlflow_statuses() == ["FINISHED"] * 2
 
 
 def test_more_workers_than_the_cluster_has_is_refused_at_once(cluster, write_job, tmp_path):

@@ -8,10 +8,9 @@ import pytest
 from mlflow import MlflowClient
 
 import orchestrator as orc
-from tests.integration.conftest import everything_is_free
 from tests.integration.replay import alone, assert_mirrored, metrics
 from tests.support import local, plain_vision, tasks, tiny_vision
-from tests.support.commands import eventually
+from tests.support.commands import eventually, everything_is_free
 from tests.support.finished import card_output
 from tests.support.tiny import WORDS, write_jsonl
 

@@ -20,12 +20,12 @@ import orchestrator as orc
 from orchestrator.cli import app
 from orchestrator.dataprep.in_memory import save_rows
 from orchestrator.run_folder.lock import is_claimed
-from tests.integration.conftest import everything_is_free
 from tests.integration.replay import alone, assert_mirrored, metrics
 from tests.support import local
 from tests.support import tiny as tiny_data
-from tests.support.commands import eventually, meanwhile, train_workers
+from tests.support.commands import eventually, everything_is_free, meanwhile, train_workers
 from tests.support.hub import WRITER
+from tests.support.paced import Paced
 from tests.support.receiver import Receiver
 from tests.support.servers import Mlflow
 from workers.contract.checkpoint import Checkpoints
@@ -72,14 +72,14 @@ def test_several_jobs_share_the_groups_and_one_failure_stops_no_other(session, b
         "d": {"model": {"name": tiny("qwen3")}},
     }
     for name, own in jobs.items():
-        (tmp_path / f"{name}.json").write_text(json.dumps({"extends": str(base)} | own))
+        (tmp_path / f"{name}.json").write_text(json.dumps({"extends": str(base), "output": "runs"} | own))
 
     done = CliRunner().invoke(app, ["run", str(tmp_path), "--json"])
     results = json.loads(done.stdout)
     assert (done.exit_code, [result["status"] for result in results]) == (1, ["failed"] + ["finished"] * 3)
     assert "a: Trial t001 failed: ZeroDivisionError: the model's own fault" in done.stderr
     assert "Traceback" not in done.stderr
-    output = base.parent / "runs"
+    output = tmp_path / "runs"
     assert eventually(lambda: "broken.py" in (output / "ray.log").read_text(), seconds=5)
     failed = orc.open_run(output / "a")
     assert (failed.status, failed.best, failed.trials[0].status) == ("failed", None, "failed")
@@ -237,7 +237,7 @@ def test_a_cancelled_job_is_given_up_while_the_others_go_on(session, spec):
 
     def cancel_in_turn():
         for folder in folders:
-            seen.append((orc.cancel(folder), [orc.open_run(one).status for one in folders]))
+            seen.append((orc.cancel(folder), [orc.open_run(other).status for other in folders]))
 
     with meanwhile(lambda: all((folder / "trials").exists() for folder in folders), cancel_in_turn):
         endings = session.run_all(jobs)
@@ -264,10 +264,12 @@ def server(tmp_path_factory):
 
 @pytest.mark.parametrize("fault", ["hangs", "dies"])
 def test_training_goes_on_without_its_mlflow_server_which_status_catches_up(
-    session, spec, server, capsys, monkeypatch, fault
+    session, spec, server, tiny, tmp_path, capsys, monkeypatch, fault
 ):
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "8")
-    settings = {"name": fault, "train.max_steps": 500, "tracking.uri": server.uri, "tracking.register": fault}
+    paced = Paced(tiny(), tmp_path)
+    settings = {"name": fault, "model": paced.model, "train.max_steps": 120}
+    settings |= {"tracking.uri": server.uri, "tracking.register": fault}
     job = spec(settings | {"tracking.tags.note": "x" * 10_000, "lora.targets": ["q_proj"] * 1000})
     assert len(str(job.lora.targets)) == 10_000
     client = MlflowClient(server.uri, server.uri)
@@ -275,12 +277,16 @@ def test_training_goes_on_without_its_mlflow_server_which_status_catches_up(
     def has_steps():
         experiment = client.get_experiment_by_name(fault)
         return experiment and any(
-            one.data.metrics.get("loss") for one in client.search_runs(experiment.experiment_id)
+            found.data.metrics.get("loss") for found in client.search_runs(experiment.experiment_id)
         )
 
-    with meanwhile(has_steps, server.kill if fault == "dies" else lambda: server.send(signal.SIGSTOP)):
+    def fail():
+        server.kill() if fault == "dies" else server.send(signal.SIGSTOP)
+        paced.release()
+
+    with meanwhile(has_steps, fail):
         run = session.run(job)
-    assert (run.status, run.best.steps, run.registered_model) == ("finished", 500, None)
+    assert (run.status, run.best.steps, run.registered_model) == ("finished", 120, None)
     assert capsys.readouterr().err.count("MLflow is not being updated") == 1
 
     server.start() if fault == "dies" else server.send(signal.SIGCONT)

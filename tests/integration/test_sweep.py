@@ -17,10 +17,9 @@ from typer.testing import CliRunner
 import orchestrator as orc
 from orchestrator.cli import app
 from orchestrator.sweep.tuner import registered_trainable
-from tests.integration.conftest import everything_is_free
 from tests.integration.replay import alone, assert_mirrored, metrics
 from tests.support import local
-from tests.support.commands import eventually, is_alive, is_loopback, sockets
+from tests.support.commands import eventually, everything_is_free, is_alive, is_loopback, sockets
 from tests.support.local import without_times
 from tests.support.processes import free_port, fresh_process_loss
 

@@ -1,20 +1,27 @@
-"""Run folders as released formats stored them. An archive is never changed: a new format adds another.
+"""Run folders as each released format stored them. An archive never changes: a new format adds another.
 
-Each has a tiny model, its rows, job.json and the finished sweep in runs/job.
+Each has a tiny model and its rows, an MLflow store, and two sweeps of two trials: `finished`, and
+`interrupted`, which Ctrl-C stopped in its second trial. expected/resumed.json is the result that the same
+release got by resuming that one.
 """
 
 import json
 import shutil
+import sqlite3
 import tarfile
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 
 import orchestrator as orc
-from tests.integration.replay import metrics
+from tests.integration.replay import assert_mirrored, metrics
 from tests.support import local
 from workers.storage import Folder
+
+pytestmark = pytest.mark.slow
 
 ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.gz"))
 
@@ -23,32 +30,92 @@ ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.gz"))
 def stored(request, tmp_path):
     with tarfile.open(request.param) as archive:
         archive.extractall(tmp_path, filter="data")
+    # MLflow keeps absolute paths to its artifacts, and a run keeps one to a base model that is a folder.
+    written_at = str(Path(read_json(tmp_path / "runs/finished/run.json")["spec"]["output"]).parent)
+    with closing(sqlite3.connect(tmp_path / "runs/mlflow.db")) as store, store:
+        for table, column in (("experiments", "artifact_location"), ("runs", "artifact_uri")):
+            store.execute(
+                f"UPDATE {table} SET {column} = replace({column}, ?, ?)", (written_at, str(tmp_path))
+            )
+    for file in tmp_path.glob("runs/*/run.json"):
+        file.write_text(file.read_text().replace(written_at, str(tmp_path)))
     return tmp_path
 
 
-def outcome(result):
-    """All but where it lies and where it is tracked."""
+@pytest.fixture(scope="module")
+def session(cluster):
+    with orc.session() as session:
+        yield session
+
+
+def read_json(file):
+    return json.loads(file.read_text())
+
+
+def without_locations(result):
     if isinstance(result, dict):
-        return {key: outcome(value) for key, value in result.items() if key not in ("path", "mlflow_run_id")}
-    return [outcome(item) for item in result] if isinstance(result, list) else result
+        return {key: without_locations(value) for key, value in result.items() if key != "path"}
+    return list(map(without_locations, result)) if isinstance(result, list) else result
 
 
-@pytest.mark.slow
-def test_its_spec_still_finds_it_and_its_journal_gives_the_same_result(stored):
-    written = json.loads((stored / "runs/job/result.json").read_text())
-    assert outcome(orc.open_run(stored / "runs/job").to_dict()) == outcome(written)
-    winner = {file: file.read_bytes() for file in (stored / "runs/job/adapter").iterdir()}
-    run = orc.run(stored / "job.json")
-    assert all(file.read_bytes() == content for file, content in winner.items())
-    assert orc.evaluate(run).scores["eval_loss"].tuned.value == pytest.approx(run.best.eval_loss, rel=1e-5)
-    assert orc.export(run, stored / "out", merge=True).kind == "model"
-    assert run.path == str(stored / "runs/job") and outcome(run.to_dict()) == outcome(written)
-    assert run.generate(run.samples[0].prompt) == run.samples[0].after
+def contents(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+@pytest.mark.parametrize("name", ["finished", "interrupted"])
+def test_a_run_opens_answers_and_exports(stored, name):
+    run = orc.open_run(stored / "runs" / name)
+    assert run.status == name
+    assert without_locations(run.to_dict()) == without_locations(read_json(Path(run.path, "result.json")))
     assert run.best.id in run.report().read_text()
+    assert orc.evaluate(run).scores["eval_loss"].tuned.value == pytest.approx(run.best.eval_loss, rel=1e-5)
+    scored = pq.read_table(Path(run.best.path).with_name("eval.parquet")).to_pydict()
+    assert run.generate(scored["prompt"]) == scored["answer"]
+    assert orc.export(run, stored / "out", merge=True).kind == "model"
 
 
-def test_its_checkpoint_still_trains_on_to_the_same_losses(stored):
-    run, spec = orc.open_run(stored / "runs/job"), orc.load_spec(stored / "job.json")
+def test_a_finished_runs_spec_finds_it_and_its_journal_gives_the_same_result(stored):
+    folder = stored / "runs/finished"
+    written, winner = read_json(folder / "result.json"), contents(folder / "adapter")
+    run = orc.run(stored / "finished.json")
+    assert run.path == str(folder) and without_locations(run.to_dict()) == without_locations(written)
+    assert contents(folder / "adapter") == winner
+    assert run.generate(run.samples[0].prompt) == run.samples[0].after
+
+
+def test_an_interrupted_run_resumes_to_the_result_that_its_release_got_and_extends(stored, session):
+    folder = stored / "runs/interrupted"
+    first_trial = contents(folder / "trials/t001")
+    reached = read_json(max(folder.glob("trials/t002/checkpoints/*/history.json")))
+    run, expected = session.run(stored / "interrupted.json"), read_json(stored / "expected/resumed.json")
+    assert (run.path, run.status, run.best.id) == (str(folder), "finished", expected["best"]["id"])
+    assert [trial.eval_loss for trial in run.trials] == pytest.approx(
+        [trial["eval_loss"] for trial in expected["trials"]], rel=1e-5
+    )
+    assert metrics(run, run.trials[1])[: len(reached)] == reached  # their times too, so none was done again
+    assert contents(folder / "trials/t001") == first_trial
+    assert run.mlflow_run_id == expected["mlflow_run_id"]
+    assert_mirrored(run, f"sqlite:///{stored}/runs/mlflow.db")
+    assert_extends(stored, session, "interrupted")
+
+
+def test_a_finished_run_extends(stored, session):
+    assert_extends(stored, session, "finished")
+
+
+def assert_extends(stored, session, name):
+    """With a third trial, which wins and is published."""
+    before = orc.open_run(stored / "runs" / name)
+    run = session.run(orc.load_spec(stored / f"{name}.json", {"sweep.space.train.lr": [0.001, 0.01, 0.02]}))
+    assert run.path == before.path and [trial.status for trial in run.trials] == ["finished"] * 3
+    assert run.trials[0].eval_loss == before.trials[0].eval_loss
+    assert run.best.id != before.best.id
+    assert local.identical(local.tensors(Path(run.path, "adapter")), local.tensors(run.best.path))
+    assert_mirrored(run, f"sqlite:///{stored}/runs/mlflow.db")
+
+
+def test_an_earlier_checkpoint_trains_on_to_the_same_losses(stored):
+    run, spec = orc.open_run(stored / "runs/finished"), orc.load_spec(stored / "finished.json")
     job = local.make_job(spec.model.name, stored / "shards")
     job = replace(job, spec=spec, trials=Folder(run.path) / "trials")
     shutil.rmtree(local.checkpoint_folder(job, run.best.id))

@@ -100,3 +100,11 @@ def is_alive(process):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def everything_is_free():
+    """Whether no group or task holds any of the shared cluster."""
+    import ray
+
+    free, total = ray.available_resources(), ray.cluster_resources()
+    return all(free.get(name) == total[name] for name in ("CPU", "memory"))
