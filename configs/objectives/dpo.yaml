@@ -1,4 +1,4 @@
-# Teaches a chat model to prefer a reply that keeps a customer's details to one that gets one wrong.
+# Teaches a chat model to prefer completions that repeat a customer's order details correctly.
 # The rows of orders.jsonl are filled in from model-written templates.
 task: dpo
 

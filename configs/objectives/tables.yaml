@@ -1,4 +1,4 @@
-# From a sentence to a Markdown table, with heavier numbers and the table metric as a reward.
+# Turns a sentence into a Markdown table. Numeric tokens weigh more, and the table metric is a reward.
 # The rows of tables.jsonl are filled in from model-written templates.
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct

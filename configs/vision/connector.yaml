@@ -1,5 +1,5 @@
 # Joins a vision encoder to a language model, and trains only the connector between them.
-# Make the rows first: python configs/vision/render.py
+# Generate the data first: python configs/vision/render.py
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 

@@ -1,4 +1,4 @@
-# From the image of a table to its Markdown. Make the rows first: python configs/vision/render.py
+# Turns the image of a table into Markdown. Generate the data first: python configs/vision/render.py
 model:
   name: HuggingFaceTB/SmolVLM-256M-Instruct
 
