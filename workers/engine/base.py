@@ -1,36 +1,42 @@
-"""What the loop asks of a way to spread training over ranks. An engine serves one trial."""
+"""The interface between a training step and a distributed strategy."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.activations import NewGELUActivation
 
+from workers.compat.deepspeed import local_shard
+from workers.compat.peft import fuse_lora
 from workers.data.packing.pack import Pack
 from workers.engine.optimizers import make_optimizer
 from workers.engine.ranks import Ranks
 from workers.model.logprobs import ForwardConfig, LogProbModel
-from workers.sections import Compute, Train
+from workers.sections import Train
 
 INITIAL_LOSS_SCALE = 2.0**16
 
 
 @dataclass(frozen=True)
 class OptimizerState:
-    """The same for any strategy and worker count."""
+    """A checkpoint's optimizer state, in a form that is the same for every strategy and worker count."""
 
-    moments: dict[str, Tensor]  # "<parameter name>.<moment>" → a whole tensor
+    moments: dict[str, Tensor]  # "<parameter name>.<moment>" → an unpartitioned tensor
     steps: int
     loss_scale: float
 
 
 class Engine(ABC):
+    """One trial's model, optimizer and loss scale on one rank. With a `state`, it resumes."""
+
+    zero_stage: ClassVar[int] = 0
     # Whether all ranks must make the same module calls, because those gather weights or reduce gradients.
-    lockstep: ClassVar[bool]
+    lockstep: ClassVar[bool] = False
     partitions_weights: ClassVar[bool] = False
 
     def __init__(
@@ -41,37 +47,28 @@ class Engine(ABC):
         dtype: torch.dtype,
         state: OptimizerState | None,
     ) -> None:
-        self.ranks, self.device, self.dtype = ranks, ranks.device, dtype
+        self.ranks, self.model, self.dtype = ranks, model, dtype
+        self.device = ranks.device
         self.logprob_model = LogProbModel(model, partitioned=self.partitions_weights).train()
-        self.model, self.text_config = model, self.logprob_model.text_config
-        self.trainable: dict[str, nn.Parameter] = {
-            name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad
-        }
-        self.clip = train.clip
+        self.text_config = self.logprob_model.text_config
+        self.trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self.max_grad_norm = train.clip
         self.optimizer = make_optimizer(model, train)
-        self._start(state, state.loss_scale if state and state.loss_scale > 1 else INITIAL_LOSS_SCALE)
-
-    @classmethod
-    @abstractmethod
-    def make_accelerator(cls, compute: Compute, use_gpu: bool, dtype: torch.dtype) -> Any:
-        """The process's one `Accelerator`."""
-
-    @classmethod
-    def loading(cls, accelerator: Any, trains_base: bool) -> AbstractContextManager[None]:
-        """Surrounds loading a model and giving it an adapter. Every rank must do both."""
-        return nullcontext()
+        if not self.partitions_weights:  # ZeRO-3 gathers a layer's weights only when that layer is called
+            _fuse_layers(model)
+        self._setup(state, state.loss_scale if state and state.loss_scale > 1 else INITIAL_LOSS_SCALE)
 
     @abstractmethod
-    def _start(self, state: OptimizerState | None, fp16_scale: float) -> None:
-        """Puts the model on its device, and takes up `state` if the trial is resuming."""
+    def _setup(self, state: OptimizerState | None, fp16_scale: float) -> None:
+        """Moves the model to its device, and loads `state` into the optimizer."""
 
     @abstractmethod
-    def score(self, pack: Pack, forward_config: ForwardConfig, chunks: int) -> Tensor:
-        """The scorer's forward pass."""
+    def logprobs(self, pack: Pack, forward_config: ForwardConfig, chunks: int) -> Tensor:
+        """Runs `LogProbModel` on one micro-batch."""
 
     @abstractmethod
     def backward(self, loss: Tensor, last: bool) -> None:
-        """Adds this loss's gradient to the step's. `last` marks this rank's last micro-batch."""
+        """Accumulates this loss's gradient. `last` marks this rank's last micro-batch of the step."""
 
     @abstractmethod
     def finish_step(self) -> float:
@@ -83,36 +80,15 @@ class Engine(ABC):
     @property
     @abstractmethod
     def loss_scale(self) -> float:
-        """1 unless computing in fp16."""
+        """The current fp16 loss scale, or 1 in any other precision."""
 
     @abstractmethod
     def gather(self, parameter: nn.Parameter) -> Tensor:
-        """A whole parameter, on the CPU."""
+        """Returns a whole parameter, on the CPU. Every rank must call it."""
 
     @abstractmethod
     def gather_moments(self) -> dict[str, Tensor]:
-        """As `OptimizerState` has them."""
-
-    def copy_weights(self) -> list[Tensor]:
-        """This rank's part of the trainable weights, in main memory."""
-        return [held.to("cpu", copy=True) for held in self._held()]
-
-    @contextmanager
-    def swapped_for(self, weights: list[Tensor]) -> Iterator[None]:
-        """Computes with a copy from an engine like this one, and leaves the optimizer as it is."""
-        own = self.copy_weights()
-        try:
-            self._assign(weights)
-            yield
-        finally:
-            self._assign(own)
-
-    def _assign(self, weights: list[Tensor]) -> None:
-        for held, weight in zip(self._held(), weights, strict=True):
-            held.copy_(weight)
-
-    def _held(self) -> list[Tensor]:
-        return [parameter.data for parameter in self.trainable.values()]
+        """Returns `OptimizerState.moments`. Every rank must call it."""
 
     def begin_step(self, lr: float) -> None:
         for group in self.optimizer.param_groups:
@@ -130,5 +106,55 @@ class Engine(ABC):
         finally:
             self.logprob_model.train()
 
+    def snapshot_weights(self) -> list[Tensor]:
+        """Copies this rank's trainable weights to the CPU. Untrained, they are the reference model's."""
+        return [weight.to("cpu", copy=True) for weight in self._local_weights()]
+
+    @contextmanager
+    def as_reference_model(self, reference_weights: list[Tensor]) -> Iterator[None]:
+        """Swaps in an earlier snapshot, so that no second model is needed. The optimizer is untouched."""
+        policy_weights = self.snapshot_weights()
+        try:
+            self._load_snapshot(reference_weights)
+            yield
+        finally:
+            self._load_snapshot(policy_weights)
+
+    def _load_snapshot(self, snapshot: list[Tensor]) -> None:
+        for weight, saved in zip(self._local_weights(), snapshot, strict=True):
+            weight.copy_(saved)
+
+    def _local_weights(self) -> list[Tensor]:
+        return [local_shard(parameter).data for parameter in self.trainable.values()]
+
     def close(self) -> None:
         self.ranks.accelerator.free_memory()
+
+    # OLD
+    copy_weights, swapped_for = snapshot_weights, as_reference_model
+
+    def score(self, pack: Pack, forward_config: ForwardConfig, chunks: int) -> Tensor:
+        return self.logprobs(pack, forward_config, chunks)
+
+    @classmethod
+    def make_accelerator(cls, compute: Any, use_gpu: bool, dtype: torch.dtype) -> Any:
+        from accelerate import Accelerator
+
+        return Accelerator(cpu=not use_gpu, mixed_precision="no")
+
+    @classmethod
+    def loading(cls, accelerator: Any, trains_base: bool) -> AbstractContextManager[None]:
+        from contextlib import nullcontext
+
+        return nullcontext()
+
+    # END OLD
+
+
+def _fuse_layers(model: nn.Module) -> None:
+    """Swaps in layers that give the same numbers with fewer passes over memory."""
+    for module in list(model.modules()):
+        fuse_lora(module)
+        for name, child in module.named_children():
+            if type(child) is NewGELUActivation:  # GPT-2's, written out in eight operations
+                setattr(module, name, nn.GELU("tanh"))

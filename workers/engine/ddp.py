@@ -1,50 +1,39 @@
 """Data parallelism: every rank has the whole model, and gradients are summed once per step.
 
-The sum is ours and not DistributedDataParallel's, whose buckets are laid out anew after the first
-step: that changes the order of additions, and a resumed run would not match an unbroken one bit for
-bit. It also lets ranks run different numbers of micro-batches, or none.
+This does not use DistributedDataParallel, which rebuilds its buckets after the first step. That changes the
+order of additions, so a resumed run would not match an uninterrupted one bit for bit. Our own all-reduce also
+lets ranks accumulate gradients over different numbers of micro-batches, or none.
 """
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import torch
-from accelerate import Accelerator
 from torch import Tensor, nn
 
 from workers.data.packing.pack import Pack
 from workers.engine.base import Engine, OptimizerState
-from workers.engine.optimizers import restore_state, whole_state
-from workers.model.fused_lora import fuse
+from workers.engine.optimizers import load_moments, named_moments
 from workers.model.logprobs import ForwardConfig
-from workers.sections import Compute
 
 _BUCKET_ELEMENTS = 2**24
 
 
 class DDPEngine(Engine):
-    lockstep = False
-
-    @classmethod
-    def make_accelerator(cls, compute: Compute, use_gpu: bool, dtype: torch.dtype) -> Any:
-        # Accelerate's own loss scaler lives as long as the process, and would leak between trials.
-        return Accelerator(cpu=not use_gpu, mixed_precision="no")
-
-    def _start(self, state: OptimizerState | None, fp16_scale: float) -> None:
-        fuse(self.logprob_model.to(self.device))
+    def _setup(self, state: OptimizerState | None, fp16_scale: float) -> None:
+        self.logprob_model.to(self.device)
         self._scaler = torch.amp.GradScaler(self.device.type, fp16_scale, enabled=self.dtype == torch.float16)
         if state:
-            restore_state(self.optimizer, self.trainable, state.moments, state.steps)
+            load_moments(self.optimizer, self.trainable, state.moments, state.steps)
 
     def begin_step(self, lr: float) -> None:
         super().begin_step(lr)
-        self.optimizer.zero_grad()  # of an attempt that ran out of memory
+        self.optimizer.zero_grad()  # an attempt that ran out of memory may have left some
 
-    def score(self, pack: Pack, forward_config: ForwardConfig, chunks: int) -> Tensor:
+    def logprobs(self, pack: Pack, forward_config: ForwardConfig, chunks: int) -> Tensor:
         with self.autocast():
-            scores: Tensor = self.logprob_model(pack, forward_config, chunks)
-        return scores
+            logprobs: Tensor = self.logprob_model(pack, forward_config, chunks)
+        return logprobs
 
     def backward(self, loss: Tensor, last: bool) -> None:
         self.ranks.accelerator.backward(self._scaler.scale(loss))
@@ -55,7 +44,7 @@ class DDPEngine(Engine):
         self._scaler.unscale_(self.optimizer)
         parameters = list(self.trainable.values())
         # The one place in a step where the host waits for the device.
-        norm = float(self.ranks.accelerator.clip_grad_norm_(parameters, self.clip or math.inf))
+        norm = float(self.ranks.accelerator.clip_grad_norm_(parameters, self.max_grad_norm or math.inf))
         if math.isfinite(norm):
             self.optimizer.step()
         self._scaler.update(None if math.isfinite(norm) else self.loss_scale / 2)
@@ -70,7 +59,7 @@ class DDPEngine(Engine):
         return parameter.detach().cpu()
 
     def gather_moments(self) -> dict[str, Tensor]:
-        return whole_state(self.optimizer, self.trainable)
+        return named_moments(self.optimizer, self.trainable)
 
     def _sum_gradients(self) -> None:
         gradients = []
@@ -81,9 +70,7 @@ class DDPEngine(Engine):
         if self.ranks.count == 1:
             return
         for bucket in _buckets(gradients):
-            total = self.ranks.accelerator.reduce(
-                torch.cat([gradient.flatten() for gradient in bucket]), "sum"
-            )
+            total = self.ranks.accelerator.reduce(torch.cat([g.flatten() for g in bucket]), "sum")
             for gradient, part in zip(bucket, total.split([g.numel() for g in bucket]), strict=True):
                 gradient.copy_(part.view_as(gradient))
 

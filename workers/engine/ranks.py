@@ -1,10 +1,11 @@
-"""The processes of one group, and the few things they tell each other."""
+"""Collectives over plain Python values."""
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
+from accelerate import Accelerator
 
 from workers.errors import RunError
 
@@ -12,9 +13,9 @@ T = TypeVar("T")
 
 
 class Ranks:
-    """Every method is a collective: all ranks must call it, in the same order."""
+    """The process group. Every method is a collective: all ranks must call it, in the same order."""
 
-    def __init__(self, accelerator: Any, expected: int) -> None:
+    def __init__(self, accelerator: Accelerator, expected: int) -> None:
         # Misconfigured on CPUs, Accelerate reports one process and never synchronises.
         if accelerator.num_processes != expected:
             raise RunError(f"Accelerate sees {accelerator.num_processes} of the {expected} workers.")
@@ -40,20 +41,20 @@ class Ranks:
         return self.max([value])[0] > 0
 
     def broadcast(self, value: T) -> T:
-        """Rank 0's value, on every rank."""
+        """Returns rank 0's value, on every rank."""
         box = [value]
         if self.count > 1:
             dist.broadcast_object_list(box, src=0, device=self.device)
         return box[0]
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+        """Returns every rank's value, on every rank."""
         values = [value] * self.count
         if self.count > 1:
             dist.all_gather_object(values, value)
         return values
 
-    def _reduce(self, values: Sequence[float], operation: Any) -> list[float]:
+    def _reduce(self, values: Sequence[float], operation: dist.ReduceOp.RedOpType) -> list[float]:
         if self.count == 1:
             return list(values)
         tensor = torch.tensor(values, dtype=torch.float64, device=self.device)

@@ -1,81 +1,108 @@
-"""What DeepSpeed's ZeRO stages have in common, and ZeRO-2.
+"""DeepSpeed ZeRO, stages 2 and 3. DeepSpeed is imported on use: it is slow to load, and only for Linux."""
 
-DeepSpeed is imported where it is used: it is slow to load, and is installed on Linux only.
-"""
-
+import copy
 import math
 import os
-from typing import Any, ClassVar
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 from accelerate import Accelerator, DeepSpeedPlugin, InitProcessGroupKwargs
 from torch import Tensor, nn
-from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
+from workers.compat.deepspeed import (
+    allocate_adam_state,
+    cast_parameter,
+    disable_shm_kernel,
+    is_partitioned,
+    local_shard,
+)
+from workers.compat.peft import dora_dependencies
+from workers.compat.transformers import unset_deepspeed_config, zero3_init
 from workers.data.packing.pack import Pack
 from workers.engine.base import Engine, OptimizerState
 from workers.engine.optimizers import MOMENTS
-from workers.model.fused_lora import fuse
+from workers.errors import RunError
 from workers.model.logprobs import ForwardConfig
-from workers.sections import Compute
 
 _BUCKET_ELEMENTS = 2**26  # DeepSpeed's own default is a buffer of 2 GB, however small the adapter
 
 
-class ZeroEngine(Engine):
+def deepspeed_accelerator(stage: int, offload: bool, use_gpu: bool, dtype: torch.dtype) -> Accelerator:
+    if not use_gpu:
+        os.environ["DS_ACCELERATOR"] = "cpu"
+    disable_shm_kernel()
+    zero: dict[str, Any] = {"stage": stage, "reduce_bucket_size": _BUCKET_ELEMENTS}
+    if offload:
+        for key in ["offload_optimizer", "offload_param"] if stage == 3 else ["offload_optimizer"]:
+            zero[key] = {"device": "cpu", "pin_memory": use_gpu}
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 1,
+        "zero_force_ds_cpu_optimizer": False,  # that one needs a compiler, and PyTorch's does not
+        "zero_optimization": zero,
+    }
+    # `cpu=True` would turn DeepSpeed off; without a backend, every CPU rank thinks it is rank 0.
+    accelerator = Accelerator(
+        mixed_precision={torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype, "no"),
+        deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=config, zero3_init_flag=False),
+        kwargs_handlers=[InitProcessGroupKwargs(backend="nccl" if use_gpu else "gloo")],
+    )
+    unset_deepspeed_config()  # which Accelerate has just set for the whole process
+    return accelerator
+
+
+def partitioned_loading(accelerator: Accelerator, trains_base: bool) -> AbstractContextManager[None]:
+    config = copy.deepcopy(accelerator.state.deepspeed_plugin.deepspeed_config)
+    if trains_base:  # its weights load in fp32, to become the master weights
+        config |= {"bf16": {"enabled": False}, "fp16": {"enabled": False}}
+    return zero3_init(config)
+
+
+class Zero2Engine(Engine):
+    """Partitions gradients and optimizer state. Every rank has all the weights."""
+
+    zero_stage = 2
     lockstep = True
-    stage: ClassVar[int]
 
-    @classmethod
-    def make_accelerator(cls, compute: Compute, use_gpu: bool, dtype: torch.dtype) -> Any:
-        if not use_gpu:
-            os.environ["DS_ACCELERATOR"] = "cpu"
-        import deepspeed
+    def _setup(self, state: OptimizerState | None, fp16_scale: float) -> None:
+        from deepspeed import utils
 
-        # Otherwise it compiles a shared-memory kernel on CPUs, and fails where there is no compiler.
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-        zero: dict[str, Any] = {"stage": cls.stage, "reduce_bucket_size": _BUCKET_ELEMENTS}
-        for part in ["optimizer", *["param"] * cls.partitions_weights] * compute.offload:
-            zero[f"offload_{part}"] = {"device": "cpu", "pin_memory": use_gpu}
-        config = {
-            "train_micro_batch_size_per_gpu": 1,
-            "gradient_accumulation_steps": 1,
-            "zero_force_ds_cpu_optimizer": False,  # that one needs a compiler, and PyTorch's does not
-            "zero_optimization": zero,
+        set_weight, set_moment = utils.safe_set_full_fp32_param, utils.safe_set_full_optimizer_state
+        if self.partitions_weights:  # there, those two fail on sizes that the worker count does not divide
+            set_weight, set_moment = utils.safe_set_local_fp32_param, utils.safe_set_local_optimizer_state
+        # DeepSpeed derives its fp32 master weights from the half-precision ones, which loses digits.
+        master_weights = {
+            p: (local_shard(p) if is_partitioned(p) else self._shard(p.data)).to("cpu", copy=True)
+            for p in self.trainable.values()
         }
-        # `cpu=True` would turn DeepSpeed off; without a backend, every CPU rank thinks it is the first.
-        accelerator = Accelerator(
-            mixed_precision={torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype, "no"),
-            deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=config, zero3_init_flag=False),
-            kwargs_handlers=[InitProcessGroupKwargs(backend="nccl" if use_gpu else "gloo")],
-        )
-        # Accelerate tells transformers of ZeRO for good, which changes how it generates and saves.
-        unset_hf_deepspeed_config()
-        return accelerator
-
-    @property
-    def _config(self) -> dict[str, Any]:
-        config: dict[str, Any] = self.ranks.accelerator.state.deepspeed_plugin.deepspeed_config
-        return config
-
-    def _prepare(self, fp16_scale: float) -> None:
-        self._config["gradient_clipping"] = self.clip
+        config = self.ranks.accelerator.state.deepspeed_plugin.deepspeed_config
+        config["gradient_clipping"] = self.max_grad_norm
         if self.dtype == torch.float16:
-            self._config["fp16"] |= {
-                "initial_scale_power": int(math.log2(fp16_scale)),
-                "hysteresis": 1,
-                "auto_cast": False,
-            }
-        self._engine, _ = self.ranks.accelerator.prepare(self.logprob_model, self.optimizer)
+            scale_power = int(math.log2(fp16_scale))
+            config["fp16"] |= {"initial_scale_power": scale_power, "hysteresis": 1, "auto_cast": False}
+        self._prepare(config)
+        for parameter, weight in master_weights.items():
+            set_weight(parameter, weight)
+        # Left to itself, ZeRO-2 links all groups' moments to their parameters when only the first has any.
+        if state or not self.partitions_weights:
+            allocate_adam_state(self._deepspeed, state.steps if state else 0)
+        if state:
+            for name, parameter in self.trainable.items():
+                for moment in MOMENTS:
+                    set_moment(parameter, self._shard(state.moments[f"{name}.{moment}"]), moment)
 
-    def _make_room_for_moments(self, partitions: list[Tensor], steps: int) -> None:
-        for flat in partitions:
-            moments = {moment: torch.zeros_like(flat) for moment in MOMENTS}
-            self.optimizer.state[flat] = {"step": torch.tensor(float(steps), device=flat.device), **moments}
+    def _prepare(self, config: dict[str, Any]) -> None:
+        self._deepspeed, _ = self.ranks.accelerator.prepare(self.logprob_model, self.optimizer)
 
-    def score(self, pack: Pack, forward_config: ForwardConfig, chunks: int) -> Tensor:
-        scores: Tensor = self._engine(pack, forward_config, chunks)
-        return scores
+    def _shard(self, tensor: Tensor) -> Tensor:
+        """The part of a whole weight or moment that this rank hands to DeepSpeed."""
+        return tensor
+
+    def logprobs(self, pack: Pack, forward_config: ForwardConfig, chunks: int) -> Tensor:
+        logprobs: Tensor = self._deepspeed(pack, forward_config, chunks)
+        return logprobs
 
     def backward(self, loss: Tensor, last: bool) -> None:
         # DeepSpeed averages over ranks, and steps inside the last backward.
@@ -83,20 +110,22 @@ class ZeroEngine(Engine):
         self.ranks.accelerator.backward(loss * self.ranks.count)
 
     def finish_step(self) -> float:
-        norm = float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else math.inf
+        norm = (
+            float(self._deepspeed.get_global_grad_norm()) if self._deepspeed.was_step_applied() else math.inf
+        )
         return norm if norm >= 0 else math.inf  # DeepSpeed writes -1 for a norm that is not finite
 
     @property
     def loss_scale(self) -> float:
-        return float(self._engine.optimizer.loss_scale)
+        return float(self._deepspeed.optimizer.loss_scale)
 
     def gather(self, parameter: nn.Parameter) -> Tensor:
         from deepspeed.runtime.zero import GatheredParameters
         from deepspeed.utils import safe_get_full_fp32_param
 
         if parameter.requires_grad:
-            whole: Tensor = safe_get_full_fp32_param(parameter)
-            return whole.cpu()
+            master_weight: Tensor = safe_get_full_fp32_param(parameter)
+            return master_weight.cpu()
         with GatheredParameters(parameter):
             return parameter.detach().to("cpu", copy=True)
 
@@ -109,26 +138,60 @@ class ZeroEngine(Engine):
             for moment in MOMENTS
         }
 
+    # OLD
+    @classmethod
+    def make_accelerator(cls, compute: Any, use_gpu: bool, dtype: torch.dtype) -> Any:
+        return deepspeed_accelerator(cls.zero_stage, compute.offload, use_gpu, dtype)
 
-class Zero2Engine(ZeroEngine):
-    """Every rank has the whole model. Gradients and optimizer state are partitioned."""
+    # END OLD
 
-    stage = 2
 
-    def _start(self, state: OptimizerState | None, fp16_scale: float) -> None:
-        from deepspeed.utils import safe_set_full_fp32_param, safe_set_full_optimizer_state
+class Zero3Engine(Zero2Engine):
+    """Partitions the weights as well, from the moment that they load."""
 
-        fuse(self.logprob_model)
-        # DeepSpeed derives its fp32 master weights from the half-precision ones, which loses digits.
-        exact = {parameter: parameter.data.to("cpu", copy=True) for parameter in self.trainable.values()}
-        self._prepare(fp16_scale)
-        for parameter, whole in exact.items():
-            safe_set_full_fp32_param(parameter, whole)
-        # Left to itself, it maps all groups' moments to their parameters when only the first has any.
-        zero = self._engine.optimizer
-        self._make_room_for_moments(zero.single_partition_of_fp32_groups, state.steps if state else 0)
-        zero._lazy_init_hp_params_optimizer_state()
-        if state:
-            for name, parameter in self.trainable.items():
-                for moment in MOMENTS:
-                    safe_set_full_optimizer_state(parameter, state.moments[f"{name}.{moment}"], moment)
+    zero_stage = 3
+    partitions_weights = True
+
+    def _prepare(self, config: dict[str, Any]) -> None:
+        from deepspeed.runtime.zero import register_external_parameter
+
+        # Only vectors stay whole on every rank.
+        hidden_size = getattr(self.text_config, "hidden_size", 0)
+        config["zero_optimization"]["stage3_param_persistence_threshold"] = hidden_size
+        # DeepSpeed neither casts nor moves anything in a model that is already partitioned.
+        for parameter in self.trainable.values():
+            cast_parameter(parameter, self.dtype)
+        for buffer in self.model.buffers():
+            buffer.data = buffer.data.to(self.device)
+        super()._prepare(config)
+        if not all(map(is_partitioned, self.model.parameters())):
+            raise RunError("DeepSpeed did not partition the model.")
+        for module, parameter in _external_parameters(self.model):
+            register_external_parameter(module, parameter)
+
+    def _shard(self, tensor: Tensor) -> Tensor:
+        padded = nn.functional.pad(tensor.flatten(), (0, -tensor.numel() % self.ranks.count))
+        return padded.chunk(self.ranks.count)[self.ranks.rank]
+
+    def _local_weights(self) -> list[Tensor]:
+        self._deepspeed.empty_partition_cache()  # or a weight that is still gathered would keep its old value
+        return super()._local_weights()
+
+    def close(self) -> None:
+        self._deepspeed.empty_partition_cache()
+        super().close()
+
+    # OLD
+    @classmethod
+    def loading(cls, accelerator: Any, trains_base: bool) -> AbstractContextManager[None]:
+        return partitioned_loading(accelerator, trains_base)
+
+    # END OLD
+
+
+def _external_parameters(model: nn.Module) -> Iterator[tuple[nn.Module, nn.Parameter]]:
+    """Pairs modules with weights that they read from others, which DeepSpeed would not gather for them."""
+    for module in model.modules():
+        if any(isinstance(child, nn.Conv1d) for child in module.children()):  # a mixer, as in Mamba
+            yield from ((module, p) for child in module.children() for p in child.parameters(recurse=False))
+        yield from dora_dependencies(module)

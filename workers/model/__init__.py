@@ -1,1 +1,1 @@
-"""Loading a model, adapting it, and getting log-probabilities and answers out of it."""
+"""Loads a model and its tokenizer, attaches adapters, and computes logprobs and completions."""

@@ -2,14 +2,14 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
 
-from huggingface_hub import hf_hub_download
-from transformers import AutoConfig, AutoTokenizer
-from transformers.utils import cached_file
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import EntryNotFoundError
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
 from workers.errors import InputError, first_line
 from workers.model.from_scratch import new_config
@@ -19,7 +19,8 @@ from workers.storage import Folder, is_remote
 
 
 @contextmanager
-def loading(key: str, name: str) -> Iterator[None]:
+def explain_load_errors(key: str, name: str) -> Iterator[None]:
+    """Turns a failure to load `name` into an `InputError` about the spec key."""
     try:
         yield
     except (OSError, ValueError) as error:
@@ -32,31 +33,41 @@ def loading(key: str, name: str) -> Iterator[None]:
         raise InputError(f"{key}: cannot load {name} ({first_line(error)}). {fix}.") from None
 
 
+@contextmanager
+def open_source(key: str, name: str) -> Iterator[str]:
+    """Yields a name that `from_pretrained` accepts, after downloading a folder that is in object storage."""
+    with (
+        explain_load_errors(key, name),
+        Folder(name).fetched() if is_remote(name) else nullcontext(name) as source,
+    ):
+        yield str(source)
+
+
 def find_commit(model_spec: Model) -> str | None:
     """The Hub commit that the name and revision stand for now; None for a folder or a new model."""
     if not model_spec.name or Path(model_spec.name).is_dir():
         return None
-    with loading("model.name", model_spec.name):
+    with explain_load_errors("model.name", model_spec.name):
         return Path(hf_hub_download(model_spec.name, "config.json", revision=model_spec.revision)).parent.name
 
 
-def load_config(model_spec: Model) -> Any:
+def load_config(model_spec: Model) -> PreTrainedConfig:
     if model_spec.init:
         return new_config(model_spec.init, load_tokenizer(model_spec), model_spec.dropout)
-    with loading("model.name", str(model_spec.name)):
+    with explain_load_errors("model.name", str(model_spec.name)):
         return AutoConfig.from_pretrained(
             model_spec.name, revision=model_spec.revision, trust_remote_code=model_spec.trust_remote_code
         )
 
 
-def context_length(config: Any) -> int | None:
+def context_length(config: PreTrainedConfig) -> int | None:
     length = getattr(config.get_text_config(), "max_position_embeddings", None)
     return length if length and length > 0 else None
 
 
-def load_tokenizer(model_spec: Model, vision: Vision | None = None) -> Any:
+def load_tokenizer(model_spec: Model, vision: Vision | None = None) -> PreTrainedTokenizerBase:
     """The tokenizer with the spec's template and tokens, ready to be saved with an adapter."""
-    tokenizer = _equipped(model_spec, bool(vision and not vision.encoder))[0]
+    tokenizer = _load_configured(model_spec, has_processor=vision is not None and not vision.encoder)[0]
     if vision and not tokenizer.chat_template:
         raise InputError(
             "model.chat_template: there is none, and images need one to place them. Set it to "
@@ -68,11 +79,14 @@ def load_tokenizer(model_spec: Model, vision: Vision | None = None) -> Any:
 
 
 def load_vocabulary(model_spec: Model) -> Vocabulary:
-    may_have_any = model_spec.special_tokens or model_spec.chat_template in TEMPLATES or model_spec.adapter
-    return _equipped(model_spec)[1] if may_have_any else Vocabulary()
+    if model_spec.special_tokens or model_spec.chat_template in TEMPLATES or model_spec.adapter:
+        return _load_configured(model_spec)[1]
+    return Vocabulary()
 
 
-def _equipped(model_spec: Model, has_processor: bool = False) -> tuple[Any, Vocabulary]:
+def _load_configured(
+    model_spec: Model, has_processor: bool = False
+) -> tuple[PreTrainedTokenizerBase, Vocabulary]:
     key, name, revision = "model.name", str(model_spec.name), model_spec.revision
     if model_spec.tokenizer:
         key, name, revision = "model.tokenizer", model_spec.tokenizer, None
@@ -80,35 +94,48 @@ def _equipped(model_spec: Model, has_processor: bool = False) -> tuple[Any, Voca
         key, name, revision = "model.adapter", model_spec.adapter, None
     if not (is_remote(name) or Path(name).is_dir()):
         _check_self_contained(key, name, revision)
-    with loading(key, name), Folder(name).fetched() if is_remote(name) else nullcontext(name) as place:
+    with open_source(key, name) as source:
         tokenizer = AutoTokenizer.from_pretrained(
-            str(place), revision=revision, trust_remote_code=model_spec.trust_remote_code
+            source, revision=revision, trust_remote_code=model_spec.trust_remote_code
         )
         # An older processor keeps a template of its own, and only that one may know of images.
-        own = has_processor and _optional_file(str(place), "chat_template.json", revision)
-        if own and not _optional_file(str(place), "chat_template.jinja", revision):
-            tokenizer.chat_template = json.loads(own).get("chat_template") or tokenizer.chat_template
+        legacy = _optional_file(source, "chat_template.json", revision) if has_processor else None
+        if legacy and not _optional_file(source, "chat_template.jinja", revision):
+            tokenizer.chat_template = json.loads(legacy).get("chat_template") or tokenizer.chat_template
     if tokenizer.eos_token_id is None or not tokenizer.encode("a", add_special_tokens=False):
         raise InputError(
             f"{key}: {name} has no tokenizer with an end-of-text token. Name one in model.tokenizer."
         )
-    return tokenizer, configure_tokenizer(tokenizer, model_spec, inherits=name == model_spec.adapter)
+    return tokenizer, configure_tokenizer(tokenizer, model_spec, from_adapter=name == model_spec.adapter)
 
 
-def _optional_file(place: str, name: str, revision: str | None) -> bytes | None:
-    file = cached_file(place, name, revision=revision, _raise_exceptions_for_missing_entries=False)
-    return Path(file).read_bytes() if file else None
+def _optional_file(source: str, name: str, revision: str | None) -> bytes | None:
+    if Path(source).is_dir():
+        return Path(source, name).read_bytes() if Path(source, name).is_file() else None
+    # A commit never changes, so where the cache records that it lacks the file, the Hub is not asked again.
+    is_commit = re.fullmatch("[0-9a-f]{40}", revision or "")
+    if is_commit and not isinstance(try_to_load_from_cache(source, name, revision=revision), str | None):
+        return None
+    try:
+        return Path(hf_hub_download(source, name, revision=revision)).read_bytes()
+    except EntryNotFoundError:
+        return None
 
 
 def _check_self_contained(key: str, repo: str, revision: str | None) -> None:
-    """A tokenizer would read a path in its settings as its vocabulary, and then be saved with the adapter."""
+    """Refuses settings that name a local file, which would be read as a vocabulary and saved with the run."""
     for name in ("tokenizer_config.json", "special_tokens_map.json"):
-        with loading(key, repo):
+        with explain_load_errors(key, repo):
             settings = dict(json.loads(_optional_file(repo, name, revision) or "{}"))
         for setting, value in settings.items():
             values = value if isinstance(value, list) else [value]
-            if any(isinstance(one, str) and os.path.isfile(one) for one in values):  # noqa: PTH113
+            if any(isinstance(item, str) and os.path.isfile(item) for item in values):  # noqa: PTH113
                 raise InputError(
                     f"{key}: {setting} in the {name} of {repo} names a file on this machine. "
                     "If you trust it, download the model and name its folder."
                 )
+
+
+# OLD
+loading = explain_load_errors
+# END OLD

@@ -6,6 +6,7 @@ from peft import AutoPeftModelForCausalLM
 from peft.utils.integrations import dequantize_module_weight
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from workers.compat.bitsandbytes import EightBitAdamW
 
 from tests.support import local, plain
 from tests.support import tiny as tiny_data
@@ -13,7 +14,6 @@ from tests.support.local import EVAL_ROWS, Listener, identical, make_job, tensor
 from tests.support.yardstick import assert_equals_plain_loop
 from workers.contract.checkpoint import OPTIMIZER
 from workers.contract.protocol import GenerateSamples, Segment
-from workers.engine.adamw_8bit import EightBitAdamW
 from workers.errors import InputError
 from workers.model.load import load_skeleton
 from workers.model.lora_targets import check_quantizable
@@ -131,7 +131,8 @@ def test_paged_memory_serves_the_next_trial():
 
     left_over, pages = torch.ones(64, 64, dtype=torch.uint8), optimizer().page_mng.paged_tensors
     pages.append(left_over)
-    state = optimizer().state_at(layer.weight, 0)
+    (second := optimizer()).allocate_state(0)
+    state = second.state[layer.weight]
     pages.pop()
     assert state["state1"] is left_over is not state["state2"] and not left_over.any()
 

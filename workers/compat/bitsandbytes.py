@@ -1,0 +1,82 @@
+"""bitsandbytes' internals: its quantized layers and its 8-bit AdamW. The library is an optional extra."""
+
+from typing import Any
+
+import torch
+from bitsandbytes.nn import Linear4bit, Linear8bitLt
+from bitsandbytes.optim import AdamW8bit
+from torch import Tensor, nn
+
+
+def patch_quantized_layers(model: nn.Module) -> None:
+    """Keeps 4-bit layers differentiable, and makes 8-bit layers quantize only their weights."""
+    for module in model.modules():
+        if isinstance(module, Linear4bit):
+            # Otherwise evaluation on such a CPU repacks the weights into a form that has no gradient.
+            module.support_avx512bf16_for_cpu = False
+        elif isinstance(module, Linear8bitLt):
+            module.__class__ = _WeightOnlyInt8Linear
+
+
+class _WeightOnlyInt8Linear(Linear8bitLt):  # type: ignore[misc]
+    """LLM.int8() picks outliers over the whole micro-batch, so packed examples would affect each other."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        device = x.device.type
+        x = x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
+        output: Tensor = _Int8Matmul.apply(x, self.weight.data, self.weight.SCB)  # type: ignore[no-untyped-call]
+        return output if self.bias is None else output + self.bias.to(output.dtype)
+
+
+class _Int8Matmul(torch.autograd.Function):
+    """Dequantizes the weight again in the backward pass, so that no full-precision copy is kept."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, codes: Tensor, row_absmax: Tensor) -> Tensor:
+        ctx.weight = codes, row_absmax
+        return nn.functional.linear(x, _dequantize(codes, row_absmax, x.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
+        codes, row_absmax = ctx.weight
+        return grads[0] @ _dequantize(codes, row_absmax, grads[0].dtype), None, None
+
+
+def _dequantize(codes: Tensor, row_absmax: Tensor, dtype: torch.dtype) -> Tensor:
+    return (codes * (row_absmax[:, None] / 127)).to(dtype)
+
+
+class EightBitAdamW(AdamW8bit):  # type: ignore[misc]
+    """AdamW with one byte for each moment, adapted to a worker that runs many trials."""
+
+    def __init__(
+        self, model: nn.Module, groups: list[dict[str, Any]], lr: float, betas: tuple[float, ...], paged: bool
+    ) -> None:
+        super().__init__(groups, lr, betas, is_paged=paged)
+        self._cpu_paged_warned = True  # a CPU has nowhere to page to, and the result is the same
+        self._embeddings = {id(layer.weight) for layer in model.modules() if isinstance(layer, nn.Embedding)}
+        self._spare: list[Tensor] = list(self.page_mng.paged_tensors) if paged else []
+
+    def get_config(self, gindex: int, pindex: int, group: dict[str, Any]) -> dict[str, Any]:
+        """Keeps embeddings' moments in fp32: in a block with common tokens, a rare token's round to zero.
+
+        `GlobalOptimManager` could do this, but its overrides would outlive the trial.
+        """
+        config: dict[str, Any] = super().get_config(gindex, pindex, group)
+        is_embedding = id(self.param_groups[gindex]["params"][pindex]) in self._embeddings
+        return config | {"optim_bits": 32} if is_embedding else config
+
+    def get_state_buffer(self, p: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Reuses an earlier trial's paged memory, which bitsandbytes never frees."""
+        for index, spare in enumerate(self._spare):
+            if (spare.shape, spare.dtype) == (p.shape, dtype):
+                return self._spare.pop(index).zero_()
+        buffer: Tensor = super().get_state_buffer(p, dtype)
+        return buffer
+
+    def allocate_state(self, steps: int) -> None:
+        """Creates zeroed moments before the first step, for a checkpoint to fill."""
+        for gindex, group in enumerate(self.param_groups):
+            for pindex, parameter in enumerate(group["params"]):
+                self.init_state(group, parameter, gindex, pindex)
+                self.state[parameter]["step"] = steps

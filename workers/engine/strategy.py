@@ -1,0 +1,39 @@
+"""The part of `compute.strategy` that lasts as long as the worker's process."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from accelerate import Accelerator
+from transformers import PreTrainedModel
+
+from workers.engine.base import Engine, OptimizerState
+from workers.engine.ddp import DDPEngine
+from workers.engine.ranks import Ranks
+from workers.engine.zero import Zero2Engine, Zero3Engine, deepspeed_accelerator, partitioned_loading
+from workers.sections import Compute, Train
+
+ENGINES: dict[str, type[Engine]] = {"ddp": DDPEngine, "zero2": Zero2Engine, "zero3": Zero3Engine}
+
+
+class Strategy:
+    """Sets up the process's one `Accelerator`, and makes an `Engine` for each trial."""
+
+    def __init__(self, compute: Compute, use_gpu: bool, dtype: torch.dtype) -> None:
+        self._engine_class = ENGINES[compute.strategy]
+        self.partitions_weights = self._engine_class.partitions_weights
+        if stage := self._engine_class.zero_stage:
+            accelerator = deepspeed_accelerator(stage, compute.offload, use_gpu, dtype)
+        else:  # Accelerate's own loss scaler lives as long as the process, and would leak between trials
+            accelerator = Accelerator(cpu=not use_gpu, mixed_precision="no")
+        self.ranks = Ranks(accelerator, compute.workers)
+
+    def loading(self, trains_base: bool) -> AbstractContextManager[None]:
+        """The context in which every rank loads a model and attaches its adapter."""
+        if self.partitions_weights:
+            return partitioned_loading(self.ranks.accelerator, trains_base)
+        return nullcontext()
+
+    def make_engine(
+        self, model: PreTrainedModel, train: Train, dtype: torch.dtype, state: OptimizerState | None
+    ) -> Engine:
+        return self._engine_class(self.ranks, model, train, dtype, state)
