@@ -6,12 +6,12 @@ from peft import AutoPeftModelForCausalLM
 from peft.utils.integrations import dequantize_module_weight
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
-from workers.compat.bitsandbytes import EightBitAdamW
 
 from tests.support import local, plain
 from tests.support import tiny as tiny_data
 from tests.support.local import EVAL_ROWS, Listener, identical, make_job, tensors, weights_folder
 from tests.support.yardstick import assert_equals_plain_loop
+from workers.compat.bitsandbytes import EightBitAdamW
 from workers.contract.checkpoint import OPTIMIZER
 from workers.contract.protocol import GenerateSamples, Segment
 from workers.errors import InputError
