@@ -4,16 +4,20 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from orchestrator.filenames import SETTINGS
 from workers.errors import InputError, OrchestratorError, RunError
 from workers.secrets import redact
 from workers.sections import REPOSITORY
 
-_SECONDS, _UPLOAD_SECONDS = 30, 300
+if TYPE_CHECKING:
+    from huggingface_hub import ModelInfo
+
+_CHECK_SECONDS, _UPLOAD_SECONDS = 30, 300
 _WEIGHTS = (".safetensors", ".bin")
 _LOG_IN = "Set HF_TOKEN to a token with write access, or run: hf auth login"
+_TIMEOUTS: list[float] = []  # one for each call under way, in any thread
 
 
 class Repository:
@@ -32,54 +36,57 @@ class Repository:
         """Raises `InputError` if a push would be refused, and `RunError` if that cannot be told."""
         if base and base.lower() == self.name.lower():
             raise InputError(f"{self.name} is the base model, which a push would replace. Name another.")
-        with self._asking(_SECONDS):
-            found, account = self._info(), self._api.whoami()
-        if account.get("auth", {}).get("accessToken", {}).get("role") == "read":
+        with self._hub_call(_CHECK_SECONDS):
+            info, account = self._info(), self._api.whoami()
+        role = account.get("auth", {}).get("accessToken", {}).get("role")
+        if role == "read":
             raise InputError(f"The token can only read, so it cannot push to {self.name}. {_LOG_IN}.")
-        owners = [account["name"], *(one["name"] for one in account.get("orgs", []))]
+        owners = [account["name"], *(org["name"] for org in account.get("orgs", []))]
         owner = self.name.partition("/")[0]
-        # A token of narrow scope is not told its user's organizations.
-        is_narrow = account.get("auth", {}).get("accessToken", {}).get("role") == "fineGrained"
-        if not (found or is_narrow or owner.lower() in map(str.lower, owners)):
+        # A fine-grained token is not told its user's organizations.
+        if not (info or role == "fineGrained" or owner.lower() in map(str.lower, owners)):
             raise InputError(f"The token cannot create {self.name}. Use the owner {' or '.join(owners)}.")
-        self._check_fit(found)
+        self._check_compatible(info)
 
     def commit(self, files: Mapping[str, Path | bytes], message: str, replacing: str = "") -> None:
-        """Files that match the pattern `replacing`, and are not among these, are removed."""
+        """Uploads files as one commit, which also removes any others that match the pattern `replacing`."""
         from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 
-        with self._asking(_UPLOAD_SECONDS):
+        with self._hub_call(_UPLOAD_SECONDS):
             self._api.create_repo(self.name, private=self._private, exist_ok=True)
-            self._check_fit(found := self._info())
-            stale = [name for name in _files(found) if name not in files and re.fullmatch(replacing, name)]
+            self._check_compatible(info := self._info())
+            stale = [name for name in _files(info) if name not in files and re.fullmatch(replacing, name)]
             additions = [CommitOperationAdd(name, content) for name, content in files.items()]
             operations: list[Any] = [*map(CommitOperationDelete, stale), *additions]
             self._api.create_commit(self.name, operations, commit_message=message)
 
-    def _info(self) -> Any:
+    def _info(self) -> "ModelInfo | None":
         from huggingface_hub.errors import RepositoryNotFoundError
 
         try:
-            return self._api.model_info(self.name, timeout=_SECONDS)
+            return self._api.model_info(self.name, timeout=_CHECK_SECONDS)
         except RepositoryNotFoundError:
             return None
 
-    def _check_fit(self, found: Any) -> None:
-        """Visibility is never changed from here, since that would show or hide the whole history."""
-        if SETTINGS not in _files(found) and any(name.endswith(_WEIGHTS) for name in _files(found)):
+    def _check_compatible(self, info: "ModelInfo | None") -> None:
+        """Refuses foreign weights, and a change of visibility, which would affect the whole history."""
+        if SETTINGS not in _files(info) and any(name.endswith(_WEIGHTS) for name in _files(info)):
             raise InputError(f"{self.name} has weights that were not pushed from here. Name another.")
-        if found and self._private and not found.private:
+        if info and self._private and not info.private:
             raise InputError(f"{self.name} is public. To push there, add --public or set hub.private: false.")
-        if found and found.private and not self._private:
+        if info and info.private and not self._private:
             raise InputError(f"{self.name} is private. Make it public in its settings, or push privately.")
 
     @contextmanager
-    def _asking(self, seconds: float) -> Iterator[None]:
-        """Gives up after that long a silence. Left alone, the client would wait for ever."""
+    def _hub_call(self, seconds: float) -> Iterator[None]:
+        """Gives up after that long a silence, and turns the client's errors into ours."""
         from huggingface_hub import get_session
 
-        session = get_session()
-        before, session.timeout = session.timeout, seconds
+        # A hook leaves the shared client as it is. `set_client_factory` would replace the user's factory,
+        # and close the client under other threads.
+        if _limit_wait not in (hooks := get_session().event_hooks["request"]):
+            hooks.append(_limit_wait)
+        _TIMEOUTS.append(seconds)
         try:
             yield
         except OrchestratorError:
@@ -88,9 +95,8 @@ class Repository:
             status = getattr(getattr(error, "response", None), "status_code", None)
             if status in (401, 403):
                 raise InputError(f"The Hub refuses this token for {self.name}. {_LOG_IN}.") from None
-            cause = (
-                " ".join(redact(str(error)).replace(self._token, "***").split())[:300] or type(error).__name__
-            )
+            message = redact(str(error)).replace(self._token, "***")
+            cause = " ".join(message.split())[:300] or type(error).__name__
             if isinstance(error, ValueError) or (status and status < 500 and status != 429):
                 raise RunError(f"The Hub refused the upload to {self.name} ({cause}).") from None
             cause = f"it answered {status}" if status else cause
@@ -98,8 +104,15 @@ class Repository:
                 f"{self.name} could not be reached on the Hub ({cause}). Try again later."
             ) from None
         finally:
-            session.timeout = before
+            _TIMEOUTS.remove(seconds)
 
 
-def _files(found: Any) -> list[str]:
-    return [one.rfilename for one in (found and found.siblings) or []]
+def _limit_wait(request: Any) -> None:
+    """Gives an httpx request a time-out if it has none, while a call of ours is under way."""
+    if seconds := max(_TIMEOUTS.copy(), default=None):
+        limits = request.extensions["timeout"]
+        request.extensions["timeout"] = {phase: limit or seconds for phase, limit in limits.items()}
+
+
+def _files(info: "ModelInfo | None") -> list[str]:
+    return [entry.rfilename for entry in info.siblings or []] if info else []

@@ -13,8 +13,8 @@ from workers.sections import Hub
 
 Steps = dict[str, list[StepRecord]]  # by trial
 
-PAUSE_SECONDS = 600
-_PATIENCE_SECONDS = 60
+_INTERVAL_SECONDS = 600
+_JOIN_SECONDS = 60
 
 
 def metric_files(steps: Steps) -> dict[str, bytes]:
@@ -30,20 +30,21 @@ class MetricsUploader:
         self, hub: Hub, note: Callable[[str], None], now: Callable[[], float] = time.monotonic
     ) -> None:
         self._hub, self._note, self._now = hub, note, now
-        self._last, self._thread = -math.inf, threading.Thread()
+        self._last = -math.inf
+        self._thread = threading.Thread()
 
     def offer(self, steps: Steps) -> None:
-        """Returns at once."""
-        is_due = self._now() - self._last >= PAUSE_SECONDS and not self._thread.is_alive()
+        """Starts an upload in the background, if one is due."""
+        is_due = self._now() - self._last >= _INTERVAL_SECONDS and not self._thread.is_alive()
         if self._hub.metrics and is_due and any(steps.values()):
             self._last = self._now()
             self._thread = threading.Thread(target=self._upload, args=(steps,), daemon=True)
             self._thread.start()
 
     def wait(self) -> None:
-        """So that an upload under way does not land after the final one."""
+        """Waits for an upload under way, so that it does not land after the final one."""
         if self._thread.is_alive():
-            self._thread.join(_PATIENCE_SECONDS)
+            self._thread.join(_JOIN_SECONDS)
 
     def _upload(self, steps: Steps) -> None:
         try:

@@ -9,7 +9,7 @@ from orchestrator.hub.client import Repository
 from orchestrator.hub.metrics import metric_files
 from orchestrator.inference import check_dtype
 from orchestrator.inference.model_source import ModelSource, RunLike, opened
-from orchestrator.reporting import model_card as card
+from orchestrator.reporting.model_card import in_repository
 from orchestrator.run_folder.folder import read_spec, spec_text
 from orchestrator.run_folder.journal import Journal
 from orchestrator.run_folder.result import RunResult
@@ -19,7 +19,7 @@ from workers.spec import Spec
 from workers.storage import Folder, files_under
 
 # Left from an earlier push, these would be loaded with the new files, or be taken to describe them.
-_OURS = (
+_STALE_FILES = (
     r"(adapter_)?model[^/]*\.safetensors(\.index\.json)?|(adapter_|generation_)?config\.json|spec\.yaml"
     r"|(additional_)?chat_template.*\.jinja|tokenizer[^/]*|vocab\.\w+|merges\.txt"
     r"|(added_tokens|special_tokens_map|(pre)?processor_config)\.json"
@@ -41,36 +41,32 @@ def push(
 
     `token` defaults to HF_TOKEN or the saved login.
     """
-
     repository = Repository(repo, private, token)
-    with opened(run, trust_remote_code) as subject:
-        check_dtype(subject, merge, dtype)
-        repository.check(base=(subject.origin or subject).spec.model.name)
-        return push_subject(subject, repository, merge, dtype or "fp32", {})
+    with opened(run, trust_remote_code) as source:
+        check_dtype(source, merge, dtype)
+        repository.check(base=(source.origin or source).spec.model.name)
+        return _push_model(source, repository, merge, dtype or "fp32", {})
 
 
-def push_subject(
-    subject: ModelSource, repository: Repository, merge: bool, dtype: str, more: Mapping[str, bytes]
+def _push_model(
+    source: ModelSource, repository: Repository, merge: bool, dtype: str, metrics: Mapping[str, bytes]
 ) -> str:
     from orchestrator.inference.exporting import write_adapter, write_checked
     from orchestrator.inference.load import prompting
 
     with tempfile.TemporaryDirectory() as scratch:
         stage = Path(scratch)
-        if subject.is_adapter and not merge:  # a driver's node may have no room for the base model
-            write_adapter(subject, stage, *prompting(subject))
+        if source.is_adapter and not merge:  # a driver's node may have no room for the base model
+            write_adapter(source, stage, *prompting(source))
         else:
-            write_checked(subject, stage, merge, dtype)
-        files: dict[str, Path | bytes] = {
-            file.relative_to(stage).as_posix(): file for file in files_under(stage)
-        }
-        files[CARD] = card.in_repository((stage / CARD).read_text("utf-8"), repository.name).encode()
-        if origin := subject.origin:
+            write_checked(source, stage, merge, dtype)
+        files: dict[str, Path | bytes] = {str(file.relative_to(stage)): file for file in files_under(stage)}
+        files[CARD] = in_repository((stage / CARD).read_text("utf-8"), repository.name).encode()
+        if origin := source.origin:
             pinned = {"model.revision": origin.spec.model.revision} | _PRIVATE
             files[SPEC] = spec_text(read_spec(Folder(origin.run.path)).with_params(pinned)).encode()
-        repository.commit(
-            files | dict(more), f"Upload {subject.name}", _OURS + r"|metrics/t\d+\.jsonl" * bool(more)
-        )
+        stale = rf"{_STALE_FILES}|metrics/t\d+\.jsonl" if metrics else _STALE_FILES
+        repository.commit({**files, **metrics}, f"Upload {source.name}", stale)
     return repository.url
 
 
@@ -85,13 +81,13 @@ def check_before_training(spec: Spec) -> str | None:
 
 
 def push_at_end(run: RunResult, hub: Hub) -> tuple[bool, str]:
-    """Whether it arrived, and what to say. A failure leaves the run as it is."""
+    """Pushes a finished run. Returns whether it arrived, and a message. A failure leaves the run whole."""
     assert hub.repo
     try:
         trials = Journal(Folder(run.path)).trials.values() if hub.metrics else []
         metrics = metric_files({state.id: state.history for state in trials})
-        with opened(run) as subject:
-            url = push_subject(subject, Repository(hub.repo, hub.private), hub.merge, "fp32", metrics)
+        with opened(run) as source:
+            url = _push_model(source, Repository(hub.repo, hub.private), hub.merge, "fp32", metrics)
     except Exception as error:
         cause = error if isinstance(error, OrchestratorError) else f"{first_line(error)}."
         return False, f"{run.name} is finished, but was not pushed: {cause} The same command pushes it again."

@@ -34,7 +34,7 @@ class Hub(ThreadingHTTPServer):
         self.server_close()
 
     def commit(self, repository, files):
-        files = {name: one.encode() if isinstance(one, str) else one for name, one in files.items()}
+        files = {name: data.encode() if isinstance(data, str) else data for name, data in files.items()}
         sha = hashlib.sha1(repr(files).encode()).hexdigest()
         self.commits[repository, "main"] = self.commits[repository, sha] = sha, files
         return sha
@@ -67,8 +67,8 @@ class _Handler(BaseHTTPRequestHandler):
             rf"(?:/datasets)?/{_REPO}/resolve/(?P<revision>\w+)/(?P<name>.+)": self.download,
         }
         for pattern, action in routes.items():
-            if forward_config := re.fullmatch(pattern, path):
-                values = forward_config.groupdict()
+            if match := re.fullmatch(pattern, path):
+                values = match.groupdict()
                 if "repo" in values and not self.find(values["repo"], values.pop("revision", None)):
                     break
                 return self.answer(*action(**values))
@@ -85,13 +85,13 @@ class _Handler(BaseHTTPRequestHandler):
         return 200 if role else 401, {"name": "me", "orgs": [], "auth": {"accessToken": {"role": role}}}
 
     def create(self):
-        asked = json.loads(self.body)
-        repo = f"{asked['organization']}/{asked['name']}"
+        request = json.loads(self.body)
+        repo = f"{request['organization']}/{request['name']}"
         if self.token != WRITER:
             return 403, {}
         if not (exists := (repo, "main") in self.server.commits):
             self.server.commit(repo, {".gitattributes": ""})
-            self.server.tokens |= {repo: WRITER} if asked.get("visibility") == "private" else {}
+            self.server.tokens |= {repo: WRITER} if request.get("visibility") == "private" else {}
         return 409 if exists else 200, {"url": f"{self.server.url}/{repo}"}
 
     def validate(self):
@@ -108,7 +108,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def batch(self, repo):
         actions = {"actions": {"upload": {"href": f"{self.server.url}/large"}}}
-        return 200, {"objects": [one | actions for one in json.loads(self.body)["objects"]]}
+        return 200, {"objects": [entry | actions for entry in json.loads(self.body)["objects"]]}
 
     def take_large(self):
         self.server.large[hashlib.sha256(self.body).hexdigest()] = self.body

@@ -1,4 +1,4 @@
-"""How a run ended, as hooks tell it."""
+"""How a run ended, as hooks report it."""
 
 from dataclasses import asdict, dataclass
 from typing import Any, Self
@@ -17,32 +17,33 @@ class Event:
     path: str | None
     run: Run | None = None
     error: str | None = None
-    is_new: bool = True  # not so for a run that had finished before
+    is_new: bool = True  # False for a run that had finished before
 
     @classmethod
-    def of(cls, name: str, path: str | None, ending: Run | BaseException, is_new: bool) -> Self:
-        if isinstance(ending, Run):
-            return cls(name, ending.status, path, ending, None, is_new)
-        if isinstance(ending, Cancelled | KeyboardInterrupt | SystemExit):
+    def of(cls, name: str, path: str | None, outcome: Run | BaseException, is_new: bool) -> Self:
+        if isinstance(outcome, Run):
+            return cls(name, outcome.status, path, outcome, None, is_new)
+        if isinstance(outcome, Cancelled | KeyboardInterrupt | SystemExit):
             return cls(name, "interrupted", path)
-        ours = isinstance(ending, OrchestratorError)
-        error = str(ending) if ours else f"{type(ending).__name__}: {first_line(ending)}"
+        ours = isinstance(outcome, OrchestratorError)
+        error = str(outcome) if ours else f"{type(outcome).__name__}: {first_line(outcome)}"
         return cls(name, "failed", path, error=error)
 
     @property
     def headline(self) -> str:
-        best = self.run and self.run.best
+        best = self.run.best if self.run else None
         if best and best.eval_loss is not None:
             return f"{self.name} finished: {scores_line(scores_of(best))}."
-        return f"{self.name} {'was ' * (self.status == 'interrupted')}{self.status}."
+        return f"{self.name} {'was interrupted' if self.status == 'interrupted' else self.status}."
 
     @property
     def text(self) -> str:
-        return f"{self.headline} {self.error or (f'It is in {self.path}.' if self.path else '')}".strip()
+        location = f"It is in {self.path}." if self.path else ""
+        return f"{self.headline} {self.error or location}".strip()
 
     def to_dict(self) -> dict[str, Any]:
-        best = self.run and self.run.best
+        best = self.run.best if self.run else None
         facts = {"format": 1, "name": self.name, "status": self.status, "path": self.path}
         facts |= {"error": self.error, "best": asdict(best) if best else None}
-        # Slack shows the one, and Discord the other, up to this length.
+        # Slack shows `text`, and Discord shows `content`, up to this length.
         return facts | {"text": self.text, "content": self.text[:2000]}

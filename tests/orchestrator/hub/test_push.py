@@ -6,10 +6,13 @@ from pathlib import Path
 
 import pytest
 import yaml
+from huggingface_hub import get_session, set_client_factory
+from huggingface_hub.utils._http import default_client_factory
 from typer.testing import CliRunner
 
 import orchestrator as orc
 from orchestrator.cli import app
+from orchestrator.hub.client import Repository
 from orchestrator.hub.metrics import MetricsUploader
 from tests.support.finished import card_output, finished_run
 from tests.support.hub import READER, WRITER
@@ -63,14 +66,14 @@ def test_visibility_is_never_changed_or_mistaken(trained, hub):
     orc.push(trained, "me/open", private=False)
     orc.push(trained, "me/closed")
     assert hub.tokens.keys() == {"me/closed"}
-    for repo, private, words in (("me/open", True, "is public"), ("me/closed", False, "is private")):
-        with pytest.raises(orc.InputError, match=words):
+    for repo, private, message in (("me/open", True, "is public"), ("me/closed", False, "is private")):
+        with pytest.raises(orc.InputError, match=message):
             orc.push(trained, repo, private=private, merge=True)
     assert len(hub.messages) == 2
 
 
 @pytest.mark.parametrize(
-    ("token", "repo", "words"),
+    ("token", "repo", "message"),
     [
         ("", "me/tuned", "needs a Hugging Face token"),
         ("hf_expired", "me/tuned", "refuses this token"),
@@ -79,10 +82,10 @@ def test_visibility_is_never_changed_or_mistaken(trained, hub):
     ],
 )
 def test_a_push_that_cannot_work_is_reported_before_training(
-    write_job, tmp_path, monkeypatch, token, repo, words
+    write_job, tmp_path, monkeypatch, token, repo, message
 ):
     monkeypatch.setenv("HF_TOKEN", token)
-    with pytest.raises(orc.InputError, match=words):
+    with pytest.raises(orc.InputError, match=message):
         orc.run(write_job(tmp_path, hub={"repo": repo}))
     assert not (tmp_path / "runs").exists()
 
@@ -95,15 +98,13 @@ def test_a_failed_push_leaves_the_run_whole_and_its_machine_on(tiny, tmp_path, h
         "hub.metrics": True,
         "hooks": [{"type": "pause_space", "space": "me/lab"}],
     }
-    spec, weights = (
-        orc.load_spec(f"{run.path}/spec.yaml", keys),
-        Path(run.path, "adapter/adapter_model.safetensors"),
-    )
+    spec = orc.load_spec(f"{run.path}/spec.yaml", keys)
+    weights = Path(run.path, "adapter/adapter_model.safetensors")
     before, hub.on_commit = weights.read_bytes(), lambda: 500
     again = orc.run(spec)
     assert (again.path, again.status, weights.read_bytes()) == (run.path, "finished", before)
-    said = capsys.readouterr().err
-    assert "was not pushed" in said and "was not paused" in said and WRITER not in said
+    printed = capsys.readouterr().err
+    assert "was not pushed" in printed and "was not paused" in printed and WRITER not in printed
     assert "/api/spaces/me/lab/pause" not in hub.paths
 
     hub.on_commit = lambda: None
@@ -135,8 +136,8 @@ def test_the_repository_is_not_inherited_and_no_key_is_ignored(write_job, tmp_pa
     base = write_job(tmp_path, hub={"repo": "me/tuned", "merge": True})
     assert orc.load_spec({"extends": base}).hub == Hub()
     assert orc.load_spec({"extends": base, "hub": {"repo": "me/other"}}).hub.merge
-    for hub, words in (({"merge": True}, "names no repository"), ({"repo": "tuned"}, "owner/name")):
-        with pytest.raises(orc.InputError, match=words):
+    for hub, message in (({"merge": True}, "names no repository"), ({"repo": "tuned"}, "owner/name")):
+        with pytest.raises(orc.InputError, match=message):
             orc.load_spec(base, {"hub": hub})
 
 
@@ -149,8 +150,8 @@ def test_weights_from_elsewhere_are_never_replaced(trained, hub):
 
 def test_a_later_push_leaves_nothing_of_an_earlier_one(trained, tiny, tmp_path, hub):
     run = finished_run(tiny(), tmp_path, {"model.chat_template": "none", "tracking.tags": {"team": "inside"}})
-    for one in (trained, run):
-        orc.push(one, "me/tuned")
+    for pushed in (trained, run):
+        orc.push(pushed, "me/tuned")
     assert b"inside" not in hub.files("me/tuned")["spec.yaml"]
     loss = orc.evaluate("me/tuned", data=EVAL_ROWS).scores["eval_loss"].tuned.value
     assert loss == pytest.approx(run.best.eval_loss, rel=1e-5)
@@ -166,3 +167,41 @@ def test_a_silent_hub_is_given_up_on(trained, hub, monkeypatch):
     with pytest.raises(orc.RunError, match="timed out"):
         orc.push(trained, "me/tuned")
     over.set()
+
+
+@pytest.fixture
+def own_client():
+    """Installs a client factory as a user would. Lists the path and read time-out of each request."""
+    answered = []
+
+    def record(response):
+        answered.append((response.url.path, response.request.extensions["timeout"]["read"]))
+
+    def factory():
+        client = default_client_factory()
+        client.event_hooks["response"].append(record)
+        return client
+
+    set_client_factory(factory)
+    yield answered
+    set_client_factory(default_client_factory)
+
+
+def test_a_users_own_client_is_used_and_has_our_time_out_only_meanwhile(hub, own_client):
+    Repository("me/tuned", private=True).commit({"model.safetensors": b"weights"}, "Upload")
+    assert ("/large", 300) in own_client  # which the client sends from a thread of its own
+    assert all(seconds for _, seconds in own_client)
+    get_session().get(f"{hub.url}/api/whoami-v2")
+    assert own_client[-1] == ("/api/whoami-v2", None)
+
+
+def test_a_call_that_ends_leaves_another_threads_time_out_in_place(hub, own_client):
+    repository = Repository("me/tuned", private=True)
+
+    def meanwhile():  # in the server's thread, while the commit waits for its answer
+        repository.check(None)
+        get_session().get(f"{hub.url}/meanwhile")
+
+    hub.on_commit = meanwhile
+    repository.commit({"notes.txt": b"text"}, "Upload")
+    assert ("/meanwhile", 300) in own_client
