@@ -10,11 +10,7 @@ from matplotlib.figure import Figure, SubFigure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from orchestrator.reporting.formatting import (
-    format_param,
-    score_label,
-    searched_keys,
-)
+from orchestrator.reporting.formatting import format_param, score_label, searched_keys
 from orchestrator.reporting.leaderboard import score_names
 from orchestrator.run_folder.journal import Journal
 from orchestrator.run_folder.live_metrics import read_live

@@ -9,6 +9,7 @@ from orchestrator.reporting.formatting import load_template
 from orchestrator.reporting.leaderboard import data_line
 from orchestrator.run_folder.folder import read_identity
 from orchestrator.run_folder.result import RunResult, Trial
+from workers.sections import Model
 from workers.spec import Spec, flatten
 from workers.storage import Folder
 from workers.tasks import DEFAULT_TASK
@@ -24,7 +25,9 @@ def winners_card(run: Folder, spec: Spec, result: RunResult, best: Trial) -> str
     tokenizer = json.loads(Folder(str(best.path)).read("tokenizer_config.json"))
     settings = run.read_json(SETTINGS, SETTINGS_FORMAT)
     facts = training_facts(trained, result, best)
-    return render_card(spec.name, trained, facts, spec.lora is not None, settings, tokenizer)
+    return render_card(
+        spec.name, trained.model, bool(spec.vision), facts, bool(spec.lora), settings, tokenizer
+    )
 
 
 def training_facts(trained: Spec, result: RunResult, trial: Trial) -> Facts:
@@ -56,7 +59,8 @@ def training_facts(trained: Spec, result: RunResult, trial: Trial) -> Facts:
 
 def render_card(
     title: str,
-    spec: Spec,
+    base_model: Model,
+    has_vision: bool,
     facts: Facts,
     is_adapter: bool,
     settings: dict[str, Any],
@@ -66,10 +70,10 @@ def render_card(
 
     `settings` and `tokenizer` are the contents of generation.json and tokenizer_config.json.
     """
-    # Not `ModelCard.from_template`, which rewrites the YAML header.
-    template = load_template("model_card.md.jinja")
+    header = {"title": title, "base_model": base_model, "has_vision": has_vision, "made_with": MADE_WITH}
     usage = {"is_adapter": is_adapter, "settings": settings, "tokenizer": tokenizer}
-    return template.render(usage, title=title, spec=spec, facts=facts, made_with=MADE_WITH) + "\n"
+    # Not `ModelCard.from_template`, which parses the YAML header and writes it again in its own way.
+    return load_template("model_card.md.jinja").render(header | usage, facts=facts) + "\n"
 
 
 def in_repository(card: str, repo: str) -> str:
@@ -86,4 +90,4 @@ def usage(*arguments: Any) -> Any:
 
 
 def model_card(title: str, spec: Spec, facts: Facts, snippet: Any) -> str:
-    return render_card(title, spec, facts, *snippet)
+    return render_card(title, spec.model, bool(spec.vision), facts, *snippet)

@@ -46,7 +46,7 @@ def made_up(path, trials=TRIALS):
         pq.write_table(rows, folder.file(f"trials/{state.id}/eval.parquet"))
     journal.record_report(replace(journal.record_suggestion({}), status="failed", error=HOSTILE))
     for trial in (None, "t001"):
-        journal.record_answers(trial, [dict.fromkeys(("prompt", "reference", "answer"), HOSTILE)])
+        journal.record_samples(trial, [dict.fromkeys(("prompt", "reference", "answer"), HOSTILE)])
     result = summarize(folder, spec, DataSummary(61, 10, 50, {"empty": 1}, {}, 0, "abc"), journal)
     folder.write_json(RESULT, with_gaps(replace(result, status="finished")).to_dict())
     return orc.open_run(path)
@@ -57,7 +57,7 @@ def run(tmp_path_factory):
     return made_up(tmp_path_factory.mktemp("runs") / "<b>job")
 
 
-class Page(HTMLParser):
+class ParsedHtml(HTMLParser):
     def __init__(self, html):
         super().__init__()
         self.tags, self.links, self.text = set(), set(), ""
@@ -92,7 +92,7 @@ def test_a_deleted_trial_has_no_gap_and_the_others_keep_theirs(tmp_path):
 def test_the_report_is_one_file_in_which_users_text_stays_text(run, tmp_path):
     written = CliRunner().invoke(app, ["report", run.path, "-o", str(tmp_path / "new/page.html")])
     assert written.stdout == f"{tmp_path}/new/page.html\n"
-    page = Page((tmp_path / "new/page.html").read_text())
+    page = ParsedHtml((tmp_path / "new/page.html").read_text())
     assert "svg" in page.tags and not page.tags & {"script", "img", "b", "link"}
     assert all(link.startswith("#") for link in page.links)
     assert page.text.count(HOSTILE) >= 5  # the error, and the four parts of the sample
@@ -104,7 +104,7 @@ def test_a_run_shows_itself_in_a_notebook(run, monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm-color")
     assert "finished, best" in repr(run) and "\x1b" not in repr(run)
-    page = Page(run._repr_html_())
+    page = ParsedHtml(run._repr_html_())
     assert "table" in page.tags and not page.tags & {"script", "img", "b"} and "finished, tied" in page.text
     figure = run.plot()
     (by_rank,) = [axes for axes in figure.axes if axes.get_xlabel() == "lora.r"]
