@@ -2,7 +2,7 @@
 
 import typer
 
-from orchestrator.cli import inference, preflight, runs, tokenizer, train
+from orchestrator.cli import inference, preflight, runs, train
 
 app = typer.Typer(
     help="Turns a job spec and a data file into the best fine-tuned adapter.",
@@ -24,8 +24,8 @@ app.command("generate")(inference.generate_command)
 app.command("benchmark")(inference.benchmark_command)
 app.command("export")(inference.export_command)
 app.command("push")(inference.push_command)
-app.command("tokenizer")(tokenizer.tokenizer_command)
-app.command("ui")(inference.ui_command)
+app.command("tokenizer")(train.tokenizer_command)
+app.command("ui")(runs.ui_command)
 app.command("schema")(preflight.schema_command)
 app.command("doctor")(preflight.doctor_command)
 

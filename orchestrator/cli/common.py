@@ -1,17 +1,20 @@
-"""The arguments and exit statuses that commands share."""
+"""The arguments, exit statuses and output that commands share."""
 
+import json
+import logging
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import orchestrator
-from orchestrator import text
 from orchestrator.driver.outcomes import INTERRUPTED, exit_code
+from orchestrator.reporting.progress import Progress
+from orchestrator.text import printable
 
 SpecFile = Annotated[Path, typer.Argument(metavar="SPEC", help="A YAML or JSON file.", show_default=False)]
 RunFolder = Annotated[str, typer.Argument(metavar="RUN", help="Its folder or name.", show_default=False)]
@@ -24,18 +27,37 @@ Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard 
 
 @contextmanager
 def exit_codes(interrupted: str = "Interrupted.") -> Iterator[None]:
+    """Turns our errors and Ctrl-C into a message on standard error and an exit status."""
     try:
         yield
     except orchestrator.OrchestratorError as error:
-        print(text.printable(str(error)), file=sys.stderr)
+        print(printable(str(error)), file=sys.stderr)
         raise typer.Exit(exit_code([error])) from None
     except KeyboardInterrupt:
         print(interrupted, file=sys.stderr)
         raise typer.Exit(INTERRUPTED) from None
 
 
-def quieten_the_hub() -> None:
+def quiet_hub() -> None:
+    """Turns off the Hugging Face libraries' bars, warnings and telemetry. They read these on import."""
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+
+
+@contextmanager
+def spinner(stage: str) -> Iterator[None]:
+    """Shows a spinner, and keeps standard output for the result, though some libraries log to it."""
+    quiet_hub()
+    logging.disable(logging.WARNING)
+    try:
+        with redirect_stdout(sys.stderr), Progress(sys.stderr, enabled=sys.stderr.isatty()) as progress:
+            progress.stage(stage)
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def print_report(report: Any, as_json: bool) -> None:
+    print(json.dumps(report.to_dict(), indent=2) if as_json else repr(report))

@@ -22,11 +22,11 @@ from workers.storage import Folder, exists, is_folder
 HOST = "127.0.0.1"
 
 
-def find_store(place: str | None) -> str:
-    """The tracking store of a run, or of a folder of runs."""
-    folder = folder_at(place or default_output())
-    if place and not (folder.is_remote or exists(folder.path)):
-        folder = Folder(default_output()) / place
+def find_store(path: str | None) -> str:
+    """Finds the tracking store of a run, or of a folder of runs."""
+    folder = folder_at(path or default_output())
+    if path and not (folder.is_remote or exists(folder.path)):
+        folder = Folder(default_output()) / path
     if is_folder(folder.path) and folder.has(IDENTITY):
         uri = tracking_uri(read_spec(folder).tracking.uri, folder.parent.path)
     else:
@@ -41,7 +41,7 @@ def find_store(place: str | None) -> str:
 @contextmanager
 def serving(store: str, port: int) -> Iterator["subprocess.Popen[bytes]"]:
     """Yields the server's process once it answers, and ends it afterwards."""
-    if _answers(port):
+    if _is_listening(port):
         raise InputError(f"--port: {port} is in use. Choose another.")
     command = [sys.executable, "-m", "mlflow", "server", "--no-serve-artifacts"]
     command += ["--host", HOST, "--port", str(port), "--workers", "1"]
@@ -50,11 +50,11 @@ def serving(store: str, port: int) -> Iterator["subprocess.Popen[bytes]"]:
     with tempfile.TemporaryFile() as log:
         server = subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True)
         try:
-            while not _answers(port):
+            while not _is_listening(port):
                 if server.poll() is not None:
                     log.seek(0)
-                    said = redact(log.read().decode(errors="replace"))
-                    raise RunError(f"MLflow's server did not start:\n{said[-1000:]}")
+                    output = redact(log.read().decode(errors="replace"))
+                    raise RunError(f"MLflow's server did not start:\n{output[-1000:]}")
                 time.sleep(0.2)
             yield server
         finally:
@@ -63,6 +63,6 @@ def serving(store: str, port: int) -> Iterator["subprocess.Popen[bytes]"]:
             server.wait()
 
 
-def _answers(port: int) -> bool:
+def _is_listening(port: int) -> bool:
     with socket.socket() as probe:
         return probe.connect_ex((HOST, port)) == 0

@@ -12,16 +12,16 @@ from rich.text import Text
 
 import orchestrator
 from orchestrator import text
-from orchestrator.cli.common import Json, Overrides, SpecFile, exit_codes, quieten_the_hub
-from orchestrator.dataprep.image_detection import with_sources
-from orchestrator.preflight.doctor import examine
-from orchestrator.preflight.init_spec import DEFAULT_MODEL, write_starter
-from orchestrator.preflight.preview import ShownExample, preview
-from orchestrator.preflight.report import print_check, print_findings
-from orchestrator.reporting import console as summary
+from orchestrator.cli.common import Json, Overrides, SpecFile, exit_codes, quiet_hub
+from orchestrator.dataprep.sources import resolve_sources
+from orchestrator.preflight.doctor import examine, print_findings
+from orchestrator.preflight.init_spec import DEFAULT_MODEL, write_initial_spec
+from orchestrator.preflight.preview import PreviewExample, preview
+from orchestrator.preflight.report import print_check
+from orchestrator.reporting.console import source_lines
 from orchestrator.specs import parse_overrides
 from orchestrator.specs.schema import spec_schema
-from orchestrator.text import counted
+from orchestrator.text import counted, printable
 from workers.data.formats.dataset_type import DatasetType
 from workers.data.tokenize.encode import Dropped
 
@@ -40,11 +40,11 @@ def init_command(
 ) -> None:
     """Write a commented spec for this data."""
     with exit_codes():
-        quieten_the_hub()
-        path, notes = write_starter(data, model, output)
+        quiet_hub()
+        path, notes = write_initial_spec(data, model, output)
     name = shlex.quote(str(path))
     steps = [f"  orchestrator {command} {name}" for command in ("preview", "check", "run")]
-    print(text.printable("\n".join([f"Wrote {path}.", *notes, "Next:", *steps])))
+    print(printable("\n".join([f"Wrote {path}.", *notes, "Next:", *steps])))
 
 
 def preview_command(
@@ -58,37 +58,40 @@ def preview_command(
         if rows != "all" and not (rows.isdecimal() and int(rows) > 0):
             raise orchestrator.InputError(f'--rows is "{rows}". Give a number above 0, or all.')
         resolved = orchestrator.load_spec(spec, parse_overrides(overrides or []))
-        quieten_the_hub()
-        resolved, sources = with_sources(resolved)
+        quiet_hub()
+        resolved, sources = resolve_sources(resolved)
         for item in preview(resolved, sources, None if rows == "all" else int(rows)):
             if isinstance(item, Dropped):
-                print(text.printable(f"Dropped ({item.reason}): {item.detail}."), file=sys.stderr)
+                print(printable(f"Dropped ({item.reason}): {item.detail}."), file=sys.stderr)
             elif as_json:
-                print(json.dumps({"row": item.row, "sequences": [one.to_dict() for one in item.sequences]}))
+                sequences = [sequence.to_dict() for sequence in item.sequences]
+                print(json.dumps({"row": item.row, "sequences": sequences}))
             else:
                 _print_example(item, resolved.dataset_type)
-        for line in filter(None, [*summary.source_lines(sources), resolved.task_definition.preview_note]):
-            print(text.printable(line), file=sys.stderr)
+        for line in filter(None, [*source_lines(sources), resolved.task_definition.preview_note]):
+            print(printable(line), file=sys.stderr)
 
 
-def _print_example(example: ShownExample, dataset_type: DatasetType) -> None:
+def _print_example(example: PreviewExample, dataset_type: DatasetType) -> None:
     console = text.console(sys.stdout)
     coloured = console.color_system is not None and not console.no_color
-    for number, sequence in enumerate(example.sequences, 1):
-        part = f", sequence {number} of {len(example.sequences)}" * (len(example.sequences) > 1)
-        part = f", {dataset_type.sequence_names[number - 1]}" if dataset_type.sequence_names else part
-        trained = f"{sum(map(bool, sequence.weights)):,} trained ({'in green' if coloured else 'inside ⟦ ⟧'})"
-        size = f"{counted(len(sequence.input_ids), 'token')}{', truncated' * example.truncated}"
-        console.print(
-            f"Row {example.row}{part}: {size}{f', {trained}' * (not dataset_type.is_prompt_only)}",
-            style="bold",
-        )
+    for index, sequence in enumerate(example.sequences):
+        title = f"Row {example.row}"
+        if dataset_type.sequence_names:
+            title += f", {dataset_type.sequence_names[index]}"
+        elif len(example.sequences) > 1:
+            title += f", sequence {index + 1} of {len(example.sequences)}"
+        title += f": {counted(len(sequence.input_ids), 'token')}{', truncated' if example.truncated else ''}"
+        if not dataset_type.is_prompt_only:
+            marking = "in green" if coloured else "inside ⟦ ⟧"
+            title += f", {sum(map(bool, sequence.weights)):,} trained ({marking})"
+        console.print(title, style="bold")
         for image in sequence.images:
-            console.print(Text(f"Image: {text.printable(image)}"), soft_wrap=True)
+            console.print(f"Image: {printable(image)}", soft_wrap=True)
         body = Text()
         for piece, is_trained in sequence.short_spans:
             marked = f"⟦{piece}⟧" if is_trained and not coloured else piece
-            body.append(text.printable(marked), "bold green" if is_trained else "dim")
+            body.append(printable(marked), "bold green" if is_trained else "dim")
         console.print(body, "", sep="\n", soft_wrap=True)
 
 
@@ -96,14 +99,14 @@ def check_command(spec: SpecFile, overrides: Overrides = None, as_json: Json = F
     """Read all the data, and show the plan, its cost and its problems. Trains nothing."""
     with exit_codes():
         resolved = orchestrator.load_spec(spec, parse_overrides(overrides or []))
-        quieten_the_hub()
-        found = orchestrator.check(resolved)
+        quiet_hub()
+        report = orchestrator.check(resolved)
         if as_json:
-            print(json.dumps(found.to_dict(), indent=2))
+            print(json.dumps(report.to_dict(), indent=2))
         else:
-            print_check(text.console(sys.stdout), found)
-        if found.error:
-            raise orchestrator.InputError(found.error)
+            print_check(text.console(sys.stdout), report)
+        if report.error:
+            raise orchestrator.InputError(report.error)
 
 
 def schema_command() -> None:
@@ -114,7 +117,7 @@ def schema_command() -> None:
 def doctor_command(
     spec: Annotated[
         Path | None,
-        typer.Argument(metavar="[SPEC]", help="Whose output and tracking to try.", show_default=False),
+        typer.Argument(metavar="[SPEC]", help="A spec whose output and tracking to try.", show_default=False),
     ] = None,
     overrides: Overrides = None,
     as_json: Json = False,

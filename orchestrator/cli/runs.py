@@ -1,4 +1,4 @@
-"""The commands for runs that exist."""
+"""The commands that show, stop and serve runs."""
 
 import json
 import signal
@@ -11,11 +11,12 @@ import typer
 import orchestrator
 from orchestrator import text
 from orchestrator.cli import mlflow_ui
-from orchestrator.cli.common import Json, RunFolder, exit_codes
+from orchestrator.cli.common import Json, RunFolder, exit_codes, quiet_hub
 from orchestrator.driver.maintenance import caught_up
-from orchestrator.reporting import console as summary
+from orchestrator.reporting.console import print_run, print_runs
 from orchestrator.run_folder.folder import folder_at, is_run, run_folders
 from orchestrator.specs import default_output
+from orchestrator.text import printable
 from workers.secrets import redact
 
 
@@ -32,26 +33,25 @@ def status_command(
         for path in runs or [default_output()]:
             inside = [] if is_run(folder_at(path)) else run_folders(folder_at(path))
             listed += [caught_up(folder.path) for folder in inside]
-            named += [caught_up(path)] if runs and not inside else []
+            if runs and not inside:
+                named.append(caught_up(path))
     if as_json:
         print(json.dumps([run.to_dict() for run in named + listed], indent=2))
         return
     console = text.console(sys.stdout)
     for run in named:
-        summary.print_run(console, run)
+        print_run(console, run)
     if listed or len(named) > 1:
-        console.line(bool(named))
-        summary.print_runs(console, named + listed)
+        console.line(1 if named else 0)
+        print_runs(console, named + listed)
     elif not named:
-        console.print(
-            f"No runs in {default_output()} yet. Start one with: orchestrator run SPEC", soft_wrap=True
-        )
+        print(f"No runs in {default_output()} yet. Start one with: orchestrator run SPEC")
 
 
 def cancel_command(run: RunFolder) -> None:
     """Stop a run that another process is running. It checkpoints first, and can be resumed."""
     with exit_codes():
-        print(text.printable(f"{run} has stopped." if orchestrator.cancel(run) else f"{run} is not running."))
+        print(printable(f"{run} has stopped." if orchestrator.cancel(run) else f"{run} is not running."))
 
 
 def report_command(
@@ -72,8 +72,8 @@ def dashboard_command(
     port: Annotated[int, typer.Option(min=1, max=65535, help="The port on 127.0.0.1.")] = 5000,
 ) -> None:
     """Serve MLflow's page for these runs, to this machine only."""
-    for ending in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(ending, signal.default_int_handler)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
     with exit_codes("Stopped."):
         store = mlflow_ui.find_store(folder)
         if store.startswith(("http://", "https://")):
@@ -82,3 +82,20 @@ def dashboard_command(
         with mlflow_ui.serving(store, port) as server:
             print(f"MLflow is at http://{mlflow_ui.HOST}:{port} (Ctrl-C stops it)", flush=True)
             raise orchestrator.RunError(f"MLflow's server stopped with status {server.wait()}.")
+
+
+def ui_command(
+    output: Annotated[Path | None, typer.Option(help="The folder of runs.", show_default="runs")] = None,
+    folder: Annotated[
+        list[Path] | None,
+        typer.Option(help="Where visitors may name data and models. Repeatable.", show_default="this one"),
+    ] = None,
+    host: Annotated[str, typer.Option(help="Any but loopback needs ORCHESTRATOR_LOGIN.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=1, max=65535)] = 7860,
+) -> None:
+    """Serve a web page that trains, compares and downloads adapters."""
+    with exit_codes("Stopped. Any run that was started goes on."):
+        quiet_hub()
+        with orchestrator.ui(output=output, folders=folder, host=host, port=port) as page:
+            print(f"The page is at {page.url} (Ctrl-C stops it)", flush=True)
+            page.wait()

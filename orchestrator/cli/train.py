@@ -1,4 +1,4 @@
-"""The command that trains."""
+"""The commands that train: a model, or a tokenizer."""
 
 import json
 import os
@@ -9,11 +9,14 @@ from typing import Annotated
 import typer
 
 import orchestrator
-from orchestrator.cli.common import Json, exit_codes
-from orchestrator.driver.outcomes import exit_code, print_endings
+from orchestrator.cli.common import Json, exit_codes, print_report, spinner
+from orchestrator.driver.outcomes import exit_code, print_outcomes
 from orchestrator.filenames import IDENTITY
 from orchestrator.jobs.client import follow, submit_all
 from orchestrator.specs import list_specs, parse_overrides
+from workers.errors import InputError
+
+_STOPPED_FOLLOWING = "Stopped following. A submitted job goes on."
 
 
 def run_command(
@@ -39,47 +42,82 @@ def run_command(
     as_json: Json = False,
 ) -> None:
     """Train, or sweep if the spec has `sweep`. Several specs share one cluster. The same command resumes."""
-    farewell = (
-        "Stopped following. A submitted job goes on."
-        if submit
-        else "Interrupted. Run the same command to resume."
-    )
-    with exit_codes(farewell):
+    with exit_codes(_STOPPED_FOLLOWING if submit else "Interrupted. Run the same command to resume."):
         if submit and address:
-            raise orchestrator.InputError("--submit and --address both name a cluster. Keep one.")
+            raise InputError("--submit and --address both name a cluster. Keep one.")
         if not submit and (no_wait or runtime_env):
-            raise orchestrator.InputError(
-                "--no-wait and --runtime-env are for a submitted job. Add --submit URL."
-            )
+            raise InputError("--no-wait and --runtime-env are for a submitted job. Add --submit URL.")
         paths = [Path(word) for word in arguments if "=" not in word or os.path.lexists(word)]
         if not paths:
-            raise orchestrator.InputError(
-                "There is no spec among the arguments. Name a YAML or JSON file first."
-            )
+            raise InputError("There is no spec among the arguments. Name a YAML or JSON file first.")
         overrides = parse_overrides([word for word in arguments if Path(word) not in paths])
         specs = [orchestrator.load_spec(path, overrides) for path in list_specs(paths)]
         several = len(paths) > 1 or (paths[0].is_dir() and not (paths[0] / IDENTITY).exists())
         if submit:
-            job = _submit(specs, submit, runtime_env, not no_wait)
+            job = submit_all(specs, submit, runtime_env)
+            _print_submitted(job, no_wait)
             if no_wait:
                 print(json.dumps({"id": job.id, "url": job.url}) if as_json else job.id)
                 return
-            endings = follow(job, len(specs), sys.stderr)
+            outcomes = follow(job, len(specs), sys.stderr)
         elif several:
-            endings = orchestrator.run_all(specs, address=address)
+            outcomes = orchestrator.run_all(specs, address=address)
         else:
-            endings = [orchestrator.run(specs[0], address=address)]
-    print_endings([spec.name for spec in specs], endings, several, as_json)
-    raise typer.Exit(exit_code(endings))
+            outcomes = [orchestrator.run(specs[0], address=address)]
+    print_outcomes([spec.name for spec in specs], outcomes, several, as_json)
+    raise typer.Exit(exit_code(outcomes))
 
 
-def _submit(
-    specs: list[orchestrator.Spec], url: str, runtime_env: Path | None, wait: bool
-) -> orchestrator.Job:
-    job = submit_all(specs, url, runtime_env)
-    print(
-        f"Submitted {job.id}. Ctrl-C leaves it running." if wait else f"Submitted {job.id}.", file=sys.stderr
-    )
+def _print_submitted(job: orchestrator.Job, no_wait: bool) -> None:
+    print(f"Submitted {job.id}.{'' if no_wait else ' Ctrl-C leaves it running.'}", file=sys.stderr)
     for action, verb in (("Follow", "logs -f"), ("Stop", "stop")):
         print(f"{action} it with: ray job {verb} --address {job.url} {job.id}", file=sys.stderr)
-    return job
+
+
+def tokenizer_command(
+    data: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="DATA...|SPEC",
+            help="Files, folders, globs or URIs; or a YAML file with the options' keys and data.",
+            show_default=False,
+        ),
+    ],
+    output: Annotated[
+        str | None,
+        typer.Option("--output", "-o", metavar="DIR", help="A new or empty folder; tokenizer by default."),
+    ] = None,
+    kind: Annotated[
+        str | None, typer.Option("--type", metavar="TYPE", help="unigram (the default), bpe, char or word.")
+    ] = None,
+    vocab_size: Annotated[
+        int | None, typer.Option(help="With the special tokens; 8000 by default. For char, an upper limit.")
+    ] = None,
+    character_coverage: Annotated[
+        float | None,
+        typer.Option(help="The share of characters with a token: 0.9995, or 1 for char and word."),
+    ] = None,
+    max_rows: Annotated[int | None, typer.Option(help="Train on a seeded sample of this many.")] = None,
+    seed: Annotated[int | None, typer.Option(help="That sample's seed; 0 by default.")] = None,
+    special_token: Annotated[
+        list[str] | None, typer.Option(metavar="TOKEN", help="Beside PAD, BOS, EOS and UNK. Repeatable.")
+    ] = None,
+    column: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The text column. By default, detected.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Train a SentencePiece tokenizer, in a folder that AutoTokenizer loads too."""
+    with exit_codes(), spinner("Training the tokenizer"):
+        trained = orchestrator.train_tokenizer(
+            data,
+            output=output,
+            type=kind,
+            vocab_size=vocab_size,
+            character_coverage=character_coverage,
+            max_rows=max_rows,
+            seed=seed,
+            special_tokens=special_token or None,
+            column=column,
+        )
+    print_report(trained, as_json)

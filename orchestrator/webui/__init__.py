@@ -3,6 +3,7 @@
 import importlib.util
 import ipaddress
 import os
+import socket
 import threading
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -10,9 +11,8 @@ from typing import Self
 
 from orchestrator.specs import default_output
 from orchestrator.webui.path_policy import PathPolicy
+from orchestrator.webui.run_processes import LOGIN
 from workers.errors import InputError
-
-LOGIN = "ORCHESTRATOR_LOGIN"
 
 _Path = str | os.PathLike[str]
 
@@ -21,14 +21,15 @@ class Page:
     """A page that is being served. Make one with `orchestrator.ui`."""
 
     def __init__(self, url: str, stop: Callable[[], None]) -> None:
-        self.url, self._stop, self._closed = url, stop, threading.Event()
+        self.url, self._stop = url, stop
+        self._closed = threading.Event()
 
     def wait(self) -> None:
-        """Until it is closed, or Ctrl-C."""
+        """Blocks until the page is closed, or until Ctrl-C."""
         self._closed.wait()
 
     def close(self) -> None:
-        """Runs that it started go on."""
+        """Stops the server. Runs that it started go on."""
         if not self._closed.is_set():
             self._closed.set()
             self._stop()
@@ -72,10 +73,27 @@ def ui(
         raise InputError(f"--folder: {missing[0]} is not a folder. Check the path.")
     if not importlib.util.find_spec("gradio"):
         raise InputError("The page needs Gradio. Run: pip install 'lora-orchestrator[ui]'")
-    from orchestrator.webui.server import serve
-
+    _check_address(host, port)
     policy = PathPolicy(Path(place).expanduser().resolve(), tuple(readable))
+    try:
+        policy.transfers.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        cause = f"cannot write to {policy.output} ({error.strerror})"
+        raise InputError(f"--output: {cause}. Name another.") from None
+    os.environ |= {"GRADIO_TEMP_DIR": str(policy.transfers), "GRADIO_ANALYTICS_ENABLED": "False"}
+    from orchestrator.webui.server import serve  # imports Gradio, which reads those variables
+
     return Page(*serve(policy, host, port, (user, password) if user else None))
+
+
+def _check_address(host: str, port: int) -> None:
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such address"
+        raise InputError(
+            f"The page cannot listen on {host}:{port} ({cause}). Choose another --port or --host."
+        ) from None
 
 
 def _is_loopback(host: str) -> bool:

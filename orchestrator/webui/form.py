@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from orchestrator.dataprep.image_detection import named_images, shows_images, with_sources
+from orchestrator.dataprep.image_detection import have_images, named_images
+from orchestrator.dataprep.sources import resolve_sources
 from orchestrator.specs import load_spec
 from orchestrator.webui.path_policy import PathPolicy
 from workers.data.formats.column_names import image_column
@@ -13,19 +14,19 @@ from workers.data.sources import find_sources
 from workers.errors import InputError
 from workers.sections import TEMPLATES, Data
 
-SHAPES = {"prompt": "a prompt and answer", "messages": "a chat", "text": "plain text"}
+FORMATS = {"prompt": "a prompt and answer", "messages": "a chat", "text": "plain text"}
 OWN_TEMPLATE = "the model's own"
 NO_IMAGES = "(none)"
 TRIALS = 8
 
 
 @dataclass(frozen=True)
-class Mapping:
-    """Which columns play which part."""
+class ColumnMapping:
+    """A file's column names, and the role that each has."""
 
     names: list[str]
-    shape: str  # a key of SHAPES
-    first: str | None
+    shape: str  # a key of FORMATS
+    first: str | None  # the column of prompts, chats or texts
     answer: str | None
     image: str | None
     is_guess: bool
@@ -35,7 +36,7 @@ class Mapping:
 class Form:
     model: str
     upload: str | None
-    named: str
+    path: str  # of a file on the server
     shape: str
     first: str | None
     answer: str | None
@@ -45,54 +46,58 @@ class Form:
     search: bool
     rank: int | None
     alpha: float | None
-    rate: float | None
+    learning_rate: float | None
     epochs: float | None
     batch_size: int | None
     max_rows: int | None
     name: str
 
 
-def find_mapping(file: Path) -> Mapping:
+def find_mapping(file: Path) -> ColumnMapping:
     try:
         (source,) = find_sources(Data(train=str(file)))
     except UnknownColumns as unknown:
-        names, roles, is_guess = unknown.names, unknown.seeing or unknown.guess, True
+        names, roles, is_guess = unknown.names, unknown.vision_guess or unknown.guess, True
         image = roles.get("image")
     else:
         roles, is_guess = source.columns.named, False
-        image = image_column(list(source.unused)) if shows_images([source]) else None
-        names = [name for role, name in roles.items() if role in (*SHAPES, "completion")] + list(
-            source.unused
-        )
-    shape = next((role for role in SHAPES if role in roles), "prompt")
-    return Mapping(names, shape, roles.get(shape), roles.get("completion"), image, is_guess)
+        image = image_column(list(source.unused)) if have_images([source]) else None
+        used = [name for role, name in roles.items() if role in (*FORMATS, "completion")]
+        names = [*used, *source.unused]
+    shape = next((role for role in FORMATS if role in roles), "prompt")
+    return ColumnMapping(names, shape, roles.get(shape), roles.get("completion"), image, is_guess)
 
 
 def spec_tree(form: Form, policy: PathPolicy, keep_upload: bool = False) -> dict[str, Any]:
-    """A checked spec, with only what was chosen."""
-    file = policy.data_file(form.upload, form.named)
+    """Builds and validates a spec that has only what was chosen."""
+    file = policy.data_file(form.upload, form.path)
     model: dict[str, Any] = {"name": policy.model(form.model)}
-    data: dict[str, Any] = {"train": str(policy.kept(file) if keep_upload else file)}
-    data |= _columns(form, find_mapping(file))
-    data |= {"system": form.system} if (form.system or "").strip() else {}
-    data |= {"max_rows": form.max_rows} if form.max_rows else {}
-    model |= {"chat_template": form.template} if form.template in TEMPLATES else {}
+    data: dict[str, Any] = {"train": str(policy.persist(file) if keep_upload else file)}
+    if columns := _columns(form, find_mapping(file)):
+        data["columns"] = columns
+    if (form.system or "").strip():
+        data["system"] = form.system
+    if form.max_rows:
+        data["max_rows"] = form.max_rows
+    if form.template in TEMPLATES:
+        model["chat_template"] = form.template
     name = (form.name or "").strip() or file.name.partition(".")[0][:80] or "run"
     tree = {"name": name, "output": str(policy.output), "model": model, "data": data}
-    train = {"epochs": _filled("Epochs", form.epochs), "batch_size": _filled("Batch size", form.batch_size)}
+    train = {"epochs": _positive("Epochs", form.epochs)}
+    train["batch_size"] = _positive("Batch size", form.batch_size)
     if form.search:
         tree |= {"train": train, "sweep": {"trials": TRIALS}}
     else:
-        lora = {"r": _filled("Rank", form.rank), "alpha": _filled("Alpha", form.alpha)}
-        tree |= {"lora": lora, "train": {"lr": _filled("Learning rate", form.rate)} | train}
-    spec, sources = with_sources(load_spec(tree))
+        lora = {"r": _positive("Rank", form.rank), "alpha": _positive("Alpha", form.alpha)}
+        tree |= {"lora": lora, "train": {"lr": _positive("Learning rate", form.learning_rate)} | train}
+    spec, sources = resolve_sources(load_spec(tree))
     for place, image in named_images(spec, sources[0]) if spec.vision else []:
         policy.check_image(image, f"{file.name} {place}")
     return tree
 
 
-def _columns(form: Form, found: Mapping) -> dict[str, Any]:
-    """None if they are the detected ones, which may come with others, such as a system prompt's."""
+def _columns(form: Form, found: ColumnMapping) -> dict[str, str]:
+    """Returns `data.columns`. It is empty for the detected ones, so that their input and system stay."""
     answer = form.answer if form.shape == "prompt" else None
     image = None if form.image == NO_IMAGES or form.shape == "text" else form.image or found.image
     chosen, detected = (form.shape, form.first, answer), (found.shape, found.first, found.answer)
@@ -102,10 +107,10 @@ def _columns(form: Form, found: Mapping) -> dict[str, Any]:
     if shape == "prompt" and answer in (None, first):
         raise InputError("The answer needs a column of its own. Choose one.")
     columns = {shape: first, "completion": answer, "image": image}
-    return {"columns": {role: name for role, name in columns.items() if name}}
+    return {role: name for role, name in columns.items() if name}
 
 
-def _filled(label: str, number: float | None) -> float:
+def _positive(label: str, number: float | None) -> float:
     if number is None or number <= 0:
         raise InputError(f"{label} is {'empty' if number is None else number}. Give a number above 0.")
     return number

@@ -6,141 +6,132 @@ from typing import Any
 
 import gradio as gr
 
-from orchestrator.dataprep.image_detection import with_sources
+from orchestrator.dataprep.sources import resolve_sources
 from orchestrator.preflight.init_spec import DEFAULT_MODEL, DEFAULT_VISION_MODEL
 from orchestrator.preflight.preview import preview
 from orchestrator.specs import load_spec
 from orchestrator.webui import panels
-from orchestrator.webui.form import NO_IMAGES, OWN_TEMPLATE, SHAPES, TRIALS, Form, find_mapping, spec_tree
+from orchestrator.webui.form import FORMATS, NO_IMAGES, OWN_TEMPLATE, TRIALS, Form, find_mapping, spec_tree
+from orchestrator.webui.panels import Updates
 from orchestrator.webui.path_policy import PathPolicy
 from orchestrator.webui.run_processes import RunProcesses
 from workers.errors import OrchestratorError
 from workers.sections import TEMPLATES, Lora, Train
 
 _FIRST_LABELS = {"prompt": "Prompt column", "messages": "Chat column", "text": "Text column"}
+_COLUMN_LABELS = {"first": _FIRST_LABELS["prompt"], "answer": "Answer column", "image": "Image column"}
 _EXAMPLES = 3
 
-Updates = dict[Any, Any]
 
-
-class NewRun:
-    def __init__(self, policy: PathPolicy, jobs: RunProcesses) -> None:
-        self._access, self._jobs = policy, jobs
-        self._fields: dict[str, Any] = {}  # by the names in `Form`
+class NewRunTab:
+    def __init__(self, policy: PathPolicy, processes: RunProcesses) -> None:
+        self._policy, self._processes = policy, processes
+        self._fields: dict[str, gr.Component] = {}  # by the names in `Form`
         with gr.Row():
             with gr.Column():
                 self._lay_out_data()
             with gr.Column():
                 self._lay_out_training()
                 with gr.Row():
-                    self._look, self._start = gr.Button("Preview"), gr.Button("Start", variant="primary")
-                self._said = gr.HTML(elem_id="said")
-                self._shown = gr.HTML(elem_id="examples")
+                    self._preview_button = gr.Button("Preview")
+                    self._start_button = gr.Button("Start", variant="primary")
+                self._message = gr.HTML(elem_id="message")
+                self._examples = gr.HTML(elem_id="examples")
 
     def _lay_out_data(self) -> None:
-        own = self._fields
-        own["model"] = gr.Textbox(
-            DEFAULT_MODEL, label="Model", info="A Hugging Face id, or a folder on the server"
-        )
-        own["upload"] = gr.File(label="Data: CSV, JSON, Parquet, xlsx or text", height=170)
-        own["named"] = gr.Textbox(label="Or a file on the server", placeholder="data/train.csv")
-        own["shape"] = gr.Radio(
-            [(words, key) for key, words in SHAPES.items()], value="prompt", label="Each row has"
-        )
+        fields = self._fields
+        hint = "A Hugging Face id, or a folder on the server"
+        fields["model"] = gr.Textbox(DEFAULT_MODEL, label="Model", info=hint)
+        fields["upload"] = gr.File(label="Data: CSV, JSON, Parquet, xlsx or text", height=170)
+        fields["path"] = gr.Textbox(label="Or a file on the server", placeholder="data/train.csv")
+        formats = [(label, key) for key, label in FORMATS.items()]
+        fields["shape"] = gr.Radio(formats, value="prompt", label="Each row has")
         with gr.Row():
-            own["first"] = gr.Dropdown(
-                [], label=_FIRST_LABELS["prompt"], interactive=True, allow_custom_value=True
-            )
-            own["answer"] = gr.Dropdown([], label="Answer column", interactive=True, allow_custom_value=True)
-            own["image"] = gr.Dropdown([], label="Image column", interactive=True, allow_custom_value=True)
+            for name, label in _COLUMN_LABELS.items():
+                fields[name] = gr.Dropdown([], label=label, interactive=True, allow_custom_value=True)
         with gr.Accordion("System prompt and template", open=False):
-            own["system"] = gr.Textbox(label="System prompt", lines=2)
-            own["template"] = gr.Radio([OWN_TEMPLATE, *TEMPLATES], value=OWN_TEMPLATE, label="Chat template")
+            fields["system"] = gr.Textbox(label="System prompt", lines=2)
+            fields["template"] = gr.Radio(
+                [OWN_TEMPLATE, *TEMPLATES], value=OWN_TEMPLATE, label="Chat template"
+            )
 
     def _lay_out_training(self) -> None:
-        own, lora, train = self._fields, Lora(), Train()
-        own["search"] = gr.Checkbox(
-            label="Search for me", info=f"Tries {TRIALS} settings of rank, alpha and rate"
-        )
+        fields, lora, train = self._fields, Lora(), Train()
+        hint = f"Tries {TRIALS} settings of rank, alpha and learning rate"
+        fields["search"] = gr.Checkbox(label="Search for me", info=hint)
         with gr.Row():
-            own["rank"] = gr.Number(lora.r, label="Rank", precision=0, min_width=90)
-            own["alpha"] = gr.Number(lora.alpha, label="Alpha", min_width=90)
-            own["rate"] = gr.Number(train.lr, label="Learning rate", step=1e-5, min_width=90)
+            fields["rank"] = gr.Number(lora.r, label="Rank", precision=0, min_width=90)
+            fields["alpha"] = gr.Number(lora.alpha, label="Alpha", min_width=90)
+            fields["learning_rate"] = gr.Number(train.lr, label="Learning rate", step=1e-5, min_width=90)
         with gr.Row():
-            own["epochs"] = gr.Number(train.epochs, label="Epochs", min_width=90)
-            own["batch_size"] = gr.Number(train.batch_size, label="Batch size", precision=0, min_width=90)
-            own["max_rows"] = gr.Number(0, label="Row limit (0: all)", precision=0, min_width=90)
-        own["name"] = gr.Textbox(label="Name", placeholder="The data file's")
+            fields["epochs"] = gr.Number(train.epochs, label="Epochs", min_width=90)
+            fields["batch_size"] = gr.Number(train.batch_size, label="Batch size", precision=0, min_width=90)
+            fields["max_rows"] = gr.Number(0, label="Row limit (0: all)", precision=0, min_width=90)
+        fields["name"] = gr.Textbox(label="Name", placeholder="The data file's")
 
-    def wire(self, show_run: Callable[[str], Updates], run_parts: list[Any]) -> None:
-        own, said = self._fields, [self._said, self._shown]
-        everything, mapping = set(own.values()), [own["shape"], own["first"], own["answer"], own["image"]]
+    def bind_events(self, show_run: Callable[[str], Updates], run_outputs: list[gr.Component]) -> None:
+        fields, quiet = self._fields, {"show_progress": "hidden"}
+        feedback = [self._message, self._examples]
+        columns = [fields[name] for name in _COLUMN_LABELS]
+        searched = [fields["rank"], fields["alpha"], fields["learning_rate"]]
 
         def start(values: Updates) -> Updates:
             try:
-                self._examples(values)
-                name = self._jobs.start(spec_tree(self._form(values), self._access, keep_upload=True))
+                self._render_examples(values)
+                name = self._processes.start(spec_tree(self._form(values), self._policy, keep_upload=True))
             except OrchestratorError as error:
-                return self._problem(error)
-            return {self._said: ""} | show_run(name)
+                return self._show_error(error)
+            return {self._message: ""} | show_run(name)
 
         gr.on(
-            [own["upload"].upload, own["upload"].clear, own["named"].blur, own["named"].submit],
+            [fields["upload"].upload, fields["upload"].clear, fields["path"].blur, fields["path"].submit],
             self._read_columns,
-            [own["upload"], own["named"], seen := gr.State()],
-            [*mapping, *said, seen],
-            show_progress="hidden",
+            [fields["upload"], fields["path"], last_source := gr.State()],
+            [fields["shape"], *columns, *feedback, last_source],
+            **quiet,
         )
-        own["shape"].change(self._reshape, own["shape"], mapping[1:], show_progress="hidden")
-        searched = [own["rank"], own["alpha"], own["rate"]]
-        own["search"].change(
-            lambda on: [gr.update(interactive=not on)] * 3, own["search"], searched, show_progress="hidden"
+        fields["shape"].change(self._on_format_change, fields["shape"], columns, **quiet)
+        fields["search"].change(
+            lambda on: [gr.update(interactive=not on)] * 3, fields["search"], searched, **quiet
         )
-        self._look.click(self._preview, everything, said, api_name="preview", show_progress_on=self._shown)
-        self._start.click(
-            start, everything, [*said, *run_parts], api_name="start", show_progress_on=self._said
-        )
+        form, outputs = set(fields.values()), [*feedback, *run_outputs]
+        self._preview_button.click(self._preview, form, feedback, show_progress_on=self._examples)
+        self._start_button.click(start, form, outputs, show_progress_on=self._message)
 
-    def _read_columns(self, upload: str | None, named: str, seen: Any) -> tuple[Any, ...]:
-        """The user's choices stand until the file changes."""
-        if (source := (upload, (named or "").strip())) == (seen or (None, "")):
+    def _read_columns(self, upload: str | None, path: str, last_source: object) -> tuple[Any, ...]:
+        """Fills in the column mapping when the file changes. Until then, the visitor's choices stand."""
+        if (source := (upload, (path or "").strip())) == (last_source or (None, "")):
             return (gr.skip(),) * 7
-        none = gr.update(choices=[], value=None)
+        empty = gr.update(choices=[], value=None)
         try:
-            found = find_mapping(self._access.data_file(upload, named))
+            found = find_mapping(self._policy.data_file(upload, path))
         except OrchestratorError as error:
-            return (
-                gr.skip(),
-                none,
-                none,
-                none,
-                self._problem(error)[self._said] if any(source) else "",
-                "",
-                source,
-            )
+            problem = self._show_error(error)[self._message] if any(source) else ""
+            return gr.skip(), empty, empty, empty, problem, "", source
         first, answer = (gr.update(choices=found.names, value=name) for name in (found.first, found.answer))
-        words = f"The columns are {'a guess' if found.is_guess else 'chosen by name'}. Check with Preview."
         image = gr.update(choices=[NO_IMAGES, *found.names], value=found.image or NO_IMAGES)
-        words += f" Images need a model that sees, such as {DEFAULT_VISION_MODEL}." * bool(found.image)
-        return found.shape, first, answer, image, panels.message(words), "", source
+        text = f"The columns are {'a guess' if found.is_guess else 'chosen by name'}. Check with Preview."
+        if found.image:
+            text += f" Images need a vision-language model, such as {DEFAULT_VISION_MODEL}."
+        return found.shape, first, answer, image, panels.message(text), "", source
 
-    def _reshape(self, shape: str) -> tuple[Any, ...]:
+    def _on_format_change(self, shape: str) -> tuple[Any, ...]:
         shown = (gr.update(visible=on) for on in (shape == "prompt", shape != "text"))
         return gr.update(label=_FIRST_LABELS[shape]), *shown
 
     def _preview(self, values: Updates) -> Updates:
         try:
-            return {self._said: "", self._shown: self._examples(values)}
+            return {self._message: "", self._examples: self._render_examples(values)}
         except OrchestratorError as error:
-            return self._problem(error)
+            return self._show_error(error)
 
-    def _examples(self, values: Updates) -> str:
-        spec, sources = with_sources(load_spec(spec_tree(self._form(values), self._access)))
+    def _render_examples(self, values: Updates) -> str:
+        spec, sources = resolve_sources(load_spec(spec_tree(self._form(values), self._policy)))
         return panels.examples(list(preview(spec, sources, _EXAMPLES)))
 
     def _form(self, values: Updates) -> Form:
         return Form(**{name: values[field] for name, field in self._fields.items()})
 
-    def _problem(self, error: OrchestratorError) -> Updates:
-        words = re.sub(re.escape(str(self._access.transfers)) + r"/\w+/", "", str(error))
-        return {self._said: panels.message(words, "problem"), self._shown: ""}
+    def _show_error(self, error: OrchestratorError) -> Updates:
+        text = re.sub(re.escape(str(self._policy.transfers)) + r"/\w+/", "", str(error))
+        return {self._message: panels.message(text, "problem"), self._examples: ""}

@@ -21,7 +21,7 @@ class PathPolicy:
 
     @property
     def home(self) -> Path:
-        """Of all that the page itself writes."""
+        """The folder of everything that the page itself writes."""
         return self.output / ".page"
 
     @property
@@ -47,8 +47,8 @@ class PathPolicy:
             raise InputError("The upload is gone. Upload it again.")
         return path
 
-    def kept(self, data: Path) -> Path:
-        """An upload is copied to where it outlasts the page, so that its run can resume."""
+    def persist(self, data: Path) -> Path:
+        """Copies an upload to where it outlasts the page, so that its run can resume."""
         if not data.is_relative_to(self.transfers):
             return data
         copy = self.home / "data" / file_digest(data)[:16] / data.name
@@ -58,11 +58,9 @@ class PathPolicy:
         return copy
 
     def check_image(self, image: ImageRef, place: str) -> None:
-        """A visitor's data file must not make the server read elsewhere, or call on other machines."""
-        is_file = image.path and "://" not in image.path
-        if not (
-            image.written.startswith(INLINE) or (is_file and self._inside(str(image.path), self.folders))
-        ):
+        """Refuses an image that would make the server read outside the folders, or fetch a URL."""
+        is_local = image.path and "://" not in image.path and self._inside(image.path, self.folders)
+        if not (is_local or image.written.startswith(INLINE)):
             raise InputError(
                 f"{place}: the image {image.label} is not a file in {self._places}. "
                 "Name a data file there that lies beside its images, upload Parquet that holds them, "
@@ -70,7 +68,7 @@ class PathPolicy:
             )
 
     def model(self, named: str | None) -> str:
-        """A folder's path, or a Hub id that no library could take for a path."""
+        """Returns a folder's path, or a Hub id that no library could take for a path."""
         named = (named or "").strip()
         if named and (path := self._inside(named, self.folders)) and path.is_dir():
             return str(path)
@@ -83,10 +81,10 @@ class PathPolicy:
         return " or ".join(map(str, self.folders))
 
     def _inside(self, named: str, folders: tuple[Path, ...]) -> Path | None:
-        """With links followed. A hidden file looks the same as one that is not there."""
+        """Resolves a name to a path in these folders, following links. A hidden file counts as missing."""
         with suppress(OSError, RuntimeError, ValueError):  # too long, a loop of links, or a null character
             for path in ((start / named).resolve() for start in folders):
                 inner = [path.relative_to(folder) for folder in folders if path.is_relative_to(folder)]
-                if any(all(part[0] != "." for part in one.parts) for one in inner) and path.exists():
+                if any(all(part[0] != "." for part in tail.parts) for tail in inner) and path.exists():
                     return path
         return None

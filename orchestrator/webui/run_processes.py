@@ -1,4 +1,4 @@
-"""The page's runs. Each has a process of its own, so it outlives the tab and the server."""
+"""The page's runs. Each has a process of its home, so it outlives the tab and the server."""
 
 import io
 import os
@@ -23,6 +23,7 @@ from workers.errors import InputError
 from workers.sections.vision import PROCESSOR_FILE
 from workers.storage import Folder
 
+LOGIN = "ORCHESTRATOR_LOGIN"
 FORMAT = 1
 _PROCESS, _LOG = "process.json", "log.txt"
 _LOG_BYTES = 20_000
@@ -56,7 +57,7 @@ class RunProcesses:
         self._starting = threading.Lock()
 
     def names(self) -> list[str]:
-        """Of all runs in the output folder, however they were started. The newest is first."""
+        """Lists all runs in the output folder, however they were started, newest first."""
         files = [Path(folder.path, RESULT) for folder in run_folders(Folder(str(self._output)))]
         times = {file.parent.name: file.stat().st_mtime for file in files}
         times |= {file.parent.name: file.stat().st_mtime for file in self._home.glob(f"*/{_PROCESS}")}
@@ -68,42 +69,43 @@ class RunProcesses:
     def read(self, name: str | None) -> PageRun:
         if name is None or name not in self.names():
             raise InputError("There is no such run. Choose one from the list.")
-        own, folder, is_alive = self._home / name, self._output / name, bool(self._process(name))
+        home, folder = self._home / name, self._output / name
+        is_alive = bool(self._process(name))
         run = open_run(folder) if (folder / RESULT).exists() else None
         if is_alive and not (run and run.status in ("running", "finished")):
             status = "starting"
         else:
             status = run.status if run else "did not start"
-        spec = next((file for file in (own / SPEC, folder / SPEC) if file.is_file()), None)
-        can_resume = (own / SPEC).is_file() and not is_alive and status not in ("running", "finished")
-        return PageRun(
-            name, status, run, _tail(own / _LOG), spec.read_text("utf-8") if spec else "", can_resume
-        )
+        files = (home / SPEC, folder / SPEC)
+        spec = next((file.read_text("utf-8") for file in files if file.is_file()), "")
+        can_resume = (home / SPEC).is_file() and not is_alive and status not in ("running", "finished")
+        return PageRun(name, status, run, _tail(home / _LOG), spec, can_resume)
 
     def start(self, tree: dict[str, Any]) -> str:
-        """Under a name that no run has."""
+        """Starts a run under a name that no run has, and returns that name."""
         with self._starting:
             self._check_idle()
-            names = (tree["name"] + f"-{number}" * (number > 1) for number in count(1))
-            name = next(n for n in names if not ((self._output / n).exists() or (self._home / n).exists()))
+            name, suffixes = str(tree["name"]), count(2)
+            while (self._output / name).exists() or (self._home / name).exists():
+                name = f"{tree['name']}-{next(suffixes)}"
             yaml().dump(tree | {"name": name}, text := io.StringIO())
             Folder(str(self._home / name)).write(SPEC, text.getvalue().encode())
             self._launch(name)
-        return str(name)
+        return name
 
     def resume(self, name: str | None) -> None:
         with self._starting:
             self._check_idle()
-            if not (job := self.read(name)).can_resume:
-                raise InputError(f"{job.name} cannot be resumed from here.")
-            self._launch(job.name)
+            if not (page_run := self.read(name)).can_resume:
+                raise InputError(f"{page_run.name} cannot be resumed from here.")
+            self._launch(page_run.name)
 
     def cancel(self, name: str | None) -> None:
-        """It checkpoints first."""
-        job = self.read(name)
-        if job.status == "running":
-            cancel(self._output / job.name)
-        elif process := self._process(job.name):
+        """Stops a run, which checkpoints first if it is training."""
+        page_run = self.read(name)
+        if page_run.status == "running":
+            cancel(self._output / page_run.name)
+        elif process := self._process(page_run.name):
             with suppress(psutil.Error):
                 process.terminate()
 
@@ -112,12 +114,12 @@ class RunProcesses:
             raise InputError(f"{name} is still running, and has this machine. Wait for it, or cancel it.")
 
     def _launch(self, name: str) -> None:
-        own = self._home / name
-        environment = {key: value for key, value in os.environ.items() if key != "ORCHESTRATOR_LOGIN"}
-        with (own / _LOG).open("wb") as log:
+        home = self._home / name
+        environment = {key: value for key, value in os.environ.items() if key != LOGIN}
+        with (home / _LOG).open("wb") as log:
             process = subprocess.Popen(
-                [sys.executable, "-m", "orchestrator", "run", str(own / SPEC)],
-                cwd=own,
+                [sys.executable, "-m", "orchestrator", "run", str(home / SPEC)],
+                cwd=home,
                 env=environment | {"NO_COLOR": "1", "PYTHONIOENCODING": "utf-8"},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -125,15 +127,18 @@ class RunProcesses:
                 start_new_session=True,
             )
         started = psutil.Process(process.pid).create_time()
-        Folder(str(own)).write_json(_PROCESS, {"format": FORMAT, "pid": process.pid, "started": started})
+        Folder(str(home)).write_json(_PROCESS, {"format": FORMAT, "pid": process.pid, "started": started})
         threading.Thread(target=process.wait, daemon=True).start()
 
-    def _process(self, name: str) -> Any:
-        """Its process, if that is alive and its number has not gone to another."""
+    def _process(self, name: str) -> psutil.Process | None:
+        """Finds a run's process, if that is alive and its PID has not been reused."""
         with suppress(OSError, psutil.Error):
-            noted = Folder(str(self._home / name)).read_json(_PROCESS, FORMAT)
-            process = psutil.Process(noted["pid"])
-            if abs(process.create_time() - noted["started"]) < 5 and process.status() != psutil.STATUS_ZOMBIE:
+            record = Folder(str(self._home / name)).read_json(_PROCESS, FORMAT)
+            process = psutil.Process(record["pid"])
+            if (
+                abs(process.create_time() - record["started"]) < 5
+                and process.status() != psutil.STATUS_ZOMBIE
+            ):
                 return process
         return None
 

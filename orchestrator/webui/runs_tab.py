@@ -14,173 +14,160 @@ from orchestrator.hub.pushing import push
 from orchestrator.inference import export, open_model
 from orchestrator.results import Run
 from orchestrator.webui import panels
+from orchestrator.webui.panels import Updates
 from orchestrator.webui.path_policy import PathPolicy
 from orchestrator.webui.run_processes import PageRun, RunProcesses
 from workers.errors import InputError, OrchestratorError, first_line
 
-Updates = dict[Any, Any]
-
 _POLL_SECONDS = 2
 
 
-class Runs:
-    def __init__(self, policy: PathPolicy, jobs: RunProcesses) -> None:
-        self._access, self._jobs = policy, jobs
+class RunsTab:
+    def __init__(self, policy: PathPolicy, processes: RunProcesses) -> None:
+        self._policy, self._processes = policy, processes
         self._model = lru_cache(maxsize=1)(lambda path, steps: open_model(path))
-        self._seen = gr.State({})  # what this tab shows, so that only what has changed is sent
+        self._shown = gr.State({})  # what this tab shows, so that only what has changed is sent
         with gr.Row(elem_classes="beside"):
             self._choice = gr.Dropdown([], label="Run", interactive=True, allow_custom_value=True, scale=4)
             self._cancel = gr.Button("Cancel", variant="stop", visible=False)
             self._resume = gr.Button("Resume", visible=False)
-        self._said = gr.HTML()
-        self._standing, self._curves = gr.HTML(elem_id="standing"), gr.HTML()
-        with gr.Column(visible=False) as self._use:
-            self._lay_out_use()
+        self._message = gr.HTML()
+        self._status, self._curves = gr.HTML(elem_id="status"), gr.HTML()
+        with gr.Column(visible=False) as self._model_panel:
+            self._lay_out_model_panel()
         with gr.Row():
             box = {"lines": 10, "max_lines": 10, "interactive": False, "buttons": ["copy"]}
             self._log = gr.Textbox(label="Log", elem_id="log", scale=3, **box)
             self._spec = gr.Textbox(label="Spec", elem_id="spec", scale=2, autoscroll=False, **box)
-        self._live = [
-            self._standing,
-            self._curves,
-            self._log,
-            self._spec,
-            self._cancel,
-            self._resume,
-            self._use,
-            self._images,
-        ]
-        self._of_one_run = [self._said, self._base, self._tuned, self._file, self._asked, self._taken]
-        self.parts = [self._choice, self._seen, *self._live, *self._of_one_run]
+        self._optional = [self._cancel, self._resume, self._model_panel, self._images]
+        self._panels = {"status": self._status, "log": self._log, "spec": self._spec}
+        self._per_run = [self._message, self._base, self._tuned, self._file]
+        self._per_run += [self._generated, self._exported]
+        live = [*self._panels.values(), self._curves, *self._optional]
+        self.outputs = [self._choice, self._shown, *live, *self._per_run]
 
-    def _lay_out_use(self) -> None:
+    def _lay_out_model_panel(self) -> None:
         with gr.Row(elem_classes="beside"):
             self._prompt = gr.Textbox(label="Prompt", scale=4)
             self._compare = gr.Button("Compare answers", variant="primary")
-        self._images = gr.File(
-            label="Images for the prompt", file_count="multiple", height=130, elem_id="images"
-        )
-        self._asked = gr.HTML()
+        label = "Images for the prompt"
+        self._images = gr.File(label=label, file_count="multiple", height=130, elem_id="images")
+        self._generated = gr.HTML()
         with gr.Row():
             self._base = gr.Textbox(label="Base answer", lines=2, interactive=False)
             self._tuned = gr.Textbox(label="Tuned answer", lines=2, interactive=False)
         with gr.Row():
             with gr.Column():
-                self._pack = gr.Button("Prepare a download")
+                self._download = gr.Button("Prepare a download")
                 self._file = gr.File(label="Download", visible=False, interactive=False, elem_id="download")
             with gr.Column(), gr.Accordion("Push to the Hugging Face Hub", open=False):
                 self._repo = gr.Textbox(label="Repository", placeholder="owner/name")
                 self._token = gr.Textbox(label="Token", type="password", info="By default, the server's")
                 self._public = gr.Checkbox(label="Public")
                 self._push = gr.Button("Push")
-        self._taken = gr.HTML(elem_id="taken")
+        self._exported = gr.HTML(elem_id="exported")
 
-    def wire(self) -> None:
+    def bind_events(self) -> None:
         choice, quiet = self._choice, {"show_progress": "hidden"}
-        gr.Timer(_POLL_SECONDS).tick(self._refresh, [choice, self._seen], self.parts, **quiet)
-        choice.input(self.show, choice, self.parts, **quiet)
-        self._cancel.click(
-            _telling(self._said, self._stop), choice, self.parts, concurrency_limit=None, **quiet
-        )
-        self._resume.click(_telling(self._said, self._go_on), choice, self.parts, **quiet)
-        # One model is in memory at a time.
-        heavy = {"concurrency_id": "model", "concurrency_limit": 1}
-        answers = [self._asked, self._base, self._tuned]
-        triggers = [self._compare.click, self._prompt.submit]
+        gr.Timer(_POLL_SECONDS).tick(self._refresh, [choice, self._shown], self.outputs, **quiet)
+        choice.input(self.show, choice, self.outputs, **quiet)
+        cancel = _showing_errors(self._message, self._on_cancel)
+        self._cancel.click(cancel, choice, self.outputs, concurrency_limit=None, **quiet)
+        self._resume.click(_showing_errors(self._message, self._on_resume), choice, self.outputs, **quiet)
+        serial = {"concurrency_id": "model", "concurrency_limit": 1}  # one model is in memory at a time
         gr.on(
-            triggers,
-            _telling(self._asked, self._answers),
+            [self._compare.click, self._prompt.submit],
+            _showing_errors(self._generated, self._on_compare),
             [choice, self._prompt, self._images],
-            answers,
-            show_progress_on=answers[1:],
-            **heavy,
+            [self._generated, self._base, self._tuned],
+            show_progress_on=[self._base, self._tuned],
+            **serial,
         )
-        self._pack.click(_telling(self._taken, self._archive), choice, [self._taken, self._file], **heavy)
+        exported = [self._exported, self._file]
+        self._download.click(_showing_errors(self._exported, self._on_download), choice, exported, **serial)
         pushing = [choice, self._repo, self._token, self._public]
-        self._push.click(_telling(self._taken, self._upload), pushing, [self._taken, self._file], **heavy)
+        self._push.click(_showing_errors(self._exported, self._on_push), pushing, exported, **serial)
 
     def show(self, name: str | None) -> Updates:
-        cleared = dict.fromkeys(self._of_one_run, "") | {self._file: gr.update(value=None, visible=False)}
-        return (
-            cleared
-            | self._refresh(name, {})
-            | {self._choice: gr.update(choices=self._jobs.names(), value=name)}
-        )
+        """Selects a run, and clears what belonged to the last one."""
+        cleared = dict.fromkeys(self._per_run, "") | {self._file: gr.update(value=None, visible=False)}
+        choice = gr.update(choices=self._processes.names(), value=name)
+        return cleared | self._refresh(name, {}) | {self._choice: choice}
 
-    def _refresh(self, name: str | None, seen: dict[str, Any]) -> Updates:
-        names = self._jobs.names()
+    def _refresh(self, name: str | None, shown: dict[str, Any]) -> Updates:
+        names = self._processes.names()
         try:
-            job = self._jobs.read(name)
-            standing = panels.standing(job)
-            curves = panels.curves(job) if standing != seen.get("standing") else ""
+            current = self._processes.read(name)
+            status = panels.status(current)
+            curves = panels.curves(current) if status != shown.get("status") else ""
         except (OrchestratorError, OSError, LookupError, ValueError) as error:
-            job, curves = PageRun("", "", None, "", "", can_resume=False), ""
+            current, curves = PageRun("", "", None, "", "", can_resume=False), ""
             damage = f"{name} is damaged, and cannot be shown ({first_line(error)})."
-            words = str(error) if isinstance(error, OrchestratorError) else damage
-            standing = panels.message(words if names else "There are no runs yet. Start one under New run.")
-        now: dict[str, Any] = {"names": names, "standing": standing, "log": job.log, "spec": job.spec}
-        now["buttons"] = (job.is_active, job.can_resume, job.has_weights, job.takes_images)
-        changed = {key for key in now if now[key] != seen.get(key)}
-        updates: Updates = {self._seen: now}
+            text = str(error) if isinstance(error, OrchestratorError) else damage
+            status = panels.message(text if names else "There are no runs yet. Start one under New run.")
+        now: dict[str, Any] = {"names": names, "status": status, "log": current.log, "spec": current.spec}
+        now["visible"] = (current.is_active, current.can_resume, current.has_weights, current.takes_images)
+        changed = {key for key in now if now[key] != shown.get(key)}
+        updates = {self._shown: now} | {self._panels[key]: now[key] for key in changed & self._panels.keys()}
         if "names" in changed:
             updates[self._choice] = gr.update(choices=names)
-        if "standing" in changed:
-            updates |= {self._standing: standing, self._curves: curves}
-        if "buttons" in changed:
-            parts = (self._cancel, self._resume, self._use, self._images)
-            updates |= {part: gr.update(visible=on) for part, on in zip(parts, now["buttons"], strict=True)}
-        return updates | {
-            box: now[key] for key, box in (("log", self._log), ("spec", self._spec)) if key in changed
-        }
+        if "status" in changed:
+            updates[self._curves] = curves
+        if "visible" in changed:
+            for component, is_visible in zip(self._optional, now["visible"], strict=True):
+                updates[component] = gr.update(visible=is_visible)
+        return updates
 
-    def _stop(self, name: str | None) -> Updates:
-        self._jobs.cancel(name)
+    def _on_cancel(self, name: str | None) -> Updates:
+        self._processes.cancel(name)
         return {}
 
-    def _go_on(self, name: str | None) -> Updates:
-        self._jobs.resume(name)
+    def _on_resume(self, name: str | None) -> Updates:
+        self._processes.resume(name)
         return self.show(name)
 
     def _trained(self, name: str | None) -> Run:
-        job = self._jobs.read(name)
-        if not (job.run and job.has_weights):
-            raise InputError(f"{job.name} has no trained weights yet. Let it finish.")
-        return job.run
+        current = self._processes.read(name)
+        if not (current.run and current.has_weights):
+            raise InputError(f"{current.name} has no trained weights yet. Let it finish.")
+        return current.run
 
-    def _answers(self, name: str | None, prompt: str, uploads: list[str] | None) -> Updates:
+    def _on_compare(self, name: str | None, prompt: str, uploads: list[str] | None) -> Updates:
         best = self._trained(name).best
         assert best
-        images = [self._access.upload(one) for one in uploads or [] if self._jobs.read(name).takes_images]
+        images = [
+            self._policy.upload(file) for file in uploads or [] if self._processes.read(name).takes_images
+        ]
         if not (images or (prompt or "").strip()):
             raise InputError("The prompt is empty. Type one.")
         model = self._model(best.path, best.steps)
         ask = partial(model.generate, prompt or "", images=images)
         return {self._base: ask(base=True), self._tuned: ask()}
 
-    def _archive(self, name: str | None) -> Updates:
+    def _on_download(self, name: str | None) -> Updates:
         run = self._trained(name)
         self._model.cache_clear()
-        folder = Path(tempfile.mkdtemp(dir=self._access.transfers))
-        with tempfile.TemporaryDirectory(dir=self._access.home) as scratch:
+        folder = Path(tempfile.mkdtemp(dir=self._policy.transfers))
+        with tempfile.TemporaryDirectory(dir=self._policy.home) as scratch:
             export(run, Path(scratch, run.name))
             archive = shutil.make_archive(str(folder / run.name), "zip", scratch)
         return {self._file: gr.update(value=archive, visible=True)}
 
-    def _upload(self, name: str | None, repo: str, token: str, public: bool) -> Updates:
+    def _on_push(self, name: str | None, repo: str, token: str, public: bool) -> Updates:
         if not ((token or "").strip() or get_token()):
             raise InputError("Pushing needs a Hugging Face token with write access. Paste one under Token.")
         url = push(self._trained(name), (repo or "").strip(), private=not public, token=token)
-        return {self._taken: panels.message(f"Pushed to {url}")}
+        return {self._exported: panels.message(f"Pushed to {url}")}
 
 
-def _telling(place: Any, action: Callable[..., Updates]) -> Callable[..., Updates]:
-    """The action, with its error shown at this place."""
+def _showing_errors(panel: gr.HTML, action: Callable[..., Updates]) -> Callable[..., Updates]:
+    """Wraps an event handler so that its error appears in this panel."""
 
     @wraps(action)
     def guarded(*values: Any) -> Updates:
         try:
-            return {place: ""} | action(*values)
+            return {panel: ""} | action(*values)
         except OrchestratorError as error:
-            return {place: panels.message(str(error), "problem")}
+            return {panel: panels.message(str(error), "problem")}
 
     return guarded

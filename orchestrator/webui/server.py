@@ -1,67 +1,78 @@
-"""Puts the tabs together, and serves them with everything off that reaches beyond this machine."""
+"""Puts the tabs together, and serves them with only the routes that the page uses."""
 
-import os
 import re
 import shutil
-import socket
 from collections.abc import Callable
 from importlib import resources
-from typing import Any
 
+import gradio as gr
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.middleware import Middleware
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from orchestrator.webui.new_run_tab import NewRunTab
+from orchestrator.webui.panels import Updates
 from orchestrator.webui.path_policy import PathPolicy
 from orchestrator.webui.run_processes import RunProcesses
-from workers.errors import InputError
+from orchestrator.webui.runs_tab import RunsTab
 
 _TITLE = "LoRA Orchestrator"
-_POLICY = b"default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; frame-ancestors 'self'"
-# Gradio's routes that fetch from elsewhere, or run a program on an upload.
-_CLOSED = re.compile(r"/gradio_api/(proxy=|file[=/]\w+:|process_recording|run-history|(undo-)?vibe)")
-_OWN_NAMES = ("localhost", "127.0.0.1", "[::1]")
+_CONTENT_POLICY = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; frame-ancestors 'self'"
+_LOOPBACK_NAMES = ("localhost", "127.0.0.1", "[::1]")
+_FEATURES_OFF = ("share", "inline", "ssr_mode", "mcp_server", "run_history", "enable_monitoring")
+# Some of Gradio's other routes fetch from elsewhere, or run a program on an upload.
+_ALLOWED_ROUTES = (
+    r"(GET|HEAD) /(config|logout|theme\.css|favicon\.ico|manifest\.json|(assets|static|svelte)/.+)?",
+    r"GET /gradio_api/(startup-events|info|queue/data|heartbeat/\w+|upload_progress)",
+    r"(GET|HEAD) /gradio_api/file=/[^/].*",  # an absolute path, since Gradio would fetch a URL
+    r"POST /(login|gradio_api/(queue/join|upload))",
+)
 
 
-class _Guard:
-    """Without a login, a site whose name has been pointed at loopback could otherwise use the page."""
+class RouteGuard:
+    """ASGI middleware that refuses every websocket, and every request that is not on the allow list.
 
-    def __init__(self, app: Any, names: tuple[str, ...]) -> None:
-        self._app, self._names = app, names
+    If there are `hosts`, the Host header must be one. Without a login, DNS rebinding would let any site in.
+    """
 
-    async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
-        async def send_with_policy(message: dict[str, Any]) -> None:
+    def __init__(self, app: ASGIApp, hosts: tuple[str, ...]) -> None:
+        self._app, self._hosts = app, hosts
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_policy(message: Message) -> None:
             if message["type"] == "http.response.start":
-                message["headers"] = [*message.get("headers", []), (b"content-security-policy", _POLICY)]
+                message.setdefault("headers", [])
+                MutableHeaders(scope=message).append("content-security-policy", _CONTENT_POLICY)
             await send(message)
 
-        if scope["type"] == "http":
-            name = re.sub(r":\d+$", "", dict(scope["headers"]).get(b"host", b"").decode("latin-1"))
-            if _CLOSED.match(scope["path"]) or (self._names and name not in self._names):
-                await send({"type": "http.response.start", "status": 403, "headers": []})
-                await send({"type": "http.response.body"})
-                return
-        await self._app(scope, receive, send_with_policy)
+        if scope["type"] == "websocket":
+            await send({"type": "websocket.close"})
+        elif scope["type"] == "lifespan" or self._allows(scope):
+            await self._app(scope, receive, send_with_policy)
+        else:
+            await Response(status_code=403)(scope, receive, send)
+
+    def _allows(self, scope: Scope) -> bool:
+        host = re.sub(r":\d+$", "", Headers(scope=scope).get("host", ""))
+        if self._hosts and host not in self._hosts:
+            return False
+        return any(re.fullmatch(route, f"{scope['method']} {scope['path']}") for route in _ALLOWED_ROUTES)
 
 
 def serve(
     policy: PathPolicy, host: str, port: int, login: tuple[str, str] | None
 ) -> tuple[str, Callable[[], None]]:
-    """The page's address, and what stops it."""
-    _check_address(host, port)
-    try:
-        policy.transfers.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(
-            f"--output: cannot write to {policy.output} ({error.strerror}). Name another."
-        ) from None
-    os.environ |= {"GRADIO_TEMP_DIR": str(policy.transfers), "GRADIO_ANALYTICS_ENABLED": "False"}
-    import gradio as gr
-    from starlette.middleware import Middleware
-
-    address, page = f"[{host}]" if ":" in host else host, _blocks(policy)
+    """Starts the server in a thread. Returns its URL, and a function that stops it."""
+    address = f"[{host}]" if ":" in host else host
+    guard = Middleware(RouteGuard, hosts=() if login else (*_LOOPBACK_NAMES, address))
     theme = gr.themes.Default(font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"])
+    page = _build_page(policy)
     page.launch(
         server_name=address,
         server_port=port,
         auth=login,
-        app_kwargs={"middleware": [Middleware(_Guard, names=() if login else (*_OWN_NAMES, address))]},
+        app_kwargs={"middleware": [guard]},
         allowed_paths=[str(policy.transfers)],
         max_file_size="2gb",
         theme=theme.set(body_text_color_subdued="*neutral_500"),
@@ -69,9 +80,7 @@ def serve(
         footer_links=[],
         prevent_thread_lock=True,
         quiet=True,
-        **dict.fromkeys(
-            ("share", "inline", "ssr_mode", "mcp_server", "run_history", "enable_monitoring"), False
-        ),
+        **dict.fromkeys(_FEATURES_OFF, False),
     )
 
     def stop() -> None:
@@ -81,39 +90,24 @@ def serve(
     return f"http://{address}:{port}", stop
 
 
-def _blocks(policy: PathPolicy) -> Any:
-    import gradio as gr
-
-    from orchestrator.webui.new_run_tab import NewRun
-    from orchestrator.webui.runs_tab import Runs
-
-    jobs = RunProcesses(policy)
+def _build_page(policy: PathPolicy) -> gr.Blocks:
+    processes = RunProcesses(policy)
     with gr.Blocks(title=_TITLE, analytics_enabled=False) as page:
         gr.HTML(f"<h1>{_TITLE}</h1>")
         with gr.Tabs() as tabs:
             with gr.Tab("New run", id="new"):
-                new_run = NewRun(policy, jobs)
+                new_run = NewRunTab(policy, processes)
             with gr.Tab("Runs", id="runs", render_children=True):
-                runs = Runs(policy, jobs)
+                runs = RunsTab(policy, processes)
 
-        def show_run(name: str) -> dict[Any, Any]:
+        def show_run(name: str) -> Updates:
             return runs.show(name) | {tabs: gr.update(selected="runs")}
 
-        def arrive() -> dict[Any, Any]:
-            active = jobs.active()
-            return show_run(active) if active else runs.show(next(iter(jobs.names()), None))
+        def on_load() -> Updates:
+            active = processes.active()
+            return show_run(active) if active else runs.show(next(iter(processes.names()), None))
 
-        new_run.wire(show_run, [tabs, *runs.parts])
-        runs.wire()
-        page.load(arrive, None, [tabs, *runs.parts], show_progress="hidden")
+        new_run.bind_events(show_run, [tabs, *runs.outputs])
+        runs.bind_events()
+        page.load(on_load, None, [tabs, *runs.outputs], show_progress="hidden")
     return page
-
-
-def _check_address(host: str, port: int) -> None:
-    try:
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
-    except OSError as error:
-        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such address"
-        raise InputError(
-            f"The page cannot listen on {host}:{port} ({cause}). Choose another --port or --host."
-        ) from None

@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import shutil
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -18,24 +20,20 @@ from tests.support.processes import free_port
 from tests.support.tiny_vision import noise
 
 FORM = Form(
-    "team/base",
-    None,
-    "rows.csv",
-    "prompt",
-    "text",
-    "label",
-    None,
-    "",
-    OWN_TEMPLATE,
-    False,
-    4,
-    8,
-    1e-3,
-    1,
-    2,
-    0,
-    "",
+    **{"model": "team/base", "upload": None, "path": "rows.csv", "system": "", "template": OWN_TEMPLATE},
+    **{"shape": "prompt", "first": "text", "answer": "label", "image": None, "search": False, "name": ""},
+    **{"rank": 4, "alpha": 8, "learning_rate": 1e-3, "epochs": 1, "batch_size": 2, "max_rows": 0},
 )
+# Of the installed Gradio's routes, by method.
+OPEN_ROUTES = {
+    "HEAD": "/ /gradio_api/file={path_or_url:path}",
+    "POST": "/login /gradio_api/queue/join /gradio_api/upload",
+    "GET": """
+        / /config /logout /theme.css /favicon.ico /manifest.json /assets/{path:path} /static/{path:path}
+        /svelte/{path:path} /gradio_api/startup-events /gradio_api/info /gradio_api/queue/data
+        /gradio_api/heartbeat/{session_hash} /gradio_api/upload_progress /gradio_api/file={path_or_url:path}
+    """,
+}
 
 
 @pytest.fixture
@@ -60,19 +58,19 @@ def test_the_form_makes_a_spec_of_only_what_was_chosen(policy, tmp_path):
     assert {"lora.r", "train.lr"} <= searched.sweep.space.keys()
     (tmp_path / "inside/alpaca.csv").write_text("instruction,input,output\na,b,c\n")
     found = find_mapping(tmp_path / "inside/alpaca.csv")
-    alpaca = replace(FORM, named="alpaca.csv", first=found.first, answer=found.answer)
+    alpaca = replace(FORM, path="alpaca.csv", first=found.first, answer=found.answer)
     assert "columns" not in spec_tree(alpaca, policy)["data"]  # which would lose the input
 
 
 @pytest.mark.parametrize(
     "change",
     [
-        *({"named": name} for name in ("../outside/rows.csv", "link/rows.csv", ".hidden/rows.csv", "*.csv")),
+        *({"path": name} for name in ("../outside/rows.csv", "link/rows.csv", ".hidden/rows.csv", "*.csv")),
         *(
-            {"named": name}
+            {"path": name}
             for name in ("{tmp}/outside/rows.csv", ".", "loop", "a\0", "a" * 5000, "s3://a/b.csv")
         ),
-        {"named": "", "upload": "{tmp}/outside/rows.csv"},
+        {"path": "", "upload": "{tmp}/outside/rows.csv"},
         *({"model": name} for name in ("{tmp}/outside", "link", "../outside", "inside/link", "~", "")),
         *({"name": name} for name in ("../out", ".page", "/tmp/out")),
     ],
@@ -80,7 +78,7 @@ def test_the_form_makes_a_spec_of_only_what_was_chosen(policy, tmp_path):
 )
 def test_a_visitor_names_nothing_outside_the_folders(policy, tmp_path, change):
     with pytest.raises(orc.InputError, match=r"is not a (file|folder) in|names a folder"):
-        spec_tree(replace(FORM, **{key: one.format(tmp=tmp_path) for key, one in change.items()}), policy)
+        spec_tree(replace(FORM, **{key: value.format(tmp=tmp_path) for key, value in change.items()}), policy)
 
 
 def test_a_visitor_names_no_template_file_and_no_run_outside_the_output(policy, trained, tmp_path):
@@ -112,13 +110,59 @@ def test_with_a_login_nothing_is_served_without_it(policy):
     os.environ["ORCHESTRATOR_LOGIN"] = "ada:open:sesame"
     with orc.ui(port=free_port()) as page, requests.Session() as visitor:
         assert visitor.get(f"{page.url}/config").status_code == 401
-        for forward_config in ("upload", "queue/join"):
-            assert (
-                visitor.post(f"{page.url}/gradio_api/{forward_config}", json={"data": []}).status_code == 401
-            )
+        for route in ("upload", "queue/join"):
+            assert visitor.post(f"{page.url}/gradio_api/{route}", json={"data": []}).status_code == 401
         assert not visitor.post(f"{page.url}/login", data={"username": "ada", "password": "open"}).ok
         assert visitor.post(f"{page.url}/login", data={"username": "ada", "password": "open:sesame"}).ok
         assert visitor.get(f"{page.url}/config").ok
+        (stored,) = visitor.post(f"{page.url}/gradio_api/upload", files={"files": ("a b.csv", "x")}).json()
+        assert visitor.get(f"{page.url}/gradio_api/file={stored}").text == "x"
+        assert requests.get(f"{page.url}/gradio_api/file={stored}").status_code == 401
+
+
+def is_refused(response):
+    """Tells the guard's refusal from Gradio's own, which has a body."""
+    return response.status_code == 403 and response.headers["content-length"] == "0"
+
+
+@pytest.mark.slow
+def test_of_all_gradios_routes_only_those_that_the_page_uses_are_open(policy):
+    with orc.ui(port=free_port()) as page:
+        import gradio as gr
+        from fastapi.routing import iter_route_contexts
+
+        opened, routes = set(), list(iter_route_contexts(gr.routes.App.create_app(gr.Blocks()).routes))
+        for route in routes:
+            path = re.sub(r"{.*?}", "x", route.path.replace("file=", "file=/"))
+            for method in route.methods or ["GET"]:
+                with requests.request(method, page.url + path, stream=True, allow_redirects=False) as answer:
+                    if not is_refused(answer):
+                        opened.add((method, route.path))
+        assert is_refused(requests.get(f"{page.url}/gradio_api/file={page.url}/config"))
+    assert opened == {(method, path) for method, paths in OPEN_ROUTES.items() for path in paths.split()}
+    assert len(routes) > 3 * len(opened)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_guarded", [True, False])
+def test_a_route_or_a_websocket_that_gradio_adds_later_is_closed(policy, is_guarded):
+    from fastapi import FastAPI, WebSocket, WebSocketDisconnect
+    from fastapi.testclient import TestClient
+
+    from orchestrator.webui.server import RouteGuard
+
+    app = FastAPI()
+    app.get("/gradio_api/later")(lambda: "open")
+
+    @app.websocket("/gradio_api/queue/join")  # a path that is open to HTTP
+    async def accept(socket: WebSocket):
+        await socket.accept()
+
+    with TestClient(RouteGuard(app, hosts=()) if is_guarded else app) as client:
+        assert is_refused(client.get("/gradio_api/later")) == is_guarded
+        expected = pytest.raises(WebSocketDisconnect) if is_guarded else nullcontext()
+        with expected, client.websocket_connect("/gradio_api/queue/join"):
+            pass
 
 
 def test_a_hub_model_cannot_take_a_file_of_the_servers_for_its_vocabulary(policy, tiny, hub, tmp_path):
@@ -134,7 +178,7 @@ def test_a_hub_model_cannot_take_a_file_of_the_servers_for_its_vocabulary(policy
 
 def test_the_form_finds_images_and_keeps_them_inside_the_folders(policy, seeing, tmp_path):
     shutil.copytree(seeing(), tmp_path / "inside/seeing")
-    form = replace(FORM, model="seeing", named="shown.csv", first=None, answer="said", image="picture")
+    form = replace(FORM, model="seeing", path="shown.csv", first=None, answer="said", image="picture")
     for folder in ("inside", "outside"):
         noise(0).save(tmp_path / folder / "a.png")
     (file := tmp_path / "inside/shown.csv").write_text("picture,said\na.png,cat\n")
