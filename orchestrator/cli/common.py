@@ -16,11 +16,10 @@ from orchestrator.driver.outcomes import INTERRUPTED, exit_code
 from orchestrator.reporting.progress import Progress
 from orchestrator.text import printable
 
-SpecFile = Annotated[Path, typer.Argument(metavar="SPEC", help="A YAML or JSON file.", show_default=False)]
-RunFolder = Annotated[str, typer.Argument(metavar="RUN", help="Its folder or name.", show_default=False)]
+SpecFile = Annotated[Path, typer.Argument(metavar="SPEC", help="A YAML or JSON file.")]
+RunFolder = Annotated[str, typer.Argument(metavar="RUN", help="Its folder or name.")]
 Overrides = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.lr=1e-4.", show_default=False),
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.lr=1e-4.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 

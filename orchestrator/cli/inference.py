@@ -12,12 +12,10 @@ from orchestrator.specs import parse_overrides
 from orchestrator.text import printable
 
 ModelArgument = Annotated[
-    str,
-    typer.Argument(metavar="RUN", help="A run, an adapter or model folder, or a Hub id.", show_default=False),
+    str, typer.Argument(metavar="RUN", help="A run, an adapter or model folder, or a Hub id.")
 ]
 DataOverrides = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="Such as data.columns.prompt=text.", show_default=False),
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as data.columns.prompt=text.")
 ]
 DataOption = Annotated[str | None, typer.Option(metavar="FILE", help="By default, the run's held-out rows.")]
 RowsOption = Annotated[int | None, typer.Option(min=1, help="Score a seeded sample of this many.")]
@@ -46,9 +44,7 @@ def eval_command(
 
 def generate_command(
     run: ModelArgument,
-    prompt: Annotated[
-        str | None, typer.Argument(metavar="[PROMPT]", help="Without one, a chat.", show_default=False)
-    ] = None,
+    prompt: Annotated[str | None, typer.Argument(metavar="[PROMPT]", help="Without one, a chat.")] = None,
     file: Annotated[
         str | None, typer.Option(metavar="PROMPTS", help="Answer each row of a text or data file.")
     ] = None,
@@ -119,7 +115,7 @@ def benchmark_command(
 
 def export_command(
     run: ModelArgument,
-    folder: Annotated[str, typer.Argument(metavar="DIR", help="A new or empty folder.", show_default=False)],
+    folder: Annotated[str, typer.Argument(metavar="DIR", help="A new or empty folder.")],
     merge: Merge = False,
     dtype: Dtype = None,
     trust: Trust = False,
@@ -133,7 +129,7 @@ def export_command(
 
 def push_command(
     run: ModelArgument,
-    repo: Annotated[str, typer.Argument(metavar="REPO", help="As owner/name.", show_default=False)],
+    repo: Annotated[str, typer.Argument(metavar="REPO", help="As owner/name.")],
     public: Annotated[bool, typer.Option("--public", help="By default it is private.")] = False,
     merge: Merge = False,
     dtype: Dtype = None,

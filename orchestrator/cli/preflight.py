@@ -27,9 +27,7 @@ from workers.data.tokenize.encode import Dropped
 
 
 def init_command(
-    data: Annotated[
-        str, typer.Argument(metavar="DATA", help="A file, folder, glob or URI.", show_default=False)
-    ],
+    data: Annotated[str, typer.Argument(metavar="DATA", help="A file, folder, glob or URI.")],
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="By default, the data's name with .yaml, here.")
     ] = None,
@@ -116,8 +114,7 @@ def schema_command() -> None:
 
 def doctor_command(
     spec: Annotated[
-        Path | None,
-        typer.Argument(metavar="[SPEC]", help="A spec whose output and tracking to try.", show_default=False),
+        Path | None, typer.Argument(metavar="[SPEC]", help="A spec whose output and tracking to try.")
     ] = None,
     overrides: Overrides = None,
     as_json: Json = False,

@@ -22,8 +22,7 @@ from workers.secrets import redact
 
 def status_command(
     runs: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[RUN]...", help="Runs, or a folder of runs.", show_default=False),
+        list[str] | None, typer.Argument(metavar="[RUN]...", help="Runs, or a folder of runs.")
     ] = None,
     as_json: Json = False,
 ) -> None:
@@ -66,9 +65,7 @@ def report_command(
 
 
 def dashboard_command(
-    folder: Annotated[
-        str | None, typer.Argument(metavar="[RUN]", help="A run, or a folder of runs.", show_default=False)
-    ] = None,
+    folder: Annotated[str | None, typer.Argument(metavar="[RUN]", help="A run, or a folder of runs.")] = None,
     port: Annotated[int, typer.Option(min=1, max=65535, help="The port on 127.0.0.1.")] = 5000,
 ) -> None:
     """Serve MLflow's page for these runs, to this machine only."""

@@ -25,7 +25,6 @@ def run_command(
         typer.Argument(
             metavar="SPEC... [KEY=VALUE]...",
             help="Spec files or folders of them, then overrides for all, such as train.lr=1e-4.",
-            show_default=False,
         ),
     ],
     address: Annotated[str | None, typer.Option(help="Join the Ray cluster at host:port, or auto.")] = None,
@@ -80,7 +79,6 @@ def tokenizer_command(
         typer.Argument(
             metavar="DATA...|SPEC",
             help="Files, folders, globs or URIs; or a YAML file with the options' keys and data.",
-            show_default=False,
         ),
     ],
     output: Annotated[

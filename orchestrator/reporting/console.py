@@ -10,13 +10,7 @@ from rich.text import Text
 
 from orchestrator import text
 from orchestrator.dataprep.summary import DataSummary
-from orchestrator.reporting.formatting import (
-    STATUS_STYLES,
-    format_param,
-    format_score,
-    plain_table,
-    score_label,
-)
+from orchestrator.reporting import formatting
 from orchestrator.reporting.leaderboard import data_line, leaderboard, verdict
 from orchestrator.run_folder.result import RunResult, scores_of
 from orchestrator.text import UNLIMITED, counted, printable
@@ -73,9 +67,9 @@ def as_text(run: RunResult) -> str:
 
 def _print_leaderboard(console: Console, run: RunResult) -> None:
     headings, rows = leaderboard(run)
-    table = plain_table(*headings)
+    table = formatting.plain_table(*headings)
     for row in rows:
-        status = Text(row.cells[-1], STATUS_STYLES.get(row.status, ""))
+        status = Text(row.cells[-1], formatting.STATUS_STYLES.get(row.status, ""))
         style = "bold" if row.is_best else _ROW_STYLES.get(row.status)
         table.add_row(*map(printable, row.cells[:-1]), status, style=style)
     _print_trimmed(console, table)
@@ -107,20 +101,18 @@ def _next_steps(run: RunResult) -> list[str]:
 
 def print_runs(console: Console, runs: Sequence[RunResult]) -> None:
     headings = ["run", "status", "trials", "metric", "base", "best", "settings"]
-    table = plain_table(*headings, left=("run", "status", "metric", "settings"))
+    table = formatting.plain_table(*headings, left=("run", "status", "metric", "settings"))
     for run in runs:
         best = run.best
-        params = (
-            " ".join(f"{key}={format_param(value)}" for key, value in best.params.items()) if best else ""
-        )
+        params = best.params if best else {}
         table.add_row(
             printable(run.name),
-            Text(run.status, STATUS_STYLES.get(run.status, "")),
+            Text(run.status, formatting.STATUS_STYLES.get(run.status, "")),
             str(len(run.trials)),
-            score_label(run.metric),
-            format_score(scores_of(run.base).get(run.metric)),
-            format_score(scores_of(best).get(run.metric) if best else None),
-            printable(params),
+            formatting.score_label(run.metric),
+            formatting.format_score(scores_of(run.base).get(run.metric)),
+            formatting.format_score(scores_of(best).get(run.metric) if best else None),
+            printable(" ".join(f"{key}={formatting.format_param(value)}" for key, value in params.items())),
         )
     _print_trimmed(console, table)
 

@@ -9,6 +9,7 @@ from orchestrator.reporting.formatting import load_template
 from orchestrator.reporting.leaderboard import data_line
 from orchestrator.run_folder.folder import read_identity
 from orchestrator.run_folder.result import RunResult, Trial
+from workers.model.special_tokens import get_trained_tokens
 from workers.sections import Model
 from workers.spec import Spec, flatten
 from workers.storage import Folder
@@ -72,6 +73,7 @@ def render_card(
     """
     header = {"title": title, "base_model": base_model, "has_vision": has_vision, "made_with": MADE_WITH}
     usage = {"is_adapter": is_adapter, "settings": settings, "tokenizer": tokenizer}
+    usage["trained_tokens"] = get_trained_tokens(tokenizer)
     # Not `ModelCard.from_template`, which parses the YAML header and writes it again in its own way.
     return load_template("model_card.md.jinja").render(header | usage, facts=facts) + "\n"
 

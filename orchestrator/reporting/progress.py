@@ -9,15 +9,7 @@ from rich.console import Group, RenderableType
 from rich.spinner import Spinner
 from rich.text import Text
 
-from orchestrator.reporting.formatting import (
-    STATUS_STYLES,
-    format_param,
-    format_score,
-    plain_table,
-    score_label,
-    scores_line,
-    searched_keys,
-)
+from orchestrator.reporting import formatting
 from orchestrator.reporting.screens import open_screen
 from orchestrator.text import duration, printable
 from workers.sections import LOSS, Params
@@ -144,21 +136,21 @@ class Progress:
 
 
 def _table(rows: list[TrialProgress], metric: str, max_rows: int) -> RenderableType:
-    keys = searched_keys(row.params for row in rows)
-    headers = ["trial", *keys.values(), "progress", "loss", score_label(metric), "tok/s", "left"]
-    table = plain_table(*headers, left=("trial", "progress"))
+    keys = formatting.searched_keys(row.params for row in rows)
+    headers = ["trial", *keys.values(), "progress", "loss", formatting.score_label(metric), "tok/s", "left"]
+    table = formatting.plain_table(*headers, left=("trial", "progress"))
     visible = {row.id for row in sorted(rows, key=lambda row: row.status == "running")[-max_rows:]}
     for row in (row for row in rows if row.id in visible):
         running = row.status == "running"
         filled = _BAR_WIDTH * row.step // row.steps
         bar = Text.assemble(("━" * filled, "cyan"), ("─" * (_BAR_WIDTH - filled), "dim"))
-        state = bar if running else Text(row.status.ljust(_BAR_WIDTH), STATUS_STYLES[row.status])
+        state = bar if running else Text(row.status.ljust(_BAR_WIDTH), formatting.STATUS_STYLES[row.status])
         table.add_row(
             row.id,
-            *(format_param(row.params.get(key, "–")) for key in keys),
+            *(formatting.format_param(row.params.get(key, "–")) for key in keys),
             Text.assemble(state, f" {row.step}/{row.steps}"),
-            format_score(row.loss),
-            format_score(row.score),
+            formatting.format_score(row.loss),
+            formatting.format_score(row.score),
             row.speed,
             row.time_left if running else "",
         )
@@ -166,7 +158,7 @@ def _table(rows: list[TrialProgress], metric: str, max_rows: int) -> RenderableT
 
 
 def _plain_row(row: TrialProgress, metric: str) -> str:
-    params = "".join(f" {key}={format_param(setting)}" for key, setting in row.params.items())
+    params = "".join(f" {key}={formatting.format_param(setting)}" for key, setting in row.params.items())
     state = f"{row.time_left} left" if row.status == "running" else row.status
-    scores = scores_line({"loss": row.loss, metric: row.score})
+    scores = formatting.scores_line({"loss": row.loss, metric: row.score})
     return f"{row.id}{params}: step {row.step}/{row.steps}, {scores}, {row.speed} tokens/s, {state}"

@@ -52,9 +52,8 @@ def status(page_run: PageRun) -> str:
         for trial in run.trials
     ]
     run = replace(run, trials=trials)
-    return str(
-        _MACROS.status(page_run, trials, lengths, *leaderboard(run), [data_line(run.data), *verdict(run)])
-    )
+    lines = [data_line(run.data), *verdict(run)]
+    return str(_MACROS.status(page_run, trials, lengths, *leaderboard(run), lines))
 
 
 def curves(page_run: PageRun) -> str:

@@ -135,9 +135,8 @@ class RunsTab:
     def _on_compare(self, name: str | None, prompt: str, uploads: list[str] | None) -> Updates:
         best = self._trained(name).best
         assert best
-        images = [
-            self._policy.upload(file) for file in uploads or [] if self._processes.read(name).takes_images
-        ]
+        takes_images = self._processes.read(name).takes_images
+        images = [self._policy.upload(file) for file in uploads or [] if takes_images]
         if not (images or (prompt or "").strip()):
             raise InputError("The prompt is empty. Type one.")
         model = self._model(best.path, best.steps)
