@@ -1,22 +1,28 @@
 """The public `Run`: a stored result, with methods that report on it and generate from its winner."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import fields
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, overload
 
+from orchestrator.inference import open_model
 from orchestrator.reporting.console import as_text
 from orchestrator.reporting.frames import leaderboard_frame
 from orchestrator.reporting.html import fragment, write_report
 from orchestrator.run_folder.folder import open_result
 from orchestrator.run_folder.result import RunResult
+from workers.errors import InputError
+from workers.model.standalone import is_conversation, list_prompts
 
 if TYPE_CHECKING:
     import pandas
     from matplotlib.figure import Figure
 
-    from workers.model.standalone import PyfuncModel
+    from orchestrator.inference.tuned_model import TunedModel
+
+_Messages = list[dict[str, Any]]
 
 
 class Run(RunResult):
@@ -41,25 +47,38 @@ class Run(RunResult):
         return write_report(self, path)
 
     @overload
-    def generate(self, prompt: str | list[dict[str, str]], *, max_new_tokens: int | None = None) -> str: ...
+    def generate(
+        self, prompt: str | _Messages, *, images: Sequence[Any] = (), max_new_tokens: int | None = None
+    ) -> str: ...
     @overload
     def generate(
-        self, prompt: list[str] | list[list[dict[str, str]]], *, max_new_tokens: int | None = None
+        self,
+        prompt: list[str] | list[_Messages],
+        *,
+        images: Sequence[Any] = (),
+        max_new_tokens: int | None = None,
     ) -> list[str]: ...
-    def generate(self, prompt: Any, *, max_new_tokens: int | None = None) -> str | list[str]:
-        """The winner's greedy answer to a text or to chat messages, or its answers to a list of those."""
-        from orchestrator.inference.load import answer
+    def generate(
+        self, prompt: Any, *, images: Sequence[Any] = (), max_new_tokens: int | None = None
+    ) -> str | list[str]:
+        """The winner's greedy completion of a text or of chat messages, or its completions of a list of those.
 
-        return answer(self._responder, prompt, max_new_tokens)
+        `images` are the prompt's: paths, URIs, bytes or Pillow images. For a list, give an entry for each prompt.
+        """
+        if isinstance(prompt, str) or is_conversation(prompt):
+            return self._model.generate(prompt, images=images, max_new_tokens=max_new_tokens)
+        try:
+            prompts = list_prompts(prompt)
+        except ValueError as error:
+            raise InputError(f"generate: {error}") from None
+        return self._model.generate_batch(prompts, images, max_new_tokens)
 
     @cached_property
-    def _responder(self) -> "PyfuncModel":
-        from orchestrator.inference.load import open_responder
-
-        return open_responder(self)
+    def _model(self) -> "TunedModel":
+        return open_model(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_responder"}
+        return {name: value for name, value in vars(self).items() if name != "_model"}
 
     def __repr__(self) -> str:
         return as_text(self)

@@ -1,4 +1,4 @@
-"""Answers that appear as they are made, and a chat on standard input."""
+"""Streams completions to the terminal, and chats on standard input."""
 
 import json
 import sys
@@ -22,27 +22,28 @@ def answer(model: "TunedModel", prompt: Any, shown: str, options: dict[str, Any]
 
 
 def converse(model: "TunedModel", options: dict[str, Any], as_json: bool) -> None:
-    """A line is a turn. A model with no chat template takes each by itself."""
-    on_terminal, history = sys.stdin.isatty(), list[dict[str, str]]()
+    """Takes each line as a turn. A model with no chat template is given no history."""
+    on_terminal = sys.stdin.isatty()
+    history: list[dict[str, str]] = []
     if on_terminal:
         with suppress(ImportError):
             import readline  # noqa: F401 (gives input() its line editing)
         print("/new starts again, Ctrl-C stops an answer, and Ctrl-D leaves.", file=sys.stderr)
     while True:
         try:
-            line = input("\n> " * on_terminal)
+            line = input("\n> " if on_terminal else "")
         except EOFError:
             return
         if line.strip() == "/new":
             history = []
         elif line.strip():
-            asked = [*history, {"role": "user", "content": line}]
+            messages = [*history, {"role": "user", "content": line}]
             try:
-                reply = answer(model, asked, line, options, as_json)
+                reply = answer(model, messages, line, options, as_json)
             except (InputError, KeyboardInterrupt) as error:
                 if not on_terminal:
                     raise
                 print(printable(str(error)), file=sys.stderr)
                 continue
             if model.is_chat and reply.strip():
-                history = [*asked, {"role": "assistant", "content": reply}]
+                history = [*messages, {"role": "assistant", "content": reply}]

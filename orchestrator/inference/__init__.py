@@ -1,5 +1,6 @@
-"""Using what a run made. Each function checks its arguments first, and only then loads a heavy library.
+"""Evaluates, benchmarks, exports and opens a trained model.
 
+Each function checks its arguments before it imports a heavy library.
 `run` is a `Run`, a run's folder or name, an adapter or model folder, or a Hub id. `trust_remote_code` lets a
 model's own code run; a run that was trained with it needs no telling.
 """
@@ -9,10 +10,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from orchestrator.inference.model_source import ModelSource, RunLike, opened
+from orchestrator.inference.model_source import ModelSource, RunLike, open_source
 from orchestrator.inference.reports import Benchmark, Evaluation, Export
 from orchestrator.run_folder.folder import expanded
 from workers.errors import InputError, nearest
+from workers.tasks import DEFAULT_TASK
 
 if TYPE_CHECKING:
     from orchestrator.inference.tuned_model import TunedModel
@@ -35,19 +37,20 @@ def evaluate(
     dotted keys, such as `data.columns` and `eval.metrics`.
     """
     _check_counts(rows=rows)
-    with opened(run, trust_remote_code) as subject:
-        spec = subject.for_scoring(data, overrides or {})
+    with open_source(run, trust_remote_code) as source:
+        spec = source.eval_spec(data, overrides or {})
+        _check_rows(source, data)
         from orchestrator.inference.evaluation import compare_with_base
 
-        return compare_with_base(subject, spec, data, rows, overrides or {})
+        return compare_with_base(source, spec, data, rows, overrides or {})
 
 
 def open_model(run: RunLike, *, trust_remote_code: bool = False) -> "TunedModel":
-    """Loads the model in this process, to be asked with its `generate`."""
-    with opened(run, trust_remote_code) as subject:
+    """Loads the model in this process, ready to `generate`."""
+    with open_source(run, trust_remote_code) as source:
         from orchestrator.inference.tuned_model import TunedModel
 
-        return TunedModel(subject)
+        return TunedModel(source)
 
 
 def benchmark(
@@ -77,20 +80,22 @@ def benchmark(
         raise InputError("data and rows are for the perplexity. Measure that too, or remove them.")
     if unused := [key for key in overrides or {} if key.startswith(("eval.", "objective."))]:
         raise InputError(f"{unused[0]} has no effect on a benchmark. Remove it.")
-    with opened(run, trust_remote_code) as subject:
-        has_only_prompts = bool(subject.origin and subject.origin.spec.dataset_type.is_prompt_only)
-        if not only and data is None and not (rows or (subject.has_held_out_rows and not has_only_prompts)):
+    with open_source(run, trust_remote_code) as source:
+        is_prompt_only = source.origin is not None and source.origin.spec.dataset_type.is_prompt_only
+        if not (only or rows) and data is None and (is_prompt_only or not source.has_held_out_rows):
             measures.remove("perplexity")
-        if has_only_prompts and "perplexity" in measures:
+        if is_prompt_only and "perplexity" in measures:
             if data is None:
                 raise InputError(
-                    f"{subject.name} holds out only prompts. For a perplexity, name a file with --data."
+                    f"{source.name} holds out only prompts. For a perplexity, name a file with --data."
                 )
-            overrides = {"task": "sft", **(overrides or {})}
-        spec = subject.for_scoring(data, overrides or {}, "perplexity" in measures, judged=False)
+            overrides = {"task": DEFAULT_TASK.name, **(overrides or {})}
+        spec = source.eval_spec(data, overrides or {}, with_metrics=False)
+        if "perplexity" in measures:
+            _check_rows(source, data)
         from orchestrator.inference.benchmarking import measure
 
-        return measure(subject, spec, measures, batch_size, length, data, rows, overrides or {})
+        return measure(source, spec, measures, batch_size, length, data, rows, overrides or {})
 
 
 def export(
@@ -110,11 +115,11 @@ def export(
     target = Path(os.path.realpath(expanded(folder)))
     if os.path.lexists(target) and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{target} exists already. Name a new or an empty folder.")
-    with opened(run, trust_remote_code) as subject:
-        check_dtype(subject, merge, dtype)
+    with open_source(run, trust_remote_code) as source:
+        check_dtype(source, merge, dtype)
         from orchestrator.inference.exporting import export_to
 
-        return export_to(subject, target, merge, dtype or "fp32")
+        return export_to(source, target, merge, dtype or "fp32")
 
 
 def _check_counts(**counts: int | None) -> None:
@@ -123,10 +128,15 @@ def _check_counts(**counts: int | None) -> None:
             raise InputError(f"{name} is {count!r}. Give a whole number above 0.")
 
 
-def check_dtype(subject: ModelSource, merge: bool, dtype: str | None) -> None:
+def _check_rows(source: ModelSource, data: Any) -> None:
+    if data is None and not source.has_held_out_rows:
+        raise InputError(f"{source.name} has no held-out rows. Name a file with --data.")
+
+
+def check_dtype(source: ModelSource, merge: bool, dtype: str | None) -> None:
     if dtype not in (None, *DTYPES):
         raise InputError(f'dtype is "{dtype}". Use one of {", ".join(DTYPES)}.')
-    if dtype and subject.is_adapter and not merge:
+    if dtype and source.is_adapter and not merge:
         raise InputError(
             "dtype is for a whole model, and an adapter keeps its own. Merge it, or remove dtype."
         )

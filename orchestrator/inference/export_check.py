@@ -1,8 +1,4 @@
-"""What a loaded model computes, so that an export can be compared with its source."""
-
-import copy
-from pathlib import Path
-from typing import Any
+"""Compares what an export computes with what its source does."""
 
 import torch
 from torch import Tensor
@@ -10,34 +6,35 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from workers.data.example import Example, ImageFile
 from workers.data.images.processor import ImageProcessor
-from workers.model.processors import open_processor
+from workers.errors import RunError
 
 PROBE_TEXT = "Do these files give the same logits? 1, 2, 3: naïve café."
+_TOLERANCE = 1e-4  # of the largest logit
 
 
-class Probe:
-    """Its input has any tokens that were trained, and an image if the model takes one."""
+class ExportProbe:
+    """Runs models on a fixed input, which has any tokens that were trained, and an image if they take one."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, image_processor: ImageProcessor | None) -> None:
         added = tokenizer.convert_tokens_to_ids(tokenizer.init_kwargs.get("trained_tokens", []))
-        self._image_processor = image_processor
+        self.image_processor = image_processor
         self._ids = [*added[:32], *tokenizer.encode(PROBE_TEXT, add_special_tokens=False)]
 
-    def as_saved(self, folder: Path, model: PreTrainedModel, settings: dict[str, Any]) -> "Probe":
-        """With the processor that is in the folder."""
-        probe = copy.copy(self)
-        if self._image_processor:
-            trusted = settings["trust_remote_code"]
-            probe._image_processor = ImageProcessor(
-                open_processor(str(folder), type(model.config), None, trusted)
-            )
-        return probe
-
     def logits(self, model: PreTrainedModel) -> Tensor:
-        if not self._image_processor:
+        if not self.image_processor:
             return self._logits(model, self._ids, ())
-        sample = self._image_processor.sample
-        return self._logits(model, sample.ids.tolist() + self._ids, sample.images)[-len(self._ids) :]
+        dummy = self.image_processor.dummy_sequence
+        return self._logits(model, dummy.ids.tolist() + self._ids, dummy.images)[-len(self._ids) :]
+
+    def compare(self, model: PreTrainedModel, expected: Tensor, step: str) -> float:
+        """Returns the largest difference of a logit, and raises if `step` has changed the model."""
+        difference = (self.logits(model) - expected).abs().max().item()
+        if not difference <= _TOLERANCE * expected.abs().max().item():
+            raise RunError(
+                f"After {step}, the logits are off by {difference:.2g}, so nothing was exported. "
+                "The run's own weights are as they were."
+            )
+        return difference
 
     def loss(self, model: PreTrainedModel, rows: list[Example]) -> float | None:
         total, count = 0.0, 0
@@ -51,11 +48,7 @@ class Probe:
 
     @torch.no_grad()
     def _logits(self, model: PreTrainedModel, ids: list[int], images: tuple[ImageFile, ...]) -> Tensor:
-        tokens = torch.tensor([ids], device=model.device)
-        seen = (
-            self._image_processor.inputs(tokens, [images], model.dtype)
-            if self._image_processor and images
-            else {}
-        )
-        logits: Tensor = model(input_ids=tokens, use_cache=False, **seen).logits
+        tokens, processor = torch.tensor([ids], device=model.device), self.image_processor
+        image_inputs = processor.inputs(tokens, [images], model.dtype) if processor and images else {}
+        logits: Tensor = model(input_ids=tokens, use_cache=False, **image_inputs).logits
         return logits[0].float()

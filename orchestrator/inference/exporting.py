@@ -7,49 +7,46 @@ import tempfile
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from orchestrator.filenames import CARD, SETTINGS
-from orchestrator.inference.eval_data import held_out
-from orchestrator.inference.export_check import PROBE_TEXT, Probe
-from orchestrator.inference.load import CPU, load, prompting
+from orchestrator.inference.eval_data import held_out_examples
+from orchestrator.inference.export_check import PROBE_TEXT, ExportProbe
+from orchestrator.inference.load import ModelLoader, load_weights
 from orchestrator.inference.model_source import ADAPTER_CONFIG, ModelSource
 from orchestrator.inference.reports import Export
-from orchestrator.reporting import model_card as card
+from orchestrator.reporting.model_card import MADE_WITH, Facts, render_card, training_facts
 from workers.data.example import Example
-from workers.errors import InputError, RunError, first_line, lacks_memory, lacks_space
-from workers.model.merge import merged
-from workers.model.pretrained import load_config
-from workers.model.processors import load_image_processor
+from workers.data.images.processor import ImageProcessor
+from workers.errors import InputError, RunError, first_line, is_disk_full, is_out_of_memory
+from workers.model.load import CPU, DTYPES
+from workers.model.merge import merge_adapter
+from workers.model.processors import open_processor
+from workers.model.standalone import Settings
 from workers.model.weights import ADAPTER_FILE
-from workers.runtime.in_process import own_device
+from workers.runtime.in_process import local_device
+from workers.sections import Compute
 from workers.storage import PARTIAL, files_under
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_TOLERANCE = 1e-4  # of the largest logit
 _LOSS_ROWS = 32
 
 
-def export_to(subject: ModelSource, target: Path, merge: bool, dtype: str) -> Export:
+def export_to(source: ModelSource, target: Path, merge: bool, dtype: str) -> Export:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        is_there = target.exists()  # and may be a mount point, or where a shell stands
-        with tempfile.TemporaryDirectory(
-            prefix=PARTIAL, dir=target if is_there else target.parent
-        ) as scratch:
+        exists = target.exists()  # and may be a mount point, or where a shell stands
+        with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=target if exists else target.parent) as scratch:
             (stage := Path(scratch, "export")).mkdir()
-            done = write_checked(subject, stage, merge, dtype)
+            done = write_checked(source, stage, merge, dtype)
             for file in files_under(stage):  # safetensors makes its files private
                 shutil.copymode(stage / SETTINGS, file)
-            for source in sorted(stage.iterdir()) if is_there else [stage]:
-                source.rename(target / source.relative_to(stage))
+            for path in sorted(stage.iterdir()) if exists else [stage]:
+                path.rename(target / path.relative_to(stage))
     except Exception as error:
-        if lacks_space(error):
+        if is_disk_full(error):
             raise RunError(f"The disk is full. Make room for {target}, and try again.") from None
         if isinstance(error, OSError):
             raise InputError(
@@ -59,103 +56,85 @@ def export_to(subject: ModelSource, target: Path, merge: bool, dtype: str) -> Ex
     return replace(done, path=str(target))
 
 
-def write_checked(subject: ModelSource, stage: Path, merge: bool, dtype: str) -> Export:
-    tokenizer, settings = prompting(subject)
+def write_checked(source: ModelSource, stage: Path, merge: bool, dtype: str) -> Export:
+    """Writes an export to an empty folder, then loads it and compares it with the source."""
+    loader = ModelLoader(source)
     try:
-        if subject.is_adapter and not merge:
-            return _adapter(subject, stage, tokenizer, settings)
-        return _whole_model(subject, stage, tokenizer, settings, dtype)
+        if source.is_adapter and not merge:
+            return _export_adapter(loader, stage)
+        return _export_model(loader, stage, dtype)
     except Exception as error:
-        if lacks_memory(error):
+        if is_out_of_memory(error):
             raise RunError("There is not enough memory to load the model. Use a larger machine.") from None
         raise
 
 
-def write_adapter(
-    subject: ModelSource, stage: Path, tokenizer: PreTrainedTokenizerBase, settings: dict[str, Any]
-) -> None:
-    """Only these files, whatever else lies beside them."""
+def write_adapter(source: ModelSource, stage: Path) -> None:
+    """Writes an adapter's own files, whatever else lies beside them, without loading its base's weights."""
+    loader = ModelLoader(source)
     try:
-        with safe_open(shutil.copyfile(Path(subject.weights, ADAPTER_FILE), stage / ADAPTER_FILE), "pt"):
+        with safe_open(shutil.copyfile(Path(source.weights, ADAPTER_FILE), stage / ADAPTER_FILE), "pt"):
             pass
     except (FileNotFoundError, SafetensorError):
-        raise InputError(f"{subject.weights} has no whole {ADAPTER_FILE}. Save the adapter again.") from None
-    config = json.loads(Path(subject.weights, ADAPTER_CONFIG).read_bytes())
-    config["base_model_name_or_path"] = subject.spec.model.name
+        raise InputError(f"{source.weights} has no whole {ADAPTER_FILE}. Save the adapter again.") from None
+    config = json.loads(Path(source.weights, ADAPTER_CONFIG).read_bytes())
+    config["base_model_name_or_path"] = source.model.name
     (stage / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True), encoding="utf-8")
-    _save_processor(subject, stage, tokenizer)
-    _write_notes(subject, stage, tokenizer, settings, {})
+    _save_processor(loader, stage)
+    _write_metadata(loader, stage, loader.settings, {})
 
 
-def _save_processor(subject: ModelSource, stage: Path, tokenizer: PreTrainedTokenizerBase) -> None:
-    image_processor = load_image_processor(subject.spec.model, subject.spec.vision, tokenizer)
-    (image_processor.processor if image_processor else tokenizer).save_pretrained(stage)
+def _export_adapter(loader: ModelLoader, stage: Path) -> Export:
+    device, probe = local_device(Compute()), ExportProbe(loader.tokenizer, loader.image_processor)
+    expected = probe.logits(loader.load(device))
+    write_adapter(loader.source, stage)
+    reloaded = _reload(stage, loader.tokenizer, loader.settings, device, probe)
+    return Export(str(stage), "adapter", _size(stage), probe.compare(reloaded, expected, "saving"))
 
 
-def _adapter(
-    subject: ModelSource, stage: Path, tokenizer: PreTrainedTokenizerBase, settings: dict[str, Any]
-) -> Export:
-    device, probe = (
-        own_device(subject.spec.compute),
-        Probe(tokenizer, load_image_processor(subject.spec.model, subject.spec.vision, tokenizer)),
-    )
-    expected = probe.logits(load(subject.weights, subject.spec.model.name, tokenizer, settings, device))
-    write_adapter(subject, stage, tokenizer, settings)
-    reloaded = _reloaded(stage, tokenizer, settings, device)
-    difference = _compare(probe.as_saved(stage, reloaded, settings).logits(reloaded), expected, "saving")
-    return Export(str(stage), "adapter", _size(stage), difference)
-
-
-def _whole_model(
-    subject: ModelSource,
-    stage: Path,
-    tokenizer: PreTrainedTokenizerBase,
-    settings: dict[str, Any],
-    dtype: str,
-) -> Export:
-    """In fp32 on the CPU, where a merge is exact. Rounding comes last, and its cost is measured."""
-    if getattr(load_config(subject.spec.model), "quantization_config", None):
+def _export_model(loader: ModelLoader, stage: Path, dtype: str) -> Export:
+    """Merges in fp32 on the CPU, where that is exact. Casting comes last, and its cost is measured."""
+    source, is_quantized = loader.source, bool(loader.settings["quantization"])
+    if getattr(loader.config, "quantization_config", None):
         raise InputError(
-            f"{subject.spec.model.name} is stored quantized, so it has no full precision to export. "
+            f"{source.model.name} is stored quantized, so it has no full precision to export. "
             "Export the adapter, or train on the original model with model.quantization."
         )
-    base, whole = subject.spec.model.name, settings | {"quantization": None}
-    probe = Probe(tokenizer, load_image_processor(subject.spec.model, subject.spec.vision, tokenizer))
-    rows = _some_held_out(subject) if settings["quantization"] or dtype != "fp32" else []
+    probe = ExportProbe(loader.tokenizer, loader.image_processor)
+    rows = _held_out_sample(source) if is_quantized or dtype != "fp32" else []
     as_trained = None
-    if rows and settings["quantization"]:
-        as_trained = probe.loss(
-            load(subject.weights, base, tokenizer, settings, own_device(subject.spec.compute)), rows
-        )
+    if rows and is_quantized:
+        as_trained = probe.loss(loader.load(local_device(Compute())), rows)
         gc.collect()
-    model = load(subject.weights, base, tokenizer, whole, CPU)
-    as_trained = probe.loss(model, rows) if as_trained is None else as_trained
+    model = loader.load(CPU, quantization=None)
+    if as_trained is None:
+        as_trained = probe.loss(model, rows)
     expected, difference = probe.logits(model), 0.0
-    if subject.is_adapter:
-        model = merged(model)
-        difference = _compare(probe.logits(model), expected, "merging")
-    if dtype != "fp32":
-        _convert(model, _DTYPES[dtype])
+    if source.is_adapter:
+        model = merge_adapter(model)
+        difference = probe.compare(model, expected, "merging")
+    if dtype != "fp32":  # the reloaded model computes in fp32, from weights that have been through this dtype
+        _convert(model, DTYPES[dtype])
         _convert(model, torch.float32)
         expected = probe.logits(model)
-        _convert(model, _DTYPES[dtype])
-    _save(model, stage, tokenizer, settings["stop_ids"])
+        _convert(model, DTYPES[dtype])
+    _save(model, stage, loader.tokenizer, loader.settings["stop_ids"])
     del model
-    _save_processor(subject, stage, tokenizer)
+    _save_processor(loader, stage)
 
-    reloaded = _reloaded(stage, tokenizer, whole, CPU)
-    probe = probe.as_saved(stage, reloaded, settings)
-    difference = max(difference, _compare(probe.logits(reloaded), expected, f"saving in {dtype}"))
+    settings = loader.settings | {"quantization": None}
+    reloaded = _reload(stage, loader.tokenizer, settings, CPU, probe)
+    difference = max(difference, probe.compare(reloaded, expected, f"saving in {dtype}"))
     as_exported = probe.loss(reloaded, rows)
-    facts = {"Weights": f"{'merged, in ' * subject.is_adapter}{dtype}"}
+    facts = {"Weights": f"merged, in {dtype}" if source.is_adapter else dtype}
     if rows:
         facts[f"Loss on {len(rows)} held-out rows"] = f"{as_trained:.4f} as trained, {as_exported:.4f} here"
-    _write_notes(subject, stage, tokenizer, whole, facts)
+    _write_metadata(loader, stage, settings, facts)
     return Export(str(stage), "model", _size(stage), difference, as_trained, as_exported, len(rows))
 
 
 def _convert(model: PreTrainedModel, dtype: torch.dtype) -> None:
-    """Not the buffers, such as rotary frequencies, which are made anew on loading."""
+    """Casts the parameters, and not the buffers, such as rotary frequencies, which are made anew on loading."""
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype)
 
@@ -163,7 +142,7 @@ def _convert(model: PreTrainedModel, dtype: torch.dtype) -> None:
 def _save(
     model: PreTrainedModel, stage: Path, tokenizer: PreTrainedTokenizerBase, stop_ids: list[int]
 ) -> None:
-    """A server takes its stop tokens from the model's own configuration."""
+    """Saves the model with the run's stop tokens in its configuration, where a server looks for them."""
     own = model.generation_config.eos_token_id
     try:
         model.generation_config.validate(strict=True)
@@ -177,51 +156,50 @@ def _save(
     model.save_pretrained(stage)
 
 
-def _write_notes(
-    subject: ModelSource,
-    stage: Path,
-    tokenizer: PreTrainedTokenizerBase,
-    settings: dict[str, Any],
-    more: card.Facts,
-) -> None:
-    """generation.json and the card."""
+def _save_processor(loader: ModelLoader, stage: Path) -> None:
+    """Saves the tokenizer, by way of the processor if there is one."""
+    (loader.image_processor.processor if loader.image_processor else loader.tokenizer).save_pretrained(stage)
+
+
+def _write_metadata(loader: ModelLoader, stage: Path, settings: Settings, export_facts: Facts) -> None:
+    """Writes generation.json and the model card."""
     (stage / SETTINGS).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
-    origin, is_adapter = subject.origin, (stage / ADAPTER_CONFIG).exists()
-    earlier = Path(subject.weights, CARD)
-    if not origin and is_adapter and earlier.is_file() and card.MADE_WITH.encode() in earlier.read_bytes():
+    source, is_adapter = loader.source, (stage / ADAPTER_CONFIG).exists()
+    origin, earlier = source.origin, Path(source.weights, CARD)
+    if not origin and is_adapter and earlier.is_file() and MADE_WITH.encode() in earlier.read_bytes():
         shutil.copyfile(earlier, stage / CARD)  # which has the run's scores
         return
-    facts = card.training_facts(origin.spec, origin.run, origin.trial) if origin else {}
-    snippet = card.usage(is_adapter, settings, tokenizer.init_kwargs)
-    text = card.model_card(subject.name, (origin or subject).spec, facts | more, snippet)
-    (stage / CARD).write_text(text, encoding="utf-8")
+    facts = (training_facts(origin.spec, origin.run, origin.trial) if origin else {}) | export_facts
+    spec = origin.spec if origin else source
+    card = render_card(source.name, spec, facts, is_adapter, settings, loader.tokenizer.init_kwargs)  # type: ignore[arg-type]
+    (stage / CARD).write_text(card, encoding="utf-8")
 
 
-def _reloaded(
-    stage: Path, tokenizer: PreTrainedTokenizerBase, settings: dict[str, Any], device: torch.device
-) -> Any:
+def _reload(
+    stage: Path,
+    tokenizer: PreTrainedTokenizerBase,
+    settings: Settings,
+    device: torch.device,
+    probe: ExportProbe,
+) -> PreTrainedModel:
+    """Loads the export from its own files alone, and gives the probe the processor that is among them."""
     gc.collect()
-    again = AutoTokenizer.from_pretrained(stage, trust_remote_code=settings["trust_remote_code"])
+    trusted = settings["trust_remote_code"]
+    saved = AutoTokenizer.from_pretrained(stage, trust_remote_code=trusted)
     text = PROBE_TEXT + "".join(tokenizer.get_added_vocab())
-    if (again.encode(text), again.chat_template) != (tokenizer.encode(text), tokenizer.chat_template):
+    if (saved.encode(text), saved.chat_template) != (tokenizer.encode(text), tokenizer.chat_template):
         raise RunError("The tokenizer is not the same after saving, so nothing was exported.")
-    return load(str(stage), None, again, settings, device)
+    model = load_weights(str(stage), None, saved, settings, device)
+    if probe.image_processor:
+        probe.image_processor = ImageProcessor(open_processor(str(stage), type(model.config), None, trusted))
+    return model
 
 
-def _compare(found: Tensor, expected: Tensor, step: str) -> float:
-    difference = (found - expected).abs().max().item()
-    if not difference <= _TOLERANCE * expected.abs().max().item():
-        raise RunError(
-            f"After {step}, the logits are off by {difference:.2g}, so nothing was exported. "
-            "The run's own weights are as they were."
-        )
-    return difference
-
-
-def _some_held_out(subject: ModelSource) -> list[Example]:
-    if subject.origin and subject.has_held_out_rows and subject.origin.spec.task_definition.has_eval_loss:
+def _held_out_sample(source: ModelSource) -> list[Example]:
+    if source.origin and source.has_held_out_rows and source.origin.spec.task_definition.has_eval_loss:
         with suppress(InputError):  # an export does not need the data
-            return list(held_out(subject.origin, subject.spec, _LOSS_ROWS))
+            spec = source.eval_spec(None, {}, with_metrics=False)
+            return list(held_out_examples(source.origin, spec, _LOSS_ROWS))
     return []
 
 

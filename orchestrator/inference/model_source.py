@@ -1,29 +1,34 @@
-"""What RUN names: a run's winner, one of its trials, or an adapter or a model that stands alone."""
+"""What RUN names: a run's winner, one of its trials, or an adapter or a model that has no run."""
 
 import json
 import os
+import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+
+from pydantic import BaseModel, ValidationError
 
 from orchestrator.filenames import CARD, IDENTITY, RESULT, SETTINGS, SETTINGS_FORMAT
 from orchestrator.run_folder.folder import find_run, folder_at, open_result, read_identity, read_spec
 from orchestrator.run_folder.result import RunResult, Trial
 from orchestrator.specs import default_output, load_spec
 from workers.errors import InputError, first_line
-from workers.sections import REPOSITORY, TEMPLATES, Lora
+from workers.sections import REPOSITORY, TEMPLATES, Compute, Model, Vision
+from workers.sections.base import Count, Text
+from workers.sections.evaluation import Generation
 from workers.sections.vision import PROCESSOR_FILE
 from workers.spec import Spec
 from workers.storage import Folder, is_folder
-from workers.tasks import TASKS
 
 RunLike = RunResult | str | os.PathLike[str]
+Overrides = Mapping[str, Any]
 
 ADAPTER_CONFIG = "adapter_config.json"
-_READING = ("columns", "format", "system", "train_on", "max_length", "overlong", "bad_rows")
-_COMPUTING = (
+_DATA_KEYS = ("columns", "format", "system", "train_on", "max_length", "overlong", "bad_rows")
+_COMPUTE_KEYS = (
     "model.dtype",
     "model.quantization",
     "compute.device",
@@ -33,13 +38,23 @@ _COMPUTING = (
 )
 _OVERRIDABLE = (
     "task",
-    *(f"data.{key}" for key in _READING),
+    *(f"data.{key}" for key in _DATA_KEYS),
     "eval.metrics",
     "eval.generation",
     "objective.rewards",
-    *_COMPUTING,
+    *_COMPUTE_KEYS,
 )
-_NO_DATA = "rows.jsonl"  # a spec must name some
+
+
+class SavedSettings(BaseModel):
+    """The keys of generation.json that are read back. The files may be anyone's, so none is about trust."""
+
+    format: int = SETTINGS_FORMAT
+    chat: bool = True
+    system: Text | None = None
+    max_new_tokens: Count = Generation().max_new_tokens
+    quantization: Literal["nf4", "int8"] | None = None
+    images: bool = False
 
 
 @dataclass(frozen=True)
@@ -52,23 +67,51 @@ class SourceRun:
 @dataclass(frozen=True)
 class ModelSource:
     name: str
-    weights: str  # a folder on this machine, or a whole model's Hub id
-    spec: Spec  # of a job that would start from these weights
-    is_plain_text: bool
+    model: Model  # that loads these weights
+    vision: Vision | None
+    saved: SavedSettings
     origin: SourceRun | None
 
     @property
+    def weights(self) -> str:
+        """A folder on this machine, or a whole model's Hub id."""
+        return str(self.model.adapter or self.model.name)
+
+    @property
     def is_adapter(self) -> bool:
-        return self.spec.model.adapter is not None
+        return self.model.adapter is not None
+
+    @property
+    def base_model(self) -> Model:
+        """The model that training began from, as far as that is known."""
+        return self.origin.spec.model if self.origin else self.model
 
     @property
     def has_held_out_rows(self) -> bool:
         return bool(self.origin and self.origin.run.data.eval_rows)
 
-    def for_scoring(
-        self, data: Any, overrides: Mapping[str, Any], needs_rows: bool = True, judged: bool = True
-    ) -> Spec:
-        """With the run's way to read rows and to score them."""
+    def eval_spec(self, data: Any, overrides: Overrides, with_metrics: bool = True) -> Spec:
+        """The job that evaluates these weights on `data`, reading and scoring rows as their run did."""
+        self._check_overrides(data, overrides)
+        tree: dict[str, Any] = {
+            "name": "eval",
+            "output": tempfile.gettempdir(),  # which evaluation never writes to
+            "model": self.model.model_dump(),
+            "vision": {} if self.vision else None,
+            "lora": None if self.origin and not self.is_adapter else {},
+            "data": {"system": self.saved.system},
+            "eval": {"generation": {"max_new_tokens": self.saved.max_new_tokens}},
+        }
+        if self.origin:
+            tree |= _trained_sections(self.origin.spec, overrides, with_metrics)
+        # Held-out rows and rows in memory are in no file, and are passed beside the spec.
+        tree["data"]["train"] = data if isinstance(data, str | os.PathLike) else "data.jsonl"
+        spec = load_spec(tree, overrides)
+        if not spec.metrics and any(key.startswith("eval.generation") for key in overrides):
+            raise InputError("eval.generation is for task metrics. Set eval.metrics, or remove it.")
+        return spec
+
+    def _check_overrides(self, data: Any, overrides: Overrides) -> None:
         for key in overrides:
             if not any(f"{key}.".startswith(f"{known}.") for known in _OVERRIDABLE):
                 raise InputError(f"{key} cannot be set here. Use one of: {', '.join(_OVERRIDABLE)}.")
@@ -79,57 +122,49 @@ class ModelSource:
             raise InputError(
                 "task can only be set to sft here, to score the ordinary rows that --data names."
             )
-        if needs_rows and data is None and not self.has_held_out_rows:
-            raise InputError(f"{self.name} has no held-out rows. Name a file with --data.")
-        tree = self.spec.model_dump()
-        if self.origin:
-            trained = self.origin.spec
-            tree["data"] |= trained.data.model_dump(include=set(_READING))
-            if overrides.get("task", task) != task or any(
-                key.startswith(("data.columns", "data.format")) for key in overrides
-            ):
-                tree["data"] |= {"columns": None, "format": None}
-            tree["eval"], tree["train"] = trained.eval.model_dump(), trained.train.model_dump()
-            if "task" not in overrides or overrides["task"] != "sft":
-                tree["task"], tree["objective"] = task, trained.objective.model_dump()
-            if not judged:  # so the user's functions need not be there
-                tree |= {
-                    "eval": {},
-                    "objective": {},
-                    "task": "sft" if TASKS[task].dataset_type.is_prompt_only else tree["task"],
-                }
-        if isinstance(data, str | os.PathLike):
-            tree["data"]["train"] = data
-        spec = load_spec(tree, overrides)
-        if not spec.metrics and any(key.startswith("eval.generation") for key in overrides):
-            raise InputError("eval.generation is for task metrics. Set eval.metrics, or remove it.")
-        return spec
 
-    def seeing(self) -> "ModelSource":
-        """As it must be loaded to take images, whatever it was trained on."""
-        return self if self.spec.vision else replace(self, spec=self.spec.with_params({"vision": {}}))
-
-    def base(self, overrides: Mapping[str, Any]) -> Spec | None:
-        """Of the model as it was before training, if that is known."""
+    def base_spec(self, overrides: Overrides) -> Spec | None:
+        """The job whose step 0 is the model before training, or None if that model is not known."""
+        changes = {key: value for key, value in overrides.items() if key in _COMPUTE_KEYS}
         if self.origin:
-            spec = self.origin.spec.model_copy(update={"compute": self.spec.compute})
-            template = spec.model.chat_template
-            if spec.model.init:  # its tokenizer, too, may be gone
-                spec = spec.with_params({"model.tokenizer": self.weights})
-            if template not in (None, "none", *TEMPLATES):  # the user's file may be gone
-                spec = spec.with_params({"model.chat_template": f"{self.weights}/chat_template.jinja"})
-        elif self.is_adapter:
-            added = _json(Path(self.weights, "tokenizer_config.json")).get("trained_tokens", [])
-            spec = self.spec.model_copy(update={"lora": Lora(r=1)})
-            spec = spec.with_params({"model.adapter": None, "model.special_tokens": added})
-        else:
+            spec = self.origin.spec.model_copy(update={"compute": Compute()})
+            if spec.model.init:  # its tokenizer may be gone
+                changes["model.tokenizer"] = self.weights
+            if spec.model.chat_template not in (None, "none", *TEMPLATES):  # and so may the user's file
+                changes["model.chat_template"] = f"{self.weights}/chat_template.jinja"
+            return spec.with_params(changes)
+        if not self.is_adapter:
             return None
-        return spec.with_params({key: value for key, value in overrides.items() if key in _COMPUTING})
+        added = _read_json(Path(self.weights, "tokenizer_config.json")).get("trained_tokens", [])
+        changes |= {"model.adapter": None, "lora": {}, "model.special_tokens": added}
+        return self.eval_spec(None, {}).with_params(changes)
+
+    base = base_spec
+
+    @property
+    def spec(self) -> "ModelSource":
+        return self
+
+
+def _trained_sections(trained: Spec, overrides: Overrides, with_metrics: bool) -> dict[str, Any]:
+    """The parts of a run's spec that say how rows are read and scored."""
+    tree = trained.model_dump(include={"task", "objective", "eval", "train"})
+    tree["data"] = trained.data.model_dump(include=set(_DATA_KEYS))
+    changes_task = overrides.get("task", trained.task) != trained.task
+    if changes_task or any(key.startswith(("data.columns", "data.format")) for key in overrides):
+        tree["data"] |= {"columns": None, "format": None}
+    if overrides.get("task") == "sft":
+        tree["objective"] = {}
+    if not with_metrics:  # so that the user's functions need not be there
+        tree |= {"eval": {}, "objective": {}}
+        if trained.dataset_type.is_prompt_only:  # such a task is not valid without its rewards
+            tree["task"] = "sft"
+    return tree
 
 
 @contextmanager
-def opened(run: RunLike, trust_remote_code: bool = False) -> Iterator[ModelSource]:
-    """Weights in an object store are copied here for the length of the block."""
+def open_source(run: RunLike, trust_remote_code: bool = False) -> Iterator[ModelSource]:
+    """Finds the weights. Those in an object store are copied here for the length of the block."""
     given = run.path if isinstance(run, RunResult) else os.fspath(run)
     if not given.strip():
         raise InputError("RUN is empty. Name a run, an adapter or model folder, or a Hub id.")
@@ -141,15 +176,18 @@ def opened(run: RunLike, trust_remote_code: bool = False) -> Iterator[ModelSourc
     if is_weights:
         origin = _origin_of(folder)
     elif _is_hub_id(given):
-        yield _standing_alone(given, *_from_hub(given), trust_remote_code)
+        yield _from_folder(given, *_download(given), trust_remote_code)
         return
     else:
         origin = _winner(open_result(given))
     with (Folder(str(origin.trial.path)) if origin else folder).fetched() as local:
         if origin:
-            yield _of_run(origin, local, trust_remote_code)
+            yield _from_run(origin, str(local), trust_remote_code)
         else:
-            yield _standing_alone(folder.name, str(local), local / SETTINGS, trust_remote_code)
+            yield _from_folder(folder.name, str(local), local / SETTINGS, trust_remote_code)
+
+
+opened = open_source
 
 
 def _has_weights(folder: Folder) -> bool:
@@ -157,7 +195,7 @@ def _has_weights(folder: Folder) -> bool:
 
 
 def _is_hub_id(given: str) -> bool:
-    """Not so for a mistyped path, whose first part is a folder here."""
+    """Tells owner/name from a run, and from a mistyped path, whose first part is a folder here."""
     if not REPOSITORY.fullmatch(given):
         return False
     with suppress(InputError):
@@ -176,57 +214,70 @@ def _winner(run: RunResult) -> SourceRun:
 def _origin(run: RunResult, trial: Trial) -> SourceRun:
     folder = Folder(run.path)
     identity = read_identity(folder)
-    pinned = {"model.revision": identity and identity.commit}
+    pinned = {"model.revision": identity.commit if identity else None}
     return SourceRun(run, trial, read_spec(folder).with_params(trial.params | pinned))
 
 
 def _origin_of(weights: Folder) -> SourceRun | None:
-    """For `<run>/adapter` and `<run>/trials/<id>/adapter`."""
+    """Finds the run and trial behind `<run>/adapter` or `<run>/trials/<id>/adapter`."""
     for folder in (weights.parent, weights.parent.parent.parent):
         if weights.name in ("adapter", "model") and folder.has(IDENTITY) and folder.has(RESULT):
             run = open_result(folder.path)
-            if trial := next((one for one in run.trials if one.path == weights.path), None):
+            if trial := next((trial for trial in run.trials if trial.path == weights.path), None):
                 return _origin(run, trial)
             return _winner(run) if folder == weights.parent else None
     return None
 
 
-def _of_run(origin: SourceRun, weights: Path, trusted: bool) -> ModelSource:
-    if not _has_weights(Folder(str(weights))):
+def _from_run(origin: SourceRun, weights: str, trusted: bool) -> ModelSource:
+    if not _has_weights(Folder(weights)):
         raise InputError(f"{origin.trial.path} has lost its weights. Put them back, or train again.")
-    trained, settings = origin.spec, Folder(origin.run.path).read_json(SETTINGS, SETTINGS_FORMAT)
-    model = trained.model.model_dump(include={"name", "revision", "dtype", "quantization"})
-    model = model | {"adapter": weights} if trained.lora else {"name": weights, "dtype": model["dtype"]}
-    model["trust_remote_code"] = trusted or trained.model.trust_remote_code
-    spec = _spec(model, settings, {} if trained.lora else None)
-    return ModelSource(origin.run.name, str(weights), spec, not settings["chat"], origin)
+    saved = SavedSettings.model_validate(Folder(origin.run.path).read_json(SETTINGS, SETTINGS_FORMAT))
+    trained = origin.spec.model
+    model = {
+        "name": weights,
+        "dtype": trained.dtype,
+        "trust_remote_code": trusted or trained.trust_remote_code,
+    }
+    if origin.spec.lora:
+        model |= trained.model_dump(include={"name", "revision", "quantization"}) | {"adapter": weights}
+    return _source(origin.run.name, model, saved, origin)
 
 
-def _standing_alone(name: str, weights: str, settings_file: Path | None, trusted: bool) -> ModelSource:
-    """Its files may be anyone's, so they have no say in whether code is trusted."""
-    settings = _json(settings_file) if settings_file else {}
-    if isinstance(found := settings.get("format"), int) and found > SETTINGS_FORMAT:
+def _from_folder(name: str, weights: str, settings_file: Path | None, trusted: bool) -> ModelSource:
+    settings = _read_json(settings_file) if settings_file else {}
+    if isinstance(version := settings.get("format"), int) and version > SETTINGS_FORMAT:
         raise InputError(f"{settings_file} is from a later release. Upgrade lora-orchestrator.")
-    model = {"adapter" if Path(weights, ADAPTER_CONFIG).is_file() else "name": weights}
-    if Path(weights, PROCESSOR_FILE).is_file():
-        settings["images"] = True
-    spec = _spec(
-        model | {"quantization": settings.get("quantization"), "trust_remote_code": trusted}, settings, {}
-    )
-    return ModelSource(name, weights, spec, settings.get("chat") is False, None)
+    try:
+        saved = SavedSettings.model_validate(settings | {"format": SETTINGS_FORMAT})
+    except ValidationError as error:
+        raise InputError(f"{settings_file} has a wrong {error.errors()[0]['loc'][0]}. Correct it.") from None
+    model = {"name": weights, "quantization": saved.quantization, "trust_remote_code": trusted}
+    if Path(weights, ADAPTER_CONFIG).is_file():
+        model |= _adapter_base(weights) | {"adapter": weights}
+    return _source(name, model, saved, None)
 
 
-def _spec(model: Mapping[str, Any], settings: dict[str, Any], lora: dict[str, Any] | None) -> Spec:
-    limit = {"max_new_tokens": settings["max_new_tokens"]} if "max_new_tokens" in settings else {}
-    data = {"train": _NO_DATA, "system": settings.get("system")}
-    sections = {"model": model, "data": data, "lora": lora, "eval": {"generation": limit}}
-    return load_spec(
-        {"name": "model", "output": "/", "vision": {} if settings.get("images") else None} | sections
-    )
+def _adapter_base(adapter: str) -> dict[str, Any]:
+    config = _read_json(file := Path(adapter, ADAPTER_CONFIG))
+    if (peft_type := config.get("peft_type")) != "LORA":
+        raise InputError(f"{adapter} is a {peft_type} adapter. Name a LoRA adapter.")
+    base, revision = config.get("base_model_name_or_path"), config.get("revision")
+    if not (base and isinstance(base, str)) or "://" in base:
+        raise InputError(f"{file} names no base model. Set base_model_name_or_path to a folder or a Hub id.")
+    return {"name": base, "revision": str(revision) if revision else None}
 
 
-def _from_hub(repo: str) -> tuple[str, Path | None]:
-    """An adapter is fetched now, and a whole model when it is loaded."""
+def _source(name: str, keys: dict[str, Any], saved: SavedSettings, origin: SourceRun | None) -> ModelSource:
+    model = Model(**keys)
+    if (path := Path(str(model.name))).is_absolute() and not path.is_dir():
+        raise InputError(f"model.name is {path}, which is not a folder. Put the base model back there.")
+    has_vision = saved.images or Path(model.adapter or path, PROCESSOR_FILE).is_file()
+    return ModelSource(name, model, Vision() if has_vision else None, saved, origin)
+
+
+def _download(repo: str) -> tuple[str, Path | None]:
+    """Fetches an adapter and its generation.json. A whole model's weights wait until they are loaded."""
     from huggingface_hub import errors, hf_hub_download, snapshot_download
 
     def fetch(name: str) -> Path | None:
@@ -251,7 +302,7 @@ def _from_hub(repo: str) -> tuple[str, Path | None]:
     )
 
 
-def _json(file: Path) -> dict[str, Any]:
+def _read_json(file: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(file.read_bytes())) if file.is_file() else {}
     except (OSError, TypeError, ValueError) as error:

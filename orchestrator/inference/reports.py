@@ -4,9 +4,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from orchestrator import text
 from orchestrator.reporting.console import short_path
-from orchestrator.text import counted
+from orchestrator.reporting.formatting import score_label
+from orchestrator.text import counted, printable
+
+_FORMATS = ((10, ".4f"), (1e6, ",.1f"))  # for a score below each bound
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,7 @@ class Interval:
 
 @dataclass(frozen=True)
 class Score:
-    """`change` is tuned minus base, row by row. A model that stands alone has no base."""
+    """`change` is tuned minus base, row by row. A whole model without its run has no base."""
 
     tuned: Interval
     base: Interval | None
@@ -29,7 +31,7 @@ class Score:
 
 @dataclass(frozen=True)
 class Rows:
-    """What was scored."""
+    """The rows that were scored."""
 
     source: str | None  # a file, or None for the run's held-out rows
     rows: int
@@ -44,8 +46,10 @@ class _Report:
         return asdict(self)
 
     def __repr__(self) -> str:
+        return printable("\n".join(self._lines()))
 
-        return as_text(self)
+    def _lines(self) -> list[str]:
+        raise NotImplementedError
 
 
 @dataclass(frozen=True, repr=False)
@@ -54,10 +58,23 @@ class Evaluation(_Report):
     data: Rows
     scores: dict[str, Score]  # eval_loss, perplexity, and each task metric
 
+    def _lines(self) -> list[str]:
+        has_base = all(score.base for score in self.scores.values())
+        table = [["", "base", "tuned", "change"] if has_base else ["", "score"]]
+        for name, score in self.scores.items():
+            cells = [_interval(score.base), _interval(score.tuned), _interval(score.change, "+")]
+            table.append([score_label(name), *filter(None, cells)])
+        note = "In brackets are 95% intervals."
+        if next(iter(self.scores.values())).tuned.low is None:
+            note = "Intervals need two distinct prompts or more."
+        elif has_base:
+            note += " A change whose interval includes 0 may be noise."
+        return [f"{self.name}, on {_rows(self.data)}", *_left_out(self.data), "", *_aligned(table), "", note]
+
 
 @dataclass(frozen=True, repr=False)
 class Benchmark(_Report):
-    """What was not measured is None."""
+    """A model's perplexity, throughput and peak memory. What was not measured is None."""
 
     name: str
     device: str
@@ -72,10 +89,29 @@ class Benchmark(_Report):
     training_peak_bytes: int | None = None
     generation_peak_bytes: int | None = None
 
+    def _lines(self) -> list[str]:
+        speeds = {
+            "training": self.training_tokens_per_second,
+            "generation": self.generation_tokens_per_second,
+        }
+        peaks = {"training": self.training_peak_bytes, "generation": self.generation_peak_bytes}
+        table = [[name, f"{speed:,.0f} tokens/s"] for name, speed in speeds.items() if speed]
+        table += [[f"peak memory, {name}", f"{peak / 1e9:,.2f} GB"] for name, peak in peaks.items() if peak]
+        title = f"{self.name}, in {self.dtype} on {self.device}"
+        if table:
+            title += f": batches of {self.batch_size:,} × {self.length:,} tokens"
+        notes = []
+        if self.data:
+            table.insert(0, ["perplexity", f"{self.perplexity:,.4f} on {_rows(self.data)}"])
+            notes = _left_out(self.data)
+        elif len(table) == len(speeds) + len(peaks):
+            notes = ["For the perplexity, name a file with --data."]
+        return [title, "", *_aligned(table), *(["", *notes] if notes else [])]
+
 
 @dataclass(frozen=True, repr=False)
 class Export(_Report):
-    """The losses are measured where the export differs in precision from what was trained."""
+    """What was written. The losses are measured where it differs in precision from what was trained."""
 
     path: str
     kind: str  # adapter or model
@@ -85,83 +121,42 @@ class Export(_Report):
     loss_as_exported: float | None = None
     loss_rows: int = 0
 
-
-def as_text(report: object) -> str:
-    match report:
-        case Evaluation():
-            lines = _evaluation(report)
-        case Benchmark():
-            lines = _benchmark(report)
-        case Export():
-            lines = _export(report)
-    return text.printable("\n".join(lines))
-
-
-def _evaluation(found: Evaluation) -> list[str]:
-    compared = all(score.base for score in found.scores.values())
-    table = [["", *(["base", "tuned", "change"] if compared else ["score"])]]
-    for name, score in found.scores.items():
-        cells = [_interval(score.base), _interval(score.tuned), _interval(score.change, "+")]
-        table.append([text.heading(name), *filter(None, cells)])
-    note = "In brackets are 95% intervals." + " A change whose interval includes 0 may be noise." * compared
-    if next(iter(found.scores.values())).tuned.low is None:
-        note = "Intervals need two distinct prompts or more."
-    return [f"{found.name}, on {_rows(found.data)}", *_left_out(found.data), "", *_aligned(table), "", note]
+    def _lines(self) -> list[str]:
+        lines = [
+            f"Wrote the {self.kind} to {short_path(Path(self.path))} ({self.bytes / 1e6:,.1f} MB).",
+            f"Loaded again, it gives the same logits, within {self.logit_difference:.1g}.",
+        ]
+        before, after = self.loss_as_trained, self.loss_as_exported
+        if before is not None and after is not None:
+            lines.append(
+                f"The precision has changed. On {counted(self.loss_rows, 'held-out row')}, the loss is "
+                f"{before:.4f} as trained and {after:.4f} as exported ({after - before:+.4f})."
+            )
+        return lines
 
 
-def _interval(found: Interval | None, sign: str = "") -> str:
-    if found is None:
+def _interval(interval: Interval | None, sign: str = "") -> str:
+    if interval is None:
         return ""
-    form = sign + (".4f" if abs(found.value) < 10 else ",.1f" if abs(found.value) < 1e6 else ".2e")
-    span = "" if found.low is None else f" ({found.low:{form}} to {found.high:{form}})"
-    return f"{found.value:{form}}{span}"
-
-
-def _benchmark(found: Benchmark) -> list[str]:
-    table = []
-    if found.perplexity and found.data:
-        table.append(["perplexity", f"{found.perplexity:,.4f} on {_rows(found.data)}"])
-    for name in ("training", "generation"):
-        if speed := getattr(found, f"{name}_tokens_per_second"):
-            table.append([name, f"{speed:,.0f} tokens/s"])
-    for name in ("training", "generation"):
-        if peak := getattr(found, f"{name}_peak_bytes"):
-            table.append([f"peak memory, {name}", f"{peak / 1e9:,.2f} GB"])
-    title = f"{found.name}, in {found.dtype} on {found.device}"
-    title += f": batches of {found.batch_size:,} × {found.length:,} tokens" * (len(table) > bool(found.data))
-    notes = (
-        _left_out(found.data)
-        if found.data
-        else ["For the perplexity, name a file with --data."] * (len(table) == 4)
-    )
-    return [title, "", *_aligned(table), *[""] * bool(notes), *notes]
-
-
-def _export(found: Export) -> list[str]:
-    lines = [
-        f"Wrote the {found.kind} to {short_path(Path(found.path))} ({found.bytes / 1e6:,.1f} MB).",
-        f"Loaded again, it gives the same logits, within {found.logit_difference:.1g}.",
-    ]
-    before, after = found.loss_as_trained, found.loss_as_exported
-    if before is not None and after is not None:
-        lines.append(
-            f"The precision has changed. On {counted(found.loss_rows, 'held-out row')}, the loss is "
-            f"{before:.4f} as trained and {after:.4f} as exported ({after - before:+.4f})."
-        )
-    return lines
+    form = sign + next((form for bound, form in _FORMATS if abs(interval.value) < bound), ".2e")
+    span = "" if interval.low is None else f" ({interval.low:{form}} to {interval.high:{form}})"
+    return f"{interval.value:{form}}{span}"
 
 
 def _rows(data: Rows) -> str:
     rows = (
         f"{counted(data.rows, 'row')} of {data.source}" if data.source else counted(data.rows, "held-out row")
     )
-    return rows + f" ({counted(data.tokens, 'predicted token')})" * bool(data.tokens)
+    return f"{rows} ({counted(data.tokens, 'predicted token')})" if data.tokens else rows
 
 
 def _left_out(data: Rows) -> list[str]:
     lines = [f"Dropped {counted(count, 'row')} ({reason})." for reason, count in data.dropped.items()]
-    lines += [f"Truncated {counted(data.truncated, 'row')} to the length limit."] * bool(data.truncated)
-    return lines + [f"The sample leaves out {counted(data.unused, 'row')}."] * bool(data.unused)
+    if data.truncated:
+        lines.append(f"Truncated {counted(data.truncated, 'row')} to the length limit.")
+    if data.unused:
+        lines.append(f"The sample leaves out {counted(data.unused, 'row')}.")
+    return lines
 
 
 def _aligned(table: list[list[str]]) -> list[str]:

@@ -1,54 +1,49 @@
-"""`generate`: a loaded model that answers, with prompts rendered as they were in training."""
+"""`generate`: a loaded model, whose prompts are rendered as they were in training."""
 
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any
 
-from orchestrator.inference.load import load, prompting
+import torch
+from transformers import PreTrainedModel
+
+from orchestrator.inference.load import ModelLoader, load_weights
 from orchestrator.inference.model_source import ModelSource
 from orchestrator.inference.prompts import conversation_of, read_prompts
-from workers.data.example import BadRow, ImageFile, TokenSequence
+from workers.data.example import BadRow
 from workers.data.formats.conversations import Conversation
 from workers.data.images.processor import ImageProcessor
 from workers.data.tokenize.encode import labelled_prompt
 from workers.data.tokenize.render import Renderer
 from workers.errors import InputError
+from workers.generation.completions import Completer, Prompt, render_prompt
 from workers.model.pretrained import context_length
 from workers.model.processors import load_image_processor, supports_images
-from workers.model.standalone import batches, generate
-from workers.runtime.in_process import own_device
+from workers.model.standalone import BATCH_TOKENS, decode_completion, encode_plain_prompt
+from workers.runtime.in_process import local_device
+from workers.sections import Compute, Vision
 
-_BATCH_TOKENS = 8192
 _PROMPTS_AT_ONCE = 64
-_COLDEST = 0.001
+_MIN_TEMPERATURE = 0.001
 
 
 class TunedModel:
-    """Make one with `orchestrator.open_model`."""
+    """A model that is loaded in this process. Make one with `orchestrator.open_model`."""
 
-    def __init__(self, subject: ModelSource) -> None:
-        self._subject, self._device = subject, own_device(subject.spec.compute)
-        self._tokenizer, self._settings = prompting(subject)
+    def __init__(self, source: ModelSource) -> None:
+        loader = ModelLoader(source)
+        self._source, self._device = source, local_device(Compute())
+        self._tokenizer, self._settings = loader.tokenizer, loader.settings
+        self.is_chat: bool = self._settings["chat"]  # if not, it takes one text and continues it
+        self.takes_images = bool(source.vision) or supports_images(source.model, loader.config)
         self._system = self._settings["system"] if self.is_chat else None
-        self._renderer = Renderer(
-            self._tokenizer, "last", self._image_processor if subject.spec.vision else None
-        )
-        self._model = load(
-            subject.weights, subject.spec.model.name, self._tokenizer, self._settings, self._device
-        )
-
-    @property
-    def is_chat(self) -> bool:
-        """If not, it takes one text and continues it."""
-        return bool(self._settings["chat"])
-
-    @cached_property
-    def takes_images(self) -> bool:
-        return bool(self._subject.spec.vision) or supports_images(self._subject.spec.model)
+        self._renderer = Renderer(self._tokenizer, "last", self._image_processor if source.vision else None)
+        self._model = loader.load(self._device)
 
     def generate(
         self,
@@ -60,15 +55,27 @@ class TunedModel:
         base: bool = False,
         on_text: Callable[[str], object] | None = None,
     ) -> str:
-        """The answer to a text, to chat messages, or to `{"messages": …, "tools": …}`.
+        """Completes a text, chat messages, or `{"messages": …, "tools": …}`.
 
         Each of `images` is a path, a URI, bytes or a Pillow image. A `temperature` of 0 is greedy. `base`
-        asks the base model instead. `on_text` is given each piece of the answer as it is made.
+        uses the base model instead. `on_text` is given each piece of the completion as it is made.
         """
-        listed = images if isinstance(images, list | tuple) else [images]
-        asked = self._asked(conversation_of(prompt, self._system, listed))
-        stream = on_text and _Stream(self._tokenizer, self._settings["stop_ids"], on_text)
-        return self._answers([asked], max_new_tokens, temperature, base, streamer=stream)[0]
+        encoded = self._encode(conversation_of(prompt, self._system, images))
+        decode = partial(decode_completion, self._tokenizer, stop_ids=self._settings["stop_ids"], prefix="")
+        streamer = _Streamer(decode, encoded.reply_prefix, on_text) if on_text else None
+        return self._complete([encoded], max_new_tokens, temperature, base, streamer=streamer)[0]
+
+    def generate_batch(
+        self, prompts: Sequence[Any], images: Sequence[Any], max_new_tokens: int | None = None
+    ) -> list[str]:
+        """Completes prompts greedily, in batches. `images` is empty, or has an entry for each prompt."""
+        if images and (not isinstance(images, list | tuple) or len(images) != len(prompts)):
+            raise InputError(
+                f"images must have an entry for each of the {len(prompts)} prompts. Give a list."
+            )
+        pairs = zip(prompts, images or [()] * len(prompts), strict=True)
+        encoded = [self._encode(conversation_of(prompt, self._system, own)) for prompt, own in pairs]
+        return self._complete(encoded, max_new_tokens, 0, base=False)
 
     def generate_file(
         self,
@@ -79,132 +86,112 @@ class TunedModel:
         base: bool = False,
     ) -> Iterator[dict[str, str]]:
         """Yields `prompt` and `answer` for each row, in order, once all rows have been checked."""
-        origin = self._subject.origin
-
-        def rows() -> Iterator[Conversation]:
-            trained, expects = origin.spec.data if origin else None, bool(self._subject.spec.vision)
-            return read_prompts(os.fspath(path), trained, self._system, self.takes_images, expects)
-
+        origin, has_vision = self._source.origin, bool(self._source.vision)
+        trained = origin.spec.data if origin else None
+        rows = partial(read_prompts, os.fspath(path), trained, self._system, self.takes_images, has_vision)
         count = 0
         for count, conversation in enumerate(rows(), 1):
             try:
-                self._asked(conversation)
+                self._encode(conversation)
             except InputError as error:
                 raise InputError(f"{path} row {count}: {error}") from None
         if not count:
             raise InputError(f"{path} has no prompts. Add some.")
         remaining = rows()
         while block := list(islice(remaining, _PROMPTS_AT_ONCE)):
-            answers = self._answers([self._asked(one) for one in block], max_new_tokens, temperature, base)
-            for conversation, answer in zip(block, answers, strict=True):
-                yield {"prompt": labelled_prompt(conversation), "answer": answer}
+            texts = self._complete(list(map(self._encode, block)), max_new_tokens, temperature, base)
+            for conversation, text in zip(block, texts, strict=True):
+                yield {"prompt": labelled_prompt(conversation), "answer": text}
 
-    def _asked(self, conversation: Conversation) -> TokenSequence:
-        renderer, images = self._renderer, tuple[ImageFile, ...]()
-        if conversation.images and not self._subject.spec.vision:
-            image_processor = self._image_processor
-            renderer = Renderer(image_processor.processor.tokenizer, "last", image_processor)
+    def _encode(self, conversation: Conversation) -> Prompt:
+        renderer = self._renderer
+        if conversation.images and not self._source.vision:
+            renderer = Renderer(self._image_processor.processor.tokenizer, "last", self._image_processor)
         if self.is_chat:
             try:
-                last = renderer.render(conversation)[-1]
+                prompt = render_prompt(renderer, self._tokenizer, conversation)
             except BadRow as bad:
                 fix = bad.fix if bad.reason == "image" else "Leave that out"
                 raise InputError(f"The prompt cannot be used: {bad.cause}. {fix}.") from None
-            ids, images = list(last.ids[: last.reply_start].tolist()), last.images
         elif conversation.tools or conversation.images or len(conversation.messages) > 2:
             raise InputError("This model was trained without a chat template. Give it one text.")
         else:
-            ids, bos = (
-                self._tokenizer.encode(conversation.prompt, add_special_tokens=False),
-                self._renderer.bos,
-            )
-            ids = ids if ids[:1] == bos else bos + ids
-        if len(ids) >= (context := context_length(self._model.config) or math.inf):
+            prompt = Prompt(encode_plain_prompt(self._tokenizer, conversation.prompt, renderer.bos))
+        if (length := len(prompt.ids)) >= (context := context_length(self._model.config) or math.inf):
             raise InputError(
-                f"The prompt has {len(ids):,} tokens, and the model's context is {context:,}. Shorten it."
+                f"The prompt has {length:,} tokens, and the model's context is {context:,}. Shorten it."
             )
-        return TokenSequence.of(ids, [0.0] * len(ids), images=images)
+        return prompt
 
     @cached_property
     def _image_processor(self) -> ImageProcessor:
-        """A vision-language model that was trained on text needs one only when it is given an image."""
+        """Loaded on demand, since a vision-language model that was trained on text may never need it."""
+        source = self._source
         if not self.takes_images:
-            raise InputError(f"{self._subject.name} is a model of text alone. Leave the image out.")
-        if not (self._subject.spec.vision or hasattr(self._model.config, "vision_config")):
-            raise InputError(
-                f"{self._subject.name} is loaded without its encoder. Train it with vision: {{}}."
-            )
-        image_processor = load_image_processor(
-            self._subject.seeing().spec.model, self._subject.seeing().spec.vision
-        )
+            raise InputError(f"{source.name} is a model of text alone. Leave the image out.")
+        if not (source.vision or hasattr(self._model.config, "vision_config")):
+            raise InputError(f"{source.name} is loaded without its encoder. Train it with vision: {{}}.")
+        image_processor = load_image_processor(source.model, Vision())
         assert image_processor
         return image_processor
 
-    def _answers(
-        self, prompts: list[TokenSequence], limit: int | None, temperature: float, base: bool, **options: Any
+    def _complete(
+        self, prompts: list[Prompt], limit: int | None, temperature: float, base: bool, **options: Any
     ) -> list[str]:
         limit = self._settings["max_new_tokens"] if limit is None else limit
         if not (type(limit) is int and limit > 0):
             raise InputError(f"max_new_tokens is {limit!r}. Give a whole number above 0.")
-        if temperature and not _COLDEST <= temperature < math.inf:
+        if temperature and not _MIN_TEMPERATURE <= temperature < math.inf:
             raise InputError(
-                f"temperature is {temperature}. Give 0 for greedy answers, or {_COLDEST} or more."
+                f"temperature is {temperature}. Give 0 for greedy answers, or {_MIN_TEMPERATURE} or more."
             )
-        if temperature:
-            options |= {"do_sample": True, "temperature": float(temperature), "top_k": 0, "top_p": 1.0}
-        adapted, stops = self._subject.is_adapter, self._settings["stop_ids"]
-        model, answers = self._whole_base if base and not adapted else self._model, [""] * len(prompts)
-        with model.disable_adapter() if base and adapted else nullcontext():
-            for batch in _batches(prompts, limit):
-                images, ids = [prompts[i].images for i in batch], [prompts[i].ids.tolist() for i in batch]
-                see: dict[str, Any] = (
-                    {"see": self._image_processor.seeing(images, model.dtype)} if images[0] else {}
-                )
-                found = generate(model, ids, stops, limit, self._device, **options, **see)
-                for index, answer in zip(batch, found, strict=True):
-                    answers[index] = self._tokenizer.decode(answer)
-        return answers
+        if temperature:  # from PyTorch's global generator, so that torch.manual_seed repeats a sample
+            prompts = [replace(prompt, seed=int(torch.randint(2**62, ()))) for prompt in prompts]
+        is_adapter, stop_ids = self._source.is_adapter, self._settings["stop_ids"]
+        model = self._base_model if base and not is_adapter else self._model
+        processor = self._image_processor if any(prompt.images for prompt in prompts) else None
+        completer = Completer(
+            model, self._tokenizer, processor, stop_ids, self._device, model.dtype, BATCH_TOKENS
+        )
+        with model.disable_adapter() if base and is_adapter else nullcontext():
+            return [
+                completion.text for completion in completer.complete(prompts, limit, temperature, **options)
+            ]
 
     @cached_property
-    def _whole_base(self) -> Any:
-        if not (origin := self._subject.origin):
-            raise InputError(f"{self._subject.name} is a whole model, whose base is not known. Name its run.")
-        if origin.spec.is_new or not origin.spec.model.name:
-            raise InputError(f"{self._subject.name} began from random weights, so it has no base to ask.")
+    def _base_model(self) -> PreTrainedModel:
+        """The model that a run of full weights began from."""
+        if not (origin := self._source.origin):
+            raise InputError(f"{self._source.name} is a whole model, whose base is not known. Name its run.")
+        if origin.spec.has_random_weights or not origin.spec.model.name:
+            raise InputError(f"{self._source.name} began from random weights, so it has no base to ask.")
         settings = self._settings | {"revision": origin.spec.model.revision}
-        model = load(origin.spec.model.name, None, self._tokenizer, settings, self._device)
+        model = load_weights(origin.spec.model.name, None, self._tokenizer, settings, self._device)
         if model.get_input_embeddings().num_embeddings < len(self._tokenizer):
             model.resize_token_embeddings(len(self._tokenizer))
         return model
 
 
-def _batches(prompts: list[TokenSequence], limit: int) -> Iterator[list[int]]:
-    """Prompts with images go apart from those without."""
-    for pictured in (False, True):
-        kind = [index for index, one in enumerate(prompts) if bool(one.images) == pictured]
-        for batch in batches([prompts[index].ids.tolist() for index in kind], limit, _BATCH_TOKENS):
-            yield [kind[at] for at in batch]
+class _Streamer:
+    """Passes on a completion's text as it grows. transformers' own waits for a space, and shows all tokens."""
 
-
-class _Stream:
-    """transformers' own streamer waits for a space, and would show the stop token."""
-
-    def __init__(self, tokenizer: Any, stop_ids: list[int], on_text: Callable[[str], object]) -> None:
-        self._tokenizer, self._stop_ids, self._on_text = tokenizer, stop_ids, on_text
+    def __init__(
+        self, decode: Callable[[list[int]], str], prefix: str, on_text: Callable[[str], object]
+    ) -> None:
+        self._decode, self._prefix, self._on_text = decode, prefix, on_text
         self._ids: list[int] | None = None  # until the prompt has passed
         self._sent = 0
 
-    def put(self, tokens: Any) -> None:
-        if self._ids is None:
-            self._ids = []
-            return
-        self._ids += [token for token in tokens.tolist() if token not in self._stop_ids]
-        self._send(self._tokenizer.decode(self._ids).rstrip("\ufffd"))  # a character may be half-made
+    def put(self, tokens: torch.Tensor) -> None:
+        self._ids = [] if self._ids is None else self._ids + tokens.tolist()
+        text = self._decode(self._ids).rstrip("\ufffd")  # a character may be incomplete
+        if not self._prefix.startswith(text):  # else it may still turn out to be the template's prefix
+            self._send(text)
 
     def end(self) -> None:
-        self._send(self._tokenizer.decode(self._ids or []))
+        self._send(self._decode(self._ids or []))
 
-    def _send(self, so_far: str) -> None:
-        if piece := so_far[self._sent :]:
-            self._sent = len(so_far)
+    def _send(self, text: str) -> None:
+        if piece := text.removeprefix(self._prefix)[self._sent :]:
+            self._sent += len(piece)
             self._on_text(piece)

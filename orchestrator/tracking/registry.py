@@ -4,19 +4,22 @@ import json
 import tempfile
 from importlib import metadata, resources
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from orchestrator.filenames import SETTINGS
 from orchestrator.run_folder.result import Trial
 from workers.spec import Spec
 from workers.storage import Folder
 
-_MODULE = "lora_responder"
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+_MODULE = "lora_pyfunc"  # not an earlier copy's name, since a process imports each name only once
 _REQUIREMENTS = ("mlflow", "torch", "transformers", "peft")
 _STEPS_TAG = "orchestrator.steps"
 
 
-def register(client: Any, spec: Spec, run_folder: str, best: Trial, run_id: str) -> str:
+def register(client: "MlflowClient", spec: Spec, run_folder: str, best: Trial, run_id: str) -> str:
     """Returns the version's URI. A winner that has a version already gets no second one."""
     from mlflow.exceptions import MlflowException
 
@@ -40,9 +43,9 @@ def register(client: Any, spec: Spec, run_folder: str, best: Trial, run_id: str)
         versions = [client.create_model_version(name, source, run_id, tags={_STEPS_TAG: str(best.steps)})]
     version, alias = versions[0], spec.tracking.alias
     # Only once, or printing an old run's result would take the alias back from a newer model.
-    if alias and (given := f"orchestrator.alias.{alias}") not in version.tags:
+    if alias and (tag := f"orchestrator.alias.{alias}") not in version.tags:
         client.set_registered_model_alias(name, alias, version.version)
-        client.set_model_version_tag(name, version.version, given, "given")
+        client.set_model_version_tag(name, version.version, tag, "given")
     return f"models:/{name}/{version.version}"
 
 
@@ -56,7 +59,7 @@ def _save_model(scratch: Path, run_folder: str, best: Trial) -> str:
     code = scratch / f"{_MODULE}.py"
     code.write_bytes(resources.files("workers.model").joinpath("standalone.py").read_bytes())
     quantized = json.loads((weights / SETTINGS).read_bytes()).get("quantization")
-    needed = [*_REQUIREMENTS, *["bitsandbytes"] * bool(quantized)]
+    needed = [*_REQUIREMENTS, "bitsandbytes"] if quantized else _REQUIREMENTS
     pyfunc.save_model(
         str(scratch / "model"),
         loader_module=_MODULE,

@@ -1,15 +1,14 @@
 """Folds an adapter into its base, so that the result is saved and loaded as it computes."""
 
-from typing import Any
-
 import torch
+from peft import PeftModel
 from peft.tuners.lora import LoraLayer
 from torch import nn
 from transformers import PreTrainedModel
 
 
-def merged(adapted: PreTrainedModel) -> Any:
-    """Where training has parted a tied head from the embeddings, the configuration says so."""
+def merge_adapter(adapted: PeftModel) -> PreTrainedModel:
+    """Merges in place, and unties the head in the config if training has parted it from the embeddings."""
     embeddings, head = adapted.get_input_embeddings(), adapted.get_output_embeddings()
     if isinstance(embeddings, LoraLayer) or isinstance(head, LoraLayer):
         layer = head.get_base_layer() if isinstance(head, LoraLayer) else head

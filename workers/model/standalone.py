@@ -1,63 +1,230 @@
-"""Greedy answers, from a model in memory or from a saved folder.
+"""Loads checkpoints and generates from them, with plain transformers and PEFT.
 
-A copy of this file answers for each registered MLflow model, so it imports nothing of this project.
+Training and the commands build on these functions. A copy of this file is also the code of each registered
+MLflow model, so it imports nothing of this project. Heavy libraries are imported where they are used.
 """
 
-import json
-import warnings
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from __future__ import annotations
 
-import torch
+import json
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+    from peft import PeftModel
+    from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+Settings = dict[str, Any]  # the contents of generation.json: how a model was prompted and loaded in training
 
 SETTINGS = "generation.json"
-_BATCH_TOKENS = 8192
+BATCH_TOKENS = 8192  # of a batch's KV cache, outside training
+PLACEHOLDER_REPLY = {"role": "assistant", "content": "Reply"}
+# The keywords of `BitsAndBytesConfig` for each value of `model.quantization`.
+QUANTIZATION: dict[str, dict[str, Any]] = {
+    "nf4": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},
+    "int8": {"load_in_8bit": True},
+}
+_LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
-def batches(prompts: list[list[int]], max_new_tokens: int, budget: int) -> list[list[int]]:
-    """The prompts' indexes, grouped by length so that each batch's cache stays within `budget` tokens."""
-    groups: list[list[int]] = [[]]
+class UnusableModel(Exception):
+    """The files are no complete causal language model. The message has the cause and the fix."""
+
+
+def auto_class(name: str | None, config: PreTrainedConfig, images: bool) -> Any:
+    """Picks the auto class. For text, a vision-language model loads without its encoder if it can."""
+    import transformers
+
+    is_remote_code = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    if not config.is_encoder_decoder:
+        if not images and (is_remote_code or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
+            return transformers.AutoModelForCausalLM
+        if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            return transformers.AutoModelForImageTextToText
+    raise UnusableModel(
+        f"{name} is a {config.model_type} model, not a causal language model. Name one that is."
+    )
+
+
+def load_pretrained(
+    name: str,
+    config: PreTrainedConfig,
+    dtype: torch.dtype,
+    device: torch.device,
+    *,
+    images: bool,
+    quantization: str | None,
+    skip_modules: list[str] | None,
+    **options: Any,
+) -> PreTrainedModel:
+    """Loads a checkpoint into main memory, or onto `device` if it is quantized, and checks its weights."""
+    from transformers import BitsAndBytesConfig
+
+    if quantization:
+        options["device_map"] = {"": str(device)}
+        options["quantization_config"] = BitsAndBytesConfig(
+            **QUANTIZATION[quantization], bnb_4bit_compute_dtype=dtype, llm_int8_skip_modules=skip_modules
+        )
+    model, report = auto_class(name, config, images).from_pretrained(
+        name, config=config, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True, **options
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise UnusableModel(
+            f"{name} has no weights for {missing[0]} ({len(missing)} missing in all), "
+            "which would start out random. Name a whole causal language model."
+        )
+    faults = [
+        f"{key} has shape {list(saved)}, not {list(expected)}"
+        for key, saved, expected in sorted(report["mismatched_keys"])
+    ]
+    # Another task's head may be left over, or multi-token prediction layers, but no ordinary layer.
+    text_config = vars(model.config.get_text_config())
+    if not any(value for key, value in text_config.items() if re.search("nextn|mtp", key)):
+        in_use = {_LAYER_NUMBER.sub("", key) for key, _ in model.named_parameters()}
+        extra = [key for key in sorted(report["unexpected_keys"]) if _LAYER_NUMBER.sub("", key) in in_use]
+        faults += [f"there is no place for {key}" for key in extra]
+    if faults:
+        raise UnusableModel(
+            f"the weights of {name} do not match its config.json: {faults[0]} "
+            f"({len(faults)} such faults). Put back the files that were saved together."
+        )
+    return model
+
+
+def load_saved(
+    folder: str,
+    base: str | None,
+    tokenizer: PreTrainedTokenizerBase,
+    settings: Settings,
+    device: torch.device,
+) -> PreTrainedModel | PeftModel:
+    """Loads an adapter or a whole model for inference. `base` replaces the one that an adapter names."""
+    import torch
+    from peft import PeftConfig
+    from transformers import AutoConfig
+
+    adapter = PeftConfig.from_pretrained(folder) if Path(folder, "adapter_config.json").exists() else None
+    name = (base or adapter.base_model_name_or_path) if adapter else folder
+    revision = adapter.revision if adapter else settings.get("revision")
+    options = {"revision": revision, "trust_remote_code": settings["trust_remote_code"]}
+    config = AutoConfig.from_pretrained(name, **options)
+    model = load_pretrained(
+        name,
+        config,
+        config.dtype if device.type == "cuda" and config.dtype else torch.float32,
+        device,
+        images=bool(settings.get("images")),
+        quantization=settings.get("quantization"),
+        skip_modules=settings.get("unquantized"),
+        **options,
+    )
+    shapes = _adapter_shapes(folder) if adapter else {}
+    trained_ids = tokenizer.convert_tokens_to_ids(tokenizer.init_kwargs.get("trained_tokens", []))
+    if any(shape[:1] == [len(tokenizer)] for shape in shapes.values()):  # it holds whole embeddings
+        trained_ids.append(len(tokenizer) - 1)
+    if trained_ids and max(trained_ids) >= model.get_input_embeddings().num_embeddings:
+        model.resize_token_embeddings(len(tokenizer))
+    if settings.get("quantization"):
+        _use_training_kernels(model)
+    if adapter:
+        model = _load_adapter(model, folder, set(shapes))
+    return model.to(device).eval()
+
+
+def _use_training_kernels(model: PreTrainedModel) -> None:
+    """Makes quantized layers compute as in training, where only their weights are quantized."""
+    import torch
+    from bitsandbytes.nn import Linear4bit, Linear8bitLt
+
+    def int8_forward(layer: Linear8bitLt, x: torch.Tensor) -> torch.Tensor:
+        weight = layer.weight.data * (layer.weight.SCB[:, None] / 127)  # SCB is each row's absmax
+        output = torch.nn.functional.linear(x, weight.to(x.dtype))
+        return output if layer.bias is None else output + layer.bias.to(output.dtype)
+
+    for module in model.modules():
+        if isinstance(module, Linear4bit):
+            module.support_avx512bf16_for_cpu = False  # that kernel refuses some sizes of layer
+        elif isinstance(module, Linear8bitLt):
+            module.forward = partial(int8_forward, module)
+
+
+def _adapter_shapes(folder: str) -> dict[str, list[int]]:
+    from safetensors import safe_open
+
+    with safe_open(Path(folder, "adapter_model.safetensors"), "pt") as file:
+        return {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+
+
+def _load_adapter(model: PreTrainedModel, folder: str, saved: set[str]) -> PeftModel:
+    """Refuses tensors that do not match. PEFT at most warns of them, and would give the base's output."""
+    import peft
+
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        adapted = peft.PeftModel.from_pretrained(model, folder)
+    expected = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False).keys()
+    if missing := expected - saved:
+        raise ValueError(f"the adapter lacks {min(missing)}")
+    if unexpected := {name for name in saved - expected if ".lora_" in name}:
+        raise ValueError(f"the model has no place for {min(unexpected)}")
+    return adapted
+
+
+def plan_batches(
+    config: PreTrainedConfig,
+    prompts: list[list[int]],
+    max_new_tokens: int,
+    token_budget: int,
+    with_images: Collection[int] = (),
+) -> Iterator[tuple[list[int], int]]:
+    """Groups prompts so that no completion depends on its batch, and each KV cache fits the budget.
+
+    Yields a batch's indexes, and the new tokens that the model's context has room for.
+    """
+    text_config = config.get_text_config()
+    context = getattr(text_config, "max_position_embeddings", None) or 0
+    # These rotary embeddings change with the longest sequence in the batch.
+    same_length_only = re.search("longrope|dynamic", str(getattr(text_config, "rope_parameters", "")))
+    groups: dict[tuple[int, int, bool], list[list[int]]] = defaultdict(list)
     for index in sorted(range(len(prompts)), key=lambda index: len(prompts[index])):
-        if groups[-1] and (len(groups[-1]) + 1) * (len(prompts[index]) + max_new_tokens) > budget:
-            groups.append([])
-        groups[-1].append(index)
-    return groups if prompts else []
+        length = len(prompts[index])
+        room = max(1, min(max_new_tokens, context - length)) if context > 0 else max_new_tokens
+        batches = groups[room, length if same_length_only else 0, index in with_images]
+        if not batches or (len(batches[-1]) + 1) * (length + room) > token_budget:
+            batches.append([])
+        batches[-1].append(index)
+    for (room, *_), batches in groups.items():
+        yield from ((batch, room) for batch in batches)
 
 
 def generate(
-    model: Any,
+    model: PreTrainedModel,
     prompts: list[list[int]],
     stop_ids: list[int],
     max_new_tokens: int,
     device: torch.device,
-    with_stop: bool = False,
-    see: Callable[[torch.Tensor, list[int]], dict[str, Any]] = lambda *_: {},
+    image_inputs: Callable[[torch.Tensor], dict[str, torch.Tensor]] | None = None,
     **options: Any,
 ) -> list[list[int]]:
-    """Each answer, up to its stop token. It is greedy, whatever the model's defaults, but for `options`.
+    """Decodes one batch greedily, whatever the model's defaults. A completion keeps its stop token.
 
-    `see` gives the model's inputs for images, from padded ids and the indexes of their prompts.
+    `image_inputs` makes the model's other inputs from the padded ids.
     """
-    width = max(len(prompt) for prompt in prompts)
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
-    if context > 0 and width + max_new_tokens > context:
-        if any(len(prompt) < width for prompt in prompts):  # a long prompt must not cut a short one's answer
+    import torch
 
-            def alone(index: int) -> list[int]:
-                own = options | {"see": lambda ids, _: see(ids, [index])}
-                return generate(model, [prompts[index]], stop_ids, max_new_tokens, device, with_stop, **own)[
-                    0
-                ]
-
-            return list(map(alone, range(len(prompts))))
-        max_new_tokens = max(1, context - width)
+    width = max(map(len, prompts))
     ids = torch.tensor([[stop_ids[0]] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
     mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
     output = model.generate(
         input_ids=ids,
         attention_mask=torch.tensor(mask, device=device),
         max_new_tokens=max_new_tokens,
+        do_sample=False,
         num_beams=1,
         num_return_sequences=1,
         repetition_penalty=1.0,
@@ -65,78 +232,120 @@ def generate(
         eos_token_id=stop_ids,
         pad_token_id=stop_ids[0],
         use_cache=True,
-        **see(ids, list(range(len(prompts)))),
-        **{"do_sample": False} | options,
+        **(image_inputs(ids) if image_inputs else {}),
+        **options,
     )
-    answers = output[:, width:].tolist()
-    return [
-        row[: next((i + with_stop for i, token in enumerate(row) if token in stop_ids), None)]
-        for row in answers
-    ]
+    return [_through_stop(row, stop_ids) for row in output[:, width:].tolist()]
 
 
-def quantization_kwargs(
-    kind: str | None, dtype: torch.dtype, device: torch.device, whole: list[str] | None = None
-) -> dict[str, Any]:
-    """What `from_pretrained` needs for a `model.quantization`. The modules in `whole` are spared."""
-    from transformers import BitsAndBytesConfig
+def _through_stop(ids: list[int], stop_ids: list[int]) -> list[int]:
+    return ids[: next((place + 1 for place, token in enumerate(ids) if token in stop_ids), None)]
 
-    if kind is None:
-        return {}
-    nf4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
-    options = nf4 | {"bnb_4bit_compute_dtype": dtype} if kind == "nf4" else {"load_in_8bit": True}
-    return {
-        "quantization_config": BitsAndBytesConfig(**options, llm_int8_skip_modules=whole),
-        "device_map": {"": str(device)},
-    }
+
+def template_prefix(tokenizer: PreTrainedTokenizerBase, reply_ids: list[int], reply: str) -> str:
+    """Finds what the chat template wrote before a reply's own text, such as an empty think block."""
+    ending = reply.strip() + tokenizer.decode(reply_ids[-1:])
+    return str(tokenizer.decode(reply_ids).rpartition(ending)[0]) if ending else ""
+
+
+def decode_completion(
+    tokenizer: PreTrainedTokenizerBase, ids: list[int], stop_ids: list[int], prefix: str
+) -> str:
+    """The text that is scored and shown: without the template's prefix and the stop token."""
+    return str(tokenizer.decode([token for token in ids if token not in stop_ids])).removeprefix(prefix)
+
+
+def encode_plain_prompt(tokenizer: PreTrainedTokenizerBase, text: str, bos: list[int]) -> list[int]:
+    """The prompt's ids for a model that was trained without a chat template."""
+    ids: list[int] = tokenizer.encode(text, add_special_tokens=False)
+    return ids if ids[:1] == bos else bos + ids
+
+
+def is_conversation(value: Any) -> bool:
+    return isinstance(value, list) and any(isinstance(item, dict) and "role" in item for item in value)
+
+
+def list_prompts(given: Any) -> list[Any]:
+    """Lists the texts and conversations in a prompt, a list, an array, a table or a mapping of columns."""
+    if hasattr(given, "columns"):
+        given = given.to_dict("records")
+    elif hasattr(given, "tolist"):
+        given = given.tolist()
+    if isinstance(given, str | dict) or is_conversation(given):
+        given = [given]
+    prompts = []
+    for item in given:
+        columns = list(item) if isinstance(item, dict) else []
+        if names := [name for name in columns if len(columns) == 1 or name in ("prompt", "messages")]:
+            prompts += list_prompts(item[names[0]])
+        elif isinstance(item, str) or (is_conversation(item) and all("role" in message for message in item)):
+            prompts.append(item)
+        else:
+            raise ValueError(
+                f"{item!r:.60} is no prompt. Give texts, lists of messages, or a table of one column."
+            )
+    return prompts
 
 
 class PyfuncModel:
-    """Answers with saved weights. `settings` is a run's generation.json, which says how it was trained."""
+    """A registered MLflow model."""
 
-    def __init__(self, folder: str, settings: dict[str, Any], base: str | None = None) -> None:
-        """`base` is where an adapter's base model is now, if not where the adapter says."""
+    def __init__(self, folder: str, settings: Settings) -> None:
+        import torch
         from transformers import AutoTokenizer
 
         self._settings = settings
         trusted = settings["trust_remote_code"]
         self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        self._model = load_saved(folder, base, self._tokenizer, settings, self._device)
+        self._model = load_saved(folder, None, self._tokenizer, settings, self._device)
 
     def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> list[str]:
-        """An answer for each prompt, which is a text or a list of chat messages."""
-        limit = (params or {}).get("max_new_tokens") or self._settings["max_new_tokens"]
-        prompts = [self.prompt_ids(prompt) for prompt in _prompts(model_input)]
-        answers = [""] * len(prompts)
-        for batch in batches(prompts, limit, _BATCH_TOKENS):
-            chosen = [prompts[index] for index in batch]
-            found = generate(self._model, chosen, self._settings["stop_ids"], limit, self._device)
-            for index, ids in zip(batch, found, strict=True):
-                answers[index] = self._tokenizer.decode(ids)
-        return answers
+        """Gives a greedy completion for each prompt, which is a text or a list of chat messages."""
+        max_new_tokens = (params or {}).get("max_new_tokens") or self._settings["max_new_tokens"]
+        prompts, stop_ids = list_prompts(model_input), self._settings["stop_ids"]
+        encoded = [self.prompt_ids(prompt) for prompt in prompts]
+        texts = [""] * len(prompts)
+        for batch, room in plan_batches(self._model.config, encoded, max_new_tokens, BATCH_TOKENS):
+            outputs = generate(self._model, [encoded[index] for index in batch], stop_ids, room, self._device)
+            for index, ids in zip(batch, outputs, strict=True):
+                prefix = self._prefix(prompts[index], encoded[index]) if self._settings["chat"] else ""
+                texts[index] = decode_completion(self._tokenizer, ids, stop_ids, prefix)
+        return texts
 
-    def prompt_ids(self, prompt: str | list[dict[str, str]]) -> list[int]:
-        tokenizer, system = self._tokenizer, self._settings["system"]
+    def prompt_ids(self, prompt: str | list[dict[str, Any]]) -> list[int]:
+        if self._settings["chat"]:
+            return list(self._tokenizer.encode(self._render(prompt), add_special_tokens=False))
+        if not isinstance(prompt, str) and len(prompt) > 1:
+            raise ValueError("This model was trained without a chat template. Give it one text.")
+        text = prompt if isinstance(prompt, str) else prompt[0]["content"]
+        return encode_plain_prompt(self._tokenizer, text, self._settings["bos"])
+
+    def _prefix(self, prompt: str | list[dict[str, Any]], prompt_ids: list[int]) -> str:
+        before, whole = self._render(prompt), self._render(prompt, PLACEHOLDER_REPLY).rstrip()
+        if not whole.startswith(before):  # the generation prompt opens the reply itself
+            return ""
+        ids = self._tokenizer.encode(whole, add_special_tokens=False)
+        if ids[: len(prompt_ids)] == prompt_ids:
+            ids = ids[len(prompt_ids) :]
+        else:  # a token spans the join
+            ids = self._tokenizer.encode(whole[len(before) :], add_special_tokens=False)
+        reply_ids = _through_stop([*ids, self._tokenizer.eos_token_id], self._settings["stop_ids"])
+        return template_prefix(self._tokenizer, reply_ids, PLACEHOLDER_REPLY["content"])
+
+    def _render(self, prompt: str | list[dict[str, Any]], *reply: dict[str, str]) -> str:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        if not self._settings["chat"]:
-            if len(messages) > 1:
-                raise ValueError("This model was trained without a chat template. Give it one text.")
-            ids, bos = (
-                tokenizer.encode(messages[0]["content"], add_special_tokens=False),
-                self._settings["bos"],
-            )
-            return list(ids if ids[:1] == bos else bos + ids)
-        if system and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": system}, *messages]
+        if self._settings["system"] and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": self._settings["system"]}, *messages]
+        messages = [*messages, *reply]
         if self._settings.get("images"):
-            messages = list(map(_in_parts, messages))
-        options = tokenizer.init_kwargs.get("chat_template_kwargs", {})
-        text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **options)
-        return list(tokenizer.encode(text, add_special_tokens=False))
+            messages = [_with_content_parts(message) for message in messages]
+        options = self._tokenizer.init_kwargs.get("chat_template_kwargs", {})
+        render = partial(self._tokenizer.apply_chat_template, tokenize=False, **options)
+        return str(render(messages, add_generation_prompt=not reply))
 
 
-def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
+def _with_content_parts(message: dict[str, Any]) -> dict[str, Any]:
     content = message["content"]
     parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
     if any(part.get("type") != "text" for part in parts):
@@ -144,88 +353,6 @@ def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
     return message | {"content": parts}
 
 
-def _prompts(given: Any) -> list[Any]:
-    if hasattr(given, "columns"):
-        given = given.to_dict("records")
-    elif hasattr(given, "tolist"):
-        given = given.tolist()
-    if isinstance(given, str | dict) or (given and isinstance(given[0], dict) and "role" in given[0]):
-        given = [given]
-    return [prompt for item in given for prompt in _unwrapped(item)]
-
-
-def _unwrapped(item: Any) -> list[Any]:
-    """The prompts in a row of a table, or in a mapping of columns."""
-    if isinstance(item, dict) and (
-        names := [n for n in item if len(item) == 1 or n in ("prompt", "messages")]
-    ):
-        return _prompts(item[names[0]])
-    if isinstance(item, str) or (isinstance(item, list) and item and all("role" in one for one in item)):
-        return [item]
-    raise ValueError(f"{item!r:.60} is no prompt. Give texts, lists of messages, or a table of one column.")
-
-
-def load_saved(
-    folder: str, base: str | None, tokenizer: Any, settings: dict[str, Any], device: torch.device
-) -> Any:
-    """An adapter or a model, by plain PEFT and transformers. Raises `ValueError` if weights do not fit."""
-    import peft
-    import transformers
-
-    trusted, quantization = settings["trust_remote_code"], settings.get("quantization")
-    adapter = (
-        peft.PeftConfig.from_pretrained(folder) if Path(folder, "adapter_config.json").exists() else None
-    )
-    name = (base or adapter.base_model_name_or_path) if adapter else folder
-    revision = adapter.revision if adapter else settings.get("revision")
-    options = {"revision": revision, "trust_remote_code": trusted}
-    config = transformers.AutoConfig.from_pretrained(name, **options)
-    kind, dtype = type(config), (device.type == "cuda" and config.dtype) or torch.float32
-    loader = transformers.AutoModelForCausalLM
-    if (settings.get("images") or kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING) and (
-        kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    ):
-        loader = transformers.AutoModelForImageTextToText
-    model, report = loader.from_pretrained(
-        name,
-        output_loading_info=True,
-        dtype="auto" if device.type == "cuda" else dtype,
-        **options,
-        **quantization_kwargs(quantization, dtype, device, settings.get("unquantized")),
-    )
-    if report["missing_keys"]:
-        raise ValueError(f"{name} has no weights for {min(report['missing_keys'])}")
-    shapes = _saved_shapes(folder) if adapter else {}
-    added = tokenizer.convert_tokens_to_ids(tokenizer.init_kwargs.get("trained_tokens", []))
-    added += [len(tokenizer) - 1] * any(shape[:1] == [len(tokenizer)] for shape in shapes.values())
-    if added and max(added) >= model.get_input_embeddings().num_embeddings:
-        model.resize_token_embeddings(len(tokenizer))
-    for module in model.modules() if quantization == "nf4" else []:
-        module.support_avx512bf16_for_cpu = False  # that kernel refuses some sizes of layer
-    return (_with_adapter(model, folder, set(shapes)) if adapter else model).to(device).eval()
-
-
-def _saved_shapes(folder: str) -> dict[str, list[int]]:
-    from safetensors import safe_open
-
-    with safe_open(Path(folder, "adapter_model.safetensors"), "pt") as file:
-        return {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
-
-
-def _with_adapter(model: Any, folder: str, saved: set[str]) -> Any:
-    """PEFT at most warns of tensors that do not match, which would leave the base's output."""
-    import peft
-
-    with warnings.catch_warnings(action="ignore", category=UserWarning):
-        adapted = peft.PeftModel.from_pretrained(model, folder)
-    expected = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False).keys()
-    if lacking := expected - saved:
-        raise ValueError(f"the adapter lacks {min(lacking)}")
-    if spare := {name for name in saved - expected if ".lora_" in name}:
-        raise ValueError(f"the model has no place for {min(spare)}")
-    return adapted
-
-
 def _load_pyfunc(folder: str) -> PyfuncModel:
-    """What MLflow calls."""
+    """MLflow's entry point."""
     return PyfuncModel(folder, json.loads(Path(folder, SETTINGS).read_text(encoding="utf-8")))

@@ -1,0 +1,110 @@
+"""The one path from prompts to completions, behind evaluation, rollouts, the commands and the page."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from transformers import LogitsProcessorList, PreTrainedModel, PreTrainedTokenizerBase
+
+from workers.data.example import ImageFile
+from workers.data.formats.conversations import Conversation
+from workers.data.images.processor import ImageProcessor
+from workers.data.tokenize.render import Renderer
+from workers.errors import is_out_of_memory
+from workers.generation.sampler import SeededSampler
+from workers.model.standalone import (
+    PLACEHOLDER_REPLY,
+    decode_completion,
+    generate,
+    plan_batches,
+    template_prefix,
+)
+
+# A model's own defaults for these would make it sample from another distribution than the one that is scored.
+_UNBIASED: dict[str, Any] = dict.fromkeys(
+    ("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias", "forced_eos_token_id")
+) | {"min_length": 0, "min_new_tokens": None}
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: list[int]
+    images: tuple[ImageFile, ...] = ()
+    reply_prefix: str = ""  # that the chat template writes before a reply, and is no part of its text
+    seed: int = 0  # for sampling
+
+
+@dataclass(frozen=True)
+class Completion:
+    prompt: list[int]
+    images: tuple[ImageFile, ...]
+    ids: list[int]  # with the stop token, if it got that far
+    text: str
+
+
+def render_prompt(renderer: Renderer, tokenizer: PreTrainedTokenizerBase, chat: Conversation) -> Prompt:
+    """Renders all but the last reply as in training. A placeholder for it shows the template's prefix."""
+    sequence = renderer.render(replace(chat, messages=[*chat.messages[:-1], PLACEHOLDER_REPLY]))[-1]
+    ids, start = sequence.ids.tolist(), sequence.reply_start
+    prefix = template_prefix(tokenizer, ids[start:], PLACEHOLDER_REPLY["content"])
+    return Prompt(ids[:start], sequence.images, prefix)
+
+
+@dataclass(frozen=True)
+class Completer:
+    """A model with all that it needs to complete prompts in this process."""
+
+    model: PreTrainedModel
+    tokenizer: PreTrainedTokenizerBase
+    image_processor: ImageProcessor | None
+    stop_ids: list[int]
+    device: torch.device
+    dtype: torch.dtype
+    token_budget: int  # of a batch's KV cache
+    before_retry: Callable[[], None] = lambda: None  # after running out of memory; it may raise instead
+
+    def complete(
+        self, prompts: list[Prompt], max_new_tokens: int, temperature: float, **options: Any
+    ) -> list[Completion]:
+        """Is greedy at a temperature of 0. `options` go to the model's `generate`."""
+        with_images = {index for index, prompt in enumerate(prompts) if prompt.images}
+        ids = [prompt.ids for prompt in prompts]
+        outputs: dict[int, list[int]] = {}
+        for batch, room in plan_batches(
+            self.model.config, ids, max_new_tokens, self.token_budget, with_images
+        ):
+            generated = self._generate([prompts[index] for index in batch], room, temperature, options)
+            outputs |= zip(batch, generated, strict=True)
+        return [self._completion(prompt, outputs[index]) for index, prompt in enumerate(prompts)]
+
+    def _completion(self, prompt: Prompt, ids: list[int]) -> Completion:
+        text = decode_completion(self.tokenizer, ids, self.stop_ids, prompt.reply_prefix)
+        return Completion(prompt.ids, prompt.images, ids, text)
+
+    def _generate(
+        self, batch: list[Prompt], max_new_tokens: int, temperature: float, options: dict[str, Any]
+    ) -> list[list[int]]:
+        """Runs one batch, or its two halves if there is no memory for all of it."""
+        ids, all_options = [prompt.ids for prompt in batch], options | self._options(batch, temperature)
+        try:
+            return generate(self.model, ids, self.stop_ids, max_new_tokens, self.device, **all_options)
+        except Exception as error:
+            if not is_out_of_memory(error) or len(batch) == 1:
+                raise
+            self.before_retry()
+        # Outside the handler, whose traceback holds the failed batch's tensors.
+        halves = batch[: len(batch) // 2], batch[len(batch) // 2 :]
+        return [row for half in halves for row in self._generate(half, max_new_tokens, temperature, options)]
+
+    def _options(self, batch: list[Prompt], temperature: float) -> dict[str, Any]:
+        options: dict[str, Any] = {}
+        if temperature:
+            sampler = SeededSampler([prompt.seed for prompt in batch], temperature, self.device)
+            options = _UNBIASED | {"logits_processor": LogitsProcessorList([sampler])}
+        if batch[0].images and (processor := self.image_processor):
+            images = [prompt.images for prompt in batch]
+            options["image_inputs"] = lambda ids: processor.inputs(ids, images, self.dtype)
+            if temperature:  # a rollout with this token could not be scored, since it has no image for it
+                options["suppress_tokens"] = [processor.image_token_id]
+        return options
