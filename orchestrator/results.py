@@ -61,9 +61,9 @@ class Run(RunResult):
     def generate(
         self, prompt: Any, *, images: Sequence[Any] = (), max_new_tokens: int | None = None
     ) -> str | list[str]:
-        """The winner's greedy completion of a text or of chat messages, or its completions of a list of those.
+        """The winner's greedy completion of a text or of chat messages, or of each in a list of those.
 
-        `images` are the prompt's: paths, URIs, bytes or Pillow images. For a list, give an entry for each prompt.
+        `images` are paths, URIs, bytes or Pillow images. For a list, give an entry for each prompt.
         """
         if isinstance(prompt, str) or is_conversation(prompt):
             return self._model.generate(prompt, images=images, max_new_tokens=max_new_tokens)

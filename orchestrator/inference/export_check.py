@@ -7,6 +7,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from workers.data.example import Example, ImageFile
 from workers.data.images.processor import ImageProcessor
 from workers.errors import RunError
+from workers.model.special_tokens import get_trained_tokens
 
 PROBE_TEXT = "Do these files give the same logits? 1, 2, 3: naïve café."
 _TOLERANCE = 1e-4  # of the largest logit
@@ -16,7 +17,7 @@ class ExportProbe:
     """Runs models on a fixed input, which has any tokens that were trained, and an image if they take one."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, image_processor: ImageProcessor | None) -> None:
-        added = tokenizer.convert_tokens_to_ids(tokenizer.init_kwargs.get("trained_tokens", []))
+        added = tokenizer.convert_tokens_to_ids(get_trained_tokens(tokenizer))
         self.image_processor = image_processor
         self._ids = [*added[:32], *tokenizer.encode(PROBE_TEXT, add_special_tokens=False)]
 

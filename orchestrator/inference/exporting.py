@@ -19,12 +19,13 @@ from orchestrator.inference.load import ModelLoader, load_weights
 from orchestrator.inference.model_source import ADAPTER_CONFIG, ModelSource
 from orchestrator.inference.reports import Export
 from orchestrator.reporting.model_card import MADE_WITH, Facts, render_card, training_facts
+from workers.compat.transformers import open_processor
 from workers.data.example import Example
 from workers.data.images.processor import ImageProcessor
 from workers.errors import InputError, RunError, first_line, is_disk_full, is_out_of_memory
 from workers.model.load import CPU, DTYPES
 from workers.model.merge import merge_adapter
-from workers.model.processors import open_processor
+from workers.model.special_tokens import get_trained_tokens, set_trained_tokens
 from workers.model.standalone import Settings
 from workers.model.weights import ADAPTER_FILE
 from workers.runtime.in_process import local_device
@@ -134,7 +135,7 @@ def _export_model(loader: ModelLoader, stage: Path, dtype: str) -> Export:
 
 
 def _convert(model: PreTrainedModel, dtype: torch.dtype) -> None:
-    """Casts the parameters, and not the buffers, such as rotary frequencies, which are made anew on loading."""
+    """Casts the parameters alone. Buffers, such as rotary frequencies, are made anew on loading."""
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype)
 
@@ -151,7 +152,8 @@ def _save(
     model.generation_config.eos_token_id = sorted(
         {*stop_ids, *([own] if isinstance(own, int) else own or [])}
     )
-    if tokenizer.init_kwargs.pop("trained_tokens", None):
+    if get_trained_tokens(tokenizer):
+        set_trained_tokens(tokenizer, [])  # their embeddings are now the model's own
         model.config.get_text_config().eos_token_id = tokenizer.eos_token_id
     model.save_pretrained(stage)
 
@@ -170,8 +172,10 @@ def _write_metadata(loader: ModelLoader, stage: Path, settings: Settings, export
         shutil.copyfile(earlier, stage / CARD)  # which has the run's scores
         return
     facts = (training_facts(origin.spec, origin.run, origin.trial) if origin else {}) | export_facts
-    spec = origin.spec if origin else source
-    card = render_card(source.name, spec, facts, is_adapter, settings, loader.tokenizer.init_kwargs)  # type: ignore[arg-type]
+    tokenizer_config = loader.tokenizer.init_kwargs
+    card = render_card(
+        source.name, source.base_model, bool(source.vision), facts, is_adapter, settings, tokenizer_config
+    )
     (stage / CARD).write_text(card, encoding="utf-8")
 
 

@@ -16,6 +16,7 @@ from orchestrator.run_folder.folder import find_run, folder_at, open_result, rea
 from orchestrator.run_folder.result import RunResult, Trial
 from orchestrator.specs import default_output, load_spec
 from workers.errors import InputError, first_line
+from workers.model.special_tokens import get_trained_tokens
 from workers.sections import REPOSITORY, TEMPLATES, Compute, Model, Vision
 from workers.sections.base import Count, Text
 from workers.sections.evaluation import Generation
@@ -135,7 +136,7 @@ class ModelSource:
             return spec.with_params(changes)
         if not self.is_adapter:
             return None
-        added = _read_json(Path(self.weights, "tokenizer_config.json")).get("trained_tokens", [])
+        added = get_trained_tokens(_read_json(Path(self.weights, "tokenizer_config.json")))
         changes |= {"model.adapter": None, "lora": {}, "model.special_tokens": added}
         return self.eval_spec(None, {}).with_params(changes)
 

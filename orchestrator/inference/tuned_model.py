@@ -23,8 +23,8 @@ from workers.data.tokenize.render import Renderer
 from workers.errors import InputError
 from workers.generation.completions import Completer, Prompt, render_prompt
 from workers.model.pretrained import context_length
-from workers.model.processors import load_image_processor, supports_images
 from workers.model.standalone import BATCH_TOKENS, decode_completion, encode_plain_prompt
+from workers.model.vision.processors import load_image_processor, supports_images
 from workers.runtime.in_process import local_device
 from workers.sections import Compute, Vision
 
@@ -173,7 +173,7 @@ class TunedModel:
 
 
 class _Streamer:
-    """Passes on a completion's text as it grows. transformers' own waits for a space, and shows all tokens."""
+    """Passes on the text as it grows. transformers' streamer waits for a space, and shows the stop token."""
 
     def __init__(
         self, decode: Callable[[list[int]], str], prefix: str, on_text: Callable[[str], object]

@@ -23,7 +23,7 @@ def register(client: "MlflowClient", spec: Spec, run_folder: str, best: Trial, r
     """Returns the version's URI. A winner that has a version already gets no second one."""
     from mlflow.exceptions import MlflowException
 
-    name = spec.tracking.register
+    name = str(spec.tracking.register)
     # A trial that was given more time is another model under the same run.
     versions = [
         version

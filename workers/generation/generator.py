@@ -16,8 +16,8 @@ from workers.generation.completions import Completer, Prompt, render_prompt
 from workers.generation.completions import Completion as Completion
 from workers.generation.metric_set import MetricSet
 from workers.model.pretrained import load_tokenizer
-from workers.model.processors import load_image_processor
 from workers.model.standalone import PLACEHOLDER_REPLY, template_prefix
+from workers.model.vision.processors import load_image_processor
 from workers.spec import Spec
 from workers.step.runner import StepRunner
 
@@ -81,7 +81,7 @@ class Generator:
     def score(
         self, ranks: Ranks, examples: list[Example], completions: list[Completion], only_rewards: bool = False
     ) -> dict[str, list[float]]:
-        """Computes the metrics on the main rank alone, as a user's function may be costly or not repeatable."""
+        """Scores on the main rank alone, since a user's function may be costly, or not repeatable."""
         scores, failure = {}, None
         try:
             if ranks.is_main:

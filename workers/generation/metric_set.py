@@ -1,4 +1,4 @@
-"""Scores answers with a job's metrics and rewards, and says which row a fault belongs to."""
+"""Scores completions with a job's metrics and rewards, and says which row a fault belongs to."""
 
 import copy
 import importlib
@@ -15,110 +15,108 @@ from workers.errors import InputError, nearest
 from workers.metrics import METRICS, MetricFunction
 from workers.sections import REWARD, Metric, Reward
 
-_Lists = dict[str, list[Any]]
+_Columns = dict[str, list[Any]]  # the keyword arguments that a metric's function may take
 
 
 class MetricSet:
-    """Making one loads the user's functions."""
+    """A job's metrics and rewards. Making one loads the user's functions."""
 
     def __init__(self, metrics: Sequence[Metric]) -> None:
-        self._scorers = {metric.name: _Scorer(metric, _load(metric)) for metric in metrics}
+        self._metrics = {metric.name: _LoadedMetric(metric, _load(metric)) for metric in metrics}
         self._weights = {metric.name: metric.weight for metric in metrics if isinstance(metric, Reward)}
 
     def check(self, examples: list[Example]) -> None:
-        """That each has what the built-in metrics compare an answer with."""
-        for scorer in self._scorers.values():
-            scorer.check(examples)
+        """Raises if an example lacks the reference that a built-in metric compares with."""
+        for metric in self._metrics.values():
+            metric.check(examples)
 
     def scores(
-        self, examples: list[Example], answers: list[str], only_rewards: bool = False
+        self, examples: list[Example], completions: list[str], only_rewards: bool = False
     ) -> dict[str, list[float]]:
-        """A finite number for each answer, by name. `REWARD` is the weighted sum of any rewards."""
-        names = self._weights if only_rewards else self._scorers
-        found = {name: self._scorers[name].scores(examples, answers) for name in names}
+        """Gives each completion a finite score, by name. `REWARD` is the weighted sum of any rewards."""
+        names = self._weights if only_rewards else self._metrics
+        scores = {name: self._metrics[name].scores(examples, completions) for name in names}
         if self._weights:
-            rows = range(len(answers))
-            found[REWARD] = [sum(found[name][row] * w for name, w in self._weights.items()) for row in rows]
-        return found
+            rows = range(len(completions))
+            scores[REWARD] = [sum(scores[name][row] * w for name, w in self._weights.items()) for row in rows]
+        return scores
 
 
 @dataclass(frozen=True)
-class _Scorer:
+class _LoadedMetric:
     metric: Metric
     function: MetricFunction
 
     def check(self, examples: list[Example]) -> None:
         if self.metric.function or "references" not in inspect.signature(self.function).parameters:
             return
-        if lacking := [example for example in examples if not example.reply]:
+        if missing := [example for example in examples if not example.reply]:
             raise self._error(
-                f"compares with a reference, and {_row(lacking[0])} has none. "
+                f"compares with a reference, and {_row_name(missing[0])} has none. "
                 "Add one, and name it in data.columns.completion"
             )
 
-    def scores(self, examples: list[Example], answers: list[str]) -> list[float]:
+    def scores(self, examples: list[Example], completions: list[str]) -> list[float]:
         self.check(examples)
-        lists = _lists(examples, answers)
+        lists = _lists(examples, completions)
         try:
             scores = list(self._call(copy.deepcopy(lists)))
         except (Exception, SystemExit) as error:  # a reward may run code that the model wrote
             raise self._failure(error, examples, lists) from None
-        if len(scores) != len(answers):
-            raise self._error(f"gave {len(scores)} scores for {len(answers)} answers. Return one for each")
-        for example, answer, score in zip(examples, answers, scores, strict=True):
+        if len(scores) != len(completions):
+            raise self._error(
+                f"gave {len(scores)} scores for {len(completions)} answers. Return one for each"
+            )
+        for example, completion, score in zip(examples, completions, scores, strict=True):
             if not _is_finite(score):
                 raise self._error(
-                    f"gave {score!r:.60} for {_row(example)} and the answer {answer[:60]!r}. "
+                    f"gave {score!r:.60} for {_row_name(example)} and the answer {completion[:60]!r}. "
                     "Return a finite number"
                 )
         return [float(score) for score in scores]
 
-    def _failure(self, error: BaseException, examples: list[Example], lists: _Lists) -> InputError:
-        """Looks for the row that it fails on alone."""
-        for row, (example, answer) in enumerate(zip(examples, lists["completions"], strict=True)):
+    def _failure(self, error: BaseException, examples: list[Example], lists: _Columns) -> InputError:
+        """Makes the error, naming the first row on which the function fails by itself."""
+        for row, (example, completion) in enumerate(zip(examples, lists["completions"], strict=True)):
             try:
                 list(self._call({name: values[row : row + 1] for name, values in lists.items()}))
             except (Exception, SystemExit) as again:
                 if traceback.extract_tb(again.__traceback__)[-1].filename != __file__:
                     return self._error(
-                        f"failed on {_row(example)} and the answer {answer[:60]!r} ({_described(again)}). "
-                        f"Make it return a number for any answer, from the lists {', '.join(lists)}"
+                        f"failed on {_row_name(example)} and the answer {completion[:60]!r} "
+                        f"({_describe(again)}). Make it return a number for any answer, "
+                        f"from the lists {', '.join(lists)}"
                     )
                 break  # it could not be called at all
         return self._error(
-            f"failed ({_described(error)}) on the rows from {_row(examples[0])}. "
+            f"failed ({_describe(error)}) on the rows from {_row_name(examples[0])}. "
             f"It may take the lists {', '.join(lists)} by name, and must return a list of numbers"
         )
 
-    def _call(self, lists: _Lists) -> Any:
-        """By name. Only a function with its own names for prompts and completions gets those by position."""
+    def _call(self, lists: _Columns) -> Any:
+        """Passes lists by keyword, or prompts and completions first if it has other names for them."""
         parameters = inspect.signature(self.function).parameters
         if not self.metric.function:
             given = parameters.keys() & {"prompts", "completions", "references"}
             return self.function(**{name: lists[name] for name in given}, **self.metric.options)
-        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        named = [name for name, parameter in parameters.items() if parameter.kind != parameter.VAR_KEYWORD]
+        takes_all, first_two = len(named) < len(parameters), named[:2]
         wanted = {name: values for name, values in lists.items() if takes_all or name in parameters}
-        first_two = [name for name, one in parameters.items() if one.kind is not one.VAR_KEYWORD][:2]
-        if (
-            not first_two
-            or "completions" in parameters
-            or "references" in first_two
-            or "prompts" in first_two[1:]
-        ):
+        if not named or "completions" in named or "references" in first_two or "prompts" in first_two[1:]:
             return self.function(**wanted)
         rest = {name: wanted[name] for name in wanted.keys() - {"prompts", "completions", *first_two}}
         return self.function(lists["prompts"], lists["completions"], **rest)
 
-    def _error(self, complaint: str) -> InputError:
-        return InputError(f"{self.metric.key}: {self.metric.name} {complaint}.")
+    def _error(self, problem: str) -> InputError:
+        return InputError(f"{self.metric.key}: {self.metric.name} {problem}.")
 
 
-def _lists(examples: list[Example], answers: list[str]) -> _Lists:
+def _lists(examples: list[Example], completions: list[str]) -> _Columns:
     names = dict.fromkeys(name for example in examples for name in example.columns)
     return {name: [example.columns.get(name) for example in examples] for name in names} | {
         "references": [example.reply for example in examples],
         "prompts": [example.prompt for example in examples],
-        "completions": list(answers),
+        "completions": list(completions),
     }
 
 
@@ -129,20 +127,20 @@ def _is_finite(score: Any) -> bool:
         return False
 
 
-def _row(example: Example) -> str:
+def _row_name(example: Example) -> str:
     return example.origin or f"the prompt {example.prompt[:60]!r}"
 
 
 def _load(metric: Metric) -> MetricFunction:
-    """A built-in one, or the user's, given as `file.py:name` or `module:name`."""
+    """Finds a built-in function, or the user's, given as `file.py:name` or `module:name`."""
     if metric.function is None:
         return METRICS["regex" if metric.pattern else metric.name]
     source, _, attribute = metric.function.rpartition(":")
     try:
-        found = runpy.run_path(source) if source.endswith(".py") else vars(importlib.import_module(source))
+        names = runpy.run_path(source) if source.endswith(".py") else vars(importlib.import_module(source))
     except Exception as error:
-        raise InputError(f"{metric.key}: cannot load {source} ({_described(error)}). Correct it.") from None
-    functions: dict[str, MetricFunction] = {key: value for key, value in found.items() if callable(value)}
+        raise InputError(f"{metric.key}: cannot load {source} ({_describe(error)}). Correct it.") from None
+    functions: dict[str, MetricFunction] = {key: value for key, value in names.items() if callable(value)}
     if attribute not in functions:
         match = nearest(attribute, functions)
         fix = f"Did you mean {match}?" if match else "Define it there."
@@ -150,7 +148,7 @@ def _load(metric: Metric) -> MetricFunction:
     return functions[attribute]
 
 
-def _described(error: BaseException) -> str:
+def _describe(error: BaseException) -> str:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
     place = next((f"{f.filename} line {f.lineno}: " for f in frames if "<frozen" not in f.filename), "")
     return f"{place}{type(error).__name__}: {' '.join(str(error).split())}"

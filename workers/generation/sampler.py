@@ -1,4 +1,4 @@
-"""Draws tokens so that an answer depends on its own seed, and not on the batch that it is in."""
+"""Samples tokens so that a completion depends on its own seed, and not on the batch that it is in."""
 
 import torch
 from torch import Tensor
@@ -7,8 +7,8 @@ from torch import Tensor
 class SeededSampler:
     """A logits processor whose largest output is a sample: the Gumbel-max trick.
 
-    Rounding changes a draw only where two noisy logits all but tie. With a cumulative sum, the rounding of a
-    whole vocabulary would add up.
+    Rounding changes a sample only where two noisy logits all but tie. With a cumulative sum, the rounding of
+    a whole vocabulary would add up.
     """
 
     def __init__(self, seeds: list[int], temperature: float, device: torch.device) -> None:

@@ -5,15 +5,15 @@ from contextlib import contextmanager
 
 import torch
 from transformers import PreTrainedModel
-from transformers.core_model_loading import WeightConverter
 from transformers.integrations import is_deepspeed_zero3_enabled
 
+from workers.compat.transformers import drop_unused_renamings
 from workers.errors import InputError
-from workers.model.from_scratch import silence_dropout, wrong_sizes
-from workers.model.llava import Joining
-from workers.model.parts import unquantized
-from workers.model.pretrained import load_config, load_tokenizer, loading
+from workers.model.from_scratch import disable_dropout, invalid_config_error
+from workers.model.pretrained import explain_load_errors, load_config, load_tokenizer
 from workers.model.standalone import UnusableModel, auto_class, load_pretrained
+from workers.model.vision.llava import LlavaBuilder
+from workers.model.vision.parts import unquantized_modules
 from workers.sections import Model, Vision
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -37,12 +37,12 @@ def load_model(
 ) -> PreTrainedModel:
     """Loads into main memory, unless the model is quantized, which happens on `device` as it loads."""
     if vision and vision.encoder:
-        return Joining(model_spec, vision.encoder).join(
+        return LlavaBuilder(model_spec, vision.encoder).build(
             load_model(model_spec, dtype), load_tokenizer(model_spec, vision)
         )
     config = load_config(model_spec)
     if not model_spec.dropout:
-        silence_dropout(config)
+        disable_dropout(config)
     if model_spec.init:  # from PyTorch's global seed
         return auto_class(None, config, images=False).from_config(config, dtype=dtype)
     with _model_errors(model_spec):
@@ -58,29 +58,25 @@ def load_model(
             trust_remote_code=model_spec.trust_remote_code,
         )
     if is_deepspeed_zero3_enabled():
-        _forget_unused_renamings(model)
+        drop_unused_renamings(model)
     if model_spec.quantization:
-        from workers.model.quantized import make_trainable
+        from workers.compat.bitsandbytes import patch_quantized_layers
 
-        make_trainable(model)
+        patch_quantized_layers(model)
     return model
-
-
-def _forget_unused_renamings(model: PreTrainedModel) -> None:
-    """Saving undoes each renaming that loading made. Under ZeRO-3, transformers would undo the others too."""
-    if known := getattr(model, "_weight_conversions", None):
-        model._weight_conversions = [c for c in known if isinstance(c, WeightConverter) or c.was_used()]
 
 
 def skip_modules(model_spec: Model, vision: Vision | None) -> list[str] | None:
     """The modules that are not quantized, where those are more than the head."""
-    return unquantized(load_skeleton(model_spec, vision)) if vision and model_spec.quantization else None
+    if vision and model_spec.quantization:
+        return unquantized_modules(load_skeleton(model_spec, vision))
+    return None
 
 
 def load_skeleton(model_spec: Model, vision: Vision | None = None) -> PreTrainedModel:
     """Builds the model on the meta device, without its weights."""
     if vision and vision.encoder:
-        return Joining(model_spec, vision.encoder).outline(
+        return LlavaBuilder(model_spec, vision.encoder).skeleton(
             load_skeleton(model_spec), load_tokenizer(model_spec, vision)
         )
     config = load_config(model_spec)
@@ -90,14 +86,14 @@ def load_skeleton(model_spec: Model, vision: Vision | None = None) -> PreTrained
             return model_class.from_config(config, trust_remote_code=model_spec.trust_remote_code)
         except Exception as error:
             if model_spec.init:
-                raise wrong_sizes(model_spec.init, error) from None
+                raise invalid_config_error(model_spec.init, error) from None
             raise
 
 
 @contextmanager
 def _model_errors(model_spec: Model) -> Iterator[None]:
     try:
-        with loading("model.name", str(model_spec.name)):
+        with explain_load_errors("model.name", str(model_spec.name)):
             yield
     except UnusableModel as error:
         raise InputError(f"model.name: {error}") from None

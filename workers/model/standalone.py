@@ -138,7 +138,7 @@ def load_saved(
 
 
 def _use_training_kernels(model: PreTrainedModel) -> None:
-    """Makes quantized layers compute as in training, where only their weights are quantized."""
+    """Makes quantized layers compute as in training: the inference half of `compat.bitsandbytes`."""
     import torch
     from bitsandbytes.nn import Linear4bit, Linear8bitLt
 

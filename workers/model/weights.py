@@ -1,25 +1,25 @@
 """Gives a trial its trainable weights, and saves them as an ordinary PEFT or transformers folder."""
 
-import copy
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+from peft import LoraConfig, PeftModel, get_peft_model, set_peft_model_state_dict
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from workers.compat.deepspeed import cast_parameter
+from workers.compat.peft import adapter_state_dict, save_adapter
 from workers.errors import InputError, first_line
-from workers.model.embeddings import resize_embeddings, trained_rows
+from workers.model.embeddings import resize_embeddings, trainable_token_indices
 from workers.model.load import load_model
 from workers.model.lora_targets import resolve_targets
-from workers.model.parts import saved_whole, train_in_full
 from workers.model.special_tokens import Vocabulary
+from workers.model.vision.parts import modules_to_save, train_in_full
 from workers.sections import Lora
 from workers.spec import Spec
 from workers.storage import Folder
@@ -35,12 +35,14 @@ class BaseModelCache:
         self._idle = load_model(spec.model, dtype, device, spec.vision) if spec.lora else None
         self._vocabulary = Vocabulary()  # that its embeddings were changed for
 
-    def attach_adapter(self, spec: Spec, vocabulary: Vocabulary, weights: str | None) -> Any:
-        """A model to train. It starts from the folder `weights`, else from where the spec says."""
+    def attach_adapter(
+        self, spec: Spec, vocabulary: Vocabulary, weights: str | None
+    ) -> PreTrainedModel | PeftModel:
+        """Makes a trial's model. It starts from the folder `weights`, else from where the spec says."""
         if spec.lora is None:
             self._idle = None
             torch.manual_seed(spec.train.seed)
-            return _whole_model(spec, vocabulary, weights, self._dtype)
+            return _load_full_model(spec, vocabulary, weights, self._dtype)
         base, self._idle = self._idle, None
         copies_modules = spec.lora.modules_to_save or "full" in spec.modes.values()
         if base is None or copies_modules or self._vocabulary not in (vocabulary, Vocabulary()):
@@ -66,7 +68,10 @@ class BaseModelCache:
             self._idle = model.unload()
 
 
-def _whole_model(spec: Spec, vocabulary: Vocabulary, weights: str | None, dtype: torch.dtype) -> Any:
+def _load_full_model(
+    spec: Spec, vocabulary: Vocabulary, weights: str | None, dtype: torch.dtype
+) -> PreTrainedModel:
+    """Loads fp32 master weights. A vision-language model's frozen parts are kept in `dtype`."""
     model_spec, vision = spec.model, spec.vision
     with ExitStack() as stack:
         if weights:
@@ -77,9 +82,9 @@ def _whole_model(spec: Spec, vocabulary: Vocabulary, weights: str | None, dtype:
     if vocabulary.trained and not (weights or model_spec.init):
         resize_embeddings(model, vocabulary)
     train_in_full(model, spec)
-    for frozen in (one for one in model.parameters() if vision and not one.requires_grad):
-        for tensor in (frozen, getattr(frozen, "ds_tensor", frozen)):
-            tensor.data = tensor.data.to(dtype)
+    for parameter in model.parameters():
+        if vision and not parameter.requires_grad:
+            cast_parameter(parameter, dtype)
     return model
 
 
@@ -97,60 +102,50 @@ def lora_config(base: PreTrainedModel, spec: Spec, lora: Lora, vocabulary: Vocab
         lora_alpha=lora.effective_alpha,
         lora_dropout=lora.dropout,
         target_modules=resolve_targets(base, lora, spec.modes),
-        modules_to_save=[*lora.modules_to_save, *saved_whole(base, spec.modes)] or None,
-        trainable_token_indices=trained_rows(base, lora, vocabulary),
+        modules_to_save=[*lora.modules_to_save, *modules_to_save(base, spec.modes)] or None,
+        trainable_token_indices=trainable_token_indices(base, lora, vocabulary),
         use_rslora=lora.variant == "rslora",
         use_dora=lora.variant == "dora",
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in base.modules()),
     )
 
 
-def _adapter_tensors(model: PreTrainedModel, state: dict[str, Tensor]) -> dict[str, Tensor]:
-    return dict(get_peft_model_state_dict(model, state, save_embedding_layers=False))
-
-
-def _load_adapter(model: PreTrainedModel, folder: str) -> None:
-    """PEFT passes over tensors that it does not recognise, which would leave the base's output."""
+def _load_adapter(model: PeftModel, folder: str) -> None:
+    """Refuses tensors that do not fit. PEFT passes over them, and would give the base's output."""
     try:
         with Folder(folder).fetched() as local:
-            found = load_file(local / ADAPTER_FILE)
+            saved = load_file(local / ADAPTER_FILE)
     except (OSError, SafetensorError) as error:
         raise InputError(
             f"model.adapter: cannot read {folder}/{ADAPTER_FILE} ({first_line(error)}). Save it again."
         ) from None
-    expected = _adapter_tensors(model, model.state_dict())
-    faults = [f"it has {name}, which the model has no place for" for name in found if name not in expected]
-    faults += [f"it lacks {name}" for name in expected if name not in found]
+    expected = adapter_state_dict(model, model.state_dict())
+    faults = [f"it has {name}, which the model has no place for" for name in saved if name not in expected]
+    faults += [f"it lacks {name}" for name in expected if name not in saved]
     faults += [
-        f"{name} has shape {list(found[name].shape)}, not {list(tensor.shape)}"
+        f"{name} has shape {list(saved[name].shape)}, not {list(tensor.shape)}"
         for name, tensor in expected.items()
-        if name in found and found[name].shape != tensor.shape
+        if name in saved and saved[name].shape != tensor.shape
     ]
     if faults:
         raise InputError(
             f"model.adapter: {folder} does not fit this model: {faults[0]} ({len(faults)} such faults). "
             "Set model.name to the model that it was trained on."
         )
-    set_peft_model_state_dict(model, found)
+    set_peft_model_state_dict(model, saved)
 
 
 def gather_weights(model: PreTrainedModel, gather: Callable[[nn.Parameter], Tensor]) -> dict[str, Tensor]:
-    """The state to save, with whole tensors. Every rank must call this, since `gather` may communicate."""
-    adapted = isinstance(model, PeftModel)
-    whole = {p: gather(p) for p in model.parameters() if p.requires_grad or not adapted}
+    """Collects the full state dict to save. Every rank must call this, since `gather` may communicate."""
+    is_adapter = isinstance(model, PeftModel)
+    full = {p: gather(p) for p in model.parameters() if p.requires_grad or not is_adapter}
     # Tied names must get the same tensor, or transformers saves it twice.
-    named = {name: whole[p] for name, p in model.named_parameters(remove_duplicate=False) if p in whole}
+    named = {name: full[p] for name, p in model.named_parameters(remove_duplicate=False) if p in full}
     return dict(model.state_dict()) | named
 
 
 def save_weights(model: PreTrainedModel, state: dict[str, Tensor], folder: Path) -> None:
-    if not isinstance(model, PeftModel):
+    if isinstance(model, PeftModel):
+        save_adapter(model, state, folder)
+    else:
         model.save_pretrained(folder, state_dict=state)
-        return
-    config = copy.copy(model.active_peft_config)
-    config.inference_mode = True
-    if isinstance(config.target_modules, set):  # whose order, and so the file, would vary by process
-        config.target_modules = sorted(config.target_modules)
-    config.save_pretrained(folder)
-    tensors = {name: tensor.contiguous() for name, tensor in _adapter_tensors(model, state).items()}
-    save_file(tensors, folder / ADAPTER_FILE, metadata={"format": "pt"})

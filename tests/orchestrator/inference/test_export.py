@@ -48,7 +48,7 @@ def test_a_merged_model_gives_the_adapters_logits_in_plain_transformers(
     assert not (tmp_path / "out/adapter_config.json").exists()
     assert json.loads((tmp_path / "out/config.json").read_text()).get("tie_word_embeddings", True) == tied
     ids, again = (
-        AutoTokenizer.from_pretrained(one).encode("red<sku> cat") for one in (run.best.path, done.path)
+        AutoTokenizer.from_pretrained(path).encode("red<sku> cat") for path in (run.best.path, done.path)
     )
     assert ids == again
     whole = AutoModelForCausalLM.from_pretrained(done.path)
@@ -77,7 +77,9 @@ def test_a_qlora_adapter_is_merged_into_full_precision_and_the_gap_is_reported(t
     run = finished_run(tiny(), tmp_path, STRONG | {"model.quantization": kind})
     done = orc.export(run, tmp_path / "out", merge=True)
     assert "quantization_config" not in json.loads((tmp_path / "out/config.json").read_text())
-    assert {one.dtype for one in load_file(tmp_path / "out/model.safetensors").values()} == {torch.float32}
+    assert {tensor.dtype for tensor in load_file(tmp_path / "out/model.safetensors").values()} == {
+        torch.float32
+    }
     assert done.loss_as_trained == pytest.approx(run.best.eval_loss, rel=1e-5)
     assert done.loss_as_exported == pytest.approx(plain.saved_loss(Path(done.path), EVAL_ROWS), rel=1e-5)
     assert done.loss_as_exported != done.loss_as_trained
@@ -115,8 +117,8 @@ def test_an_export_that_differs_never_appears(tiny, tmp_path, monkeypatch):
     run = finished_run(tiny("tied"), tmp_path, STRONG | {"lora.modules_to_save": ["lm_head"]})
     save = exporting._save
 
-    def save_without_the_head(network, stage, *rest):
-        save(network, stage, *rest)
+    def save_without_the_head(model, stage, *rest):
+        save(model, stage, *rest)
         weights = load_file(stage / "model.safetensors")
         weights["lm_head.weight"] = weights["model.embed_tokens.weight"].clone()
         save_file(weights, stage / "model.safetensors", {"format": "pt"})
@@ -174,9 +176,26 @@ def test_another_tools_adapter_is_merged_too(tiny, tmp_path, architecture, optio
     assert len({file.stat().st_mode for file in Path(out).iterdir()}) == 1
 
 
+@pytest.mark.parametrize(
+    ("file", "change", "message"),
+    [
+        ("adapter_config.json", {"peft_type": "IA3"}, "is a IA3 adapter"),
+        ("adapter_config.json", {"base_model_name_or_path": None}, "names no base model"),
+        ("adapter_config.json", {"base_model_name_or_path": "/no/such/base"}, "is not a folder"),
+        ("generation.json", {"max_new_tokens": 0}, "has a wrong max_new_tokens"),
+        ("generation.json", {"format": 2}, "a later release"),
+    ],
+)
+def test_a_folder_with_wrong_settings_is_refused(trained, tmp_path, file, change, message):
+    path = shutil.copytree(trained.best.path, tmp_path / "copy") / file
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | change))
+    with pytest.raises(orc.InputError, match=message):
+        orc.open_model(path.parent)
+
+
 def test_an_adapter_with_more_layers_than_its_base_is_refused(trained, tmp_path):
     file = shutil.copytree(trained.best.path, tmp_path / "copy") / "adapter_model.safetensors"
-    deeper = {name.replace("layers.1.", "layers.2."): one.clone() for name, one in load_file(file).items()}
+    deeper = {name.replace("layers.1.", "layers.2."): t.clone() for name, t in load_file(file).items()}
     save_file(load_file(Path(trained.best.path, file.name)) | deeper, file)
     with pytest.raises(orc.InputError, match="no place for"):
         orc.open_model(file.parent)

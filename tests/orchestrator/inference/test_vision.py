@@ -1,4 +1,4 @@
-"""A model that was trained on images: scored, asked, exported and trained further."""
+"""A model that was trained on images: scored, prompted, exported and trained further."""
 
 import json
 import shutil
@@ -15,6 +15,8 @@ from tests.support.finished import card_output, finished_run
 from tests.support.tiny import write_jsonl
 from tests.support.tiny_vision import EVAL_ROWS, TRAIN_ROWS, noise
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = {"vision": {}, "train.lr": 0.02, "train.select": "last"}
 
 
@@ -24,7 +26,7 @@ def run(request, tiny, seeing, tmp_path_factory):
     if request.param != "joined":
         model, more = seeing(request.param), {"vision.train.connector": "full", "vision.max_pixels": 512}
     settings = SETTINGS | more | {"eval.metrics": ["table"]}
-    return finished_run(model, tmp_path_factory.mktemp("seen"), settings, TRAIN_ROWS, EVAL_ROWS)
+    return finished_run(model, tmp_path_factory.mktemp("run"), settings, TRAIN_ROWS, EVAL_ROWS)
 
 
 def plain_answer(folder, row):
@@ -55,6 +57,9 @@ def test_answers_are_the_plain_models_alone_in_a_batch_and_during_training(run, 
         tmp_path / "a.jsonl", [{k: row[k] for k in ("image", "prompt")} for row in EVAL_ROWS]
     )
     assert [row["answer"] for row in model.generate_file(prompts)] == expected
+    texts, images = [row["prompt"] for row in EVAL_ROWS], list(map(plain_vision.pictures, EVAL_ROWS))
+    assert run.generate(texts, images=images) == expected
+    assert run.generate(texts[0], images=images[0]) == expected[0]
     scored = local.pq.read_table(Path(run.path, "trials", run.best.id, "eval.parquet"))
     assert scored["answer"].to_pylist() == expected
 
@@ -123,6 +128,6 @@ def test_the_next_stage_starts_where_the_run_ended(run, tmp_path):
 def test_a_quantized_run_is_used_as_it_was_trained(seeing, tmp_path):
     run = finished_run(seeing(), tmp_path, SETTINGS | {"model.quantization": "nf4"}, TRAIN_ROWS, EVAL_ROWS)
     assert orc.evaluate(run).scores["eval_loss"].tuned.value == pytest.approx(run.best.eval_loss, rel=1e-5)
-    network = orc.open_model(run)._network
-    assert all(one.dtype == torch.float32 for name, one in network.named_parameters() if "vision" in name)
+    model = orc.open_model(run)._model
+    assert all(p.dtype == torch.float32 for name, p in model.named_parameters() if "vision" in name)
     assert orc.export(run, tmp_path / "out", merge=True).kind == "model"

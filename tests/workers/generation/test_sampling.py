@@ -1,4 +1,4 @@
-"""Sampled answers, and rewards that go wrong."""
+"""Sampled rollouts, and rewards that go wrong."""
 
 import json
 import shutil
@@ -14,13 +14,14 @@ from workers.data.shards import SplitReader
 from workers.errors import InputError
 from workers.generation.generator import Generator
 from workers.generation.sampler import SeededSampler
+from workers.model.standalone import decode_completion
 
 
-def test_draws_follow_the_softmax_at_the_temperature():
+def test_samples_follow_the_softmax_at_the_temperature():
     logits = torch.tensor([2.0, 1.0, 0.0, -1.0, -torch.inf])
-    draws = SeededSampler(list(range(500)), 0.7, torch.device("cpu"))
-    drawn = torch.cat([draws(None, logits.expand(500, -1)).argmax(-1) for _ in range(40)])
-    shares = drawn.bincount(minlength=5) / len(drawn)
+    sampler = SeededSampler(list(range(500)), 0.7, torch.device("cpu"))
+    sampled = torch.cat([sampler(None, logits.expand(500, -1)).argmax(-1) for _ in range(40)])
+    shares = sampled.bincount(minlength=5) / len(sampled)
     assert (shares - (logits / 0.7).softmax(0)).abs().max() < 0.01 < (shares - logits.softmax(0)).abs().max()
 
 
@@ -29,12 +30,12 @@ def test_the_models_own_sampling_defaults_play_no_part(tiny, tmp_path):
     defaults = {"do_sample": True, "top_k": 2, "top_p": 0.1, "temperature": 0.1, "repetition_penalty": 3.0}
     defaults |= {"suppress_tokens": list(range(2, 100)), "forced_eos_token_id": 1, "num_return_sequences": 2}
     (tmp_path / "model/generation_config.json").write_text(json.dumps(defaults))
-    one, other = (
+    plain, biased = (
         make_job("grpo", model, tmp_path / str(n))
         for n, model in enumerate((tiny(), str(tmp_path / "model")))
     )
     for name in ("loss", "grad_norm", "train_reward"):
-        assert column(local.train(one), name) == column(local.train(other), name)
+        assert column(local.train(plain), name) == column(local.train(biased), name)
 
 
 def test_sampling_uses_a_cache_and_one_batch(tiny, tmp_path):
@@ -47,10 +48,11 @@ def test_equal_rewards_give_no_gradient(tiny, tmp_path):
     rewards = {"objective.rewards": [{"pattern": ".*", "weight": 0.1}], "train.weight_decay": 0}
     history = local.train(job := make_job("grpo", tiny(), tmp_path, rewards))
     assert column(history, "grad_norm") == [0] * 4 and column(history, "train_tied_groups") == [1] * 4
-    assert not any(one.any() for name, one in tensors(weights_folder(job)).items() if "lora_B" in name)
+    lora_b = [tensor for name, tensor in tensors(weights_folder(job)).items() if "lora_B" in name]
+    assert len(lora_b) == 2 * 7 and not any(tensor.any() for tensor in lora_b)  # layers × projections
 
 
-def test_an_answer_ends_where_the_models_context_does(tiny, tmp_path):
+def test_a_rollout_ends_where_the_models_context_does(tiny, tmp_path):
     rows = [TRAIN_ROWS[0], TRAIN_ROWS[1] | {"prompt": "cat" + " cat" * 246}]
     job = local.make_job(tiny("gpt2"), tmp_path, GRPO | {"train.max_steps": 1}, rows, [])
     assert 256 - 7 < job.longest < 256
@@ -95,8 +97,12 @@ def test_a_sample_does_not_depend_on_its_neighbours(tiny, tmp_path, architecture
     assert_same_training(together, apart)
 
 
-def test_a_templates_opening_is_no_part_of_the_answer_that_is_rewarded(tiny, tmp_path):
+def test_a_templates_prefix_is_no_part_of_the_completion_that_is_rewarded(tiny, tmp_path):
     (tmp_path / "chat.jinja").write_text(THINKING)
     job = make_job("grpo", tiny(), tmp_path, {"model.chat_template": str(tmp_path / "chat.jinja")})
     generator, (example,) = Generator(job.spec), SplitReader(job.train).take([0])
-    assert generator._text(example, generator.tokenizer.encode("<think></think>red<|end|>")[1:]) == "red"
+    ids, prefix = (
+        generator.tokenizer.encode("<think></think>red<|end|>")[1:],
+        generator._prompt(example, 0).reply_prefix,
+    )
+    assert decode_completion(generator.tokenizer, ids, generator._stop_ids, prefix) == "red"
