@@ -7,67 +7,57 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from orchestrator.inference.eval_data import Scored, scored_rows
+from orchestrator.inference.eval_data import open_eval_data
 from orchestrator.inference.model_source import ModelSource
 from orchestrator.inference.reports import Evaluation, Interval, Score
 from orchestrator.sweep.bootstrap import INTERVAL, Floats, resampled, unit_totals
-from workers.data.shards import SplitReader
 from workers.errors import RunError
 from workers.generation.generator import Generator
 from workers.generation.metric_set import MetricSet
-from workers.objectives import ObjectiveContext, make_objective
-from workers.objectives.reference import ReferenceReader
+from workers.objectives import make_objective
+from workers.objectives.reference import ReferenceModel, open_split
 from workers.runtime.in_process import in_process_runner
 from workers.sections import LOSS
 from workers.spec import Spec
 from workers.training.evaluate import Evaluator
 
-MOST_LOSS = 700  # whose exponential a float still holds
+MAX_LOSS = 700  # whose exponential a float still holds
 
 
 def compare_with_base(
-    subject: ModelSource, spec: Spec, data: Any, most: int | None, overrides: Mapping[str, Any]
+    source: ModelSource, spec: Spec, data: Any, max_rows: int | None, overrides: Mapping[str, Any]
 ) -> Evaluation:
-    MetricSet(spec.metrics)
-    with scored_rows(subject, spec, data, most) as (scored, rows):
-        base, reader = subject.base(overrides), scored.reader
-        tuned_reader = (
-            ReferenceReader(scored.split, scored.split.folder / "reference")
-            if spec.task_definition.precomputes_reference
-            else reader
-        )
-        tables = [_rows_scored("base", base, spec, scored, reader, tuned_reader)] if base else []
-        tables.insert(0, _rows_scored("tuned", spec, spec, scored, tuned_reader))
+    MetricSet(spec.metrics)  # so that a faulty metric is reported before any model loads
+    with open_eval_data(source, spec, data, max_rows) as (eval_data, rows):
+        reader = open_split(spec.task_definition, eval_data.split, eval_data.split.folder / "reference")
+
+        def score_rows(model_spec: Spec, is_base: bool) -> pa.Table:
+            gc.collect()  # the last model's hooks hold it in a cycle
+            generator = Generator(eval_data.with_vision(spec))
+            runner = in_process_runner(
+                eval_data.with_vision(model_spec), eval_data.longest, generator.image_processor
+            )
+            objective = make_objective(spec, generator, is_baseline=is_base)
+            if is_base:  # which is also the tuned model's reference model
+                objective.setup(ReferenceModel(runner.ranks, {reader: range(reader.rows)}, lambda: runner))
+            scores, table = Evaluator(spec, reader, generator).evaluate(runner, objective)
+            if scores[LOSS] is None:
+                name = "base" if is_base else "tuned"
+                raise RunError(f"The {name} model's loss is not finite. Try model.dtype=fp32.")
+            return table
+
+        base = source.base(overrides)
+        tables = [score_rows(base, is_base=True)] if base else []
+        tables.insert(0, score_rows(spec, is_base=False))
     scores = {LOSS: _score(tables, LOSS)} if spec.task_definition.has_eval_loss else {}
     if "nll" in tables[0].column_names:
-        scores["perplexity"] = _score(tables, LOSS, lambda loss: np.exp(np.minimum(loss, MOST_LOSS)))
-    return Evaluation(
-        subject.name, rows, scores | {name: _score(tables, name) for name in spec.score_names[1:]}
-    )
-
-
-def _rows_scored(
-    name: str,
-    model: Spec,
-    spec: Spec,
-    scored: Scored,
-    reader: SplitReader,
-    following: SplitReader | None = None,
-) -> pa.Table:
-    """`following` is the tuned model's reader, which may want this model's scores as its reference."""
-    gc.collect()  # the last model's hooks hold it in a cycle
-    generator = Generator(scored.fitted(spec))
-    runner = in_process_runner(scored.fitted(model), scored.longest, generator.image_processor)
-    if isinstance(following, ReferenceReader):
-        following.score(runner, list(range(following.rows)))
-    objective = make_objective(spec.task_definition, ObjectiveContext(spec.objective, generator))
-    scores, table = Evaluator(spec, reader, generator).evaluate(runner, objective)
-    if scores[LOSS] is None:
-        raise RunError(f"The {name} model's loss is not finite. Try model.dtype=fp32.")
-    return table
+        scores["perplexity"] = _score(tables, LOSS, lambda loss: np.exp(np.minimum(loss, MAX_LOSS)))
+    scores |= {name: _score(tables, name) for name in spec.score_names if name != LOSS}
+    return Evaluation(source.name, rows, scores)
 
 
 def _score(tables: list[pa.Table], metric: str, scale: Callable[[Floats], Floats] = np.asarray) -> Score:
+    """Scores the tuned model, and the base if there is a second table. Row 0 is the point estimate."""
     totals, sizes = unit_totals(tables, metric)
     scores = scale(np.vstack([totals.sum(0) / sizes.sum(), resampled(totals, sizes)]))
 

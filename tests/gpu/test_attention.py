@@ -1,4 +1,4 @@
-"""A GPU's attention kernels give each sequence of a prefix tree its own scores and gradients."""
+"""A GPU's attention kernels give each sequence of a prefix tree its own logprobs and gradients."""
 
 import pytest
 import torch
@@ -15,10 +15,10 @@ from workers.sections import Model
 @pytest.mark.parametrize("architecture", ["llama", "qwen3", "gpt2", "gemma2", "gemma3", "llama4"])
 def test_a_tree_is_as_exact_as_the_models_own_pass(tiny, monkeypatch, architecture, dtype, call_cost):
     monkeypatch.setitem(attention.CALL_COST, "cuda", call_cost)
-    model, rows = Model(name=tiny(architecture)), bush(scale=9)
-    exact = one_by_one(load_model(model, torch.float32), rows)
-    network = load_model(model, dtype).cuda()
-    own, tree = one_by_one(network, rows), as_a_tree(network, rows)
+    model_spec, rows = Model(name=tiny(architecture)), bush(scale=9)
+    exact = one_by_one(load_model(model_spec, torch.float32), rows)
+    model = load_model(model_spec, dtype).cuda()
+    own, tree = one_by_one(model, rows), as_a_tree(model, rows)
     rounding = max((own[name] - exact[name]).norm() / exact[name].norm() for name in exact)
     assert rounding < 0.2
     local.assert_close_tensors(tree, exact, max(1e-5, 2 * rounding))

@@ -74,7 +74,7 @@ def test_running_out_of_gpu_memory_changes_no_result(tiny, tmp_path):
     local.assert_same_training(history, expected)
 
 
-def routes(jobs):
+def packings(jobs):
     listener = Listener()
     worker = Worker(jobs[0], listener)
     for job in jobs:
@@ -83,11 +83,11 @@ def routes(jobs):
     return [note.split()[1][:-1] for note in listener.notes]
 
 
-def test_the_probe_takes_the_same_routes_in_half_precision(tiny, tmp_path):
+def test_the_probe_chooses_the_same_packing_in_half_precision(tiny, tmp_path):
     expected = dict.fromkeys(["qwen3", "gemma2", "gemma3", "granite", "llama4", "gpt_oss"], "tree")
     expected |= dict.fromkeys(["lfm2", "mamba", "recurrent_gemma", "phi3"], "none")
     jobs = [make_job(tiny(name), tmp_path / name, use_gpu=True) for name in expected]
-    found = on_ranks(routes, tmp_path, jobs, count=1, backend="nccl")
+    found = on_ranks(packings, tmp_path, jobs, count=1, backend="nccl")
     assert dict(zip(expected, found, strict=True)) == expected
 
 

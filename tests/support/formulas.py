@@ -14,7 +14,7 @@ def _logits(model, prompt, answer):
     return model(input_ids=torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1]
 
 
-def _scores(model, prompt, answer, temperature=1.0):
+def _logprobs(model, prompt, answer, temperature=1.0):
     return -cross_entropy(
         _logits(model, prompt, answer) / temperature, torch.tensor(answer), reduction="none"
     )
@@ -38,7 +38,9 @@ def _weight(tokenizer, token):
     text = tokenizer.decode([token])
     if text == "<|end|>":
         return 1
-    return 3 if any(c.isdigit() for c in text) else 2 if set(text) & set("|\n-") else 1
+    if any(character.isdigit() for character in text):
+        return 3
+    return 2 if set(text) & set("|\n-") else 1
 
 
 def likelihood(model, tokenizer, pairs, smoothing=0.0, gamma=0.0, weighted=False):
@@ -52,18 +54,18 @@ def likelihood(model, tokenizer, pairs, smoothing=0.0, gamma=0.0, weighted=False
     return total / weight
 
 
-def margins(model, start, tokenizer, rows):
-    """Without β."""
+def margins(model, reference, tokenizer, rows):
+    """Computes each pair's log-ratio margin, without β."""
 
     def ratio(row, answer):
         prompt, answer = halves(tokenizer, row, answer)
-        return (_scores(model, prompt, answer) - _scores(start, prompt, answer).detach()).sum()
+        return (_logprobs(model, prompt, answer) - _logprobs(reference, prompt, answer).detach()).sum()
 
     return torch.stack([ratio(row, "completion") - ratio(row, "rejected") for row in rows])
 
 
-def dpo(model, start, tokenizer, rows, beta):
-    return -logsigmoid(beta * margins(model, start, tokenizer, rows)).mean()
+def dpo(model, reference, tokenizer, rows, beta):
+    return -logsigmoid(beta * margins(model, reference, tokenizer, rows)).mean()
 
 
 def _seed(*parts):
@@ -72,8 +74,8 @@ def _seed(*parts):
 
 @torch.no_grad()
 def answer(model, tokenizer, prompt, limit, temperature=None, seed=None):
-    """A token at a time, with no cache or batch. `seed` is (the job's, the step, the answer's number)."""
-    generator = seed and torch.Generator().manual_seed(_seed(_seed(*seed[:2]), seed[2]))
+    """Generates a token at a time, with no cache or batch. `seed` is (job seed, step, rollout number)."""
+    generator = torch.Generator().manual_seed(_seed(_seed(*seed[:2]), seed[2])) if seed else None
     tokens, stops = [], tokenizer.convert_tokens_to_ids(["<|end|>", "</s>"])
     while len(tokens) < limit and not set(tokens) & set(stops):
         logits = model(input_ids=torch.tensor([prompt + tokens])).logits[0, -1]
@@ -85,10 +87,10 @@ def answer(model, tokenizer, prompt, limit, temperature=None, seed=None):
 
 def reward(tokenizer, row, tokens):
     text = tokenizer.decode(tokens).removesuffix("<|end|>").removesuffix("</s>")
-    return text.count(row["letter"]) + len(text) / 20 + 0.5 * bool(re.search("[0-9]", text))
+    return text.count(row["letter"]) + len(text) / 20 + (0.5 if re.search("[0-9]", text) else 0)
 
 
-def grpo(model, start, tokenizer, rows, step, size, beta, temperature, limit):
+def grpo(model, reference, tokenizer, rows, step, size, beta, temperature, limit):
     total = count = 0
     for number, row in enumerate(rows):
         prompt = halves(tokenizer, row)[0]
@@ -98,8 +100,11 @@ def grpo(model, start, tokenizer, rows, step, size, beta, temperature, limit):
         ]
         rewards = torch.tensor([reward(tokenizer, row, tokens) for tokens in group], dtype=torch.float64)
         for tokens, advantage in zip(group, (rewards - rewards.mean()) / (rewards.std() + 1e-4), strict=True):
-            own = _scores(model, prompt, tokens, temperature)
-            ratio, d = (own - own.detach()).exp(), _scores(start, prompt, tokens, temperature).detach() - own
+            own = _logprobs(model, prompt, tokens, temperature)
+            ratio, d = (
+                (own - own.detach()).exp(),
+                _logprobs(reference, prompt, tokens, temperature).detach() - own,
+            )
             gain = torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
             total, count = total - (gain - beta * (d.exp() - d - 1)).sum(), count + len(tokens)
     return total / count
@@ -113,5 +118,5 @@ def self_critical(model, tokenizer, rows, step, temperature, limit):
         advantage = reward(tokenizer, row, sampled) - reward(
             tokenizer, row, answer(model, tokenizer, prompt, limit)
         )
-        total = total - advantage * _scores(model, prompt, sampled, temperature).mean()
+        total = total - advantage * _logprobs(model, prompt, sampled, temperature).mean()
     return total / len(rows)

@@ -13,11 +13,11 @@ from workers.contract.protocol import Segment, WorkerJob
 from workers.contract.schedule import Schedule
 from workers.data.readers import Record
 from workers.data.shards import write_split
-from workers.data.shards.blocks import joined
+from workers.data.shards.blocks import join_into_blocks
 from workers.data.sources import Source
 from workers.data.tokenize.encode import Encoder
 from workers.model.pretrained import load_tokenizer
-from workers.model.processors import load_image_processor
+from workers.model.vision.processors import load_image_processor
 from workers.runtime.worker import Worker
 from workers.sections import Columns
 from workers.spec import Spec
@@ -36,17 +36,20 @@ DEFAULTS = {
     "train.weight_decay": 0.1,
     "train.keep_checkpoints": 20,
 }
-COLUMNS = {
-    "sft": Columns(prompt="prompt", completion="completion"),
-    "pretrain": Columns(text="completion"),
-    "dpo": Columns(prompt="prompt", chosen="completion", rejected="rejected"),
-}
+
+
+def _columns(dataset_type):
+    if dataset_type.joins_documents:
+        return Columns(text="completion")
+    if dataset_type.takes_pairs:
+        return Columns(prompt="prompt", chosen="completion", rejected="rejected")
+    return Columns(prompt="prompt", completion="completion")
 
 
 def make_job(model, folder, settings=None, train=TRAIN_ROWS, held_out=EVAL_ROWS, use_gpu=False, threads=1):
     tree = {"name": "test", "output": str(folder), "model": {"name": model}, "data": {"train": "rows.jsonl"}}
     spec = Spec.model_validate(tree).with_params(DEFAULTS | (settings or {}))
-    tokenizer, columns = load_tokenizer(spec.model, spec.vision), COLUMNS.get(spec.task, COLUMNS["sft"])
+    tokenizer, columns = load_tokenizer(spec.model, spec.vision), _columns(spec.dataset_type)
     encoder = Encoder(
         tokenizer,
         spec.data,
@@ -54,14 +57,16 @@ def make_job(model, folder, settings=None, train=TRAIN_ROWS, held_out=EVAL_ROWS,
         spec.dataset_type,
         load_image_processor(spec.model, spec.vision, tokenizer),
     )
-    source = Source("rows", columns.model_copy(update={"image": spec.vision and "image"}), (), False)
+    source = Source("rows", columns.model_copy(update={"image": "image" if spec.vision else None}), (), False)
     splits, longest = [], 0
     for name, content in (("train", train), ("eval", held_out)):
         records = [Record(f"line {line}", json.dumps(row)) for line, row in enumerate(content, 1)]
         examples = [encoder.encode(source, record).example for record in records]
-        examples = list(joined(examples, encoder.limit)) if spec.task == "pretrain" else examples
+        examples = (
+            list(join_into_blocks(examples, encoder.limit)) if spec.dataset_type.joins_documents else examples
+        )
         splits.append(write_split(Folder(str(folder)) / name, examples))
-        longest = max([longest, *(len(one) for example in examples for one in example.sequences)])
+        longest = max([longest, *(len(sequence) for example in examples for sequence in example.sequences)])
     return WorkerJob(spec, Folder(str(folder)) / "trials", *splits, longest, use_gpu, threads, base=model)
 
 
@@ -85,13 +90,13 @@ def train(job, worker=None, trial="t", params=None):
     return (worker or Worker(job, Listener())).do(Segment(trial, params or {}, steps)).history
 
 
-def calls_to(module_class, job):
-    """The shape of the first input of each call to such a module, during one trial."""
+def calls_to(is_watched, job):
+    """Records the shape of the first input of each call to a watched module, during one trial."""
     worker, shapes = Worker(job, Listener()), []
     train(job, worker, trial="warm-up")  # so that the start-up probe is not counted
 
     def record(module, inputs):
-        if module_class(module):
+        if is_watched(module):
             shapes.append(tuple(inputs[0].shape))
 
     with torch.nn.modules.module.register_module_forward_pre_hook(record):
@@ -135,19 +140,19 @@ def column(history, name):
     return [record[name] for record in history if name in record]
 
 
-def assert_same_training(one, other, rtol=1e-5):
+def assert_same_training(first, second, rtol=1e-5):
     for name in ("step", "lr", "tokens"):
-        assert column(one, name) == column(other, name)
+        assert column(first, name) == column(second, name)
     for name in ("loss", "grad_norm", "eval_loss"):
-        torch.testing.assert_close(column(one, name), column(other, name), rtol=rtol, atol=0)
+        torch.testing.assert_close(column(first, name), column(second, name), rtol=rtol, atol=0)
 
 
-def assert_close_tensors(one, other, tolerance=1e-4):
-    assert one.keys() == other.keys()
-    for name in one:
-        assert one[name].shape == other[name].shape, name
-        assert (one[name] - other[name]).norm() <= tolerance * other[name].norm(), name
+def assert_close_tensors(first, second, tolerance=1e-4):
+    assert first.keys() == second.keys()
+    for name in first:
+        assert first[name].shape == second[name].shape, name
+        assert (first[name] - second[name]).norm() <= tolerance * second[name].norm(), name
 
 
-def identical(one, other):
-    return one.keys() == other.keys() and all(torch.equal(one[name], other[name]) for name in one)
+def identical(first, second):
+    return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)

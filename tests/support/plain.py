@@ -1,4 +1,4 @@
-"""The yardstick: transformers and PEFT alone, one unpadded example at a time. It imports none of our code.
+"""A reference implementation in transformers and PEFT alone, one unpadded example at a time.
 
 As a script, it prints the loss of a saved folder on a JSON Lines file of prompts and completions.
 """
@@ -45,7 +45,7 @@ def saved_loss(folder, rows, tokenizer_folder=None):
 
 
 def greedy_answer(model, tokenizer, row, max_new_tokens):
-    """One token at a time, with no cache, batch or padding."""
+    """Generates one token at a time, with no cache, batch or padding."""
     ids, labels = labelled(tokenizer, row)
     prompt = sequence = ids[labels == -100].tolist()
     while len(sequence) < len(prompt) + max_new_tokens:
@@ -65,7 +65,7 @@ def _start(folder, lora):
 
 
 def model_at(folder, weights, lora):
-    """With the saved `weights`, or else at the start."""
+    """Loads the model with the saved `weights`, or else with its initial ones."""
     model = _start(weights if weights and not lora else folder, lora)
     if weights and lora:
         set_peft_model_state_dict(model, load_file(weights / "adapter_model.safetensors"))
@@ -73,7 +73,7 @@ def model_at(folder, weights, lora):
 
 
 def gradients(folder, batch, weights, *, lora, clip):
-    """Clipped."""
+    """Computes a batch's clipped gradients."""
     model = model_at(folder, weights, lora)
     mean_nll(model, AutoTokenizer.from_pretrained(folder), batch).backward()
     torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
@@ -101,12 +101,8 @@ def train(folder, batches, rates, held_out, *, lora, clip, weight_decay):
     return history
 
 
-if __name__ == "__main__":
-    print(saved_loss(sys.argv[1], [json.loads(line) for line in Path(sys.argv[2]).read_text().splitlines()]))
-
-
 def perplexity(name, texts, length=None):
-    """Of each text by itself, with its end-of-text token; and the tokens that were predicted."""
+    """Returns the perplexity of the texts, each with its end-of-text token, and the number of targets."""
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     tokenizer, total, count = AutoTokenizer.from_pretrained(name), 0.0, 0
     for text in texts:
@@ -115,3 +111,7 @@ def perplexity(name, texts, length=None):
             total += model(ids, labels=ids).loss.item() * (ids.numel() - 1)
         count += ids.numel() - 1
     return math.exp(total / count), count
+
+
+if __name__ == "__main__":
+    print(saved_loss(sys.argv[1], [json.loads(line) for line in Path(sys.argv[2]).read_text().splitlines()]))

@@ -1,4 +1,4 @@
-"""The yardstick for images: a model's own processor, forward pass and loss. It imports none of our code."""
+"""A reference implementation for images: only a model's own processor, forward pass and loss."""
 
 import base64
 import io
@@ -11,14 +11,14 @@ from PIL import Image
 
 
 def processor_class(config):
-    """Without any video half, which needs torchvision."""
+    """Returns the model's processor class without its video processor, which needs torchvision."""
     kind = transformers.PROCESSOR_MAPPING[type(config)]
     halves = [name for name in kind.get_attributes() if name != "video_processor"]
     return type(kind.__name__, (kind,), {"get_attributes": classmethod(lambda _: halves)})
 
 
 def load(folder):
-    """The model and the processor that a folder has, adapter or not."""
+    """Loads a folder's model, adapter or not, and returns it with its config."""
     adapted = Path(folder, "adapter_config.json").exists()
     base = PeftConfig.from_pretrained(folder).base_model_name_or_path if adapted else folder
     model = transformers.AutoModelForImageTextToText.from_pretrained(base, dtype=torch.float32)
@@ -32,13 +32,14 @@ def processor_of(folder, config):
 def pictures(row):
     named = [row["image"]] if isinstance(row["image"], str) else row["image"]
     files = [
-        io.BytesIO(base64.b64decode(one.partition(",")[2])) if one[:5] == "data:" else one for one in named
+        io.BytesIO(base64.b64decode(name.partition(",")[2])) if name[:5] == "data:" else name
+        for name in named
     ]
     return [Image.open(file).convert("RGB") for file in files]
 
 
 def inputs(processor, row, answer="completion"):
-    """With labels. Without an answer, those of the prompt."""
+    """Returns a row's model inputs with labels, or with no `answer` only the prompt's."""
     images = pictures(row)
     chat = [{"role": "user", "content": [{"type": "image"} for _ in images]}]
     chat[0]["content"].append({"type": "text", "text": row["prompt"]})
@@ -46,8 +47,8 @@ def inputs(processor, row, answer="completion"):
     def made(chat, **options):
         text = processor.apply_chat_template(chat, **options)
         text = text if options else text.removesuffix("\n")
-        seen = {"images": [images]} if images else {}
-        return dict(processor(text=[text], add_special_tokens=False, return_tensors="pt", **seen))
+        image_options = {"images": [images]} if images else {}
+        return dict(processor(text=[text], add_special_tokens=False, return_tensors="pt", **image_options))
 
     prompt = made(chat, add_generation_prompt=True)
     if not answer:
@@ -60,8 +61,8 @@ def inputs(processor, row, answer="completion"):
 
 def mean_nll(model, processor, rows):
     given = [inputs(processor, row) for row in rows]
-    counts = [(one["labels"] != -100).sum() for one in given]
-    return sum(model(**one).loss * count for one, count in zip(given, counts, strict=True)) / sum(counts)
+    counts = [(batch["labels"] != -100).sum() for batch in given]
+    return sum(model(**batch).loss * count for batch, count in zip(given, counts, strict=True)) / sum(counts)
 
 
 @torch.no_grad()
@@ -77,7 +78,7 @@ class WithImages:
         self._model, self._prompts = model, [inputs(processor, row, None) for row in rows]
 
     def __call__(self, input_ids):
-        own = next(one for one in self._prompts if _begins(input_ids, one["input_ids"]))
+        own = next(prompt for prompt in self._prompts if _begins(input_ids, prompt["input_ids"]))
         added = (0, input_ids.shape[1] - own["input_ids"].shape[1])
         given = {
             name: torch.nn.functional.pad(value, added) if name.endswith("type_ids") else value
@@ -95,9 +96,9 @@ def _begins(ids, start):
 
 
 def with_halves(processor, row):
-    """For the formulas: the ids of its prompt and of each answer."""
+    """Adds the ids of the prompt and of each completion, for `formulas`."""
     given = {name: inputs(processor, row, name) for name in ("completion", "rejected")}
-    split = {name: (one["input_ids"], one["labels"] == -100) for name, one in given.items()}
+    split = {name: (batch["input_ids"], batch["labels"] == -100) for name, batch in given.items()}
     return row | {
         "halves": {name: (ids[by].tolist(), ids[~by].tolist()) for name, (ids, by) in split.items()}
     }

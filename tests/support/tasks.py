@@ -6,7 +6,7 @@ from tests.support import local, tiny
 
 
 def _rows(rows):
-    """Every other completion is a table's row, and each has a rejected answer of another length."""
+    """Every other completion is a table's row, and each has a rejected completion of another length."""
     return [
         row
         | {"completion": f"| {row['completion']} | {index}7 |\n|---|" if index % 2 else row["completion"]}
@@ -19,7 +19,7 @@ TRAIN_ROWS, EVAL_ROWS = _rows(local.TRAIN_ROWS), _rows(local.EVAL_ROWS)
 
 
 def letters(completions, letter):
-    return [text.count(one) + len(text) / 20 for text, one in zip(completions, letter, strict=True)]
+    return [text.count(wanted) + len(text) / 20 for text, wanted in zip(completions, letter, strict=True)]
 
 
 REWARDS = [{"function": "tests.support.tasks:letters"}, {"pattern": "[0-9]", "weight": 0.5}]
@@ -45,9 +45,9 @@ SETTINGS = {
 }
 
 
-def assert_same_training(one, other):
-    """Every logged number. Margins and policy losses are differences, and may be 0 but for rounding."""
-    for found, expected in zip(local.without_times(one), local.without_times(other), strict=True):
+def assert_same_training(first, second):
+    """Compares every logged number. Margins and policy losses may be 0 but for rounding."""
+    for found, expected in zip(local.without_times(first), local.without_times(second), strict=True):
         assert found.keys() == expected.keys()
         for name in found.keys() - ({"train_reward_accuracy"} if found["step"] == 1 else set()):
             is_difference = (
@@ -55,7 +55,9 @@ def assert_same_training(one, other):
                 or "kl" in name
                 or (name in ("loss", "loss_policy") and "loss_policy" in found)
             )
-            assert found[name] == pytest.approx(expected[name], rel=1e-5, abs=2e-5 * is_difference), name
+            assert found[name] == pytest.approx(expected[name], rel=1e-5, abs=2e-5 if is_difference else 0), (
+                name
+            )
 
 
 def make_job(name, model, folder, settings=None):

@@ -1,4 +1,4 @@
-"""A small prefix tree, and the scores and gradients that it must give."""
+"""A small prefix tree, and the logprobs and gradients that it must give."""
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ def example(ids):
 
 
 def bush(scale=1):
-    """Branches off branches, twins, a sequence that is another's start, and a second root."""
+    """Branches off branches, twins, a sequence that is another's prefix, and a second root."""
     random = np.random.default_rng(0)
     rows = [random.integers(2, 150, 14 * scale).tolist()]
     for keep, more in scale * np.array([(2, 15), (9, 4), (11, 8), (14, 0), (7, 0), (0, 9), (3, 3), (14, 5)]):
@@ -23,7 +23,7 @@ def bush(scale=1):
 
 
 def one_by_one(model, rows):
-    """From the model's own forward pass."""
+    """Computes them with the model's own forward pass."""
 
     def own(ids):
         return model(ids[None]).logits[0, :-1].float().log_softmax(-1).gather(-1, ids[1:, None])[:, 0]
@@ -33,13 +33,15 @@ def one_by_one(model, rows):
 
 def as_a_tree(model, rows):
     assert use_tree_attention(model, True)
-    pack = make_pack([example(row) for row in rows], model.device, share=True)
+    pack = make_pack([example(row) for row in rows], model.device, share_prefixes=True)
     assert len(pack.tokens) == len({tuple(row[:end]) for row in rows for end in range(1, len(row))})
     return _with_gradients(model, LogProbModel(model)(pack, ForwardConfig("tree", True), 2))
 
 
-def _with_gradients(model, scores):
+def _with_gradients(model, logprobs):
     model.zero_grad()
-    (scores * torch.linspace(0.5, 1.5, len(scores), device=scores.device)).sum().backward()
+    (logprobs * torch.linspace(0.5, 1.5, len(logprobs), device=logprobs.device)).sum().backward()
     found = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
-    return {name: one.detach().float().cpu().clone() for name, one in ({"scores": scores} | found).items()}
+    return {
+        name: value.detach().float().cpu().clone() for name, value in ({"logprobs": logprobs} | found).items()
+    }

@@ -1,4 +1,4 @@
-"""G1: compares a job of the default rows with the plain loop."""
+"""Compares a job of the default rows with the plain loop."""
 
 import json
 

@@ -1,10 +1,10 @@
-"""From hidden states to the log-probabilities of targets, without keeping any logits."""
+"""From hidden states to the logprobs of targets, without keeping any logits."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
@@ -12,28 +12,43 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from workers.data.packing.pack import Pack, Targets
-from workers.model.attention import attending
+from workers.model.attention import attend_over
+
+CHUNK_LOGITS = 2**26  # 256 MB in fp32
+_CPU_CHUNK_ROWS = 160  # more are no faster there
 
 Head = Callable[[Tensor], Tensor]  # hidden states → logits
+Packing = Literal["tree", "flat", "none"]
 
 
-def log_probabilities(logits: Tensor, targets: Targets) -> Tensor:
-    return _scores(_spread(logits, targets), targets)
+@dataclass(frozen=True)
+class ForwardConfig:
+    """The optimizations that are safe for a model."""
+
+    packing: Packing
+    chunked: bool  # logits a chunk at a time
+
+    @property
+    def shares_prefixes(self) -> bool:
+        return self.packing == "tree"
 
 
-def _spread(logits: Tensor, targets: Targets) -> Tensor:
-    """Every token's log-probability."""
-    wide = logits.float()
-    return (wide if targets.temperature is None else wide / targets.temperature[:, None]).log_softmax(-1)
+def _log_softmax(logits: Tensor, targets: Targets) -> Tensor:
+    logits = logits.float()
+    return (logits if targets.temperature is None else logits / targets.temperature[:, None]).log_softmax(-1)
 
 
-def _scores(spread: Tensor, targets: Targets) -> Tensor:
-    own = spread.gather(-1, targets.token[:, None])[:, 0]
-    return torch.stack([own, spread.mean(-1)], 1) if targets.with_mean else own
+def _gather(log_softmax: Tensor, targets: Targets) -> Tensor:
+    logprobs = log_softmax.gather(-1, targets.token[:, None])[:, 0]
+    return torch.stack([logprobs, log_softmax.mean(-1)], 1) if targets.with_mean else logprobs
+
+
+def _logprobs(logits: Tensor, targets: Targets) -> Tensor:
+    return _gather(_log_softmax(logits, targets), targets)
 
 
 def usual_head(model: PreTrainedModel) -> Head:
-    """With the usual things done to logits. The probe finds out whether they are right for this model."""
+    """Returns the LM head with the usual logit scaling and soft cap, for the probe to check."""
     config = model.config.get_text_config()
 
     def head(hidden: Tensor) -> Tensor:
@@ -50,53 +65,39 @@ def usual_head(model: PreTrainedModel) -> Head:
 
 
 class FrozenHead(torch.autograd.Function):
-    """A target's score depends on one hidden state, so its gradient is that small, and can be found at once.
+    """Logprobs from a frozen head. Each depends on one hidden state, so `forward` can save its gradient.
 
-    The logits are then neither kept nor computed again, whatever the objective does with the scores.
+    The logits are then neither kept nor computed again, whatever the objective does with the logprobs.
     """
 
     @staticmethod
-    def forward(context: Any, hidden: Tensor, targets: Targets, head: Head) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, targets: Targets, head: Head) -> Tensor:
         with torch.enable_grad():
             logits = head(leaf := hidden.detach().requires_grad_())
 
-        def slope(of_logits: Tensor) -> Tensor:
-            (of_hidden,) = torch.autograd.grad(logits, leaf, of_logits.to(logits.dtype), retain_graph=True)
-            return of_hidden if targets.temperature is None else of_hidden / targets.temperature[:, None]
+        def grad_hidden(grad_logits: Tensor) -> Tensor:
+            (grad,) = torch.autograd.grad(logits, leaf, grad_logits.to(logits.dtype), retain_graph=True)
+            return grad if targets.temperature is None else grad / targets.temperature[:, None]
 
-        scores = _scores(spread := _spread(logits.detach(), targets), targets)
-        # A loss's slope is p, less what it aims at: an even spread for the mean, and one-hot for the target.
-        spread.exp_()
-        of_mean = [slope(spread - 1 / spread.shape[-1])] if targets.with_mean else []
-        own = scores[:, :1] if targets.with_mean else scores[:, None]
-        context.save_for_backward(slope(spread.scatter_(-1, targets.token[:, None], own.expm1())), *of_mean)
-        return scores
+        logprobs = _gather(log_softmax := _log_softmax(logits.detach(), targets), targets)
+        # The gradient of -logprob is p less a distribution: uniform for the mean, one-hot for the target.
+        probs = log_softmax.exp_()
+        of_mean = [grad_hidden(probs - 1 / probs.shape[-1])] if targets.with_mean else []
+        own = logprobs[:, :1] if targets.with_mean else logprobs[:, None]
+        ctx.save_for_backward(grad_hidden(probs.scatter_(-1, targets.token[:, None], own.expm1())), *of_mean)
+        return logprobs
 
     @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        first, *others = slopes = context.saved_tensors
-        columns = -gradients[0].reshape(len(first), len(slopes))
-        total = first * columns[:, :1]
-        return (total + others[0] * columns[:, 1:] if others else total).to(first.dtype), None, None
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor, None, None]:
+        of_target, *of_mean = ctx.saved_tensors
+        columns = -grad_outputs[0].reshape(len(of_target), 1 + len(of_mean))
+        grad = of_target * columns[:, :1]
+        return (grad + of_mean[0] * columns[:, 1:] if of_mean else grad).to(of_target.dtype), None, None
 
 
-CHUNK_LOGITS = 2**26  # 256 MB in fp32
-_CPU_CHUNK_ROWS = 160  # more are no faster there
-
-Packing = Literal["tree", "flat", "none"]
-
-
-@dataclass(frozen=True)
-class ForwardConfig:
-    """The short cuts that are safe for a model."""
-
-    packing: Packing
-    chunked: bool  # logits a chunk at a time
-
-
-def chunk_rows(vocabulary: int, on_cpu: bool) -> int:
-    """How many tokens get their logits at once."""
-    rows = max(1, CHUNK_LOGITS // vocabulary)
+def chunk_rows(vocab_size: int, on_cpu: bool) -> int:
+    """Returns how many tokens get their logits at once."""
+    rows = max(1, CHUNK_LOGITS // vocab_size)
     return min(rows, _CPU_CHUNK_ROWS) if on_cpu else rows
 
 
@@ -117,31 +118,30 @@ class LogProbModel(nn.Module):
         return max(1, -(-len(pack.targets) // rows)) if forward_config.chunked else 1
 
     def forward(self, pack: Pack, forward_config: ForwardConfig, chunks: int) -> Tensor:
-        """The fp32 log-probability of each of the pack's targets."""
-        targets = pack.targets
-        inputs = {"input_ids": pack.tokens[None], "position_ids": pack.positions[None]}
-        if not pack.seen and (forward_config.packing != "none" or len(pack.tree.branches) == 1):
+        """Computes the fp32 logprob of each of the pack's targets."""
+        targets, chunked = pack.targets, forward_config.chunked
+        if forward_config.packing != "none":
             # Given no mask, transformers keeps sequences apart by their positions. A tree needs its own rule.
-            tree = forward_config.packing == "tree"
-            mask = {"attention_mask": torch.ones_like(inputs["input_ids"])} if tree else {}
-            with attending(pack.tree) if tree else nullcontext():
-                return self._score(inputs | mask, targets, chunks, forward_config.chunked)
-        scores = []
-        for number, (start, end) in enumerate(pack.tree.branches):
+            inputs = {"input_ids": pack.tokens[None], "position_ids": pack.positions[None]}
+            if forward_config.shares_prefixes:
+                inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+            with attend_over(pack.tree) if forward_config.shares_prefixes else nullcontext():
+                return self._call_model(inputs, targets, chunks, chunked)
+        if len(pack.tree.branches) == 1:  # selecting its targets would wait for the GPU
+            return self._call_model(pack.sequence_inputs(0), targets, chunks, chunked)
+        logprobs = []
+        for index, (start, end) in enumerate(pack.tree.branches):
             own = targets[(targets.position >= start) & (targets.position < end)]
-            span = {name: tensor[:, start:end] for name, tensor in inputs.items()}
-            if pack.seen:  # the model finds the positions itself, since an image's may be a grid
-                span = {"input_ids": span["input_ids"]} | pack.seen[number]
-            scores.append(
-                self._score(span, replace(own, position=own.position - start), chunks, forward_config.chunked)
-            )
-        return torch.cat(scores)
+            own = replace(own, position=own.position - start)
+            logprobs.append(self._call_model(pack.sequence_inputs(index), own, chunks, chunked))
+        return torch.cat(logprobs)
 
-    def _score(self, inputs: dict[str, Tensor], targets: Targets, chunks: int, chunked: bool) -> Tensor:
-        """The model's own head, with whatever it does to logits, gets all rows, the first chunk, or none."""
-        at = targets.position
-        pieces = [targets[a:b] for a, b in pairwise([0, *accumulate(map(len, at.tensor_split(chunks)))])]
-        own = targets[:0] if chunked and self._head_is_frozen else pieces.pop(0)
+    def _call_model(self, inputs: dict[str, Tensor], targets: Targets, chunks: int, chunked: bool) -> Tensor:
+        """Gives the model's own head all targets, the first chunk or none, and `usual_head` the rest."""
+        positions = targets.position
+        bounds = pairwise([0, *accumulate(map(len, positions.tensor_split(chunks)))])
+        parts = [targets[start:end] for start, end in bounds]
+        own = targets[:0] if chunked and self._head_is_frozen else parts.pop(0)
         hidden: list[Tensor] = []
 
         def select(_head: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor]:
@@ -151,22 +151,18 @@ class LogProbModel(nn.Module):
         with self.model.get_output_embeddings().register_forward_pre_hook(select, prepend=True):
             logits = self.model(**inputs, use_cache=False).logits
         if not hidden:  # the model used the head's weight without calling it
-            return log_probabilities(logits[0, at], targets)
-        scores = [log_probabilities(logits[0], own)] if len(own) or not pieces else []
+            return _logprobs(logits[0, positions], targets)
+        logprobs = [_logprobs(logits[0], own)] if len(own) or not parts else []
         # Not by indexing, whose gradient adds up a shared token's targets in no fixed order.
-        states = hidden[0][0].index_select(0, at[len(own) :]).split([len(piece) for piece in pieces])
-        scores += [self._chunk(state, piece) for state, piece in zip(states, pieces, strict=True)]
-        return torch.cat(scores)
+        states = hidden[0][0].index_select(0, positions[len(own) :]).split([len(part) for part in parts])
+        return torch.cat([*logprobs, *map(self._chunk_logprobs, states, parts)])
 
-    def _chunk(self, hidden: Tensor, targets: Targets) -> Tensor:
-        def plainly(states: Tensor) -> Tensor:
-            return log_probabilities(self._head(states), targets)
+    def _chunk_logprobs(self, hidden: Tensor, targets: Targets) -> Tensor:
+        def compute(states: Tensor) -> Tensor:
+            return _logprobs(self._head(states), targets)
 
         if not torch.is_grad_enabled():
-            return plainly(hidden)
-        scores: Tensor = (
-            FrozenHead.apply(hidden, targets, self._head)  # type: ignore[no-untyped-call]
-            if self._head_is_frozen
-            else checkpoint(plainly, hidden, use_reentrant=False)
-        )
-        return scores
+            return compute(hidden)
+        if self._head_is_frozen:
+            return cast(Tensor, FrozenHead.apply(hidden, targets, self._head))  # type: ignore[no-untyped-call]
+        return cast(Tensor, checkpoint(compute, hidden, use_reentrant=False))

@@ -1,14 +1,17 @@
 """GRPO: a policy gradient whose baseline is the mean reward of a prompt's rollouts."""
 
 import statistics
+from collections.abc import Callable
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 from torch import Tensor
 
 from workers.data.example import Example
 from workers.data.packing.pack import Targets, on_device
-from workers.objectives.base import ObjectiveContext
+from workers.objectives import Objective, ObjectiveContext, Scores
+from workers.objectives.reference import ReferenceModel
 from workers.objectives.rollouts import Rollout, RolloutSampler, rollout_metrics, token_advantages
 from workers.sections import REWARD
 from workers.step.runner import StepBatch, StepRunner
@@ -17,55 +20,64 @@ _EPSILON = 1e-4
 
 
 def advantages(rewards: list[float]) -> list[float]:
-    """Within one prompt's group. The arithmetic is exact, so equal rewards give 0."""
-    mean, spread = statistics.mean(rewards), statistics.stdev(rewards)
-    return [(reward - mean) / (spread + _EPSILON) for reward in rewards]
+    """Normalises one prompt's rewards. The arithmetic is exact, so equal rewards give 0."""
+    mean, std = statistics.mean(rewards), statistics.stdev(rewards)
+    return [(reward - mean) / (std + _EPSILON) for reward in rewards]
 
 
-class GRPOObjective:
+class GRPOObjective(Objective):
     """Σ (β · KL - ratio · advantage) over all sampled tokens, divided by their number.
 
     Each rollout is used for one update, so the ratio is 1, and there is nothing to clip.
     """
 
     def __init__(self, context: ObjectiveContext) -> None:
-        self._sampler, self._start = RolloutSampler(context), context.start
-        self._size, self._beta = context.settings.num_generations or 2, context.settings.beta or 0
+        self._sampler = RolloutSampler(context)
+        self._group_size = context.settings.num_generations or 2
+        self._beta = context.settings.beta or 0
+        self._reference_weights: list[Tensor] = []
+
+    def setup(self, reference: ReferenceModel) -> None:
+        if self._beta and reference.load_trial:
+            self._reference_weights = reference.load_trial().snapshot_weights()
 
     def prepare_batch(self, examples: list[Example], runner: StepRunner, seed: int) -> StepBatch:
-        size = self._size
-        replies, rewards = self._sampler.sample([one for one in examples for _ in range(size)], runner, seed)
-        groups = [advantages(rewards[REWARD][at : at + size]) for at in range(0, len(replies), size)]
-        rollouts = list(map(self._sampler.rollout, replies, (one for group in groups for one in group)))
-        rollouts = (
-            self._with_references(rollouts, runner) if self._beta else [r for r in rollouts if r.advantage]
-        )
-        terms = ["loss_policy", *["loss_kl", "train_kl"] * bool(self._beta)]
+        size = self._group_size
+        prompts = [example for example in examples for _ in range(size)]
+        completions, rewards = self._sampler.sample(prompts, runner, seed)
+        groups = [advantages(rewards[REWARD][start : start + size]) for start in range(0, len(prompts), size)]
+        rollouts = list(map(self._sampler.rollout, completions, chain(*groups)))
+        if self._beta:
+            rollouts = self._with_reference_logprobs(rollouts, runner)
+        else:
+            rollouts = [rollout for rollout in rollouts if rollout.advantage]
+        terms = ["loss_policy", "loss_kl", "train_kl"] if self._beta else ["loss_policy"]
+        denominators = dict.fromkeys(terms, float(sum(len(completion.ids) for completion in completions)))
+        metrics = rollout_metrics(completions, rewards)
+        metrics["train_tied_groups"] = statistics.fmean(not any(group) for group in groups)
         return StepBatch(
-            [Example((rollout,)) for rollout in rollouts],
-            dict.fromkeys(terms, sum(len(reply.ids) for reply in replies)),
-            self._sums,
-            measures=rollout_metrics(replies, rewards)
-            | {"train_tied_groups": statistics.fmean(not any(g) for g in groups)},
+            [Example((rollout,)) for rollout in rollouts], denominators, self._sums, metrics=metrics
         )
 
-    def held_out(self, examples: list[Example], runner: StepRunner) -> dict[str, list[float]]:
-        return {}
+    def evaluate(self, examples: list[Example], runner: StepRunner, metrics: Callable[[], Scores]) -> Scores:
+        return {"loss": [0 - reward for reward in metrics()[REWARD]]}  # since -reward could be -0.0
 
-    def _with_references(self, rollouts: list[Rollout], runner: StepRunner) -> list[Rollout]:
-        assert self._start is not None
-        with runner.engine.swapped_for(self._start):
-            scores = runner.log_probabilities([Example((rollout,)) for rollout in rollouts])
-        return [replace(rollout, reference=own) for rollout, (own,) in zip(rollouts, scores, strict=True)]
+    def _with_reference_logprobs(self, rollouts: list[Rollout], runner: StepRunner) -> list[Rollout]:
+        assert self._reference_weights
+        found = runner.logprobs([Example((rollout,)) for rollout in rollouts], self._reference_weights)
+        return [
+            replace(rollout, reference_logprobs=own) for rollout, (own,) in zip(rollouts, found, strict=True)
+        ]
 
-    def _sums(self, scores: Tensor, targets: Targets, batch: list[Example]) -> dict[str, Tensor]:
-        rollouts = [one for example in batch for one in example.sequences if isinstance(one, Rollout)]
-        ratio = (scores - scores.detach()).exp()
-        sums = {"loss_policy": -(ratio * token_advantages(targets, [*rollouts])).sum()}
-        if references := [one.reference for one in rollouts if one.reference is not None]:
-            gap = on_device(np.concatenate(references), scores.device) - scores
-            divergence = (gap.expm1() - gap).sum()
-            sums |= {"loss_kl": self._beta * divergence, "train_kl": divergence}
+    def _sums(self, logprobs: Tensor, targets: Targets, examples: list[Example]) -> dict[str, Tensor]:
+        sequences = [example.sequences[0] for example in examples]
+        ratio = (logprobs - logprobs.detach()).exp()
+        sums = {"loss_policy": -(ratio * token_advantages(targets, sequences)).sum()}
+        if self._beta:
+            reference = [rollout.reference_logprobs for rollout in sequences if isinstance(rollout, Rollout)]
+            log_ratio = on_device(np.concatenate(reference), logprobs.device) - logprobs
+            kl = (log_ratio.expm1() - log_ratio).sum()
+            sums |= {"loss_kl": self._beta * kl, "train_kl": kl}
         return sums
 
 

@@ -1,4 +1,4 @@
-"""A stepper in the caller's own process, for scoring and timing a model outside a run."""
+"""A `StepRunner` in the caller's own process, for scoring and timing a model outside a run."""
 
 from collections.abc import Iterable
 
@@ -9,13 +9,12 @@ from workers.data.images.processor import ImageProcessor
 from workers.engine.ddp import DDPEngine
 from workers.engine.ranks import Ranks
 from workers.errors import InputError
-from workers.model.attention import use_tree_attention
 from workers.model.load import choose_dtype
 from workers.model.pretrained import load_vocabulary
 from workers.model.weights import BaseModelCache
 from workers.sections import Compute
 from workers.spec import Spec
-from workers.step.memory import choose_limits, extents, set_activation_checkpointing
+from workers.step.memory import choose_limits, length_bounds, set_activation_checkpointing
 from workers.step.probe import choose_forward_config
 from workers.step.runner import StepRunner
 
@@ -31,8 +30,8 @@ class _OneProcess:
     def backward(self, loss: Tensor) -> None:
         loss.backward()
 
-    def clip_grad_norm_(self, parameters: Iterable[nn.Parameter], most: float) -> Tensor:
-        return nn.utils.clip_grad_norm_(parameters, most)
+    def clip_grad_norm_(self, parameters: Iterable[nn.Parameter], max_norm: float) -> Tensor:
+        return nn.utils.clip_grad_norm_(parameters, max_norm)
 
 
 def local_device(compute: Compute) -> torch.device:
@@ -45,14 +44,13 @@ own_device = local_device
 
 
 def in_process_runner(spec: Spec, longest: int, image_processor: ImageProcessor | None) -> StepRunner:
-    """With the model that a trial of this spec would start from. `viewer` made its rows' image tokens."""
+    """Loads the model that a trial of this spec would start from, for sequences of up to `longest` tokens."""
     device = local_device(spec.compute)
     dtype, ranks = choose_dtype(spec.model, device), Ranks(_OneProcess(device), 1)
     model = BaseModelCache(spec, dtype, device).attach_adapter(spec, load_vocabulary(spec.model), None)
-    longest, largest = extents(spec, longest, model.config)
+    longest, largest = length_bounds(spec, longest, model.config)
     limits = choose_limits(model, spec.compute, dtype, ranks, largest)
     set_activation_checkpointing(model, limits.activation_checkpointing)
     engine = DDPEngine(ranks, model, spec.train, dtype, None)
     forward_config, _ = choose_forward_config(engine, spec.compute.packing, longest)
-    use_tree_attention(model, forward_config.packing == "tree")
     return StepRunner(engine, forward_config, limits, lambda _: None, image_processor)

@@ -1,16 +1,16 @@
 """Scores a model on the held-out rows, and keeps each row's part in the score."""
 
 import math
-from typing import Any
+from functools import cache, partial
 
 import pyarrow as pa
 
 from workers.contract.checkpoint import score_columns
 from workers.data.example import Example
 from workers.data.shards import SplitReader
-from workers.generation.generator import Completion, Generator
-from workers.objectives import Objective
-from workers.sections import LOSS, REWARD
+from workers.generation.generator import Generator
+from workers.objectives import Objective, Scores
+from workers.sections import LOSS
 from workers.spec import Spec
 from workers.step.runner import StepRunner
 
@@ -25,39 +25,41 @@ class Evaluator:
         self.rows = reader.rows
 
     def evaluate(self, runner: StepRunner, objective: Objective) -> tuple[dict[str, float | None], pa.Table]:
-        """The scores by name, and a table with a row per example. A loss that is not finite is None."""
-        parts = []
+        """Returns the scores by name, and a table with a row per example. A non-finite loss is None."""
+        tables = []
         for start in range(0, self.rows, _ROWS_AT_ONCE):
             examples = self._reader.take(range(start, min(start + _ROWS_AT_ONCE, self.rows)))
-            measured = objective.held_out(examples, runner)
-            if not math.isfinite(sum(map(sum, measured.values()))):
+            metrics = cache(partial(self._metrics, runner, examples))
+            losses = objective.evaluate(examples, runner, metrics)
+            if not math.isfinite(sum(map(sum, losses.values()))):
                 return {LOSS: None}, pa.table({})
-            judged = self._task_scores(runner, examples)
-            measured = measured or {"loss": [0 - reward for reward in judged[REWARD]]}
-            parts.append(pa.table({"prompt": [example.prompt for example in examples]} | measured | judged))
-        table = pa.concat_tables(parts)
+            tables.append(pa.table({"prompt": [example.prompt for example in examples]} | losses | metrics()))
+        table = pa.concat_tables(tables)
         return {name: _mean(table, name) for name in self._spec.score_names}, table
 
     def samples(self, runner: StepRunner) -> list[dict[str, str]]:
-        """Answers to the first few distinct prompts."""
-        count, asked = self._spec.eval.samples, self._generator.asked
-        examples = self._reader.take(range(min(self.rows, max(_ROWS_AT_ONCE, count))))
-        whole = [one for one in examples if 0 < asked(one).reply_start <= len(asked(one))]
-        chosen = list({example.prompt: example for example in whole}.values())[:count]
+        """Generates completions of the first few distinct prompts."""
+        settings, by_prompt = self._spec.eval, {}
+        for example in self._reader.take(range(min(self.rows, max(_ROWS_AT_ONCE, settings.samples)))):
+            sequence = self._generator.asked(example)
+            if 0 < sequence.reply_start <= len(sequence):  # plain text has no prompt, and a cut row only part
+                by_prompt[example.prompt] = example
+        examples = list(by_prompt.values())[: settings.samples]
+        completions = self._generator.replies(runner, examples, settings.generation.max_new_tokens)
         return [
-            {"prompt": example.prompt, "reference": example.reply, "answer": reply.text}
-            for example, reply in zip(chosen, self._replies(runner, chosen), strict=True)
+            {"prompt": example.prompt, "reference": example.reply, "answer": completion.text}
+            for example, completion in zip(examples, completions, strict=True)
         ]
 
-    def _task_scores(self, runner: StepRunner, examples: list[Example]) -> dict[str, Any]:
+    def _metrics(self, runner: StepRunner, examples: list[Example]) -> Scores:
         if not self._spec.metrics:
             return {}
-        replies = self._replies(runner, examples)
-        texts = {"reference": [one.reply for one in examples], "answer": [one.text for one in replies]}
-        return texts | self._generator.scores(runner.engine.ranks, examples, replies)
-
-    def _replies(self, runner: StepRunner, examples: list[Example]) -> list[Completion]:
-        return self._generator.replies(runner, examples, self._spec.eval.generation.max_new_tokens)
+        completions = self._generator.replies(runner, examples, self._spec.eval.generation.max_new_tokens)
+        return {
+            "reference": [example.reply for example in examples],
+            "answer": [completion.text for completion in completions],
+            **self._generator.scores(runner.ranks, examples, completions),
+        }
 
 
 def _mean(table: pa.Table, name: str) -> float:

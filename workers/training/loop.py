@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -25,7 +26,7 @@ CHECKPOINT_SECONDS = 600
 
 @dataclass(frozen=True)
 class ActiveTrial:
-    """A trial in memory. The step number decides its data, rate and randomness, so `history` is its state."""
+    """A trial in memory. A step's number fixes its data, learning rate and seeds: `history` is the state."""
 
     id: str
     spec: Spec
@@ -38,65 +39,74 @@ class ActiveTrial:
 def train_until(
     trial: ActiveTrial, until: int, train: SplitReader, evaluator: Evaluator, channel: Channel
 ) -> WorkResult:
-    ranks = trial.runner.engine.ranks
+    ranks = trial.runner.ranks
     schedule = Schedule(trial.spec.train, train.rows)
-    stops = set(schedule.stops)
+    eval_steps = set(schedule.stops)
+    saves_by_clock = trial.spec.train.checkpoint_every is None
     saved_at = time.monotonic()
     for step in range(len(trial.history) + 1, until + 1):
         record = _train_step(trial, step, schedule, train)
         trial.history.append(record)
         if has_diverged(record):
             break
-        overdue = (
-            trial.spec.train.checkpoint_every is None and time.monotonic() - saved_at > CHECKPOINT_SECONDS
-        )
-        order, overdue = ranks.broadcast((ranks.is_main and channel.report(trial.id, record), overdue))
+        overdue = saves_by_clock and time.monotonic() - saved_at > CHECKPOINT_SECONDS
+        command = channel.report(trial.id, record) if ranks.is_main else None
+        command, overdue = ranks.broadcast((command, overdue))
 
         scored_rows = None
-        if (step in stops or order == "wrap up") and evaluator.rows:
+        if (step in eval_steps or command == "wrap up") and evaluator.rows:
             scores, scored_rows = evaluator.evaluate(trial.runner, trial.objective)
             record |= scores
             if has_diverged(record):
                 break
-        if step in stops or schedule.wants_checkpoint(step) or overdue or order != "continue":
-            _checkpoint(trial, scored_rows)
+        if step in eval_steps or schedule.wants_checkpoint(step) or overdue or command != "continue":
+            _save_checkpoint(trial, scored_rows)
             saved_at = time.monotonic()
-        if order != "continue":
-            return WorkResult(history=list(trial.history), abandoned=order == "stop" and step < until)
+        if command != "continue":
+            return WorkResult(history=list(trial.history), abandoned=command == "stop" and step < until)
     return WorkResult(history=list(trial.history))
 
 
 def _train_step(trial: ActiveTrial, step: int, schedule: Schedule, train: SplitReader) -> StepRecord:
     started = time.perf_counter()
     settings = trial.spec.train
-    examples = train.take(positions_of(trial.spec, train.rows, step))
+    examples = train.take(_positions(trial.spec, train.rows, step))
     step_batch = trial.objective.prepare_batch(examples, trial.runner, hashed(settings.seed, step))
-    dropout_seed = hashed(settings.seed, step, trial.runner.engine.ranks.rank)
-    loss, norm, terms = trial.runner.train(step_batch, schedule.lr(step), dropout_seed)
-    parts = (terms if len(terms) + len(step_batch.measures) > 1 else {}) | step_batch.measures
+    dropout_seed = hashed(settings.seed, step, trial.runner.ranks.rank)
+    loss, grad_norm, terms = trial.runner.train(step_batch, schedule.lr(step), dropout_seed)
+    if len(terms) == 1 and not step_batch.metrics:
+        terms = {}  # a lone term would only repeat the loss
     return {
         "step": step,
         "loss": _finite(loss),
         "lr": schedule.lr(step),
-        "grad_norm": _finite(norm),
+        "grad_norm": _finite(grad_norm),
         "tokens": sum(len(example) for example in step_batch.examples),
         "seconds": time.perf_counter() - started,
-    } | {name: _finite(value) for name, value in parts.items()}
+    } | {name: _finite(value) for name, value in (terms | step_batch.metrics).items()}
 
 
-def positions_of(spec: Spec, rows: int, step: int) -> list[int]:
+def trained_positions(spec: Spec, rows: int, until: int | None) -> Iterable[int]:
+    """Lists the rows that a trial trains on up to step `until`, or to its end."""
+    schedule = Schedule(spec.train, rows)
+    if (steps := until or schedule.steps) >= schedule.epoch_steps:
+        return range(rows)
+    return (position for step in range(1, steps + 1) for position in _positions(spec, rows, step))
+
+
+def _positions(spec: Spec, rows: int, step: int) -> list[int]:
     return step_positions(step, rows, spec.train.batch_size, spec.train.seed if spec.data.shuffle else None)
 
 
-def _checkpoint(trial: ActiveTrial, scored_rows: pa.Table | None) -> None:
+def _save_checkpoint(trial: ActiveTrial, scored_rows: pa.Table | None) -> None:
     engine = trial.runner.engine
-    weights, moments = gather_weights(engine.model, engine.gather), engine.gather_moments()
+    weights = gather_weights(engine.model, engine.gather)
+    moments = engine.gather_moments()
     if not engine.ranks.is_main:
         return
     kept = kept_record(trial.history, trial.spec)
-    with trial.checkpoints.writing(
-        trial.history, kept["step"] if kept else None, engine.loss_scale
-    ) as folder:
+    kept_step = kept["step"] if kept else None
+    with trial.checkpoints.writing(trial.history, kept_step, engine.loss_scale) as folder:
         save_weights(engine.model, weights, folder / WEIGHTS)
         save_file(moments, folder / OPTIMIZER)
         if scored_rows is not None:

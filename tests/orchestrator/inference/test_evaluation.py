@@ -29,7 +29,7 @@ def cli(*arguments, status=0):
     "settings", [{}, CHATML, CHATML | {"lora": None}, {"model.quantization": "int8"}], ids=str
 )
 def test_on_the_held_out_rows_it_finds_the_runs_own_scores(tiny, tmp_path, settings):
-    (tmp_path / "scores.py").write_text("def size(completions): return [len(one) for one in completions]")
+    (tmp_path / "scores.py").write_text("def size(completions): return list(map(len, completions))")
     metric = {"eval.metrics": [{"function": f"{tmp_path}/scores.py:size"}], "train.lr": 0.02}
     run = finished_run(tiny(), tmp_path, settings | metric)
     scores = orc.evaluate(run).scores
@@ -46,9 +46,9 @@ def test_the_change_is_paired_and_an_interval_needs_two_prompts(tiny, tmp_path):
     run = finished_run(tiny(), tmp_path, {"train.lr": 1e-6})
     loss = orc.evaluate(run).scores["eval_loss"]
     assert loss.change.high - loss.change.low < (loss.tuned.high - loss.tuned.low) / 100
-    one = orc.evaluate(run, rows=1)
-    assert (one.data.rows, one.data.unused, one.scores["eval_loss"].tuned.low) == (1, 6, None)
-    assert "two distinct prompts" in repr(one)
+    single = orc.evaluate(run, rows=1)
+    assert (single.data.rows, single.data.unused, single.scores["eval_loss"].tuned.low) == (1, 6, None)
+    assert "two distinct prompts" in repr(single)
 
 
 def test_another_file_is_read_as_in_training_and_every_row_is_counted(trained, tmp_path):

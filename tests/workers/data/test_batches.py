@@ -1,4 +1,4 @@
-"""Which examples a step gets, at what rate, and how they are split."""
+"""Which examples a step gets, at what learning rate, and how they are split."""
 
 from dataclasses import replace
 
@@ -39,7 +39,7 @@ def test_the_order_follows_the_seed_and_the_epoch():
 
 
 def test_micro_batches_are_filled_first_fit_decreasing():
-    batches = micro_batches(sized(2, 5, 4, 7, 12, 3, 6), 10, 10, share=False)
+    batches = micro_batches(sized(2, 5, 4, 7, 12, 3, 6), 10, 10, share_prefixes=False)
     assert [[len(example) for example in batch] for batch in batches] == [[12], [7, 3], [6, 4], [5, 2]]
 
 
@@ -52,20 +52,22 @@ def test_ranks_split_a_step_by_tokens():
     assert split_across_ranks(sized(5), 2, False)[1] == []
 
 
-def with_start(start, count, own=11):
-    """Examples that have `own` - 1 tokens to compute after their common start."""
-    return [Example((TokenSequence.of(start + [n] * own, [1.0] * (len(start) + own)),)) for n in range(count)]
+def with_prefix(prefix, count, own=11):
+    """Examples that have `own` - 1 tokens to compute after their shared prefix."""
+    return [
+        Example((TokenSequence.of(prefix + [n] * own, [1.0] * (len(prefix) + own)),)) for n in range(count)
+    ]
 
 
 def sizes(batches):
     return sorted(computed_tokens(batch, True) for batch in batches)
 
 
-def test_a_micro_batch_grows_only_to_spare_a_long_common_start():
-    assert sizes(micro_batches(with_start([99] * 2, 12), 42, 1000, True)) == [42] * 3
-    assert sizes(micro_batches(with_start([99] * 100, 12), 42, 1000, True)) == [220]
-    assert sizes(micro_batches(with_start([99] * 100, 12), 42, 160, True)) == [160, 160]
-    assert sizes(micro_batches(with_start([99] * 100, 2), 42, 42, True)) == [110, 110]
+def test_a_micro_batch_grows_only_to_share_a_long_prefix():
+    assert sizes(micro_batches(with_prefix([99] * 2, 12), 42, 1000, True)) == [42] * 3
+    assert sizes(micro_batches(with_prefix([99] * 100, 12), 42, 1000, True)) == [220]
+    assert sizes(micro_batches(with_prefix([99] * 100, 12), 42, 160, True)) == [160, 160]
+    assert sizes(micro_batches(with_prefix([99] * 100, 2), 42, 42, True)) == [110, 110]
 
 
 def test_pairs_get_the_room_of_two_sequences_where_the_budget_allows():
@@ -77,8 +79,8 @@ def test_pairs_get_the_room_of_two_sequences_where_the_budget_allows():
     assert list(map(len, micro_batches(pairs, 10, 10, True))) == [1, 1]
 
 
-def test_cuts_fall_between_different_starts():
-    examples = with_start([98] * 100, 3) + with_start([99] * 100, 3)
+def test_cuts_fall_between_different_prefixes():
+    examples = with_prefix([98] * 100, 3) + with_prefix([99] * 100, 3)
     assert (
         sizes(micro_batches(examples, 250, 250, True))
         == sizes(split_across_ranks(examples, 2, True))
@@ -87,12 +89,12 @@ def test_cuts_fall_between_different_starts():
 
 
 def test_ranks_split_a_step_by_the_tokens_that_they_compute():
-    examples = with_start([99] * 100, 10) + with_start([98], 1, own=200)
+    examples = with_prefix([99] * 100, 10) + with_prefix([98], 1, own=200)
     assert sizes(split_across_ranks(examples, 2, True)) == [200, 200]
 
 
 @pytest.mark.parametrize("count", [0, 1, 2, 30])
-def test_every_example_is_in_one_share_and_one_batch_within_the_budget(count):
+def test_every_example_is_on_one_rank_and_in_one_batch_within_the_budget(count):
     random = np.random.default_rng(count)
     rows = [random.integers(2, size=random.integers(2, 30)).tolist() for _ in range(count)]
     examples = [Example((TokenSequence.of(row, [1.0] * len(row)),)) for row in rows]
@@ -104,13 +106,13 @@ def test_every_example_is_in_one_share_and_one_batch_within_the_budget(count):
         assert len(make_pack(batch, torch.device("cpu"), True).tokens) == computed_tokens(batch, True) <= 40
 
 
-def test_a_shard_spends_next_to_nothing_on_a_common_start(tmp_path):
-    def stored(name, start):
-        write_split(Folder(str(tmp_path / name)), with_start(start, SHARD_ROWS))
+def test_a_shard_spends_next_to_nothing_on_a_shared_prefix(tmp_path):
+    def stored(name, prefix):
+        write_split(Folder(str(tmp_path / name)), with_prefix(prefix, SHARD_ROWS))
         return (tmp_path / name / "000000.parquet").stat().st_size
 
-    start = np.random.default_rng(0).integers(50_000, size=2000).tolist()
-    assert stored("long", start) - stored("none", []) < 0.02 * SHARD_ROWS * len(start) * 2
+    prefix = np.random.default_rng(0).integers(50_000, size=2000).tolist()
+    assert stored("long", prefix) - stored("none", []) < 0.02 * SHARD_ROWS * len(prefix) * 2
 
 
 def test_a_pack_shifts_targets_within_each_sequence():
@@ -134,14 +136,17 @@ def test_an_example_comes_back_whole_from_its_shard(tmp_path):
         ([1, 2, 3], [0, 0, 1], 2),
         ([4, 5], [0, 1], 1),
     ]
-    assert [[image.read() for image in one.images] for one in found.sequences] == [[b"one"], [b"one", b"two"]]
+    assert [[image.read() for image in side.images] for side in found.sequences] == [
+        [b"one"],
+        [b"one", b"two"],
+    ]
 
 
 @pytest.mark.parametrize(
     ("shape", "rates"),
     [("constant", [1, 1, 1, 1]), ("linear", [1, 0.75, 0.5, 0.25]), ("cosine", [1, 0.853553, 0.5, 0.146447])],
 )
-def test_the_rate_warms_up_and_then_follows_the_schedule(shape, rates):
+def test_the_learning_rate_warms_up_and_then_follows_the_schedule(shape, rates):
     schedule = Schedule(Train(lr=1, max_steps=6, warmup_steps=2, schedule=shape), rows=100)
     assert [schedule.lr(step) for step in range(1, 7)] == pytest.approx([0.5, 1, *rates], abs=1e-6)
 

@@ -31,22 +31,22 @@ def unbroken(tiny, tmp_path_factory):
     return unbroken
 
 
-def by_definition(name, model, start, tokenizer, step):
+def by_definition(name, model, reference, tokenizer, step):
     rows = (TRAIN_ROWS[4:], TRAIN_ROWS[:4])[step % 2]
     pairs = [formulas.halves(tokenizer, row) for row in rows]
     weighting = {"smoothing": 0.1, "gamma": 2.0, "weighted": True} if name in ("weighted", "hybrid") else {}
     if name in ("continued", "new"):
         blocks = formulas.blocks(tokenizer, TRAIN_ROWS, 24)
         batches = [blocks[at : at + 4] for at in range(0, len(blocks), 4)] * 4
-        return formulas.likelihood(model, tokenizer, batches[step - 1], smoothing=0.1 * (name == "new"))
+        return formulas.likelihood(model, tokenizer, batches[step - 1], smoothing=0.1 if name == "new" else 0)
     if name.startswith("dpo"):
-        return formulas.dpo(model, start, tokenizer, rows, 0.3 if name == "dpo" else 0.1)
+        return formulas.dpo(model, reference, tokenizer, rows, 0.3 if name == "dpo" else 0.1)
     if name.startswith("grpo"):
-        return formulas.grpo(model, start, tokenizer, rows, step, 3, 0.5 * (name != "grpo"), 0.8, 7)
-    taught = formulas.likelihood(model, tokenizer, pairs, **weighting)
+        return formulas.grpo(model, reference, tokenizer, rows, step, 3, 0 if name == "grpo" else 0.5, 0.8, 7)
+    supervised = formulas.likelihood(model, tokenizer, pairs, **weighting)
     if name == "weighted":
-        return taught
-    return 0.6 * taught + 0.4 * formulas.self_critical(model, tokenizer, rows, step, 0.8, 7)
+        return supervised
+    return 0.6 * supervised + 0.4 * formulas.self_critical(model, tokenizer, rows, step, 0.8, 7)
 
 
 def model_after(job, folder, step):
@@ -64,15 +64,15 @@ def model_after(job, folder, step):
 @pytest.mark.parametrize("name", tasks.SETTINGS)
 def test_losses_and_gradients_equal_the_definition(tiny, unbroken, name):
     (job, history), tokenizer = unbroken(name), AutoTokenizer.from_pretrained(tiny())
-    start = model_after(job, tiny(), 0)
+    reference = model_after(job, tiny(), 0)
     for step, record in enumerate(history, 1):
         model = model_after(job, tiny(), step - 1)
-        (loss := by_definition(name, model, start, tokenizer, step)).backward()
+        (loss := by_definition(name, model, reference, tokenizer, step)).backward()
         # A group's advantages cancel, so its loss is near 0 however large its terms are.
-        assert record["loss"] == pytest.approx(loss.item(), rel=1e-5, abs=1e-6 * name.startswith("grpo"))
+        assert record["loss"] == pytest.approx(loss.item(), rel=1e-5, abs=1e-6 if "grpo" in name else 0)
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.3).item()
         assert record["grad_norm"] == pytest.approx(norm, rel=1e-5) and norm > 0
-        wanted = {key: one.grad for key, one in model.named_parameters() if one.grad is not None}
+        wanted = {key: p.grad for key, p in model.named_parameters() if p.grad is not None}
         local.assert_close_tensors(step_gradients(job, step), wanted)
         parts = [value for key, value in record.items() if key.startswith("loss_")]
         assert sum(parts) == pytest.approx(record["loss"]) if name != "continued" else not parts
@@ -137,10 +137,10 @@ def test_every_option_changes_the_gradient(tiny, tmp_path, unbroken, name, key, 
 def test_weights_of_one_give_plain_training_and_the_held_out_loss_is_never_weighted(tiny, tmp_path, unbroken):
     plainly = {"objective": {}}
     ones = {"objective": {"token_weights": {"numeric": 1, "structural": 1}}}
-    one, other = (
+    plain_job, weighted_job = (
         make_job("weighted", tiny(), tmp_path / str(n), more) for n, more in enumerate((plainly, ones))
     )
-    local.assert_same_training(local.train(one), local.train(other), rtol=0)
+    local.assert_same_training(local.train(plain_job), local.train(weighted_job), rtol=0)
     job, history = unbroken("hybrid")
     assert history[-1]["eval_loss"] == pytest.approx(
         plain.saved_loss(weights_folder(job), EVAL_ROWS, tiny()), rel=1e-5
@@ -194,7 +194,7 @@ def test_held_out_pairs_start_at_ln_2_and_then_get_their_margins(tiny, unbroken)
         assert history[-1][name] == pytest.approx(values.float().mean().item(), abs=2e-5)
 
 
-def test_held_out_rewards_are_those_of_greedy_answers(tiny, unbroken):
+def test_held_out_rewards_are_those_of_greedy_completions(tiny, unbroken):
     (job, history), tokenizer = unbroken("grpo"), AutoTokenizer.from_pretrained(tiny())
     model = model_after(job, tiny(), 4)
     answers = [formulas.answer(model, tokenizer, formulas.halves(tokenizer, row)[0], 7) for row in EVAL_ROWS]

@@ -1,4 +1,4 @@
-"""G3 and G4 in one process: trials do not touch each other, and resuming is exact."""
+"""Trials do not touch each other, and resuming is exact."""
 
 import gc
 import weakref
@@ -100,8 +100,8 @@ def test_a_segment_done_twice_is_trained_once(tiny, tmp_path):
 
 def test_a_group_does_not_continue_from_memory_that_another_has_overtaken(tiny, tmp_path):
     job, listener = make_job(tiny(), tmp_path), Listener()
-    one, other = Worker(job, listener), Worker(job, listener)
-    for worker, until in ((one, 1), (other, 3), (one, 4)):
+    first, second = Worker(job, listener), Worker(job, listener)
+    for worker, until in ((first, 1), (second, 3), (first, 4)):
         worker.do(Segment("t", {}, until))
     assert listener.steps == [1, 2, 3, 4]
 
@@ -110,7 +110,7 @@ def test_the_first_base_model_of_a_process_is_freed_for_the_next(tiny, tmp_path)
     exempt_imports_from_collection.cache_clear()
     job = make_job(tiny(), tmp_path / "first")
     worker = Worker(job, Listener())
-    model = worker._bases[job.base]._idle
+    model = worker.job.base._idle
     model.cycle, first = [model], weakref.ref(model)  # as hooks make
     del model
     local.train(job, worker)
@@ -156,7 +156,7 @@ def test_a_worker_that_has_served_other_jobs_equals_a_fresh_one(tiny, tmp_path):
         worker.take(job, Listener())
         history = local.train(job, worker)  # under the same trial id each time
     assert without_times(history) == without_times(expected)
-    assert not worker._engine.model.get_decoder().gradient_checkpointing
+    assert not worker.job.engine.model.get_decoder().gradient_checkpointing
 
 
 def test_a_trial_that_is_wrapped_up_is_evaluated_there_and_can_go_on(tiny, tmp_path):

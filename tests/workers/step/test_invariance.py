@@ -1,4 +1,4 @@
-"""G2 in one process: packing, budgets and activation checkpointing change the cost, not the result."""
+"""Packing, budgets and activation checkpointing change the cost, not the result."""
 
 import json
 
@@ -43,7 +43,9 @@ def test_activation_checkpointing_gives_the_same_adapter(tiny, tmp_path, usual):
     local.assert_same_training(local.train(job), usual[0])
     weights = local.tensors(local.weights_folder(job))
     assert local.identical(weights, local.tensors(local.weights_folder(usual[1])))
-    assert all(tensor.any() for name, tensor in weights.items() if "lora_B" in name)
+    # B starts at zero, so this shows that both runs trained: 7 projections in each of 2 layers.
+    trained = [name for name, tensor in weights.items() if "lora_B" in name and tensor.any()]
+    assert len(trained) == len(weights) / 2 == 14
 
 
 def test_packing_computes_each_token_once_with_no_padding(tiny, tmp_path):
@@ -70,7 +72,7 @@ def example(ids, trained_from=1):
     return Example((TokenSequence.of(ids, [float(i >= trained_from) for i in range(len(ids))]),))
 
 
-def scores(model, examples, packed=True, chunks=1):
+def logprobs_of(model, examples, packed=True, chunks=1):
     with torch.no_grad():
         forward_config = logprobs.ForwardConfig("flat" if packed else "none", chunked=True)
         return LogProbModel(model)(make_pack(examples, torch.device("cpu")), forward_config, chunks)
@@ -82,11 +84,11 @@ def scores(model, examples, packed=True, chunks=1):
 )
 def test_an_example_is_blind_to_its_neighbour(tiny, architecture, packed, isolated):
     model = load_model(Model(name=tiny(architecture)), torch.float32)
-    subject = example([20, 21, 22, 23])
+    second = example([20, 21, 22, 23])
     for neighbour in ([7, 8, 9], [70, 80, 90]):
-        together = scores(model, [example(neighbour), subject], packed)
-        assert len(together) == 2 + 3  # the subject's first token is no target
-        assert torch.allclose(together[2:], scores(model, [subject]), atol=1e-5) == isolated
+        together = logprobs_of(model, [example(neighbour), second], packed)
+        assert len(together) == 2 + 3  # its first token is no target
+        assert torch.allclose(together[2:], logprobs_of(model, [second]), atol=1e-5) == isolated
 
 
 def test_logits_are_computed_only_at_trained_positions_and_in_chunks(tiny, monkeypatch):
@@ -97,7 +99,7 @@ def test_logits_are_computed_only_at_trained_positions_and_in_chunks(tiny, monke
     chunks = LogProbModel(model).chunks_for(
         make_pack(examples, torch.device("cpu")), logprobs.ForwardConfig("flat", True)
     )
-    scores(model, examples, chunks=chunks)
+    logprobs_of(model, examples, chunks=chunks)
     assert rows == [4, 3, 3]
 
 

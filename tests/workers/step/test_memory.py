@@ -8,6 +8,7 @@ from tests.support.local import Listener, make_job
 from tests.support.scarce import room_for
 from workers.data.example import Example, TokenSequence
 from workers.data.packing.pack import make_pack
+from workers.model.logprobs import ForwardConfig
 from workers.runtime.worker import Worker
 from workers.step import memory
 
@@ -44,7 +45,7 @@ def test_one_example_that_is_too_large_turns_checkpointing_on_unless_it_is_forbi
     assert listener.notes[-1] == "Out of memory. Going on with activation checkpointing."
 
 
-def test_checkpointing_comes_first_where_halving_would_repeat_a_long_common_start(tiny, tmp_path):
+def test_checkpointing_comes_first_where_halving_would_repeat_a_long_shared_prefix(tiny, tmp_path):
     job, listener = make_job(tiny(), tmp_path, {"data.system": "one two three " * 40}), Listener()
     with room_for(job.longest, "keeping"):
         local.train(job, Worker(job, listener))
@@ -64,23 +65,21 @@ def test_auto_follows_the_devices_memory(tiny, tmp_path, monkeypatch):
     def limits(size, **compute):
         monkeypatch.setattr(memory, "device_bytes", lambda device: size)
         job = make_job(tiny(), tmp_path, {"compute": compute})
-        return Worker(job, Listener())._build(job.spec).limits
+        return Worker(job, Listener()).job.load(job.spec).limits
 
     large, small, tight = limits(1e9), limits(2e6), limits(5e5)
-    assert large.enough == memory.ENOUGH_TOKENS["cpu"] < large.most
-    assert 60 < small.most == small.enough < large.enough
-    assert [one.recompute for one in (large, small, tight)] == [False, False, True]
-    assert (
-        limits(2e6, micro_batch_tokens=1000).recompute
-        and not limits(5e5, activation_checkpointing=False).recompute
-    )
+    assert large.target_tokens == memory.TARGET_TOKENS["cpu"] < large.max_tokens
+    assert 60 < small.max_tokens == small.target_tokens < large.target_tokens
+    assert [found.activation_checkpointing for found in (large, small, tight)] == [False, False, True]
+    assert limits(2e6, micro_batch_tokens=1000).activation_checkpointing
+    assert not limits(5e5, activation_checkpointing=False).activation_checkpointing
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma2", "qwen3"])
 def test_the_estimate_is_near_what_the_backward_pass_keeps(tiny, tmp_path, architecture):
     job, kept = make_job(tiny(architecture), tmp_path), {}
-    runner = Worker(job, Listener())._build(job.spec)
-    model = runner.engine.model
+    engine = Worker(job, Listener()).job.load(job.spec).engine
+    model = engine.model
     pack = make_pack(
         [Example((TokenSequence.of([i] * 101, [1.0] * 101),)) for i in (7, 8)], torch.device("cpu"), True
     )
@@ -90,7 +89,7 @@ def test_the_estimate_is_near_what_the_backward_pass_keeps(tiny, tmp_path, archi
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        _scores = runner.engine.score(pack, runner.forward_config, 1)
+        _logprobs = engine.logprobs(pack, ForwardConfig("tree", True), 1)
     weights = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
     measured = sum(size for address, size in kept.items() if address not in weights) / len(pack.tokens)
     assert 0.4 < measured / memory.bytes_per_token(model, torch.float32, 101, False) <= 1

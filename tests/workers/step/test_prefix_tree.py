@@ -1,4 +1,4 @@
-"""G1 and G2 for prefix trees: what examples share from their start is computed once, to the same result."""
+"""Prefix trees compute shared prefixes once, with the same result."""
 
 import pytest
 import torch
@@ -6,6 +6,7 @@ import torch
 from tests.support import local, plain
 from tests.support.local import Listener, calls_to, column, make_job
 from tests.support.trees import as_a_tree, bush, example, one_by_one
+from workers.compat.transformers import attn_implementation
 from workers.contract.protocol import Baseline
 from workers.data.packing.pack import make_pack
 from workers.model import attention
@@ -27,7 +28,7 @@ CUTS = {
 
 @pytest.mark.parametrize("cuts", CUTS)
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma2", "gemma3", "llama4"])
-def test_a_tree_gives_each_sequences_own_scores_and_gradients(tiny, monkeypatch, architecture, cuts):
+def test_a_tree_gives_each_sequences_own_logprobs_and_gradients(tiny, monkeypatch, architecture, cuts):
     for name, value in CUTS[cuts].items():
         monkeypatch.setattr(attention, name, value)
     model, rows = load_model(Model(name=tiny(architecture)), torch.float32), bush()
@@ -57,8 +58,8 @@ def test_held_out_rows_in_a_tree_have_the_plain_loss(tiny, tmp_path):
     assert scores["eval_loss"] == pytest.approx(plain.saved_loss(tiny(), rows), rel=1e-5)
 
 
-@pytest.mark.parametrize("common", [0, 500])
-def test_attention_costs_what_the_tree_needs_and_not_the_square_of_the_pack(tiny, monkeypatch, common):
+@pytest.mark.parametrize("shared", [0, 500])
+def test_attention_costs_what_the_tree_needs_and_not_the_square_of_the_pack(tiny, monkeypatch, shared):
     model, pairs = load_model(Model(name=tiny()), torch.float32), []
     real = torch.nn.functional.scaled_dot_product_attention
 
@@ -68,7 +69,9 @@ def test_attention_costs_what_the_tree_needs_and_not_the_square_of_the_pack(tiny
 
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", counted)
     attention.use_tree_attention(model, True)
-    pack = make_pack([example([5] * common + [first] * 100) for first in range(10, 110)], CPU, share=True)
+    pack = make_pack(
+        [example([5] * shared + [first] * 100) for first in range(10, 110)], CPU, share_prefixes=True
+    )
     with torch.no_grad():
         LogProbModel(model)(pack, ForwardConfig("tree", True), 1)
     needed, per_layer = int((pack.positions + 1).sum()), sum(pairs) / 2
@@ -80,4 +83,4 @@ def test_a_warm_model_goes_back_to_its_own_attention_for_the_next_job(tiny, tmp_
     expected = local.train(tree, worker)
     worker.take(flat := make_job(tiny("gemma2"), tmp_path / "flat", {"compute.packing": "flat"}), Listener())
     local.assert_same_training(local.train(flat, worker), expected)
-    assert worker._engine.text_config._attn_implementation == "eager"
+    assert attn_implementation(worker.job.engine.text_config) == "eager"

@@ -1,4 +1,4 @@
-"""G1: losses and gradients equal a plain transformers + PEFT loop's, whatever the architecture."""
+"""Losses and gradients equal a plain transformers + PEFT loop's, whatever the architecture."""
 
 import pytest
 
@@ -10,21 +10,21 @@ from workers.errors import InputError
 from workers.model import logprobs
 from workers.runtime.worker import Worker
 
-ROUTES = dict.fromkeys(["llama", "qwen3", "gpt2", "gemma2", "gemma3", "granite", "qwen3_moe"], "tree.")
-ROUTES |= dict.fromkeys(
+PACKINGS = dict.fromkeys(["llama", "qwen3", "gpt2", "gemma2", "gemma3", "granite", "qwen3_moe"], "tree.")
+PACKINGS |= dict.fromkeys(
     ["lfm2", "mamba", "recurrent_gemma"], "none, since examples in a pack would affect each other"
 )
-ROUTES |= {"phi3": "none, since this model encodes positions by the longest", "phi3_short": "tree."}
-ROUTES |= {"llama4_scaled": "tree.", "gpt_oss": "tree.", "xglm": "flat, since this model does not use"}
+PACKINGS |= {"phi3": "none, since this model encodes positions by the longest", "phi3_short": "tree."}
+PACKINGS |= {"llama4_scaled": "tree.", "gpt_oss": "tree.", "xglm": "flat, since this model does not use"}
 
 
-@pytest.mark.parametrize("architecture", ROUTES)
+@pytest.mark.parametrize("architecture", PACKINGS)
 def test_training_equals_the_plain_loop(tiny, tmp_path, monkeypatch, architecture):
     monkeypatch.setattr(logprobs, "CHUNK_LOGITS", 320 * 16)  # several chunks, as with a real vocabulary
     job, listener = make_job(tiny(architecture), tmp_path), Listener()
     assert_equals_plain_loop(job, local.train(job, Worker(job, listener)))
     (note,) = listener.notes
-    assert note.startswith(f"Packing: {ROUTES[architecture]}")
+    assert note.startswith(f"Packing: {PACKINGS[architecture]}")
     assert ("not chunked" in note) == (architecture == "recurrent_gemma")
 
 
@@ -34,7 +34,7 @@ def test_the_probe_is_as_sharp_in_half_precision(tiny, tmp_path, architecture):
     Worker(make_job(tiny(architecture), tmp_path, {"model.dtype": "bf16"}, held_out=[]), listener).do(
         Baseline()
     )
-    assert listener.notes[0].startswith(f"Packing: {ROUTES[architecture]}")
+    assert listener.notes[0].startswith(f"Packing: {PACKINGS[architecture]}")
     assert ("not chunked" in listener.notes[0]) == (architecture == "recurrent_gemma")
 
 
@@ -43,7 +43,7 @@ def test_training_all_weights_equals_the_plain_loop(tiny, tmp_path):
     assert_equals_plain_loop(job, local.train(job))
 
 
-def test_the_yardstick_tells_a_mean_of_means_from_a_mean_over_tokens(tiny, tmp_path):
+def test_the_plain_loop_tells_a_mean_of_means_from_a_mean_over_tokens(tiny, tmp_path):
     loss = local.train(make_job(tiny(), tmp_path))[0]["loss"]
     assert loss == pytest.approx(plain.saved_loss(tiny(), BATCHES[0]), rel=1e-5)
     mean_of_means = sum(plain.saved_loss(tiny(), [row]) for row in BATCHES[0]) / 4

@@ -1,4 +1,4 @@
-"""G1 and G4 with images, against each model's own processor and forward pass."""
+"""Training and resuming with images, against each model's own processor and forward pass."""
 
 import re
 
@@ -39,7 +39,7 @@ def part_of(name):
 
 
 def model_after(job, step):
-    """With the weights that the job trains open to gradients, and its processor."""
+    """Loads a checkpoint, with gradients for the weights that the job trains, and its processor."""
     model, config = plain_vision.load(str(weights_folder(job, step=step)))
     trained = local.first_moments(job)
     for name, parameter in model.named_parameters():
@@ -49,7 +49,7 @@ def model_after(job, step):
 
 def assert_step_follows(job, record, model, loss):
     loss.backward()
-    assert record["loss"] == pytest.approx(loss.item(), rel=1e-5, abs=1e-6 * (job.spec.task == "grpo"))
+    assert record["loss"] == pytest.approx(loss.item(), rel=1e-5, abs=1e-6 if job.spec.task == "grpo" else 0)
     norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.3).item()
     assert record["grad_norm"] == pytest.approx(norm, rel=1e-5) and norm > 0
     found = step_gradients(job, record["step"])
@@ -81,7 +81,7 @@ def test_the_chosen_parts_follow_the_models_own_loss_and_no_other_changes(seeing
     assert changed == (parts or {"encoder", "connector", "language"})
 
 
-def test_the_yardstick_tells_qwens_positions_from_a_plain_count(seeing):
+def test_the_plain_loop_tells_qwens_positions_from_a_plain_count(seeing):
     model, config = plain_vision.load(seeing("qwen"))
     given = plain_vision.inputs(plain_vision.processor_of(seeing("qwen"), config), TRAIN_ROWS[0])
     counted = torch.arange(given["input_ids"].shape[1])[None]
@@ -100,18 +100,19 @@ def test_other_objectives_equal_their_definitions_with_images(seeing, tmp_path, 
         [plain_vision.with_halves(processor, row) for row in TRAIN_ROWS[:4]],
         processor.tokenizer,
     )
-    now, start = (
-        plain_vision.WithImages(one, processor, rows) for one in (model, plain_vision.load(seeing(family))[0])
+    policy, reference = (
+        plain_vision.WithImages(source, processor, rows)
+        for source in (model, plain_vision.load(seeing(family))[0])
     )
     if name == "dpo":
-        loss = formulas.dpo(now, start, tokenizer, rows, 0.3)
+        loss = formulas.dpo(policy, reference, tokenizer, rows, 0.3)
     elif name == "hybrid":
-        taught = formulas.likelihood(
-            now, tokenizer, [row["halves"]["completion"] for row in rows], 0.1, 2.0, True
+        supervised = formulas.likelihood(
+            policy, tokenizer, [row["halves"]["completion"] for row in rows], 0.1, 2.0, True
         )
-        loss = 0.6 * taught + 0.4 * formulas.self_critical(now, tokenizer, rows, 3, 0.8, 7)
+        loss = 0.6 * supervised + 0.4 * formulas.self_critical(policy, tokenizer, rows, 3, 0.8, 7)
     else:
-        loss = formulas.grpo(now, start, tokenizer, rows, 3, 3, 0.5, 0.8, 7)
+        loss = formulas.grpo(policy, reference, tokenizer, rows, 3, 3, 0.5, 0.8, 7)
     assert_step_follows(job, record, model, loss)
 
 
@@ -127,10 +128,10 @@ def test_resuming_is_bit_for_bit(seeing, tmp_path, family, choice):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_recomputing_and_a_warm_worker_change_nothing(seeing, tmp_path, family):
+def test_activation_checkpointing_and_a_warm_worker_change_nothing(seeing, tmp_path, family):
     settings = CHOICES["lora on all"][0]
     other = settings | {"compute.activation_checkpointing": True, "compute.packing": "none"}
-    job, lean = (make_job(seeing(family), tmp_path / str(len(one)), one) for one in (settings, other))
+    job, lean = (make_job(seeing(family), tmp_path / str(len(keys)), keys) for keys in (settings, other))
     local.train(lean, worker := Worker(lean, Listener()), "earlier", {"lora.r": 5})
     local.assert_same_training(local.train(lean, worker), local.train(job))
 
@@ -154,16 +155,16 @@ def test_after_training_shuffled_images_make_the_held_out_loss_clearly_worse(see
 
 
 @pytest.mark.parametrize("kind", ["nf4", "int8"])
-def test_qlora_rounds_the_language_model_alone(seeing, tmp_path, kind):
+def test_qlora_quantizes_the_language_model_alone(seeing, tmp_path, kind):
     settings = CHOICES["a whole connector beside lora"][0]
     job = make_job(seeing("qwen"), tmp_path / kind, settings | {"model.quantization": kind})
-    (base,) = (worker := Worker(job, Listener()))._bases.values()
-    assert {part_of(name) for name, one in base._idle.named_parameters() if not one.is_floating_point()} == {
+    base = (worker := Worker(job, Listener())).job.base
+    assert {part_of(name) for name, p in base._idle.named_parameters() if not p.is_floating_point()} == {
         "language"
     }
-    rounded, exact = local.train(job, worker), local.train(make_job(seeing("qwen"), tmp_path, settings))
-    local.assert_same_training(rounded, exact, rtol=0.3)
-    assert rounded[0]["loss"] != exact[0]["loss"] and rounded[-1]["eval_loss"] < rounded[0]["eval_loss"]
+    quantized, exact = local.train(job, worker), local.train(make_job(seeing("qwen"), tmp_path, settings))
+    local.assert_same_training(quantized, exact, rtol=0.3)
+    assert quantized[0]["loss"] != exact[0]["loss"] and quantized[-1]["eval_loss"] < quantized[0]["eval_loss"]
 
 
 @pytest.mark.parametrize("encoder", ["siglip", "clip"])

@@ -14,20 +14,22 @@ from workers.data.packing.prefix_tree import Tree, build_tree, input_ids
 
 @dataclass(frozen=True)
 class Targets:
-    """What to score, an entry per trained token, sequence by sequence. One position may have several."""
+    """The tokens to predict, sequence by sequence. In a prefix tree, one position may have several."""
 
     position: Tensor  # in the pack, of the token that makes the prediction
     token: Tensor
     weight: Tensor
     sequence: Tensor  # counted over the pack's examples, in order
     temperature: Tensor | None = None
-    with_mean: bool = False  # whether a second column has the mean log-probability over the vocabulary
+    with_mean: bool = False  # whether a second column has the mean logprob over the vocabulary
 
     def __len__(self) -> int:
         return len(self.token)
 
     def __getitem__(self, rows: slice | Tensor) -> "Targets":
-        cut: dict[str, Any] = {name: one[rows] for name, one in vars(self).items() if isinstance(one, Tensor)}
+        cut: dict[str, Any] = {
+            key: value[rows] for key, value in vars(self).items() if torch.is_tensor(value)
+        }
         return replace(self, **cut)
 
 
@@ -39,32 +41,34 @@ class Pack:
     positions: Tensor
     tree: Tree  # who attends to whom
     targets: Targets
-    seen: tuple[dict[str, Tensor], ...] = ()  # the model's inputs for each sequence's images
+
+    def sequence_inputs(self, index: int) -> dict[str, Tensor]:
+        """Returns the model's inputs for one sequence of a pack that shares no prefixes."""
+        start, end = self.tree.branches[index]
+        return {"input_ids": self.tokens[None, start:end], "position_ids": self.positions[None, start:end]}
 
 
 def make_pack(
     examples: list[Example], device: torch.device, share_prefixes: bool = False, with_mean: bool = False
 ) -> Pack:
-    """With `share`, it holds a common start once, and no token that nothing is predicted from."""
+    """Packs the examples. A prefix tree holds shared prefixes once, and no token after a last target."""
     sequences = [sequence for example in examples for sequence in example.sequences]
-    tree, paths = build_tree(
-        [input_ids(one) if share_prefixes else one.ids for one in sequences], share_prefixes
-    )
+    rows = [input_ids(sequence) if share_prefixes else sequence.ids for sequence in sequences]
+    tree, paths = build_tree(rows, share_prefixes)
     parts = []
-    for number, (one, path) in enumerate(zip(sequences, paths, strict=True)):
+    for number, (sequence, path) in enumerate(zip(sequences, paths, strict=True)):
         # The only shift. A sequence's first weight is 0, so no target reaches back into its neighbour.
-        (trained,) = one.weights.nonzero()
-        owner = np.full(len(trained), number)
-        parts.append((path[trained - 1], one.ids[trained].astype(np.int64), one.weights[trained], owner))
-    position, token, weight, owners = (
-        on_device(np.concatenate(part), device) for part in zip(*parts, strict=True)
-    )
-    temperatures = np.array([one.temperature for one in sequences], np.float32)
+        (at,) = sequence.weights.nonzero()
+        owner = np.full(len(at), number)
+        parts.append((path[at - 1], sequence.ids[at].astype(np.int64), sequence.weights[at], owner))
+    columns = map(np.concatenate, zip(*parts, strict=True))
+    position, token, weight, owners = (on_device(column, device) for column in columns)
+    temperatures = np.array([sequence.temperature for sequence in sequences], np.float32)
     temperature = on_device(temperatures, device)[owners] if (temperatures != 1).any() else None
     targets = Targets(position, token, weight, owners, temperature, with_mean)
     return Pack(on_device(tree.tokens.astype(np.int64), device), on_device(tree.depth, device), tree, targets)
 
 
 def on_device(array: NDArray[Any], device: torch.device) -> Tensor:
-    """Without waiting for the work that the device has queued."""
+    """Copies an array to the device, without waiting for the work that is queued there."""
     return torch.from_numpy(array).to(device, non_blocking=True)

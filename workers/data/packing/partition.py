@@ -1,4 +1,4 @@
-"""The cheapest way to cut a row of things into runs."""
+"""The cheapest partition of a list into contiguous runs."""
 
 from collections.abc import Callable
 
@@ -7,9 +7,9 @@ from numpy.typing import ArrayLike
 
 
 def cheapest_cuts(count: int, costs: Callable[[int], ArrayLike]) -> list[tuple[int, int]]:
-    """Each run's start and end, from the last run back, by dynamic programming.
+    """Finds each run's start and end, last run first, by dynamic programming.
 
-    `costs(end)` has the cost of the run from each earlier place up to `end`. Among equals, the shortest wins.
+    `costs(end)` has the cost of the run from each earlier index up to `end`. Among equals, the shortest wins.
     """
     best, starts = np.zeros(count + 1), [0] * (count + 1)
     for end in range(1, count + 1):

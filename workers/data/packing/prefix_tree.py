@@ -1,6 +1,7 @@
-"""Sequences as a prefix tree, in which tokens that several share from their start stand once."""
+"""Sequences as a prefix tree, which holds each shared prefix once."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +14,7 @@ Indices = NDArray[np.int64]
 
 @dataclass(frozen=True)
 class Tree:
-    """Tokens in depth-first order. Token `q` attends to token `k` if `k <= q < reach[k]`."""
+    """Tokens in depth-first order. Token `q` attends to token `k` if `k <= q < subtree_end[k]`."""
 
     tokens: Ids
     depth: Indices  # a token's position in its sequences
@@ -25,18 +26,18 @@ class Tree:
 
 
 def build_tree(rows: list[Ids], share_prefixes: bool) -> tuple[Tree, list[Indices]]:
-    """The tree, and where each row's tokens are in it. Without `share`, rows lie back to back, in order."""
-    order = (
-        sorted(range(len(rows)), key=lambda row: rows[row].tobytes()) if share_prefixes else range(len(rows))
-    )
+    """Returns the tree, and each row's path in it. Unless prefixes are shared, rows lie back to back."""
+    order = list(range(len(rows)))
+    if share_prefixes:
+        order.sort(key=lambda row: rows[row].tobytes())
     paths = [np.empty(0, np.int64)] * len(rows)
-    branches, size, before = [], 0, None
-    for row in order:
-        common = shared_prefix_length(rows[before], rows[row]) if share_prefixes and before is not None else 0
-        start, size = size, size + len(rows[row]) - common
-        paths[row] = np.concatenate([paths[before or 0][:common], np.arange(start, size)])
-        branches += [(start, size)] * (size > start)
-        before = row
+    branches, size = [], 0
+    for previous, row in pairwise([order[0], *order]):
+        shared = shared_prefix_length(rows[previous], rows[row]) if share_prefixes and row != previous else 0
+        start, size = size, size + len(rows[row]) - shared
+        paths[row] = np.concatenate([paths[previous][:shared], np.arange(start, size)])
+        if size > start:
+            branches.append((start, size))
     tokens, depth, subtree_end = np.empty(size, np.int32), np.empty(size, np.int64), np.empty(size, np.int64)
     for row in order:  # a later row reaches at least as far
         path = paths[row]
@@ -44,12 +45,12 @@ def build_tree(rows: list[Ids], share_prefixes: bool) -> tuple[Tree, list[Indice
     return Tree(tokens, depth, subtree_end, tuple(branches)), paths
 
 
-def shared_prefix_length(one: Ids, other: Ids) -> int:
-    length = min(len(one), len(other))
-    differences = np.flatnonzero(one[:length] != other[:length])
+def shared_prefix_length(first: Ids, second: Ids) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
     return int(differences[0]) if len(differences) else length
 
 
 def input_ids(sequence: TokenSequence) -> Ids:
-    """The tokens that some target depends on: all before the last one. A bare prompt is all context."""
+    """Returns the tokens before the last target, which are all that any depends on, or all if it has none."""
     return sequence.ids[: sequence.weights.nonzero()[0].max(initial=0) or None]

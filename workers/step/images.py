@@ -1,0 +1,78 @@
+"""All that a step does differently for images: an example that has any is a micro-batch by itself.
+
+Its sequences go through the model one by one, since their tokens may lie on a grid or attend both ways.
+"""
+
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from workers.contract.protocol import MicroBatchLimits
+from workers.data.images.processor import ImageProcessor
+from workers.data.packing.micro_batches import Batch, computed_tokens, split_across_ranks
+from workers.data.packing.pack import Pack
+from workers.engine import Engine
+from workers.model.logprobs import Packing
+from workers.step.planning import TEXT_FILLER, MicroBatch, Planner, group_examples
+
+
+@dataclass(frozen=True)
+class _ImagePack(Pack):
+    inputs: list[dict[str, Tensor]]  # for each sequence, and without positions, which the model works out
+
+    def sequence_inputs(self, index: int) -> dict[str, Tensor]:
+        return self.inputs[index]
+
+
+@dataclass(frozen=True)
+class _ImageMicroBatch(MicroBatch):
+    processor: ImageProcessor
+
+    def forward(self, engine: Engine) -> Tensor:
+        """Decodes the images only now, so that one micro-batch's pixels are in memory at a time."""
+        inputs = []
+        for index, (start, end) in enumerate(self.pack.tree.branches):
+            sequence = self.examples[0].sequences[index] if self.examples else self.processor.dummy_sequence
+            ids = self.pack.tokens[None, start:end]
+            inputs.append({"input_ids": ids} | self.processor.inputs(ids, [sequence.images], engine.dtype))
+        return engine.logprobs(_ImagePack(**vars(self.pack), inputs=inputs), self.forward_config, self.chunks)
+
+
+@dataclass(frozen=True)
+class ImagePlanner(Planner):
+    processor: ImageProcessor
+
+    def plan(
+        self, examples: Batch, limits: MicroBatchLimits, with_mean: bool, scale: int
+    ) -> list[MicroBatch]:
+        """Puts images last: under ZeRO, a step's last backward pass must reach the vision encoder too."""
+        ranks, packing = self.engine.ranks, self.forward_config.packing
+        text, with_images = _split(examples, ranks.count, packing)[ranks.rank]
+        planned = self.pack(
+            group_examples(text, packing, limits, scale), with_mean, TEXT_FILLER, ends_step=False
+        )
+        unpacked = Planner(self.engine, replace(self.forward_config, packing="none"))
+        singles = unpacked.pack(
+            [[example] for example in with_images], with_mean, self.processor.dummy_sequence
+        )
+        return planned + [_ImageMicroBatch(**vars(single), processor=self.processor) for single in singles]
+
+
+def pack_lengths(examples: Batch, rank_count: int, packing: Packing, limits: MicroBatchLimits) -> list[int]:
+    """Counts the tokens of each micro-batch of a step, over all ranks, with or without images."""
+    lengths = []
+    for text, with_images in _split(examples, rank_count, packing):
+        lengths += [
+            computed_tokens(batch, packing == "tree") for batch in group_examples(text, packing, limits)
+        ]
+        lengths += [len(example) for example in with_images]
+    return lengths
+
+
+def _split(examples: Batch, rank_count: int, packing: Packing) -> list[tuple[Batch, Batch]]:
+    """Returns each rank's examples without images, and those with."""
+    share_prefixes = packing == "tree" and not any(example.has_images for example in examples)
+    return [
+        ([row for row in rows if not row.has_images], [row for row in rows if row.has_images])
+        for rows in split_across_ranks(examples, rank_count, share_prefixes)
+    ]
