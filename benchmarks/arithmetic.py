@@ -1,4 +1,4 @@
-"""The matrix products that a step needs, and how fast this machine does them."""
+"""The FLOPs that a step needs, and this machine's matmul peak."""
 
 import time
 
@@ -11,20 +11,20 @@ from workers.sections import Model
 _RANK = 16
 
 
-def operations(model: str) -> tuple[int, int]:
-    """For each computed token, and for each trained one. Attention's own products are left out.
+def flops_per_token(model: str) -> tuple[int, int]:
+    """Counts the FLOPs for each computed token, and for each trained one, leaving out attention itself.
 
     A frozen weight is used twice, forward and for the input's gradient. A trained one is used three times.
     """
-    network = load_skeleton(Model(name=model))
-    head = network.get_output_embeddings()
-    layers = [module for module in network.modules() if isinstance(module, nn.Linear) and module is not head]
+    skeleton = load_skeleton(Model(name=model))
+    head = skeleton.get_output_embeddings()
+    layers = [module for module in skeleton.modules() if isinstance(module, nn.Linear) and module is not head]
     body = sum(4 * layer.weight.numel() + 6 * _RANK * sum(layer.weight.shape) for layer in layers)
     return body, 4 * head.weight.numel()
 
 
-def product_rate(use_gpu: bool) -> float:
-    """Operations a second in the best of ten large products, in the precision that training uses."""
+def matmul_flops(use_gpu: bool) -> float:
+    """Measures FLOP/s in the best of ten large matmuls, in the precision that training uses."""
     size = 8192 if use_gpu else 2048
     matrix = (
         torch.randn(size, size, device="cuda", dtype=torch.bfloat16) if use_gpu else torch.randn(size, size)

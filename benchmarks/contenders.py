@@ -1,4 +1,4 @@
-"""Each trainer in a process of its own, for its peak memory, and a step at a time, to take turns."""
+"""Runs each trainer in its own process, for its peak memory, and a step at a time, in turns."""
 
 import multiprocessing
 import os
@@ -76,13 +76,13 @@ def _serve(trainer: Trainer, work: Work, setting: Any, pipe: Connection) -> None
 def as_rows(examples: list[Example]) -> list[Row]:
     sequences = [example.sequences[0] for example in examples]
     return [
-        {"input_ids": one.ids.tolist(), "completion_mask": one.weights.astype(int).tolist()}
-        for one in sequences
+        {"input_ids": sequence.ids.tolist(), "completion_mask": sequence.weights.astype(int).tolist()}
+        for sequence in sequences
     ]
 
 
 def ours(work: Work, settings: dict[str, Any], on_step: OnStep) -> None:
-    """A worker as a run has it, reading from shards."""
+    """Trains with a `Worker` that reads from shards, as in a run."""
     from workers.runtime.worker import Worker
 
     class Channel:
@@ -98,9 +98,9 @@ def ours(work: Work, settings: dict[str, Any], on_step: OnStep) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         spec = make_spec(work.model, scratch, {"train": train, "data.shuffle": False} | settings)
         folder = Folder(scratch)
-        split, none = write_split(folder / "train", work.examples), write_split(folder / "eval", [])
+        split, held_out = write_split(folder / "train", work.examples), write_split(folder / "eval", [])
         longest, threads = max(map(len, work.examples)), torch.get_num_threads()
-        job = WorkerJob(spec, folder / "trials", split, none, longest, work.use_gpu, threads, work.model)
+        job = WorkerJob(spec, folder / "trials", split, held_out, longest, work.use_gpu, threads, work.model)
         Worker(job, Channel()).do(Segment("t", {}, work.steps))
 
 

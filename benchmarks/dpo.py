@@ -24,26 +24,24 @@ from workers.data.sources import find_sources
 from workers.data.tokenize.encode import Encoder, Kept
 from workers.model.pretrained import load_tokenizer
 
-BETAS, BATCH_SIZE, EVAL_ROWS, RATE = [0.05, 0.1, 0.3], 8, 8, 5e-5
+BETAS, BATCH_SIZE, EVAL_ROWS, LR = [0.05, 0.1, 0.3], 8, 8, 5e-5
 _TRIED = [Setting(1), Setting(2), Setting(4), Setting(4, checkpointing=True)]
 _TOLERANCE = 1e-3
 
 
 def shortest_pairs(file: Path, count: int) -> list[tuple[str, Example]]:
-    """Each as its line and its tokens, in a seeded order."""
+    """Returns each pair's line and its tokens, in a seeded order."""
     settings = {"task": "dpo", "data.train": str(works.existing(file)), "data.bad_rows": "skip"}
     spec = works.make_spec(SMOL, "-", settings)
-    (source,), encoder = (
-        find_sources(spec.data, spec.dataset_type),
-        Encoder(load_tokenizer(spec.model), spec.data, None, spec.dataset_type),
-    )
-    fates = [(record.text.strip(), encoder.encode(source, record)) for record in source.records()]
-    kept = [(line, fate.example) for line, fate in fates if isinstance(fate, Kept)]
+    (source,) = find_sources(spec.data, spec.dataset_type)
+    encoder = Encoder(load_tokenizer(spec.model), spec.data, None, spec.dataset_type)
+    encoded = [(record.text.strip(), encoder.encode(source, record)) for record in source.records()]
+    kept = [(line, row.example) for line, row in encoded if isinstance(row, Kept)]
     return random.Random(0).sample(sorted(kept, key=lambda pair: len(pair[1]))[:count], count)
 
 
 def as_pair(example: Example) -> Pair:
-    chosen, rejected = (one.ids[one.reply_start :].tolist() for one in example.sequences)
+    chosen, rejected = (side.ids[side.reply_start :].tolist() for side in example.sequences)
     prompt = example.sequences[0].ids[: example.sequences[0].reply_start].tolist()
     return {"prompt_ids": prompt, "chosen_ids": chosen, "rejected_ids": rejected}
 
@@ -66,7 +64,7 @@ def trl_steps(work: Work, setting: Setting, on_step: OnStep) -> None:
 
 
 def best_setting(examples: list[Example]) -> Setting:
-    """Each takes a step to warm up, and is timed on the next."""
+    """Finds TRL's fastest setting. Each takes a step to warm up, and is timed on the next."""
     work, seconds = Work(SMOL, examples[:8], 4, False), {}
     for setting in _TRIED:
         with Contender(trl_steps, work, setting) as contender:
@@ -85,7 +83,7 @@ def write_task(folder: Path, data: Path, steps: int) -> None:
         (folder / f"{name}.jsonl").write_text("".join(f"{line}\n" for line, _ in content), encoding="utf-8")
     train = {
         "batch_size": BATCH_SIZE,
-        "lr": RATE,
+        "lr": LR,
         "schedule": "constant",
         "warmup_ratio": 0,
         "eval_every": "epoch",
@@ -102,7 +100,7 @@ def write_task(folder: Path, data: Path, steps: int) -> None:
     (folder / "job.json").write_text(json.dumps(spec))
     examples = [example for _, example in splits["train"]]
     print(f"{len(examples)} pairs of {sum(map(len, examples)):,} tokens. Trying TRL's settings:", flush=True)
-    task = {"model": SMOL, "batch_size": BATCH_SIZE, "lr": RATE, "betas": BETAS}
+    task = {"model": SMOL, "batch_size": BATCH_SIZE, "lr": LR, "betas": BETAS}
     task |= {name: [as_pair(example) for _, example in content] for name, content in splits.items()}
     (folder / "task.json").write_text(json.dumps(task | {"setting": asdict(best_setting(examples))}))
 

@@ -9,15 +9,17 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from peft import PeftModel
+
 from benchmarks.peers import Setting, adapted, padder
 
 Pair = dict[str, list[int]]  # prompt_ids, chosen_ids and rejected_ids
 
 
 def trl_trainer(
-    model: Any, pairs: Any, held_out: Any, batch_size: int, setting: Setting, **options: Any
+    model: PeftModel, pairs: Any, held_out: Any, batch_size: int, setting: Setting, **options: Any
 ) -> Any:
-    """One pass over the pairs in order, with AdamW at a constant rate. `options` go to DPOConfig."""
+    """Sets up one epoch in order, with AdamW at a constant learning rate. `options` go to DPOConfig."""
     from datasets import Dataset, disable_progress_bars
     from trl import DPOConfig, DPOTrainer
 
@@ -42,14 +44,16 @@ def trl_trainer(
         disable_tqdm=True,
         **options,
     )
-    train, evaluated = (Dataset.from_list(one) if isinstance(one, list) else one for one in (pairs, held_out))
+    train, evaluated = (
+        Dataset.from_list(rows) if isinstance(rows, list) else rows for rows in (pairs, held_out)
+    )
     return OnTokens(
         model, args=config, train_dataset=train, eval_dataset=evaluated or None, processing_class=padder()
     )
 
 
 def sweep(task: dict[str, Any], folder: Path) -> dict[float, float]:
-    """Each β's held-out loss. The pairs are on a disk, so TRL computes their reference scores once."""
+    """Returns each β's held-out loss. The pairs are on disk, so TRL computes reference logprobs once."""
     from datasets import Dataset, load_from_disk
 
     for name in ("train", "eval"):
@@ -72,7 +76,7 @@ def sweep(task: dict[str, Any], folder: Path) -> dict[float, float]:
             losses[beta] = trainer.evaluate()["eval_loss"]
     if len(list((folder / "train").glob("cache-*.arrow"))) != 1:
         raise SystemExit(
-            "TRL computed its reference scores more than once, which would flatter the other side."
+            "TRL computed its reference logprobs more than once, which would flatter the other side."
         )
     return losses
 

@@ -19,7 +19,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import contenders, works
-from benchmarks.arithmetic import operations, product_rate
+from benchmarks.arithmetic import flops_per_token, matmul_flops
 from benchmarks.contenders import Contender, Step, Trainer
 from benchmarks.peers import Setting
 from benchmarks.works import Work
@@ -35,7 +35,8 @@ _TOLERANCE = {False: 1e-4, True: 2e-3}
 def make_work(options: argparse.Namespace, scratch: Path) -> Work:
     use_gpu, data = torch.cuda.is_available(), options.data
     batch_size = {"gsm8k": 8, "banking77": 16, "random": 32 if use_gpu else 8}[options.work]
-    steps = options.steps or (10 if use_gpu else 1 if options.work == "banking77" else 2)
+    cpu_steps = 1 if options.work == "banking77" else 2
+    steps = options.steps or (10 if use_gpu else cpu_steps)
     count, model = batch_size * (1 + ROUNDS * steps), works.SMOL
     if options.work == "gsm8k":
         examples = works.public_examples(model, data / "gsm8k/train.jsonl", ("question", "answer"), count)
@@ -51,7 +52,7 @@ def make_work(options: argparse.Namespace, scratch: Path) -> Work:
 
 
 def best_settings(peer: Trainer, work: Work, steps: int = 1) -> list[Setting]:
-    """Tries each on the same examples."""
+    """Tries the peer's settings on the same examples, and returns the fastest."""
     mean = statistics.mean(map(len, work.examples))
     sizes = [
         n for n in (1, 2, 4, 8, 16, 32) if n <= work.batch_size and n * mean <= _TRIED_TOKENS[work.use_gpu]
@@ -78,7 +79,7 @@ def best_settings(peer: Trainer, work: Work, steps: int = 1) -> list[Setting]:
 
 
 def check_losses(results: dict[str, list[Step]], tolerance: float) -> float:
-    """The largest relative difference from ours at any step."""
+    """Returns the largest relative difference from our loss at any step."""
     worst = 0.0
     for name, steps in results.items():
         for number, (step, own) in enumerate(zip(steps, results["ours"], strict=True), 1):
@@ -91,7 +92,8 @@ def check_losses(results: dict[str, list[Step]], tolerance: float) -> float:
 
 
 def report(work: Work, results: dict[str, list[Step]], shared: bool) -> None:
-    rate, (per_token, per_target) = product_rate(work.use_gpu), operations(work.model)
+    rate = matmul_flops(work.use_gpu)
+    per_token, per_target = flops_per_token(work.model)
     timed = range(1, work.steps)
     rounds = [timed[index::ROUNDS] for index in range(ROUNDS)]
     useful = [sum(map(len, work.batch(step))) for step in range(work.steps)]
@@ -102,11 +104,13 @@ def report(work: Work, results: dict[str, list[Step]], shared: bool) -> None:
     print(f"Matrix products run at {rate / 1e9:,.0f} GFLOP/s here.\n")
     print(f"{'':<34}{'tokens/s':>10}{'peak MB':>10}{'of rate':>10}{'ours is':>10}  in each round")
     for name, steps in results.items():
-        seconds = [sum(steps[step].seconds for step in one) for one in rounds]
-        speeds = [sum(useful[step] for step in one) / time for one, time in zip(rounds, seconds, strict=True)]
+        seconds = [sum(steps[step].seconds for step in round_) for round_ in rounds]
+        speeds = [
+            sum(useful[step] for step in round_) / time for round_, time in zip(rounds, seconds, strict=True)
+        ]
         ratios = [
-            time / sum(results["ours"][s].seconds for s in one)
-            for one, time in zip(rounds, seconds, strict=True)
+            time / sum(results["ours"][s].seconds for s in round_)
+            for round_, time in zip(rounds, seconds, strict=True)
         ]
         needed = per_token * sum((distinct if name == "ours" else useful)[1:]) + per_target * targets
         line = f"{name:<34}{statistics.median(speeds):>10,.0f}{steps[-1].peak_bytes / 1e6:>10,.0f}"
@@ -141,7 +145,10 @@ def main() -> None:
                 Contender(contenders.ours, work, {"compute.packing": options.packing})
             )
         }
-        field |= {f"{peer_name}, {one}": stack.enter_context(Contender(peer, work, one)) for one in settings}
+        field |= {
+            f"{peer_name}, {setting}": stack.enter_context(Contender(peer, work, setting))
+            for setting in settings
+        }
         for _ in range(1, work.steps):
             for contender in field.values():
                 contender.step()

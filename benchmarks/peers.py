@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from tokenizers import Tokenizer, models
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -20,12 +20,12 @@ class Setting:
     checkpointing: bool = False
 
     def __str__(self) -> str:
-        extras = ", padding-free" * self.padding_free + ", checkpointing" * self.checkpointing
-        return f"batch {self.micro_batch}{extras}"
+        extras = {"padding-free": self.padding_free, "checkpointing": self.checkpointing}
+        return ", ".join([f"batch {self.micro_batch}", *(name for name, is_on in extras.items() if is_on)])
 
 
-def adapted(model: str, use_gpu: bool, r: int = 16, alpha: float = 32) -> Any:
-    """With the seed that our trials start from, and like them without the base's dropout."""
+def adapted(model: str, use_gpu: bool, r: int = 16, alpha: float = 32) -> PeftModel:
+    """Loads a LoRA model with the seed that our trials start from, and like them with no base dropout."""
     base = AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16 if use_gpu else torch.float32)
     for module in base.modules():
         if isinstance(module, torch.nn.Dropout):
@@ -43,21 +43,21 @@ def adapted(model: str, use_gpu: bool, r: int = 16, alpha: float = 32) -> Any:
     )
 
 
-def padder() -> Any:
+def padder() -> PreTrainedTokenizerFast:
     """The rows are tokenized already, so all that TRL needs is an id to pad with."""
     backend = Tokenizer(models.WordLevel({"<pad>": 0}, "<pad>"))
     return PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>", eos_token="<pad>")
 
 
 def trl_trainer(
-    network: Any, rows: list[Row], held_out: list[Row], batch_size: int, setting: Setting, **options: Any
+    model: PeftModel, rows: list[Row], held_out: list[Row], batch_size: int, setting: Setting, **options: Any
 ) -> Any:
-    """One pass over the rows in order, with AdamW at a constant rate. `options` go to SFTConfig."""
+    """Sets up one epoch in order, with AdamW at a constant learning rate. `options` go to SFTConfig."""
     from datasets import Dataset, disable_progress_bars
     from trl import SFTConfig, SFTTrainer
 
     disable_progress_bars()
-    half = network.dtype == torch.bfloat16
+    half = model.dtype == torch.bfloat16
     config = SFTConfig(
         per_device_train_batch_size=setting.micro_batch,
         gradient_accumulation_steps=batch_size // setting.micro_batch,
@@ -77,7 +77,7 @@ def trl_trainer(
         **options,
     )
     return SFTTrainer(
-        network,
+        model,
         config,
         train_dataset=Dataset.from_list(rows),
         eval_dataset=Dataset.from_list(held_out) if held_out else None,
@@ -86,16 +86,16 @@ def trl_trainer(
 
 
 def train_plainly(
-    network: Any,
+    model: PeftModel,
     rows: list[Row],
     batch_size: int,
     setting: Setting,
     lr: float,
     on_step: Callable[[float], None],
 ) -> None:
-    """Padded transformers + PEFT, for a machine without TRL."""
-    device = torch.device("cuda" if network.dtype == torch.bfloat16 else "cpu")
-    trained = [parameter for parameter in network.to(device).train().parameters() if parameter.requires_grad]
+    """Trains with padded transformers + PEFT, for a machine without TRL."""
+    device = torch.device("cuda" if model.dtype == torch.bfloat16 else "cpu")
+    trained = [parameter for parameter in model.to(device).train().parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=lr, weight_decay=0, fused=True)
     for start in range(0, len(rows), batch_size):
         batch, total = rows[start : start + batch_size], torch.zeros((), device=device)
@@ -113,7 +113,7 @@ def train_plainly(
                 "use_cache": False,
             }
             with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
-                loss = network(ids.clamp(min=0), num_items_in_batch=count, **inputs).loss
+                loss = model(ids.clamp(min=0), num_items_in_batch=count, **inputs).loss
             loss.backward()
             total += loss.detach()
         torch.nn.utils.clip_grad_norm_(trained, 1.0)

@@ -68,7 +68,7 @@ def timed_preparation(model: str, file: Path, output: Path) -> None:
 
 
 def measure(model: str, file: Path, rows: int) -> tuple[float, float]:
-    """Seconds, and the peak resident megabytes of the largest process."""
+    """Returns the seconds, and the peak resident megabytes of the largest process."""
     with tempfile.TemporaryDirectory() as output:
         driver = multiprocessing.get_context("spawn").Process(
             target=timed_preparation, args=(model, file, Path(output))

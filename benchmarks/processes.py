@@ -6,9 +6,9 @@ from pathlib import Path
 
 
 def peak_bytes(pid: int) -> int:
-    """Linux keeps the peak. Elsewhere this is the present size, so ask often."""
+    """Reads the peak, which Linux keeps. Elsewhere this is the present size, so ask often."""
     status = Path(f"/proc/{pid}/status")
-    if found := status.exists() and re.search(r"VmHWM:\s*(\d+)", status.read_text()):
+    if status.exists() and (found := re.search(r"VmHWM:\s*(\d+)", status.read_text())):
         return int(found[1]) * 1024
     import psutil
 
@@ -16,7 +16,7 @@ def peak_bytes(pid: int) -> int:
 
 
 class Peaks:
-    """Of a process and each of its descendants."""
+    """The peak memory of a process and each of its descendants."""
 
     def __init__(self, pid: int | None) -> None:
         self._pid = pid

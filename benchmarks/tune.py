@@ -26,11 +26,11 @@ from benchmarks import contenders, tune_peers, works
 from benchmarks.loop import best_settings
 
 MODEL, BATCH_SIZE, EVAL_ROWS = "distilbert/distilgpt2", 8, 24
-# In no order: rising rates would keep ASHA from stopping anything, and falling ones would flatter it.
-RANKS, RATES = [16, 4, 64], [1e-3, 1e-4, 3e-3, 3e-4]
-_TOLERANCE = 1e-3  # Adam magnifies rounding, most of all at high rates
+# In no order: rising learning rates would keep ASHA from stopping anything, and falling would flatter it.
+RANKS, LEARNING_RATES = [16, 4, 64], [1e-3, 1e-4, 3e-3, 3e-4]
+_TOLERANCE = 1e-3  # Adam magnifies rounding, most of all at high learning rates
 
-Losses = dict[tuple[int, float, int], float]  # held-out, by rank, rate and step
+Losses = dict[tuple[int, float, int], float]  # held-out, by LoRA rank, learning rate and step
 
 
 def write_task(folder: Path, data: Path, steps: int) -> None:
@@ -49,7 +49,7 @@ def write_task(folder: Path, data: Path, steps: int) -> None:
         "model": {"name": MODEL},
         "data": {"train": "train.csv", "eval": "eval.csv", "shuffle": False},
         "train": {"batch_size": BATCH_SIZE, "schedule": "constant", "warmup_ratio": 0, "select": "last"},
-        "sweep": {"search": "grid", "space": {"lora.r": RANKS, "train.lr": RATES}},
+        "sweep": {"search": "grid", "space": {"lora.r": RANKS, "train.lr": LEARNING_RATES}},
         "eval": {"samples": 0},
         "compute": {"device": "cpu"},
     }
@@ -58,7 +58,7 @@ def write_task(folder: Path, data: Path, steps: int) -> None:
     work = works.Work(MODEL, examples["train"], BATCH_SIZE, False)
     setting = best_settings(contenders.trl, work, steps=3)[0]
     task = {"model": MODEL, "batch_size": BATCH_SIZE, "steps": steps, "threads": torch.get_num_threads()}
-    task |= {"setting": asdict(setting), "configurations": list(product(RANKS, RATES))}
+    task |= {"setting": asdict(setting), "configurations": list(product(RANKS, LEARNING_RATES))}
     task |= {name: contenders.as_rows(content) for name, content in examples.items()}
     (folder / "task.json").write_text(json.dumps(task))
 
@@ -89,7 +89,7 @@ def describe(name: str, seconds: float, losses: Losses, steps: int) -> str:
 
 
 def largest_gap(ours: Losses, theirs: Losses, r: int, lr: float) -> float:
-    """0 for a trial that we stopped before the step where TRL alone evaluates."""
+    """Compares a trial's losses. It gives 0 if we stopped before the step where TRL alone evaluates."""
     both = [key for key in ours.keys() & theirs.keys() if key[:2] == (r, lr)]
     return float(np.max([abs(theirs[key] / ours[key] - 1) for key in both], initial=0))
 

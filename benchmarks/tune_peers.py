@@ -60,13 +60,13 @@ def train(
 
 
 def sequential(task: Task, folder: Path) -> None:
-    """Each configuration to its end, where it is evaluated once."""
+    """Trains each configuration to its end, where it is evaluated once."""
     for r, lr in task["configurations"]:
         train(task, r, lr, task["steps"], lambda step, loss, r=r, lr=lr: _record(folder, r, lr, step, loss))  # type: ignore[misc]
 
 
 def tuned(task: Task, folder: Path) -> None:
-    """A TorchTrainer for each trial, whose reports reach Tune's ASHA through Ray's own callback."""
+    """Runs a TorchTrainer for each trial, whose reports reach Tune's ASHA through Ray's own callback."""
     import ray.train
     from ray import tune
     from ray.train.torch import TorchTrainer
@@ -79,11 +79,11 @@ def tuned(task: Task, folder: Path) -> None:
     steps = task["steps"]
 
     class SameRungs(FIFOScheduler):
-        """As ours: a quarter of the way among trials of one rank, and half-way among all."""
+        """Our rungs: at 25% of training among trials of one LoRA rank, and at 50% among all."""
 
         def __init__(self) -> None:
             super().__init__()  # type: ignore[no-untyped-call]
-            self.heats: dict[tuple[int, int], ASHAScheduler] = {}
+            self.brackets: dict[tuple[int, int], ASHAScheduler] = {}
 
         def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
             (r, lr), step = trial.config["configuration"], result["step"]
@@ -91,7 +91,7 @@ def tuned(task: Task, folder: Path) -> None:
             if step not in (steps // 4, steps // 2):
                 return TrialScheduler.CONTINUE
             asha = ASHAScheduler("rung", "loss", "min", max_t=2, grace_period=1, reduction_factor=2)
-            asha = self.heats.setdefault((step, r * (step == steps // 4)), asha)
+            asha = self.brackets.setdefault((step, r if step == steps // 4 else 0), asha)
             asha.on_trial_add(tune_controller, trial)
             return asha.on_trial_result(tune_controller, trial, {"rung": 1, "loss": result["loss"]})
 

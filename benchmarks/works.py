@@ -52,19 +52,19 @@ def existing(file: Path) -> Path:
 def public_examples(
     model: str, file: Path, columns: tuple[str, str], count: int | None, system: str | None = None
 ) -> list[Example]:
-    """A seeded sample, or all rows in order, tokenized as a run would."""
+    """Tokenizes a seeded sample, or all rows in order, as a run would."""
     spec = make_spec(model, "-", {"data.system": system})
     encoder = Encoder(load_tokenizer(spec.model), spec.data, None)
     source = Source(str(existing(file)), Columns(prompt=columns[0], completion=columns[1]), (), False)
     records = list(read(source.path))
-    fates = [
-        encoder.encode(source, one) for one in (random.Random(0).sample(records, count) if count else records)
-    ]
-    return [fate.example for fate in fates if isinstance(fate, Kept)]
+    if count:
+        records = random.Random(0).sample(records, count)
+    encoded = [encoder.encode(source, record) for record in records]
+    return [row.example for row in encoded if isinstance(row, Kept)]
 
 
 def random_model(folder: Path, large: bool) -> str:
-    """A Llama of 1B parameters, or of SmolLM2-135M's size."""
+    """Saves a Llama of 1B parameters, or of SmolLM2-135M's size."""
     import torch
     from transformers import AutoModelForCausalLM, LlamaConfig
 
@@ -74,12 +74,12 @@ def random_model(folder: Path, large: bool) -> str:
     return str(folder)
 
 
-def random_examples(count: int, longest: int, common: int) -> list[Example]:
-    """After `common` shared tokens, from an eighth of `longest` up, of which the last third is trained."""
+def random_examples(count: int, longest: int, prefix_length: int) -> list[Example]:
+    """Draws a shared prefix, then `longest` / 8 to `longest` tokens each, with the last third trained."""
     draw = np.random.default_rng(0)
-    start, examples = draw.integers(_SMOL_SIZES["vocab_size"], size=common).tolist(), []
+    prefix, examples = draw.integers(_SMOL_SIZES["vocab_size"], size=prefix_length).tolist(), []
     for length in draw.integers(longest // 8, longest, count, endpoint=True):
-        ids = start + draw.integers(_SMOL_SIZES["vocab_size"], size=length).tolist()
-        weights = [float(index >= common + 2 * length // 3) for index in range(len(ids))]
+        ids = prefix + draw.integers(_SMOL_SIZES["vocab_size"], size=length).tolist()
+        weights = [float(index >= prefix_length + 2 * length // 3) for index in range(len(ids))]
         examples.append(Example((TokenSequence.of(ids, weights),)))
     return examples

@@ -21,6 +21,7 @@ from workers.data.shards import SplitReader
 from workers.engine import Engine
 from workers.errors import InputError, RunError, is_out_of_memory
 from workers.generation.generator import Generator
+from workers.model.load import DTYPES
 from workers.model.pretrained import context_length, load_config
 from workers.model.standalone import generate
 from workers.objectives import Objective, make_objective
@@ -32,7 +33,6 @@ from workers.tasks import DEFAULT_TASK
 
 DEFAULT_LENGTH = 128
 _REPEATS = 3
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def measure(

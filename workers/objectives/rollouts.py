@@ -9,7 +9,7 @@ from torch import Tensor
 
 from workers.data.example import Example, TokenSequence
 from workers.data.packing.pack import Targets, on_device
-from workers.generation.generator import Completion
+from workers.generation.completions import Completion
 from workers.objectives import ObjectiveContext, Scores
 from workers.sections import Sampling
 from workers.step.runner import StepRunner
@@ -35,10 +35,10 @@ class RolloutSampler:
         """Samples a completion of each example, and computes its rewards. With no seed, it is greedy."""
         seeds = [hashed(seed, index) for index in range(len(examples))]
         temperature = 0 if seed is None else self._sampling.temperature
-        completions = self._generator.replies(
+        completions = self._generator.generate(
             runner, examples, self._sampling.max_new_tokens, temperature, seeds
         )
-        return completions, self._generator.scores(runner.ranks, examples, completions, only_rewards=True)
+        return completions, self._generator.score(runner.ranks, examples, completions, only_rewards=True)
 
     def rollout(self, completion: Completion, advantage: float) -> Rollout:
         ids, start = np.array(completion.prompt + completion.ids, np.int32), len(completion.prompt)

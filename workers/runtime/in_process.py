@@ -40,9 +40,6 @@ def local_device(compute: Compute) -> torch.device:
     return torch.device("cuda" if compute.device != "cpu" and torch.cuda.is_available() else "cpu")
 
 
-own_device = local_device
-
-
 def in_process_runner(spec: Spec, longest: int, image_processor: ImageProcessor | None) -> StepRunner:
     """Loads the model that a trial of this spec would start from, for sequences of up to `longest` tokens."""
     device = local_device(spec.compute)

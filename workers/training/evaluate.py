@@ -41,11 +41,11 @@ class Evaluator:
         """Generates completions of the first few distinct prompts."""
         settings, by_prompt = self._spec.eval, {}
         for example in self._reader.take(range(min(self.rows, max(_ROWS_AT_ONCE, settings.samples)))):
-            sequence = self._generator.asked(example)
+            sequence = self._generator.prompt_sequence(example)
             if 0 < sequence.reply_start <= len(sequence):  # plain text has no prompt, and a cut row only part
                 by_prompt[example.prompt] = example
         examples = list(by_prompt.values())[: settings.samples]
-        completions = self._generator.replies(runner, examples, settings.generation.max_new_tokens)
+        completions = self._generator.generate(runner, examples, settings.generation.max_new_tokens)
         return [
             {"prompt": example.prompt, "reference": example.reply, "answer": completion.text}
             for example, completion in zip(examples, completions, strict=True)
@@ -54,11 +54,11 @@ class Evaluator:
     def _metrics(self, runner: StepRunner, examples: list[Example]) -> Scores:
         if not self._spec.metrics:
             return {}
-        completions = self._generator.replies(runner, examples, self._spec.eval.generation.max_new_tokens)
+        completions = self._generator.generate(runner, examples, self._spec.eval.generation.max_new_tokens)
         return {
             "reference": [example.reply for example in examples],
             "answer": [completion.text for completion in completions],
-            **self._generator.scores(runner.ranks, examples, completions),
+            **self._generator.score(runner.ranks, examples, completions),
         }
 
 

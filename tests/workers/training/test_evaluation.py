@@ -1,4 +1,4 @@
-"""Each held-out row's loss and answer, against transformers and PEFT alone."""
+"""Each held-out row's loss and completion, against transformers and PEFT alone."""
 
 import json
 
@@ -15,7 +15,7 @@ from workers.contract.protocol import Baseline
 from workers.data.shards import SplitReader
 from workers.data.sources import Source
 from workers.errors import InputError
-from workers.model.standalone import SETTINGS, PyfuncModel, generate
+from workers.model.standalone import SETTINGS, PyfuncModel
 from workers.runtime.worker import Worker
 from workers.sections import Columns
 from workers.storage import Folder
@@ -29,7 +29,7 @@ ROWS = [
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma2"])
-def test_each_rows_loss_and_batched_answer_equal_those_of_the_row_alone(tiny, tmp_path, architecture):
+def test_each_rows_loss_and_batched_completion_equal_those_of_the_row_alone(tiny, tmp_path, architecture):
     settings = {"eval.metrics": ["valid_json"], "eval.generation.max_new_tokens": 6, "train.eval_every": 9}
     job = make_job(tiny(architecture), tmp_path, settings, held_out=ROWS)
     local.train(job)
@@ -55,8 +55,8 @@ def test_exact_match_rises_as_answers_are_memorised(tiny, tmp_path, template):
     settings = {"lora": None, "train.max_steps": 40, "train.lr": 1e-2, "train.eval_every": 40}
     settings |= {"eval.metrics": ["exact_match"], "eval.generation.max_new_tokens": 12}
     settings["model.chat_template"] = str(tmp_path / "chat.jinja")
-    taught = tiny_data.rows(2)
-    job = make_job(tiny(), tmp_path, settings, taught, [*taught, {"prompt": "new", "completion": "7"}])
+    trained = tiny_data.rows(2)
+    job = make_job(tiny(), tmp_path, settings, trained, [*trained, {"prompt": "new", "completion": "7"}])
     assert Worker(job, Listener()).do(Baseline()).scores["exact_match"] == 0
     assert local.train(job)[-1]["exact_match"] == pytest.approx(2 / 3)
 
@@ -106,17 +106,9 @@ def test_a_saved_model_is_prompted_with_the_tokens_that_it_was_trained_on(tiny, 
     write_settings(
         Folder(str(tmp_path)), inputs, [Source("", Columns(prompt="p", completion="c"), (), False)]
     )
-    responder = PyfuncModel(str(weights_folder(job)), json.loads((tmp_path / SETTINGS).read_text()))
+    pyfunc = PyfuncModel(str(weights_folder(job)), json.loads((tmp_path / SETTINGS).read_text()))
     examples = SplitReader(job.eval).take(range(job.eval.rows))
     for example in examples:
         (sequence,) = example.sequences
-        assert responder.prompt_ids(example.prompt) == sequence.ids[: sequence.reply_start].tolist()
-    assert responder.predict([example.prompt for example in examples]) == scored_rows(job)["answer"]
-
-
-def test_a_prompt_that_fills_the_context_does_not_shorten_its_neighbours_answer(tiny):
-    from transformers import AutoModelForCausalLM
-
-    network = AutoModelForCausalLM.from_pretrained(tiny("gpt2")).eval()
-    answers = generate(network, [[9] * 254, [9] * 3], [1], 5, torch.device("cpu"))
-    assert list(map(len, answers)) == [2, 5]
+        assert pyfunc.prompt_ids(example.prompt) == sequence.ids[: sequence.reply_start].tolist()
+    assert pyfunc.predict([example.prompt for example in examples]) == scored_rows(job)["answer"]

@@ -53,13 +53,6 @@ class ImageProcessor:
                 inputs[name] = torch.isin(ids, torch.from_numpy(marked).to(ids.device)).long()
         return inputs
 
-    def seeing(self, images: Sequence[Sequence[ImageFile]], dtype: "torch.dtype") -> Any:
-        return lambda ids, rows: self.inputs(ids, [images[row] for row in rows], dtype)
-
-    @property
-    def sample(self) -> TokenSequence:
-        return self.dummy_sequence
-
     @cached_property
     def dummy_sequence(self) -> TokenSequence:
         """A synthetic image and one target, for probes and filler micro-batches."""
