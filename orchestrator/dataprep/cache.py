@@ -3,15 +3,18 @@
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from orchestrator.dataprep.summary import DataSummary
 from workers.data.shards import Split
 from workers.spec import Spec
 from workers.storage import Folder, digest, folder_digest
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase, ProcessorMixin
+
 FORMAT = 1  # of the manifest
-_RULES = 2  # raise this whenever the same input would give other shards
+_ENCODING_VERSION = 2  # raise this whenever the same input would give other shards
 _MANIFEST = "manifest.json"
 
 
@@ -24,13 +27,15 @@ class Prepared:
     first_drops: dict[str, str]  # reason → place and cause
 
 
-def fingerprint(spec: Spec, contents: dict[str, str], processor: Any, limit: int) -> str:
+def fingerprint(
+    spec: Spec, contents: dict[str, str], processor: "PreTrainedTokenizerBase | ProcessorMixin", limit: int
+) -> str:
     with tempfile.TemporaryDirectory() as saved:
         processor.save_pretrained(saved)  # with its template and the template's options
         processor_digest = folder_digest(Path(saved))
     files = {key: value for key, value in contents.items() if key.startswith("data.")}
     settings = spec.data.model_dump(exclude={"train", "eval"})
-    return digest([_RULES, files, settings, processor_digest, limit, spec.task])[:32]
+    return digest([_ENCODING_VERSION, files, settings, processor_digest, limit, spec.task])[:32]
 
 
 class ShardCache:
@@ -42,8 +47,8 @@ class ShardCache:
         held_out = Split(self.folder / "eval", summary.eval_examples)
         return Prepared(train, held_out, summary, longest, first_drops)
 
-    def seal(self, prepared: Prepared) -> None:
-        """Call once every shard is written."""
+    def write_manifest(self, prepared: Prepared) -> None:
+        """Marks the cache as complete, so it must come after every shard is written."""
         manifest = {"summary": prepared.summary.to_dict(), "first_drops": prepared.first_drops}
         self.folder.write_json(_MANIFEST, {"format": FORMAT, "longest": prepared.longest} | manifest)
 
@@ -51,7 +56,6 @@ class ShardCache:
         if not self.folder.has(_MANIFEST):
             return None
         manifest = self.folder.read_json(_MANIFEST, FORMAT)
-        prepared = self.describe(
-            DataSummary(**manifest["summary"]), manifest["longest"], manifest["first_drops"]
-        )
+        summary = DataSummary(**manifest["summary"])
+        prepared = self.describe(summary, manifest["longest"], manifest["first_drops"])
         return prepared if prepared.train.is_whole() and prepared.eval.is_whole() else None

@@ -5,12 +5,10 @@ import json
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from itertools import compress, islice
+from itertools import islice
 from typing import Any
 
-import numpy as np
-
-from orchestrator.dataprep.subsample import order_keys, within_limit
+from orchestrator.dataprep.rows import read_within_limit
 from orchestrator.specs import load_spec
 from workers.data.example import BadRow
 from workers.data.formats.column_names import image_column, usual_image_column
@@ -19,7 +17,6 @@ from workers.data.images.decode import ImageRef, Unreachable
 from workers.data.readers import Record
 from workers.data.sources import Source, find_sources
 from workers.errors import InputError
-from workers.sections import Data
 from workers.spec import Spec
 
 _ROWS_TO_TRY = 1000
@@ -31,28 +28,28 @@ def with_sources(spec: Spec) -> tuple[Spec, list[Source]]:
 
 
 def with_images(spec: Spec, sources: list[Source]) -> tuple[Spec, list[Source]]:
-    """Images that are not asked for are none of a text model's business."""
-    is_asked = spec.vision or any(source.columns.image for source in sources)
-    if not (is_asked or (have_images(sources) and takes_images(spec))):
+    """Turns images on if the spec asks for them, or if the rows have some and the model takes them."""
+    is_requested = spec.vision or any(source.columns.image for source in sources)
+    if not (is_requested or (have_images(sources) and takes_images(spec))):
         return spec, sources
     for source in sources:
-        if not (source.asked.columns or source.is_plain_text or image_column(list(source.unused))):
+        if not (source.config.columns or source.is_plain_text or image_column(list(source.unused))):
             refuse_unnamed_images(source.path, next(_first_rows(source), {}), source.unused)
-    return spec if spec.vision else load_spec(spec, {"vision": {}}), list(map(_finding_images, sources))
+    return spec if spec.vision else load_spec(spec, {"vision": {}}), list(map(_with_image_lookup, sources))
 
 
 def have_images(sources: list[Source]) -> bool:
-    return any(_has_column(source) or _has_parts(source) for source in sources)
+    return any(_has_image_column(source) or _has_image_parts(source) for source in sources)
 
 
 def takes_images(spec: Spec) -> bool:
-    from workers.model.processors import supports_images
+    from workers.model.vision.processors import supports_images
 
     return supports_images(spec.model)
 
 
 def refuse_unnamed_images(place: str, row: dict[str, Any], unused: Iterable[str]) -> None:
-    """For a row that has no image column of a usual name."""
+    """Refuses a row whose images are in an unused column, under a name that is not recognised."""
     if not HAS_PART.search(json.dumps(row, default=str)):
         for name in (name for name in unused if looks_like_images(row.get(name), or_any_url=False)):
             raise InputError(
@@ -61,21 +58,21 @@ def refuse_unnamed_images(place: str, row: dict[str, Any], unused: Iterable[str]
             )
 
 
-def _finding_images(source: Source) -> Source:
+def _with_image_lookup(source: Source) -> Source:
     if source.columns.image or source.is_plain_text:
         return source
     unused = tuple(name for name in source.unused if not image_column([name]))
     return replace(source, finds_images=True, unused=unused)
 
 
-def _has_column(source: Source) -> bool:
-    """Columns that the spec lists are all that it wants."""
-    if source.asked.columns or source.is_plain_text or not image_column(list(source.unused)):
+def _has_image_column(source: Source) -> bool:
+    """Tells whether a column holds images. If the spec lists its columns, no other counts."""
+    if source.config.columns or source.is_plain_text or not image_column(list(source.unused)):
         return bool(source.columns.image)
     return any(usual_image_column(row) in source.unused for row in _first_rows(source))
 
 
-def _has_parts(source: Source) -> bool:
+def _has_image_parts(source: Source) -> bool:
     holds_chats = source.columns.messages or source.columns.tools
     return bool(holds_chats) and any(HAS_PART.search(record.text) for record in _first_records(source))
 
@@ -92,7 +89,7 @@ def _first_rows(source: Source) -> Iterator[dict[str, Any]]:
 
 
 def refuse_unreached_parts(spec: Spec) -> None:
-    """For a job whose training rows have no image."""
+    """Refuses to train the vision encoder or connector. Call it if no training row has an image."""
     if idle := [part for part in ("encoder", "connector") if spec.modes[part] != "frozen"]:
         raise InputError(
             f"vision: the {idle[0]} is to be trained, but no row of data.train has an image. "
@@ -103,24 +100,27 @@ def refuse_unreached_parts(spec: Spec) -> None:
 def named_images(
     spec: Spec, source: Source, records: Iterable[Record] | None = None
 ) -> Iterator[tuple[str, ImageRef]]:
-    """Each with its row's place. A row that cannot be used has none."""
-    for record in [] if source.is_plain_text else source.records() if records is None else records:
+    """Yields each image that the rows name, with its row's place. A row that cannot be used has none."""
+    if source.is_plain_text:
+        return
+    for record in source.records() if records is None else records:
         try:
-            columns = source.for_row(row := record.parse()).columns
-            sides = spec.dataset_type.read_row(row, columns, source.formats, spec.data.system)
+            row = record.parse()
+            columns = source.for_row(row).columns
+            contents = spec.dataset_type.read_row(row, columns, source.formats, spec.data.system)
         except BadRow:
             continue
-        for written in dict.fromkeys(
-            image for side in sides if not isinstance(side, str) for image in side.images
-        ):
+        chats = [content for content in contents if not isinstance(content, str)]
+        for written in dict.fromkeys(image for chat in chats for image in chat.images):
             yield record.place, ImageRef(written, source.folder)
 
 
 def images_digest(spec: Spec, sources: list[Source]) -> str | None:
-    """Of their contents, read one at a time. None if no row in use has any."""
+    """Hashes the images of the rows in use, one at a time. Returns None if there are none."""
     found, count = hashlib.sha256(), 0
-    for source, records in zip(sources, _in_use(spec.data, sources), strict=True):
-        for place, image in named_images(spec, source, records):
+    for keyed in read_within_limit(spec.data, sources)[0]:
+        source = sources[keyed.source]
+        for place, image in named_images(spec, source, [keyed.record]):
             count += 1
             try:
                 found.update(image.fetch().name.encode())
@@ -129,18 +129,6 @@ def images_digest(spec: Spec, sources: list[Source]) -> str | None:
             except Unreachable as outage:
                 raise outage.at(f"{source.path} {place}") from None
     return found.hexdigest() if count else None
-
-
-def _in_use(data: Data, sources: list[Source]) -> list[Iterator[Record]]:
-    """The rows that `data.max_rows` leaves of the training files, or all of the evaluation files'."""
-    if not data.max_rows or all(source.held_out for source in sources):
-        return [source.records() for source in sources]
-    counts = [sum(1 for _ in source.records()) for source in sources]
-    sample, _ = within_limit(data, sources, counts)
-    return [
-        compress(source.records(), sample.has(np.full(count, at), order_keys(data, at, np.arange(count))))
-        for at, (source, count) in enumerate(zip(sources, counts, strict=True))
-    ]
 
 
 def open_sources(spec: Spec) -> tuple[Spec, list[Source]]:

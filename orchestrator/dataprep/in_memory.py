@@ -15,7 +15,7 @@ from orchestrator.specs import SpecLike, load_spec
 from workers.data.formats.column_names import image_column
 from workers.data.formats.image_cells import PARTS, looks_like_images
 from workers.data.images.decode import image_bytes
-from workers.data.readers.record import spelt_bytes, unwidened
+from workers.data.readers.record import bytes_as_text, drop_null_tool_keys
 from workers.errors import InputError
 from workers.sections import Columns
 from workers.spec import Spec
@@ -56,7 +56,7 @@ def is_ray_dataset(data: Any) -> bool:
 
 
 def _library(data: Any) -> str:
-    """Told by name, so that no library is imported just to ask."""
+    """Names the library that a value's type is from, without importing any."""
     libraries = [kind.__module__.partition(".")[0] for kind in type(data).__mro__]
     return next((name for name in libraries if name in ("pandas", "pyarrow", "ray", "datasets", "PIL")), "")
 
@@ -65,26 +65,22 @@ def _rows(data: Any) -> Iterable[Any]:
     match _library(data):
         case "pandas" if hasattr(data, "columns"):
             if len(set(data.columns)) < len(data.columns):
-                raise InputError(
-                    f'data has two columns named "{data.columns[data.columns.duplicated()][0]}". Rename one.'
-                )
+                twice = data.columns[data.columns.duplicated()][0]
+                raise InputError(f'data has two columns named "{twice}". Rename one.')
             cells = data.astype(object).where(data.notna(), None).itertuples(index=False, name=None)
-            return _narrowed(
-                (dict(zip(data.columns, row, strict=True)) for row in cells), data.dtypes.items()
-            )
+            rows = (dict(zip(data.columns, row, strict=True)) for row in cells)
+            return _with_float32(rows, data.dtypes.items())
         case "pyarrow" if hasattr(data, "column_names"):
             return _arrow_rows(data.slice(start, 1024) for start in range(0, len(data), 1024))
         case "ray":
-            ordered = data.copy(data, _deep_copy=True)
-            ordered.context.execution_options.preserve_order = True
-            return _arrow_rows(ordered.iter_batches(batch_format="pyarrow"))
+            return _arrow_rows(_ordered_batches(data))
         case "datasets" if isinstance(data, Mapping):
             raise InputError(
                 f'data has the splits {", ".join(data)}. Pass one, such as data["{next(iter(data))}"].'
             )
         case "datasets":
             types = {name: getattr(kind, "dtype", None) for name, kind in (data.features or {}).items()}
-            return _narrowed(data.with_format(None), types.items())
+            return _with_float32(data.with_format(None), types.items())
     if isinstance(data, str | os.PathLike):
         raise InputError(f"data is the path {data}. Set data.train to it, or pass {_KINDS}.")
     if isinstance(data, Mapping | bytes) or not isinstance(data, Iterable):
@@ -92,46 +88,59 @@ def _rows(data: Any) -> Iterable[Any]:
     return data
 
 
+def _ordered_batches(dataset: Any) -> Iterator[Any]:
+    """Yields a Ray dataset's blocks in order, and leaves its options as they were."""
+    options = dataset.context.execution_options
+    before, options.preserve_order = options.preserve_order, True
+    try:
+        yield from dataset.iter_batches(batch_format="pyarrow")
+    finally:
+        options.preserve_order = before
+
+
 def _arrow_rows(tables: Iterable[Any]) -> Iterator[Any]:
     for table in tables:
-        yield from _narrowed(table.to_pylist(), ((field.name, field.type) for field in table.schema))
+        yield from _with_float32(table.to_pylist(), ((field.name, field.type) for field in table.schema))
 
 
-def _narrowed(rows: Iterable[Any], types: Iterable[tuple[Any, Any]]) -> Iterator[Any]:
-    """Gives back their type to the float32 cells that became Python's floats, and gained digits."""
+def _with_float32(rows: Iterable[Any], types: Iterable[tuple[Any, Any]]) -> Iterator[Any]:
+    """Casts float32 cells back, since they gained digits when they became Python's floats."""
     names = [name for name, kind in types if str(kind).lower() in _FLOAT32]
     for row in rows:
-        yield unwidened(as_cell(row)) | {
-            name: np.float32(row[name]) for name in names if row[name] is not None
-        }
+        floats = {name: np.float32(row[name]) for name in names if row[name] is not None}
+        yield drop_null_tool_keys(as_cell(row)) | floats
 
 
 def _line(number: int, row: Any, image: str | None) -> str:
     if not isinstance(row, Mapping):
-        raise InputError(
-            f"data: row {number} is of type {type(row).__name__}. Make each a dict of its columns."
-        )
-    cells = as_cell(row)
-    return json.dumps({k: _anchored(cell, k == image or _is_usual(k)) for k, cell in cells.items()}) + "\n"
+        kind = type(row).__name__
+        raise InputError(f"data: row {number} is of type {kind}. Make each a dict of its columns.")
+    cells = {
+        name: _absolute_paths(cell, name == image or _is_image_name(name))
+        for name, cell in as_cell(row).items()
+    }
+    return json.dumps(cells) + "\n"
 
 
 @cache
-def _is_usual(name: str) -> bool:
+def _is_image_name(name: str) -> bool:
     return bool(image_column([name]))
 
 
-def _anchored(cell: Any, is_image: bool) -> Any:
-    """An image's relative path starts from the working folder, which the saved file is not in."""
+def _absolute_paths(cell: Any, is_image: bool) -> Any:
+    """Makes image paths absolute, since they start from the working folder and the file is elsewhere."""
     if isinstance(cell, dict):
-        return {key: _anchored(one, is_image or cell.get("type") in PARTS) for key, one in cell.items()}
+        return {
+            key: _absolute_paths(item, is_image or cell.get("type") in PARTS) for key, item in cell.items()
+        }
     if isinstance(cell, list):
-        return [_anchored(one, is_image) for one in cell]
+        return [_absolute_paths(item, is_image) for item in cell]
     is_file = is_image and looks_like_images(cell) and os.path.isfile(cell)  # noqa: PTH113 (for any text)
     return str(Path(cell).absolute()) if is_file else cell
 
 
 def as_cell(value: Any) -> Any:
-    """As JSON can hold it."""
+    """Converts a value to what JSON can hold."""
     if isinstance(value, np.float32):
         value = float(str(value))  # 0.1, and not 0.10000000149011612
     if hasattr(value, "tolist"):  # NumPy's arrays and numbers
@@ -143,7 +152,7 @@ def as_cell(value: Any) -> Any:
     if isinstance(value, float) and math.isnan(value):  # an empty cell, and never the text "NaN"
         return None
     if isinstance(value, bytes):
-        return spelt_bytes(value)
+        return bytes_as_text(value)
     if value is None or isinstance(value, str | int | float):
         return value
-    return spelt_bytes(image_bytes(value)) if _library(value) == "PIL" else str(value)
+    return bytes_as_text(image_bytes(value)) if _library(value) == "PIL" else str(value)

@@ -1,16 +1,17 @@
 """Opens and checks everything a job needs but the weights, before any cluster starts."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
 
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
+
+from orchestrator.dataprep.rows import encode_records, read_source
 from workers.data.sources import Source
 from workers.data.tokenize.encode import Encoder, Kept
 from workers.errors import InputError
 from workers.generation.metric_set import MetricSet
 from workers.model.pretrained import context_length, find_commit, load_config, load_tokenizer, load_vocabulary
-from workers.model.processors import load_image_processor, supports_images
+from workers.model.vision.processors import load_image_processor, supports_images
 from workers.spec import Spec
 
 _ROWS_TO_TRY = 100
@@ -20,12 +21,12 @@ _IMAGE_ROWS_TO_TRY = 8  # each is decoded and processed
 @dataclass(frozen=True)
 class Inputs:
     spec: Spec  # with model.revision pinned to the commit
-    tokenizer: Any
+    tokenizer: PreTrainedTokenizerBase
     encoder: Encoder
 
     @property
-    def processor(self) -> Any:
-        """What is saved beside the weights: the tokenizer, or for images the processor that has it."""
+    def processor(self) -> PreTrainedTokenizerBase | ProcessorMixin:
+        """The object saved beside the weights: the tokenizer, or for images the processor that has it."""
         return self.encoder.image_processor.processor if self.encoder.image_processor else self.tokenizer
 
 
@@ -43,65 +44,62 @@ def open_inputs(spec: Spec, commit: str | None = None) -> Inputs:
         image_processor.check()
         tokenizer = image_processor.processor.tokenizer
     model_supports_images = not image_processor and supports_images(spec.model, config)
-    return Inputs(
-        spec,
+    encoder = Encoder(
         tokenizer,
-        Encoder(
-            tokenizer,
-            spec.data,
-            context_length(config),
-            spec.dataset_type,
-            image_processor,
-            model_supports_images,
-        ),
+        spec.data,
+        context_length(config),
+        spec.dataset_type,
+        image_processor,
+        model_supports_images,
     )
+    return Inputs(spec, tokenizer, encoder)
 
 
 def check_early(inputs: Inputs, sources: list[Source]) -> None:
     """Finds the usual mistakes now, which would otherwise surface only after start-up."""
-    if inputs.spec.data.max_rows is None:  # a row outside the sample is no error
-        for record in islice(
-            sources[0].records(), _IMAGE_ROWS_TO_TRY if inputs.spec.vision else _ROWS_TO_TRY
-        ):
-            inputs.encoder.encode(sources[0], record)
-    check_settings(inputs.spec)
+    spec = inputs.spec
+    if spec.data.max_rows is None:  # a row outside the sample is no error
+        first = islice(
+            read_source(spec.data, 0, sources[0]), _IMAGE_ROWS_TO_TRY if spec.vision else _ROWS_TO_TRY
+        )
+        list(encode_records(inputs.encoder, sources, first))
+    check_settings(spec)
     check_references(inputs, sources)
 
 
 def check_references(inputs: Inputs, sources: list[Source]) -> None:
-    """That the first prompts of each file have what the built-in metrics compare an answer with."""
+    """Checks that each file's first prompts have the references that the built-in metrics need."""
     spec = inputs.spec
-    for source in sources if spec.dataset_type.is_prompt_only else []:
+    if not spec.dataset_type.is_prompt_only:
+        return
+    for number, source in enumerate(sources):
         metrics = spec.metrics if source.held_out or not spec.data.eval else spec.objective.rewards
-        examples = []
-        for record in islice(source.records(), _ROWS_TO_TRY):
-            with suppress(InputError):  # which is reported with all the rows
-                examples += (
-                    [fate.example] if isinstance(fate := inputs.encoder.encode(source, record), Kept) else []
-                )
+        first = islice(read_source(spec.data, number, source), _ROWS_TO_TRY)
+        encoded = encode_records(inputs.encoder, sources, first, errors_as_drops=True)  # reported later
+        examples = [result.example for _, result in encoded if isinstance(result, Kept)]
         MetricSet([metric for metric in metrics if not metric.function]).check(examples)
 
 
 def check_settings(spec: Spec) -> None:
-    """Those that only the model's modules, or the user's code, can show to be wrong."""
-    from workers.model.embeddings import check_trainable
-    from workers.model.from_scratch import check_reloads
+    """Checks the settings that only the model's modules, or the user's code, can show to be wrong."""
+    from workers.model.embeddings import check_tokens_trainable
+    from workers.model.from_scratch import check_tokenizer_reloads
     from workers.model.load import load_skeleton
     from workers.model.lora_targets import check_quantizable, resolve_targets
-    from workers.model.parts import saved_whole
+    from workers.model.vision.parts import modules_to_save
 
     MetricSet(spec.metrics)
     skeleton, vocabulary = load_skeleton(spec.model, spec.vision), load_vocabulary(spec.model)
     if spec.model.init:
-        check_reloads(skeleton.config, load_tokenizer(spec.model))
+        check_tokenizer_reloads(skeleton.config, load_tokenizer(spec.model))
     variants = [spec]
     for key in ("lora.targets", "lora.modules_to_save"):
         if spec.sweep and key in spec.sweep.space:
             variants += [spec.with_params({key: value}) for value in spec.sweep.choices(key) or []]
     for variant in variants:
-        check_trainable(skeleton, variant, vocabulary)
+        check_tokens_trainable(skeleton, variant, vocabulary)
         if variant.lora and not spec.model.adapter:
             resolve_targets(skeleton, variant.lora, spec.modes)
-            saved_whole(skeleton, spec.modes)
+            modules_to_save(skeleton, spec.modes)
         if variant.lora and spec.model.quantization:
             check_quantizable(skeleton, variant.lora, only_language=bool(spec.vision))

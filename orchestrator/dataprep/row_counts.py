@@ -1,111 +1,119 @@
-"""Accounts for every row. A run and `check` both count with this, so they agree."""
+"""Accounts for every row. A run, `check` and `eval` all count with this, so they agree."""
 
+from array import array
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from orchestrator.dataprep.rows import ERROR
 from orchestrator.dataprep.split import Layout, lay_out
-from orchestrator.dataprep.subsample import Flags, in_shares
+from orchestrator.dataprep.subsample import HELD_OUT, Flags, Numbers, pool_of, sample_mixture
 from orchestrator.dataprep.summary import DataSummary
 from workers.data.shards.blocks import block_count
 from workers.data.sources import Source
-from workers.data.tokenize.encode import Dropped, Kept, nothing_left
+from workers.data.tokenize.encode import Dropped, all_dropped_error
 from workers.errors import InputError
 from workers.sections import Data
 
-# `fate` is one of KEPT, "error", or the reason for a drop.
-KEPT = ["kept", "truncated"]
-PLACE = pa.schema({"source": pa.int64(), "row": pa.int64(), "key": pa.int64()})
-INDEX = pa.schema([*PLACE, ("fate", pa.string()), ("detail", pa.string())])
+SPLIT_COLUMNS = ("source", "key", "group", "longest")  # that `RowCounts.split` reads
+_KEPT = ["kept", "truncated"]  # any other status is the reason for a drop
 
 
-def index_of(fate: Kept | Dropped) -> dict[str, Any]:
-    if isinstance(fate, Dropped):
-        return {"fate": fate.reason, "detail": fate.detail}
-    longest = max(map(len, fate.example.sequences))
-    return {"fate": "truncated" if fate.truncated else "kept", "group": fate.group, "longest": longest}
-
-
-@dataclass
 class RowCounts:
-    """One pass over a data set's index. Raises the first error that it holds."""
+    """Counts index entries by status, in any order. `counts[name]` is that column of the kept rows."""
 
-    numbers: dict[str, Any] = field(default_factory=dict)  # of the rows that were kept
-    fates: Counter[str] = field(default_factory=Counter)
-    drops: dict[tuple[int, int], Dropped] = field(default_factory=dict)  # the first per file and reason
+    def __init__(self, *columns: str) -> None:
+        self.statuses: Counter[str] = Counter()
+        self._columns = {name: array("q") for name in columns}
+        self._first_drops: dict[tuple[int, str], tuple[int, str]] = {}  # source and reason → row and detail
 
-    @classmethod
-    def of(cls, batches: Iterable[pa.Table], columns: list[str]) -> "RowCounts":
-        tally = cls()
-        parts: dict[str, list[Any]] = {name: [np.empty(0, np.int64)] for name in columns}
-        first: dict[tuple[int, str], tuple[int, str]] = {}
-        for batch in batches:
-            fates = batch["fate"].to_pylist()
-            tally.fates.update(fates)
-            kept = np.isin(fates, KEPT)
-            for name in columns:
-                parts[name].append(batch[name].filter(kept).to_numpy())
-            for drop in batch.filter(~kept).to_pylist():
-                kind, found = (drop["source"], drop["fate"]), (drop["row"], drop["detail"])
-                first[kind] = min(first.get(kind, found), found)
-        tally.numbers = {name: np.concatenate(parts.pop(name)) for name in columns}
-        tally.drops = {
-            (source, row): Dropped(fate, detail) for (source, fate), (row, detail) in first.items()
-        }
-        for _, drop in sorted(tally.drops.items()):
-            if drop.reason == "error":
-                raise InputError(drop.detail)
-        return tally
+    def __getitem__(self, column: str) -> Numbers:
+        return np.asarray(self._columns[column])
+
+    def add(self, entry: dict[str, Any]) -> None:
+        self.statuses[entry["status"]] += 1
+        if entry["status"] in _KEPT:
+            for name, values in self._columns.items():
+                values.append(entry[name])
+        else:
+            kind, drop = (entry["source"], entry["status"]), (entry["row"], entry["detail"])
+            self._first_drops[kind] = min(self._first_drops.get(kind, drop), drop)
+
+    def add_table(self, entries: pa.Table) -> None:
+        """Adds many entries, with no Python object for a kept row's numbers."""
+        kept = np.isin(entries["status"].to_pylist(), _KEPT)
+        self.statuses.update(entries["status"].filter(kept).to_pylist())
+        for name, values in self._columns.items():
+            values.frombytes(entries[name].filter(kept).to_numpy().tobytes())
+        for entry in entries.filter(~kept).to_pylist():
+            self.add(entry)
+
+    @property
+    def dropped(self) -> dict[str, int]:
+        """The number of rows for each reason, in the order in which the reasons were met."""
+        return {status: rows for status, rows in self.statuses.items() if status not in _KEPT}
+
+    @property
+    def drops(self) -> list[tuple[int, Dropped]]:
+        """The first drop for each source and reason, with the source's index, in file order."""
+        ordered = sorted(self._first_drops.items(), key=lambda item: (item[0][0], item[1][0]))
+        return [(source, Dropped(reason, detail)) for (source, reason), (_, detail) in ordered]
 
     @property
     def first_drops(self) -> dict[str, str]:
-        """Reason → place and cause."""
-        return {drop.reason: drop.detail for _, drop in sorted(self.drops.items(), reverse=True)}
+        """The place and cause of the first drop for each reason."""
+        return {drop.reason: drop.detail for _, drop in reversed(self.drops)}
 
-    def settle(self, data: Data, sources: list[Source], over_limit: int) -> tuple[Layout, DataSummary]:
-        """Where the kept rows go. `over_limit` rows were read, but never rendered."""
+    def raise_first_error(self) -> None:
+        if ERROR in self.statuses:
+            raise InputError(self.first_drops[ERROR])
+
+    def split(
+        self, data: Data, sources: list[Source], over_limit: int, block_length: int | None
+    ) -> tuple[Layout, DataSummary, Flags, Flags]:
+        """Splits the kept rows. Returns their layout, the counts, and masks of the train and eval rows.
+
+        `over_limit` more rows were read, but never encoded.
+        """
         self._check_some_are_left(sources)
-        owners, keys, groups = (self.numbers[name] for name in ("source", "key", "group"))
-        sample = in_shares(data, sources, owners, keys)
-        if not (used := sample.has(owners, keys)).all():
-            owners, keys, groups = owners[used], keys[used], groups[used]
-        layout = lay_out(data, sample, keys, groups, np.array([one.held_out for one in sources])[owners])
+        owners, keys, groups = self["source"], self["key"], self["group"]
+        from_eval_file = np.array([source.held_out for source in sources])[owners]
+        sample = sample_mixture(data, sources, owners, keys)
+        used = sample.has(owners, keys)
+        rows = slice(None) if used.all() else used  # a slice copies nothing
+        layout = lay_out(data, sample, keys[rows], groups[rows], from_eval_file[rows])
+        held_out = layout.is_held_out(groups, from_eval_file)
+        train, evaluated = used & ~held_out, used & held_out & (keys <= layout.eval_ends.max(initial=-1))
         unused = {
             "data.max_rows": over_limit,
             "data.train.share": int((~used).sum()),
             "data.max_eval_rows": layout.over_eval_limit,
         }
-        return layout, DataSummary(
-            rows_read=self.fates.total() + over_limit,
+        summary = DataSummary(
+            rows_read=self.statuses.total() + over_limit,
             train_rows=layout.train_rows,
             eval_rows=layout.eval_rows,
-            dropped={fate: count for fate, count in sorted(self.fates.items()) if fate not in KEPT},
+            dropped=dict(sorted(self.dropped.items())),
             unused={key: count for key, count in unused.items() if count},
-            truncated=self.fates["truncated"],
+            truncated=self.statuses["truncated"],
         )
-
-    def sides(self, layout: Layout, sources: list[Source]) -> tuple[Flags, Flags]:
-        """Which of the kept rows are trained on, and which are evaluated."""
-        owners, keys, groups = (self.numbers[name] for name in ("source", "key", "group"))
-        held_out = layout.is_held_out(groups, np.array([one.held_out for one in sources])[owners])
-        used = layout.sample.has(owners, keys)
-        return used & ~held_out, used & held_out & (keys <= layout.eval_ends.max(initial=-1))
-
-    def with_blocks(self, summary: DataSummary, sides: tuple[Flags, Flags], length: int) -> DataSummary:
-        train, held_out = (block_count(int(self.numbers["longest"][side].sum()), length) for side in sides)
-        return replace(summary, train_blocks=train, eval_blocks=held_out)
+        if block_length:
+            blocks = [
+                block_count(int(self["longest"][mask].sum()), block_length) for mask in (train, evaluated)
+            ]
+            summary = replace(summary, train_blocks=blocks[0], eval_blocks=blocks[1])
+        return layout, summary, train, evaluated
 
     def _check_some_are_left(self, sources: list[Source]) -> None:
-        """For training, for evaluation, and for each share."""
-        parts = [(one.held_out, one.entry_number if one.share else -1) for one in sources]
-        left = {parts[number] for number in np.unique(self.numbers["source"])}
-        for (number, _), drop in sorted(self.drops.items()):
-            if parts[number] not in left:
-                held_out = sources[number].held_out
-                whole = not any(side == held_out for side, _ in left)
-                key = "data.eval" if held_out else "data.train"
-                raise nothing_left(key if whole else sources[number].path, drop)
+        """Requires a kept row for training, for evaluation, and for each entry that has a share."""
+        pools = [pool_of(source) for source in sources]
+        left = {pools[number] for number in np.unique(self["source"])}
+        for number, drop in self.drops:
+            if pools[number] not in left:
+                source = sources[number]
+                if not source.held_out and left - {HELD_OUT}:
+                    raise all_dropped_error(source.path, drop)
+                raise all_dropped_error("data.eval" if source.held_out else "data.train", drop)

@@ -16,7 +16,7 @@ from workers.sections import Data
 
 @dataclass(frozen=True)
 class Layout:
-    """Enough for any process to tell which shard an example belongs in."""
+    """The cut-offs from which any process can tell which shard an example belongs in."""
 
     sample: Subsample
     last_held_out_group: int
@@ -31,14 +31,13 @@ class Layout:
 
 
 def lay_out(data: Data, sample: Subsample, keys: Numbers, groups: Numbers, from_eval_file: Flags) -> Layout:
-    """Of the rows that are in the sample."""
+    """Splits the sampled rows, whose keys and groups these are, into train and eval shards."""
     last_group = _last_held_out_group(groups, data.eval_fraction) if data.evaluated and not data.eval else -1
     held_out = from_eval_file | (groups <= last_group)
     train, evaluated = np.sort(keys[~held_out]), np.sort(keys[held_out])[: data.max_eval_rows]
     unused = int(held_out.sum()) - len(evaluated)
-    return Layout(
-        sample, last_group, _shard_ends(train), _shard_ends(evaluated), len(train), len(evaluated), unused
-    )
+    ends = _shard_ends(train), _shard_ends(evaluated)
+    return Layout(sample, last_group, *ends, len(train), len(evaluated), unused)
 
 
 def _shard_ends(ordered: Numbers) -> Numbers:

@@ -6,7 +6,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class DataSummary:
-    """rows_read = train_rows + eval_rows + all that is dropped + all that is unused."""
+    """The row counts: rows_read = train_rows + eval_rows + dropped + unused."""
 
     rows_read: int
     train_rows: int

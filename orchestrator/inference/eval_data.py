@@ -3,117 +3,123 @@
 import heapq
 import os
 import tempfile
-from collections import Counter
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from orchestrator.dataprep.cache import ShardCache
-from orchestrator.dataprep.image_detection import with_images, with_sources
+from orchestrator.dataprep.image_detection import with_images
 from orchestrator.dataprep.in_memory import save_rows
-from orchestrator.dataprep.inputs import Inputs, open_inputs
-from orchestrator.dataprep.scan import Scan
-from orchestrator.dataprep.subsample import order_keys
+from orchestrator.dataprep.inputs import open_inputs
+from orchestrator.dataprep.row_counts import SPLIT_COLUMNS, RowCounts
+from orchestrator.dataprep.rows import (
+    KeyedRecord,
+    encode_records,
+    index_entry,
+    read_sources,
+    read_within_limit,
+)
+from orchestrator.dataprep.sources import resolve_sources
 from orchestrator.inference.model_source import ModelSource, SourceRun
 from orchestrator.inference.reports import Rows
 from orchestrator.run_folder.fingerprint import content_digests
 from orchestrator.run_folder.folder import read_identity
-from workers.data.example import Example
-from workers.data.formats.dataset_type import DatasetType
-from workers.data.readers import Record
-from workers.data.shards import SCHEMA, SHARD_ROWS, Split, SplitReader, to_row
+from workers.data.example import Example, truncate
+from workers.data.shards import SplitReader, write_split
 from workers.data.shards.blocks import join_into_blocks
 from workers.data.sources import Source, find_sources
-from workers.data.tokenize.encode import Dropped, Encoder, nothing_left
+from workers.data.tokenize.encode import Encoder, Kept, all_dropped_error
 from workers.errors import InputError
 from workers.sections import Data, Entry
 from workers.spec import Spec
 from workers.storage import Folder
+from workers.tasks import DEFAULT_TASK
+
+_BY_KEY = attrgetter("key")
 
 
 class EvalData:
-    """Examples in shards, and the count of what became of the rows."""
+    """Examples in shards, truncated to `length`, and their totals."""
 
     def __init__(self, folder: Folder, examples: Iterable[Example], length: int | None) -> None:
         self.has_images = False
-        self.longest = self.tokens = self.cut = self.lost = 0
-        images = Split(folder, 0).images
-        rows, kept = (
-            0,
-            (one.with_images_in(images) for each in examples if (one := self._within(each, length))),
-        )
-        while block := list(islice(kept, SHARD_ROWS)):
-            Split(folder, 0).write(rows // SHARD_ROWS, pa.Table.from_pylist(list(map(to_row, block)), SCHEMA))
-            rows += len(block)
-        self.split = Split(folder, rows)
+        self.longest = self.tokens = self.truncated = self.dropped = 0
+        self.split = write_split(folder, self._within(examples, length))
         self.reader = SplitReader(self.split)
 
     def with_vision(self, spec: Spec) -> Spec:
-        """A model that was trained on text may be scored on images."""
+        """Adds a `vision` section if needed, since a model trained on text may be scored on images."""
         return spec.with_params({"vision": {}}) if self.has_images and not spec.vision else spec
 
     fitted = with_vision
 
-    def _within(self, example: Example, length: int | None) -> Example | None:
-        cut = (replace(one, ids=one.ids[:length], weights=one.weights[:length]) for one in example.sequences)
-        sequences = tuple(one for one in cut if one.weights.any() or not length)
-        if not sequences or (example.has_images and sum(map(len, sequences)) < len(example)):
-            self.lost += 1
-            return None
-        self.has_images |= example.has_images
-        self.cut += sum(map(len, sequences)) < len(example)
-        self.longest = max(self.longest, *map(len, sequences))
-        self.tokens += sum(int(np.count_nonzero(one.weights)) for one in sequences)
-        return replace(example, sequences=sequences)
+    def _within(self, examples: Iterable[Example], length: int | None) -> Iterator[Example]:
+        for whole in examples:
+            example = replace(whole, sequences=tuple(truncate(whole.sequences, length))) if length else whole
+            is_truncated = len(example) < len(whole)
+            if not example.sequences or (whole.has_images and is_truncated):
+                self.dropped += 1
+                continue
+            self.has_images |= example.has_images
+            self.truncated += is_truncated
+            self.longest = max(self.longest, *map(len, example.sequences))
+            self.tokens += example.trained_tokens
+            yield example
 
 
 @contextmanager
 def open_eval_data(
-    subject: ModelSource,
+    model: ModelSource,
     spec: Spec,
     data: Any,
-    most: int | None,
+    max_rows: int | None,
     length: int | None = None,
     only_chosen: bool = False,
 ) -> Iterator[tuple[EvalData, Rows]]:
-    """`spec` is from `ModelSource.for_scoring`. Sequences are cut to `length`."""
+    """Yields the examples of `data`, or else the run's held-out ones, and their counts for the report."""
     with tempfile.TemporaryDirectory() as scratch:
-        fates: Counter[str] = Counter()
+        counts, name = RowCounts(), None
         if data is None:
-            assert subject.origin
-            examples, name = held_out_examples(subject.origin, spec, most), None
-            fates["unused"] = max(0, subject.origin.run.data.eval_examples - (most or 2**63))
+            assert model.origin
+            examples = held_out_examples(model.origin, spec, max_rows)
+            unused = max(0, model.origin.run.data.eval_examples - max_rows) if max_rows else 0
         else:
-            is_path = isinstance(data, str | os.PathLike)
-            if not is_path:
+            name = os.fspath(data) if isinstance(data, str | os.PathLike) else "data"
+            if not isinstance(data, str | os.PathLike):
                 spec = spec.with_params({"data.train": save_rows(data, scratch, spec.data.columns)})
-            examples, name = _of_file(subject, spec, most, fates), os.fspath(data) if is_path else "data"
+            examples, unused = _file_examples(model, spec, max_rows, counts)
         if only_chosen and spec.dataset_type.sequence_names:
             examples = (replace(example, sequences=example.sequences[:1]) for example in examples)
-        scored = EvalData(Folder(scratch) / "rows", examples, length)
-        if not scored.reader.rows:
+        found, dropped = EvalData(Folder(scratch) / "rows", examples, length), counts.dropped
+        if dropped and sum(dropped.values()) == counts.statuses.total():
+            raise all_dropped_error("--data", counts.drops[0][1])
+        if not found.split.rows:
             raise InputError(f"length: the first {length} tokens of no row have any to predict. Raise it.")
-        fates["overlong"] += scored.lost
-        truncated, unused = max(fates.pop("truncated", 0), scored.cut), fates.pop("unused", 0)
-        yield scored, Rows(name, scored.reader.rows, scored.tokens, dict(+fates), truncated, unused)
+        if found.dropped:
+            dropped["overlong"] = dropped.get("overlong", 0) + found.dropped
+        truncated = max(counts.statuses["truncated"], found.truncated)
+        yield found, Rows(name, found.split.rows, found.tokens, dropped, truncated, unused)
 
 
-def held_out_examples(origin: SourceRun, spec: Spec, most: int | None) -> Iterator[Example]:
-    """From the run's shards, or else from its files if they are as they were."""
-    count = min(origin.run.data.eval_examples, most or 2**63)
-    if cached := ShardCache(origin.spec.output, origin.run.data.fingerprint).find():
+def held_out_examples(origin: SourceRun, spec: Spec, max_rows: int | None) -> Iterator[Example]:
+    """Reads the run's held-out examples from its shards, or else from its files if they are unchanged."""
+    trained, summary = origin.spec, origin.run.data
+    count = min(summary.eval_examples, max_rows or summary.eval_examples)
+    if cached := ShardCache(trained.output, summary.fingerprint).find():
         reader = SplitReader(cached.eval)
         return (reader.take([position])[0] for position in range(count))
-    gone = f"The held-out rows of {origin.run.name} are no longer in {origin.spec.output}/.shards, and"
+    gone = f"The held-out rows of {origin.run.name} are no longer in {trained.output}/.shards, and"
     try:
-        trained = origin.spec
         sources = (
-            with_sources(trained)[1] if trained.vision else find_sources(trained.data, trained.dataset_type)
+            resolve_sources(trained)[1]
+            if trained.vision
+            else find_sources(trained.data, trained.dataset_type)
         )
     except InputError as error:
         raise InputError(f"{gone} its data cannot be read. Name a file with --data. {error}") from None
@@ -121,94 +127,75 @@ def held_out_examples(origin: SourceRun, spec: Spec, most: int | None) -> Iterat
     identity, now = read_identity(Folder(origin.run.path)), content_digests(spec, sources)
     if not identity or any(identity.contents.get(key) != now[key] for key in now if key.startswith("data.")):
         raise InputError(f"{gone} its data has changed. Name a file with --data.")
-    inputs = open_inputs(spec)
-    length = inputs.encoder.block_length
-    examples = _held_out_again(inputs, sources, origin.run.data.eval_rows if length else count)
-    return islice(join_into_blocks(examples, length), count) if length else examples
+
+    # One pass over all rows repeats the run's split, and a second fetches the held-out ones.
+    encoder, counts = open_inputs(spec).encoder, RowCounts(*SPLIT_COLUMNS)
+    records, over_limit = read_within_limit(spec.data, sources)
+    deque(_examples(encoder, sources, records, counts), maxlen=0)
+    *_, evaluated = counts.split(spec.data, sources, over_limit, encoder.block_length)
+    wanted = set(np.sort(counts["key"][evaluated])[: None if encoder.block_length else count].tolist())
+    found = sorted((keyed for keyed in read_sources(spec.data, sources) if keyed.key in wanted), key=_BY_KEY)
+    return islice(_examples(encoder, sources, found, RowCounts()), count)
 
 
-def _held_out_again(inputs: Inputs, sources: list[Source], count: int) -> Iterator[Example]:
-    scan = Scan(inputs, sources)
-    wanted = set(np.sort(scan.rows["key"][scan.eval])[:count].tolist())
-    found = (entry for entry in _keyed(inputs.spec.data, sources) if entry[0] in wanted)
-    for _, source, record in sorted(found, key=lambda entry: entry[0]):
-        if not isinstance(fate := inputs.encoder.encode(source, record), Dropped):
-            yield fate.example
-
-
-def _of_file(subject: ModelSource, spec: Spec, most: int | None, fates: Counter[str]) -> Iterator[Example]:
-    spec, sources = with_images(spec, _sources(subject, spec))
+def _file_examples(
+    model: ModelSource, spec: Spec, max_rows: int | None, counts: RowCounts
+) -> tuple[Iterator[Example], int]:
+    """Returns the examples of `data.train`, and the number of rows that `max_rows` leaves unused."""
+    spec, sources = with_images(spec, _find_with_runs_mapping(model.origin, spec))
     encoder = open_inputs(spec).encoder
     if spec.metrics and (plain := [source.path for source in sources if source.is_plain_text]):
         key = spec.metrics[0].key
         raise InputError(f"{key}: {plain[0]} is plain text, with no prompts to answer. Set it to [].")
-    examples = _encoded(encoder, sources, spec, most, fates)
-    return join_into_blocks(examples, encoder.block_length) if encoder.block_length else examples
+    if not max_rows:
+        return _examples(encoder, sources, read_sources(spec.data, sources), counts), 0
+    records = heapq.nsmallest(max_rows, read_sources(spec.data, sources), key=_BY_KEY)
+    unused = sum(source.count_rows() for source in sources) - len(records)
+    return _examples(encoder, sources, records, counts), unused
 
 
-def _encoded(
-    encoder: Encoder, sources: list[Source], spec: Spec, most: int | None, fates: Counter[str]
+def _examples(
+    encoder: Encoder, sources: list[Source], records: Iterable[KeyedRecord], counts: RowCounts
 ) -> Iterator[Example]:
-    entries: Iterable[tuple[int, Source, Record]] = _keyed(spec.data, sources)
-    if most:
-        entries = heapq.nsmallest(most, entries, key=lambda entry: entry[0])
-        fates["unused"] = sum(1 for source in sources for _ in source.records()) - len(entries)
-    first_drop, any_kept = None, False
-    for _, source, record in entries:
-        if isinstance(fate := encoder.encode(source, record), Dropped):
-            fates[fate.reason] += 1
-            first_drop = first_drop or fate
-            continue
-        any_kept = True
-        fates["truncated"] += fate.truncated
-        yield fate.example
-    if first_drop and not any_kept:
-        raise nothing_left("--data", first_drop)
+    """Encodes lazily, and adds each row to `counts`. Pretraining's documents come out as blocks."""
+
+    def kept() -> Iterator[Example]:
+        for keyed, result in encode_records(encoder, sources, records):
+            counts.add(index_entry(keyed, result))
+            if isinstance(result, Kept):
+                yield result.example
+
+    return join_into_blocks(kept(), encoder.block_length) if encoder.block_length else kept()
 
 
-def _keyed(data: Data, sources: list[Source]) -> Iterator[tuple[int, Source, Record]]:
-    for number, source in enumerate(sources):
-        records = enumerate(source.records())
-        while block := list(islice(records, SHARD_ROWS)):
-            keys = order_keys(data, number, np.array([row for row, _ in block])).tolist()
-            yield from ((key, source, record) for key, (_, record) in zip(keys, block, strict=True))
-
-
-def _sources(subject: ModelSource, spec: Spec) -> list[Source]:
-    """By the first of the run's column_mappings that fits the file, else by its columns' names."""
-    data = spec.data
-    if (
-        subject.origin is None
-        or subject.origin.spec.task != spec.task
-        or data.model_dump(include={"columns", "format"})
-        != (subject.origin.spec.data.model_dump(include={"columns", "format"}))
-    ):
-        return _found(data, spec.dataset_type)
+def _find_with_runs_mapping(origin: SourceRun | None, spec: Spec) -> list[Source]:
+    """Opens the file with the first of the run's column mappings that fits, or else by its columns' names."""
+    mappings: list[dict[str, Any]] = [{}]
+    if origin and origin.spec.task == spec.task and _mapping(origin.spec.data) == _mapping(spec.data):
+        mappings = column_mappings(origin.spec.data)
     refusals = []
-    for mapping in column_mappings(subject.origin.spec.data):
+    for mapping in mappings:
         try:
-            return _found(data.model_copy(update=mapping), spec.dataset_type)
+            # A system prompt is no fault in plain text here, since it came with the model.
+            return find_sources(spec.data.model_copy(update=mapping | {"system": None}), spec.dataset_type)
         except InputError as error:
-            refusals.append(error)
-    raise refusals[0]
-
-
-def _found(data: Data, dataset_type: DatasetType) -> list[Source]:
-    """A system prompt is no fault in plain text here, since it came with the model."""
-    try:
-        return find_sources(data.model_copy(update={"system": None}), dataset_type)
-    except InputError as error:
-        other = " For ordinary rows, add task=sft." * (
-            not dataset_type.is_supervised and "data.columns" in str(error)
-        )
-        raise InputError(str(error).replace("data.train", "--data") + other) from None
+            refusals.append(str(error))
+    message = refusals[0].replace("data.train", "--data")
+    if not spec.dataset_type.is_supervised and "data.columns" in message:
+        message += f" For ordinary rows, add task={DEFAULT_TASK.name}."
+    raise InputError(message)
 
 
 def column_mappings(data: Data) -> list[dict[str, Any]]:
-    """Each `columns` and `format` that the run used, and then none."""
-    holders: list[Data | Entry] = [data, *data.entries("eval"), *data.entries("train")]
-    used = [{"columns": one.columns, "format": one.format} for one in holders if one.columns or one.format]
-    return [*used, {"columns": None, "format": None}]
+    """Lists each `columns` and `format` that the run used, and then neither."""
+    sections: list[Data | Entry] = [data, *data.entries("eval"), *data.entries("train")]
+    mappings = [_mapping(section) for section in sections]
+    return [*(mapping for mapping in mappings if any(mapping.values())), {"columns": None, "format": None}]
 
 
-Scored, scored_rows, held_out, mappings = EvalData, open_eval_data, held_out_examples, column_mappings
+def _mapping(section: Data | Entry) -> dict[str, Any]:
+    return {"columns": section.columns, "format": section.format}
+
+
+Scored = EvalData
+scored_rows, held_out, mappings = open_eval_data, held_out_examples, column_mappings

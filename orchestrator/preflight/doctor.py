@@ -62,7 +62,7 @@ def examine(spec: Spec | None) -> list[Finding]:
 
 def _needed(extra: str = "") -> list[Requirement]:
     wanted = map(Requirement, metadata.requires(_PACKAGE) or [])
-    return [one for one in wanted if not one.marker or one.marker.evaluate({"extra": extra})]
+    return [need for need in wanted if not need.marker or need.marker.evaluate({"extra": extra})]
 
 
 def _unmet(wanted: Requirement) -> str | None:
@@ -76,10 +76,10 @@ def _unmet(wanted: Requirement) -> str | None:
 
 def _versions() -> _Found:
     yield "ok", f"{_PACKAGE} {metadata.version(_PACKAGE)}, Python {platform.python_version()}"
-    unmet = {one: fault for one in _needed() if (fault := _unmet(one))}
+    unmet = {need: fault for need in _needed() if (fault := _unmet(need))}
     for wanted, fault in unmet.items():
         yield "failed", f"{fault}. Run: pip install '{wanted.name}{wanted.specifier}'"
-    for name in (name for name in _MAIN if name not in {one.name for one in unmet}):
+    for name in (name for name in _MAIN if name not in {need.name for need in unmet}):
         try:
             with temporary_env(OFFLINE):
                 importlib.import_module(name)
@@ -94,15 +94,12 @@ def _devices(spec: Spec | None) -> _Found:
     from workers.step.memory import device_bytes
 
     yield "ok", f"{counted(torch.get_num_threads(), 'CPU')}, with {size(device_bytes(torch.device('cpu')))}"
-    for index in range(torch.cuda.device_count() * torch.cuda.is_available()):
-        gpu = torch.cuda.get_device_properties(index)
-        yield (
-            "ok",
-            f"GPU {index}: {gpu.name}, {size(gpu.total_memory)}, {'bf16' if gpu.major >= 8 else 'no bf16'}",
-        )
     if torch.cuda.is_available():
-        return
-    if shutil.which("nvidia-smi"):
+        for index in range(torch.cuda.device_count()):
+            gpu = torch.cuda.get_device_properties(index)
+            bf16 = "bf16" if gpu.major >= 8 else "no bf16"
+            yield "ok", f"GPU {index}: {gpu.name}, {size(gpu.total_memory)}, {bf16}"
+    elif shutil.which("nvidia-smi"):
         fix = "Check the driver and CUDA_VISIBLE_DEVICES" if torch.version.cuda else "Install its CUDA build"
         yield "warning", f"NVIDIA's driver is here, but torch {torch.__version__} sees no GPU. {fix}."
     elif spec and spec.compute.wants_gpu:
@@ -113,12 +110,11 @@ def _devices(spec: Spec | None) -> _Found:
 
 def _extras() -> _Found:
     for extra in sorted(set(metadata.metadata(_PACKAGE).get_all("Provides-Extra") or []) - {"dev"}):
-        faults = [fault for one in _needed(extra) if one not in _needed() and (fault := _unmet(one))]
-        yield (
-            ("note", f"{faults[0]}. To use it, run: pip install '{_PACKAGE}[{extra}]'")
-            if faults
-            else ("ok", extra)
-        )
+        faults = [fault for need in _needed(extra) if need not in _needed() and (fault := _unmet(need))]
+        if faults:
+            yield "note", f"{faults[0]}. To use it, run: pip install '{_PACKAGE}[{extra}]'"
+        else:
+            yield "ok", extra
 
 
 def _storage(output: Folder) -> _Found:
@@ -134,9 +130,8 @@ def _storage(output: Folder) -> _Found:
     else:
         yield _on_disk("Output", Path(output.path), "Set output to another folder")
     yield _on_disk("Downloads", Path(constants.HF_HUB_CACHE), "Set HF_HOME to another folder")
-    yield _on_disk(
-        "Ray's scratch", Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()), "Set RAY_TMPDIR"
-    )
+    scratch = Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir())
+    yield _on_disk("Ray's scratch", scratch, "Set RAY_TMPDIR")
 
 
 def _on_disk(what: str, path: Path, fix: str) -> tuple[Status, str]:
@@ -163,7 +158,7 @@ def print_findings(console: Console, findings: list[Finding]) -> None:
     area = None
     for finding in findings:
         if finding.area != area:
-            console.line(bool(area))
+            console.line(1 if area else 0)
             console.print((area := finding.area).capitalize(), style="bold")
         mark = (f"  {finding.status:<8} ", _COLOURS[finding.status])
         console.print(Text.assemble(mark, printable(finding.message)), soft_wrap=True)

@@ -1,16 +1,18 @@
 """Estimates of a trial's memory and time, from the model's shapes and this machine's speed."""
 
 import math
+import statistics
 import time
 import warnings
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from peft import get_peft_model
 from transformers import PreTrainedModel
 
 from orchestrator.dataprep.scan import Scan
+from orchestrator.dataprep.subsample import Flags
 from orchestrator.preflight.report import Estimate
 from orchestrator.text import counted
 from workers.contract.schedule import Schedule
@@ -19,22 +21,22 @@ from workers.data.packing.micro_batches import computed_tokens, micro_batches, s
 from workers.model.embeddings import resize_embeddings
 from workers.model.load import choose_dtype, load_skeleton
 from workers.model.logprobs import chunk_rows
-from workers.model.parts import modules_of, text_modules, train_in_full
 from workers.model.pretrained import load_vocabulary
+from workers.model.vision.parts import modules_of, text_modules, train_in_full
 from workers.model.weights import lora_config
 from workers.spec import Spec
 from workers.step.memory import bytes_per_token, choose_limits, device_bytes, extents, held_bytes
 
 _RUNTIME_BYTES = 0.8e9  # a worker before it loads a model
-_IN_PRODUCTS = 0.7  # the part of a step's time that goes on matrix products
+_MATMUL_TIME = 0.7  # the fraction of a step's time that is spent in matmuls
 _QUANTIZED_BYTES = {"nf4": 0.53, "int8": 1.0}
-_LOGIT_COPIES = 3  # the logits, their softmax, and its slope
+_BYTES_PER_LOGIT = 12  # in fp32: the logit, its softmax, and its gradient
 _SAMPLED_STEPS = 32
 _MEASURING_SECONDS = 1
 
 
-def cheapest_and_dearest(spec: Spec) -> tuple[Spec, Spec]:
-    """With each searched key at its least, and at its most."""
+def min_max_trials(spec: Spec) -> tuple[Spec, Spec]:
+    """Returns the cheapest trial and the most expensive: each searched key at its least, and at its most."""
     least, most = {}, {}
     for key, domain in spec.sweep.space.items() if spec.sweep else []:
         values = sorted(domain, key=_size) if isinstance(domain, list) else [domain.low, domain.high]
@@ -45,15 +47,17 @@ def cheapest_and_dearest(spec: Spec) -> tuple[Spec, Spec]:
 def _size(value: Any) -> float:
     if isinstance(value, int | float):
         return value
-    return len(value) if isinstance(value, list) else math.inf if value in ("all-linear", "dora") else 0
+    if isinstance(value, list):
+        return len(value)
+    return math.inf if value in ("all-linear", "dora") else 0
 
 
-def outline(spec: Spec) -> tuple[int, Any]:
-    """The number of the base's parameters, and the network that a trial would train, with no weights."""
+def meta_model(spec: Spec) -> tuple[int, PreTrainedModel]:
+    """Returns the base model's parameter count, and the model that a trial trains, on the meta device."""
     model, vocabulary = load_skeleton(spec.model, spec.vision), load_vocabulary(spec.model)
     with torch.device("meta"), warnings.catch_warnings(action="ignore"):
         resize_embeddings(model, vocabulary)
-        total = parameters(model.requires_grad_(False))
+        total = model.requires_grad_(False).num_parameters()
         if spec.lora:
             config = lora_config(model, spec, spec.lora, vocabulary)
             return total, get_peft_model(model, config, low_cpu_mem_usage=True).get_base_model()
@@ -61,153 +65,161 @@ def outline(spec: Spec) -> tuple[int, Any]:
     return total, model
 
 
-def parameters(model: PreTrainedModel, trainable: bool = False) -> int:
-    return sum(one.numel() for one in model.parameters() if one.requires_grad or not trainable)
-
-
 @dataclass(frozen=True)
-class _EqualDevices:
+class _Devices:
+    """A trial's devices, all taken to be like this machine's."""
+
     device: torch.device
     count: int
+    dtype: torch.dtype
+    is_available: bool  # on this machine
+    memory: float  # bytes of each
+
+    @classmethod
+    def of(cls, spec: Spec) -> Self:
+        compute, has_gpu = spec.compute, torch.cuda.is_available()
+        use_gpu = compute.wants_gpu or (compute.device == "auto" and has_gpu)
+        device = torch.device("cuda" if use_gpu else "cpu")
+        if use_gpu and not has_gpu:
+            dtype = torch.bfloat16 if spec.model.dtype == "auto" else choose_dtype(spec.model, device)
+            return cls(device, compute.workers, dtype, False, 2.0**60)
+        memory = device_bytes(device) / (1 if use_gpu else compute.workers)
+        return cls(device, compute.workers, choose_dtype(spec.model, device), True, memory)
 
     def min(self, value: int) -> int:
         return value
 
 
-class Cost:
+class CostModel:
+    """Predicts a trial's memory and time, from the micro-batches of its first steps."""
+
     def __init__(self, spec: Spec, model: PreTrainedModel, scan: Scan) -> None:
         self._spec, self._model, self._scan = spec, model, scan
-        compute, has_gpu = spec.compute, torch.cuda.is_available()
-        use_gpu = compute.wants_gpu or (compute.device == "auto" and has_gpu)
-        self._device, self._is_here = torch.device("cuda" if use_gpu else "cpu"), has_gpu or not use_gpu
-        is_known = self._is_here or spec.model.dtype != "auto"
-        self._dtype = choose_dtype(spec.model, self._device) if is_known else torch.bfloat16
-        whole = device_bytes(self._device) / (1 if use_gpu else compute.workers) if self._is_here else 2.0**60
-        self.capacity = whole * compute.gpus_per_worker
+        self._devices = devices = _Devices.of(spec)
+        self._encoder = _VisionEncoder.of(model, scan)
+        # Of each row, if every rollout is as long as it may be.
+        self._rollout_tokens = spec.max_rollout_tokens * (spec.objective.num_generations or 1)
+        self._longest, largest = extents(spec, int(scan.rows["longest"].max()), model.config)
+        budget = devices.memory + self._bytes_saved_by_quantization()
+        self._limits = choose_limits(model, spec.compute, devices.dtype, devices, largest, budget)
+        self.capacity = devices.memory * spec.compute.gpus_per_worker
 
-        devices = _EqualDevices(self._device, compute.workers)
-        longest, largest = extents(spec, int(scan.rows["longest"].max()), model.config)
-        # Each row's sampled tokens, if every answer is as long as it may be.
-        self._sampled = spec.max_rollout_tokens * (spec.objective.num_generations or 1)
-        spared = self._spared_bytes()
-        self._limits = choose_limits(model, compute, self._dtype, devices, largest, whole + spared)
         examples, size = scan.examples, spec.train.batch_size
-        examples = examples[: size * min(_SAMPLED_STEPS, max(1, len(examples) // size))]
-        self._packs = [
-            n for at in range(0, len(examples), size) for n in self._pack_sizes(examples[at : at + size])
-        ]
-        self._computed = sum(self._packs) / sum(map(len, examples))
-        alone = sum(computed_tokens([one], self._is_tree) for one in examples)
-        self.shared = 1 - sum(self._packs) / alone
+        self._examples = examples[: size * min(_SAMPLED_STEPS, max(1, len(examples) // size))]
+        steps = (self._examples[start : start + size] for start in range(0, len(self._examples), size))
+        self._packs = [length for step in steps for length in self._pack_lengths(step, devices.count)]
 
-        sampled = min(self._limits.target_tokens, self._sampled * size)
-        tokens, vocabulary = max(longest, sampled, *self._packs), model.config.get_text_config().vocab_size
-        trained = max(
-            int(scan.rows["trained"].max()), sampled, tokens * self._sum("trained") / self._sum("tokens")
-        )
-        logits = _LOGIT_COPIES * 4 * vocabulary * min(trained, chunk_rows(vocabulary, not use_gpu))
-        activations = tokens * bytes_per_token(
-            model, self._dtype, longest, self._limits.activation_checkpointing
-        )
-        held = held_bytes(model, compute, self._dtype, devices) - spared
-        self._tower = Tower.of(model, scan)
-        activations += self._tower.bytes_for(int(scan.rows["images"].max()), self._dtype)
-        self.memory = int(_RUNTIME_BYTES + held + activations + logits)
+    def shared_fraction(self) -> float:
+        """Returns the fraction of tokens that are not computed again, being in a shared prefix."""
+        separate = sum(sum(self._pack_lengths([example], 1)) for example in self._examples)
+        return 1 - sum(self._packs) / separate
 
     def estimate(self) -> Estimate:
-        if not self._is_here:
-            return Estimate("a GPU", self.memory, None, None)
-        on_gpu, scan = self._device.type == "cuda", self._scan
+        if not self._devices.is_available:
+            return Estimate("a GPU", self._memory(), None, None)
+        on_gpu, scan = self._devices.device.type == "cuda", self._scan
         # Workers on one machine's CPUs divide them, and are no faster together.
-        rate = _IN_PRODUCTS * self._product_rate() * (self._spec.compute.workers if on_gpu else 1)
+        rate = _MATMUL_TIME * self._matmul_throughput() * (self._devices.count if on_gpu else 1)
         schedule = Schedule(self._spec.train, scan.summary.train_examples)
-        training = self._operations(scan.train, True) * schedule.steps / schedule.epoch_steps
-        evaluation = self._operations(scan.eval, False) * len(schedule.stops)
+        epochs = schedule.steps / schedule.epoch_steps
+        training = self._flops(scan.train, training=True) * epochs
+        evaluation = self._flops(scan.eval, training=False) * len(schedule.stops)
         if self._spec.task_definition.precomputes_reference:
-            evaluation += self._operations(scan.train, False) * min(1, schedule.steps / schedule.epoch_steps)
+            evaluation += self._flops(scan.train, training=False) * min(1, epochs)
         name = torch.cuda.get_device_name() if on_gpu else counted(torch.get_num_threads(), "CPU")
-        return Estimate(name, self.memory, training / rate, evaluation / rate)
+        return Estimate(name, self._memory(), training / rate, evaluation / rate)
 
-    @property
-    def _is_tree(self) -> bool:
-        return self._spec.compute.packing in ("auto", "tree")
+    def _memory(self) -> int:
+        """Returns a worker's peak bytes, which it reaches in the largest micro-batch."""
+        model, scan, devices = self._model, self._scan, self._devices
+        rollouts = min(self._limits.target_tokens, self._rollout_tokens * self._spec.train.batch_size)
+        tokens = max(self._longest, rollouts, *self._packs)
+        usual_targets = tokens * scan.train_total("trained") / scan.train_total("tokens")
+        targets = max(int(scan.rows["trained"].max()), rollouts, usual_targets)
+        vocabulary = model.config.get_text_config().vocab_size
+        logits = min(targets, chunk_rows(vocabulary, devices.device.type == "cpu")) * vocabulary
+        per_token = bytes_per_token(
+            model, devices.dtype, self._longest, self._limits.activation_checkpointing
+        )
+        images = self._encoder.activation_bytes(int(scan.rows["images"].max()), devices.dtype)
+        state = (
+            held_bytes(model, self._spec.compute, devices.dtype, devices)
+            - self._bytes_saved_by_quantization()
+        )
+        return int(_RUNTIME_BYTES + state + (tokens * per_token + images) + _BYTES_PER_LOGIT * logits)
 
-    def _pack_sizes(self, step: list[Example]) -> list[int]:
-        compute, tree = self._spec.compute, self._is_tree
+    def _pack_lengths(self, step: list[Example], ranks: int) -> list[int]:
+        compute = self._spec.compute
+        tree = compute.packing in ("auto", "tree")
         enough = 0 if compute.packing == "none" else self._limits.target_tokens
-        parts = split_across_ranks(step, compute.workers, tree)
+        parts = split_across_ranks(step, ranks, tree)
         return [
             computed_tokens(pack, tree)
             for part in parts
             for pack in micro_batches(part, enough, self._limits.max_tokens, tree)
         ]
 
-    def _sum(self, name: str) -> int:
-        return int(self._scan.rows[name][self._scan.train].sum())
-
     def _matrices(self) -> list[tuple[torch.Tensor, float]]:
-        """Between the embeddings and the head, each with the share of it that one token uses."""
+        """Lists the weights between the embeddings and the head, with the share of each that a token uses."""
         model = self._model
-        ends = {
-            one
-            for layer in (model.get_input_embeddings(), model.get_output_embeddings())
-            for one in layer.modules()
-        }
-        chosen = getattr(model.config.get_text_config(), "num_experts_per_tok", None)
+        ends = {*model.get_input_embeddings().modules(), *model.get_output_embeddings().modules()}
+        experts = getattr(model.config.get_text_config(), "num_experts_per_tok", None)
         return [
-            (weight, chosen / len(weight) if chosen and weight.ndim == 3 else 1)
+            (weight, experts / len(weight) if experts and weight.ndim == 3 else 1)
             for module in text_modules(model).values()
             if module not in ends and not isinstance(module, torch.nn.Embedding)
             for weight in module.parameters(recurse=False)
             if weight.ndim > 1
         ]
 
-    def _spared_bytes(self) -> float:
-        """By quantization, which leaves experts alone."""
+    def _bytes_saved_by_quantization(self) -> float:
         if not (kind := self._spec.model.quantization):
             return 0
-        rounded = sum(one.numel() for one, _ in self._matrices() if one.ndim == 2 and not one.requires_grad)
-        return rounded * (self._dtype.itemsize - _QUANTIZED_BYTES[kind])
+        frozen = (weight for weight, _ in self._matrices() if not weight.requires_grad)
+        quantized = sum(weight.numel() for weight in frozen if weight.ndim == 2)  # experts are left alone
+        return quantized * (self._devices.dtype.itemsize - _QUANTIZED_BYTES[kind])
 
-    def _operations(self, among: Any, training: bool) -> float:
-        """A weight is used forward, for its input's gradient, and for its own if it is trained."""
+    def _flops(self, mask: Flags, training: bool) -> float:
+        """Counts the FLOPs of one pass over these rows."""
         config, rows = self._model.config.get_text_config(), self._scan.rows
-        tokens, hidden = rows["tokens"][among].astype(float), getattr(config, "hidden_size", 1024)
-        passes = 2 + self._limits.activation_checkpointing if training else 1
+        tokens, hidden = rows["tokens"][mask].astype(float), getattr(config, "hidden_size", 1024)
+        # A weight is used forward, for its input's gradient, and for its own if it is trained.
+        passes = head_passes = attention_passes = 1.0
+        if training:
+            passes = 3 if self._limits.activation_checkpointing else 2
+            head_passes = 3 if self._spec.modes["language"] == "full" else 2
+            attention_passes = passes + 1.5
         body = sum(
-            2 * one.numel() * used * (passes + (training and one.requires_grad))
-            for one, used in self._matrices()
+            2 * weight.numel() * used * (passes + 1 if training and weight.requires_grad else passes)
+            for weight, used in self._matrices()
         )
-        head = (
-            2 * hidden * config.vocab_size * (1 + training * (1 + (self._spec.modes["language"] == "full")))
-        )
-        pairs = (tokens * rows["longest"][among]).sum() / 2  # of a token and one that it attends to
-        attention = 4 * hidden * getattr(config, "num_hidden_layers", 32) * (passes + 1.5 * training)
-        given = (body * tokens.sum() + attention * pairs) * self._computed + head * rows["trained"][
-            among
-        ].sum()
-        given += self._tower.operations(training) * rows["images"][among].sum()
-        return float(given + (body + head) * self._sampled * len(tokens) * training)
+        head = 2 * hidden * config.vocab_size * head_passes
+        attention = 4 * hidden * getattr(config, "num_hidden_layers", 32) * attention_passes
+        pairs = (tokens * rows["longest"][mask]).sum() / 2  # of a token and one that it attends to
+        computed = sum(self._packs) / sum(map(len, self._examples))
+        text = (body * tokens.sum() + attention * pairs) * computed + head * rows["trained"][mask].sum()
+        images = self._encoder.flops(training) * rows["images"][mask].sum()
+        rollouts = (body + head) * self._rollout_tokens * len(tokens) if training else 0
+        return float(text + images + rollouts)
 
-    def _product_rate(self) -> float:
-        """Operations a second, in products of the sizes that training has, up to a size that is quick."""
-        most = 4096 if self._device.type == "cuda" else 1024
-        width = min(most, getattr(self._model.config.get_text_config(), "hidden_size", most))
-        rows = min(2 * most, sum(self._packs) // len(self._packs))
-        left, right = (
-            torch.randn(size, width, dtype=self._dtype, device=self._device) for size in (rows, 3 * width)
-        )
+    def _matmul_throughput(self) -> float:
+        """Measures FLOPs per second, in matmuls of training's shapes, up to a size that is quick."""
+        device, dtype = self._devices.device, self._devices.dtype
+        widest = 4096 if device.type == "cuda" else 1024
+        width = min(widest, getattr(self._model.config.get_text_config(), "hidden_size", widest))
+        rows = min(2 * widest, sum(self._packs) // len(self._packs))
+        left, right = (torch.randn(size, width, dtype=dtype, device=device) for size in (rows, 3 * width))
         seconds: list[float] = []
         while len(seconds) < 3 or (sum(seconds) < _MEASURING_SECONDS and len(seconds) < 200):
             started = time.perf_counter()
             (left @ right.T)[0, 0].item()
             seconds.append(time.perf_counter() - started)
-        return float(6 * rows * width**2 / sorted(seconds)[len(seconds) // 2])
+        return float(6 * rows * width**2 / statistics.median_high(seconds))
 
 
 @dataclass(frozen=True)
-class Tower:
-    """For an average image."""
+class _VisionEncoder:
+    """The vision encoder's shapes for an average image. All are 0 in a job with no images."""
 
     patches: float = 0
     weights: int = 0
@@ -217,32 +229,31 @@ class Tower:
     is_trained: bool = False
 
     @classmethod
-    def of(cls, model: PreTrainedModel, scan: Scan) -> "Tower":
-        config = getattr(model.config, "vision_config", None)
-        if not (scan.image_processor and scan.pictured and config):
+    def of(cls, model: PreTrainedModel, scan: Scan) -> Self:
+        config, processor = getattr(model.config, "vision_config", None), scan.encoder.image_processor
+        if not (processor and scan.image_sequences and config):
             return cls()
-        rows = [(torch.from_numpy(one.ids)[None], [one.images]) for one in scan.pictured]
-        values = sum(scan.image_processor.inputs(*row, torch.float32)["pixel_values"].numel() for row in rows)
+        rows = [(torch.from_numpy(row.ids)[None], [row.images]) for row in scan.image_sequences]
+        values = sum(processor.inputs(*row, torch.float32)["pixel_values"].numel() for row in rows)
         side = getattr(config, "patch_size", 16)
         patches = values / (3 * side**2 * getattr(config, "temporal_patch_size", 1))
-        patches /= sum(len(one.images) for one in scan.pictured)
+        patches /= sum(len(row.images) for row in scan.image_sequences)
         modules = modules_of(model, "encoder").values()
-        weights = [one for module in modules for one in module.parameters(recurse=False)]
+        weights = [weight for module in modules for weight in module.parameters(recurse=False)]
         tile = getattr(config, "window_size", None) or getattr(config, "image_size", math.inf)
         return cls(
             patches,
-            sum(one.numel() for one in weights),
+            sum(weight.numel() for weight in weights),
             getattr(config, "hidden_size", 0),
             getattr(config, "num_hidden_layers", None) or getattr(config, "depth", 0),
             min(patches, (tile / side) ** 2),
-            any(one.requires_grad for one in weights),
+            any(weight.requires_grad for weight in weights),
         )
 
-    def operations(self, training: bool) -> float:
+    def flops(self, training: bool) -> float:
         forward = self.patches * (2 * self.weights + 4 * self.width * self.layers * self.neighbours)
         return forward * (3 if training and self.is_trained else 1)
 
-    def bytes_for(self, images: int, dtype: torch.dtype) -> int:
-        """A frozen encoder keeps one layer's activations at a time."""
-        layers = self.layers if self.is_trained else 1
+    def activation_bytes(self, images: int, dtype: torch.dtype) -> int:
+        layers = self.layers if self.is_trained else 1  # a frozen encoder keeps one layer's at a time
         return int(images * self.patches * 24 * self.width * dtype.itemsize * layers)

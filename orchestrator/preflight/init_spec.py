@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.dataprep.image_detection import have_images, takes_images, with_images
+from orchestrator.dataprep.rows import encode_records, read_sources
 from orchestrator.reporting.console import source_lines
 from orchestrator.run_folder.folder import expanded
 from orchestrator.specs import load_spec
@@ -17,7 +18,7 @@ from orchestrator.text import printable
 from workers.data.formats.column_names import has_pairs
 from workers.data.formats.columns import UnknownColumns
 from workers.data.sources import Source, find_sources
-from workers.data.tokenize.encode import Dropped, Encoder, Kept, nothing_left
+from workers.data.tokenize.encode import Dropped, Kept, all_dropped_error
 from workers.errors import InputError
 from workers.sections import Lora, Train
 from workers.spec import Spec
@@ -31,7 +32,7 @@ _IMAGE_ROWS = 32  # each is decoded and processed
 _FEW_ROWS = 1000  # which get more than one epoch
 _LONGEST = 2**15
 
-_TEXT = """\
+_TEMPLATE = """\
 # `orchestrator preview` shows what this trains on, `check` what it costs, and `run` trains it.
 # Paths are relative to this file. `orchestrator schema` lists every key.
 {task}model:
@@ -51,7 +52,7 @@ train:
   batch_size: {train.batch_size}  # rows in a step, whatever the hardware
   epochs: {train.epochs}
 
-# To search for the best rank, alpha and rate:
+# To search for the best rank, alpha and learning rate:
 # sweep:
 #   trials: 8
 """
@@ -63,9 +64,13 @@ class _Setting:
     comment: str
     is_new: bool = False  # so it is also printed
 
+    @property
+    def comment_line(self) -> str:
+        return " ".join(printable(self.comment).split())
+
 
 def write_initial_spec(data: str, model: str | None, target: Path | None) -> tuple[Path, list[str]]:
-    """The file, and the choices in it that the user should look at. It never replaces a file."""
+    """Writes a new spec file. Returns its path, and the choices in it that the user should look at."""
     spec = load_spec({"model": {"name": model or DEFAULT_MODEL}, "data": {"train": data, "bad_rows": "skip"}})
     stem = re.split(r"[.@*?\[]", str(spec.data.train).rpartition("/")[2])[0].strip("-_ ")
     target = expanded(target or f"{stem or 'job'}.yaml")
@@ -74,10 +79,10 @@ def write_initial_spec(data: str, model: str | None, target: Path | None) -> tup
     if target.exists():
         raise InputError(f"{target} exists already. Name another file with --output.")
     settings = {
-        "model.name": _Setting(_seen_from(target, str(spec.model.name)), "a Hub id, or a folder"),
-        "data.train": _Setting(_seen_from(target, str(spec.data.train)), "a file, folder, glob or URI"),
+        "model.name": _Setting(_relative_to(target, str(spec.model.name)), "a Hub id, or a folder"),
+        "data.train": _Setting(_relative_to(target, str(spec.data.train)), "a file, folder, glob or URI"),
     }
-    spec, sources, found = _detect(spec, may_see=not model)
+    spec, sources, found = _detect(spec, may_change_model=not model)
     settings |= found
     if not model and have_images(sources):
         settings["model.name"] = _Setting(DEFAULT_VISION_MODEL, "the rows have images", is_new=True)
@@ -87,33 +92,34 @@ def write_initial_spec(data: str, model: str | None, target: Path | None) -> tup
     settings |= fitted
     train = Train() if rows >= _FEW_ROWS else Train(epochs=3, batch_size=min(16, max(1, rows // 10)))
     sections = {name: "\n".join(_lines(settings, name)) for name in ("model", "data")}
-    task = f"task: {spec.task}\n\n" * (spec.task_definition is not DEFAULT_TASK)
+    task = f"task: {spec.task}\n\n" if spec.task_definition is not DEFAULT_TASK else ""
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with target.open("x", encoding="utf-8") as file:
-            file.write(_TEXT.format(**sections, task=task, lora=Lora(), lr=spec.train.lr, train=train))
+            file.write(_TEMPLATE.format(**sections, task=task, lora=Lora(), lr=spec.train.lr, train=train))
     except OSError as error:
-        raise InputError(
-            f"{target} cannot be written ({error.strerror}). Name another file with --output."
-        ) from None
+        cause = f"{target} cannot be written ({error.strerror})"
+        raise InputError(f"{cause}. Name another file with --output.") from None
     return target, source_lines(sources) + [
-        f"{key} is {_written(one.value)}: {one.comment}." for key, one in settings.items() if one.is_new
+        f"{key} is {_as_yaml(setting.value)}: {setting.comment}."
+        for key, setting in settings.items()
+        if setting.is_new
     ]
 
 
-def _detect(spec: Spec, may_see: bool) -> tuple[Spec, list[Source], dict[str, _Setting]]:
-    """With the task or the columns that the data's names call for, where the defaults do not fit."""
+def _detect(spec: Spec, may_change_model: bool) -> tuple[Spec, list[Source], dict[str, _Setting]]:
+    """Opens the data, with the task or the columns that its names call for if the defaults do not fit."""
     try:
         return spec, find_sources(spec.data, spec.dataset_type), {}
     except UnknownColumns as unknown:
         if not spec.dataset_type.takes_pairs and has_pairs(unknown.names):
-            tree = spec.model_dump(include={"model", "data"})  # so that the rate follows the task
-            spec, sources, found = _detect(load_spec(tree, {"task": DPO.name}), may_see)
+            tree = spec.model_dump(include={"model", "data"})  # so that the learning rate follows the task
+            spec, sources, found = _detect(load_spec(tree, {"task": DPO.name}), may_change_model)
             task = _Setting(DPO.name, "the rows are pairs of a better and a worse answer", is_new=True)
             return spec, sources, {"task": task} | found
         columns = (
             unknown.vision_guess
-            if unknown.vision_guess and (may_see or takes_images(spec))
+            if unknown.vision_guess and (may_change_model or takes_images(spec))
             else unknown.guess
         )
         guess = _Setting(columns, f"a guess, from the columns {', '.join(unknown.names)}", is_new=True)
@@ -122,52 +128,46 @@ def _detect(spec: Spec, may_see: bool) -> tuple[Spec, list[Source], dict[str, _S
 
 
 def _fit(spec: Spec, sources: list[Source]) -> tuple[dict[str, _Setting], int]:
-    """The settings that the first rows call for, and how many of them can be used."""
+    """Returns the settings that the first rows call for, and how many of them can be used."""
     settings = {}
     try:
-        fates = _fates(spec, sources)
+        results = _encode_first_rows(spec, sources)
     except InputError as error:
         if not str(error).startswith("model.chat_template"):
             raise
-        fates = [Dropped("template", "")]
-    if any(isinstance(fate, Dropped) and fate.reason == "template" for fate in fates):
+        results = [Dropped("template", "")]
+    if any(isinstance(result, Dropped) and result.reason == "template" for result in results):
         settings["model.chat_template"] = _Setting("chatml", "the model's own cannot show these rows", True)
-        fates = _fates(spec.with_params({"model.chat_template": "chatml"}), sources)
-    drops = [fate for fate in fates if isinstance(fate, Dropped)]
-    if not (kept := [fate for fate in fates if isinstance(fate, Kept)]):
-        raise nothing_left("data.train", drops[0])
+        results = _encode_first_rows(spec.with_params({"model.chat_template": "chatml"}), sources)
+    drops = [result for result in results if isinstance(result, Dropped)]
+    if not (kept := [result for result in results if isinstance(result, Kept)]):
+        raise all_dropped_error("data.train", drops[0])
 
-    longest = max(fate.length for fate in kept)
+    longest = max(result.length for result in kept)
     limit = max(spec.data.max_length, 1 << (longest - 1).bit_length())
-    comment = (
-        f"longer rows are dropped, and counted; the longest of the first {len(kept):,} has {longest:,} tokens"
-    )
-    settings["data.max_length"] = _Setting(limit, comment)
-    if len({fate.group for fate in kept}) > 1 or len(fates) == _ROWS:
+    found = f"the longest of the first {len(kept):,} has {longest:,} tokens"
+    settings["data.max_length"] = _Setting(limit, f"longer rows are dropped, and counted; {found}")
+    if len({result.group for result in kept}) > 1 or len(results) == _ROWS:
         settings["data.eval_fraction"] = _Setting(spec.data.eval_fraction, "held out, to score the adapter")
     else:
-        settings["data.eval_fraction"] = _Setting(
-            0, "there is only one prompt, so none can be held out", True
-        )
+        comment = "there is only one prompt, so none can be held out"
+        settings["data.eval_fraction"] = _Setting(0, comment, is_new=True)
     if bad := [drop for drop in drops if drop.reason != "overlong"]:
         settings["data.bad_rows"] = _Setting("skip", f"some cannot be used, first {bad[0].detail}", True)
     rows = sum(1 for source in sources for _ in islice(source.records(), _ROWS)) if spec.vision else len(kept)
     return settings, rows
 
 
-def _fates(spec: Spec, sources: list[Source]) -> list[Kept | Dropped]:
+def _encode_first_rows(spec: Spec, sources: list[Source]) -> list[Kept | Dropped]:
     from orchestrator.dataprep.inputs import open_inputs
 
-    encoder: Encoder = open_inputs(spec.with_params({"data.max_length": _LONGEST})).encoder
-    records = ((source, record) for source in sources for record in source.records())
-    return [
-        encoder.encode(source, record)
-        for source, record in islice(records, _IMAGE_ROWS if spec.vision else _ROWS)
-    ]
+    encoder = open_inputs(spec.with_params({"data.max_length": _LONGEST})).encoder
+    records = islice(read_sources(spec.data, sources), _IMAGE_ROWS if spec.vision else _ROWS)
+    return [result for _, result in encode_records(encoder, sources, records)]
 
 
-def _seen_from(target: Path, path: str) -> str:
-    """Relative, unless the two have no folder in common."""
+def _relative_to(target: Path, path: str) -> str:
+    """Makes a path relative to the spec file, unless the two have no folder in common."""
     folder = target.resolve().parent
     if not Path(path).is_absolute() or Path(os.path.commonpath([folder, path])) == Path(folder.anchor):
         return path
@@ -176,20 +176,19 @@ def _seen_from(target: Path, path: str) -> str:
 
 def _lines(settings: dict[str, _Setting], section: str) -> list[str]:
     return [
-        f"  {key.partition('.')[2]}: {_written(one.value)}  # {' '.join(printable(one.comment).split())}"
-        for key, one in settings.items()
+        f"  {key.partition('.')[2]}: {_as_yaml(setting.value)}  # {setting.comment_line}"
+        for key, setting in settings.items()
         if key.startswith(f"{section}.")
     ]
 
 
-def _written(value: Any) -> str:
-    """With quotes only where YAML needs them."""
+def _as_yaml(value: Any) -> str:
+    """Writes a value, with quotes only where YAML needs them."""
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{key}: {_written(item)}" for key, item in value.items()) + "}"
-    is_plain = (
-        isinstance(value, str) and re.fullmatch(r"[\w./][\w./-]*", value) and yaml().load(value) == value
-    )
-    return value if is_plain else json.dumps(value, ensure_ascii=not str(value).isprintable())
+        return "{" + ", ".join(f"{key}: {_as_yaml(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, str) and re.fullmatch(r"[\w./][\w./-]*", value) and yaml().load(value) == value:
+        return value
+    return json.dumps(value, ensure_ascii=not str(value).isprintable())
 
 
 write_starter = write_initial_spec

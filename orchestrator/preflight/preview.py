@@ -4,13 +4,17 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from orchestrator.dataprep.rows import encode_records, read_sources
 from workers.data.example import ImageFile, TokenSequence
 from workers.data.images.decode import ImageRef
 from workers.data.sources import Source
-from workers.data.tokenize.encode import Dropped, nothing_left
+from workers.data.tokenize.encode import Dropped, all_dropped_error
 from workers.spec import Spec
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 
 @dataclass(frozen=True)
@@ -19,16 +23,16 @@ class PreviewSequence:
     weights: list[float]
     spans: list[tuple[str, bool]]  # the text in pieces, and whether each is trained
     images: list[str]  # by name
-    filler: str | None  # the token that holds an image's features
+    image_token: str | None  # the token that holds an image's features
 
     @property
     def short_spans(self) -> list[tuple[str, bool]]:
-        """With each run of that token written once, and counted."""
-        if not (filler := self.filler):
+        """The spans, with each run of image tokens written once and counted."""
+        if not (token := self.image_token):
             return self.spans
-        run = re.compile(f"(?:{re.escape(filler)}){{2,}}")
+        run = re.compile(f"(?:{re.escape(token)}){{2,}}")
         return [
-            (run.sub(lambda found: f"{filler}×{len(found[0]) // len(filler)}", piece), trained)
+            (run.sub(lambda found: f"{token}×{len(found[0]) // len(token)}", piece), trained)
             for piece, trained in self.spans
         ]
 
@@ -50,31 +54,38 @@ class PreviewExample:
 
 
 def preview(spec: Spec, sources: list[Source], rows: int | None) -> Iterator[PreviewExample | Dropped]:
-    """The first `rows` examples in file order, before any sample or split, and the drops among them."""
+    """Yields the first `rows` examples in file order, with no sampling or split, and any drops among them."""
     from orchestrator.dataprep.inputs import open_inputs
 
     inputs = open_inputs(spec)
-    records = ((source, record) for source in sources if not source.held_out for record in source.records())
+    processor = inputs.encoder.image_processor
+    image_token = processor.image_token if processor else None
+    records = read_sources(spec.data, [source for source in sources if not source.held_out])
     shown, drops = 0, []
-    for row, (source, record) in enumerate(records):
-        fate = inputs.encoder.encode(source, record)
-        if isinstance(fate, Dropped):
-            drops.append(fate)  # held back, so that a file with nothing left gives one message
+    for row, (_, result) in enumerate(encode_records(inputs.encoder, sources, records)):
+        if isinstance(result, Dropped):
+            drops.append(result)  # held back, so that a file with nothing left gives one message
             continue
         yield from drops
         drops.clear()
-        images = [] if isinstance(fate.content, str) else [ImageRef(one).label for one in fate.content.images]
-        filler = inputs.encoder.image_processor.filler if inputs.encoder.image_processor else None
-        sequences = [_show(one, inputs.tokenizer, images, filler) for one in fate.example.sequences]
-        yield PreviewExample(row, sequences, fate.truncated, fate.example.sequences[-1].images)
+        labels = (
+            []
+            if isinstance(result.content, str)
+            else [ImageRef(name).label for name in result.content.images]
+        )
+        sequences = result.example.sequences
+        decoded = [_decode(sequence, inputs.tokenizer, labels, image_token) for sequence in sequences]
+        yield PreviewExample(row, decoded, result.truncated, sequences[-1].images)
         if (shown := shown + 1) == rows:
             return
     if not shown:
-        raise nothing_left("data.train", drops[0])
+        raise all_dropped_error("data.train", drops[0])
     yield from drops
 
 
-def _show(sequence: TokenSequence, tokenizer: Any, images: list[str], filler: str | None) -> PreviewSequence:
+def _decode(
+    sequence: TokenSequence, tokenizer: "PreTrainedTokenizerBase", images: list[str], image_token: str | None
+) -> PreviewSequence:
     ids, weights = sequence.ids.tolist(), sequence.weights.tolist()
     spans, end, before = [], 0, ""
     for trained, run in groupby(weights, key=bool):
@@ -85,7 +96,7 @@ def _show(sequence: TokenSequence, tokenizer: Any, images: list[str], filler: st
             so_far = so_far.rstrip("\ufffd")  # a character split over two spans goes to the later one
         spans.append((so_far[len(before) :], trained))
         before = so_far
-    return PreviewSequence(ids, weights, spans, images[: len(sequence.images)], filler)
+    return PreviewSequence(ids, weights, spans, images[: len(sequence.images)], image_token)
 
 
 ShownExample = PreviewExample

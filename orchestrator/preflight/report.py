@@ -1,4 +1,4 @@
-"""What `check` finds."""
+"""The result of `check`, and how it is printed."""
 
 import io
 from dataclasses import asdict, dataclass
@@ -11,8 +11,10 @@ from rich.text import Text
 from orchestrator import text
 from orchestrator.dataprep.summary import DataSummary
 from orchestrator.preflight.doctor import print_findings as print_findings
-from orchestrator.reporting import leaderboard as board
+from orchestrator.reporting import leaderboard
 from orchestrator.text import counted
+
+_BAR = 30
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Drop:
 
 @dataclass(frozen=True)
 class Lengths:
-    """In tokens, of each row's longest sequence before any cut. Overlong rows count too."""
+    """The tokens in each row's longest sequence, before any truncation. Overlong rows count too."""
 
     limit: int
     median: int
@@ -35,16 +37,16 @@ class Lengths:
 
 @dataclass(frozen=True)
 class Tokens:
-    """Of one pass over the training rows."""
+    """The token counts of one epoch."""
 
     total: int
     trained: int
-    shared: float  # the share that common starts spare, in a sample of batches
+    shared: float  # the fraction that shared prefixes save, in a sample of batches
 
 
 @dataclass(frozen=True)
 class Plan:
-    """A pair is the least and the most of any trial."""
+    """The trials and their sizes. A pair is the minimum and the maximum over the trials."""
 
     trials: int
     steps: tuple[int, int]
@@ -54,7 +56,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class Estimate:
-    """For the dearest trial. There are no times for a device that this machine lacks."""
+    """The cost of the most expensive trial. There are no times for a device that this machine lacks."""
 
     device: str
     memory_bytes: int  # of one worker
@@ -85,23 +87,22 @@ class Check:
     error: str | None
 
     def to_dict(self) -> dict[str, Any]:
-        """What `check --json` prints."""
+        """Returns what `check --json` prints."""
         found = asdict(self) | {"data": self.data.to_dict()}
         del found["data"]["fingerprint"]
         return found
 
     def __repr__(self) -> str:
-
-        return as_text(self)
-
-
-_BAR = 30
+        print_check(text.console(buffer := io.StringIO()), self)
+        report = Text.from_ansi(buffer.getvalue()).plain.rstrip()
+        return f"{report}\n  {self.error}" if self.error else report
 
 
 def print_check(console: Console, check: Check) -> None:
     bar = "█" if console.encoding.startswith("utf") else "#"
     problems = [problem.message for problem in check.problems]
-    problems += ["The run would stop at a row that is counted as dropped above."] * bool(check.error)
+    if check.error:
+        problems.append("The run would stop at a row that is counted as dropped above.")
     sections = {
         "Data": _data_lines(check),
         "Length in tokens": _length_lines(check.lengths, bar),
@@ -117,26 +118,19 @@ def print_check(console: Console, check: Check) -> None:
             console.print(f"  {shown}", style="yellow" if lines is problems else None, soft_wrap=True)
 
 
-def as_text(check: Check) -> str:
-    print_check(text.console(buffer := io.StringIO()), check)
-    return Text.from_ansi(buffer.getvalue()).plain.rstrip() + f"\n  {check.error}" * bool(check.error)
-
-
 def _data_lines(check: Check) -> list[str]:
-    lines, tokens = [board.data_line(check.data)], check.tokens
+    lines, tokens = [leaderboard.data_line(check.data)], check.tokens
     for drop in check.drops:
-        places = ", ".join([*drop.places, *["…"] * (drop.rows > len(drop.places))])
+        places = ", ".join([*drop.places, "…"] if drop.rows > len(drop.places) else drop.places)
         lines += [f"Dropped {counted(drop.rows, 'row')} ({drop.reason}): {places}", f"  {drop.first}."]
     if check.data.truncated:
         lines.append(f"Truncated {counted(check.data.truncated, 'row')} to the length limit.")
     shares = (
         f": {tokens.trained / tokens.total:.0%} are trained, "
-        f"and {tokens.shared:.0%} are in common starts that a batch has computed already"
+        f"and {tokens.shared:.0%} are in shared prefixes that a batch has computed already"
     )
-    lines.append(
-        f"An epoch has {counted(tokens.total, 'token')}{shares if tokens.trained else ' of prompts'}."
-    )
-    return lines + check.notes
+    epoch = f"An epoch has {counted(tokens.total, 'token')}{shares if tokens.trained else ' of prompts'}."
+    return [*lines, epoch, *check.notes]
 
 
 def _length_lines(lengths: Lengths, bar: str) -> list[str]:
@@ -144,7 +138,7 @@ def _length_lines(lengths: Lengths, bar: str) -> list[str]:
     labels = [_span((low, high)) for low, high, _ in lengths.histogram]
     lines = [
         f"{label:>{max(map(len, labels))}}  {bar * -(-_BAR * rows // tallest):<{_BAR}}  {rows:,}"
-        + "  over the limit" * (low > lengths.limit)
+        + ("  over the limit" if low > lengths.limit else "")
         for label, (low, _, rows) in zip(labels, lengths.histogram, strict=True)
     ]
     return [*lines, f"Median {lengths.median:,}, longest {lengths.longest:,}, limit {lengths.limit:,}."]
@@ -153,7 +147,7 @@ def _length_lines(lengths: Lengths, bar: str) -> list[str]:
 def _plan_lines(check: Check) -> list[str]:
     plan = check.plan
     return [
-        f"{counted(plan.trials, 'trial')} of {_span(plan.steps)} step{'s' * (plan.steps[1] > 1)}.",
+        f"{counted(plan.trials, 'trial')} of {_span(plan.steps)} {'steps' if plan.steps[1] > 1 else 'step'}.",
         f"{_span(plan.trainable)} trainable parameters, on a model of {plan.parameters:,}.",
     ]
 

@@ -9,17 +9,20 @@ THINKING = TEMPLATE.replace(
 
 def chat(*contents, system=None):
     turns = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(contents)]
-    return {"messages": [{"role": "system", "content": system}] * bool(system) + turns}
+    return {"messages": [{"role": "system", "content": system}, *turns] if system else turns}
 
 
 def answers(examples):
     return [
-        span.removesuffix("<|end|>") for example in examples for one in example for span in one["trained"]
+        span.removesuffix("<|end|>")
+        for example in examples
+        for sequence in example
+        for span in sequence["trained"]
     ]
 
 
 def texts(examples):
-    return [one["text"] for example in examples for one in example]
+    return [sequence["text"] for example in examples for sequence in example]
 
 
 def refusal(done):

@@ -1,5 +1,6 @@
-"""What a row of data becomes."""
+"""An encoded row: its token sequences, their loss weights and their images."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,30 +16,29 @@ class ImageFile:
     """An image as it was given, not yet decoded."""
 
     name: str  # a hash of its bytes
-    held: bytes | Folder = field(compare=False, repr=False)  # those, or the folder that has them
+    content: bytes | Folder = field(compare=False, repr=False)  # its bytes, or a folder that has them
 
     def read(self) -> bytes:
-        if isinstance(self.held, bytes):
-            return self.held
+        if isinstance(self.content, bytes):
+            return self.content
         try:
-            return self.held.read(self.name)
+            return self.content.read(self.name)
         except FileNotFoundError:
-            raise StoreError(
-                f"An image is gone from {self.held.path}. Delete {self.held.parent.path}, and run it again."
-            ) from None
+            cause = f"An image is gone from {self.content.path}"
+            raise StoreError(f"{cause}. Delete {self.content.parent.path}, and run it again.") from None
 
-    def kept_in(self, folder: Folder) -> "ImageFile":
+    def saved_in(self, folder: Folder) -> "ImageFile":
         if not folder.has(self.name):
             folder.write(self.name, self.read())
-        return replace(self, held=folder)
+        return replace(self, content=folder)
 
 
 @dataclass(frozen=True)
 class TokenSequence:
     ids: NDArray[np.int32]
-    weights: NDArray[np.float32]  # of predicting that token, so the first is always 0
+    weights: NDArray[np.float32]  # the loss weight of predicting each token, so the first is always 0
     reply_start: int = 0  # where the last reply begins; 0 for plain text
-    temperature: float = 1.0  # that it is scored at
+    temperature: float = 1.0  # at which its logprobs are computed
     images: tuple[ImageFile, ...] = ()  # that its image tokens stand for, in order
 
     @classmethod
@@ -74,10 +74,25 @@ class Example:
     def has_images(self) -> bool:
         return any(sequence.images for sequence in self.sequences)
 
+    @property
+    def trained_tokens(self) -> int:
+        return sum(int(np.count_nonzero(sequence.weights)) for sequence in self.sequences)
+
     def with_images_in(self, folder: Folder) -> "Example":
-        """With its images' bytes in that folder, and out of memory."""
-        kept = [replace(one, images=tuple(i.kept_in(folder) for i in one.images)) for one in self.sequences]
-        return replace(self, sequences=tuple(kept))
+        """Moves its images' bytes out of memory and into that folder."""
+        if not self.has_images:
+            return self
+        sequences = (
+            replace(sequence, images=tuple(image.saved_in(folder) for image in sequence.images))
+            for sequence in self.sequences
+        )
+        return replace(self, sequences=tuple(sequences))
+
+
+def truncate(sequences: Iterable[TokenSequence], length: int) -> list[TokenSequence]:
+    """Cuts each sequence to `length` tokens, and drops those that are left with no target."""
+    cut = (replace(whole, ids=whole.ids[:length], weights=whole.weights[:length]) for whole in sequences)
+    return [sequence for sequence in cut if sequence.weights.any()]
 
 
 class BadRow(Exception):

@@ -1,4 +1,4 @@
-"""Task metrics, which are the rewards too: functions from answers to a score for each."""
+"""Task metrics, which are the rewards too: functions from completions to a score for each."""
 
 import json
 import re
@@ -14,7 +14,7 @@ _NUMBER = re.compile(r"(?:(?<![\w)])(-)[$€£]?)?((?:\d{1,3}(?:,\d{3})+(?!\d)|\
 
 
 def exact_match(prompts: list[str], completions: list[str], references: list[str]) -> list[bool]:
-    return [one.strip() == other.strip() for one, other in zip(completions, references, strict=True)]
+    return [found.strip() == wanted.strip() for found, wanted in zip(completions, references, strict=True)]
 
 
 def numeric_match(prompts: list[str], completions: list[str], references: list[str]) -> list[bool]:
@@ -37,7 +37,8 @@ def table(
 
     pairs = zip(map(read_table, completions), map(read_table, references), strict=True)
     return [
-        (rms_f1(one, other, rel_tol) + teds(one, other)) / 2 if one and other else 0 for one, other in pairs
+        (rms_f1(found, wanted, rel_tol) + teds(found, wanted)) / 2 if found and wanted else 0
+        for found, wanted in pairs
     ]
 
 

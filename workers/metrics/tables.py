@@ -22,7 +22,7 @@ _TIE_BREAK = 1e-9
 
 
 def read_table(text: str) -> Table:
-    """The first one with a rule below its header, or else the first two or more lines with pipes in them."""
+    """Reads the first table with a rule below its header, or else the first run of lines with pipes."""
     runs = [
         [_cells(line) for line in lines]
         for has_pipes, lines in groupby(text.splitlines(), lambda line: bool(_CELL_END.search(line)))
@@ -45,12 +45,12 @@ def _cells(line: str) -> list[str]:
 
 
 def rms_f1(predicted: Table, target: Table, rel_tol: float) -> float:
-    """Of the prediction or of its transpose, whichever is better."""
+    """Scores the prediction or its transpose, whichever is better."""
     return max(entries_f1(_entries(predicted, turned), _entries(target), rel_tol) for turned in (False, True))
 
 
 def _entries(table: Table, transposed: bool = False) -> list[tuple[str, str]]:
-    """With no cell outside the first row and column, the first cell is the key of all."""
+    """Lists keys and values. With no cell outside the first row and column, the first is the key of all."""
     header, *body = [[cell.lower() for cell in row] for row in table]
     entries = [
         (f"{heading} {row[0]}" if transposed else f"{row[0]} {heading}", cell)
@@ -61,11 +61,13 @@ def _entries(table: Table, transposed: bool = False) -> list[tuple[str, str]]:
 
 
 def entries_f1(predicted: list[tuple[str, str]], target: list[tuple[str, str]], rel_tol: float) -> float:
-    """Of keys with their values, matched one to one by their keys, and among equal keys by their values."""
+    """Returns the F1 of entries, matched one to one by their keys, and among equal keys by their values."""
     from scipy.optimize import linear_sum_assignment
 
-    keys = _text_likeness(*([key for key, _ in entries] for entries in (predicted, target)))
-    both = keys * _value_likeness([value for _, value in predicted], [value for _, value in target], rel_tol)
+    keys = _text_similarity(*([key for key, _ in entries] for entries in (predicted, target)))
+    both = keys * _value_similarity(
+        [value for _, value in predicted], [value for _, value in target], rel_tol
+    )
     matches = linear_sum_assignment(keys + _TIE_BREAK * both, maximize=True)
     return float(2 * both[matches].sum() / (len(predicted) + len(target)))
 
@@ -77,20 +79,18 @@ def _distances(some: list[str], others: list[str]) -> Matrix:
     return np.asarray(process.cdist(some, others, scorer=Levenshtein.normalized_distance, dtype=np.float64))
 
 
-def _text_likeness(some: list[str], others: list[str]) -> Matrix:
+def _text_similarity(some: list[str], others: list[str]) -> Matrix:
     distances = _distances(some, others)
     return np.where(distances < _FURTHEST_TEXT, 1 - distances, 0)
 
 
-def _value_likeness(predicted: list[str], target: list[str], rel_tol: float) -> Matrix:
-    found, wanted = (
-        np.array([[_number(cell)] for cell in predicted]),
-        np.array([_number(cell) for cell in target]),
-    )
+def _value_similarity(predicted: list[str], target: list[str], rel_tol: float) -> Matrix:
+    found = np.array([[_number(cell)] for cell in predicted])
+    wanted = np.array([_number(cell) for cell in target])
     with np.errstate(all="ignore"):
         errors = abs(found - wanted) / abs(wanted)
     of_numbers = np.where(found == wanted, 1, np.where(errors < rel_tol, 1 - errors, 0))
-    return np.where(np.isnan(found) | np.isnan(wanted), _text_likeness(predicted, target), of_numbers)
+    return np.where(np.isnan(found) | np.isnan(wanted), _text_similarity(predicted, target), of_numbers)
 
 
 def _number(cell: str) -> float:
@@ -107,8 +107,8 @@ class _Node(NamedTuple):
 def teds(predicted: Table, target: Table) -> float:
     if predicted == target:
         return 1
-    one, other = _post_order(predicted), _post_order(target)
-    return max(0.0, 1 - _edit_distance(one, other) / (max(len(one), len(other)) - 1))
+    tree, other = _post_order(predicted), _post_order(target)
+    return max(0.0, 1 - _edit_distance(tree, other) / (max(len(tree), len(other)) - 1))
 
 
 def _post_order(table: Table) -> list[_Node]:
@@ -119,27 +119,27 @@ def _post_order(table: Table) -> list[_Node]:
             start = len(nodes)
             nodes += [_Node("td", cell, start + index) for index, cell in enumerate(row)]
             nodes.append(_Node("tr", "", start))
-        nodes += [_Node(tag, "", section)] * bool(rows)
+        if rows:
+            nodes.append(_Node(tag, "", section))
     return [*nodes, _Node("table", "", 0)]
 
 
-def _edit_distance(one: list[_Node], other: list[_Node]) -> float:
-    """Zhang and Shasha's algorithm. `trees[x][y]` is the distance between the trees below two nodes."""
-    same_tag = np.equal.outer([node.tag for node in one], [node.tag for node in other])
-    # It starts as the cost of renaming, which between two leaves is the distance.
-    trees = np.where(
-        same_tag, _distances([node.text for node in one], [node.text for node in other]), 1
-    ).tolist()
-    other_tops = _tops(other)
-    for top in _tops(one):
-        for other_top in other_tops:
-            left, right = one[top].first, other[other_top].first
-            if (left, right) == (top, other_top):
+def _edit_distance(tree: list[_Node], other: list[_Node]) -> float:
+    """Runs Zhang and Shasha's algorithm, which on flat trees is about twice as fast as the apted package."""
+    same_tag = np.equal.outer([node.tag for node in tree], [node.tag for node in other])
+    # trees[x][y] becomes the distance between two subtrees. It starts as the cost of renaming their roots.
+    renaming = _distances([node.text for node in tree], [node.text for node in other])
+    trees = np.where(same_tag, renaming, 1).tolist()
+    other_roots = _keyroots(other)
+    for root in _keyroots(tree):
+        for other_root in other_roots:
+            left, right = tree[root].first, other[other_root].first
+            if (left, right) == (root, other_root):
                 continue
-            forests = [[float(count) for count in range(other_top - right + 2)]]
-            for x in range(left, top + 1):
-                node, above, row = one[x], forests[-1], [x - left + 1.0]
-                for y in range(right, other_top + 1):
+            forests = [[float(count) for count in range(other_root - right + 2)]]
+            for x in range(left, root + 1):
+                node, above, row = tree[x], forests[-1], [x - left + 1.0]
+                for y in range(right, other_root + 1):
                     peer, at = other[y], y - right
                     unmatched = min(above[at + 1], row[at]) + 1
                     if (node.first, peer.first) == (left, right):
@@ -151,6 +151,6 @@ def _edit_distance(one: list[_Node], other: list[_Node]) -> float:
     return float(trees[-1][-1])
 
 
-def _tops(nodes: list[_Node]) -> list[int]:
-    """The highest node above each leftmost leaf."""
+def _keyroots(nodes: list[_Node]) -> list[int]:
+    """Lists the highest node above each leftmost leaf."""
     return sorted({node.first: index for index, node in enumerate(nodes)}.values())

@@ -26,7 +26,7 @@ _NOT_WESTERN = re.compile(rb"[\xc0-\xff]{5}|(?:[\x81-\x83].){4}")  # Cyrillic, G
 def decoded(
     name: str, chunks: Iterable[bytes], note: Callable[[str], None] = lambda _: None
 ) -> Iterator[str]:
-    """The first chunk that is not ASCII decides, so a file is read once and never held whole.
+    """Decodes a stream. Its first chunk that is not ASCII decides the encoding, so it is read only once.
 
     Stray bytes in UTF-8 get through as surrogates, to be reported with their row.
     """
@@ -47,7 +47,7 @@ def decoded(
 
 
 def whole_text(name: str, content: bytes) -> str:
-    """With each kind of line end as a newline."""
+    """Decodes a whole file, with each kind of line end as a newline."""
     text = re.sub(r"\r\n?", "\n", "".join(decoded(name, [content])))
     if stray := re.search("[\udc80-\udcff]", text):
         line = text.count("\n", 0, stray.start()) + 1

@@ -1,5 +1,6 @@
 """Folders on a disk or in S3, whose files appear whole or not at all."""
 
+import functools
 import json
 import os
 import shutil
@@ -18,7 +19,7 @@ from workers.errors import InputError, StoreError, first_line
 from workers.storage import s3
 
 PARTIAL = ".partial-"
-_CHUNK = 2**23
+_copy = functools.partial(fs.copy_files, chunk_size=2**23, use_threads=False)
 
 
 def is_remote(path: str) -> bool:
@@ -26,7 +27,7 @@ def is_remote(path: str) -> bool:
 
 
 @contextmanager
-def _reaching(path: str) -> Iterator[tuple[fs.FileSystem, str]]:
+def _filesystem(path: str) -> Iterator[tuple[fs.FileSystem, str]]:
     """Yields a file system and the path in it. An outage is no `OSError`, so none takes it for damage."""
     if not is_remote(path):
         yield fs.LocalFileSystem(), path
@@ -45,7 +46,7 @@ def _reaching(path: str) -> Iterator[tuple[fs.FileSystem, str]]:
 
 
 def info(path: str) -> fs.FileInfo:
-    with _reaching(path) as (system, inner):
+    with _filesystem(path) as (system, inner):
         return system.get_file_info(inner)
 
 
@@ -59,7 +60,7 @@ def is_folder(path: str) -> bool:
 
 @contextmanager
 def opened(path: str) -> Iterator[pa.NativeFile]:
-    with _reaching(path) as (system, inner), system.open_input_file(inner) as file:
+    with _filesystem(path) as (system, inner), system.open_input_file(inner) as file:
         yield file
 
 
@@ -86,7 +87,7 @@ class Folder:
 
     @property
     def on_disk(self) -> Path:
-        """Where this machine keeps the folder's logs and databases, which an object store cannot hold."""
+        """The local folder for its logs and databases, which an object store cannot hold."""
         if not self.is_remote:
             return Path(self.path)
         state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state"
@@ -99,7 +100,7 @@ class Folder:
         return exists(self.file(name))
 
     def names(self) -> list[str]:
-        """What is in the folder, without unfinished writes."""
+        """Lists the folder, without unfinished writes."""
         if self.is_remote:
             names = [entry.base_name for entry in self.entries()]
         else:  # Arrow would leave out a broken link, which may stand for missing data
@@ -107,7 +108,7 @@ class Folder:
         return sorted(name for name in names if not name.startswith(PARTIAL))
 
     def entries(self, recursive: bool = False) -> list[fs.FileInfo]:
-        with _reaching(self.path) as (system, inner):
+        with _filesystem(self.path) as (system, inner):
             return list(system.get_file_info(fs.FileSelector(inner, True, recursive)))
 
     def create(self) -> None:
@@ -118,7 +119,7 @@ class Folder:
         if is_folder(self.path):
             self._check_fence()
             # Some stores go on listing a folder for a while after it was emptied.
-            with suppress(FileNotFoundError), _reaching(self.path) as (system, inner):
+            with suppress(FileNotFoundError), _filesystem(self.path) as (system, inner):
                 system.delete_dir(inner)
 
     def discard(self) -> None:
@@ -137,7 +138,7 @@ class Folder:
 
     def remove(self, name: str) -> None:
         self._check_fence()
-        with suppress(FileNotFoundError), _reaching(self.file(name)) as (system, inner):
+        with suppress(FileNotFoundError), _filesystem(self.file(name)) as (system, inner):
             system.delete_file(inner)
 
     def read(self, name: str) -> bytes:
@@ -147,8 +148,8 @@ class Folder:
     def write(self, name: str, content: bytes) -> None:
         if self.is_remote:
             self._check_fence()
-            with self._upload(name) as stream:
-                stream.write(content)
+            with _filesystem(self.file(name)) as (system, key), system.open_output_stream(key, None) as file:
+                file.write(content)
             return
         self.create()
         partial = Path(self.file(PARTIAL + uuid.uuid4().hex))
@@ -207,13 +208,9 @@ class Folder:
             yield Path(copy)
 
     def copy_to(self, local: Path) -> None:
-        with _reaching(self.path) as (system, inner):
-            for entry in system.get_file_info(fs.FileSelector(inner, recursive=True)):
-                if entry.is_file:
-                    target = local / Path(entry.path).relative_to(inner)
-                    target.parent.mkdir(parents=True, exist_ok=True)
-                    with system.open_input_stream(entry.path, None) as source, target.open("wb") as file:
-                        shutil.copyfileobj(source, file, _CHUNK)
+        local.mkdir(parents=True, exist_ok=True)
+        with _filesystem(self.path) as (system, inner):
+            _copy(inner, str(local), system, fs.LocalFileSystem())
 
     def _check_fence(self) -> None:
         if self.fence and exists(self.fence):
@@ -228,13 +225,8 @@ class Folder:
                 self.remove(seal)
             self.delete()
         for file in sorted(files_under(stage), key=lambda file: file == stage / str(seal)):
-            with file.open("rb") as source, self._upload(file.relative_to(stage).as_posix()) as stream:
-                shutil.copyfileobj(source, stream, _CHUNK)
-
-    @contextmanager
-    def _upload(self, name: str) -> Iterator[pa.NativeFile]:
-        with _reaching(self.file(name)) as (system, inner), system.open_output_stream(inner, None) as stream:
-            yield stream
+            with _filesystem(self.file(file.relative_to(stage).as_posix())) as (system, inner):
+                _copy(str(file), inner, fs.LocalFileSystem(), system)
 
 
 def files_under(folder: Path) -> list[Path]:
@@ -242,6 +234,6 @@ def files_under(folder: Path) -> list[Path]:
 
 
 def _flush(path: Path) -> None:
-    """Without this, a power cut can keep a rename and lose the contents."""
+    """Syncs a file, or a power cut could keep its rename and lose its contents."""
     with path.open("r+b") as file:
         os.fsync(file.fileno())

@@ -5,15 +5,11 @@ import pytest
 import orchestrator as orc
 from orchestrator.driver.request import make_requests
 from orchestrator.jobs.bundle import Bundle
-from orchestrator.preflight.init_spec import write_starter
-from orchestrator.run_folder.fingerprint import content_digests
-from orchestrator.run_folder.folder import start_run
+from orchestrator.preflight.init_spec import write_initial_spec
 from orchestrator.webui.form import find_mapping
 from tests.support.previews import answers, refusal
-from tests.unit import test_images
+from tests.workers.data import test_images
 from tests.workers.data.test_images import ONE, ROW, asking
-from workers.data.sources import find_sources
-from workers.storage import Folder
 
 model, spec = test_images.model, test_images.spec  # fixtures
 
@@ -22,7 +18,7 @@ COLUMNS = {"prompt": "prompt", "completion": "completion"}
 
 
 def images_of(examples):
-    return [one.get("images", []) for (one,) in examples]
+    return [sequence.get("images", []) for (sequence,) in examples]
 
 
 def test_each_row_may_spell_its_image_column_in_its_own_way(show, model):
@@ -47,17 +43,17 @@ def test_a_column_is_for_images_only_if_its_cells_are_and_the_spec_leaves_it_ope
     assert not reads([ROW | {"image": "ubuntu:22"}]) and not reads([ROW], {"data.columns": COLUMNS})
 
 
-@pytest.mark.parametrize("asked", [[], ["vision={}"]])
-def test_a_column_that_a_format_string_quotes_is_text(show, model, asked):
-    examples = show([ROW], model, "data.format.prompt={prompt} {image}", *asked)
+@pytest.mark.parametrize("overrides", [[], ["vision={}"]])
+def test_a_column_that_a_format_string_quotes_is_text(show, model, overrides):
+    examples = show([ROW], model, "data.format.prompt={prompt} {image}", *overrides)
     assert images_of(examples) == [[]]
-    assert examples == show([TEXT | {"prompt": "one a.png"}], model, *asked)
+    assert examples == show([TEXT | {"prompt": "one a.png"}], model, *overrides)
 
 
 def test_images_under_another_name_or_none_at_all_are_reported(spec, invoke):
     with pytest.raises(orc.InputError, match='column "photo" seems to hold images'):
         orc.check(spec([TEXT | {"photo": "a.png"}], {"vision": {}}))
-    assert "no_images" in [one.kind for one in orc.check(spec([TEXT], {"vision": {}})).problems]
+    assert "no_images" in [problem.kind for problem in orc.check(spec([TEXT], {"vision": {}})).problems]
     with pytest.raises(orc.InputError, match=r"no row of data\.train has an image"):
         orc.check(spec([TEXT], {"vision.train.connector": "full"}))
     assert "Name a vision-language model" in refusal(
@@ -72,13 +68,11 @@ def test_the_one_column_beside_an_image_is_its_answer(show, model, name):
 
 
 @pytest.mark.parametrize("cell", ["a.png", "ubuntu:22"])
-def test_a_guess_has_the_image_column_only_for_images_and_a_model_that_sees(
-    tiny, seeing, model, tmp_path, cell
-):
+def test_a_guess_has_the_image_column_only_for_images_and_a_vision_model(tiny, seeing, model, tmp_path, cell):
     (file := tmp_path / "rows.csv").write_text(f"title,image,description\none,{cell},cat\n")
     expected = "image" if cell == "a.png" else None
     for name, image in ((tiny(), None), (seeing(), expected)):
-        path, _ = write_starter(str(file), name, tmp_path / f"{name == tiny()}.yaml")
+        path, _ = write_initial_spec(str(file), name, tmp_path / f"{name == tiny()}.yaml")
         columns = orc.load_spec(path).data.columns
         assert (columns.prompt, columns.completion, columns.image) == ("title", "description", image)
     assert find_mapping(file).image == expected
@@ -105,11 +99,3 @@ def test_an_image_outside_max_rows_is_not_read(spec, tmp_path):
 
 def test_a_submitted_job_names_the_images_that_it_leaves(spec, tmp_path):
     assert str(tmp_path / "a.png") in Bundle([spec([ROW | {"image": str(tmp_path / "a.png")}])]).left
-
-
-def test_a_run_that_began_on_text_resumes_on_text(spec):
-    given = spec()
-    start_run(Folder(given.output) / "job", given, None, content_digests(given, find_sources(given.data)))
-    (request,) = make_requests([given])
-    assert (request.spec.vision, request.folder.name, request.change) == (None, "job", None)
-    assert make_requests([spec(overrides={"vision": {}})])[0].folder.name == "job-2"

@@ -34,7 +34,7 @@ def check(invoke):
 
 
 def problems(report):
-    return {one["kind"]: one for one in report["problems"] if one["kind"] != "few_steps"}
+    return {found["kind"]: found for found in report["problems"] if found["kind"] != "few_steps"}
 
 
 def cli(*arguments):
@@ -43,9 +43,9 @@ def cli(*arguments):
 
 def test_its_counts_are_those_of_the_examples_that_preview_shows(check, show):
     report, examples = check(rows(40), "data.eval_fraction=0"), show(rows(40))
-    lengths = [len(one["input_ids"]) for (one,) in examples]
+    lengths = [len(sequence["input_ids"]) for (sequence,) in examples]
     assert report["tokens"]["total"] == sum(lengths)
-    assert report["tokens"]["trained"] == sum(sum(one["weights"]) for (one,) in examples)
+    assert report["tokens"]["trained"] == sum(sum(sequence["weights"]) for (sequence,) in examples)
     assert report["lengths"]["longest"] == max(lengths) and not problems(report)
     bins = report["lengths"]["histogram"]
     assert [count for _, _, count in bins] == [
@@ -60,7 +60,7 @@ def test_dropped_rows_are_listed_by_reason_with_their_lines(check, invoke):
         content[line - 1]["completion"] = ""
     content[20]["prompt"] = "?" * 200
     report = check(content, "data.max_length=150", status=2)
-    assert {one["reason"]: one["places"] for one in report["drops"]} == {
+    assert {drop["reason"]: drop["places"] for drop in report["drops"]} == {
         "empty": ["line 4", "line 9"],
         "overlong": ["line 21"],
     }
@@ -71,26 +71,30 @@ def test_dropped_rows_are_listed_by_reason_with_their_lines(check, invoke):
     assert "Dropped 2 rows (empty): line 4, line 9" in shown and "The run would stop" in shown
 
 
-def test_duplicates_overlap_and_markers_are_found_with_their_lines(check, tmp_path):
+def test_duplicates_overlap_and_special_tokens_are_found_with_their_lines(check, tmp_path):
     content = [*rows(20), rows(20)[2], {"prompt": "a<|end|>", "completion": "[INST]"}]
     held_out = tiny_data.write_jsonl(
         tmp_path / "eval.jsonl", [*rows(3, 100), rows(6)[5] | {"completion": "x"}]
     )
     found = problems(check(content, f"data.eval={held_out}"))
-    assert {kind: one["rows"] for kind, one in found.items()} == {"duplicates": 1, "overlap": 1, "markers": 1}
-    message = {kind: one["message"].replace(f"{tmp_path}/", "") for kind, one in found.items()}
+    assert {kind: problem["rows"] for kind, problem in found.items()} == {
+        "duplicates": 1,
+        "overlap": 1,
+        "markers": 1,
+    }
+    message = {kind: problem["message"].replace(f"{tmp_path}/", "") for kind, problem in found.items()}
     assert "rows.jsonl line 21, which repeats rows.jsonl line 3" in message["duplicates"]
     assert "eval.jsonl line 4, at rows.jsonl line 6" in message["overlap"]
     assert "<|end|> at rows.jsonl line 22" in message["markers"]
 
 
-def test_a_templates_new_markers_are_a_problem_until_they_are_trained(check):
+def test_a_templates_new_special_tokens_are_a_problem_until_they_are_trained(check):
     template = TEMPLATE.replace("<|end|>", "<|done|>")
     assert "<|done|>" in problems(check(rows(9), template=template))["unlearned_markers"]["message"]
     assert not problems(check(rows(9), "model.special_tokens=['<|done|>']", template=template))
 
 
-def test_a_common_system_prompt_is_counted_as_shared(check):
+def test_a_common_system_prompt_counts_as_a_shared_prefix(check):
     settings = ["data.eval_fraction=0", "train.batch_size=8", "data.system=" + "?" * 100]
     content = [{"prompt": letter, "completion": "a"} for letter in "ABCDEFGH"]
     tokens = check(content, *settings)["tokens"]
@@ -107,9 +111,12 @@ def test_a_common_system_prompt_is_counted_as_shared(check):
 def test_steps_and_parameters_are_those_of_the_trial(tiny, tmp_path, settings):
     job = local.make_job(tiny(), tmp_path, settings | {"data.eval_fraction": 0})
     plan = orc.check(job.spec, data=local.TRAIN_ROWS).plan
-    steps, trained = len(local.train(job)), sum(one.numel() for one in local.first_moments(job).values())
+    steps, trained = (
+        len(local.train(job)),
+        sum(tensor.numel() for tensor in local.first_moments(job).values()),
+    )
     assert (plan.trials, plan.steps, plan.trainable) == (1, (steps, steps), (trained, trained))
-    assert plan.parameters == sum(one.numel() for one in local.tensors(tiny()).values())
+    assert plan.parameters == sum(tensor.numel() for tensor in local.tensors(tiny()).values())
 
 
 def test_a_sweep_has_its_least_and_its_most(check):
@@ -129,7 +136,7 @@ def test_a_model_too_large_for_the_machine_is_a_problem_without_its_weights(chec
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "news"),
+    ("name", "content", "note"),
     [
         (
             "my rows.csv",
@@ -144,11 +151,11 @@ def test_a_model_too_large_for_the_machine_is_a_problem_without_its_weights(chec
     ],
     ids=["columns", "bad rows", "tools", "one row", "preferences", "a title"],
 )
-def test_init_writes_a_spec_that_passes_check_and_says_what_it_chose(tiny, tmp_path, name, content, news):
+def test_init_writes_a_spec_that_passes_check_and_says_what_it_chose(tiny, tmp_path, name, content, note):
     data = tmp_path / name
     tiny_data.write_jsonl(data, content) if isinstance(content, list) else data.write_text(content)
     arguments = ["init", data, "--model", tiny(), "--output", target := tmp_path / "specs/job.yaml"]
-    assert news in cli(*arguments).stdout
+    assert note in cli(*arguments).stdout
     report = orc.check(target)
     assert report.error is None and report.data.train_rows > 0
     assert "# " in (written := target.read_text()) and f"../{name}" in written
@@ -176,7 +183,7 @@ def test_the_schema_accepts_what_load_spec_does_and_refuses_mistakes():
 def test_doctor_covers_each_area_and_leaves_nothing(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     done = cli("doctor", "--json")
-    areas = {one["area"] for one in json.loads(done.stdout)}
+    areas = {finding["area"] for finding in json.loads(done.stdout)}
     assert (done.exit_code, areas) == (0, {"versions", "devices", "extras", "storage", "tracking"})
     assert not list(tmp_path.iterdir())
 

@@ -14,7 +14,7 @@ from tests.support.tiny import TEMPLATE
 TYPED = ["NA", "None", "null", "007", "1.10", "TRUE"]
 
 
-def test_the_reply_and_its_end_marker_are_trained_and_nothing_else(show):
+def test_the_reply_and_its_stop_token_are_trained_and_nothing_else(show):
     ((sequence,),) = show([{"prompt": "2+2?", "completion": "4"}])
     assert sequence["text"] == "<s><|user|>\n2+2?<|end|>\n<|assistant|>\n4<|end|>"
     assert sequence["trained"] == ["4<|end|>"]

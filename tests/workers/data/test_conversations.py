@@ -276,10 +276,10 @@ def random_chat(draw):
 def test_any_conversations_trained_spans_are_exactly_its_replies(show, template, arguments, form):
     rows = [random_chat(random.Random(seed)) for seed in range(150)]
     for row, example in zip(rows, show(rows, *arguments, template=template), strict=True):
-        replies = [one for one in row["messages"] if one["role"] == "assistant" and one.get("weight", 1)]
+        replies = [turn for turn in row["messages"] if turn["role"] == "assistant" and turn.get("weight", 1)]
         spans = [span for sequence in example for span in sequence["trained"]]
-        assert spans == [form.format(one["content"]) for one in replies], row
-        assert all(one["content"] in example[-1]["text"] for one in row["messages"]), row
+        assert spans == [form.format(turn["content"]) for turn in replies], row
+        assert all(turn["content"] in example[-1]["text"] for turn in row["messages"]), row
 
 
 def test_a_column_that_only_shares_a_name_with_a_part_is_left_unused(show):

@@ -92,7 +92,7 @@ def random_table(draw, pieces):
 
 
 def rows_of(path):
-    return [record.parse() for one in find_sources(Data(train=str(path))) for record in one.records()]
+    return [record.parse() for source in find_sources(Data(train=str(path))) for record in source.records()]
 
 
 @pytest.mark.parametrize("name", FORMS)

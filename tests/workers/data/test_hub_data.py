@@ -84,7 +84,7 @@ def test_a_private_data_set_takes_the_token(hub, invoke, show, monkeypatch):
 def test_held_out_rows_come_from_the_validation_split_or_else_the_test_split(hub):
     entries = [{"path": "hf://datasets/me/listed", "config": name} for name in ("main", "other")]
     spec = orc.load_spec({"model": {"name": "a/b"}, "data": {"train": entries[0], "eval": entries}})
-    held_out = [one.path.rpartition("/")[2] for one in find_sources(spec.data) if one.held_out]
+    held_out = [source.path.rpartition("/")[2] for source in find_sources(spec.data) if source.held_out]
     assert held_out == ["b.csv", "dev.csv"]
 
 

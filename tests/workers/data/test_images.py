@@ -78,9 +78,9 @@ def asking(*parts):
     ids=range(14),
 )
 def test_each_way_to_name_an_image_gives_the_processors_own_tokens(show, seeing, model, tmp_path, row):
-    ((one,),) = examples = show([json.loads(json.dumps(row).replace("HERE", str(tmp_path)))], model)
-    assert one["input_ids"] == own_ids(seeing("qwen"), ROW | {"image": uri(noise(0))})
-    assert answers(examples) == ["cat"] and len(one["images"]) == 1
+    ((sequence,),) = examples = show([json.loads(json.dumps(row).replace("HERE", str(tmp_path)))], model)
+    assert sequence["input_ids"] == own_ids(seeing("qwen"), ROW | {"image": uri(noise(0))})
+    assert answers(examples) == ["cat"] and len(sequence["images"]) == 1
 
 
 @pytest.mark.parametrize("held", [lambda file: file, lambda file: {"bytes": file, "path": "gone.png"}])
@@ -97,7 +97,7 @@ def test_images_are_fetched_from_the_web_and_from_a_bucket(show, invoke, model, 
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}"
         found = texts(
-            show([ROW | {"image": one} for one in ("a.png", f"{url}/a.png", f"{bucket}/a.png")], model)
+            show([ROW | {"image": name} for name in ("a.png", f"{url}/a.png", f"{bucket}/a.png")], model)
         )
         gone = invoke([ROW | {"image": f"{url}/c.png?key=planted"}], model).stderr
         server.shutdown()
@@ -121,9 +121,9 @@ def test_a_row_has_several_images_or_none_and_an_image_may_ask_alone(show, seein
 
 def test_a_later_turn_may_bring_an_image(show, model):
     first, second = (asking(ONE, {"type": "image", "url": name})["messages"] for name in ("a.png", "b.png"))
-    ((one,),) = examples = show([{"messages": first + second}], model, "data.system=sun")
-    assert one["images"] == ["a.png", "b.png"] and answers(examples) == ["cat", "cat"]
-    assert one["text"].startswith("<s><|system|>\nsun<|end|>\n<|user|>\none<|vision_start|>")
+    ((sequence,),) = examples = show([{"messages": first + second}], model, "data.system=sun")
+    assert sequence["images"] == ["a.png", "b.png"] and answers(examples) == ["cat", "cat"]
+    assert sequence["text"].startswith("<s><|system|>\nsun<|end|>\n<|user|>\none<|vision_start|>")
 
 
 def test_a_text_model_passes_over_a_column_called_image_and_refuses_to_be_shown_one(show, invoke, model):

@@ -112,7 +112,7 @@ def test_a_function_is_never_given_the_answers_as_its_references(monkeypatch):
 
 
 def test_a_pattern_may_match_anywhere_unless_it_is_anchored():
-    assert [score("regex", "so 12.", pattern=one) for one in (r"\d+", r"^\d+$")] == [1, 0]
+    assert [score("regex", "so 12.", pattern=pattern) for pattern in (r"\d+", r"^\d+$")] == [1, 0]
 
 
 def test_a_missing_reference_is_no_match_for_an_empty_answer():
@@ -150,7 +150,7 @@ def test_tables_get_the_known_values(rows, rms, tree):
 
 def test_deplots_published_case():
     predicted, target = (
-        [("title", "t"), ("1999 a", one), ("1999 b", two)] for one, two in (("202", "0"), ("200", "158"))
+        [("title", "t"), ("1999 a", a), ("1999 b", b)] for a, b in (("202", "0"), ("200", "158"))
     )
     assert entries_f1(predicted, target, 0.1) == pytest.approx(1.99 / 3)
 

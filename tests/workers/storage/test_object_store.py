@@ -1,4 +1,4 @@
-"""Data, checkpoints and claims in a real S3 server, without Ray."""
+"""Data, checkpoints and locks in a real S3 server, without Ray."""
 
 import io
 import threading
@@ -14,7 +14,7 @@ import orchestrator as orc
 from orchestrator.cluster.node_checks import access_for
 from orchestrator.run_folder import s3_lease
 from orchestrator.run_folder.journal import Journal
-from orchestrator.run_folder.lock import ask_to_stop, claim, is_claimed, visit
+from orchestrator.run_folder.lock import ask_to_stop, is_locked, lock_run, try_lock
 from tests.support import local
 from tests.support.commands import eventually
 from tests.support.processes import free_port
@@ -122,17 +122,17 @@ def short_leases(monkeypatch):
 def test_a_live_driver_keeps_a_second_out_and_can_be_asked_to_stop(bucket, short_leases):
     folder = Folder(bucket) / "run"
     asking = threading.Thread(target=ask_to_stop, args=[folder])
-    with claim(s3_lease.fenced(folder)):
+    with lock_run(s3_lease.fenced(folder)):
         with (
             pytest.raises(orc.RunError, match="being run by another process"),
-            claim(s3_lease.fenced(folder)),
+            lock_run(s3_lease.fenced(folder)),
         ):
             pass
-        assert is_claimed(folder)
+        assert is_locked(folder)
         asking.start()
         assert eventually(lambda: folder.has(".cancel"))
     asking.join()
-    with claim(s3_lease.fenced(folder)):
+    with lock_run(s3_lease.fenced(folder)):
         assert not folder.has(".cancel")
 
 
@@ -140,11 +140,11 @@ def test_a_driver_waits_for_a_visitor(bucket, short_leases):
     folder, waiting = Folder(bucket) / "run", threading.Event()
 
     def drive():
-        with claim(s3_lease.fenced(folder), waiting.set):
+        with lock_run(s3_lease.fenced(folder), waiting.set):
             return True
 
     with ThreadPoolExecutor(1) as threads:
-        with visit(s3_lease.fenced(folder, visitor=True)) as vacant:
+        with try_lock(s3_lease.fenced(folder, visitor=True)) as vacant:
             driven = threads.submit(drive)
             assert vacant and waiting.wait(120)
             time.sleep(2)  # long enough to be seen renewing
@@ -157,7 +157,7 @@ def test_a_silent_driver_is_replaced_and_its_workers_change_nothing(tiny, bucket
     stale = Worker(replace(job, trials=old / "trials"), local.Listener())
     stale.do(Segment("t", {}, 1))
     Folder(old.fence).parent.write(Folder(old.fence).name.removesuffix(".revoked"), b"")  # never renewed
-    with claim(new):
+    with lock_run(new):
         local.train(replace(job, trials=new / "trials"))
         steps = Checkpoints(new / "trials/t").steps()
         for change in (

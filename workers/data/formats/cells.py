@@ -1,4 +1,4 @@
-"""A cell's value as text, or as the JSON that it holds."""
+"""Reads a cell as text, or as the JSON that it holds."""
 
 import json
 from typing import Any
@@ -8,7 +8,7 @@ from workers.data.readers.record import WrittenFloat, parse_json
 
 
 def as_text(value: Any, what: str) -> str:
-    """Text as it is, a number as it was written, anything else as JSON."""
+    """Returns text as it is, a number as it was written, and anything else as JSON."""
     if value is None:
         return ""
     if isinstance(value, WrittenFloat):
@@ -28,7 +28,7 @@ def as_filled_text(value: Any, what: str) -> str:
 
 
 def as_json(value: Any, what: str) -> Any:
-    """Whether it was stored as itself or as JSON text. An empty cell is None."""
+    """Returns the value, whether it was stored as itself or as JSON text. An empty cell is None."""
     if not isinstance(value, str):
         return value
     try:

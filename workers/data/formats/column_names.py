@@ -25,7 +25,7 @@ _NUMBERING = re.compile(r"(.* )?id|index|column \d+|unnamed: \d+")
 
 
 def detect_supervised(names: list[str], known: set[str]) -> dict[str, str] | None:
-    """The parts that are still missing."""
+    """Finds a column for each role that is not `known` yet. Returns None if in doubt."""
     if known & {"messages", "text"}:
         return {}
     # A name that is spelt exactly goes before one that only matches.
@@ -50,18 +50,15 @@ def detect_supervised(names: list[str], known: set[str]) -> dict[str, str] | Non
 
 
 def detect_captioned(names: list[str], known: set[str]) -> dict[str, str] | None:
-    """As `detect_supervised`, but an image column may be the whole prompt."""
+    """Detects as `detect_supervised` does, but an image column may be the whole prompt."""
     found = detect_supervised(names, known)
     if "image" not in known:
         return found
     if found is not None:
         return {"completion": found["text"]} if "text" in found else found
     others = [name for name in names if not is_metadata(name)]
-    return (
-        detect_pair(others, known | {"prompt"}, rare=True)
-        if "completion" in known or len(others) == 1
-        else None
-    )
+    is_clear = "completion" in known or len(others) == 1
+    return detect_pair(others, known | {"prompt"}, rare=True) if is_clear else None
 
 
 def guess_supervised(names: list[str]) -> dict[str, str]:
@@ -76,7 +73,7 @@ def guess_supervised(names: list[str]) -> dict[str, str]:
 
 
 def text_columns(names: list[str]) -> list[str]:
-    """The names that are not metadata, and at least one."""
+    """Returns the names that are not metadata, and at least one."""
     return list(dict.fromkeys([name for name in names if not is_metadata(name)] or names or ["text"]))
 
 
@@ -111,10 +108,9 @@ def image_column(names: list[str]) -> str | None:
 
 
 def usual_image_column(row: dict[str, Any]) -> str | None:
-    """By its name and its cell."""
-    return image_column(
-        [name for name in row if _plain(name) in IMAGE_NAMES and looks_like_images(row[name])]
-    )
+    """Finds the column that has both a usual name for images, and images in its cell."""
+    named = (name for name in row if _plain(name) in IMAGE_NAMES)
+    return image_column([name for name in named if looks_like_images(row[name])])
 
 
 def is_metadata(name: str) -> bool:
@@ -134,4 +130,4 @@ def matching_names(names: list[str], wanted: str) -> list[str]:
 
 
 def first_match(names: list[str], *wanted: str) -> str | None:
-    return next((name for one in wanted for name in matching_names(names, one)), None)
+    return next((name for usual in wanted for name in matching_names(names, usual)), None)

@@ -1,4 +1,4 @@
-"""Which of a file's columns play which part: as the spec says, or by their names where there is no doubt."""
+"""Maps a file's columns to roles: as the spec says, or by their names where there is no doubt."""
 
 import json
 import re
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from string import Formatter
 
 from workers.data.formats.column_names import IMAGE_NAMES, first_match, has_pairs, matching_names
-from workers.data.formats.conversations import FormatTemplate
+from workers.data.formats.conversations import Formats
 from workers.data.formats.dataset_type import SUPERVISED, DatasetType
 from workers.errors import InputError, nearest
 from workers.sections import Columns, Format
@@ -31,7 +31,7 @@ class UnknownColumns(InputError):
 
 @dataclass(frozen=True)
 class ColumnConfig:
-    """What the spec says about a file."""
+    """The spec's settings for one file's columns."""
 
     columns: Columns | None = None
     format: Format | None = None
@@ -40,7 +40,7 @@ class ColumnConfig:
     dataset_type: DatasetType = SUPERVISED
 
     def fits(self, names: list[str], cells_below: list[str]) -> bool:
-        """Whether a row is the header. A title or a label may be the word "chat" too."""
+        """Tells whether a row is the header. A title or a label may be the word "chat" too."""
         try:
             columns, _ = choose_columns("", names, self)
         except InputError:
@@ -51,48 +51,45 @@ class ColumnConfig:
 def choose_columns(
     path: str,
     names: list[str],
-    asked: ColumnConfig,
+    config: ColumnConfig,
     later: Collection[str] = (),
     chats: Collection[str] = (),
     image: str | None = None,
-) -> tuple[Columns, dict[str, FormatTemplate]]:
-    """With each name as the file spells it.
+) -> tuple[Columns, Formats]:
+    """Returns the column for each role, and the format strings, with names as the file spells them.
 
     `later` are the names in later rows, `chats` hold messages, and `image` seems to hold images.
     """
 
-    def spelt(key: str, name: str) -> str:
+    def as_spelt(key: str, name: str) -> str:
         if len(matches := matching_names(names, name)) == 1:
             return matches[0]
         match = next(iter(matches), None) or nearest(name, names)
         fix = f'Did you mean "{match}"?' if match else "Name one of those."
-        raise InputError(f'{path}: {asked.key}.{key} "{name}", but the columns are {_listed(names)}. {fix}')
+        raise InputError(f'{path}: {config.key}.{key} "{name}", but the columns are {_listed(names)}. {fix}')
 
     formats = {
         role: tuple(
-            (text, name and spelt(f"format.{role} has", name))
+            (text, as_spelt(f"format.{role} has", name) if name else name)
             for text, name, _, _ in Formatter().parse(string)
         )
-        for role, string in (asked.format.named if asked.format else {}).items()
+        for role, string in (config.format.named if config.format else {}).items()
     }
     roles = {
         role: (first_match([*later], name) or name)
-        if role in _OPTIONAL and not asked.is_table and not matching_names(names, name)
-        else spelt(f"columns.{role} is", name)
-        for role, name in (asked.columns.named if asked.columns else {}).items()
+        if role in _OPTIONAL and not config.is_table and not matching_names(names, name)
+        else as_spelt(f"columns.{role} is", name)
+        for role, name in (config.columns.named if config.columns else {}).items()
     }
     in_use = {*roles.values(), *(name for pieces in formats.values() for _, name in pieces)}
     free = [name for name in names if name not in in_use]
-    detected = asked.dataset_type.detect_columns(free, {*roles, *formats})
+    detected = config.dataset_type.detect_columns(free, {*roles, *formats})
     if detected is None:
-        raise _unknown(path, names, asked, roles.get("image") or image)
+        raise _unknown(path, names, config, roles.get("image") or image)
     optional = [role for role in detected if role in _OPTIONAL]
     roles = {role: name for role, name in detected.items() if role not in _OPTIONAL} | roles
-    if (
-        (not asked.columns or set(asked.columns.named) == {"image"})
-        and "text" not in (*roles, *formats)
-        and "system" not in formats
-    ):
+    is_detected = not config.columns or set(config.columns.named) == {"image"}
+    if is_detected and "text" not in (*roles, *formats) and "system" not in formats:
         optional.append("system")
     if "messages" in roles or any(roles.get(role) in chats for role in ("prompt", "completion", "chosen")):
         optional.append("tools")
@@ -102,7 +99,7 @@ def choose_columns(
     return Columns(**roles), formats
 
 
-def _unknown(path: str, names: list[str], asked: ColumnConfig, image: str | None) -> UnknownColumns:
+def _unknown(path: str, names: list[str], config: ColumnConfig, image: str | None) -> UnknownColumns:
     def written(guess: dict[str, str]) -> str:
         pairs = (
             f"{role}: {json.dumps(name, ensure_ascii=False) if re.search(_NEEDS_QUOTES, name) else name}"
@@ -111,11 +108,10 @@ def _unknown(path: str, names: list[str], asked: ColumnConfig, image: str | None
         return f"{{{', '.join(pairs)}}}"
 
     def unformatted(guess: dict[str, str]) -> dict[str, str]:
-        return {
-            role: name for role, name in guess.items() if not (asked.format and role in asked.format.named)
-        }
+        formatted = config.format.named if config.format else {}
+        return {role: name for role, name in guess.items() if role not in formatted}
 
-    dataset_type = asked.dataset_type
+    dataset_type = config.dataset_type
     guess, vision_guess, other = unformatted(dataset_type.guess_columns(names)), None, ""
     if dataset_type.is_supervised and matching_names(names, "text") and "text" not in guess:
         other = ", or {text: text} for plain text"
@@ -129,7 +125,7 @@ def _unknown(path: str, names: list[str], asked: ColumnConfig, image: str | None
     if not dataset_type.takes_pairs and has_pairs(names):
         other = ", or set task: dpo to learn from its pairs"
     error = UnknownColumns(
-        f"{path}: cannot tell which of the columns {_listed(names)} to train on. Set {asked.key}.columns, "
+        f"{path}: cannot tell which of the columns {_listed(names)} to train on. Set {config.key}.columns, "
         f"such as {written(guess)}{other}."
     )
     error.names, error.guess, error.vision_guess = names, guess, vision_guess
@@ -140,5 +136,5 @@ def _listed(names: list[str]) -> str:
     return ", ".join(json.dumps(name, ensure_ascii=False) for name in names)
 
 
-def used_columns(columns: Columns, formats: dict[str, FormatTemplate]) -> set[str | None]:
+def used_columns(columns: Columns, formats: Formats) -> set[str | None]:
     return {*columns.named.values(), *(name for pieces in formats.values() for _, name in pieces)}

@@ -15,7 +15,7 @@ ANSWER_COLUMN = "\0answer"  # added to a row that has a prompt and no completion
 Row = dict[str, Any]
 FormatTemplate = tuple[tuple[str, str | None], ...]  # of a format string: some text, then a column's name
 Formats = dict[str, FormatTemplate]  # by role
-_Turn = tuple[Message, bool]  # and whether it is trained
+_ChatTurn = tuple[Message, bool]  # and whether it is trained
 
 
 @dataclass(frozen=True)
@@ -41,25 +41,23 @@ class Conversation:
 
     @property
     def prompt(self) -> str:
-        return str(next(one["content"] for one in reversed(self.messages) if one["role"] == "user"))
+        return str(next(turn["content"] for turn in reversed(self.messages) if turn["role"] == "user"))
 
 
-def read_row(
-    row: dict[str, Any], columns: Columns, formats: Formats, default_system: str | None
-) -> Conversation | str:
+def read_row(row: Row, columns: Columns, formats: Formats, default_system: str | None) -> Conversation | str:
     if "text" in formats or columns.text:
-        return _part(row, "text", columns, formats)
+        return _role_text(row, "text", columns, formats)
     offered = row.get(columns.tools or ""), columns.tools
     column = f'column "{columns.image}"' if columns.image else ""
     listed = images_in(row.get(columns.image), column) if columns.image else []
     if columns.messages:
         turns = _chat(as_json(_cell(row, columns.messages), f'column "{columns.messages}"'), columns.messages)
     else:
-        asking = chat_in(row.get(columns.prompt), is_reply=False) if columns.prompt else {}
-        offered = (asking["tools"], columns.prompt) if asking.get("tools") else offered
-        turns = _history(row, columns.history) + _exchange(row, asking, columns, formats, bool(listed))
+        prompt_chat = chat_in(row.get(columns.prompt), is_reply=False) if columns.prompt else {}
+        offered = (prompt_chat["tools"], columns.prompt) if prompt_chat.get("tools") else offered
+        turns = _history(row, columns.history) + _exchange(row, prompt_chat, columns, formats, bool(listed))
 
-    system = _filled_in(row, formats["system"]) if "system" in formats else _optional(row, columns.system)
+    system = _format(row, formats["system"]) if "system" in formats else _optional(row, columns.system)
     if turns and turns[0][0]["role"] == "system":
         if system.strip() and system != turns[0][0]["content"]:
             raise BadRow("malformed", "the row has two different system prompts", "Keep one")
@@ -67,9 +65,9 @@ def read_row(
         turns.insert(0, ({"role": "system", "content": content}, False))
 
     roles = [message["role"] for message, _ in turns]
-    asked = roles.index("user") if "user" in roles else len(roles)
-    if not (replies := [index for index in range(asked, len(turns)) if turns[index][1]]):
-        if "assistant" in roles[asked:]:
+    first_user = roles.index("user") if "user" in roles else len(roles)
+    if not (replies := [index for index in range(first_user, len(turns)) if turns[index][1]]):
+        if "assistant" in roles[first_user:]:
             raise BadRow("no_reply", 'every reply has the "weight" 0', "Give one the weight 1")
         raise BadRow("no_reply", "no assistant message follows a user message", "Add the reply")
     tools = read_tools(offered[0], f'column "{offered[1]}"') if offered[1] else []
@@ -81,28 +79,28 @@ def read_row(
 
 
 def _exchange(
-    row: dict[str, Any],
-    asking: dict[str, Any],
+    row: Row,
+    prompt_chat: dict[str, Any],
     columns: Columns,
-    formats: dict[str, FormatTemplate],
+    formats: Formats,
     has_images: bool,
-) -> list[_Turn]:
-    """Either half may be messages, of which only the completion's are trained."""
-    if asking:
-        turns = [(message, False) for message, _ in _chat(asking["messages"], columns.prompt)]
+) -> list[_ChatTurn]:
+    """Reads a prompt and a completion. Either may be messages; only the completion's are trained."""
+    if prompt_chat:
+        turns = [(message, False) for message, _ in _chat(prompt_chat["messages"], columns.prompt)]
     elif not (columns.prompt or "prompt" in formats or has_images):
         raise BadRow("empty", f'column "{columns.image}" is empty, and there is no prompt', "Fill it in")
     else:
         may_be_empty = has_images and "prompt" not in formats
-        text = _optional(row, columns.prompt) if may_be_empty else _part(row, "prompt", columns, formats)
+        text = _optional(row, columns.prompt) if may_be_empty else _role_text(row, "prompt", columns, formats)
         more = _optional(row, columns.input)
         turns = [({"role": "user", "content": f"{text}\n\n{more}" if more.strip() else text}, False)]
     if columns.completion and (reply := chat_in(row.get(columns.completion), is_reply=True)):
         return turns + _chat(reply["messages"], columns.completion)
-    return [*turns, ({"role": "assistant", "content": _part(row, "completion", columns, formats)}, True)]
+    return [*turns, ({"role": "assistant", "content": _role_text(row, "completion", columns, formats)}, True)]
 
 
-def _history(row: dict[str, Any], name: str | None) -> list[_Turn]:
+def _history(row: Row, name: str | None) -> list[_ChatTurn]:
     what = f'column "{name}"'
     pairs = (as_json(row.get(name), what) if name else None) or []
     if not (isinstance(pairs, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in pairs)):
@@ -114,17 +112,21 @@ def _history(row: dict[str, Any], name: str | None) -> list[_Turn]:
     ]
 
 
-def _chat(value: Any, name: str | None) -> list[_Turn]:
+def _chat(value: Any, name: str | None) -> list[_ChatTurn]:
     if value is None:
         raise BadRow("empty", f'column "{name}" is empty', "Fill it in")
     if not isinstance(value, list):
         raise BadRow("malformed", f'column "{name}" is not a list', 'Write [{"role": …, "content": …}, …]')
-    return _in_order_of_calls([read_message(one, f"message {number}") for number, one in enumerate(value, 1)])
+    return _in_order_of_calls(_read_each(value))
 
 
-def _in_order_of_calls(turns: list[_Turn]) -> list[_Turn]:
-    """Tools may answer in any order, but most templates link a result to its call by position alone."""
-    ordered: list[_Turn] = []
+def _read_each(messages: list[Any]) -> list[_ChatTurn]:
+    return [read_message(message, f"message {number}") for number, message in enumerate(messages, 1)]
+
+
+def _in_order_of_calls(turns: list[_ChatTurn]) -> list[_ChatTurn]:
+    """Sorts tool results as their calls are, since most templates link the two by position alone."""
+    ordered: list[_ChatTurn] = []
     for are_results, run in groupby(turns, key=lambda turn: turn[0]["role"] == "tool"):
         group = list(run)
         calls = ordered[-1][0].get("tool_calls", []) if are_results and ordered else []
@@ -135,9 +137,9 @@ def _in_order_of_calls(turns: list[_Turn]) -> list[_Turn]:
     return ordered
 
 
-def _part(row: dict[str, Any], role: str, columns: Columns, formats: dict[str, FormatTemplate]) -> str:
+def _role_text(row: Row, role: str, columns: Columns, formats: Formats) -> str:
     if role in formats:
-        text = _filled_in(row, formats[role])
+        text = _format(row, formats[role])
         if not text:
             names = " and ".join(dict.fromkeys(f'"{name}"' for _, name in formats[role] if name))
             raise BadRow("empty", f"the {role} is made of {names}, with nothing in it", "Fill it in")
@@ -148,25 +150,25 @@ def _part(row: dict[str, Any], role: str, columns: Columns, formats: dict[str, F
     return as_filled_text(value, f'column "{name}"')
 
 
-def _filled_in(row: dict[str, Any], pieces: FormatTemplate) -> str:
-    """Nothing, if all of its cells are empty."""
+def _format(row: Row, pieces: FormatTemplate) -> str:
+    """Fills in a format string. Returns nothing if all of its cells are empty."""
     cells = [as_text(_cell(row, name), f'column "{name}"') if name else "" for _, name in pieces]
     whole = "".join(text + cell for (text, _), cell in zip(pieces, cells, strict=True))
     return whole if "".join(cells).strip() else ""
 
 
-def _cell(row: dict[str, Any], name: str) -> Any:
+def _cell(row: Row, name: str) -> Any:
     if name not in row:
         raise BadRow("empty", f'column "{name}" is missing', "Add it")
     return row[name]
 
 
-def _optional(row: dict[str, Any], name: str | None) -> str:
+def _optional(row: Row, name: str | None) -> str:
     return as_text(row.get(name), f'column "{name}"') if name else ""
 
 
 def read_prompt(row: Row, columns: Columns, formats: Formats, system: str | None) -> Conversation:
-    """Its last reply is the row's reference, if it has one, and else holds the answer's place."""
+    """Reads a prompt. The last reply is the row's reference completion, or else a placeholder."""
     given = as_text(row.get(columns.completion or ""), f'column "{columns.completion}"')
     has_reference = bool(given.strip()) or "completion" in formats
     if columns.messages:
@@ -184,7 +186,7 @@ def read_prompt(row: Row, columns: Columns, formats: Formats, system: str | None
 
 
 def read_messages(messages: list[Any]) -> list[Message]:
-    return [read_message(one, f"message {number}")[0] for number, one in enumerate(messages, 1)]
+    return [message for message, _ in _read_each(messages)]
 
 
 def read_conversation(row: Row, columns: Columns, formats: Formats, system: str | None) -> Conversation:

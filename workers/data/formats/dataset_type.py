@@ -11,9 +11,13 @@ from workers.sections import Columns, Format
 PROMPT_ROLES = {"prompt", "input", "history"}
 
 
+def _read_one(row: Row, columns: Columns, formats: Formats, system: str | None) -> list[Conversation | str]:
+    return [read_row(row, columns, formats, system)]
+
+
 @dataclass(frozen=True)
 class DatasetType:
-    # A role is a key of `data.columns`. A row's roles must fit in one of the first, and cover one of the second.
+    # A role is a key of `data.columns`. A row's roles fit in one compatible set, and cover one required set.
     compatible_roles: tuple[set[str], ...]
     required_roles: tuple[set[str], ...]
     roles_help: str
@@ -21,9 +25,7 @@ class DatasetType:
     detect_columns: Callable[[list[str], set[str]], dict[str, str] | None]
     guess_columns: Callable[[list[str]], dict[str, str]]  # for `init`, and for the advice in an error
     # From a row, its columns, its format strings and the default system prompt: what to tokenize.
-    read_row: Callable[[Row, Columns, Formats, str | None], Sequence[Conversation | str]] = lambda *row: [
-        read_row(*row)
-    ]
+    read_row: Callable[[Row, Columns, Formats, str | None], Sequence[Conversation | str]] = _read_one
     finish_sequences: Callable[[list[TokenSequence]], list[TokenSequence]] = list  # may raise `BadRow`
 
     sequence_names: tuple[str, ...] = ()  # where a row is several sequences that the loss compares
@@ -37,7 +39,7 @@ class DatasetType:
 
     @property
     def prompt_index(self) -> int:
-        """Which of an example's sequences has the prompt to generate from."""
+        """The index of the sequence that has the prompt to generate from."""
         return 0 if self.sequence_names else -1
 
     def mapping_fault(self, columns: Columns | None, format_: Format | None, task: str) -> str | None:

@@ -1,4 +1,4 @@
-"""Which images a row has, and where in its messages they go."""
+"""Finds a row's images, and their places in its messages."""
 
 import re
 from typing import Any
@@ -21,7 +21,7 @@ _ESCAPED_BYTES = re.compile("[\0\udc80-\udcff]")
 
 
 def image_in(value: Any, what: str) -> str | None:
-    """The path or URI in a cell or a content part. None if it has none."""
+    """Returns the path or URI in a cell or a content part, if it has one."""
     while isinstance(value, dict):
         value = next((value[key] for key in _KEYS if value.get(key)), None)
     if value is None:
@@ -34,23 +34,23 @@ def image_in(value: Any, what: str) -> str | None:
 
 
 def images_in(cell: Any, what: str) -> list[str]:
-    """A cell has none, one or a list, which may be JSON text."""
+    """Lists a cell's images. It has none, one or a list, which may be JSON text."""
     if isinstance(cell, str) and re.match(r'\s*\[\s*["\'{\]]', cell):
         cell = as_json(cell, what)
     listed = cell if isinstance(cell, list) else [cell]
-    for one in listed:
-        if isinstance(one, dict) and any(one.values()) and not one.keys() & set(_KEYS):
+    for item in listed:
+        if isinstance(item, dict) and any(item.values()) and not item.keys() & set(_KEYS):
             raise BadRow("image", f"{what} has no path, url or bytes", "Name an image file")
-    return [image for one in listed if (image := image_in(one, what))]
+    return [image for item in listed if (image := image_in(item, what))]
 
 
 def looks_like_images(cell: Any, or_any_url: bool = True) -> bool:
-    """A column that is called "image" may hold a caption, or a container's name."""
+    """Tells whether a cell names images. A column called "image" may hold a caption instead."""
     try:
         images = images_in(cell, "")
     except BadRow:
         return False
-    return any(_FILE.fullmatch(one) or (or_any_url and _URL.fullmatch(one)) for one in images)
+    return any(_FILE.fullmatch(item) or (or_any_url and _URL.fullmatch(item)) for item in images)
 
 
 def place_images(messages: list[dict[str, Any]], listed: list[str], what: str) -> list[str]:
@@ -60,19 +60,20 @@ def place_images(messages: list[dict[str, Any]], listed: list[str], what: str) -
     written <image>, or else they open the user's first message.
     """
     named: list[str | None] = [image for message in messages for image in message.pop("images", [])]
-    asking = [message for message in messages if message["role"] == "user"]
-    if listed and not named and asking:
-        written = sum(message["content"].count(_WRITTEN_SLOT) for message in asking)
-        for message in asking:
+    from_user = [message for message in messages if message["role"] == "user"]
+    if listed and not named and from_user:
+        written = sum(message["content"].count(_WRITTEN_SLOT) for message in from_user)
+        for message in from_user:
             message["content"] = message["content"].replace(_WRITTEN_SLOT, SLOT)
-        asking[0]["content"] = SLOT * (0 if written else len(listed)) + asking[0]["content"]
+        if not written:
+            from_user[0]["content"] = SLOT * len(listed) + from_user[0]["content"]
         named = [None] * (written or len(listed))
     if listed == named:  # each is named twice
         listed = []
     if None in named and not what:
         fix = "Name a vision-language model, and the images' column in data.columns.image"
         raise BadRow("image", "a message has a place for an image, and no image is read", fix)
-    if asking and named.count(None) != len(listed):
+    if from_user and named.count(None) != len(listed):
         cause = f"the messages have a place for {named.count(None)} of the row's images, and {what} has"
         raise BadRow("image", f"{cause} {len(listed)}", "Make them agree")
     if named and sum(message["content"].count(SLOT) for message in messages) != len(named):
@@ -82,7 +83,7 @@ def place_images(messages: list[dict[str, Any]], listed: list[str], what: str) -
 
 
 def in_parts(text: str, has_images: bool) -> list[dict[str, str]]:
-    """A message's content, as a vision-language model's template takes it."""
+    """Splits a message's content into the parts that a vision-language model's template takes."""
     pieces = re.split(f"({SLOT})", text) if has_images else [text]
-    parts = [{"type": "image"} if one == SLOT else {"type": "text", "text": one} for one in pieces if one]
+    parts = [{"type": "image"} if item == SLOT else {"type": "text", "text": item} for item in pieces if item]
     return parts or [{"type": "text", "text": ""}]

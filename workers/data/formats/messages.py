@@ -9,7 +9,7 @@ from workers.data.formats.cells import as_filled_text, as_json, as_text
 from workers.data.formats.image_cells import PARTS, SLOT, image_in
 
 # role and content; also tool_calls, whose arguments are an object, and any other text that it came with.
-# Until `shape` takes them out, `images` lists what its image parts name.
+# Until `place_images` takes them out, `images` lists what its image parts name.
 Message = dict[str, Any]
 Tool = dict[str, Any]
 
@@ -30,7 +30,7 @@ def is_chat(cell: Any) -> bool:
 
 
 def chat_in(cell: Any, is_reply: bool) -> dict[str, Any]:
-    """The `messages`, and any `tools`, that a prompt or a completion holds. Nothing, if it is text.
+    """Returns the `messages`, and any `tools`, in a prompt or a completion. Text has neither.
 
     A transcript that cannot be that half of a chat is text, as in rows that teach a model to judge one.
     """
@@ -46,13 +46,13 @@ def chat_in(cell: Any, is_reply: bool) -> dict[str, Any]:
 
 
 def is_transcript(cell: Any) -> bool:
-    """Whether it holds messages from a conversation's start, and not only a reply."""
+    """Tells whether a cell holds messages from a conversation's start, and not only a reply."""
     cell = _parsed(cell)
     return isinstance(cell, list) and len(cell) > 1 and _role_of(cell[0]) in ("system", "user")
 
 
 def _parsed(cell: Any) -> Any:
-    """What it holds if it is the JSON text of objects, and else itself."""
+    """Parses a cell that is the JSON text of objects, and returns any other as it is."""
     try:
         return as_json(cell, "") if isinstance(cell, str) and _STARTS_AS_JSON.match(cell) else cell
     except BadRow:
@@ -66,12 +66,9 @@ def _role_of(value: Any) -> str | None:
 
 
 def read_message(written: Any, what: str) -> tuple[Message, bool]:
-    """The message, and whether it is a reply that its `weight` lets be trained."""
-    given = (
-        {key: value for key, value in written.items() if value is not None}
-        if isinstance(written, dict)
-        else {}
-    )
+    """Returns the message, and whether it is a reply that its `weight` lets be trained."""
+    items = written.items() if isinstance(written, dict) else ()
+    given = {key: value for key, value in items if value is not None}
     role_key, content_key = ("role", "content") if "role" in given else ("from", "value")
     if role_key not in given:
         raise BadRow("malformed", f"{what} has no role", 'Write it as {"role": …, "content": …}')
@@ -85,9 +82,8 @@ def read_message(written: Any, what: str) -> tuple[Message, bool]:
     if str(name).strip().lower() == "function_call":
         calls, content = content, None
     if weight not in (0, 1) or (weight and role != "assistant"):
-        raise BadRow(
-            "unsupported", f'{what} has the "weight" {json.dumps(weight)}', "Give 0 or 1, to replies only"
-        )
+        cause = f'{what} has the "weight" {json.dumps(weight)}'
+        raise BadRow("unsupported", cause, "Give 0 or 1, to replies only")
     if calls and role != "assistant":
         raise BadRow("unsupported", f"{what} calls a tool, as {role}", "Make it the assistant's")
 
@@ -107,25 +103,26 @@ def read_tools(cell: Any, what: str) -> list[Tool]:
     for tool in _listed(cell, what):
         function = tool.get("function", tool) if isinstance(tool, dict) else None
         if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
-            raise BadRow(
-                "malformed", f"{what} has a tool with no name", 'Write it as {"name": …, "parameters": …}'
-            )
-        as_text(function, what)
+            cause = f"{what} has a tool with no name"
+            raise BadRow("malformed", cause, 'Write it as {"name": …, "parameters": …}')
+        as_text(function, what)  # which refuses invalid UTF-8
         tools.append({"type": "function", "function": {k: v for k, v in function.items() if k != "type"}})
     return tools
 
 
 def _listed(value: Any, what: str) -> list[Any]:
     value = as_json(value, what)
-    return value if isinstance(value, list) else [value] if value else []
+    if isinstance(value, list):
+        return value
+    return [value] if value else []
 
 
 def _joined(content: Any, role: str, what: str) -> Any:
-    """The text of content parts, with a `SLOT` for each image."""
+    """Joins the text of content parts, with a `SLOT` for each image."""
     if not isinstance(content, list):
         return content
     kinds = [part.get("type") if isinstance(part, dict) else None for part in content]
-    known = _TEXT_PARTS + PARTS * (role == "user")
+    known = _TEXT_PARTS + PARTS if role == "user" else _TEXT_PARTS
     if all(kind in known for kind in kinds):
         return "".join(SLOT if part["type"] in PARTS else as_text(part.get("text"), what) for part in content)
     if role == "tool" and not any(kind in _TEXT_PARTS + PARTS for kind in kinds):

@@ -5,19 +5,13 @@ from itertools import takewhile
 
 from workers.data.example import BadRow
 from workers.data.formats.cells import as_json, as_text
-from workers.data.formats.conversations import (
-    Conversation,
-    Formats,
-    Row,
-    read_conversation,
-    read_messages,
-)
+from workers.data.formats.conversations import Conversation, Formats, Row, read_conversation, read_messages
 from workers.data.formats.messages import Message, chat_in, is_transcript
 from workers.sections import Columns
 
 
 def read_pair(row: Row, columns: Columns, formats: Formats, system: str | None) -> list[Conversation]:
-    """The chosen conversation and the rejected one. What is trained begins where they part."""
+    """Returns the chosen and the rejected conversation. Only what follows their shared prefix is trained."""
     names = str(columns.chosen), str(columns.rejected)
     sides = [_side(row, name, columns, formats, system) for name in names]
     chosen, rejected = (side.messages for side in sides)
@@ -33,36 +27,36 @@ def read_pair(row: Row, columns: Columns, formats: Formats, system: str | None) 
 
 
 def _side(row: Row, name: str, columns: Columns, formats: Formats, system: str | None) -> Conversation:
-    asking = columns.prompt or columns.messages
+    prompt_column = columns.prompt or columns.messages
     if is_transcript(row.get(name)):
-        _check_has_prompt(row, name, asking, formats)
+        _check_has_prompt(row, name, prompt_column, formats)
         whole = Columns(messages=name, system=columns.system, tools=columns.tools, image=columns.image)
         return read_conversation(row, whole, formats, system)
-    if not (asking or "prompt" in formats):
+    if not (prompt_column or "prompt" in formats):
         cause = f'there is no prompt, and column "{name}" is not a list of messages that has one'
         raise BadRow("malformed", cause, "Put the prompt in a column of its own, named in data.columns")
-    before = _messages_in(row, asking)
+    before = _messages_in(row, prompt_column)
     if before[-1]["role"] == "assistant" if before else columns.messages:
-        cause = f'column "{asking}" is not messages that await a reply'
+        cause = f'column "{prompt_column}" is not messages that await a reply'
         raise BadRow("malformed", cause, 'End them with {"role": "user", "content": …}')
-    mapping = {"prompt": asking, "messages": None, "completion": name}
+    mapping = {"prompt": prompt_column, "messages": None, "completion": name}
     return read_conversation(row, columns.model_copy(update=mapping), formats, system)
 
 
-def _check_has_prompt(row: Row, name: str, asking: str | None, formats: Formats) -> None:
-    """A whole conversation stands for the prompt's column too, so that may hold nothing more."""
+def _check_has_prompt(row: Row, name: str, prompt_column: str | None, formats: Formats) -> None:
+    """Checks that a whole conversation includes what the prompt's column has, which it replaces."""
     if "prompt" in formats:
         cause = f'column "{name}" is a whole conversation, which leaves data.format.prompt no place'
         raise BadRow("unsupported", cause, "Remove that key")
     whole = read_messages(as_json(row[name], f'column "{name}"'))
-    if before := _messages_in(row, asking):
+    if before := _messages_in(row, prompt_column):
         before = before[:-1] if before[-1]["role"] == "assistant" else before
         has_it = whole[: len(before)] == before
     else:
-        text = as_text(row.get(asking or ""), f'column "{asking}"').strip()
+        text = as_text(row.get(prompt_column or ""), f'column "{prompt_column}"').strip()
         has_it = any(text in message["content"] for message in whole)
     if not has_it:
-        cause = f'column "{name}" is a whole conversation, without what is in "{asking}"'
+        cause = f'column "{name}" is a whole conversation, without what is in "{prompt_column}"'
         raise BadRow("malformed", cause, "Begin it with that, or make it the reply alone")
 
 

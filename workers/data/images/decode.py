@@ -1,10 +1,11 @@
-"""Image files: from a place to bytes, and from bytes to the picture that a person would see."""
+"""Fetches image files, and decodes them as an image viewer would show them."""
 
 import base64
 import binascii
 import hashlib
 import io
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from urllib.parse import unquote, urlsplit
@@ -40,7 +41,7 @@ class ImageRef:
 
     @property
     def label(self) -> str:
-        """For people. A URL's query may be a signature, and is left out."""
+        """A name to show in messages. A URL's query may be a signature, and is left out."""
         if self.written.startswith(INLINE):
             return f"#{hashlib.sha256(self.written.encode(errors='replace')).hexdigest()[:8]}"
         shown = self.written.partition("?")[0] if self.written.startswith(_WEB) else self.written
@@ -52,7 +53,7 @@ class ImageRef:
 
     @property
     def path(self) -> str | None:
-        """On a disk or in S3. None for the web, and for bytes in the row."""
+        """The file on a disk or in S3. None for the web, and for bytes in the row."""
         written = self.written
         if written.startswith((INLINE, *_WEB)):
             return None
@@ -89,7 +90,7 @@ class ImageRef:
             raise _bad(f"the image {self.label} is a URL of an unknown kind", "Use a path, s3:// or https://")
         try:
             if not (found := info(path)).is_file:
-                place = f" (at {path[:400]})" * (path != self.written)
+                place = f" (at {path[:400]})" if path != self.written else ""
                 raise _bad(f"the image {self.label} does not exist{place}", "Correct the path")
             self._check_size(found.size)
             with opened(path) as file:
@@ -124,13 +125,13 @@ class ImageRef:
 
 
 def decode(content: bytes, what: str = "an image") -> Image.Image:
-    """Upright, in sRGB, and on white where it is transparent. Of an animation, the first frame."""
+    """Decodes the first frame: upright, in sRGB, and on white where it is transparent."""
     too_large = _bad(f"{what} has more than {limits.IMAGE_PIXELS:,} pixels, which is the limit", "Shrink it")
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(io.BytesIO(content), "r", FORMATS) as image:
             if image.width * image.height > limits.IMAGE_PIXELS:
                 raise too_large
-            return _as_seen(ImageOps.exif_transpose(image))
+            return _to_rgb(ImageOps.exif_transpose(image))
     except Image.DecompressionBombError:
         raise too_large from None
     except UnidentifiedImageError:
@@ -142,12 +143,12 @@ def decode(content: bytes, what: str = "an image") -> Image.Image:
 
 
 def image_bytes(image: Image.Image) -> bytes:
-    """A file for a picture that is in memory."""
-    _as_seen(ImageOps.exif_transpose(image)).save(file := io.BytesIO(), "PNG")
+    """Encodes an image in memory as PNG."""
+    _to_rgb(ImageOps.exif_transpose(image)).save(file := io.BytesIO(), "PNG")
     return file.getvalue()
 
 
-def _as_seen(image: Image.Image) -> Image.Image:
+def _to_rgb(image: Image.Image) -> Image.Image:
     profile = image.info.get("icc_profile")
     if image.mode.startswith("I") or image.mode == "F":  # converting would clip it to white
         values = np.asarray(image, np.float32)
@@ -156,22 +157,20 @@ def _as_seen(image: Image.Image) -> Image.Image:
     opacity = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
     if image.mode not in ("L", "CMYK", "RGB"):
         image = image.convert("RGBA").convert("RGB")
-    seen = _in_srgb(image, profile)
+    rgb = _in_srgb(image, profile)
     if opacity:
-        seen = Image.composite(seen, Image.new("RGB", seen.size, "white"), opacity)
-    seen.info.clear()  # or a processor might turn it again
-    return seen
+        rgb = Image.composite(rgb, Image.new("RGB", rgb.size, "white"), opacity)
+    rgb.info.clear()  # or a processor might turn it again
+    return rgb
 
 
 def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
-    """Like a browser, it passes over a profile that is broken or does not fit."""
-    try:
-        converted = profile and ImageCms.profileToProfile(
-            image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB"
-        )
-    except ImageCms.PyCMSError:
-        converted = None
-    return converted or image.convert("RGB")
+    """Converts to sRGB. Like a browser, it ignores a profile that is broken or does not fit."""
+    if profile:
+        with suppress(ImageCms.PyCMSError):
+            srgb = ImageCms.createProfile("sRGB")
+            return ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
+    return image.convert("RGB")
 
 
 def _bad(cause: str, fix: str) -> BadRow:

@@ -9,8 +9,8 @@ from typing import Any
 
 from workers.data.readers import table
 from workers.data.readers.record import ReaderOptions, Record
-from workers.data.readers.table import HEADER_WITHIN, Row, filled
-from workers.data.readers.text import Text
+from workers.data.readers.table import HEADER_WITHIN, TableRow, filled
+from workers.data.readers.text import TextFile
 from workers.errors import InputError
 
 _SEPARATORS = ",;\t|"
@@ -19,33 +19,35 @@ _SAMPLE_LINES = 2000
 
 
 @dataclass(frozen=True)
-class _Style:
+class _Dialect:
     delimiter: str
     skipinitialspace: bool = False
     quoting: Any = csv.QUOTE_MINIMAL
 
 
-def read_delimited(text: Text, hints: ReaderOptions) -> Iterator[Record]:
+def read_delimited(text: TextFile, options: ReaderOptions) -> Iterator[Record]:
     csv.field_size_limit(2**31 - 1)
     start, lines = text.first_lines(_SAMPLE_LINES), text.lines()
     separators = _SEPARATORS if ".tsv" not in text.path.lower()[-7:] else "\t,;|"
     if start and (named := _NAMES_SEPARATOR.fullmatch(start[0])):
         separators, start, text.line = named[1], start[1:], 2
         next(lines)
-    style, skip = _choose(start, separators, hints)
-    if style.quoting == csv.QUOTE_NONE:
-        hints.note("has quotes inside its cells, so no quote is taken to enclose one")
-    header, *rest = _sample(start, style)[skip:] or [("", [])]
-    if style.skipinitialspace or _is_spaced(header[1]):
-        style = replace(style, skipinitialspace=True)
-        hints.note("has a space after each separator in its header, so spaces that start a cell are left out")
+    dialect, skip = _choose(start, separators, options)
+    if dialect.quoting == csv.QUOTE_NONE:
+        options.note("has quotes inside its cells, so no quote is taken to enclose one")
+    header, *rest = _sample(start, dialect)[skip:] or [("", [])]
+    if dialect.skipinitialspace or _is_spaced(header[1]):
+        dialect = replace(dialect, skipinitialspace=True)
+        options.note(
+            "has a space after each separator in its header, so spaces that start a cell are left out"
+        )
     # Some programs end each row with a separator, but not the header.
     ragged = bool(rest) and all(len(cells) == len(header[1]) + 1 and not cells[-1] for _, cells in rest)
-    yield from table.records(text.path, _rows(text, lines, style), skip, hints, ragged)
+    yield from table.records(text.path, _rows(text, lines, dialect), skip, options, ragged)
 
 
-def _rows(text: Text, lines: Iterable[str], style: _Style) -> Iterator[Row]:
-    reader, first = csv.reader(lines, strict=True, **vars(style)), text.line
+def _rows(text: TextFile, lines: Iterable[str], dialect: _Dialect) -> Iterator[TableRow]:
+    reader, first = csv.reader(lines, strict=True, **vars(dialect)), text.line
     try:
         for cells in reader:
             if filled(cells):
@@ -58,21 +60,23 @@ def _rows(text: Text, lines: Iterable[str], style: _Style) -> Iterator[Row]:
         ) from None
 
 
-def _sample(start: list[str], style: _Style) -> list[Row]:
-    rows = (("", cells) for cells in csv.reader(start, **vars(style)) if filled(cells))
+def _sample(start: list[str], dialect: _Dialect) -> list[TableRow]:
+    rows = (("", cells) for cells in csv.reader(start, **vars(dialect)) if filled(cells))
     return list(islice(rows, HEADER_WITHIN))
 
 
-def _choose(start: list[str], separators: str, hints: ReaderOptions) -> tuple[_Style, int]:
-    """The style that first finds the wanted columns, or else the one that gives the most even table."""
-    samples = {style: _sample(start, style) for style in (_style(start, one) for one in separators)}
-    wanted = {style: table.wanted_header(rows, hints) for style, rows in samples.items()}
-    if found := [(style, at) for style, at in wanted.items() if at is not None]:
+def _choose(start: list[str], separators: str, options: ReaderOptions) -> tuple[_Dialect, int]:
+    """Picks the dialect that first finds the wanted columns, or else gives the most even table."""
+    samples = {
+        dialect: _sample(start, dialect) for dialect in (_sniff_dialect(start, mark) for mark in separators)
+    }
+    wanted = {dialect: table.wanted_header(rows, options) for dialect, rows in samples.items()}
+    if found := [(dialect, at) for dialect, at in wanted.items() if at is not None]:
         return min(found, key=lambda pair: pair[1])
 
-    def evenness(style: _Style) -> tuple[float, int]:
-        skip = table.likely_header(samples[style])
-        widths = [len(cells) for _, cells in samples[style][skip:]]
+    def evenness(dialect: _Dialect) -> tuple[float, int]:
+        skip = table.likely_header(samples[dialect])
+        widths = [len(cells) for _, cells in samples[dialect][skip:]]
         return (widths.count(widths[0]) / len(widths) if widths and widths[0] > 1 else 0), -skip
 
     best = max(samples, key=evenness)
@@ -80,12 +84,12 @@ def _choose(start: list[str], separators: str, hints: ReaderOptions) -> tuple[_S
 
 
 def _is_spaced(cells: list[str]) -> bool:
-    """Whether it is typed as `a, b`."""
+    """Tells whether a row is typed as `a, b`."""
     return len(cells) > 1 and not cells[0].startswith(" ") and all(cell.startswith(" ") for cell in cells[1:])
 
 
-def _style(start: list[str], separator: str) -> _Style:
-    plain = _Style(separator)
+def _sniff_dialect(start: list[str], separator: str) -> _Dialect:
+    plain = _Dialect(separator)
     rows = [cells for _, cells in _sample(start, plain) if len(cells) > 1]
     if rows and not rows[0][0].startswith(" ") and all(cells[1].startswith(" ") for cells in rows):
         return replace(plain, skipinitialspace=True)  # typed as `a, b`, from the header on

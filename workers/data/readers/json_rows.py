@@ -8,7 +8,7 @@ from itertools import chain, islice
 from workers import limits
 from workers.data.example import BadRow
 from workers.data.readers.record import TOO_DEEP, ReaderOptions, Record
-from workers.data.readers.text import Text
+from workers.data.readers.text import TextFile
 from workers.errors import InputError
 
 _NOT_SPACE = re.compile(r"\S|\Z")
@@ -17,7 +17,7 @@ _SAMPLE_LINES = 20
 _WRAPPERS = ("data", "rows", "records", "examples", "instances", "items", "train")
 
 
-def read_json(text: Text, hints: ReaderOptions) -> Iterator[Record]:
+def read_json(text: TextFile, options: ReaderOptions) -> Iterator[Record]:
     records = _lines(text) if _has_a_row_per_line(text) else _values(text)
     start = list(islice(records, 1))
     if start and text.start.lstrip().startswith("{") and _is_like_a_table(start[0]):
@@ -31,7 +31,7 @@ def read_json(text: Text, hints: ReaderOptions) -> Iterator[Record]:
 
 
 def _is_like_a_table(record: Record) -> bool:
-    """A list or an object for each column, or rows under a key such as "data"."""
+    """Tells whether it has a list or an object for each column, or rows under a key such as "data"."""
     try:
         row = record.parse()
     except BadRow:
@@ -44,8 +44,8 @@ def _is_like_a_table(record: Record) -> bool:
     return any(not isinstance(column[0], dict) for column in columns)  # which would be a chat's message
 
 
-def _has_a_row_per_line(text: Text) -> bool:
-    """Such a file is read by lines, so that one bad row can be skipped."""
+def _has_a_row_per_line(text: TextFile) -> bool:
+    """Tells whether the file can be read by lines, so that one bad row can be skipped."""
     lines = [line.strip() for line in text.first_lines(_SAMPLE_LINES) if line.strip()]
     whole = [_is_whole(line) for line in lines]
     if len(lines) > 1 and whole[0] and 2 * sum(whole) > len(lines):
@@ -62,7 +62,7 @@ def _is_whole(line: str) -> bool:
     return True
 
 
-def _lines(text: Text) -> Iterator[Record]:
+def _lines(text: TextFile) -> Iterator[Record]:
     for line in text.lines():
         if (line := line.removeprefix("\ufeff")).strip():  # each of several joined files may have had one
             yield Record(f"line {text.line}", line)
@@ -72,18 +72,18 @@ def _lines(text: Text) -> Iterator[Record]:
 class _Cursor:
     """Walks a JSON file a value at a time."""
 
-    def __init__(self, text: Text) -> None:
-        self._text, self._chunks, self._held, self._at = text, text.chunks(), "", 0
+    def __init__(self, text: TextFile) -> None:
+        self._text, self._chunks, self._buffer, self._at = text, text.chunks(), "", 0
 
     def peek(self) -> str:
-        """The next character that is not white space, or nothing at the end of the file."""
+        """Returns the next character that is not white space, or nothing at the end of the file."""
         while True:
-            self.take(_NOT_SPACE.search(self._held, self._at).start() - self._at)  # type: ignore[union-attr]
-            if self._at < len(self._held) or not self._read_more():
-                return self._held[self._at : self._at + 1]
+            self.take(_NOT_SPACE.search(self._buffer, self._at).start() - self._at)  # type: ignore[union-attr]
+            if self._at < len(self._buffer) or not self._read_more():
+                return self._buffer[self._at : self._at + 1]
 
     def take(self, length: int) -> str:
-        taken = self._held[self._at : self._at + length]
+        taken = self._buffer[self._at : self._at + length]
         self._at += length
         self._text.line += taken.count("\n")
         return taken
@@ -92,30 +92,30 @@ class _Cursor:
         self.peek()
         while True:
             try:
-                length = _DECODER.raw_decode(self._held, self._at)[1] - self._at
+                length = _DECODER.raw_decode(self._buffer, self._at)[1] - self._at
             except json.JSONDecodeError as error:
-                cut_short = error.msg.startswith("Unterminated") or error.pos > len(self._held) - 16
+                cut_short = error.msg.startswith("Unterminated") or error.pos > len(self._buffer) - 16
                 if not (cut_short and self._read_more()):
                     self.take(error.pos - self._at)
                     raise ValueError(error.msg) from None
             else:
-                if self._at + length < len(self._held) or not self._read_more():
+                if self._at + length < len(self._buffer) or not self._read_more():
                     return Record(f"line {self._text.line}", self.take(length))
 
     def _read_more(self) -> bool:
-        """As much again as is held, since a long row is parsed from its start each time."""
-        pieces, length = [self._held[self._at :]], len(self._held) - self._at
+        """Doubles the buffer, since a long row is parsed from its start each time."""
+        pieces, length = [self._buffer[self._at :]], len(self._buffer) - self._at
         enough = min(2 * length, limits.ROW_CHARACTERS)
         for more in self._chunks:
             pieces.append(more)
             if (length := length + len(more)) >= enough:
                 break
         if len(pieces) > 1:
-            self._held, self._at = "".join(pieces), 0
+            self._buffer, self._at = "".join(pieces), 0
         return len(pieces) > 1
 
 
-def _values(text: Text) -> Iterator[Record]:
+def _values(text: TextFile) -> Iterator[Record]:
     cursor = _Cursor(text)
     try:
         while start := cursor.peek():
@@ -134,5 +134,5 @@ def _array(cursor: _Cursor) -> Iterator[Record]:
         yield cursor.take_row()
         if cursor.peek() not in (",", "]"):
             raise ValueError("Expecting ',' or ']'")
-        cursor.take(cursor.peek() == ",")
+        cursor.take(1 if cursor.peek() == "," else 0)
     cursor.take(1)

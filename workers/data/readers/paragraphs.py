@@ -6,21 +6,21 @@ from collections.abc import Iterator
 from itertools import chain
 
 from workers.data.readers.record import ReaderOptions, Record
-from workers.data.readers.text import Text
+from workers.data.readers.text import TextFile
 
 _BLANK_LINE = re.compile(r"\n[^\S\n]*\n")
 _DECIDED_WITHIN = 1 << 16  # characters
 
 
-def read_prose(text: Text, hints: ReaderOptions) -> Iterator[Record]:
+def read_paragraphs(text: TextFile, options: ReaderOptions) -> Iterator[Record]:
     by_paragraph = bool(_BLANK_LINE.search(re.sub(r"\r\n?", "\n", text.start[:_DECIDED_WITHIN]).strip()))
-    hints.note(f"is read as a row for each {'paragraph' if by_paragraph else 'line'}")
-    held: list[str] = []
+    options.note(f"is read as a row for each {'paragraph' if by_paragraph else 'line'}")
+    pending: list[str] = []
     for number, line in enumerate(chain(text.lines(), [""]), 1):
         if line.strip():
-            held.append(line.rstrip("\r\n"))
-        if held and not (by_paragraph and line.strip()):
-            yield Record(f"line {text.line}", json.dumps({"text": "\n".join(held)}))
-            held = []
-        if not held:
+            pending.append(line.rstrip("\r\n"))
+        if pending and not (by_paragraph and line.strip()):
+            yield Record(f"line {text.line}", json.dumps({"text": "\n".join(pending)}))
+            pending = []
+        if not pending:
             text.line = number + 1

@@ -8,15 +8,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from workers import limits
-from workers.data.readers.record import ReaderOptions, Record, spelt_bytes, too_large, unwidened
+from workers.data.readers.record import ReaderOptions, Record, bytes_as_text, drop_null_tool_keys, too_large
 from workers.errors import InputError, first_line
 from workers.storage import opened
 
-_MOST_ROWS = 256
+_MAX_BATCH_ROWS = 256
 _BYTES_OF_A_CHARACTER = 4  # at most
 
 
-def read_parquet(path: str, hints: ReaderOptions) -> Iterator[Record]:
+def read_parquet(path: str, options: ReaderOptions) -> Iterator[Record]:
     try:
         with opened(path) as raw, pq.ParquetFile(raw) as file:
             number = 0
@@ -24,7 +24,7 @@ def read_parquet(path: str, hints: ReaderOptions) -> Iterator[Record]:
                 names, columns = batch.schema.names, [_values(column) for column in batch.columns]
                 for cells in zip(*columns, strict=True):
                     number += 1
-                    row = unwidened(dict(zip(names, cells, strict=True)))
+                    row = drop_null_tool_keys(dict(zip(names, cells, strict=True)))
                     text = json.dumps(row, default=_as_text)
                     if len(text) > limits.ROW_CHARACTERS and _characters(row) > limits.ROW_CHARACTERS:
                         raise too_large(f"{path} row {number}")
@@ -33,15 +33,15 @@ def read_parquet(path: str, hints: ReaderOptions) -> Iterator[Record]:
         raise InputError(f"{path} is not readable Parquet ({first_line(error)}). Export it again.") from None
 
 
-def _rows_at_once(path: str, metadata: Any) -> int:
-    """By the decompressed sizes that the file declares, so that huge rows are refused unread."""
+def _rows_at_once(path: str, metadata: pq.FileMetaData) -> int:
+    """Sizes a batch by the decompressed sizes that the file declares, and refuses huge rows unread."""
     largest, first = 1, 1
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
         largest = max(largest, group.total_byte_size // max(1, group.num_rows))
         if largest > _BYTES_OF_A_CHARACTER * limits.ROW_CHARACTERS:
-            raise too_large(f"{path} row {first}" + " or later" * (group.num_rows > 1))
+            raise too_large(f"{path} row {first} or later" if group.num_rows > 1 else f"{path} row {first}")
         first += group.num_rows
-    return max(1, min(_MOST_ROWS, limits.ROW_CHARACTERS // largest))
+    return max(1, min(_MAX_BATCH_ROWS, limits.ROW_CHARACTERS // largest))
 
 
 def _characters(row: dict[str, Any]) -> int:
@@ -59,4 +59,4 @@ def _values(column: pa.Array) -> list[Any]:
 
 
 def _as_text(value: Any) -> str:
-    return spelt_bytes(value) if isinstance(value, bytes) else str(value)
+    return bytes_as_text(value) if isinstance(value, bytes) else str(value)

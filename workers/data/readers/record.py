@@ -12,7 +12,7 @@ from workers.data.example import BadRow
 from workers.errors import InputError, first_line
 
 TOO_DEEP = f"nested more than {limits.DEPTH} levels deep"
-_OF_TOOLS = ("tools", "functions", "tool_calls", "function_call", "function", "parameters")
+_TOOL_KEYS = ("tools", "functions", "tool_calls", "function_call", "function", "parameters")
 _IMAGE_START = re.compile(rb"\x89PNG|\xff\xd8\xff|RIFF....WEBP|GIF8[79]a|BM....\0\0|II\*\0|MM\0\*", re.DOTALL)
 
 
@@ -21,7 +21,7 @@ class ReaderOptions:
     # Whether these are the columns that are wanted, given some of the cells below them.
     is_header: Callable[[list[str], list[str]], bool] = lambda *_: False
     sheet: str | None = None
-    note: Callable[[str], None] = lambda _: None  # hears of each choice made, such as "is read as…"
+    note: Callable[[str], None] = lambda _: None  # is told of each choice made, such as "is read as…"
 
 
 class WrittenFloat(float):
@@ -58,22 +58,21 @@ class Record:
 
 
 def parse_json(text: str) -> Any:
-    """Raises `ValueError` with the bare cause."""
+    """Parses JSON text, or raises `ValueError` with the bare cause."""
     try:
         value = _DECODER.decode(text)
     except RecursionError:
         raise BadRow("malformed", f"the row is {TOO_DEEP}", "Flatten it") from None
     except ValueError as error:
-        raise ValueError(
-            error.msg if isinstance(error, json.JSONDecodeError) else first_line(error)
-        ) from None
+        cause = error.msg if isinstance(error, json.JSONDecodeError) else first_line(error)
+        raise ValueError(cause) from None
     if text.count("[") + text.count("{") > limits.DEPTH and limits.is_too_deep(value):
         raise BadRow("malformed", f"the row is {TOO_DEEP}", "Flatten it")
     return value
 
 
-def spelt_bytes(content: bytes) -> str:
-    """A binary cell as text, from which its bytes can be had again."""
+def bytes_as_text(content: bytes) -> str:
+    """Returns a binary cell as text, from which its bytes can be had again."""
     return image_uri(content) if _IMAGE_START.match(content) else content.decode(errors="surrogateescape")
 
 
@@ -88,14 +87,14 @@ def too_large(place: str) -> InputError:
     )
 
 
-def unwidened(value: Any, of_tools: bool = False) -> Any:
-    """Arrow gives each object the keys of all others in its column. A tool must not show another's."""
+def drop_null_tool_keys(value: Any, in_tools: bool = False) -> Any:
+    """Removes the null keys that Arrow gives each tool from the other objects in its column."""
     if isinstance(value, list):
-        return [unwidened(item, of_tools) for item in value]
+        return [drop_null_tool_keys(item, in_tools) for item in value]
     if isinstance(value, dict):
         return {
-            key: unwidened(item, of_tools or key in _OF_TOOLS)
+            key: drop_null_tool_keys(item, in_tools or key in _TOOL_KEYS)
             for key, item in value.items()
-            if item is not None or not of_tools
+            if item is not None or not in_tools
         }
     return value

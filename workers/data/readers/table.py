@@ -9,30 +9,30 @@ from workers.errors import InputError
 
 HEADER_WITHIN = 20  # rows that are not blank
 
-Row = tuple[str, list[str]]  # its place, and its cells
+TableRow = tuple[str, list[str]]  # its place, and its cells
 
 
 def filled(cells: list[str]) -> list[str]:
     return [cell for cell in cells if cell.strip()]
 
 
-def wanted_header(rows: list[Row], hints: ReaderOptions) -> int | None:
+def wanted_header(rows: list[TableRow], options: ReaderOptions) -> int | None:
     for at, (_, cells) in enumerate(rows):
-        if hints.is_header(filled(cells), [cell for _, below in rows[at + 1 :] for cell in below]):
+        if options.is_header(filled(cells), [cell for _, below in rows[at + 1 :] for cell in below]):
             return at
     return None
 
 
-def likely_header(rows: list[Row]) -> int:
-    """A title has one cell. Where nothing else has more, there is one column and no title."""
+def likely_header(rows: list[TableRow]) -> int:
+    """Skips title rows, which have one cell. If few rows have more, there is one column and no title."""
     wide = [at for at, (_, cells) in enumerate(rows) if len(filled(cells)) > 1]
     return wide[0] if wide and 2 * len(wide) > len(rows) - wide[0] else 0
 
 
 def records(
-    path: str, rows: Iterable[Row], skip: int, hints: ReaderOptions, ragged: bool
+    path: str, rows: Iterable[TableRow], skip: int, options: ReaderOptions, ragged: bool
 ) -> Iterator[Record]:
-    """`rows` has no blank ones. If they are `ragged`, empty cells at a row's end mean nothing."""
+    """Yields the rows below the header. If they are `ragged`, empty cells at a row's end mean nothing."""
     header: list[str] = []
     for index, (place, cells) in enumerate(rows):
         if index == skip:
@@ -40,12 +40,12 @@ def records(
             if twice := [name for name, count in Counter(filled(header)).items() if count > 1]:
                 raise InputError(f'{path} {place}: two columns are named "{twice[0]}". Rename one.')
             if skip:
-                hints.note(f"has its header at {place}, and what is above that is left out")
+                options.note(f"has its header at {place}, and what is above that is left out")
         elif index > skip and not _repeats(header, cells):
             if ragged and not filled(cells[len(header) :]):
                 cells = (cells + [""] * len(header))[: len(header)]
             if len(cells) != len(header):
-                count = f"{len(cells)} cell{'s' * (len(cells) > 1)}"
+                count = f"{len(cells)} cells" if len(cells) > 1 else "1 cell"
                 yield Record(place, "", f"{count}, but the header has {len(header)}")
                 continue
             row = {
@@ -57,5 +57,5 @@ def records(
 
 
 def _repeats(header: list[str], cells: list[str]) -> bool:
-    """As where files were joined. In a single column, it may as well be a row."""
+    """Tells whether a row repeats the header, as in joined files. In a single column, it may be data."""
     return len(cells) > 1 and cells[1:] == header[1:] and cells[0].removeprefix("\ufeff") == header[0]

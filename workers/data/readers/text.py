@@ -16,30 +16,31 @@ _START_CHARACTERS = 1 << 16
 _GZIP = b"\x1f\x8b"
 
 
-class Text:
+class TextFile:
     def __init__(self, path: str, chunks: Iterator[str]) -> None:
         self.path = path
         self.line = 1  # where the row that is being read starts; its reader keeps this up
-        self.unspent = 0  # characters read since the last row ended
+        self.row_characters = 0  # characters read since the last row ended
         self.start = ""  # enough to tell how the file is laid out
         while len(self.start) < _START_CHARACTERS and (chunk := next(chunks, None)) is not None:
             self.start += chunk
         self._chunks = chunks
 
     def first_lines(self, count: int) -> list[str]:
-        """Of those that are whole in `start`."""
+        """Returns the first lines that are whole in `start`."""
         lines = io.StringIO(self.start, newline="").readlines()
-        return (lines[:-1] or lines if len(self.start) >= _START_CHARACTERS else lines)[:count]
+        is_last_partial = len(self.start) >= _START_CHARACTERS and len(lines) > 1
+        return (lines[:-1] if is_last_partial else lines)[:count]
 
     def chunks(self) -> Iterator[str]:
         for chunk in chain([self.start], self._chunks):
-            if self.unspent > limits.ROW_CHARACTERS:
+            if self.row_characters > limits.ROW_CHARACTERS:
                 raise too_large(f"{self.path} line {self.line}")
-            self.unspent += len(chunk)
+            self.row_characters += len(chunk)
             yield chunk
 
     def lines(self) -> Iterator[str]:
-        """Each with its end: LF, CRLF or CR."""
+        """Yields each line with its end: LF, CRLF or CR."""
         last = ""
         for chunk in self.chunks():
             *whole, last = io.StringIO(last + chunk, newline="").readlines() or [""]
@@ -48,17 +49,17 @@ class Text:
             yield last
 
 
-def of_text(
-    parse: Callable[[Text, ReaderOptions], Iterator[Record]],
+def text_reader(
+    parse: Callable[[TextFile, ReaderOptions], Iterator[Record]],
 ) -> Callable[[str, ReaderOptions], Iterator[Record]]:
-    def read(path: str, hints: ReaderOptions) -> Iterator[Record]:
+    def read(path: str, options: ReaderOptions) -> Iterator[Record]:
         with opened(path) as raw:
-            is_packed = raw.read(2) == _GZIP
+            is_gzip = raw.read(2) == _GZIP
             raw.seek(0)
-            stream = gzip.GzipFile(fileobj=io.BufferedReader(raw, _READ_BYTES)) if is_packed else raw
-            text = Text(path, decoded(path, iter(partial(stream.read, _READ_BYTES), b""), hints.note))
-            for record in parse(text, hints):
-                text.unspent = 0
+            stream = gzip.GzipFile(fileobj=io.BufferedReader(raw, _READ_BYTES)) if is_gzip else raw
+            text = TextFile(path, decoded(path, iter(partial(stream.read, _READ_BYTES), b""), options.note))
+            for record in parse(text, options):
+                text.row_characters = 0
                 yield record
 
     return read

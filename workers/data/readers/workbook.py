@@ -8,23 +8,24 @@ import zipfile
 from collections.abc import Iterator
 from decimal import ROUND_HALF_UP, Context, Decimal
 from itertools import islice
-from typing import Any
+from typing import IO, Any
 
 from workers import limits
 from workers.data.readers import table
 from workers.data.readers.record import ReaderOptions, Record, too_large
-from workers.data.readers.table import HEADER_WITHIN, Row, filled
+from workers.data.readers.table import HEADER_WITHIN, TableRow, filled
 from workers.errors import InputError, first_line
 from workers.storage import opened
 
 _READ_BYTES = 1 << 20
 _ROW_OR_TEXT = re.compile(rb"[<:](?:row|si)[ >/]")
+_OPENED_PARTS = re.compile("worksheets/|sharedStrings|styles|workbook|Content_Types|docProps")  # by openpyxl
 _NUMBER_FORMAT = re.compile(r"(?P<grouped>#,##)?(?P<whole>0+)(?:\.(?P<decimals>0+))?(?P<percent>%?)")
 _CONTROL_CHARACTER = re.compile(r"_x(00[01][0-9A-F])_")  # which XML cannot hold
 _EXACT = Context(prec=400, rounding=ROUND_HALF_UP)
 
 
-def read_workbook(path: str, hints: ReaderOptions) -> Iterator[Record]:
+def read_workbook(path: str, options: ReaderOptions) -> Iterator[Record]:
     import openpyxl
 
     try:
@@ -32,18 +33,18 @@ def read_workbook(path: str, hints: ReaderOptions) -> Iterator[Record]:
             _check_sizes(path, file := io.BufferedReader(raw, _READ_BYTES))
             with warnings.catch_warnings(action="ignore"):  # of styles and extensions that it passes over
                 book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
-            sheet, start = _choose(path, book, hints)
-            skip = table.wanted_header(start, hints)
+            sheet, start = _choose(path, book, options)
+            skip = table.wanted_header(start, options)
             skip = table.likely_header(start) if skip is None else skip
-            yield from table.records(path, _rows(sheet), skip, hints, ragged=True)
+            yield from table.records(path, _rows(sheet), skip, options, ragged=True)
     except (zipfile.BadZipFile, KeyError, IndexError, ValueError, TypeError, SyntaxError) as error:
         raise InputError(
             f"{path} is not a readable workbook ({first_line(error)}). Save it as .xlsx, with no password."
         ) from None
 
 
-def _check_sizes(path: str, file: Any) -> None:
-    """openpyxl would hold a row, or the table of texts, of any size."""
+def _check_sizes(path: str, file: IO[bytes]) -> None:
+    """Refuses a huge row or table of strings, which openpyxl would load whole."""
     with zipfile.ZipFile(file) as archive:
         for part in archive.infolist():
             if part.file_size <= limits.ROW_CHARACTERS or not part.filename.endswith((".xml", ".rels")):
@@ -53,10 +54,8 @@ def _check_sizes(path: str, file: Any) -> None:
                     f"{path} has more than {limits.WORKBOOK_TEXT_BYTES:,} bytes of text, which is the limit "
                     "for a workbook. Export it as CSV."
                 )
-            if not re.search(
-                "worksheets/|sharedStrings|styles|workbook|Content_Types|docProps", part.filename
-            ):
-                continue  # it is never opened
+            if not _OPENED_PARTS.search(part.filename):
+                continue
             with archive.open(part) as stream:
                 unbroken = 0
                 while chunk := stream.read(_READ_BYTES):
@@ -65,28 +64,28 @@ def _check_sizes(path: str, file: Any) -> None:
                         raise too_large(path)
 
 
-def _choose(path: str, book: Any, hints: ReaderOptions) -> tuple[Any, list[Row]]:
-    """The sheet, and its first rows."""
+def _choose(path: str, book: Any, options: ReaderOptions) -> tuple[Any, list[TableRow]]:
+    """Returns the sheet to read, and its first rows."""
     names = ", ".join(f'"{sheet.title}"' for sheet in book.worksheets)
-    if hints.sheet and hints.sheet not in [sheet.title for sheet in book.worksheets]:
-        raise InputError(f'{path} has no sheet "{hints.sheet}". Name one of {names}.')
+    if options.sheet and options.sheet not in [sheet.title for sheet in book.worksheets]:
+        raise InputError(f'{path} has no sheet "{options.sheet}". Name one of {names}.')
     visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
     starts = [
         (sheet, list(islice(_rows(sheet), HEADER_WITHIN)))
-        for sheet in ([book[hints.sheet]] if hints.sheet else visible)
+        for sheet in ([book[options.sheet]] if options.sheet else visible)
     ]
     used = [(sheet, start) for sheet, start in starts if start]
     if len(used) < 2:
         return used[0] if used else (book.worksheets[0], [])
-    fitting = [(sheet, start) for sheet, start in used if table.wanted_header(start, hints) is not None]
+    fitting = [(sheet, start) for sheet, start in used if table.wanted_header(start, options) is not None]
     if len(fitting) != 1:
         example = (fitting or used)[0][0].title
         raise InputError(f'{path} has the sheets {names}. Choose one, as in {{path: …, sheet: "{example}"}}.')
-    hints.note(f'is read from the sheet "{fitting[0][0].title}", since no other has the columns')
+    options.note(f'is read from the sheet "{fitting[0][0].title}", since no other has the columns')
     return fitting[0]
 
 
-def _rows(sheet: Any) -> Iterator[Row]:
+def _rows(sheet: Any) -> Iterator[TableRow]:
     sheet.reset_dimensions()  # some programs declare fewer rows than they write
     for number, row in enumerate(sheet.iter_rows(), 1):
         if filled(cells := [_shown(cell) for cell in row]):
@@ -111,11 +110,11 @@ def _shown(cell: Any) -> str:
 
 
 def _number(value: float, number_format: str) -> str:
-    """Excel stores 007 and 1.10 as numbers, with a format that gives their zeros back."""
+    """Formats a number as Excel shows it, so that 007 and 1.10 keep their zeros."""
     digits = str(value) if isinstance(value, int) else f"{value:.15g}"  # as many as Excel keeps
     if not (form := _NUMBER_FORMAT.fullmatch(number_format)):
         return f"{Decimal(digits):f}" if 1e-20 < abs(value) < 1e20 else digits
     places = len(form["decimals"] or "")
     number = _EXACT.quantize(Decimal(digits).scaleb(2 * len(form["percent"])), Decimal(1).scaleb(-places))
     width = len(form["whole"]) + places + bool(places) + (number < 0)
-    return f"{number:0{width}{',' * bool(form['grouped'])}f}{form['percent']}"
+    return f"{number:0{width}{',' if form['grouped'] else ''}f}{form['percent']}"

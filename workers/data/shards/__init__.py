@@ -38,12 +38,12 @@ SCHEMA = pa.schema(
 
 
 def read_table(folder: Folder, name: str) -> pa.Table:
-    """On this thread: one of Arrow's that still holds Python's bytes at exit would abort the process."""
+    """Reads on this thread: an Arrow thread that holds Python's bytes at exit would abort the process."""
     return pq.ParquetFile(pa.BufferReader(folder.read(name)), pre_buffer=False).read(use_threads=False)
 
 
 def write_table(folder: Folder, name: str, table: pa.Table) -> None:
-    """Without dictionaries, whose bit-packing would hide a start that rows share from the compressor."""
+    """Writes without dictionaries, whose bit-packing would hide shared prefixes from the compressor."""
     buffer = pa.BufferOutputStream()
     pq.write_table(table, buffer, compression="zstd", use_dictionary=False)
     folder.write(name, buffer.getvalue().to_pybytes())
@@ -71,12 +71,10 @@ def _from_row(shard: pa.Table, index: int, images: Folder) -> Example:
     sequences = tuple(map(TokenSequence, ids, weights, row["reply_starts"].as_py()))
     if names := row["media"].as_py():
         files, counts = (ImageFile(name, images) for name in names), row["image_counts"].as_py()
-        sequences = tuple(
-            replace(one, images=tuple(islice(files, n))) for one, n in zip(sequences, counts, strict=True)
-        )
+        pairs = zip(sequences, counts, strict=True)
+        sequences = tuple(replace(sequence, images=tuple(islice(files, count))) for sequence, count in pairs)
     columns = json.loads(row["columns"].as_py())
-    origin = row["origin"].as_py() if "origin" in row else ""  # a run stays on the shards that it began with
-    return Example(sequences, row["prompt"].as_py(), row["reply"].as_py(), columns, origin)
+    return Example(sequences, row["prompt"].as_py(), row["reply"].as_py(), columns, row["origin"].as_py())
 
 
 @dataclass(frozen=True)
@@ -90,19 +88,24 @@ class Split:
     def images(self) -> Folder:
         return images_folder(self.folder.parent)
 
+    @property
+    def shards(self) -> range:
+        return range(-(-self.rows // SHARD_ROWS))
+
     def write(self, shard: int, table: pa.Table) -> None:
         write_table(self.folder, shard_name(shard), table.select(SCHEMA.names).cast(SCHEMA))
 
     def is_whole(self) -> bool:
-        return {shard_name(shard) for shard in range(-(-self.rows // SHARD_ROWS))} <= set(self.folder.names())
+        return set(map(shard_name, self.shards)) <= set(self.folder.names())
 
 
-def write_split(folder: Folder, examples: list[Example]) -> Split:
-    """For examples that are in memory, and in order."""
-    split = Split(folder, len(examples))
-    for shard, start in enumerate(range(0, len(examples), SHARD_ROWS)):
-        rows = [to_row(one.with_images_in(split.images)) for one in examples[start : start + SHARD_ROWS]]
-        split.write(shard, pa.Table.from_pylist(rows, SCHEMA))
+def write_split(folder: Folder, examples: Iterable[Example]) -> Split:
+    """Writes examples that are already in order, with one shard in memory at a time."""
+    split = Split(folder, 0)
+    rows = (to_row(example.with_images_in(split.images)) for example in examples)
+    while shard := list(islice(rows, SHARD_ROWS)):
+        split.write(len(split.shards), pa.Table.from_pylist(shard, SCHEMA))
+        split = Split(folder, split.rows + len(shard))
     return split
 
 

@@ -6,7 +6,7 @@ from workers.data.shards import SHARD_ROWS
 
 
 def step_positions(step: int, rows: int, batch_size: int, seed: int | None) -> list[int]:
-    """The positions of step `step` (from 1). An epoch's last step may be short.
+    """Returns the positions of step `step` (from 1). An epoch's last step may be short.
 
     Each epoch shuffles the shards and the rows inside each, so a worker reads a shard once per epoch.
     A seed of None keeps the stored order.
@@ -15,17 +15,17 @@ def step_positions(step: int, rows: int, batch_size: int, seed: int | None) -> l
     start, stop = index * batch_size, min((index + 1) * batch_size, rows)
     if seed is None:
         return list(range(start, stop))
-    shards = np.random.RandomState(_words(seed, epoch)).permutation(-(-rows // SHARD_ROWS))
+    shards = np.random.RandomState(_seed_words(seed, epoch)).permutation(-(-rows // SHARD_ROWS))
     sizes = np.minimum(SHARD_ROWS, rows - shards * SHARD_ROWS)
     ends = np.cumsum(sizes)
     positions: list[int] = []
     for block in np.flatnonzero((ends > start) & (ends - sizes < stop)):
         shard, begin = shards[block], ends[block] - sizes[block]
-        inside = np.random.RandomState(_words(seed, epoch, shard)).permutation(sizes[block])
+        inside = np.random.RandomState(_seed_words(seed, epoch, shard)).permutation(sizes[block])
         positions += (shard * SHARD_ROWS + inside[max(start - begin, 0) : stop - begin]).tolist()
     return positions
 
 
-def _words(seed: int, *more: int) -> list[int]:
-    """A seed for RandomState, whose stream NumPy has frozen: a run resumes alike after an upgrade."""
+def _seed_words(seed: int, *more: int) -> list[int]:
+    """Builds a seed for RandomState, whose stream is frozen, so a run resumes alike after an upgrade."""
     return [*divmod(seed, 2**32), *more]

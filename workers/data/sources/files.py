@@ -30,7 +30,7 @@ def find_files(key: str, path: str, note: Callable[[str], None] = lambda _: None
 
 
 def data_among(names: list[str]) -> tuple[list[str], list[str]]:
-    """Those that a folder stands for, and those of a known kind that it leaves out."""
+    """Returns the files that a folder stands for, and those of a known kind that it leaves out."""
     known = [name for name in names if kind_of(name) and not _NOT_DATA.match(name.rpartition("/")[2])]
     main = [name for name in known if kind_of(name) not in _SIDE_KINDS]
     chosen = main or [name for name in known if kind_of(name) != ".txt"] or known
@@ -38,7 +38,7 @@ def data_among(names: list[str]) -> tuple[list[str], list[str]]:
 
 
 def by_split(names: list[str], folder: str = "") -> dict[str, list[str]]:
-    """The splits that their names, below the folder, put them in."""
+    """Groups files by the split that their path below the folder names."""
     words = {name: set(re.split(r"[-._ /\d]+", name.removeprefix(folder))) for name in names}
     splits = {split: [name for name in names if words[name] & set(own)] for split, own in _SPLITS.items()}
     return {split: files for split, files in splits.items() if files}
@@ -49,7 +49,7 @@ def _in_folder(key: str, folder: Folder, note: Callable[[str], None]) -> list[st
     if not chosen:
         raise InputError(f"{key}: the folder {folder.path} has no data file. Add one of: {KINDS}.")
     if left:
-        more = f" and {len(left) - 3} more" * (len(left) > 3)
+        more = f" and {len(left) - 3} more" if len(left) > 3 else ""
         note(f"{folder.path} is read without {', '.join(left[:3])}{more}. List a file in {key} to add it.")
     if len(splits := by_split(chosen)) > 1 and "train" in splits:
         ours, other = (files[0] for files in list(splits.values())[:2])
@@ -84,7 +84,7 @@ def _matches(pattern: str) -> list[str]:
 
 
 def fits(names: list[str], parts: list[str]) -> bool:
-    """As `glob` has it: ** stands for any number of folders, and no wildcard for a leading dot."""
+    """Matches as `glob` does: ** is any number of folders, and no wildcard matches a leading dot."""
     if not (names and parts):
         return names == parts
     visible = not names[0].startswith(".") or parts[0].startswith(".")

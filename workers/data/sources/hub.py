@@ -13,7 +13,7 @@ _NOT_ROWS = ("dataset_infos.json", "dataset_info.json", "dataset_dict.json", "co
 
 
 def fetch_files(key: str, uri: str, entry: Entry) -> list[str]:
-    """All at one commit."""
+    """Downloads the files that an entry names, all at one commit."""
     from huggingface_hub import HfApi
 
     if not (parts := _URI.fullmatch(uri.removeprefix(HUB))):
@@ -56,7 +56,8 @@ def _choose(
     splits = {split: files for split, files in _splits(names, config).items() if files}
     if not splits:
         raise InputError(f"{place} has no file of the kinds {KINDS}. Download it, and convert it.")
-    wanted = [entry.split] if entry.split else ["validation", "test"] if is_eval else ["train"]
+    usual = ["validation", "test"] if is_eval else ["train"]
+    wanted = [entry.split] if entry.split else usual
     if not (present := [split for split in wanted if split in splits]):
         raise InputError(f'{place} has no split "{wanted[0]}". Set split to one of: {", ".join(splits)}.')
     return splits[present[0]]
@@ -82,19 +83,15 @@ def _splits(names: list[str], config: dict[str, Any]) -> dict[str, list[str]]:
     if isinstance(listed, str) or isinstance(listed[0], str):
         listed = [{"split": "train", "path": listed}]
     splits = {}
-    for one in listed:
-        patterns = [one["path"]] if isinstance(one["path"], str) else one["path"]
+    for split in listed:
+        patterns = [split["path"]] if isinstance(split["path"], str) else split["path"]
         files = _matching(names, [folder + pattern.removeprefix("./") for pattern in patterns])
-        splits[str(one["split"])] = [file for file in files if kind_of(file)]
+        splits[str(split["split"])] = [file for file in files if kind_of(file)]
     return splits
 
 
 def _matching(names: list[str], patterns: list[str]) -> list[str]:
-    return [
-        name
-        for name in names
-        if any(
-            name.startswith(f"{one}/") or name == one or fits(name.split("/"), one.split("/"))
-            for one in patterns
-        )
-    ]
+    def matches(name: str, pattern: str) -> bool:
+        return f"{name}/".startswith(f"{pattern}/") or fits(name.split("/"), pattern.split("/"))
+
+    return [name for name in names if any(matches(name, pattern) for pattern in patterns)]

@@ -1,9 +1,9 @@
-"""What a chat template does, found by giving it made-up conversations."""
+"""Finds out what a chat template does, by probing it with made-up conversations."""
 
 import json
 import os
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jinja2 import TemplateSyntaxError
 
@@ -11,6 +11,9 @@ from workers.data.example import BadRow
 from workers.data.formats.image_cells import in_parts
 from workers.data.formats.messages import Message, Tool
 from workers.errors import InputError, first_line
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _FIX = "Set model.chat_template: chatml, which shows it"
 _LINKS = ("tool_call_id", "name")  # of a tool's result to its call, which their order also gives
@@ -28,9 +31,9 @@ _TOOL = {"type": "function", "function": {"name": "Offered", "description": "Any
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         self._tokenizer = tokenizer
-        self._shown: set[Any] = set()
+        self._checked: set[Any] = set()
 
     def apply(
         self,
@@ -42,63 +45,63 @@ class ChatTemplate:
         if images or self._needs_parts:
             messages = _with_parts(messages, images)
         if any("tool_calls" in message for message in messages):
-            messages = [_styled(message, *self._call_style) for message in messages]
+            messages = [_with_call_style(message, *self._call_style) for message in messages]
         return self._apply(messages, tools, generation_prompt)
 
     @cached_property
     def closing(self) -> tuple[str, str]:
-        """What it writes after a reply: up to and including the stop token, and the rest."""
+        """The text after a reply: up to and including the stop token, and the rest."""
         closing = self.apply([_QUESTION, _REPLY], []).rpartition(_REPLY["content"])[2]
-        for marker in self._markers_in(closing):
-            before, stop, tail = closing.partition(marker)
+        for token in self._special_tokens_in(closing):
+            before, stop, tail = closing.partition(token)
             return before + stop, tail
         return closing.rstrip(), closing[len(closing.rstrip()) :]
 
     @cached_property
     def stop_tokens(self) -> list[str]:
-        """The one that ends a reply, then any other that ends a call to a tool."""
-        stops = self._markers_in(self.closing[0])[-1:]
+        """The token that ends a reply, then any other that ends a call to a tool."""
+        stops = self._special_tokens_in(self.closing[0])[-1:]
         try:
             _, called, after = self.apply([_QUESTION, _CALLING], []).rpartition("CalledValue")
         except BadRow:
             return stops
-        markers = self._markers_in(after) if called and stops and stops[0] not in after else []
-        return stops + [marker for marker in markers[-1:] if after.rstrip().endswith(marker)]
+        special = self._special_tokens_in(after) if called and stops and stops[0] not in after else []
+        return stops + [token for token in special[-1:] if after.rstrip().endswith(token)]
 
     @cached_property
     def forced_opening(self) -> str:
-        """What the generation prompt starts a reply with, such as "<think>", and no stored reply shows."""
+        """The start of a reply that only the generation prompt writes, such as "<think>"."""
         prompt, whole = self.apply([_QUESTION], [], True), self.apply([_QUESTION, _REPLY], [])
         return prompt[len(os.path.commonprefix([prompt, whole])) :]  # noqa: RUF071
 
     def check_it_shows(self, messages: list[Message], tools: list[Tool]) -> None:
         """Refuses a conversation of which any part would not reach the model."""
-        outline = tuple(
-            (one["role"], bool(one["content"]), len(one.get("tool_calls", ())), *one) for one in messages
+        structure = tuple(
+            (turn["role"], bool(turn["content"]), len(turn.get("tool_calls", ())), *turn) for turn in messages
         )
-        if (outline, bool(tools)) in self._shown:
+        if (structure, bool(tools)) in self._checked:
             return
-        made_up, offered = [_made_up(index, one) for index, one in enumerate(messages)], [_TOOL] * bool(tools)
-        text = self.apply(made_up, offered)
+        probe = [_probe_message(index, message) for index, message in enumerate(messages)]
+        offered = [_TOOL] if tools else []
+        text = self.apply(probe, offered)
         if tools and "Offered" not in text:
             raise BadRow("template", "the chat template leaves out the row's tools", _FIX)
-        for index, message in enumerate(made_up):
-            if not all(
-                call["function"]["arguments"]["key"] in text for call in message.get("tool_calls", ())
-            ):
+        for index, message in enumerate(probe):
+            calls = message.get("tool_calls", ())
+            if not all(call["function"]["arguments"]["key"] in text for call in calls):
                 raise BadRow("template", "the chat template leaves out a call to a tool", _FIX)
             if message["content"] not in text:
                 raise BadRow("template", f"the chat template leaves out the {message['role']} message", _FIX)
             for key in _other_keys(message):
                 # Some templates show a reply's reasoning only while it is the newest.
-                if message[key] not in text + self.apply(made_up[: index + 1], offered):
+                if message[key] not in text + self.apply(probe[: index + 1], offered):
                     cause = f'message {index + 1} has "{key}", which the chat template leaves out'
                     raise BadRow("unsupported", cause, "Remove it, or put it in the content")
-        self._shown.add((outline, bool(tools)))
+        self._checked.add((structure, bool(tools)))
 
     @cached_property
     def _needs_parts(self) -> bool:
-        """Some vision-language models' templates show nothing of a content that is plain text."""
+        """Whether content must be a list of parts, as for some vision-language models' templates."""
 
         def shows(messages: list[Message]) -> bool:
             try:
@@ -113,14 +116,14 @@ class ChatTemplate:
         """Whether it wants arguments as JSON text, and whether it wants no content to be None."""
         for style in ((False, False), (True, False), (False, True), (True, True)):
             try:
-                text = self._apply([_QUESTION, _styled(_CALLING, *style)], [], False)
+                text = self._apply([_QUESTION, _with_call_style(_CALLING, *style)], [], False)
             except BadRow:
                 continue
             if "CalledValue" in text and "'CalledValue'}" not in text:  # which is Python's, and not JSON
                 return style
         return False, False
 
-    def _markers_in(self, text: str) -> list[str]:
+    def _special_tokens_in(self, text: str) -> list[str]:
         added = self._added
         return [added[id_] for id_ in self._tokenizer.encode(text, add_special_tokens=False) if id_ in added]
 
@@ -147,12 +150,12 @@ class ChatTemplate:
 
 
 def _with_parts(messages: list[Message], images: bool) -> list[Message]:
-    """Text beside a call to a tool, and a tool's result, stay text."""
+    """Turns each content into parts. Text beside a tool call, and a tool's result, stay text."""
     return [
-        one
-        if one["role"] == "tool" or "tool_calls" in one
-        else one | {"content": in_parts(one["content"], images)}
-        for one in messages
+        message
+        if message["role"] == "tool" or "tool_calls" in message
+        else message | {"content": in_parts(message["content"], images)}
+        for message in messages
     ]
 
 
@@ -161,8 +164,8 @@ def _other_keys(message: Message) -> list[str]:
     return [key for key in message if key not in usual]
 
 
-def _made_up(index: int, message: Message) -> Message:
-    """A message of the same outline, whose every part can be recognised."""
+def _probe_message(index: int, message: Message) -> Message:
+    """Makes up a message of the same structure, whose every part can be recognised in the output."""
     made: Message = {key: f"Message{index}{key}." for key in message} | {"role": message["role"]}
     if calls := message.get("tool_calls"):
         made["tool_calls"] = [_call(f"Called{index}x{number}") for number in range(len(calls))]
@@ -170,7 +173,7 @@ def _made_up(index: int, message: Message) -> Message:
     return made | ({"tool_call_id": _ID} if message["role"] == "tool" else {})
 
 
-def _styled(message: Message, arguments_as_text: bool, empty_as_none: bool) -> Message:
+def _with_call_style(message: Message, arguments_as_text: bool, empty_as_none: bool) -> Message:
     if "tool_calls" not in message:
         return message
     calls = message["tool_calls"]

@@ -1,10 +1,11 @@
-"""Decides the fate of each record: an example, a counted drop, or an error."""
+"""Encodes each record as an example, a counted drop, or an error."""
 
+import copy
 from dataclasses import dataclass, replace
 from pathlib import PurePath
-from typing import Any
+from typing import TYPE_CHECKING
 
-from workers.data.example import BadRow, Example, TokenSequence
+from workers.data.example import BadRow, Example, TokenSequence, truncate
 from workers.data.formats.column_names import PAIR_NAMES, usual_image_column
 from workers.data.formats.columns import used_columns
 from workers.data.formats.conversations import Conversation, Row
@@ -19,7 +20,11 @@ from workers.errors import InputError
 from workers.sections import Data
 from workers.storage import hashed
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 _CONTEXT = "the model's context"
+_TARGET_ROLES = ("completion", *PAIR_NAMES)
 
 
 @dataclass(frozen=True)
@@ -28,7 +33,7 @@ class Kept:
     group: int  # a seeded hash of the prompt or its first image, which decides what is held out
     truncated: bool
     content: Conversation | str
-    length: int  # of its longest sequence, before any cut
+    length: int  # of its longest sequence, before any truncation
 
 
 @dataclass(frozen=True)
@@ -41,32 +46,37 @@ class Dropped:
 class Encoder:
     def __init__(
         self,
-        tokenizer: Any,
+        tokenizer: "PreTrainedTokenizerBase",
         data: Data,
         context: int | None,
         dataset_type: DatasetType = SUPERVISED,
         image_processor: ImageProcessor | None = None,
         model_supports_images: bool = False,
     ) -> None:
-        """`could_see` is for a job of text on a model that takes images."""
-        self.model_supports_images = model_supports_images
-        self._tokenizer, self._renderer = tokenizer, Renderer(tokenizer, data.train_on, image_processor)
-        self._data, self.context, self.dataset_type, self.image_processor = (
-            data,
-            context,
-            dataset_type,
-            image_processor,
-        )
+        """`model_supports_images` is for a job of text alone, on a model that could take images."""
+        self._tokenizer = tokenizer
+        self._data = data
+        self._dataset_type = dataset_type
+        self._model_supports_images = model_supports_images
+        self._renderer = Renderer(tokenizer, data.train_on, image_processor)
+        self.image_processor = image_processor
         reserved = 1 if dataset_type.is_prompt_only else 0  # for the completion
-        room = context - reserved if context else data.max_length
-        self.limit = min(data.max_length, room)
+        self.limit = min(data.max_length, context - reserved) if context else data.max_length
         self.block_length = self.limit if dataset_type.joins_documents else None
+
+    def lenient(self) -> "Encoder":
+        """Returns a copy that drops the rows at which this one would raise."""
+        overlong = "drop" if self._data.overlong == "error" else self._data.overlong
+        lenient = copy.copy(self)
+        lenient._data = self._data.model_copy(update={"bad_rows": "skip", "overlong": overlong})
+        return lenient
 
     def encode(self, source: Source, record: Record) -> Kept | Dropped:
         place = f"{source.path} {record.place}"
         try:
             row = record.parse()
-            self._check_no_late_image(row, source := source.for_row(row))
+            source = source.for_row(row)
+            self._check_no_late_image(row, source)
             content, sequences, reply = self._render(row, source)
         except Unreachable as outage:
             raise outage.at(place) from None
@@ -85,17 +95,15 @@ class Encoder:
                 return Dropped("overlong", cause, longest)
             if sequences[-1].images:
                 return Dropped("overlong", f"{cause}, and a row with an image is never cut", longest)
-            if not (sequences := self._cut(sequences)):
+            if not (sequences := self._truncate(sequences)):
                 return Dropped("overlong", f"{cause}, and truncating leaves nothing to train", longest)
 
-        shown = {
-            name for role, name in source.columns.named.items() if role not in ("completion", *PAIR_NAMES)
-        }
+        inputs = {name for role, name in source.columns.named.items() if role not in _TARGET_ROLES}
         example = Example(
             tuple(sequences),
             prompt="" if isinstance(content, str) else labelled_prompt(content),
             reply=reply,
-            columns={name: cell for name, cell in row.items() if name not in shown},
+            columns={name: cell for name, cell in row.items() if name not in inputs},
             origin=f"{PurePath(source.path).name} {record.place}".encode(errors="replace").decode(),
         )
         opening = [content] if isinstance(content, str) else content.opening
@@ -104,21 +112,21 @@ class Encoder:
 
     def _render(self, row: Row, source: Source) -> tuple[Conversation | str, list[TokenSequence], str]:
         """Returns the row's first conversation or its text, all its sequences, and its reference reply."""
-        contents = self.dataset_type.read_row(row, source.columns, source.formats, self._data.system)
+        contents = self._dataset_type.read_row(row, source.columns, source.formats, self._data.system)
         first = contents[0]
         self._check_weights(first)
-        rendered = [self._renderer.render(_beside(source, content)) for content in contents]
-        sequences = self.dataset_type.finish_sequences([sequence for part in rendered for sequence in part])
+        rendered = [self._renderer.render(_with_folder(content, source)) for content in contents]
+        sequences = self._dataset_type.finish_sequences([sequence for part in rendered for sequence in part])
         if isinstance(first, str) or not first.has_reference:
             return first, sequences, ""
         return first, sequences, self._reply(first, rendered[0][-1])
 
     def _check_no_late_image(self, row: Row, source: Source) -> None:
-        """The first rows had no such column, so nothing has said that it is left out."""
-        name = self.model_supports_images and not source.asked.columns and usual_image_column(row)
-        if not name or source.is_plain_text:
+        """Refuses an image column that the first rows lack, since no note has said that it is left out."""
+        if not self._model_supports_images or source.config.columns or source.is_plain_text:
             return
-        if name not in (*source.unused, *used_columns(source.columns, source.formats)):
+        name = usual_image_column(row)
+        if name and name not in (*source.unused, *used_columns(source.columns, source.formats)):
             raise BadRow("image", "the row has an image, and the first rows have none", "Set vision: {}")
 
     def _check_weights(self, content: Conversation | str) -> None:
@@ -127,38 +135,35 @@ class Encoder:
             raise BadRow("unsupported", cause, "Remove one of them")
 
     def _reply(self, content: Conversation, last: TokenSequence) -> str:
-        """A call to a tool is as the template writes it, since that is how the model answers."""
+        """Returns the last reply. A tool call is as the template writes it, which is how a model answers."""
         if "tool_calls" in content.messages[-1]:
             return str(self._tokenizer.decode(last.ids[last.reply_start : -1].tolist()))
         return str(content.messages[-1]["content"])
 
-    def _cut(self, sequences: list[TokenSequence]) -> list[TokenSequence]:
-        """Those that still have something to train. A pair needs both, and a difference between them."""
-        cut = [
-            replace(one, ids=one.ids[: self.limit], weights=one.weights[: self.limit]) for one in sequences
-        ]
-        left = [one for one in cut if one.weights.any()]
+    def _truncate(self, sequences: list[TokenSequence]) -> list[TokenSequence]:
+        """Returns what is left to train. A pair needs both sequences, and a difference between them."""
+        left = truncate(sequences, self.limit)
         try:
-            return self.dataset_type.finish_sequences(left) if left else []
+            return self._dataset_type.finish_sequences(left) if left else []
         except BadRow:
             return []
 
 
-def _beside(source: Source, content: Conversation | str) -> Conversation | str:
-    return (
-        content if isinstance(content, str) or not content.images else replace(content, folder=source.folder)
-    )
+def _with_folder(content: Conversation | str, source: Source) -> Conversation | str:
+    if isinstance(content, Conversation) and content.images:
+        return replace(content, folder=source.folder)
+    return content
 
 
 def labelled_prompt(content: Conversation) -> str:
-    """With its images by name, so that one question about two images is two prompts."""
+    """Returns the prompt with its images by name, so that one question about two images is two prompts."""
     prompt = content.prompt
     for written in content.images[len(content.images) - prompt.count(SLOT) :]:
         prompt = prompt.replace(SLOT, f"[image {ImageRef(written).label}] ", 1)
     return prompt
 
 
-def nothing_left(key: str, first: Dropped) -> InputError:
+def all_dropped_error(key: str, first: Dropped) -> InputError:
     room = "Use a model with a longer context" if _CONTEXT in first.detail else "Raise data.max_length"
     fix = f"{room}, or shorten the rows" if first.reason == "overlong" else "Correct the rows"
     return InputError(f"{key}: every row was dropped. The first is {first.detail}. {fix}.")

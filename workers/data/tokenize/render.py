@@ -7,7 +7,7 @@ its stop token. Replies whose contexts extend one another share a sequence.
 
 import os
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from PIL.Image import Image
 
@@ -20,6 +20,9 @@ from workers.data.images.processor import ImageProcessor
 from workers.data.tokenize.chat_template import ChatTemplate
 from workers.errors import InputError
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 
 class _Turn(NamedTuple):
     prompt: list[int]
@@ -28,33 +31,38 @@ class _Turn(NamedTuple):
 
 
 class Renderer:
-    def __init__(self, tokenizer: Any, train_on: str, image_processor: ImageProcessor | None = None) -> None:
+    def __init__(
+        self,
+        tokenizer: "PreTrainedTokenizerBase",
+        train_on: str,
+        image_processor: ImageProcessor | None = None,
+    ) -> None:
         self._tokenizer, self._template = tokenizer, ChatTemplate(tokenizer)
         self._train_on, self._image_processor = train_on, image_processor
 
     def render(self, content: Conversation | str) -> list[TokenSequence]:
-        self._check_markers(content)
+        self._check_no_image_tokens(content)
         if isinstance(content, str):
-            ids = self._stopped(self._with_bos(self._encode(content)))
+            ids = self._with_stop(self._with_bos(self._encode(content)))
             return [TokenSequence.of(ids, [1.0] * len(ids))]
         messages, tools = content.messages, content.tools
         if content.images and not self._image_processor:
             cause = "the row has an image, and this job is of text alone"
             raise BadRow("unsupported", cause, "Name a vision-language model and set vision: {}")
         if not self._tokenizer.chat_template:
-            return self._merge([self._bare_turn(messages, tools)])
+            return self._merge([self._turn_without_template(messages, tools)])
         self._template.check_it_shows(messages, tools)
         replies = content.replies if self._train_on == "assistant" else content.replies[-1:]
         images = [ImageRef(written, content.folder).open() for written in content.images]
         return self._merge([self._chat_turn(messages[: index + 1], tools, images) for index in replies])
 
-    def _check_markers(self, content: Conversation | str) -> None:
+    def _check_no_image_tokens(self, content: Conversation | str) -> None:
         if not self._image_processor:
             return
-        texts = [content] if isinstance(content, str) else [one["content"] for one in content.messages]
-        for marker in (self._image_processor.marker, self._image_processor.filler):
-            if any(marker in text for text in texts):
-                raise BadRow("image", f"the text has {marker}, with no image for it", "Add one, or remove it")
+        texts = [content] if isinstance(content, str) else [turn["content"] for turn in content.messages]
+        for token in (self._image_processor.placeholder, self._image_processor.image_token):
+            if any(token in text for text in texts):
+                raise BadRow("image", f"the text has {token}, with no image for it", "Add one, or remove it")
 
     def _merge(self, turns: list[_Turn]) -> list[TokenSequence]:
         sequences: list[TokenSequence] = []
@@ -67,14 +75,14 @@ class Renderer:
             sequences.append(TokenSequence.of(prompt + reply, weights, len(prompt), images))
         return sequences
 
-    def _bare_turn(self, messages: list[Message], tools: list[Tool]) -> _Turn:
-        if tools or [(one["role"], len(one)) for one in messages] != [("user", 2), ("assistant", 2)]:
+    def _turn_without_template(self, messages: list[Message], tools: list[Tool]) -> _Turn:
+        if tools or [(turn["role"], len(turn)) for turn in messages] != [("user", 2), ("assistant", 2)]:
             raise InputError(
                 "model.chat_template: there is no chat template, so a system prompt, tools or a longer "
                 "conversation cannot be shown. Set it to chatml, or use an instruction-tuned model."
             )
         prompt, reply = self._split(messages[0]["content"], messages[1]["content"])
-        return _Turn(self._with_bos(prompt), self._stopped(reply))
+        return _Turn(self._with_bos(prompt), self._with_stop(reply))
 
     def _chat_turn(
         self, messages: list[Message], tools: list[Tool], images: list[tuple[ImageFile, Image]]
@@ -84,11 +92,9 @@ class Renderer:
         whole = template.apply(messages, tools, False, has_images)
         stop, tail = template.closing
         is_only_text = len(messages[-1]) == 2
-        start = (
-            prompt
-            if is_only_text or whole.startswith(prompt)
-            else prompt.removesuffix(template.forced_opening)
-        )
+        start = prompt
+        if not (is_only_text or whole.startswith(prompt)):
+            start = prompt.removesuffix(template.forced_opening)
         if whole.startswith(start):
             reply = whole[len(start) :]
             reply = reply.removesuffix(tail) if reply.endswith(stop + tail) else reply.rstrip()
@@ -102,10 +108,10 @@ class Renderer:
         prompt_ids, reply_ids = self._split(prompt, reply)
         images = images[: sum(message["content"].count(SLOT) for message in messages)]
         if images and self._image_processor:
-            if prompt.count(self._image_processor.marker) != len(images):
+            if prompt.count(self._image_processor.placeholder) != len(images):
                 raise BadRow("template", "the chat template leaves out an image", "Use the model's own")
-            prompt_ids = self._image_processor.ids(prompt, [picture for _, picture in images])
-        return _Turn(prompt_ids, self._stopped(reply_ids), tuple(file for file, _ in images))
+            prompt_ids = self._image_processor.ids(prompt, [decoded for _, decoded in images])
+        return _Turn(prompt_ids, self._with_stop(reply_ids), tuple(file for file, _ in images))
 
     def _split(self, prompt: str, reply: str) -> tuple[list[int], list[int]]:
         """Tokenizes so that the prompt keeps the ids it has alone, even if a token would span the join."""
@@ -124,12 +130,12 @@ class Renderer:
     def _with_bos(self, ids: list[int]) -> list[int]:
         return ids if ids[:1] == self.bos else self.bos + ids
 
-    def _stopped(self, ids: list[int]) -> list[int]:
+    def _with_stop(self, ids: list[int]) -> list[int]:
         return ids if ids and ids[-1] in self.stop_ids else [*ids, self._tokenizer.eos_token_id]
 
     @cached_property
     def bos(self) -> list[int]:
-        """What the tokenizer puts before a text when it is called in the usual way."""
+        """The tokens that the tokenizer puts before a text when it is called in the usual way."""
         first = self._tokenizer.encode("a")[:1]
         return first if first == [self._tokenizer.bos_token_id] else []
 

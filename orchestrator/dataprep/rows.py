@@ -1,0 +1,81 @@
+"""Reads, keys and encodes rows, for a run as for every command that shows, checks or scores them.
+
+Each stage is a lazy iterator, so a caller that stops early reads no further. `RowCounts` does the counting.
+"""
+
+from collections.abc import Iterable, Iterator
+from itertools import count
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from orchestrator.dataprep.subsample import Subsample, order_keys, within_limit
+from workers.data.readers import Record
+from workers.data.sources import Source
+from workers.data.tokenize.encode import Dropped, Encoder, Kept
+from workers.errors import InputError
+from workers.sections import Data
+
+ERROR = "error"  # the drop reason that stands for an `InputError`
+_KEYS_AT_ONCE = 1024
+
+
+class KeyedRecord(NamedTuple):
+    source: int  # its index among the job's sources
+    row: int  # its index in that source
+    key: int  # its place in the training order
+    record: Record
+
+
+def read_source(
+    data: Data, number: int, source: Source, sample: Subsample | None = None
+) -> Iterator[KeyedRecord]:
+    """Yields one file's records in file order, without any that `sample` leaves out."""
+    records = source.records()
+    for first in count(0, _KEYS_AT_ONCE):
+        rows = np.arange(first, first + _KEYS_AT_ONCE)
+        keys = order_keys(data, number, rows)
+        wanted = sample.has(np.full(len(rows), number), keys) if sample else np.full(len(rows), True)
+        for row, key, is_wanted in zip(rows.tolist(), keys.tolist(), wanted.tolist(), strict=True):
+            if (record := next(records, None)) is None:
+                return
+            if is_wanted:
+                yield KeyedRecord(number, row, key, record)
+
+
+def read_sources(data: Data, sources: list[Source], sample: Subsample | None = None) -> Iterator[KeyedRecord]:
+    for number, source in enumerate(sources):
+        yield from read_source(data, number, source, sample)
+
+
+def read_within_limit(data: Data, sources: list[Source]) -> tuple[Iterator[KeyedRecord], int]:
+    """Returns the records that `data.max_rows` leaves, and the number of the others."""
+    if not data.max_rows or all(source.held_out for source in sources):
+        return read_sources(data, sources), 0
+    sample, over_limit = within_limit(data, sources, [source.count_rows() for source in sources])
+    return read_sources(data, sources, sample), over_limit
+
+
+def encode_records(
+    encoder: Encoder, sources: list[Source], records: Iterable[KeyedRecord], errors_as_drops: bool = False
+) -> Iterator[tuple[KeyedRecord, Kept | Dropped]]:
+    for keyed in records:
+        try:
+            yield keyed, encoder.encode(sources[keyed.source], keyed.record)
+        except InputError as error:
+            if not errors_as_drops:
+                raise
+            yield keyed, Dropped(ERROR, str(error))
+
+
+def index_entry(keyed: KeyedRecord, result: Kept | Dropped) -> dict[str, Any]:
+    """Returns what `RowCounts` needs to know of a row."""
+    entry = {"source": keyed.source, "row": keyed.row, "key": keyed.key}
+    if isinstance(result, Dropped):
+        return entry | {"status": result.reason, "detail": result.detail}
+    status = "truncated" if result.truncated else "kept"
+    return entry | {
+        "status": status,
+        "group": result.group,
+        "longest": max(map(len, result.example.sequences)),
+    }
