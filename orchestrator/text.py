@@ -31,10 +31,6 @@ def score(number: float | None) -> str:
     return "–" if number is None else f"{number:z.4f}" if abs(number) < 1e4 else f"{number:.2e}"
 
 
-def heading(metric: str) -> str:
-    return "eval loss" if metric == LOSS else metric
-
-
 def worth_showing(scores: dict[str, Any]) -> dict[str, Any]:
     """Without a loss that is only minus the reward."""
     is_reward = scores.get(REWARD) is not None and scores.get(LOSS) == -scores[REWARD]
@@ -42,7 +38,10 @@ def worth_showing(scores: dict[str, Any]) -> dict[str, Any]:
 
 
 def scores_line(scores: dict[str, float | None]) -> str:
-    return ", ".join(f"{heading(name)} {score(number)}" for name, number in worth_showing(scores).items())
+    return ", ".join(
+        f"{'eval loss' if name == LOSS else name} {score(number)}"
+        for name, number in worth_showing(scores).items()
+    )
 
 
 def duration(seconds: float) -> str:

@@ -8,7 +8,7 @@ from orchestrator.filenames import CARD, SPEC
 from orchestrator.hub.client import Repository
 from orchestrator.hub.metrics import metric_files
 from orchestrator.inference import check_dtype
-from orchestrator.inference.model_source import ModelSource, RunLike, opened
+from orchestrator.inference.model_source import ModelSource, RunLike, open_source
 from orchestrator.reporting.model_card import in_repository
 from orchestrator.run_folder.folder import read_spec, spec_text
 from orchestrator.run_folder.journal import Journal
@@ -42,9 +42,9 @@ def push(
     `token` defaults to HF_TOKEN or the saved login.
     """
     repository = Repository(repo, private, token)
-    with opened(run, trust_remote_code) as source:
+    with open_source(run, trust_remote_code) as source:
         check_dtype(source, merge, dtype)
-        repository.check(base=(source.origin or source).spec.model.name)
+        repository.check(base=source.base_model.name)
         return _push_model(source, repository, merge, dtype or "fp32", {})
 
 
@@ -52,12 +52,11 @@ def _push_model(
     source: ModelSource, repository: Repository, merge: bool, dtype: str, metrics: Mapping[str, bytes]
 ) -> str:
     from orchestrator.inference.exporting import write_adapter, write_checked
-    from orchestrator.inference.load import prompting
 
     with tempfile.TemporaryDirectory() as scratch:
         stage = Path(scratch)
         if source.is_adapter and not merge:  # a driver's node may have no room for the base model
-            write_adapter(source, stage, *prompting(source))
+            write_adapter(source, stage)
         else:
             write_checked(source, stage, merge, dtype)
         files: dict[str, Path | bytes] = {str(file.relative_to(stage)): file for file in files_under(stage)}
@@ -86,7 +85,7 @@ def push_at_end(run: RunResult, hub: Hub) -> tuple[bool, str]:
     try:
         trials = Journal(Folder(run.path)).trials.values() if hub.metrics else []
         metrics = metric_files({state.id: state.history for state in trials})
-        with opened(run) as source:
+        with open_source(run) as source:
             url = _push_model(source, Repository(hub.repo, hub.private), hub.merge, "fp32", metrics)
     except Exception as error:
         cause = error if isinstance(error, OrchestratorError) else f"{first_line(error)}."

@@ -10,6 +10,7 @@ from orchestrator.reporting.leaderboard import data_line
 from orchestrator.run_folder.folder import read_identity
 from orchestrator.run_folder.result import RunResult, Trial
 from workers.model.special_tokens import get_trained_tokens
+from workers.model.standalone import QUANTIZATION
 from workers.sections import Model
 from workers.spec import Spec, flatten
 from workers.storage import Folder
@@ -26,9 +27,8 @@ def winners_card(run: Folder, spec: Spec, result: RunResult, best: Trial) -> str
     tokenizer = json.loads(Folder(str(best.path)).read("tokenizer_config.json"))
     settings = run.read_json(SETTINGS, SETTINGS_FORMAT)
     facts = training_facts(trained, result, best)
-    return render_card(
-        spec.name, trained.model, bool(spec.vision), facts, bool(spec.lora), settings, tokenizer
-    )
+    is_adapter = spec.lora is not None
+    return render_card(spec.name, trained.model, bool(spec.vision), facts, is_adapter, settings, tokenizer)
 
 
 def training_facts(trained: Spec, result: RunResult, trial: Trial) -> Facts:
@@ -74,6 +74,8 @@ def render_card(
     header = {"title": title, "base_model": base_model, "has_vision": has_vision, "made_with": MADE_WITH}
     usage = {"is_adapter": is_adapter, "settings": settings, "tokenizer": tokenizer}
     usage["trained_tokens"] = get_trained_tokens(tokenizer)
+    keywords = QUANTIZATION.get(settings.get("quantization") or "", {})
+    usage["quantization"] = ", ".join(f"{key}={value!r}" for key, value in keywords.items()).replace("'", '"')
     # Not `ModelCard.from_template`, which parses the YAML header and writes it again in its own way.
     return load_template("model_card.md.jinja").render(header | usage, facts=facts) + "\n"
 
@@ -85,11 +87,3 @@ def in_repository(card: str, repo: str) -> str:
 
 def is_card_of(card: str, trial: Trial) -> bool:
     return f"| Trial | {trial.id}, {trial.steps} steps |" in card
-
-
-def usage(*arguments: Any) -> Any:
-    return arguments
-
-
-def model_card(title: str, spec: Spec, facts: Facts, snippet: Any) -> str:
-    return render_card(title, spec.model, bool(spec.vision), facts, *snippet)
