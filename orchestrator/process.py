@@ -1,35 +1,27 @@
-"""Environment variables that hold for a while."""
+"""Context managers that change and restore process-wide state: the environment, signals and output."""
 
+import contextlib
 import os
 import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import (
-    AbstractContextManager,
-    ExitStack,
-    contextmanager,
-    redirect_stderr,
-    redirect_stdout,
-    suppress,
-)
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TextIO
+
+from workers.secrets import WorkerEnv
 
 
 @contextmanager
 def temporary_env(values: dict[str, str]) -> Iterator[None]:
-    """Puts back only these afterwards, since a notebook may set others meanwhile."""
+    """Sets environment variables, and later restores only these, since a notebook may set others."""
     before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
     try:
         yield
     finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+        WorkerEnv(before).apply()
 
 
 def terminating_like_ctrl_c() -> AbstractContextManager[None]:
@@ -37,13 +29,13 @@ def terminating_like_ctrl_c() -> AbstractContextManager[None]:
 
 
 def keeping_handlers() -> AbstractContextManager[None]:
-    """`ray.init` installs one that exits on SIGTERM."""
+    """Restores the SIGTERM handler afterwards, since `ray.init` installs one that exits."""
     return _handling({signal.SIGTERM: signal.getsignal(signal.SIGTERM)})
 
 
 @contextmanager
 def first_interrupt_deferred() -> Iterator[threading.Event]:
-    """Either sets the event, so that it cuts nothing in half. A further Ctrl-C is raised as usual.
+    """Makes SIGINT or SIGTERM set the event, and interrupt nothing. A further Ctrl-C is raised as usual.
 
     A further SIGTERM is not, since `timeout` and some schedulers send it twice.
     """
@@ -73,7 +65,7 @@ def _handling(handlers: dict[signal.Signals, Callable[..., object] | int | None]
 
 @contextmanager
 def diverted_output(log_path: Path) -> Iterator[TextIO]:
-    """Yields what standard error was. Descriptors move too, since much of Ray writes from C++."""
+    """Sends output to a log, and yields the former stderr. Descriptors move too, as Ray writes from C++."""
     log_path.parent.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         log = stack.enter_context(log_path.open("a", buffering=1, encoding="utf-8", errors="replace"))
@@ -88,8 +80,8 @@ def diverted_output(log_path: Path) -> Iterator[TextIO]:
             os.dup2(log.fileno(), descriptor)
         stack.callback(_flush)
         # Logging handlers made meanwhile keep these streams, so they must outlive the log.
-        stack.enter_context(redirect_stdout(sys.__stdout__))
-        stack.enter_context(redirect_stderr(sys.__stderr__))
+        stack.enter_context(contextlib.redirect_stdout(sys.__stdout__))
+        stack.enter_context(contextlib.redirect_stderr(sys.__stderr__))
         yield terminal
 
 

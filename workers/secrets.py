@@ -24,7 +24,7 @@ class WorkerEnv:
 
 
 def redact(text: str) -> str:
-    """For a library's message, which may quote what it was given."""
+    """Masks the secrets in a library's message, which may quote what it was given."""
     for name, value in list(os.environ.items()):
         if is_secret(name) and len(value) >= _SHORTEST:
             text = text.replace(value, "***")

@@ -22,9 +22,12 @@ if TYPE_CHECKING:
 else:
     TaskName = Literal[tuple(TASKS)]
 
+PRETRAINED_KEYS = ("model.name", "model.tokenizer", "vision.encoder")  # each is a folder or a Hub id
+MODEL_FILE_KEYS = ("model.name", "model.adapter", "model.tokenizer", "model.chat_template", "vision.encoder")
+PATH_KEYS = ("output", "data.train", "data.eval", *MODEL_FILE_KEYS)
 _LORA_LR = 2e-4
 _NEW_MODEL_LR_SCALE = 5
-_MUTUALLY_EXCLUSIVE = {"lora": Lora.mutually_exclusive, "train": Train.mutually_exclusive}
+MUTUALLY_EXCLUSIVE = {"lora": Lora.mutually_exclusive, "train": Train.mutually_exclusive}
 
 
 def _folder_name(name: str) -> str:
@@ -35,7 +38,7 @@ def _folder_name(name: str) -> str:
 
 @dataclass(frozen=True)
 class Goal:
-    """What makes one evaluation better than another."""
+    """The score that ranks evaluations, and whether to minimise or maximise it."""
 
     metric: str = LOSS
     mode: str = "min"
@@ -45,9 +48,9 @@ class Goal:
         return 1 if self.mode == "min" else -1
 
     def cost(self, scores: Mapping[str, Any]) -> tuple[float, float]:
-        """Lower is better. Task metrics often tie, and then the task's tie-breaker or the loss decides."""
-        own = next((task.tie_breaker for task in TASKS.values() if task.tie_breaker in scores), None)
-        return self.sign * scores[self.metric], -scores[own] if own else scores[LOSS]
+        """A sort key, best first. Metrics often tie, and then the task's tie-breaker or the loss decides."""
+        second = next((task.tie_breaker for task in TASKS.values() if task.tie_breaker in scores), None)
+        return self.sign * scores[self.metric], -scores[second] if second else scores[LOSS]
 
 
 class Spec(Section):
@@ -72,8 +75,8 @@ class Spec(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _with_defaults(cls, tree: Any) -> Any:
-        return with_defaults(tree) if isinstance(tree, dict) else tree
+    def _fill_in(cls, tree: Any) -> Any:
+        return _with_defaults(tree) if isinstance(tree, dict) else tree
 
     @property
     def task_definition(self) -> TaskDefinition:
@@ -86,7 +89,9 @@ class Spec(Section):
     @property
     def goal(self) -> Goal:
         metric = self.sweep.metric if self.sweep else self.task_definition.goal
-        return Goal(metric, (self.sweep and self.sweep.mode) or ("min" if metric == LOSS else "max"))
+        if self.sweep and self.sweep.mode:
+            return Goal(metric, self.sweep.mode)
+        return Goal(metric, "min" if metric == LOSS else "max")
 
     @property
     def modes(self) -> Modes:
@@ -95,13 +100,9 @@ class Spec(Section):
 
     @property
     def model_files(self) -> dict[str, str]:
-        """The keys that are set, among those that may name a model's files."""
-        named = {
-            f"model.{key}": getattr(self.model, key)
-            for key in ("name", "adapter", "tokenizer", "chat_template")
-        }
-        named["vision.encoder"] = self.vision and self.vision.encoder
-        return {key: name for key, name in named.items() if name}
+        """The values of those `MODEL_FILE_KEYS` that are set."""
+        tree = self.model_dump(include={"model", "vision"})
+        return {key: name for key in MODEL_FILE_KEYS if (name := value_at(tree, key))}
 
     @property
     def has_random_weights(self) -> bool:
@@ -110,47 +111,60 @@ class Spec(Section):
 
     @property
     def metrics(self) -> list[Metric]:
-        """All that score held-out answers. One that is in both lists counts as the reward."""
-        return list({one.name: one for one in [*self.eval.metrics, *self.objective.rewards]}.values())
+        """The metrics and rewards that score held-out completions. One in both lists counts as a reward."""
+        by_name = {metric.name: metric for metric in [*self.eval.metrics, *self.objective.rewards]}
+        return list(by_name.values())
 
     @property
     def score_names(self) -> list[str]:
-        """Of what an evaluation measures."""
+        """The names of all that an evaluation measures."""
         reward = [REWARD] if self.objective.rewards else []
         return [LOSS, *self.task_definition.scores, *reward, *(metric.name for metric in self.metrics)]
 
     @property
     def max_rollout_tokens(self) -> int:
-        """The tokens that sampling may add to a prompt, in any trial."""
-        searched = self.sweep.space.get("objective.generation.max_new_tokens") if self.sweep else None
-        limits = searched if isinstance(searched, list) else [searched.high] if searched else []
-        return (
-            int(max([self.objective.generation.max_new_tokens, *limits])) if self.objective.generation else 0
-        )
+        """The most tokens that a rollout may add to its prompt, in any trial. 0 if none is sampled."""
+        return _max_rollout_tokens(self.model_dump(include={"objective", "sweep"}))
 
     is_new, most_sampled = has_random_weights, max_rollout_tokens
 
     def with_params(self, params: Params) -> "Spec":
+        """A copy with some dotted keys set, such as a trial's hyperparameters."""
         tree = self.model_dump()
         for key, value in params.items():
             assign(tree, key, copy.deepcopy(value))
         return Spec.model_validate(tree)
 
 
+def _split(key: str) -> list[str]:
+    """Splits a dotted key, except inside the two mappings whose keys have dots of their own."""
+    return key.split(".", 2 if key.startswith(("sweep.space.", "tracking.tags.")) else -1)
+
+
+def value_at(tree: Any, key: str) -> Any:
+    """The value of a dotted key, or None if a section on the way is missing or is not a dict."""
+    for name in _split(key):
+        tree = tree.get(name) if isinstance(tree, dict) else None
+    return tree
+
+
 def assign(tree: dict[str, Any], key: str, value: Any) -> None:
-    """Sets a dotted key. It displaces its rival, as `lora.alpha_ratio` does `lora.alpha`."""
-    # Keys inside these two mappings have dots of their own.
-    depth = 2 if key.startswith(("sweep.space.", "tracking.tags.")) else -1
-    *parents, leaf = key.split(".", depth)
+    """Sets a dotted key, making the sections on the way."""
+    *parents, leaf = _split(key)
     for parent in parents:
         if not isinstance(tree.get(parent), dict):
             tree[parent] = {}
         tree = tree[parent]
-    mutually_exclusive = _MUTUALLY_EXCLUSIVE.get(".".join(parents), ())
-    if leaf in mutually_exclusive and value is not None:
-        for rival in mutually_exclusive:
-            tree.pop(rival, None)
+    drop_alternatives(tree, key, value)
     tree[leaf] = value
+
+
+def drop_alternatives(section: dict[str, Any], key: str, value: Any) -> None:
+    """Makes way in its section for a dotted key: `lora.alpha_ratio` replaces `lora.alpha`, for example."""
+    parent, _, leaf = key.rpartition(".")
+    if value is not None and leaf in MUTUALLY_EXCLUSIVE.get(parent, ()):
+        for name in MUTUALLY_EXCLUSIVE[parent]:
+            section.pop(name, None)
 
 
 def flatten(tree: dict[str, Any], prefix: str = "") -> Params:
@@ -160,58 +174,54 @@ def flatten(tree: dict[str, Any], prefix: str = "") -> Params:
     return flat
 
 
-def with_defaults(tree: dict[str, Any]) -> dict[str, Any]:
-    """A spec's keys, with those filled in whose default follows another. Wrong types are left as they are."""
-    task, objective = written_task(tree), tree.get("objective", {})
-    tree = ({} if is_adapted(tree) else {"lora": None}) | tree
-    if isinstance(objective, dict):
-        usual = task.defaults(objective)
-        tree["objective"] = objective | {key: usual[key] for key in usual if objective.get(key) is None}
-        if isinstance(sampling := tree["objective"].get("generation"), dict):
-            limits = [sampling.get("max_new_tokens", Sampling().max_new_tokens), *_searched_limits(tree)]
-            if whole := [limit for limit in limits if type(limit) is int and limit > 0]:
-                _set_default(tree, ["eval", "generation", "max_new_tokens"], max(whole))
-    scale = task.full_lr_scale if tree.get("lora", {}) is None else task.lr_scale
-    rate = _LORA_LR * (_NEW_MODEL_LR_SCALE if is_new(tree) else scale)
-    _set_default(tree, ["train", "lr"], float(f"{rate:.3g}"))
-    if task.goal != LOSS and tree.get("sweep") is not None:
-        _set_default(tree, ["sweep", "metric"], task.goal)
-    return tree
-
-
 def written_task(tree: dict[str, Any]) -> TaskDefinition:
     """The task of a spec that is not validated yet."""
     return TASKS.get(str(tree.get("task")), DEFAULT_TASK)
 
 
-def is_new(tree: dict[str, Any]) -> bool:
-    return _at(tree, "model", "init") is not None or _at(tree, "vision", "encoder") is not None
+def has_random_weights(tree: dict[str, Any]) -> bool:
+    return any(value_at(tree, key) is not None for key in ("model.init", "vision.encoder"))
 
 
-def is_adapted(tree: dict[str, Any]) -> bool:
+def uses_lora(tree: dict[str, Any]) -> bool:
     """Whether the other keys leave `lora` anything to do."""
-    encoder, connector, language = (
-        _at(tree, "vision", "train", part) for part in ("encoder", "connector", "language")
-    )
-    return not is_new(tree) and "lora" in (encoder, connector, language or "lora")
+    modes = [value_at(tree, f"vision.train.{part}") for part in ("encoder", "connector")]
+    modes.append(value_at(tree, "vision.train.language") or "lora")
+    return "lora" in modes and not has_random_weights(tree)
 
 
-def _at(tree: Any, *keys: str) -> Any:
-    for key in keys:
-        tree = tree.get(key) if isinstance(tree, dict) else None
+def _with_defaults(tree: dict[str, Any]) -> dict[str, Any]:
+    """Copies a tree, with the defaults that follow from other keys. Wrong types are left to validation."""
+    task = written_task(tree)
+    tree = ({} if uses_lora(tree) else {"lora": None}) | tree
+    if isinstance(objective := tree.get("objective", {}), dict):
+        usual = task.defaults(objective)
+        tree["objective"] = objective | {key: usual[key] for key in usual if objective.get(key) is None}
+    if longest := _max_rollout_tokens(tree):
+        _set_default(tree, "eval.generation.max_new_tokens", longest)
+    scale = task.full_lr_scale if tree.get("lora", {}) is None else task.lr_scale
+    lr = _LORA_LR * (_NEW_MODEL_LR_SCALE if has_random_weights(tree) else scale)
+    _set_default(tree, "train.lr", float(f"{lr:.3g}"))
+    if tree.get("sweep") is not None:
+        _set_default(tree, "sweep.metric", task.goal)
     return tree
 
 
-def _searched_limits(tree: dict[str, Any]) -> list[Any]:
-    found = _at(tree, "sweep", "space", "objective.generation.max_new_tokens")
-    found = found.get("int") if isinstance(found, dict) else found
-    return found if isinstance(found, list) else []
+def _max_rollout_tokens(tree: dict[str, Any]) -> int:
+    if not isinstance(sampling := value_at(tree, "objective.generation"), dict):
+        return 0
+    limits = [sampling.get("max_new_tokens", Sampling().max_new_tokens)]
+    match value_at(tree, "sweep.space.objective.generation.max_new_tokens"):
+        case [*searched] | {"int": [*searched]}:
+            limits += searched
+    return max((limit for limit in limits if type(limit) is int and limit > 0), default=0)
 
 
-def _set_default(tree: dict[str, Any], keys: list[str], value: Any) -> None:
-    """In copies of the sections on the way."""
-    if len(keys) == 1:
-        tree.setdefault(keys[0], value)
-    elif isinstance(section := tree.get(keys[0], {}), dict):
-        tree[keys[0]] = dict(section)
-        _set_default(tree[keys[0]], keys[1:], value)
+def _set_default(tree: dict[str, Any], key: str, value: Any) -> None:
+    """Sets a dotted key if it is absent, in copies of the sections on the way."""
+    name, _, rest = key.partition(".")
+    if not rest:
+        tree.setdefault(name, value)
+    elif isinstance(section := tree.get(name, {}), dict):
+        tree[name] = dict(section)
+        _set_default(tree[name], rest, value)

@@ -30,7 +30,7 @@ _EXAMPLES = {
 
 
 def explain(error: ValidationError) -> tuple[str, str]:
-    """The key at fault, and what to say about it."""
+    """Returns the key at fault, and the message for it."""
     # An unknown key comes first, since a typo is often why another one is missing.
     findings = sorted(error.errors(), key=lambda finding: finding["type"] != "extra_forbidden")
     first = findings[0]
@@ -46,10 +46,10 @@ def explain(error: ValidationError) -> tuple[str, str]:
     if first["type"] == "value_error":
         return key, f"{key} {first['ctx']['error']}."
     # Of a union's options, the one that got past the type check has the rule that matters.
-    own = [finding for finding in findings if _key(finding) == key]
-    own = [finding for finding in own if not finding["type"].endswith("_type")][:2] or own
+    options = [finding for finding in findings if _key(finding) == key]
+    own = [finding for finding in options if not finding["type"].endswith("_type")][:2] or options
     if all(finding["type"] == "literal_error" for finding in own):
-        own = [finding for finding in findings if _key(finding) == key]
+        own = options
     rules = " or ".join(dict.fromkeys(_rule(finding) for finding in own))
     value = own[0]["input"]
     quote = own[0]["type"] == "string_type" and isinstance(value, int | float)
@@ -59,12 +59,13 @@ def explain(error: ValidationError) -> tuple[str, str]:
 
 
 def shown(value: Any) -> str:
+    """A value as a message quotes it: as JSON, and cut short."""
     text = _visible(json.dumps(value, default=repr, ensure_ascii=False))
     return text if len(text) <= 60 else text[:59] + "…"
 
 
 def _visible(text: str) -> str:
-    """A space that was copied from a web page looks like any other."""
+    """Spells out a no-break space, as copied from a web page, which looks like any other."""
     return text.replace("\xa0", "<no-break space>")
 
 
@@ -92,12 +93,8 @@ def _rule(finding: ErrorDetails) -> str:
             return f"of length {finding['ctx']['min_length']} or more"
         case "too_long":
             return f"of length {finding['ctx']['max_length']} or less"
-    return (
-        finding["msg"]
-        .removeprefix("Input should be ")
-        .replace("a valid integer", "a whole number")
-        .replace("a valid ", "a ")
-    )
+    rule = finding["msg"].removeprefix("Input should be ")
+    return rule.replace("a valid integer", "a whole number").replace("a valid ", "a ")
 
 
 def _example(key: str) -> str:

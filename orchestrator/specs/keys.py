@@ -11,14 +11,23 @@ from workers.errors import nearest
 from workers.sections import Entry
 from workers.spec import Spec
 
-# They decide when things are saved and measured, not what is learned.
-_NOT_SEARCHABLE: tuple[str, ...] = (
-    "train.checkpoint_every",
-    "train.keep_checkpoints",
-    "train.eval_every",
-    "train.select",
-)
-_NOT_SEARCHABLE += ("objective.rewards",)  # trials could not be compared
+# These decide when things are saved and measured, not what is learned.
+_NOT_SEARCHABLE = {"train.checkpoint_every", "train.keep_checkpoints", "train.eval_every", "train.select"}
+_NOT_SEARCHABLE |= {"objective.rewards"}  # trials could not be compared
+# What other trainers call our keys.
+_SYNONYMS = {
+    "learning_rate": "train.lr",
+    "num_epochs": "train.epochs",
+    "num_train_epochs": "train.epochs",
+    "max_grad_norm": "train.clip",
+    "rank": "lora.r",
+    "lora_r": "lora.r",
+    "target_modules": "lora.targets",
+    "base_model": "model.name",
+    "label_smoothing_factor": "objective.label_smoothing",
+    "reward_funcs": "objective.rewards",
+    "max_completion_length": "objective.generation.max_new_tokens",
+}
 
 
 def _walk(model: type[BaseModel], prefix: str) -> Iterator[tuple[str, FieldInfo]]:
@@ -32,9 +41,11 @@ def _walk(model: type[BaseModel], prefix: str) -> Iterator[tuple[str, FieldInfo]
 
 @cache
 def fields(entries: bool = False) -> dict[str, FieldInfo]:
-    """With `entries`, also the keys inside the entries of data.train and data.eval."""
-    inside = [pair for key in ("data.train.", "data.eval.") for pair in _walk(Entry, key)]
-    return dict([*_walk(Spec, ""), *inside * entries])
+    """All keys. With `entries`, also those inside the entries of data.train and data.eval."""
+    found = dict(_walk(Spec, ""))
+    if entries:
+        found |= dict(_walk(Entry, "data.train.")) | dict(_walk(Entry, "data.eval."))
+    return found
 
 
 def searchable() -> list[str]:
@@ -66,19 +77,3 @@ def suggestion(key: str, known: list[str]) -> str:
     if matches:
         return f"Did you mean {' or '.join(matches)}?"
     return f"Use one of: {', '.join(siblings or known)}."
-
-
-# What other trainers call them.
-_SYNONYMS = {
-    "learning_rate": "train.lr",
-    "num_epochs": "train.epochs",
-    "num_train_epochs": "train.epochs",
-    "max_grad_norm": "train.clip",
-    "rank": "lora.r",
-    "lora_r": "lora.r",
-    "target_modules": "lora.targets",
-    "base_model": "model.name",
-    "label_smoothing_factor": "objective.label_smoothing",
-    "reward_funcs": "objective.rewards",
-    "max_completion_length": "objective.generation.max_new_tokens",
-}

@@ -6,11 +6,11 @@ from orchestrator.filenames import IDENTITY, SPEC
 from orchestrator.specs.yaml_file import read_document
 from workers.errors import InputError
 
-_ENDINGS = (".yaml", ".yml", ".json")
+_SUFFIXES = (".yaml", ".yml", ".json")
 
 
 def list_specs(paths: list[Path]) -> list[Path]:
-    """Each file once. A folder stands for the specs directly in it, except those that others extend."""
+    """Lists each file once. A folder stands for the specs directly in it that no other one extends."""
     found: dict[Path, Path] = {}
     for path in (path.expanduser() for path in paths):
         for file in _in_folder(path) if path.is_dir() else [path]:
@@ -21,8 +21,8 @@ def list_specs(paths: list[Path]) -> list[Path]:
 def _in_folder(folder: Path) -> list[Path]:
     if (folder / IDENTITY).is_file():
         return [folder / SPEC]
-    files = sorted(f for f in folder.iterdir() if f.suffix.lower() in _ENDINGS and f.name[0] not in "._")
-    trees = {file: read_document(file).tree for file in files if not _is_rows(file)}
+    files = sorted(f for f in folder.iterdir() if f.suffix.lower() in _SUFFIXES and f.name[0] not in "._")
+    trees = {file: read_document(file).tree for file in files if not _is_data(file)}
     bases = {(folder / str(tree["extends"])).resolve() for tree in trees.values() if "extends" in tree}
     # A circle of specs leaves none, and loading one of them reports it.
     if not (specs := [file for file in trees if file.resolve() not in bases] or list(trees)):
@@ -30,6 +30,7 @@ def _in_folder(folder: Path) -> list[Path]:
     return specs
 
 
-def _is_rows(file: Path) -> bool:
+def _is_data(file: Path) -> bool:
+    """Whether a file is a JSON list, which holds rows."""
     with file.open("rb") as stream:
         return file.suffix.lower() == ".json" and stream.read(256).lstrip(b"\xef\xbb\xbf \t\r\n")[:1] == b"["

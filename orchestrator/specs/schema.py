@@ -21,16 +21,12 @@ def spec_schema() -> dict[str, Any]:
     schema["properties"] |= {key: {"anyOf": [_TEXT, _NULL]} for key in ("name", "extends", "output")}
 
     ends = {"type": "array", "items": {"type": "number"}, "minItems": 2, "maxItems": 2}
-    sections["Range"] = _only(dict.fromkeys(("log", "uniform", "int"), ends)) | {
-        "minProperties": 1,
-        "maxProperties": 1,
-    }
+    scales = _only(dict.fromkeys(("log", "uniform", "int"), ends))
+    sections["Range"] = scales | {"minProperties": 1, "maxProperties": 1}
     domain = {"anyOf": [{"type": "array", "minItems": 1}, {"$ref": "#/$defs/Range"}]}
     sections["Sweep"]["properties"]["space"] = {"anyOf": [_only(dict.fromkeys(searchable(), domain)), _NULL]}
-    for entry in ("Metric", "Reward"):
-        sections[entry] = {
-            "anyOf": [{"enum": [name for name in METRICS if name != "regex"]}, sections[entry]]
-        }
+    built_in = {"enum": [name for name in METRICS if name != "regex"]}
+    sections |= {entry: {"anyOf": [built_in, sections[entry]]} for entry in ("Metric", "Reward")}
     sections["Model"]["properties"]["chat_template"]["anyOf"].insert(0, {"enum": [*TEMPLATES, "none"]})
     return {"$schema": "https://json-schema.org/draft/2020-12/schema"} | schema
 

@@ -1,9 +1,8 @@
-"""A spec as it was written: YAML 1.2 or JSON, with the line of each key."""
+"""Parses specs and overrides as YAML 1.2, of which JSON is a subset, within the limits on their size."""
 
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -11,24 +10,11 @@ from typing import Any
 from ruamel.yaml import YAML, MappingNode, Node
 from ruamel.yaml.error import YAMLError
 
+from orchestrator.specs.document import Document
 from orchestrator.specs.keys import holds_text
 from workers import limits
 from workers.errors import InputError, first_line
 from workers.storage.encodings import whole_text
-
-
-@dataclass
-class Document:
-    tree: dict[str, Any]
-    origin: str = ""
-    places: dict[str, str] = field(default_factory=dict)  # dotted key → "job.yaml line 3"
-
-    def error(self, key: str, message: str) -> InputError:
-        """An error placed at the key, or else at the nearest section that was written."""
-        while key and key not in self.places:
-            key = key.rpartition(".")[0]
-        place = self.places.get(key, self.origin)
-        return InputError(f"{place}: {message}" if place else message)
 
 
 def yaml() -> YAML:
@@ -39,6 +25,7 @@ def yaml() -> YAML:
 
 
 def read_document(path: Path, needs: str = "model.name and data.train") -> Document:
+    """Reads a file, with the line of each key. `needs` says what an empty one lacks."""
     try:
         with path.open("rb") as file:
             content = file.read(limits.SPEC_BYTES + 1)
@@ -63,11 +50,9 @@ def read_document(path: Path, needs: str = "model.name and data.train") -> Docum
         mark = getattr(error, "problem_mark", None)
         place = f"{path} line {mark.line + 1}" if mark else str(path)
         problem = getattr(error, "problem", None) or first_line(error)
-        fix = (
-            "Put single quotes around text that has a backslash"
-            if "escape" in problem
-            else "Indent with spaces, and quote text that has a colon"
-        )
+        fix = "Indent with spaces, and quote text that has a colon"
+        if "escape" in problem:
+            fix = "Put single quotes around text that has a backslash"
         raise InputError(f"{place}: not valid YAML ({problem}). {fix}.") from None
     if not isinstance(tree, dict):
         raise InputError(f"{path} holds no keys. A spec needs at least {needs}.")
@@ -75,29 +60,71 @@ def read_document(path: Path, needs: str = "model.name and data.train") -> Docum
     return document
 
 
+def parse_overrides(arguments: list[str]) -> dict[str, Any]:
+    """Parses `key=value` arguments. A value is read as YAML, unless its key holds text."""
+    overrides: dict[str, Any] = {}
+    for argument in arguments:
+        key, equals, text = argument.partition("=")
+        if not equals or not re.fullmatch(r"[\w.-]+", key):
+            fix = "Give the specs, then pairs such as train.lr=1e-4"
+            raise InputError(f'"{argument}" is not an override. {fix}.')
+        if key in overrides:
+            raise InputError(f"{key} is overridden twice. Keep one.")
+        try:
+            if holds_text(key) and text != "null":
+                overrides[key] = text
+            else:
+                _composed(f"The value of {key}", text)
+                overrides[key] = yaml().load(text)
+        except (YAMLError, ValueError, TypeError):
+            raise InputError(f'The value in "{argument}" is not valid YAML. Put quotes around it.') from None
+    return overrides
+
+
+def check_size(place: str, tree: Any) -> None:
+    """Refuses a tree of YAML nodes or of Python values that is too deep or too large."""
+    waiting = [(tree, 0)]
+    values, characters = 1, 0
+    while waiting:
+        value, depth = waiting.pop()
+        if depth > limits.DEPTH:
+            raise _too_deep(place)
+        if isinstance(value, Node):
+            value = list(chain(*value.value)) if isinstance(value, MappingNode) else value.value
+        if isinstance(value, Mapping):
+            value = [*value, *value.values()]
+        children = value if isinstance(value, list | tuple) else ()
+        values += len(children)
+        characters += len(value) if isinstance(value, str) else 0
+        if values > limits.SPEC_VALUES or characters > limits.SPEC_BYTES:
+            raise InputError(
+                f"{place} has more than {limits.SPEC_VALUES:,} values or {limits.SPEC_BYTES:,} characters, "
+                "with its aliases written out, which is the limit for a spec. Shorten it."
+            )
+        waiting += [(child, depth + 1) for child in children]
+
+
 def _as_json(value: Any) -> Any:
-    """Dates stay text, and aliases become copies."""
+    """Copies a parsed value into JSON's types, so that dates are text again and aliases are written out."""
     if isinstance(value, dict):
-        return {key if isinstance(key, str) else str(key): _as_json(item) for key, item in value.items()}
-    return (
-        [_as_json(item) for item in value]
-        if isinstance(value, list)
-        else json.loads(json.dumps(value, default=str))
-    )
+        return {str(key): _as_json(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_as_json(item) for item in value]
+    return json.loads(json.dumps(value, default=str))  # which also joins an escaped surrogate pair
 
 
 def _composed(place: str, text: str) -> Any:
-    """Its nodes, in which an alias is still only a pointer."""
+    """Parses text into nodes and checks their size, which is safe while an alias is only a pointer."""
     try:
         node = yaml().compose(text)
     except RecursionError:
-        raise too_deep(place) from None
+        raise _too_deep(place) from None
     check_size(place, node)
     return node
 
 
 def _without_tabs(text: str) -> str:
-    """YAML forbids them. Among indents of spaces, nobody knows how wide a tab was meant to be."""
+    """Replaces the tabs that YAML forbids, but not indents among those of spaces, whose width is unknown."""
     if not re.search(r"(?m)^ +[^\s#]", text):
         text = re.sub(r"(?m)^\t+", lambda tabs: "  " * len(tabs[0]), text)
     text = re.sub(r"(?m)^([ -]*[\w.]+:| *-)[ \t]*\t", r"\1 ", text)
@@ -114,49 +141,6 @@ def _record_places(document: Document, node: Any, prefix: str) -> None:
         _record_places(document, value, f"{key}.")
 
 
-def parse_overrides(arguments: list[str]) -> dict[str, Any]:
-    """`key=value` arguments. A value is read as YAML, unless its key holds text."""
-    overrides: dict[str, Any] = {}
-    for argument in arguments:
-        key, equals, text = argument.partition("=")
-        if not equals or not re.fullmatch(r"[\w.-]+", key):
-            raise InputError(
-                f'"{argument}" is not an override. Give the specs, then pairs such as train.lr=1e-4.'
-            )
-        if key in overrides:
-            raise InputError(f"{key} is overridden twice. Keep one.")
-        try:
-            if holds_text(key) and text != "null":
-                overrides[key] = text
-            else:
-                _composed(f"The value of {key}", text)
-                overrides[key] = yaml().load(text)
-        except (YAMLError, ValueError, TypeError):
-            raise InputError(f'The value in "{argument}" is not valid YAML. Put quotes around it.') from None
-    return overrides
-
-
-def check_size(place: str, tree: Any) -> None:
-    """Of YAML's nodes, or of Python's values."""
-    waiting, values, characters = [(tree, 0)], 1, 0
-    while waiting:
-        value, depth = waiting.pop()
-        if depth > limits.DEPTH:
-            raise too_deep(place)
-        if isinstance(value, Node):
-            value = list(chain(*value.value)) if isinstance(value, MappingNode) else value.value
-        inside = [*value, *value.values()] if isinstance(value, Mapping) else value
-        characters += len(value) if isinstance(value, str) else 0
-        values += len(inside) if isinstance(inside, list | tuple) else 0
-        if values > limits.SPEC_VALUES or characters > limits.SPEC_BYTES:
-            raise InputError(
-                f"{place} has more than {limits.SPEC_VALUES:,} values or {limits.SPEC_BYTES:,} characters, "
-                "with its aliases written out, which is the limit for a spec. Shorten it."
-            )
-        waiting += [(one, depth + 1) for one in inside] if isinstance(inside, list | tuple) else []
-
-
-def too_deep(place: str) -> InputError:
-    return InputError(
-        f"{place} is nested more than {limits.DEPTH} levels deep, or contains itself. Flatten it."
-    )
+def _too_deep(place: str) -> InputError:
+    fault = f"is nested more than {limits.DEPTH} levels deep, or contains itself"
+    return InputError(f"{place} {fault}. Flatten it.")

@@ -1,4 +1,4 @@
-"""Training a tokenizer. The settings are checked first, and only then is a heavy library loaded."""
+"""Training a tokenizer. Its config is checked first, and only then is a heavy library loaded."""
 
 import os
 import tempfile
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
-from orchestrator.tokenizer.config import PathLike, Settings, load_settings
+from orchestrator.tokenizer.config import PathLike, TokenizerConfig, load_config
 from orchestrator.tokenizer.corpus import write_corpus
 from orchestrator.tokenizer.report import TrainedTokenizer
 from workers.errors import InputError, RunError, first_line, is_disk_full
@@ -31,7 +31,7 @@ def train_tokenizer(
     the arguments win. `type` is unigram (the default), bpe, char or word. `max_rows` takes a sample, which
     `seed` chooses. The folder appears only once both libraries have loaded it and given the same ids.
     """
-    settings = load_settings(
+    config = load_config(
         data,
         output=output,
         type=type,
@@ -47,43 +47,43 @@ def train_tokenizer(
             "Training a tokenizer needs SentencePiece. Run: pip install 'lora-orchestrator[sentencepiece]'"
         )
     try:
-        return _train(settings, Path(os.path.realpath(settings.output)))
+        return _train(config, Path(os.path.realpath(config.output)))
     except OSError as error:
         if is_disk_full(error):
             raise RunError(
-                f"A disk is full. Make room for {settings.output} and in {tempfile.gettempdir()}."
+                f"A disk is full. Make room for {config.output} and in {tempfile.gettempdir()}."
             ) from None
         raise InputError(
-            f"{settings.output} cannot be written ({first_line(error)}). Name another output folder."
+            f"{config.output} cannot be written ({first_line(error)}). Name another output folder."
         ) from None
 
 
-def _train(settings: Settings, target: Path) -> TrainedTokenizer:
+def _train(config: TokenizerConfig, target: Path) -> TrainedTokenizer:
     from orchestrator.tokenizer import hf_tokenizer, sentencepiece_model, verify
 
     _check_free(target)
     with Folder(str(target)).staged() as stage, tempfile.TemporaryFile("w+", encoding="utf-8") as sentences:
-        corpus = write_corpus(settings, sentences)
-        model = sentencepiece_model.train(settings, sentences)
+        corpus = write_corpus(config, sentences)
+        model = sentencepiece_model.train(config, sentences)
         sentencepiece_model.save(model, stage)
-        hf_tokenizer.save(model, settings, stage)
-        measured = verify.compare(stage, settings, corpus.sample)
+        hf_tokenizer.save(model, config, stage)
+        characters_per_token, unknown_share = verify.compare(stage, config, corpus.sample)
         _check_free(target)  # again, since the stage replaces whatever came meanwhile
-    size, notes = len(model.pieces), corpus.notes
-    if size < settings.vocab_size and "vocab_size" in settings.model_fields_set:
-        notes = [*notes, f"For char, vocab_size is an upper limit, and the data needs only {size:,}."]
+    size = len(model.pieces)
+    if size < config.vocab_size and "vocab_size" in config.model_fields_set:
+        corpus.notes.append(f"For char, vocab_size is an upper limit, and the data needs only {size:,}.")
     return TrainedTokenizer(
         path=str(target),
-        type=settings.type,
+        type=config.type,
         vocab_size=size,
-        special_tokens={token: id_ for id_, token in enumerate(settings.markers)},
+        special_tokens={token: id_ for id_, token in enumerate(config.all_special_tokens)},
         rows=corpus.rows,
         unused=corpus.unused,
         dropped=corpus.dropped,
         characters=corpus.characters,
-        characters_per_token=measured.characters_per_token,
-        unknown_share=measured.unknown_share,
-        notes=notes,
+        characters_per_token=characters_per_token,
+        unknown_share=unknown_share,
+        notes=corpus.notes,
     )
 
 

@@ -1,6 +1,5 @@
-"""The tokens and characters that mean something to both libraries."""
+"""A tokenizer's spec, and the tokens and characters that SentencePiece and `tokenizers` must agree on."""
 
-import glob
 import os
 import re
 from collections.abc import Sequence
@@ -10,10 +9,12 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, ValidationError
 
 from orchestrator.run_folder.folder import expanded
+from orchestrator.specs.document import Document, anchored, plain
 from orchestrator.specs.errors import shown
-from orchestrator.specs.yaml_file import Document, read_document
+from orchestrator.specs.yaml_file import read_document
 from workers.errors import InputError, nearest
-from workers.sections.base import Count, Section, Seed, Text, Texts
+from workers.sections.base import Count, Section, Seed, Text, Texts, as_list
+from workers.tasks.base import Faults
 
 PAD, BOS, EOS, UNK = RESERVED = ("<pad>", "<s>", "</s>", "<unk>")  # by id
 BYTE_PIECE = r"<0x[0-9A-Fa-f]{2}>"
@@ -22,7 +23,6 @@ SPACE = "▁"  # as pieces spell it
 # So a ▁ in the text needs another spelling, made of noncharacters. The first of those is escaped too, or
 # text that had it would not come back. Applied in this order, and undone in reverse.
 ESCAPES = (("\ufdd0", "\ufdd0\ufdd1"), (SPACE, "\ufdd0\ufdd2"))
-
 
 PathLike = str | os.PathLike[str]
 
@@ -41,7 +41,7 @@ _RULES = {
 }
 
 
-class Settings(Section):
+class TokenizerConfig(Section):
     data: Texts
     output: Text
     type: Literal["unigram", "bpe", "char", "word"] = "unigram"
@@ -54,43 +54,42 @@ class Settings(Section):
 
     @property
     def is_lossless(self) -> bool:
-        """Whether what has no piece is spelt in bytes."""
+        """Whether it has byte fallback, so that any text decodes to itself."""
         return self.type in ("unigram", "bpe")
 
     @property
     def coverage(self) -> float:
-        """Without bytes to fall back on, a rare character that is left out is lost."""
+        """The character coverage. It is 1 by default without byte fallback, or rare ones would be lost."""
         return self.character_coverage or (0.9995 if self.is_lossless else 1.0)
 
     @property
-    def markers(self) -> list[str]:
-        """All special tokens, by id."""
+    def all_special_tokens(self) -> list[str]:
+        """The reserved tokens and the user's, in the order of their ids."""
         return list(dict.fromkeys([*RESERVED, *self.special_tokens]))
 
-    def split_at_markers(self, text: str) -> list[str]:
-        """The ordinary text between them."""
-        longest_first = sorted(self.markers, key=len, reverse=True)
+    def split_at_special_tokens(self, text: str) -> list[str]:
+        """Returns the ordinary text between special tokens."""
+        longest_first = sorted(self.all_special_tokens, key=len, reverse=True)
         return [part for part in re.split("|".join(map(re.escape, longest_first)), text) if part]
 
 
-def load_settings(data: PathLike | Sequence[PathLike], **arguments: Any) -> Settings:
-    """Arguments that are None were not given."""
-    named = _plain([data] if isinstance(data, str | os.PathLike) else data)
-    specs = [one for one in named if str(one).lower().endswith((".yaml", ".yml"))] if _is_list(named) else []
-    if specs and len(named) > 1:
+def load_config(data: PathLike | Sequence[PathLike], **arguments: Any) -> TokenizerConfig:
+    """Reads the spec file that `data` may name, and overrides it with the arguments that are not None."""
+    paths = as_list(plain(data))
+    specs = [path for path in paths if str(path).lower().endswith((".yaml", ".yml"))]
+    if specs and len(paths) > 1:
         raise InputError(f"{specs[0]} is a spec, so it stands alone. List the data in it, under data.")
-    document = _read(expanded(specs[0])) if specs else Document({"output": _OUTPUT})
-    given = arguments | {"data": None if specs else named}
-    for key, value in given.items():
-        if value is not None:
-            document.tree[key], document.places[key] = _plain(value), ""
+    document = _read(expanded(specs[0])) if specs else Document({"output": _OUTPUT, "data": paths})
+    document.override(_without_none(arguments), place="")
     _anchor_paths(document.tree, Path.cwd())
     try:
-        settings = Settings.model_validate(document.tree)
+        config = TokenizerConfig.model_validate(document.tree)
     except ValidationError as error:
-        raise _explained(document, error) from None
-    _check_rules(settings, document)
-    return settings
+        key = str(error.errors()[0]["loc"][0])
+        value = shown(document.tree[key]) if key in document.tree else "required"
+        raise document.error(key, f"{key} is {value}. Give {_RULES[key]}.") from None
+    document.raise_first(_check_rules(config))
+    return config
 
 
 def _read(path: Path) -> Document:
@@ -100,53 +99,27 @@ def _read(path: Path) -> Document:
             match = nearest(key, _RULES)
             fix = f"Did you mean {match}?" if match else f"The keys are {', '.join(_RULES)}."
             raise document.error(key, f"{key} is not a key of a tokenizer's spec. {fix}")
-    document.tree = {"output": _OUTPUT} | {
-        k: value for k, value in document.tree.items() if value is not None
-    }
+    document.tree = {"output": _OUTPUT} | _without_none(document.tree)
     _anchor_paths(document.tree, path.absolute().parent)
     return document
 
 
-def _is_list(value: Any) -> bool:
-    return isinstance(value, list | tuple)
-
-
-def _plain(value: Any) -> Any:
-    if _is_list(value):
-        return [_plain(item) for item in value]
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+def _without_none(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}
 
 
 def _anchor_paths(tree: dict[str, Any], base: Path) -> None:
-    tree["output"] = _anchored(tree["output"], base)
+    tree["output"] = anchored(tree["output"], base)
     if paths := tree.get("data"):
-        tree["data"] = [_anchored(one, base, True) for one in (paths if _is_list(paths) else [paths])]
+        tree["data"] = anchored(as_list(paths), base, may_be_glob=True)
 
 
-def _anchored(path: Any, base: Path, may_be_pattern: bool = False) -> Any:
-    if not (path and isinstance(path, str)) or "://" in path:
-        return path
-    if may_be_pattern and glob.has_magic(path) and not (base / path).exists():
-        base = Path(glob.escape(str(base)))  # brackets in the folder's name are not part of the pattern
-    return os.path.normpath(base / expanded(path))
-
-
-def _explained(document: Document, error: ValidationError) -> InputError:
-    key = str(error.errors()[0]["loc"][0])
-    if key not in document.tree:
-        return document.error(key, f"{key} is required. Give {_RULES[key]}.")
-    return document.error(key, f"{key} is {shown(document.tree[key])}. Give {_RULES[key]}.")
-
-
-def _check_rules(settings: Settings, document: Document) -> None:
-    if "://" in settings.output:
-        raise document.error("output", f"output is {settings.output}, a URL. Name a folder on this machine.")
-    if "seed" in document.tree and not settings.max_rows:
-        raise document.error(
-            "seed",
-            "seed chooses the sample, and without max_rows all rows are used. Set that, or remove seed.",
-        )
-    for token in settings.special_tokens:
+def _check_rules(config: TokenizerConfig) -> Faults:
+    if "://" in config.output:
+        yield "output", f"is {config.output}, a URL. Name a folder on this machine"
+    if "seed" in config.model_fields_set and not config.max_rows:
+        yield "seed", "chooses the sample, and without max_rows all rows are used. Set that, or remove seed"
+    for token in config.special_tokens:
         if not token.isprintable() or " " in token or SPACE in token:
             fault = f"with whitespace, {SPACE} or a control character in it"
         elif re.fullmatch(BYTE_PIECE, token):
@@ -155,6 +128,4 @@ def _check_rules(settings: Settings, document: Document) -> None:
             fault = f"which is not 2 to {_LONGEST_TOKEN} characters long"
         else:
             continue
-        raise document.error(
-            "special_tokens", f"special_tokens has {shown(token)}, {fault}. Use one such as <sep>."
-        )
+        yield "special_tokens", f"has {shown(token)}, {fault}. Use one such as <sep>"

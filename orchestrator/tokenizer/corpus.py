@@ -1,4 +1,4 @@
-"""From data files to the sentences that SentencePiece learns from."""
+"""Turns data files into the sentences that SentencePiece learns from."""
 
 import json
 import random
@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import IO
 
-from orchestrator.tokenizer.config import Settings
+from orchestrator.tokenizer.config import TokenizerConfig
 from workers.data.example import BadRow
 from workers.data.formats.columns import UnknownColumns
 from workers.data.formats.conversations import read_row
@@ -37,7 +37,7 @@ class Corpus:
 
 
 class _Reservoir:
-    """An even sample of a stream, which is never held whole."""
+    """A uniform sample of a stream that is never held whole (reservoir sampling)."""
 
     def __init__(self, size: int, seed: int) -> None:
         self.kept: list[list[str]] = []
@@ -52,30 +52,32 @@ class _Reservoir:
             self.kept[place] = row
 
 
-def write_corpus(settings: Settings, file: IO[str]) -> Corpus:
+def write_corpus(config: TokenizerConfig, file: IO[str]) -> Corpus:
     """Writes a JSON string on each line, since a sentence may have line ends in it."""
     notes: list[str] = []
     dropped: Counter[str] = Counter()
-    paths = files_of("data", Entry(path=settings.data), notes)
-    sources = [_source(path, settings.column) for path in paths]
-    rows = (row for source in sources for row in _rows(source, dropped))
+    paths = files_of("data", Entry(path=config.data), notes)
+    sources = [_source(path, config.column) for path in paths]
+    rows: Iterator[list[str]] = (row for source in sources for row in _rows(source, dropped))
     unused = 0
-    if settings.max_rows:
-        chosen = _Reservoir(settings.max_rows, settings.seed)
+    if config.max_rows:
+        chosen = _Reservoir(config.max_rows, config.seed)
         for row in rows:
             chosen.offer(row)
-        rows, unused = (row for row in chosen.kept), chosen.seen - len(chosen.kept)
+        rows = iter(chosen.kept)
+        unused = chosen.seen - len(chosen.kept)
 
-    sample, characters, has_text = _Reservoir(_SAMPLE_ROWS, 0), 0, False
+    sample = _Reservoir(_SAMPLE_ROWS, seed=0)
+    characters, has_text = 0, False
     for row in rows:
         sample.offer([text[: _SAMPLE_CHARACTERS // len(row) + 1] for text in row])
         for text in row:
             characters += len(text)
-            for sentence in _sentences(text, settings):
+            for sentence in _sentences(text, config):
                 has_text = has_text or not sentence.isspace()
                 print(json.dumps(sentence, ensure_ascii=False), file=file)
     if not has_text:
-        raise InputError(f"{', '.join(settings.data)}: no row has text. Add some, or name another column.")
+        raise InputError(f"{', '.join(config.data)}: no row has text. Add some, or name another column.")
     notes += [note for source in sources for note in source.notes]
     if others := dict.fromkeys(name for source in sources for name in source.unused):
         notes.append(f"Columns that are not read: {', '.join(others)}.")
@@ -84,7 +86,7 @@ def write_corpus(settings: Settings, file: IO[str]) -> Corpus:
 
 
 def _source(path: str, column: str | None) -> Source:
-    """A job asks which column is meant when `text` has others beside it. Here no label can be lost."""
+    """Opens a file. Unlike a job, it takes a `text` column that has others beside it, as no label is lost."""
     if not column:
         with suppress(InputError):
             return find_sources(Data(train=path, columns=Columns(text="text")))[0]
@@ -102,23 +104,22 @@ def _source(path: str, column: str | None) -> Source:
 def _rows(source: Source, dropped: Counter[str]) -> Iterator[list[str]]:
     for record in source.records():
         try:
-            shaped = read_row(record.parse(), source.columns, source.formats, None)
+            row = read_row(record.parse(), source.columns, source.formats, None)
         except BadRow as bad:
             if bad.reason not in _HARMLESS:
                 raise InputError(f"{source.path} {record.place}: {bad.cause}. {bad.fix}.") from None
             dropped[bad.reason] += 1
         else:
-            texts = (
-                [shaped]
-                if isinstance(shaped, str)
-                else [part for one in shaped.messages for part in one["content"].split(SLOT)]
-            )
+            if isinstance(row, str):
+                texts = [row]
+            else:
+                texts = [part for message in row.messages for part in message["content"].split(SLOT)]
             yield [text for text in texts if text]
 
 
-def _sentences(text: str, settings: Settings) -> Iterator[str]:
-    """Cut before a space where there is one, since no piece reaches across that place anyway."""
-    for between in settings.split_at_markers(text):
+def _sentences(text: str, config: TokenizerConfig) -> Iterator[str]:
+    """Splits a text into short sentences, before a space if it can, since no piece reaches across one."""
+    for between in config.split_at_special_tokens(text):
         for part in _UNLEARNABLE.split(between):
             start = 0
             while start < len(part):

@@ -6,20 +6,15 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from orchestrator.text import counted
+from orchestrator.text import counted, printable
 
-_MOST_NOTES = 5
-_SMALL_MODEL = {
-    "hidden_size": 256,
-    "intermediate_size": 704,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 4,
-}
+_MAX_NOTES = 5
+_SMALL_MODEL = "{hidden_size: 256, intermediate_size: 704, num_hidden_layers: 4, num_attention_heads: 4}"
 
 
 @dataclass(frozen=True, repr=False)
 class TrainedTokenizer:
-    """`characters_per_token` and `unknown_share` (of the tokens) are measured on a sample of the rows."""
+    """A summary of a new tokenizer. `characters_per_token` and `unknown_share` come from a sample of rows."""
 
     path: str
     type: str
@@ -35,13 +30,10 @@ class TrainedTokenizer:
 
     @property
     def spec_lines(self) -> str:
-        """For a job spec in the current folder, which trains a small new model with this tokenizer."""
+        """Lines for a job spec in the current folder, which train a small new model with this tokenizer."""
         folder = self._folder if re.fullmatch(r"[\w./-]+", self._folder) else json.dumps(self._folder)
-        config = ", ".join(f"{key}: {value}" for key, value in _SMALL_MODEL.items())
-        return (
-            f"task: pretrain\nmodel:\n  tokenizer: {folder}\n"
-            f"  init: {{architecture: llama, config: {{{config}}}}}"
-        )
+        init = f"{{architecture: llama, config: {_SMALL_MODEL}}}"
+        return f"task: pretrain\nmodel:\n  tokenizer: {folder}\n  init: {init}"
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self) | {"spec_lines": self.spec_lines}
@@ -52,14 +44,13 @@ class TrainedTokenizer:
         return f"./{path.relative_to(Path.cwd())}" if path.is_relative_to(Path.cwd()) else self.path
 
     def __repr__(self) -> str:
-        from orchestrator.text import printable
-
-        lines = self.notes[:_MOST_NOTES]
+        lines = self.notes[:_MAX_NOTES]
         if more := len(self.notes) - len(lines):
             lines.append(f"And {counted(more, 'more note')}, which --json lists.")
         lines += [f"Dropped {counted(count, 'row')} ({reason})." for reason, count in self.dropped.items()]
-        lines += [f"The sample leaves out {counted(self.unused, 'row')}."] * bool(self.unused)
-        unknown = f", and {self.unknown_share:.2%} of its tokens are unknown" * bool(self.unknown_share)
+        if self.unused:
+            lines.append(f"The sample leaves out {counted(self.unused, 'row')}.")
+        unknown = f", and {self.unknown_share:.2%} of its tokens are unknown" if self.unknown_share else ""
         lines += [
             f"Trained on {counted(self.rows, 'row')} ({counted(self.characters, 'character')}).",
             f"Wrote a {self.type} tokenizer of {counted(self.vocab_size, 'token')} to {self._folder}.",

@@ -14,10 +14,10 @@ from sentencepiece import SentencePieceNormalizer, SentencePieceTrainer, sentenc
 
 
 def _sentences() -> Iterator[str]:
-    """The trainer strips final line ends, unless something follows them. It learns no piece across a tab."""
+    """Reads sentences. A tab, which no piece crosses, keeps the trainer from stripping a final line end."""
     for line in sys.stdin.buffer:
         sentence = json.loads(line)
-        yield sentence + "\t" * sentence.endswith(("\r", "\n"))
+        yield sentence + "\t" if sentence.endswith(("\r", "\n")) else sentence
 
 
 def main() -> None:

@@ -2,7 +2,7 @@
 
 import os
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
@@ -11,6 +11,9 @@ from workers.errors import InputError, first_line
 from workers.spec import Spec
 from workers.storage import Folder
 
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
 OFFLINE = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
 # MLflow's own retries take minutes, and may create a run twice. The tracker retries whole syncs instead.
 _IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "15"}
@@ -18,31 +21,30 @@ _DISCREET = {"MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true"}  # it would print
 
 
 def tracking_uri(configured: str | None, output: str) -> str:
-    return (
-        configured or os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{Folder(output).on_disk}/mlflow.db"
-    )
+    local = f"sqlite:///{Folder(output).on_disk}/mlflow.db"
+    return configured or os.environ.get("MLFLOW_TRACKING_URI") or local
 
 
 def impatient_client() -> AbstractContextManager[None]:
-    return temporary_env(
-        {name: value for name, value in _IMPATIENT.items() if name not in os.environ} | _DISCREET
-    )
+    """Makes MLflow's requests fail fast, unless the user has set its retries or its timeout."""
+    unset = {name: value for name, value in _IMPATIENT.items() if name not in os.environ}
+    return temporary_env(unset | _DISCREET)
 
 
 def try_store(uri: str) -> str | None:
-    """Why it cannot be read."""
+    """Tries to read a store, and returns the reason if that fails."""
     with temporary_env(OFFLINE), impatient_client():
         from mlflow import MlflowClient
 
         try:
             MlflowClient(uri).search_experiments(max_results=1)
-        except Exception as error:  # each kind of store has its own
+        except Exception as error:  # each kind of store raises its own types
             return first_line(error)[:200]
     return None
 
 
-def connect(spec: Spec) -> tuple[Any, str]:
-    """A client, and the id of the run's experiment."""
+def connect(spec: Spec) -> tuple["MlflowClient", str]:
+    """Returns a client and the id of the run's experiment, which it creates if need be."""
     for name, value in OFFLINE.items():
         os.environ.setdefault(name, value)
     from mlflow import MlflowClient

@@ -5,7 +5,9 @@ Each sync sends what MLflow lacks, so a restart duplicates nothing, and an outag
 
 import json
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from orchestrator.filenames import SPEC
@@ -19,6 +21,7 @@ from workers.spec import Spec, flatten
 from workers.storage import Folder, is_folder, is_remote
 
 Steps = dict[str, list[StepRecord]]  # by trial
+_Point = tuple[str, int, float]  # a metric's name, step and value
 
 PARENT = ""
 _RUN_TAG, _TRIAL_TAG = "orchestrator.run", "orchestrator.trial"
@@ -28,8 +31,8 @@ _STATUSES = {"finished": "FINISHED", "stopped": "FINISHED", "running": "RUNNING"
 
 
 @dataclass
-class _Known:
-    """What MLflow has of one of its runs."""
+class _StoredRun:
+    """A local copy of what MLflow has for one of its runs."""
 
     id: str
     status: str
@@ -38,23 +41,27 @@ class _Known:
     metrics: set[tuple[str, int]] | None  # None until it is read
 
 
+def _points(values: Mapping[str, float | None], prefix: str, step: int) -> list[_Point]:
+    return [(prefix + name, step, v) for name, v in values.items() if name != "step" and v is not None]
+
+
 class Mirror:
     def __init__(self, spec: Spec, run_id: str) -> None:
         self._spec, self._run_id = spec, run_id
         self._client, self._experiment = connect(spec)
-        self._known: dict[str, _Known] = {}
+        self._stored: dict[str, _StoredRun] = {}
         self._spec_is_sent = False
-        query, page = f"tags.`{_RUN_TAG}` = '{run_id}'", None
-        while page is None or page.token:
-            page = self._client.search_runs([self._experiment], query, page_token=page and page.token)
-            for found in page:
-                info, data = found.info, found.data
-                known = _Known(info.run_id, info.status, data.tags, bool(data.params), None)
-                self._known[data.tags.get(_TRIAL_TAG, PARENT)] = known
+        query = f"tags.`{_RUN_TAG}` = '{run_id}'"
+        pages = [self._client.search_runs([self._experiment], query)]
+        while pages[-1].token:
+            pages.append(self._client.search_runs([self._experiment], query, page_token=pages[-1].token))
+        for run in chain(*pages):
+            stored = _StoredRun(run.info.run_id, run.info.status, run.data.tags, bool(run.data.params), None)
+            self._stored[run.data.tags.get(_TRIAL_TAG, PARENT)] = stored
 
     @property
     def ids(self) -> dict[str, str]:
-        return {key: known.id for key, known in self._known.items()}
+        return {key: stored.id for key, stored in self._stored.items()}
 
     def sync(self, run: RunResult, steps: Steps) -> None:
         parent = self._open(run, PARENT, run.name, {})
@@ -62,32 +69,27 @@ class Mirror:
             self._client.log_text(parent.id, spec_text(self._spec), SPEC)
             self._spec_is_sent = True
         for trial in run.trials:
-            self._sync_trial(run, trial, parent, steps.get(trial.id, []))
-        self._log(parent, [(f"base_{name}", 0, score) for name, score in scores_of(run.base).items()])
+            self._sync_trial(run, trial, parent.id, steps.get(trial.id, []))
+        self._log(parent, _points(scores_of(run.base), "base_", 0))
         if run.status != "running" and run.best:
-            done = sum(trial.steps for trial in run.trials)
-            self._log(parent, [(f"best_{name}", done, score) for name, score in scores_of(run.best).items()])
-            self._tag(parent, {"best_trial": run.best.id, "best_run_id": self._known[run.best.id].id})
+            self._log(parent, _points(scores_of(run.best), "best_", sum(trial.steps for trial in run.trials)))
+            self._tag(parent, {"best_trial": run.best.id, "best_run_id": self._stored[run.best.id].id})
         self._set_status(parent, run.status)
 
     def register(self, run: RunResult) -> str | None:
         if not (self._spec.tracking.register and run.status == "finished" and run.best):
             return None
-        return registry.register(self._client, self._spec, run.path, run.best, self._known[run.best.id].id)
+        return registry.register(self._client, self._spec, run.path, run.best, self._stored[run.best.id].id)
 
-    def _sync_trial(self, run: RunResult, trial: Trial, parent: _Known, records: list[StepRecord]) -> None:
-        tags = {_TRIAL_TAG: trial.id, "mlflow.parentRunId": parent.id}
+    def _sync_trial(self, run: RunResult, trial: Trial, parent_id: str, records: list[StepRecord]) -> None:
+        tags = {_TRIAL_TAG: trial.id, "mlflow.parentRunId": parent_id}
         child = self._open(run, trial.id, f"{run.name}/{trial.id}", tags, trial.params)
         state = f"{trial.status} at step {trial.steps}"
         if trial.status != "running" and child.tags.get(_SENT_TAG) == state:
             return
-        self._log(
-            child, [(key, r["step"], value) for r in records for key, value in r.items() if key != "step"]
-        )
+        self._log(child, [point for record in records for point in _points(record, "", record["step"])])
         if trial.path:
-            self._log(
-                child, [(f"kept_{name}", trial.steps, score) for name, score in scores_of(trial).items()]
-            )
+            self._log(child, _points(scores_of(trial), "kept_", trial.steps))
             if is_folder(trial.path):  # a loser may have been deleted to make room
                 with Folder(trial.path).fetched() as weights:
                     self._client.log_artifacts(child.id, str(weights), Path(trial.path).name)
@@ -97,64 +99,62 @@ class Mirror:
 
     def _open(
         self, run: RunResult, key: str, name: str, tags: dict[str, str], params: Params | None = None
-    ) -> _Known:
-        if key not in self._known:
+    ) -> _StoredRun:
+        if key not in self._stored:
             tags = tags | {_RUN_TAG: self._run_id, "data_fingerprint": run.data.fingerprint}
             created = self._client.create_run(self._experiment, tags=tags, run_name=name)
-            self._known[key] = _Known(created.info.run_id, "RUNNING", tags, False, set())
-        known = self._known[key]
-        if not known.has_params:
-            self._describe(known, run, params)
-            known.has_params = True
-        self._tag(known, {tag: str(value) for tag, value in self._spec.tracking.tags.items()})
-        return known
+            self._stored[key] = _StoredRun(created.info.run_id, "RUNNING", tags, False, set())
+        stored = self._stored[key]
+        if not stored.has_params:
+            self._describe(stored, run, params)
+            stored.has_params = True
+        self._tag(stored, {tag: str(value) for tag, value in self._spec.tracking.tags.items()})
+        return stored
 
-    def _describe(self, known: _Known, run: RunResult, params: Params | None) -> None:
-        """The data set and the settings. The parent, with no `params`, leaves out the searched ones."""
+    def _describe(self, stored: _StoredRun, run: RunResult, params: Params | None) -> None:
+        """Logs the data set and the settings. The parent, with no `params`, leaves out the searched ones."""
         from mlflow.entities import Dataset, DatasetInput, Param
 
         file = self._spec.data.paths[0]
         source, profile = json.dumps({"uri": file}), json.dumps(run.data.to_dict())
-        kind = "s3" if is_remote(file) else "http" if file.startswith(HUB) else "local"
+        kind = "http" if file.startswith(HUB) else "local"
+        if is_remote(file):
+            kind = "s3"
         dataset = Dataset(Path(file).name, run.data.fingerprint, kind, source, profile=profile)
-        self._client.log_inputs(known.id, [DatasetInput(dataset)])
+        self._client.log_inputs(stored.id, [DatasetInput(dataset)])
 
         trained = self._spec.with_params(params or {})
         settings = flatten(trained.model_dump(exclude={"tracking", "sweep", "hooks"}))
         searched = self._spec.sweep.space if self._spec.sweep and params is None else {}
         values = {key: value for key, value in settings.items() if key not in searched and value is not None}
-        self._client.log_batch(
-            known.id, params=[Param(k, str(v)[:_LONGEST_VALUE]) for k, v in values.items()]
-        )
+        logged = [Param(key, str(value)[:_LONGEST_VALUE]) for key, value in values.items()]
+        self._client.log_batch(stored.id, params=logged)
 
-    def _log(self, known: _Known, points: list[tuple[str, int, float | None]]) -> None:
+    def _log(self, stored: _StoredRun, points: list[_Point]) -> None:
         from mlflow.entities import Metric
 
-        if known.metrics is None:
-            names = self._client.get_run(known.id).data.metrics
-            known.metrics = {
-                (n, point.step) for n in names for point in self._client.get_metric_history(known.id, n)
+        if stored.metrics is None:
+            names = self._client.get_run(stored.id).data.metrics
+            stored.metrics = {
+                (n, point.step) for n in names for point in self._client.get_metric_history(stored.id, n)
             }
         now = int(time.time() * 1000)
-        new = {
-            (key, step): v for key, step, v in points if v is not None and (key, step) not in known.metrics
-        }
-        if new:
-            self._client.log_batch(known.id, [Metric(key, v, now, step) for (key, step), v in new.items()])
-            known.metrics |= new.keys()
+        if new := {(key, step): v for key, step, v in points if (key, step) not in stored.metrics}:
+            self._client.log_batch(stored.id, [Metric(key, v, now, step) for (key, step), v in new.items()])
+            stored.metrics |= new.keys()
 
-    def _tag(self, known: _Known, tags: dict[str, str]) -> None:
+    def _tag(self, stored: _StoredRun, tags: dict[str, str]) -> None:
         for key, value in tags.items():
-            if known.tags.get(key, "") != (value := value[:_LONGEST_VALUE]):
-                self._client.set_tag(known.id, key, value)
-                known.tags[key] = value
+            if stored.tags.get(key, "") != (value := value[:_LONGEST_VALUE]):
+                self._client.set_tag(stored.id, key, value)
+                stored.tags[key] = value
 
-    def _set_status(self, known: _Known, status: str) -> None:
+    def _set_status(self, stored: _StoredRun, status: str) -> None:
         wanted = _STATUSES.get(status, "FAILED")
-        if known.status != wanted:
+        if stored.status != wanted:
             if wanted == "RUNNING":
-                self._client.update_run(known.id, status=wanted)
+                self._client.update_run(stored.id, status=wanted)
             else:
-                self._client.set_terminated(known.id, wanted)
-            known.status = wanted
-        self._tag(known, {"status": status})
+                self._client.set_terminated(stored.id, wanted)
+            stored.status = wanted
+        self._tag(stored, {"status": status})

@@ -35,7 +35,7 @@ def _store_digest(spec: Spec) -> bytes:
 
 
 class Tracker:
-    """Call `start`, `sync_soon` and `finish` for a live run, or `finish` alone to sync once, with no thread."""
+    """For a live run, call `start`, `sync_soon` and `finish`. Alone, `finish` syncs once with no thread."""
 
     def __init__(
         self, folder: Folder, spec: Spec, run_id: str, earlier: RunResult | None, tell: Callable[[str], None]

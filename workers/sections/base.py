@@ -14,6 +14,11 @@ Text = Annotated[str, Field(min_length=1)]
 Texts = Annotated[list[Text], Field(min_length=1)]
 
 
+def as_list(value: Any) -> list[Any]:
+    """The items of a key that takes one value or a list of them."""
+    return value if isinstance(value, list) else [value]
+
+
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
@@ -22,7 +27,7 @@ class Section(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _one_rival(cls, values: Any) -> Any:
+    def _check_exclusive(cls, values: Any) -> Any:
         if not (cls.mutually_exclusive and isinstance(values, dict)):
             return values
         usual, other = cls.mutually_exclusive

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from workers.sections.base import Count, Fraction, Positive, Section, Seed, Text, Texts
+from workers.sections.base import Count, Fraction, Positive, Section, Seed, Text, Texts, as_list
 
 HUB = "hf://datasets/"
 
@@ -54,7 +54,7 @@ class Format(_Roles):
 
 
 class Entry(Section):
-    """One of the things that data.train or data.eval lists."""
+    """An item of data.train or data.eval: some files, and how to read them."""
 
     path: Text | Texts
     share: Positive | None = None
@@ -66,7 +66,7 @@ class Entry(Section):
 
     @property
     def paths(self) -> list[str]:
-        return [self.path] if isinstance(self.path, str) else self.path
+        return as_list(self.path)
 
     @model_validator(mode="after")
     def _keys_fit_the_path(self) -> Self:
@@ -78,10 +78,9 @@ class Entry(Section):
 
 def _with_entries(value: Any) -> Any:
     """Checks each entry by itself, so that a fault in one is not reported as a list that should be text."""
-    listed = [value] if isinstance(value, dict) else value
-    if not isinstance(listed, list):
+    if not isinstance(value, dict | list):
         return value
-    return [Entry.model_validate(one) if isinstance(one, dict) else one for one in listed]
+    return [Entry.model_validate(item) if isinstance(item, dict) else item for item in as_list(value)]
 
 
 _Listed = Annotated[list[Text | Entry], Field(min_length=1)]
@@ -108,12 +107,11 @@ class Data(Section):
     def evaluated(self) -> bool:
         return self.eval is not None or self.eval_fraction > 0
 
-    def entries(self, key: str) -> list[Entry]:
-        """Of `train` or `eval`, however they were written."""
-        value = getattr(self, key)
-        listed = [value] if isinstance(value, str) else value or []
-        return [Entry(path=one) if isinstance(one, str) else one for one in listed]
+    def entries(self, split: str) -> list[Entry]:
+        """The entries of `train` or of `eval`, however they were written."""
+        items = as_list(getattr(self, split) or [])
+        return [Entry(path=item) if isinstance(item, str) else item for item in items]
 
     @property
     def paths(self) -> list[str]:
-        return [path for key in ("train", "eval") for entry in self.entries(key) for path in entry.paths]
+        return [path for split in ("train", "eval") for entry in self.entries(split) for path in entry.paths]

@@ -1,7 +1,7 @@
 """The `eval` section, and the rewards and sampling settings that `objective` shares with it."""
 
 import re
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
@@ -11,21 +11,10 @@ from workers.sections.base import Count, Natural, Section, Text
 
 LOSS = "eval_loss"
 REWARD = "reward"  # the weighted sum of a job's rewards
-# A metric's name is a key in metrics.jsonl, and a column of eval.parquet and of a run's DataFrame.
-_TAKEN = {
-    LOSS,
-    "step",
-    "loss",
-    "lr",
-    "grad_norm",
-    "tokens",
-    "seconds",
-    "prompt",
-    "reference",
-    "answer",
-    "nll",
-}
-_TAKEN |= {"trial", "status", "steps", "parameters", "path", "gap_low", "gap_high", "tied"}
+# A metric's name becomes a key of metrics.jsonl, a column of eval.parquet and one of a run's DataFrame.
+_STEP_KEYS = {LOSS, "step", "loss", "lr", "grad_norm", "tokens", "seconds"}
+_EVAL_COLUMNS = {"prompt", "reference", "answer", "nll"}
+_TRIAL_COLUMNS = {"trial", "status", "steps", "parameters", "path", "gap_low", "gap_high", "tied"}
 
 
 class Metric(Section):
@@ -42,7 +31,7 @@ class Metric(Section):
 
     @property
     def file(self) -> str:
-        """That defines its function, if it is named by one."""
+        """The Python file that defines its function, or "" if it names none."""
         place = (self.function or "").rpartition(":")[0]
         return place if place.endswith(".py") else ""
 
@@ -53,10 +42,8 @@ class Reward(Metric):
     weight: float = 1.0
 
 
-M = TypeVar("M", bound=Metric)
-
-
-def _written(entry: Any, kind: type[Metric]) -> Any:
+def _normalized(entry: Any, kind: type[Metric]) -> Any:
+    """Checks an entry in any of its written forms, and returns it as a dict with a name."""
     if isinstance(entry, kind):
         return entry
     if callable(entry):
@@ -65,9 +52,8 @@ def _written(entry: Any, kind: type[Metric]) -> Any:
     if not (isinstance(entry, dict) and entry.keys() & {"name", "function", "pattern"}):
         raise ValueError(f'has {entry!r}. Write a name, or {{function: "scores.py:correct"}}')
     if unknown := [key for key in entry if key not in kind.model_fields]:
-        raise ValueError(
-            f"has {unknown[0]}, which an entry does not take. Use {', '.join(kind.model_fields)}"
-        )
+        known = ", ".join(kind.model_fields)
+        raise ValueError(f"has {unknown[0]}, which an entry does not take. Use {known}")
     entry = {key: value for key, value in entry.items() if value is not None}
     if "function" in entry:
         name = _function_name(entry)
@@ -75,7 +61,7 @@ def _written(entry: Any, kind: type[Metric]) -> Any:
         name = _pattern_name(entry)
     else:
         name = _built_in_name(entry)
-    if not re.fullmatch(r"\w+", str(name)) or name in _TAKEN:
+    if not re.fullmatch(r"\w+", str(name)) or name in _STEP_KEYS | _EVAL_COLUMNS | _TRIAL_COLUMNS:
         raise ValueError(f'cannot call a function "{name}". Give it another one-word name with name:')
     _check_numbers(entry)
     return entry | {"name": name}
@@ -122,7 +108,7 @@ def _built_in_name(entry: dict[str, Any]) -> Any:
     return name
 
 
-def _distinct(metrics: list[M]) -> list[M]:
+def _distinct(metrics: list[Metric]) -> list[Metric]:
     names = [metric.name for metric in metrics]
     if twice := [name for name in names if names.count(name) > 1]:
         raise ValueError(f"has {twice[0]} twice. Remove one, or give it another name")
@@ -133,12 +119,10 @@ class Generation(Section):
     max_new_tokens: Count = 256
 
 
-Metrics = Annotated[
-    list[Annotated[Metric, BeforeValidator(lambda entry: _written(entry, Metric))]], AfterValidator(_distinct)
-]
-Rewards = Annotated[
-    list[Annotated[Reward, BeforeValidator(lambda entry: _written(entry, Reward))]], AfterValidator(_distinct)
-]
+_WrittenMetric = Annotated[Metric, BeforeValidator(lambda entry: _normalized(entry, Metric))]
+_WrittenReward = Annotated[Reward, BeforeValidator(lambda entry: _normalized(entry, Reward))]
+Metrics = Annotated[list[_WrittenMetric], AfterValidator(_distinct)]
+Rewards = Annotated[list[_WrittenReward], AfterValidator(_distinct)]
 
 
 class Sampling(Section):

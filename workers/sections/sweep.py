@@ -1,4 +1,4 @@
-"""The `sweep` section: a search space and how to walk it."""
+"""The `sweep` section: a search space and how to search it."""
 
 import math
 import re
@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_serializer, model_validator
 
 from workers.sections.base import Count, Section, Text
+from workers.sections.evaluation import LOSS
 
 Params = dict[str, Any]  # dotted key → value
 
@@ -63,7 +64,7 @@ class Sweep(Section):
     trials: Count | None = None
     search: Literal["tpe", "random", "grid"] = "tpe"
     scheduler: Literal["asha", "none"] = "asha"
-    metric: Text = "eval_loss"
+    metric: Text = LOSS
     mode: Literal["min", "max"] | None = None
     max_time: Annotated[str, BeforeValidator(_duration)] | None = None
 
@@ -95,5 +96,5 @@ def trial_limit(sweep: Sweep) -> float:
 
 
 def trial_count(sweep: Sweep | None) -> int:
-    """A plain run is a sweep of one, and a finite space is never asked for more than it has."""
+    """The number of trials to run: 1 without a sweep, and no more than a finite space has."""
     return int(min(trial_limit(sweep), sweep.combinations)) if sweep else 1

@@ -1,4 +1,4 @@
-"""The sections of a spec. docs/spec.md says what each key means."""
+"""The sections that are plain lists of keys: `model`, `lora`, `train`, `compute`, `hub` and `tracking`."""
 
 import re
 import warnings
@@ -9,9 +9,8 @@ from pydantic import AfterValidator, Field, JsonValue
 from workers.sections.base import Count, Fraction, Natural, NonNegative, Positive, Section, Seed, Text, Texts
 
 TEMPLATES = ("chatml", "zephyr")  # built in: the files in workers/model/templates
-REPOSITORY = re.compile(
-    r"(?!.*(--|\.\.|\.git$))\w([\w.-]{0,94}\w)?/\w([\w.-]{0,94}\w)?", re.ASCII
-)  # on the Hub
+# A repository's id on the Hub.
+REPOSITORY = re.compile(r"(?!.*(--|\.\.|\.git$))\w([\w.-]{0,94}\w)?/\w([\w.-]{0,94}\w)?", re.ASCII)
 
 
 class Init(Section):

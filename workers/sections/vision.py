@@ -22,10 +22,10 @@ class Vision(Section):
     max_pixels: Count | None = None
 
     def modes(self, has_lora: bool) -> Modes:
-        """A new connector is trained by itself. Otherwise the language model is, as it would be on text."""
-        language: Mode = "frozen" if self.encoder else "lora" if has_lora else "full"
+        """Each part's mode. By default a new connector is trained alone, or else the language model is."""
+        language: Mode = "lora" if has_lora else "full"
         return {
             "encoder": self.train.encoder,
             "connector": self.train.connector or ("full" if self.encoder else "frozen"),
-            "language": self.train.language or language,
+            "language": self.train.language or ("frozen" if self.encoder else language),
         }

@@ -3,8 +3,8 @@
 from workers.tasks.base import TaskDefinition
 from workers.tasks.dpo import DPO, DPOKeys
 from workers.tasks.grpo import GRPO, GRPOKeys
-from workers.tasks.pretrain import PRETRAIN, PretrainKeys
-from workers.tasks.sft import SFT, SFTKeys
+from workers.tasks.pretrain import PRETRAIN
+from workers.tasks.sft import SFT, SFTKeys, SFTLossKeys
 
 __all__ = ["DEFAULT_TASK", "TASKS", "ObjectiveConfig", "TaskDefinition"]
 
@@ -12,5 +12,6 @@ TASKS = {task.name: task for task in (SFT, PRETRAIN, DPO, GRPO)}
 DEFAULT_TASK = SFT
 
 
-class ObjectiveConfig(GRPOKeys, DPOKeys, PretrainKeys, SFTKeys):
+# A stored spec and a model card list the keys from the last base to the first, so a new task's go first.
+class ObjectiveConfig(SFTKeys, GRPOKeys, DPOKeys, SFTLossKeys):
     """The `objective` section, with every task's keys. Those of other tasks stay unset."""

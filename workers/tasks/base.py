@@ -5,46 +5,49 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from workers.data.formats.dataset_type import DatasetType
-from workers.sections import LOSS
+from workers.sections import LOSS, Reward
 from workers.sections.base import Section
 
 Faults = Iterator[tuple[str, str]]  # a dotted spec key, and what is wrong with its value
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TaskDefinition:
+    """Everything about a task but its loss. A new one needs only the first four fields."""
+
     name: str
     dataset_type: DatasetType  # its columns, and how a row is encoded
-    loss_module: str  # the module of `workers.objectives` that has its loss
+    loss_module: str  # the module of `workers.objectives` whose `build` makes its loss
+    keys: type[Section]  # its keys in the spec's `objective` section
 
-    # Its keys in the spec's `objective` section, their defaults given the section as written, and their rules.
-    keys: type[Section]
-    defaults: Callable[[Mapping[str, Any]], dict[str, Any]] = lambda _: {}
-    check_keys: Callable[[Any], Faults] = lambda _: iter(())
+    defaults: Callable[[Mapping[str, Any]], dict[str, Any]] = lambda _: {}  # given the section as written
+    check_keys: Callable[[Any], Faults] = lambda _: iter(())  # given the validated section
+    switches: tuple[str, ...] = ()  # subsections that must be set before a sweep may search inside them
 
     # The default learning rate, as a multiple of supervised LoRA's: for an adapter, and for full weights.
     lr_scale: float = 1
     full_lr_scale: float = 1
-    needs_trained_model: bool = False
+    needs_trained_model: bool = False  # so it refuses to start from random weights
+    precomputes_reference: bool = False  # the reference model's logprobs of the data, once for all trials
 
     scores: tuple[str, ...] = ()  # that evaluation reports beside the loss, the rewards and `eval.metrics`
     goal: str = LOSS  # the score that ranks trials by default
     tie_breaker: str | None = None  # a score to maximise when the goal ties, in place of the loss
     # For a key of `objective`, the scores that it scales. They cannot rank trials that differ in it.
     scaled_scores: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    train_metrics: tuple[str, ...] = ()  # logged as train_<name>, as rewards are, so none may have that name
+    logs_only_loss_by_default: bool = False  # so that with no `objective` section, no name is reserved
 
-    # Whether the reference model's log-probabilities of the data are computed once, for all trials.
-    precomputes_reference: bool = False
-    preview_note: str | None = None
+    preview_note: str | None = None  # printed by `orchestrator preview`
 
     @property
     def has_eval_loss(self) -> bool:
-        """Prompts alone have no likelihood, and their `eval_loss` is the negated reward."""
+        """Whether `eval_loss` is a real loss. For prompts alone, it is the negated reward."""
         return not self.dataset_type.is_prompt_only
 
 
-def check_rewards(rewards: list[Any]) -> Faults:
-    """The rules for `objective.rewards` in a job that samples rollouts."""
+def check_rewards(rewards: list[Reward]) -> Faults:
+    """Checks `objective.rewards` in a job that samples rollouts."""
     if not rewards:
         yield "objective.rewards", "is needed to score rollouts. List one, such as [exact_match]"
     elif not any(reward.weight for reward in rewards):

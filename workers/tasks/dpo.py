@@ -28,7 +28,7 @@ def _check_keys(keys: DPOKeys) -> Faults:
 
 
 def _detect_columns(names: list[str], known: set[str]) -> dict[str, str] | None:
-    """There may be no prompt column, since each side may be a whole conversation."""
+    """Finds both sides of a pair, and the prompt. There may be none, if each is a whole conversation."""
     sides = {
         role: first_match(names, *usual) or "" for role, usual in PAIR_NAMES.items() if role not in known
     }
@@ -68,10 +68,10 @@ PREFERENCE = DatasetType(
 )
 
 DPO = TaskDefinition(
-    "dpo",
-    PREFERENCE,
-    "dpo",
-    DPOKeys,
+    name="dpo",
+    dataset_type=PREFERENCE,
+    loss_module="dpo",
+    keys=DPOKeys,
     defaults=lambda _: {"beta": 0.1},
     check_keys=_check_keys,
     lr_scale=0.1,

@@ -28,9 +28,9 @@ LANGUAGE_MODELING = DatasetType(
 )
 
 PRETRAIN = TaskDefinition(
-    "pretrain",
-    LANGUAGE_MODELING,
-    "sft",
-    PretrainKeys,
+    name="pretrain",
+    dataset_type=LANGUAGE_MODELING,
+    loss_module="sft",
+    keys=PretrainKeys,
     preview_note="Training joins these rows, and cuts them into blocks of data.max_length tokens.",
 )

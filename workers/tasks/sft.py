@@ -1,14 +1,14 @@
 """Supervised fine-tuning, optionally with token weights and self-critical training."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import Field
 
 from workers.data.formats.dataset_type import SUPERVISED
-from workers.sections.base import Fraction, NonNegative, Positive, Section
+from workers.sections.base import Positive, Section
 from workers.sections.evaluation import Rewards, Sampling
 from workers.tasks.base import Faults, TaskDefinition, check_rewards
+from workers.tasks.pretrain import PretrainKeys
 
 
 class TokenWeights(Section):
@@ -21,32 +21,36 @@ class SelfCritical(Section):
     weight: Annotated[float, Field(ge=0, le=1)] = 0.3
 
 
-class SFTKeys(Section):
-    label_smoothing: Fraction = 0.0
-    focal_gamma: NonNegative = 0.0
+class SFTLossKeys(PretrainKeys):
     token_weights: TokenWeights | None = None
     self_critical: SelfCritical | None = None
+
+
+class SFTKeys(SFTLossKeys):
     rewards: Rewards = Field(default=[])
     generation: Sampling | None = None
-
-
-def _defaults(written: Mapping[str, Any]) -> dict[str, Any]:
-    return {} if written.get("self_critical") is None else {"generation": {}}
 
 
 def _check_keys(keys: SFTKeys) -> Faults:
     if keys.self_critical:
         yield from check_rewards(keys.rewards)
-        if keys.self_critical.weight == 1 and (
-            keys.label_smoothing or keys.focal_gamma or keys.token_weights
-        ):
-            yield (
-                "objective.self_critical.weight",
-                "is 1, which leaves no likelihood to smooth or weigh. Lower it",
-            )
+        changes_likelihood = keys.label_smoothing or keys.focal_gamma or keys.token_weights
+        if keys.self_critical.weight == 1 and changes_likelihood:
+            key = "objective.self_critical.weight"
+            yield key, "is 1, which leaves no likelihood to smooth or weigh. Lower it"
     elif keys.rewards or keys.generation:
         key = "objective.rewards" if keys.rewards else "objective.generation"
         yield key, "has no use without objective.self_critical. Set that, or remove this"
 
 
-SFT = TaskDefinition("sft", SUPERVISED, "sft", SFTKeys, _defaults, _check_keys)
+SFT = TaskDefinition(
+    name="sft",
+    dataset_type=SUPERVISED,
+    loss_module="sft",
+    keys=SFTKeys,
+    defaults=lambda written: {} if written.get("self_critical") is None else {"generation": {}},
+    check_keys=_check_keys,
+    switches=("self_critical",),
+    train_metrics=("nll", "answer_tokens", "greedy_reward"),
+    logs_only_loss_by_default=True,
+)

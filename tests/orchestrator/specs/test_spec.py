@@ -2,6 +2,7 @@ import json
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -68,7 +69,9 @@ def test_an_entry_or_a_format_that_cannot_work_is_refused(load, setting, message
 
 def test_json_is_a_spec_too(load):
     content = {"model": {"name": "org/model"}, "data": {"train": "a.csv"}, "train": {"lr": 1e-5}}
-    assert load(json.dumps(content, indent="\t"), name="job.json").train.lr == 1e-5
+    content["data"]["system"] = "🦙"  # which JSON escapes as a surrogate pair
+    spec = load(json.dumps(content, indent="\t"), name="job.json")
+    assert (spec.train.lr, spec.data.system) == (1e-5, "🦙")
 
 
 def test_an_override_of_a_text_key_is_taken_as_typed(load):
@@ -103,7 +106,7 @@ def test_an_override_widens_the_default_space(load):
     assert load("", "sweep.space.lora.r=[4]").sweep.space == {"lora.r": [4]}
 
 
-def test_a_key_displaces_its_rival(load):
+def test_a_key_replaces_the_one_that_it_excludes(load):
     spec = load("lora: {r: 8, alpha: 4}", "lora.alpha_ratio=2", "train.warmup_steps=5")
     assert (spec.lora.effective_alpha, spec.train.warmup_ratio) == (16, None)
     assert spec.with_params({"lora.r": 32}).lora.effective_alpha == 64
@@ -215,6 +218,29 @@ def test_a_wrong_spec_is_refused_with_place_cause_and_fix(load, text, message):
     assert "\n" not in str(caught.value)
 
 
+def test_rays_copy_of_the_working_folder_is_where_the_rules_expect_it(load, tmp_path):
+    from ray._private.ray_constants import DEFAULT_RUNTIME_ENV_DIR_NAME
+    from ray._private.runtime_env.working_dir import WorkingDirPlugin
+
+    plugin = WorkingDirPlugin(str(tmp_path / DEFAULT_RUNTIME_ENV_DIR_NAME), gcs_client=None)
+    copy = Path(plugin._get_directory_on_node("gcs://_ray_pkg_0.zip"))
+    with pytest.raises(orc.InputError, match="vanishes with the job"):
+        load("", f"output={copy}/runs")
+    load("", f"output={tmp_path}/runs")
+
+
+def test_only_the_domains_of_tune_that_a_spec_can_express_are_taken(load):
+    from ray import tune
+
+    def space(domain):
+        return orc.load_spec(load(), {"sweep.space.lora.r": domain}).model_dump()["sweep"]["space"]["lora.r"]
+
+    assert (space(tune.choice([4, 8])), space(tune.randint(1, 5))) == ([4, 8], {"int": [1, 4]})
+    for domain in (tune.qrandint(4, 16, 4), tune.lograndint(1, 9), tune.randn(), tune.sample_from(len)):
+        with pytest.raises(orc.InputError, match="of Ray Tune's domains, only"):
+            space(domain)
+
+
 @pytest.mark.parametrize("override", ["model.quantization=nf4", "train.optimizer=adamw_8bit"])
 def test_a_missing_extra_is_named(load, monkeypatch, override):
     load("", override)
@@ -255,9 +281,7 @@ def test_a_job_inherits_from_the_run_that_it_starts_from(load, adapter, tmp_path
     assert orc.load_spec(spec) == spec
 
 
-def test_a_run_whose_stored_spec_lacks_its_adapters_variant_is_the_same_run(load, adapter):
-    spec = load(adapter)
-    assert differences(spec.with_params({"lora.variant": "lora"}), {}, spec, {}) == []
+def test_another_lora_variant_is_another_run(load):
     assert differences(load(), {}, load("", "lora.variant=dora"), {})
 
 

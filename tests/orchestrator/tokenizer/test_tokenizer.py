@@ -102,7 +102,7 @@ def of_type(tmp_path_factory):
 @pytest.mark.parametrize("kind", SIZES)
 def test_both_libraries_give_the_same_ids_and_text(of_type, kind):
     _, model, fast = of_type(kind)
-    for text in awkward_texts(AWKWARD + SPECIAL * (kind != "word")):
+    for text in awkward_texts(AWKWARD if kind == "word" else AWKWARD + SPECIAL):
         assert fast.encode(text) == (ids := model.encode(text)), repr(text)
         assert fast.decode(ids) == model.decode(ids), repr(text)
 

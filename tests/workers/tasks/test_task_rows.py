@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import orchestrator as orc
-from orchestrator.preflight.init_spec import write_starter
+from orchestrator.preflight.init_spec import write_initial_spec
 from tests.support.previews import answers, refusal, texts
 from tests.support.tiny import write_jsonl
 from workers.data.shards.blocks import block_count, blocks_of
@@ -142,7 +142,7 @@ def test_a_document_is_kept_whole_and_check_counts_its_blocks(invoke, show):
             rows, "task=pretrain", limit, "data.eval_fraction=0", "train.batch_size=2", command=CHECK
         ).stdout
     )
-    blocks = -(-(sum(len(one["input_ids"]) for (one,) in documents) - 1) // 31)
+    blocks = -(-(sum(len(document["input_ids"]) for (document,) in documents) - 1) // 31)
     assert (found["data"]["train_blocks"], found["plan"]["steps"][0]) == (blocks, -(-blocks // 2))
     assert (found["data"]["dropped"], found["lengths"]["longest"]) == ({}, 32)
 
@@ -157,8 +157,8 @@ def test_blocks_predict_every_token_but_the_first_exactly_once(seed):
     length, stream = int(draw.integers(2, 9)), np.arange(draw.integers(2, 60), dtype=np.int32)
     pieces = np.split(stream, np.sort(draw.integers(len(stream), size=5)))
     blocks = [block.sequences[0] for block in blocks_of(pieces, length)]
-    assert np.concatenate([one.ids[one.weights > 0] for one in blocks]).tolist() == stream[1:].tolist()
-    assert len(blocks) == block_count(len(stream), length) and {len(one) for one in blocks[:-1]} <= {length}
+    assert np.concatenate([block.ids[block.weights > 0] for block in blocks]).tolist() == stream[1:].tolist()
+    assert len(blocks) == block_count(len(stream), length) and set(map(len, blocks[:-1])) <= {length}
 
 
 @pytest.mark.parametrize(
@@ -185,7 +185,7 @@ def test_a_reference_beside_messages_is_found_and_held_out_metrics_need_one_too(
 
 def test_init_writes_a_dpo_spec_for_pairs(tiny, tmp_path):
     rows = write_jsonl(tmp_path / "pairs.jsonl", [PAIRS["openai"]])
-    path, notes = write_starter(rows, tiny(), tmp_path / "job.yaml")
+    path, notes = write_initial_spec(rows, tiny(), tmp_path / "job.yaml")
     spec = orc.load_spec(path)
     assert (spec.task, spec.train.lr, orc.check(spec).data.train_rows) == ("dpo", 2e-5, 1)
     assert any("task is dpo" in note for note in notes)

@@ -24,7 +24,7 @@ def load(overrides):
 
 
 @pytest.mark.parametrize(
-    ("overrides", "rate", "metric", "beta"),
+    ("overrides", "lr", "metric", "beta"),
     [
         ({}, 2e-4, "eval_loss", None),
         ({"lora": None}, 2e-4, "eval_loss", None),
@@ -35,25 +35,35 @@ def load(overrides):
         (GRPO, 2e-5, "reward", 0),
     ],
 )
-def test_defaults_follow_the_task(overrides, rate, metric, beta):
+def test_defaults_follow_the_task(overrides, lr, metric, beta):
     spec, swept = load(overrides), load(overrides | {"sweep": {}})
     assert (spec.train.lr, spec.goal.metric, swept.sweep.metric, spec.objective.beta) == (
-        rate,
+        lr,
         metric,
         metric,
         beta,
     )
-    assert swept.sweep.space["train.lr"].low <= rate <= swept.sweep.space["train.lr"].high
+    assert swept.sweep.space["train.lr"].low <= lr <= swept.sweep.space["train.lr"].high
     assert (spec.lora is None) == (overrides is NEW or "lora" in overrides)
     assert orc.load_spec(swept) == swept
 
 
-def test_held_out_answers_may_be_as_long_as_sampled_ones():
+def test_held_out_completions_may_be_as_long_as_rollouts():
     assert load(GRPO).eval.generation.max_new_tokens == 512
     assert load(GRPO | {"objective.generation.max_new_tokens": 9}).eval.generation.max_new_tokens == 9
     assert load(GRPO | {"eval.generation.max_new_tokens": 5}).eval.generation.max_new_tokens == 5
     searched = {"sweep.space": {"objective.generation.max_new_tokens": [16, 1024]}, "eval.generation": {}}
     assert load(GRPO | searched).eval.generation.max_new_tokens == 1024
+    ranged = {"sweep.space": {"objective.generation.max_new_tokens": {"int": [16, 600]}}}
+    assert [load(keys).max_rollout_tokens for keys in ({}, GRPO, GRPO | ranged)] == [0, 512, 600]
+
+
+def test_plain_sft_alone_reserves_no_name_for_a_metric():
+    metrics = {"eval.metrics": [{"function": "m:kl"}, {"function": "m:train_score"}]}
+    assert load(metrics).score_names == ["eval_loss", "kl", "train_score"]
+    for other in ({"task": "pretrain"}, {"objective.label_smoothing": 0.1}):
+        with pytest.raises(orc.InputError, match="a name that this objective logs"):
+            load(metrics | other)
 
 
 @pytest.mark.parametrize(
@@ -106,6 +116,7 @@ def test_held_out_answers_may_be_as_long_as_sampled_ones():
             {"objective": {"self_critical": {"weight": 1}, "rewards": ["table"], "focal_gamma": 1}},
             "no likelihood",
         ),
+        ({"sweep.space": {"objective.self_critical.weight": [0.1]}}, "while objective.self_critical is off"),
         (NEW | {"model.name": "a/b"}, "model.name has no place"),
         (NEW | {"lora.r": 4}, "Set lora: null"),
         (NEW | {"model.tokenizer": None}, "needs model.tokenizer"),
@@ -178,7 +189,7 @@ def test_beta_scales_nothing_that_ranks_pairs_not_even_among_ties():
     trials = [trial("large β", 0.1, 0.8, 2), trial("small β", 0.6, 0.8, 3), trial("wrong", 0.05, 0.7, 9)]
     data = DataSummary(2, 1, 1, {}, {}, 0)
     run = Run("run", "finished", data, Scores(None), trials, None, [], None, None, "reward_accuracy", "max")
-    assert [one.id for one in run.ranked()] == ["small β", "large β", "wrong"]
+    assert [trial.id for trial in run.ranked()] == ["small β", "large β", "wrong"]
 
 
 def test_layers_that_look_ahead_may_be_left_over(tiny, tmp_path):

@@ -1,0 +1,51 @@
+"""Rules for where a run's results go: `output`, `tracking` and `hub`."""
+
+import re
+from pathlib import Path
+
+from orchestrator.specs.rules.uris import check_uris
+from workers.secrets import has_password
+from workers.sections import Hub
+from workers.spec import Spec
+from workers.tasks.base import Faults
+
+_RAY_WORKING_DIR = "/runtime_resources/working_dir_files/"  # Ray's private layout, which a test checks
+_VANISHES = "is in Ray's copy of the working folder, which vanishes with the job"
+
+
+def check_output(spec: Spec) -> Faults:
+    yield from check_uris({"output": spec.output})  # again, since it may have come from the environment
+    if _RAY_WORKING_DIR in spec.output:
+        yield "output", f"{_VANISHES}. Name s3://bucket/prefix, or a folder that every node mounts"
+    if Path(spec.output).is_file():
+        yield "output", "is a file. Name a folder"
+
+
+def check_tracking(spec: Spec) -> Faults:
+    key, uri = "tracking.uri", spec.tracking.uri or ""
+    if has_password(uri):
+        yield key, "has a password, which would be saved with the run. Put the URI in MLFLOW_TRACKING_URI"
+    if re.match(r"sqlite:///[^/]", uri) and _RAY_WORKING_DIR in str(Path.cwd()):
+        yield key, f"{_VANISHES}. Name a server, or an absolute path"
+    for tag in spec.tracking.tags:
+        if not _is_tag_name(tag):
+            fix = "Use letters, digits, spaces and _ - . :"
+            yield "tracking.tags", f'has the name "{tag}", which MLflow refuses. {fix}'
+    register, alias = spec.tracking.register, spec.tracking.alias
+    if register and re.search(r"[/:@]", register):
+        yield "tracking.register", "has /, : or @, which MLflow refuses. Remove it"
+    if alias and not register:
+        yield "tracking.alias", "names a registered version. Set tracking.register"
+    if alias and not re.fullmatch(r"(?i)(?!latest$|v\d+$)[\w-]+", alias):
+        yield "tracking.alias", "is one that MLflow refuses. Use a word such as champion"
+
+
+def _is_tag_name(name: str) -> bool:
+    """Whether MLflow takes this name. It may have slashes, where they make a plain relative path."""
+    is_plain = all(re.fullmatch(r"[\w.\- :]+", part) and part not in (".", "..") for part in name.split("/"))
+    return is_plain and len(name) <= 250 and not name.startswith("..")
+
+
+def check_hub(spec: Spec) -> Faults:
+    if not spec.hub.repo and spec.hub != Hub():
+        yield "hub", "names no repository. Set hub.repo, or remove the rest"
