@@ -101,7 +101,7 @@ def _backend():
 
 
 def tokenizer(template=TEMPLATE, **options):
-    """It pads with EOS and adds BOS, as does its template: two classic traps."""
+    """A tokenizer with two classic traps: it pads with EOS, and both it and its template add BOS."""
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=Tokenizer.from_str(_backend()),
         bos_token="<s>",
@@ -152,7 +152,7 @@ def limit_memory(llama, folder, tokens):
 
 
 def rows(count, start=0):
-    """Distinct prompts, with answers of 1, 2, 10 and 40 words in turn."""
+    """Distinct prompts, with completions of 1, 2, 10 and 40 words in turn."""
     return [
         {
             "prompt": f"{index} {WORDS[index % 11]}",

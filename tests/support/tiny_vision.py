@@ -74,7 +74,7 @@ _FAMILIES = {"smolvlm": _smolvlm, "qwen": _qwen, "gemma": _gemma}
 
 
 def save_model(family, folder):
-    """Or, for "siglip" and "clip", an encoder with its text half."""
+    """Saves a model with its processor or, for "siglip" and "clip", an encoder with its text half."""
     torch.manual_seed(0)
     if family in ("siglip", "clip"):
         text = {"vocab_size": 8, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -108,12 +108,12 @@ def uri(image):
 
 
 def noise(seed):
-    """Of one of three shapes."""
+    """A random image in one of three shapes."""
     shape = [(24, 24), (16, 40), (32, 16)][seed % 3]
     return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (*shape, 3), np.uint8))
 
 
-def _pictured(rows, counts, start):
+def _with_images(rows, counts, start):
     return [
         row | {"image": [uri(noise(start + 2 * index + k)) for k in range(count)]}
         for index, (row, count) in enumerate(zip(rows, counts, strict=True))
@@ -121,16 +121,16 @@ def _pictured(rows, counts, start):
 
 
 # In steps of four, the second has one image, which one of two workers must do without.
-TRAIN_ROWS = _pictured(tasks.TRAIN_ROWS, [1, 2, 0, 1, 0, 1, 0], 0)
-EVAL_ROWS = _pictured(tasks.EVAL_ROWS[:4], [1, 1, 2, 0], 100)
+TRAIN_ROWS = _with_images(tasks.TRAIN_ROWS, [1, 2, 0, 1, 0, 1, 0], 0)
+EVAL_ROWS = _with_images(tasks.EVAL_ROWS[:4], [1, 1, 2, 0], 100)
 COLOURS = {"red": (220, 30, 30), "green": (30, 200, 30), "blue": (30, 30, 220), "sun": (240, 220, 30)}
 
 
 def coloured(count, seed=0):
-    """One question, whose answer is in the image alone."""
+    """Rows with the same prompt, whose completion can be told only from the image."""
     random, names = np.random.default_rng(seed), list(COLOURS) * count
     pixels = [(COLOURS[name] + random.normal(0, 20, (16, 16, 3))).clip(0, 255) for name in names[:count]]
     return [
-        {"image": uri(Image.fromarray(one.astype(np.uint8))), "prompt": "one", "completion": name}
-        for one, name in zip(pixels, names, strict=False)
+        {"image": uri(Image.fromarray(array.astype(np.uint8))), "prompt": "one", "completion": name}
+        for array, name in zip(pixels, names, strict=False)
     ]

@@ -5,7 +5,7 @@ ancestors' in one call to the model's usual attention, so the cost follows the t
 pack's length. The model's own mask rule, such as a sliding window, applies at each token's depth.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -59,7 +59,7 @@ def use_tree_attention(model: PreTrainedModel, enabled: bool) -> bool:
         for module in model.modules():  # a vision encoder has another config, and keeps its attention
             if isinstance(module, PreTrainedModel) and module.config is config:
                 if can_set_attn_implementation(module):
-                    module.set_attn_implementation(name)
+                    module.set_attn_implementation({"": name})  # a bare name would reach sub-configs too
                 break
     return attn_implementation(config) in _NAMES.values()
 
@@ -129,11 +129,11 @@ def _attend(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """Takes tensors of (1, heads, tokens, head size), and returns one of (1, tokens, heads, head size)."""
+    attention = AttentionInterface()["sdpa"] if native == "sdpa" else eager_attention(module)
     if not isinstance(attention_mask, _Blocks):
-        return _native_attention(native, module)(module, query, key, value, attention_mask, **options)[
-            0
-        ], None
-    attention = _fused_attention if native == "sdpa" else _native_attention(native, module)
+        return attention(module, query, key, value, attention_mask, **options)[0], None
+    if native == "sdpa":
+        attention = _fused_attention
     # One split and one fetch for all blocks, since the gradient of each is as large as the pack.
     queries, keys, values = (
         _by_block(tensor, attention_mask.blocks, tensor is not query) for tensor in (query, key, value)
@@ -158,10 +158,6 @@ def _by_block(tensor: Tensor, blocks: list[_Block], with_ancestors: bool) -> lis
         for index, above in zip(indices, fetched.split([*map(len, indices.values())], 2), strict=True):
             parts[index] = torch.cat([above, parts[index]], 2)
     return parts
-
-
-def _native_attention(native: str, module: nn.Module) -> Callable[..., tuple[Tensor, Any]]:
-    return AttentionInterface()[native] if native == "sdpa" else eager_attention(module)
 
 
 def _fused_attention(

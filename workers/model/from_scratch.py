@@ -26,12 +26,8 @@ def new_config(init: Init, tokenizer: PreTrainedTokenizerBase, dropout: bool) ->
     # A padding token's embedding is never trained.
     pad = None if tokenizer.pad_token_id in token_ids.values() else tokenizer.pad_token_id
     fixed = {"vocab_size": len(tokenizer), "pad_token_id": pad} | token_ids
-    known = {
-        *config_class().to_dict(),
-        *config_class.attribute_map,
-        *inspect.signature(config_class).parameters,
-        *fixed,
-    }
+    known = {*fixed, *config_class().to_dict(), *config_class.attribute_map}
+    known.update(inspect.signature(config_class).parameters)
     if "rope_parameters" in known:
         known.add("rope_theta")
     for key, value in init.config.items():
@@ -71,7 +67,7 @@ def disable_dropout(config: PreTrainedConfig) -> None:
 
 def check_tokenizer_reloads(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None:
     """Refuses an architecture for which `AutoTokenizer` would load its own class, and give other ids."""
-    if not type(tokenizer).__module__.startswith("transformers."):  # remote code always names its class
+    if not type(tokenizer).__module__.startswith("transformers."):  # remote code is not run here
         return
     with tempfile.TemporaryDirectory() as saved:
         config.save_pretrained(saved)

@@ -25,14 +25,15 @@ ROWS = [{"prompt": "cat", "completion": "red<sku>"}, {"prompt": "dog", "completi
 
 
 def published(job):
-    """The last weights with their tokenizer, as a run leaves them."""
+    """Copies the last weights and their tokenizer into one folder, as a finished run does."""
     folder = shutil.copytree(weights_folder(job), Path(job.spec.output, "adapter"))
     load_tokenizer(job.spec.model).save_pretrained(folder)
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["llama", "tied"])
-def test_a_memorised_answer_stops_by_itself_in_plain_peft(tiny, tmp_path, architecture):
+def test_a_memorised_completion_stops_by_itself_in_plain_peft(tiny, tmp_path, architecture):
     settings = {"train.max_steps": 60, "train.lr": 0.03, "lora.r": 8}
     job = make_job(tiny(architecture), tmp_path, CHATML | settings, train=ROWS, held_out=ROWS)
     local.train(job)
@@ -43,11 +44,14 @@ def test_a_memorised_answer_stops_by_itself_in_plain_peft(tiny, tmp_path, archit
         prompt = tokenizer.apply_chat_template(
             [{"role": "user", "content": row["prompt"]}], add_generation_prompt=True, return_tensors="pt"
         )
-        answer = model.generate(**prompt, max_new_tokens=20, eos_token_id=tokenizer.eos_token_id)
-        assert tokenizer.decode(answer[0, prompt["input_ids"].shape[1] :]) == row["completion"] + "<|im_end|>"
+        completion = model.generate(**prompt, max_new_tokens=20, eos_token_id=tokenizer.eos_token_id)
+        assert (
+            tokenizer.decode(completion[0, prompt["input_ids"].shape[1] :])
+            == row["completion"] + "<|im_end|>"
+        )
     merged, base = model.merge_and_unload(), AutoModelForCausalLM.from_pretrained(tiny(architecture))
     for layer in ("get_input_embeddings", "get_output_embeddings"):
-        after, before = (getattr(one, layer)().weight[: VOCABULARY - SPARE] for one in (merged, base))
+        after, before = (getattr(m, layer)().weight[: VOCABULARY - SPARE] for m in (merged, base))
         assert torch.equal(after, before)
 
 
@@ -68,9 +72,10 @@ def test_saved_weights_give_the_reported_loss(tiny, tmp_path, architecture, sett
     job = make_job(tiny(architecture), tmp_path, settings)
     reported = local.train(job)[-1]["eval_loss"]
     assert plain.saved_loss(published(job), EVAL_ROWS) == pytest.approx(reported, rel=1e-5)
-    assert all(one.any() for one in local.first_moments(job).values())
+    assert all(moment.any() for moment in local.first_moments(job).values())
 
 
+@pytest.mark.slow
 def test_a_resumed_trial_and_a_later_one_on_the_same_worker_are_identical(tiny, tmp_path):
     job = make_job(tiny("tied"), tmp_path, CHATML)
     worker = Worker(job, Listener())
@@ -82,6 +87,7 @@ def test_a_resumed_trial_and_a_later_one_on_the_same_worker_are_identical(tiny, 
         assert local.identical(tensors(weights_folder(job, trial)), tensors(weights_folder(job)))
 
 
+@pytest.mark.slow
 def test_a_warm_base_forgets_the_tokens_of_the_job_before(tiny, tmp_path):
     first, second = make_job(tiny(), tmp_path / "a", CHATML), make_job(tiny(), tmp_path / "b")
     local.train(first, worker := Worker(first, Listener()))

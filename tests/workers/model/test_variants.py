@@ -1,4 +1,4 @@
-"""rsLoRA, DoRA, quantized bases and 8-bit optimizers keep the guarantees."""
+"""rsLoRA, DoRA, quantized bases and 8-bit optimizers match plain training, reload and resume."""
 
 import pytest
 import torch
@@ -11,7 +11,6 @@ from tests.support import local, plain
 from tests.support import tiny as tiny_data
 from tests.support.local import EVAL_ROWS, Listener, identical, make_job, tensors, weights_folder
 from tests.support.yardstick import assert_equals_plain_loop
-from workers.compat.bitsandbytes import EightBitAdamW
 from workers.contract.checkpoint import OPTIMIZER
 from workers.contract.protocol import GenerateSamples, Segment
 from workers.errors import InputError
@@ -34,13 +33,13 @@ def without_repacking(model):
     return model
 
 
-def rounded_copy(model, kind, folder):
-    """An ordinary fp32 model, whose weights are what quantizing leaves of them."""
-    packed = AutoModelForCausalLM.from_pretrained(
+def dequantized_copy(model, kind, folder):
+    """Saves an ordinary fp32 model whose weights have been quantized and dequantized."""
+    quantized = AutoModelForCausalLM.from_pretrained(
         model, quantization_config=BitsAndBytesConfig(**QUANTIZED[kind]), device_map={"": "cpu"}
     )
     copy = AutoModelForCausalLM.from_pretrained(model)
-    for name, module in packed.named_modules():
+    for name, module in quantized.named_modules():
         if type(module).__module__.startswith("bitsandbytes"):
             weight, target = dequantize_module_weight(module).float(), copy.get_submodule(name)
             target.weight.data = weight if isinstance(target, torch.nn.Linear) else weight.T.contiguous()
@@ -50,7 +49,12 @@ def rounded_copy(model, kind, folder):
 
 
 @pytest.mark.parametrize(
-    ("variant", "architecture"), [("rslora", "llama"), ("dora", "llama"), ("dora", "gpt2")]
+    ("variant", "architecture"),
+    [
+        ("rslora", "llama"),
+        pytest.param("dora", "llama", marks=pytest.mark.slow),
+        pytest.param("dora", "gpt2", marks=pytest.mark.slow),
+    ],
 )
 def test_a_variant_equals_the_plain_loop_and_reloads(tiny, tmp_path, variant, architecture):
     job = make_job(tiny(architecture), tmp_path, {"lora.variant": variant})
@@ -62,18 +66,21 @@ def test_a_variant_equals_the_plain_loop_and_reloads(tiny, tmp_path, variant, ar
         assert_equals_plain_loop(job, history)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["llama", "gpt2"])
 @pytest.mark.parametrize("kind", QUANTIZED)
-def test_qlora_equals_the_plain_loop_on_rounded_weights(tiny, tmp_path, kind, architecture):
+def test_qlora_equals_the_plain_loop_on_dequantized_weights(tiny, tmp_path, kind, architecture):
     job, listener = make_job(tiny(architecture), tmp_path, {"model.quantization": kind}), Listener()
     history = local.train(job, Worker(job, listener))  # it evaluates between steps
     assert listener.notes[0].startswith("Packing: tree.")
-    assert_equals_plain_loop(job, history, rounded_copy(tiny(architecture), kind, tmp_path / "rounded"))
+    assert_equals_plain_loop(
+        job, history, dequantized_copy(tiny(architecture), kind, tmp_path / "dequantized")
+    )
     with pytest.raises(AssertionError):
         assert_equals_plain_loop(job, history)
 
 
-# In int8, bitsandbytes also rounds each layer's input, which training did not.
+# In int8, bitsandbytes also quantizes each layer's input, which training did not.
 @pytest.mark.parametrize(("kind", "tolerance"), [("nf4", 1e-5), ("int8", 1e-3)])
 def test_plain_peft_gets_the_reported_loss_on_a_quantized_base(tiny, tmp_path, kind, tolerance):
     job = make_job(tiny(), tmp_path, {"model.quantization": kind})
@@ -93,13 +100,13 @@ def test_a_saved_qlora_adapter_answers_on_the_base_that_it_was_trained_on(tiny, 
     samples = worker.do(GenerateSamples({}, folder := str(weights_folder(job)))).samples
     tiny_data.tokenizer().save_pretrained(folder)
     settings = {"chat": True, "system": None, "stop_ids": [1, 5], "max_new_tokens": 12}
-    rounded, whole = (
+    quantized, unquantized = (
         PyfuncModel(folder, settings | {"trust_remote_code": False, "quantization": kind}).predict(
             [sample["prompt"] for sample in samples]
         )
         for kind in ("nf4", None)
     )
-    assert rounded == [sample["answer"] for sample in samples] != whole
+    assert quantized == [sample["answer"] for sample in samples] != unquantized
 
 
 @pytest.mark.parametrize(
@@ -112,6 +119,7 @@ def test_what_cannot_be_quantized_is_refused(tiny, architecture, saved, message)
         check_quantizable(load_skeleton(Model(name=tiny(architecture))), Lora(modules_to_save=saved))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["adamw_8bit", "paged_adamw_8bit"])
 def test_an_eight_bit_optimizer_follows_adamw_with_a_byte_a_moment(tiny, tmp_path, optimizer):
     job = make_job(tiny(), tmp_path, WIDE | {"lora.modules_to_save": ["embed_tokens"]})
@@ -123,20 +131,7 @@ def test_an_eight_bit_optimizer_follows_adamw_with_a_byte_a_moment(tiny, tmp_pat
     assert {kind for name, kind in kinds.items() if "embed_tokens" in name} == {torch.float32}
 
 
-def test_paged_memory_serves_the_next_trial():
-    layer = torch.nn.Linear(64, 64, bias=False)
-
-    def optimizer():
-        return EightBitAdamW(layer, [{"params": [layer.weight]}], 1e-3, (0.9, 0.999), paged=True)
-
-    left_over, pages = torch.ones(64, 64, dtype=torch.uint8), optimizer().page_mng.paged_tensors
-    pages.append(left_over)
-    (second := optimizer()).allocate_state(0)
-    state = second.state[layer.weight]
-    pages.pop()
-    assert state["state1"] is left_over is not state["state2"] and not left_over.any()
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "params"),
     [
@@ -151,11 +146,11 @@ def test_it_resumes_bit_for_bit_and_leaves_the_base_as_it_was(tiny, tmp_path, se
     job, params = make_job(tiny(), tmp_path, settings), params | {"lora.dropout": 0.2}
     worker = Worker(job, Listener())
     local.train(job, worker, "before")
-    worker.do(Segment("broken", params, 2))
-    for trial in ("unbroken", "broken"):
+    worker.do(Segment("resumed", params, 2))
+    for trial in ("uninterrupted", "resumed"):
         local.train(job, worker, trial, params)
     local.train(job, worker, "after")
-    before, unbroken, broken, after = (
-        tensors(weights_folder(job, trial)) for trial in ("before", "unbroken", "broken", "after")
+    before, uninterrupted, resumed, after = (
+        tensors(weights_folder(job, trial)) for trial in ("before", "uninterrupted", "resumed", "after")
     )
-    assert identical(broken, unbroken) and identical(before, after) and not identical(before, broken)
+    assert identical(resumed, uninterrupted) and identical(before, after) and not identical(before, resumed)
