@@ -35,7 +35,9 @@ def with_images(spec: Spec, sources: list[Source]) -> tuple[Spec, list[Source]]:
     for source in sources:
         if not (source.config.columns or source.is_plain_text or image_column(list(source.unused))):
             refuse_unnamed_images(source.path, next(_first_rows(source), {}), source.unused)
-    return spec if spec.vision else load_spec(spec, {"vision": {}}), list(map(_with_image_lookup, sources))
+    if not spec.vision:
+        spec = load_spec(spec, {"vision": {}})
+    return spec, [_with_image_lookup(source) for source in sources]
 
 
 def have_images(sources: list[Source]) -> bool:
@@ -141,6 +143,3 @@ def open_sources(spec: Spec) -> tuple[Spec, list[Source]]:
             f"objective.self_critical: {plain[0]} is plain text, with no prompts to answer. Remove one."
         )
     return spec, sources
-
-
-shows_images = have_images

@@ -57,8 +57,6 @@ class EvalData:
         """Adds a `vision` section if needed, since a model trained on text may be scored on images."""
         return spec.with_params({"vision": {}}) if self.has_images and not spec.vision else spec
 
-    fitted = with_vision
-
     def _within(self, examples: Iterable[Example], length: int | None) -> Iterator[Example]:
         for whole in examples:
             example = replace(whole, sequences=tuple(truncate(whole.sequences, length))) if length else whole
@@ -195,7 +193,3 @@ def column_mappings(data: Data) -> list[dict[str, Any]]:
 
 def _mapping(section: Data | Entry) -> dict[str, Any]:
     return {"columns": section.columns, "format": section.format}
-
-
-Scored = EvalData
-scored_rows, held_out, mappings = open_eval_data, held_out_examples, column_mappings

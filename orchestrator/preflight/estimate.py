@@ -17,7 +17,6 @@ from orchestrator.preflight.report import Estimate
 from orchestrator.text import counted
 from workers.contract.schedule import Schedule
 from workers.data.example import Example
-from workers.data.packing.micro_batches import computed_tokens, micro_batches, split_across_ranks
 from workers.model.embeddings import resize_embeddings
 from workers.model.load import choose_dtype, load_skeleton
 from workers.model.logprobs import chunk_rows
@@ -25,7 +24,8 @@ from workers.model.pretrained import load_vocabulary
 from workers.model.vision.parts import modules_of, text_modules, train_in_full
 from workers.model.weights import lora_config
 from workers.spec import Spec
-from workers.step.memory import bytes_per_token, choose_limits, device_bytes, extents, held_bytes
+from workers.step.images import pack_lengths
+from workers.step.memory import bytes_per_token, choose_limits, device_bytes, held_bytes, length_bounds
 
 _RUNTIME_BYTES = 0.8e9  # a worker before it loads a model
 _MATMUL_TIME = 0.7  # the fraction of a step's time that is spent in matmuls
@@ -99,7 +99,7 @@ class CostModel:
         self._encoder = _VisionEncoder.of(model, scan)
         # Of each row, if every rollout is as long as it may be.
         self._rollout_tokens = spec.max_rollout_tokens * (spec.objective.num_generations or 1)
-        self._longest, largest = extents(spec, int(scan.rows["longest"].max()), model.config)
+        self._longest, largest = length_bounds(spec, int(scan.rows["longest"].max()), model.config)
         budget = devices.memory + self._bytes_saved_by_quantization()
         self._limits = choose_limits(model, spec.compute, devices.dtype, devices, largest, budget)
         self.capacity = devices.memory * spec.compute.gpus_per_worker
@@ -149,15 +149,8 @@ class CostModel:
         return int(_RUNTIME_BYTES + state + (tokens * per_token + images) + _BYTES_PER_LOGIT * logits)
 
     def _pack_lengths(self, step: list[Example], ranks: int) -> list[int]:
-        compute = self._spec.compute
-        tree = compute.packing in ("auto", "tree")
-        enough = 0 if compute.packing == "none" else self._limits.target_tokens
-        parts = split_across_ranks(step, ranks, tree)
-        return [
-            computed_tokens(pack, tree)
-            for part in parts
-            for pack in micro_batches(part, enough, self._limits.max_tokens, tree)
-        ]
+        packing = self._spec.compute.packing
+        return pack_lengths(step, ranks, "tree" if packing == "auto" else packing, self._limits)
 
     def _matrices(self) -> list[tuple[torch.Tensor, float]]:
         """Lists the weights between the embeddings and the head, with the share of each that a token uses."""

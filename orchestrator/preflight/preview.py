@@ -97,6 +97,3 @@ def _decode(
         spans.append((so_far[len(before) :], trained))
         before = so_far
     return PreviewSequence(ids, weights, spans, images[: len(sequence.images)], image_token)
-
-
-ShownExample = PreviewExample

@@ -10,7 +10,6 @@ from rich.text import Text
 
 from orchestrator import text
 from orchestrator.dataprep.summary import DataSummary
-from orchestrator.preflight.doctor import print_findings as print_findings
 from orchestrator.reporting import leaderboard
 from orchestrator.text import counted
 

@@ -64,7 +64,6 @@ class Example:
     reply: str = ""  # the last reply, as typed
     columns: dict[str, Any] = field(default_factory=dict)  # the row's other columns, and its completion
     origin: str = ""  # such as "train.csv line 41"
-    reference: tuple[float, ...] = ()  # each sequence's log-probability under the starting model, if known
     reference_logprobs: tuple[float, ...] = ()  # of each sequence under the reference model, if precomputed
 
     def __len__(self) -> int:

@@ -26,6 +26,7 @@ def test_each_row_may_spell_its_image_column_in_its_own_way(show, model):
     assert images_of(show(rows, model)) == [[], ["a.png"], ["b.png", "a.png"]]
 
 
+@pytest.mark.slow
 def test_an_image_after_many_rows_of_text_is_read_or_refused(spec):
     rows = [TEXT] * 1001 + [ROW]
     assert (
@@ -50,6 +51,7 @@ def test_a_column_that_a_format_string_quotes_is_text(show, model, overrides):
     assert examples == show([TEXT | {"prompt": "one a.png"}], model, *overrides)
 
 
+@pytest.mark.slow
 def test_images_under_another_name_or_none_at_all_are_reported(spec, invoke):
     with pytest.raises(orc.InputError, match='column "photo" seems to hold images'):
         orc.check(spec([TEXT | {"photo": "a.png"}], {"vision": {}}))
@@ -78,6 +80,7 @@ def test_a_guess_has_the_image_column_only_for_images_and_a_vision_model(tiny, s
     assert find_mapping(file).image == expected
 
 
+@pytest.mark.slow
 def test_rows_in_memory_name_images_from_the_working_folder(spec, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for row in (ROW, asking({"type": "image", "url": "a.png"}, ONE)):

@@ -19,6 +19,7 @@ def prepared(tiny, tmp_path):
     return partial(prepare_rows, tiny(), tmp_path)
 
 
+@pytest.mark.slow
 def test_every_row_is_trained_on_held_out_unused_or_dropped(prepared, tmp_path, monkeypatch):
     monkeypatch.setattr("orchestrator.dataprep.pipeline._BLOCK_BYTES", (50_000, 50_000))
     monkeypatch.setattr("orchestrator.dataprep.shard_writer.SPILL_BYTES", 1)  # a task for each shard
@@ -101,6 +102,7 @@ def test_it_is_an_error_if_every_row_is_dropped(prepared):
         prepared([numbered(range(3), prompt=lambda number: "?" * 100)], max_length=32)
 
 
+@pytest.mark.slow
 def test_blocks_hold_the_documents_in_order_across_both_kinds_of_shard(prepared, tiny):
     rows = [{"text": f"{number} " + "cat " * (3000 if number == 7 else number % 3)} for number in range(2500)]
     blocks = prepared([rows], task="pretrain", max_length=8)

@@ -103,6 +103,7 @@ def test_a_common_system_prompt_counts_as_a_shared_prefix(check):
     assert check(content, *settings, "compute.packing=flat")["tokens"]["shared"] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [{}, {"lora.variant": "dora"}, {"lora": None}, {"model.chat_template": "chatml"}],

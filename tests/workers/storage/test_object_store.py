@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import orchestrator as orc
-from orchestrator.cluster.node_checks import access_for
+from orchestrator.cluster.node_checks import worker_env_for
 from orchestrator.run_folder import s3_lease
 from orchestrator.run_folder.journal import Journal
 from orchestrator.run_folder.lock import ask_to_stop, is_locked, lock_run, try_lock
@@ -179,7 +179,7 @@ def test_an_empty_bucket_has_no_runs(bucket):
 def test_workers_get_only_the_secrets_that_their_job_needs(tiny, bucket, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "planted-hub-token")
     here = orc.load_spec({"model": {"name": tiny()}, "data": {"train": "a.csv"}})
-    assert access_for(here).variables == {}
-    far = access_for(orc.load_spec(here, {"model.name": "org/model", "data.eval": [f"{bucket}/a.csv"]}))
+    assert worker_env_for(here).variables == {}
+    far = worker_env_for(orc.load_spec(here, {"model.name": "org/model", "data.eval": [f"{bucket}/a.csv"]}))
     assert {"planted-hub-token", "planted-s3-secret"} <= set(far.variables.values())
     assert "planted" not in repr(far)

@@ -26,7 +26,6 @@ class UnknownColumns(InputError):
     names: list[str]
     guess: dict[str, str]  # a value for data.columns
     vision_guess: dict[str, str] | None  # a better one for a model that takes images
-    seeing = property(lambda self: self.vision_guess)
 
 
 @dataclass(frozen=True)

@@ -79,11 +79,7 @@ def read_row(row: Row, columns: Columns, formats: Formats, default_system: str |
 
 
 def _exchange(
-    row: Row,
-    prompt_chat: dict[str, Any],
-    columns: Columns,
-    formats: Formats,
-    has_images: bool,
+    row: Row, prompt_chat: dict[str, Any], columns: Columns, formats: Formats, has_images: bool
 ) -> list[_ChatTurn]:
     """Reads a prompt and a completion. Either may be messages; only the completion's are trained."""
     if prompt_chat:

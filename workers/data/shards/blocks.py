@@ -32,6 +32,3 @@ def join_into_blocks(documents: Iterable[Example], length: int) -> Iterator[Exam
 
 def _block(ids: NDArray[np.int32]) -> Example:
     return Example((TokenSequence(ids, (np.arange(len(ids)) > 0).astype(np.float32)),))
-
-
-joined = join_into_blocks
