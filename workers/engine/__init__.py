@@ -1,6 +1,6 @@
 """Backward, gradient clipping, the optimizer step and optimizer state, for each `compute.strategy`."""
 
 from workers.engine.base import Engine, OptimizerState
-from workers.engine.strategy import ENGINES, Strategy
+from workers.engine.strategy import Strategy
 
-__all__ = ["ENGINES", "Engine", "OptimizerState", "Strategy"]
+__all__ = ["Engine", "OptimizerState", "Strategy"]

@@ -130,26 +130,6 @@ class Engine(ABC):
     def close(self) -> None:
         self.ranks.accelerator.free_memory()
 
-    # OLD
-    copy_weights, swapped_for = snapshot_weights, as_reference_model
-
-    def score(self, pack: Pack, forward_config: ForwardConfig, chunks: int) -> Tensor:
-        return self.logprobs(pack, forward_config, chunks)
-
-    @classmethod
-    def make_accelerator(cls, compute: Any, use_gpu: bool, dtype: torch.dtype) -> Any:
-        from accelerate import Accelerator
-
-        return Accelerator(cpu=not use_gpu, mixed_precision="no")
-
-    @classmethod
-    def loading(cls, accelerator: Any, trains_base: bool) -> AbstractContextManager[None]:
-        from contextlib import nullcontext
-
-        return nullcontext()
-
-    # END OLD
-
 
 def _fuse_layers(model: nn.Module) -> None:
     """Swaps in layers that give the same numbers with fewer passes over memory."""

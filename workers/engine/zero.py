@@ -138,13 +138,6 @@ class Zero2Engine(Engine):
             for moment in MOMENTS
         }
 
-    # OLD
-    @classmethod
-    def make_accelerator(cls, compute: Any, use_gpu: bool, dtype: torch.dtype) -> Any:
-        return deepspeed_accelerator(cls.zero_stage, compute.offload, use_gpu, dtype)
-
-    # END OLD
-
 
 class Zero3Engine(Zero2Engine):
     """Partitions the weights as well, from the moment that they load."""
@@ -180,13 +173,6 @@ class Zero3Engine(Zero2Engine):
     def close(self) -> None:
         self._deepspeed.empty_partition_cache()
         super().close()
-
-    # OLD
-    @classmethod
-    def loading(cls, accelerator: Any, trains_base: bool) -> AbstractContextManager[None]:
-        return partitioned_loading(accelerator, trains_base)
-
-    # END OLD
 
 
 def _external_parameters(model: nn.Module) -> Iterator[tuple[nn.Module, nn.Parameter]]:

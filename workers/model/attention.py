@@ -183,7 +183,3 @@ def _fused_attention(
 for _native, _name in _NAMES.items():
     AttentionInterface.register(_name, partial(_attend, _native))
     AttentionMaskInterface.register(_name, partial(_mask, _native))
-
-# OLD
-attending, keeps_weights = attend_over, uses_eager_attention
-# END OLD

@@ -72,8 +72,3 @@ def _grows(model: PreTrainedModel, vocabulary: Vocabulary) -> bool:
 
 def _vocab_size(model: PreTrainedModel) -> int:
     return int(model.config.get_text_config().vocab_size)
-
-
-# OLD
-trained_rows, check_trainable = trainable_token_indices, check_tokens_trainable
-# END OLD

@@ -105,8 +105,3 @@ def _find_config_class(architecture: str) -> type[PreTrainedConfig]:
             f"Name one that is, such as {text_only if text_only in CONFIG_MAPPING else 'llama'}."
         )
     return config_class
-
-
-# OLD
-wrong_sizes, silence_dropout, check_reloads = invalid_config_error, disable_dropout, check_tokenizer_reloads
-# END OLD

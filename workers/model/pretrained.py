@@ -134,8 +134,3 @@ def _check_self_contained(key: str, repo: str, revision: str | None) -> None:
                     f"{key}: {setting} in the {name} of {repo} names a file on this machine. "
                     "If you trust it, download the model and name its folder."
                 )
-
-
-# OLD
-loading = explain_load_errors
-# END OLD

@@ -113,8 +113,3 @@ def _set_stop(tokenizer: "PreTrainedTokenizerBase", ids: dict[str, int]) -> tupl
     if "eos_token" not in str(tokenizer.chat_template):
         tokenizer.eos_token = stops[0]
     return ids[stops[0]], old_eos
-
-
-# OLD
-TRAINED = "trained_tokens"
-# END OLD

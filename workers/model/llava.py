@@ -1,6 +1,0 @@
-# OLD
-from workers.model.vision.llava import LlavaBuilder
-
-
-class Joining(LlavaBuilder):
-    join, outline = LlavaBuilder.build, LlavaBuilder.skeleton

@@ -1,4 +1,0 @@
-# OLD
-from workers.compat.bitsandbytes import patch_quantized_layers as make_trainable
-
-__all__ = ["make_trainable"]
