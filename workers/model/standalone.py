@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     import torch
@@ -55,7 +55,7 @@ def auto_class(name: str | None, config: PreTrainedConfig, images: bool) -> Any:
 def load_pretrained(
     name: str,
     config: PreTrainedConfig,
-    dtype: torch.dtype,
+    dtype: torch.dtype | Literal["auto"],
     device: torch.device,
     *,
     images: bool,
@@ -69,7 +69,9 @@ def load_pretrained(
     if quantization:
         options["device_map"] = {"": str(device)}
         options["quantization_config"] = BitsAndBytesConfig(
-            **QUANTIZATION[quantization], bnb_4bit_compute_dtype=dtype, llm_int8_skip_modules=skip_modules
+            **QUANTIZATION[quantization],
+            bnb_4bit_compute_dtype=config.dtype if dtype == "auto" else dtype,
+            llm_int8_skip_modules=skip_modules,
         )
     model, report = auto_class(name, config, images).from_pretrained(
         name, config=config, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True, **options
@@ -117,7 +119,7 @@ def load_saved(
     model = load_pretrained(
         name,
         config,
-        config.dtype if device.type == "cuda" and config.dtype else torch.float32,
+        "auto" if device.type == "cuda" else torch.float32,
         device,
         images=bool(settings.get("images")),
         quantization=settings.get("quantization"),

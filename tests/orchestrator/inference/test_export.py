@@ -27,6 +27,7 @@ def logits(model, ids):
         return model(torch.tensor([ids])).logits[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("architecture", "settings", "tied"),
     [
@@ -59,6 +60,7 @@ def test_a_merged_model_gives_the_adapters_logits_in_plain_transformers(
     assert plain.saved_loss(Path(done.path), EVAL_ROWS) == pytest.approx(run.best.eval_loss, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_an_added_token_keeps_its_id_and_a_merged_model_stops_by_itself(tiny, tmp_path):
     settings = {"train.max_steps": 60, "train.lr": 0.03, "lora.r": 8}
     run = finished_run(tiny(), tmp_path, CHATML | settings, ROWS, ROWS)
@@ -72,6 +74,7 @@ def test_an_added_token_keeps_its_id_and_a_merged_model_stops_by_itself(tiny, tm
     assert tokenizer.decode(model.generate(**prompt, max_new_tokens=9)[0]).endswith("\nred<sku><|im_end|>")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["nf4", "int8"])
 def test_a_qlora_adapter_is_merged_into_full_precision_and_the_gap_is_reported(tiny, tmp_path, kind):
     run = finished_run(tiny(), tmp_path, STRONG | {"model.quantization": kind})
@@ -94,6 +97,7 @@ def test_half_precision_halves_the_file_and_its_cost_is_reported(trained, tmp_pa
     assert 0 < abs(half.loss_as_exported - trained.best.eval_loss) < 0.02
 
 
+@pytest.mark.slow
 def test_a_run_of_all_weights_is_exported_as_a_model(tiny, tmp_path):
     run = finished_run(tiny("tied"), tmp_path, {"lora": None})
     done = orc.export(run, tmp_path / "out")
@@ -154,6 +158,7 @@ def test_a_fresh_process_prints_only_the_result_and_asks_the_hub_for_nothing(tra
     assert json.loads(done.stdout)["kind"] == "model" and (done.stderr, hub.paths) == ("", [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("architecture", "options"),
     [("tied", {"target_modules": ["lm_head"]}), ("llama", {"modules_to_save": ["embed_tokens", "lm_head"]})],

@@ -51,6 +51,7 @@ def before_the_last_reply(spec):
     return ids[: len(weights) - weights[::-1].index(0)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("row", "answer", "settings"),
     [
@@ -161,6 +162,7 @@ def test_a_chat_remembers_its_turns_until_it_starts_again(trained, prompts_sent)
     assert texts[1].startswith(f"{texts[0]}{rows[0]['answer']}<|end|>") and "cat" not in texts[2]
 
 
+@pytest.mark.slow
 def test_the_base_of_a_run_of_all_weights_is_the_model_that_it_began_as(tiny, tmp_path):
     model = orc.open_model(finished_run(tiny(), tmp_path, {"lora": None, "train.lr": 0.02}))
     untuned = orc.open_model(tiny()).generate("cat", max_new_tokens=6)

@@ -25,6 +25,7 @@ def test_samples_follow_the_softmax_at_the_temperature():
     assert (shares - (logits / 0.7).softmax(0)).abs().max() < 0.01 < (shares - logits.softmax(0)).abs().max()
 
 
+@pytest.mark.slow
 def test_the_models_own_sampling_defaults_play_no_part(tiny, tmp_path):
     shutil.copytree(tiny(), tmp_path / "model")
     defaults = {"do_sample": True, "top_k": 2, "top_p": 0.1, "temperature": 0.1, "repetition_penalty": 3.0}
@@ -83,6 +84,7 @@ def test_a_reward_that_goes_wrong_is_reported_with_its_row(tiny, tmp_path, score
         local.train(job)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["gpt2", "gemma2", "mamba", "phi3"])
 def test_a_sample_does_not_depend_on_its_neighbours(tiny, tmp_path, architecture):
     rows = [row | {"prompt": row["prompt"] + " cat" * 9 * index} for index, row in enumerate(TRAIN_ROWS[:4])]

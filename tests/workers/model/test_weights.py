@@ -19,6 +19,7 @@ from workers.sections import Lora, Model
 PROJECTIONS = ["down_proj", "gate_proj", "k_proj", "o_proj", "q_proj", "up_proj", "v_proj"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("architecture", "settings"),
     [
@@ -42,6 +43,7 @@ def test_saved_weights_give_the_reported_loss_and_not_the_bases(tiny, tmp_path, 
     assert plain.saved_loss(tiny(architecture), EVAL_ROWS) != pytest.approx(reported, rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{}, {"lora.targets": ["q_proj"]}], ids=str)
 def test_lora_stays_out_of_a_vision_tower(tiny, tmp_path, settings):
     job = make_job(tiny("gemma3"), tmp_path, settings)
@@ -49,6 +51,7 @@ def test_lora_stays_out_of_a_vision_tower(tiny, tmp_path, settings):
     assert all("language_model" in name for name in tensors(weights_folder(job)))
 
 
+@pytest.mark.slow
 def test_training_all_weights_leaves_a_vision_tower_alone(tiny, tmp_path):
     job = make_job(tiny("gemma3"), tmp_path, {"lora": None})
     local.train(job)
