@@ -25,6 +25,7 @@ def cli(*arguments, status=0):
     return done.stderr if status else done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings", [{}, CHATML, CHATML | {"lora": None}, {"model.quantization": "int8"}], ids=str
 )
@@ -51,6 +52,7 @@ def test_the_change_is_paired_and_an_interval_needs_two_prompts(tiny, tmp_path):
     assert "two distinct prompts" in repr(single)
 
 
+@pytest.mark.slow
 def test_another_file_is_read_as_in_training_and_every_row_is_counted(trained, tmp_path):
     rows = [{"q": row["prompt"], "a": row["completion"]} for row in EVAL_ROWS]
     file = tiny_data.write_jsonl(tmp_path / "more.jsonl", [*rows, {"q": "cat " * 300, "a": "no"}])
@@ -64,11 +66,13 @@ def test_another_file_is_read_as_in_training_and_every_row_is_counted(trained, t
     assert (sample.data.rows, sample.data.unused) == (3, 4) and "exact_match" in repr(sample)
 
 
+@pytest.mark.slow
 def test_a_new_mapping_replaces_the_runs(tiny, tmp_path):
     run = finished_run(tiny(), tmp_path, {"data.columns": {"prompt": "prompt", "completion": "completion"}})
     assert orc.evaluate(run, data=TEXTS, overrides={"data.columns.text": "text"}).data.rows == 9
 
 
+@pytest.mark.slow
 def test_an_adapter_or_a_model_that_stands_alone_is_scored_too(trained, tmp_path):
     adapter, model = (orc.export(trained, tmp_path / str(merge), merge=merge).path for merge in (False, True))
     loss = orc.evaluate(adapter, data=EVAL_ROWS).scores["eval_loss"]
@@ -81,6 +85,7 @@ def test_an_adapter_or_a_model_that_stands_alone_is_scored_too(trained, tmp_path
     assert orc.evaluate(f"{trained.path}/adapter").data.rows == 7
 
 
+@pytest.mark.slow
 def test_changed_data_is_never_taken_for_the_held_out_rows(tiny, tmp_path):
     run = finished_run(tiny(), tmp_path)
     tiny_data.write_jsonl(tmp_path / "eval.jsonl", tiny_data.rows(7, start=50))
@@ -103,11 +108,13 @@ def test_a_wrong_argument_gets_one_message(trained, arguments, words):
     assert words in cli(arguments[0], trained.path, *arguments[1:], status=2)
 
 
+@pytest.mark.slow
 def test_a_mistyped_run_is_not_looked_up_on_the_hub(trained, hub, monkeypatch):
     monkeypatch.chdir(Path(trained.path).parents[1])
     assert "Did you mean job?" in cli("eval", "runs/jbo", status=2) and not hub.paths
 
 
+@pytest.mark.slow
 def test_a_folder_cannot_vouch_for_its_own_code(tiny, tmp_path):
     folder = shutil.copytree(tiny(), tmp_path / "model")
     config = json.loads((folder / "config.json").read_text())
@@ -127,6 +134,7 @@ def test_perplexity_is_the_total_nll_over_the_total_tokens(tiny, batch_size, len
     assert found.data.truncated == (4 if length else 0) and found.training_tokens_per_second is None
 
 
+@pytest.mark.slow
 def test_all_or_each_is_measured_and_timing_leaves_the_weights_alone(trained, tiny):
     found = json.loads(cli("benchmark", trained.path, "--json"))
     assert all(found.values()) and found["loss"] == pytest.approx(trained.best.eval_loss, rel=1e-5)

@@ -19,6 +19,7 @@ from workers.contract.protocol import Baseline, Segment
 from workers.runtime.worker import Worker
 
 
+@pytest.mark.slow
 def test_loss_and_gradients_equal_trls(tiny, tmp_path):
     job, tokenizer = (
         make_job("dpo", tiny(), tmp_path, {"train.clip": 0}),
@@ -57,6 +58,7 @@ def embedded(action):
     return counts[True], counts[False], len(models)
 
 
+@pytest.mark.slow
 def test_one_reference_pass_serves_every_trial_and_group_with_one_model(tiny, tmp_path):
     job = local.make_job(tiny(), tmp_path, {"task": "dpo"}, TRAIN_ROWS, [])
     first, second = Worker(job, Listener()), Worker(job, listener := Listener())
@@ -69,6 +71,7 @@ def test_one_reference_pass_serves_every_trial_and_group_with_one_model(tiny, tm
     assert once > 0 and not any("reference model" in note for note in listener.notes)
 
 
+@pytest.mark.slow
 def test_a_pairs_prompt_is_computed_once_however_small_the_budget(tiny, tmp_path):
     rows = [row | {"prompt": f"{index} " + "cat " * 50} for index, row in enumerate(TRAIN_ROWS[:4])]
     job = local.make_job(tiny(), tmp_path, {"task": "dpo", "compute.micro_batch_tokens": 8}, rows, [])
@@ -86,6 +89,7 @@ def test_a_pairs_prompt_is_computed_once_however_small_the_budget(tiny, tmp_path
     )
 
 
+@pytest.mark.slow
 def test_a_short_trial_precomputes_only_its_pairs_and_lost_logprobs_are_computed_again(tiny, tmp_path):
     job, listener = make_job("dpo", tiny(), tmp_path, {"train.max_steps": 1}), Listener()
     (worker := Worker(job, listener)).do(Baseline())
@@ -96,6 +100,7 @@ def test_a_short_trial_precomputes_only_its_pairs_and_lost_logprobs_are_computed
     local.assert_same_training(local.train(job, params={"train.max_steps": 4}), whole)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["dpo", "grpo with kl"])
 def test_the_reference_is_the_starting_adapter(tiny, tmp_path, name):
     local.train(first := local.make_job(tiny(), tmp_path / "sft", {"train.lr": 0.05}))

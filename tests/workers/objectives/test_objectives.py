@@ -78,6 +78,7 @@ def test_losses_and_gradients_equal_the_definition(tiny, unbroken, name):
         assert sum(parts) == pytest.approx(record["loss"]) if name != "continued" else not parts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", tasks.SETTINGS)
 @pytest.mark.parametrize(
     "compute",
@@ -96,6 +97,7 @@ def test_packing_and_budgets_change_nothing(tiny, tmp_path, monkeypatch, unbroke
     local.assert_close_tensors(local.first_moments(job), local.first_moments(expected_job))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", tasks.SETTINGS)
 def test_a_fresh_worker_resumes_bit_for_bit(tiny, tmp_path, name):
     dropout = {"lora.dropout": 0.2} if "lora" not in tasks.SETTINGS[name] else {}
@@ -107,6 +109,7 @@ def test_a_fresh_worker_resumes_bit_for_bit(tiny, tmp_path, name):
     assert identical(tensors(weights_folder(job)), tensors(weights_folder(job, "whole")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "key", "value"),
     [
@@ -134,6 +137,7 @@ def test_every_option_changes_the_gradient(tiny, tmp_path, unbroken, name, key, 
         local.assert_close_tensors(step_gradients(job, 4), step_gradients(unbroken(name)[0], 4), 1e-3)
 
 
+@pytest.mark.slow
 def test_weights_of_one_give_plain_training_and_the_held_out_loss_is_never_weighted(tiny, tmp_path, unbroken):
     plainly = {"objective": {}}
     ones = {"objective": {"token_weights": {"numeric": 1, "structural": 1}}}
@@ -148,6 +152,7 @@ def test_weights_of_one_give_plain_training_and_the_held_out_loss_is_never_weigh
     assert history[0]["train_nll"] == pytest.approx(plain.saved_loss(tiny(), TRAIN_ROWS[:4]), rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["dpo", "grpo with kl", "hybrid"])
 def test_running_out_of_memory_changes_nothing(tiny, tmp_path, unbroken, name):
     worker = Worker(job := make_job(name, tiny(), tmp_path), listener := Listener())
@@ -156,6 +161,7 @@ def test_running_out_of_memory_changes_nothing(tiny, tmp_path, unbroken, name):
     assert any("Out of memory" in note for note in listener.notes)
 
 
+@pytest.mark.slow
 def test_a_new_model_starts_near_ln_vocabulary_and_follows_the_seed(tiny, tmp_path):
     job, size = make_job("new", tiny(), tmp_path), len(AutoTokenizer.from_pretrained(tiny()))
     losses = [
@@ -170,6 +176,7 @@ def test_a_new_model_starts_near_ln_vocabulary_and_follows_the_seed(tiny, tmp_pa
     assert len(AutoModelForCausalLM.from_pretrained(weights_folder(job)).lm_head.weight) == size
 
 
+@pytest.mark.slow
 def test_continued_pretraining_leaves_a_padded_vocabulary_alone(tiny, tmp_path):
     local.train(job := make_job("continued", tiny(), tmp_path, {"lora": None}))
     assert (

@@ -22,6 +22,7 @@ RESUMABLE = {"data.shuffle": True, "train.batch_size": 5, "train.epochs": 3, "tr
 TWELVE_ROWS = tiny_data.rows(12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", KINDS.values(), ids=KINDS)
 def test_a_trial_after_others_equals_the_same_trial_alone(tiny, tmp_path, settings):
     alone = make_job(tiny(), tmp_path / "alone", settings)
@@ -43,6 +44,7 @@ def test_a_trial_after_others_equals_the_same_trial_alone(tiny, tmp_path, settin
     assert worker.do(Baseline()).scores["eval_loss"] == base_loss
 
 
+@pytest.mark.slow
 def test_saved_modules_do_not_stay_in_the_base(tiny, tmp_path):
     job = make_job(tiny(), tmp_path)
     worker = Worker(job, Listener())
@@ -67,11 +69,13 @@ def test_a_trial_stopped_inside_its_second_epoch_resumes_bit_for_bit(tiny, tmp_p
     assert column(history, "tokens")[:3] != column(history, "tokens")[3:6]  # each epoch has its own order
 
 
+@pytest.mark.slow
 def test_lora_dropout_has_an_effect(tiny, tmp_path):
     off, on = (local.train(make_job(tiny(), tmp_path / str(p), {"lora.dropout": p})) for p in (0.0, 0.2))
     assert off[-1]["loss"] != on[-1]["loss"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "file", ["optimizer.safetensors", "weights/adapter_model.safetensors", "manifest.json"]
 )
@@ -106,6 +110,7 @@ def test_a_group_does_not_continue_from_memory_that_another_has_overtaken(tiny, 
     assert listener.steps == [1, 2, 3, 4]
 
 
+@pytest.mark.slow
 def test_the_first_base_model_of_a_process_is_freed_for_the_next(tiny, tmp_path):
     exempt_imports_from_collection.cache_clear()
     job = make_job(tiny(), tmp_path / "first")
@@ -120,6 +125,7 @@ def test_the_first_base_model_of_a_process_is_freed_for_the_next(tiny, tmp_path)
     assert first() is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "seconds", "saved"),
     [({}, 600, [4]), ({}, 0, [1, 2, 3, 4]), ({"train.checkpoint_every": 3}, 0, [3, 4])],
@@ -133,6 +139,7 @@ def test_checkpoints_follow_the_clock_unless_told_otherwise(
     assert Checkpoints(job.trials / "t").steps() == saved
 
 
+@pytest.mark.slow
 def test_a_memorised_answer_is_generated_and_stops_by_itself(tiny, tmp_path):
     rows = tiny_data.rows(2)
     job = make_job(tiny(), tmp_path, {"lora": None, "train.max_steps": 40, "train.lr": 1e-2}, rows, rows)
@@ -145,6 +152,7 @@ def test_a_memorised_answer_is_generated_and_stops_by_itself(tiny, tmp_path):
     assert worker.do(GenerateSamples({}, None)).samples != after
 
 
+@pytest.mark.slow
 def test_a_worker_that_has_served_other_jobs_equals_a_fresh_one(tiny, tmp_path):
     expected = local.train(make_job(tiny(), tmp_path / "alone", KINDS["lora"]))
     first = make_job(tiny("qwen3"), tmp_path / "first")
@@ -159,6 +167,7 @@ def test_a_worker_that_has_served_other_jobs_equals_a_fresh_one(tiny, tmp_path):
     assert not worker.job.engine.model.get_decoder().gradient_checkpointing
 
 
+@pytest.mark.slow
 def test_a_trial_that_is_wrapped_up_is_evaluated_there_and_can_go_on(tiny, tmp_path):
     unbroken = make_job(tiny(), tmp_path / "unbroken", RESUMABLE, TWELVE_ROWS)
     local.train(unbroken)

@@ -21,6 +21,7 @@ def usual(tiny, tmp_path_factory):
     return local.train(job), job
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -60,6 +61,7 @@ def test_packing_computes_each_token_once_with_no_padding(tiny, tmp_path):
     assert len(shapes) == 14
 
 
+@pytest.mark.slow
 def test_activation_checkpointing_really_recomputes(tiny, tmp_path):
     counts = []
     for flag in (False, True):
@@ -103,6 +105,7 @@ def test_logits_are_computed_only_at_trained_positions_and_in_chunks(tiny, monke
     assert rows == [4, 3, 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 def test_half_precision_follows_full_precision(tiny, tmp_path, usual, dtype):
     job = make_job(tiny(), tmp_path, {"model.dtype": dtype})

@@ -35,6 +35,7 @@ def test_out_of_memory_halves_the_budget_and_redoes_the_work(tiny, tmp_path, roo
     assert listener.notes[1].startswith("Out of memory. Going on with micro-batches of at most")
 
 
+@pytest.mark.slow
 def test_one_example_that_is_too_large_turns_checkpointing_on_unless_it_is_forbidden(tiny, tmp_path, roomy):
     job, listener = make_job(tiny(), tmp_path / "auto", METRICS), Listener()
     forbidden = make_job(tiny(), tmp_path / "off", {"compute.activation_checkpointing": False})
@@ -45,6 +46,7 @@ def test_one_example_that_is_too_large_turns_checkpointing_on_unless_it_is_forbi
     assert listener.notes[-1] == "Out of memory. Going on with activation checkpointing."
 
 
+@pytest.mark.slow
 def test_checkpointing_comes_first_where_halving_would_repeat_a_long_shared_prefix(tiny, tmp_path):
     job, listener = make_job(tiny(), tmp_path, {"data.system": "one two three " * 40}), Listener()
     with room_for(job.longest, "keeping"):
@@ -75,6 +77,7 @@ def test_auto_follows_the_devices_memory(tiny, tmp_path, monkeypatch):
     assert not limits(5e5, activation_checkpointing=False).activation_checkpointing
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma2", "qwen3"])
 def test_the_estimate_is_near_what_the_backward_pass_keeps(tiny, tmp_path, architecture):
     job, kept = make_job(tiny(architecture), tmp_path), {}

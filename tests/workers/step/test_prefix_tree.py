@@ -26,6 +26,7 @@ CUTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cuts", CUTS)
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma2", "gemma3", "llama4"])
 def test_a_tree_gives_each_sequences_own_logprobs_and_gradients(tiny, monkeypatch, architecture, cuts):
@@ -58,6 +59,7 @@ def test_held_out_rows_in_a_tree_have_the_plain_loss(tiny, tmp_path):
     assert scores["eval_loss"] == pytest.approx(plain.saved_loss(tiny(), rows), rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shared", [0, 500])
 def test_attention_costs_what_the_tree_needs_and_not_the_square_of_the_pack(tiny, monkeypatch, shared):
     model, pairs = load_model(Model(name=tiny()), torch.float32), []
@@ -78,6 +80,7 @@ def test_attention_costs_what_the_tree_needs_and_not_the_square_of_the_pack(tiny
     assert needed <= per_layer <= 2 * needed < len(pack.tokens) ** 2 / 5
 
 
+@pytest.mark.slow
 def test_a_warm_model_goes_back_to_its_own_attention_for_the_next_job(tiny, tmp_path):
     worker = Worker(tree := make_job(tiny("gemma2"), tmp_path / "tree"), Listener())
     expected = local.train(tree, worker)

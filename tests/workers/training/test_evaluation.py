@@ -28,6 +28,7 @@ ROWS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma2"])
 def test_each_rows_loss_and_batched_completion_equal_those_of_the_row_alone(tiny, tmp_path, architecture):
     settings = {"eval.metrics": ["valid_json"], "eval.generation.max_new_tokens": 6, "train.eval_every": 9}
@@ -49,6 +50,7 @@ THINKING = tiny_data.TEMPLATE.replace(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("template", [tiny_data.TEMPLATE, THINKING], ids=["plain", "opens each reply"])
 def test_exact_match_rises_as_answers_are_memorised(tiny, tmp_path, template):
     (tmp_path / "chat.jinja").write_text(template)
@@ -77,6 +79,7 @@ def test_the_users_function_sees_the_rows_columns(tiny, tmp_path):
     assert own_metric(tiny, tmp_path, body) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "message"),
     [

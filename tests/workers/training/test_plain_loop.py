@@ -18,6 +18,7 @@ PACKINGS |= {"phi3": "none, since this model encodes positions by the longest", 
 PACKINGS |= {"llama4_scaled": "tree.", "gpt_oss": "tree.", "xglm": "flat, since this model does not use"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", PACKINGS)
 def test_training_equals_the_plain_loop(tiny, tmp_path, monkeypatch, architecture):
     monkeypatch.setattr(logprobs, "CHUNK_LOGITS", 320 * 16)  # several chunks, as with a real vocabulary
@@ -28,6 +29,7 @@ def test_training_equals_the_plain_loop(tiny, tmp_path, monkeypatch, architectur
     assert ("not chunked" in note) == (architecture == "recurrent_gemma")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["llama", "gemma2", "lfm2", "phi3", "recurrent_gemma"])
 def test_the_probe_is_as_sharp_in_half_precision(tiny, tmp_path, architecture):
     listener = Listener()
@@ -43,6 +45,7 @@ def test_training_all_weights_equals_the_plain_loop(tiny, tmp_path):
     assert_equals_plain_loop(job, local.train(job))
 
 
+@pytest.mark.slow
 def test_the_plain_loop_tells_a_mean_of_means_from_a_mean_over_tokens(tiny, tmp_path):
     loss = local.train(make_job(tiny(), tmp_path))[0]["loss"]
     assert loss == pytest.approx(plain.saved_loss(tiny(), BATCHES[0]), rel=1e-5)
@@ -62,6 +65,7 @@ def test_packing_is_refused_where_it_is_asked_for_and_would_leak(tiny, tmp_path,
         local.train(make_job(tiny("lfm2"), tmp_path, {"compute.packing": packing}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["llama", "gpt2"])
 def test_the_bases_own_dropout_is_on_only_when_asked_for(tiny, tmp_path, architecture):
     off, on = (

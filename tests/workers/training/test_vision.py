@@ -59,6 +59,7 @@ def assert_step_follows(job, record, model, loss):
             assert (found[name] - wanted).norm() <= 1e-4 * wanted.norm() + 1e-7, name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "choice"),
     [*((family, choice) for family in FAMILIES for choice in CHOICES), ("gemma", "all weights")],
@@ -81,6 +82,7 @@ def test_the_chosen_parts_follow_the_models_own_loss_and_no_other_changes(seeing
     assert changed == (parts or {"encoder", "connector", "language"})
 
 
+@pytest.mark.slow
 def test_the_plain_loop_tells_qwens_positions_from_a_plain_count(seeing):
     model, config = plain_vision.load(seeing("qwen"))
     given = plain_vision.inputs(plain_vision.processor_of(seeing("qwen"), config), TRAIN_ROWS[0])
@@ -90,6 +92,7 @@ def test_the_plain_loop_tells_qwens_positions_from_a_plain_count(seeing):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("name", ["hybrid", "dpo", "grpo with kl"])
 def test_other_objectives_equal_their_definitions_with_images(seeing, tmp_path, family, name):
@@ -116,6 +119,7 @@ def test_other_objectives_equal_their_definitions_with_images(seeing, tmp_path, 
     assert_step_follows(job, record, model, loss)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("choice", ["lora on all", "a whole connector beside lora", "the connector"])
 def test_resuming_is_bit_for_bit(seeing, tmp_path, family, choice):
@@ -127,6 +131,7 @@ def test_resuming_is_bit_for_bit(seeing, tmp_path, family, choice):
     assert identical(tensors(weights_folder(job, "broken")), tensors(weights_folder(job, "unbroken")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_activation_checkpointing_and_a_warm_worker_change_nothing(seeing, tmp_path, family):
     settings = CHOICES["lora on all"][0]
@@ -144,6 +149,7 @@ def test_a_step_without_images_is_taken_when_only_the_connector_trains(seeing, t
     assert [norm > 0 for norm in norms] == [bool(row["image"]) for row in TRAIN_ROWS]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_after_training_shuffled_images_make_the_held_out_loss_clearly_worse(seeing, tmp_path, family):
     settings = {"train.lr": 0.02, "train.epochs": 4, "train.eval_every": 99, "vision.train.connector": "full"}
@@ -154,6 +160,7 @@ def test_after_training_shuffled_images_make_the_held_out_loss_clearly_worse(see
     assert plain_vision.saved_loss(weights_folder(job), shuffled, seeing(family)) > loss + 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["nf4", "int8"])
 def test_qlora_quantizes_the_language_model_alone(seeing, tmp_path, kind):
     settings = CHOICES["a whole connector beside lora"][0]
@@ -167,6 +174,7 @@ def test_qlora_quantizes_the_language_model_alone(seeing, tmp_path, kind):
     assert quantized[0]["loss"] != exact[0]["loss"] and quantized[-1]["eval_loss"] < quantized[0]["eval_loss"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoder", ["siglip", "clip"])
 def test_a_new_connector_is_all_that_is_trained_between_two_models(tiny, seeing, tmp_path, encoder):
     job = make_job(tiny("tied"), tmp_path, {"vision.encoder": seeing(encoder), "lora": None})
