@@ -1,1 +1,1 @@
-"""The Ray connection, warm worker groups, and the queue that feeds them."""
+"""The Ray connection, and the pool of warm worker groups that jobs share."""

@@ -1,19 +1,24 @@
-"""How jobs share warm groups. Pure."""
+"""Fair allocation of worker groups among jobs, as a pure function."""
 
 from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from orchestrator.cluster.placement import GroupResources, Resources
 
 
-@dataclass(frozen=True)
-class Demand:
-    """What a job asks for."""
+class Demand(NamedTuple):
+    """How many groups a job wants and has, of what size, and for which base model."""
 
-    shape: GroupResources
+    resources: GroupResources
     base: str
-    wanted: int  # groups
+    wanted: int
     held: int
+
+
+class IdleGroup(NamedTuple):
+    resources: GroupResources
+    base: str  # the model that it has loaded
 
 
 @dataclass(frozen=True)
@@ -22,42 +27,38 @@ class Moves:
     retirements: list[int]
 
 
-def share(
-    demands: dict[str, Demand],
-    idle: dict[int, tuple[GroupResources, str]],
-    free: list[Resources],
-    keep_warm: bool,
+def allocate(
+    demands: dict[str, Demand], idle: dict[int, IdleGroup], free: list[Resources], keep_warm: bool
 ) -> Moves:
-    """The job with the fewest groups gets the next one. `idle` has each idle group's shape and base model.
+    """Gives the next group to the job that has fewest, until no job wants or has room for another.
 
     No group is taken from a job that has work for it, so no model is loaded twice for the sake of fairness.
     """
-    idle, grants = dict(idle), list[tuple[str, int | None]]()
+    idle = dict(idle)
+    grants: list[tuple[str, int | None]] = []
     held = Counter({job: demand.held for job, demand in demands.items()})
     blocked: set[str] = set()
+
+    def priority(job: str) -> tuple[int, bool, int]:
+        """Breaks ties for a job whose model is loaded, and then for one whose model is on few groups."""
+        resources, base = demands[job].resources, demands[job].base
+        groups_on_model = sum(held[other] for other in demands if demands[other].base == base)
+        return held[job], IdleGroup(resources, base) not in idle.values(), groups_on_model
+
     while asking := [job for job in demands if held[job] < demands[job].wanted and job not in blocked]:
-        fitting = {job: _best_idle(demands[job], idle) for job in asking}
-        # Among equals, a job whose model is loaded goes first, and then one whose model is on few groups.
-        on_model = {
-            job: sum(held[k] for k, d in demands.items() if d.base == demands[job].base) for job in asking
-        }
-        job = min(asking, key=lambda job: (held[job], not fitting[job][1], on_model[job]))
-        shape, group = demands[job].shape, fitting[job][0]
+        job = min(asking, key=priority)
+        demand = demands[job]
+        usable = [number for number in idle if idle[number].resources == demand.resources]
+        group = max(usable, key=lambda number: idle[number].base == demand.base, default=None)
         if group is not None:
             del idle[group]
-        elif shape.fits(free):
-            free = shape.taken_from(free)
+        elif demand.resources.fits(free):
+            free = demand.resources.taken_from(free)
         else:
             blocked.add(job)
             continue
         grants.append((job, group))
         held[job] += 1
-    # Even a job with all its groups may need these devices, if those groups are still waiting for room.
-    in_the_way = [g for g, (shape, _) in idle.items() if any(d.shape != shape for d in demands.values())]
-    return Moves(grants, in_the_way if keep_warm else list(idle))
-
-
-def _best_idle(demand: Demand, idle: dict[int, tuple[GroupResources, str]]) -> tuple[int | None, bool]:
-    """An idle group that can serve the job, and whether it has the job's base model loaded."""
-    usable = [(group, base == demand.base) for group, (shape, base) in idle.items() if shape == demand.shape]
-    return max(usable, key=lambda found: found[1], default=(None, False))
+    # Even a job with all its groups may need an idle group's devices, if its own are still waiting for room.
+    sizes = {demand.resources for demand in demands.values()}
+    return Moves(grants, [number for number in idle if not keep_warm or sizes - {idle[number].resources}])

@@ -9,38 +9,38 @@ from ray.util import placement_group, placement_group_table, remove_placement_gr
 from ray.util.placement_group import PlacementGroup
 
 from orchestrator.cluster.placement import GroupResources
+from orchestrator.cluster.ray_compat import ACCELERATOR_PREFIX
 
 
 class Reservations:
-    """Room for one job's groups."""
+    """Pending placement groups, one for each worker group that a job lacks nodes for."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._pending: list[PlacementGroup] = []
         self._closed = False
 
-    def keep(self, shape: GroupResources, groups: int) -> int:
-        """Keeps asking for room for so many. Returns for how many it has come, and frees that for them."""
-        each = shape.per_worker
-        bundle = {"CPU": each.cpus, "GPU": each.gpus}
-        bundle |= {f"accelerator_type:{each.accelerator}": 0.001} if each.accelerator else {}
+    def request(self, resources: GroupResources, groups: int) -> int:
+        """Keeps so many pending. Returns how many have been placed, and frees their room for the workers."""
+        worker = resources.per_worker
+        bundle = {"CPU": worker.cpus, "GPU": worker.gpus}
+        if worker.accelerator:
+            bundle[ACCELERATOR_PREFIX + worker.accelerator] = 0.001
         with self._lock:
             groups = 0 if self._closed else max(0, groups)
-            self._pending += [
-                placement_group([bundle] * shape.workers) for _ in range(len(self._pending), groups)
-            ]
-            ready = [
-                one for one in self._pending[:groups] if placement_group_table(one)["state"] == "CREATED"
-            ]
-            self._withdraw(ready + self._pending[groups:])
-        return len(ready)
+            while len(self._pending) < groups:
+                self._pending.append(placement_group([bundle] * resources.workers))
+            wanted = self._pending[:groups]
+            placed = [group for group in wanted if placement_group_table(group)["state"] == "CREATED"]
+            self._withdraw(placed + self._pending[groups:])
+        return len(placed)
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
             self._withdraw(self._pending)
 
-    def _withdraw(self, reservations: list[PlacementGroup]) -> None:
-        for one in reservations:
-            remove_placement_group(one)
-        self._pending = [one for one in self._pending if one not in reservations]
+    def _withdraw(self, groups: list[PlacementGroup]) -> None:
+        for group in groups:
+            remove_placement_group(group)
+        self._pending = [group for group in self._pending if group not in groups]

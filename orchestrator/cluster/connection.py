@@ -4,45 +4,36 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Any, TypeVar
-from unittest import mock
 
-import psutil
 import ray
-from ray._private import ray_constants, services, state, utils
 from ray.exceptions import NodeDiedError, RayTaskError, TaskUnschedulableError, WorkerCrashedError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from orchestrator.cluster import ray_compat
 from orchestrator.cluster.placement import Resources
-from orchestrator.process import keeping_handlers, variables
+from orchestrator.process import keeping_handlers, temporary_env
 from workers.errors import InputError, first_line
 from workers.secrets import redact
 
 T = TypeVar("T")
 
 _SPARE = "orchestrator_spare_cpu"
-_ACCELERATOR = "accelerator_type:"
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-_PRIVATE = {
+_PRIVATE_ENV = {
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this makes the node's address 127.0.0.1
     "GLOO_SOCKET_IFNAME": _LOOPBACK,
     "NCCL_SOCKET_IFNAME": _LOOPBACK,
 }
-_LEAN = {
-    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
-    "RAY_AIR_NEW_OUTPUT": "0",  # which would set our progress reporter aside
-    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
-}
+_CPU_QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])  # cgroup v2, and v1
 
 
 @contextmanager
 def connect(address: str | None) -> Iterator[None]:
     """Uses this process's connection if it has one; else `address`, RAY_ADDRESS or a private cluster."""
     address = address or os.environ.get("RAY_ADDRESS")
-    with ExitStack() as stack:
-        stack.enter_context(variables(_LEAN))
+    with temporary_env(ray_compat.LEAN_ENV), ExitStack() as stack:
         if not ray.is_initialized():
             private = address in (None, "local")
             stack.enter_context(private_cluster(spare_cpu=True) if private else _joined(str(address)))
@@ -51,27 +42,32 @@ def connect(address: str | None) -> Iterator[None]:
 
 @contextmanager
 def private_cluster(cpus: int | None = None, spare_cpu: bool = False) -> Iterator[None]:
-    """A cluster that listens on loopback and contacts nothing.
-
-    Even without a dashboard, Ray starts the dashboard's process for the sake of usage statistics, and even
-    with those off, it queries the clouds' metadata addresses. No option stops that, so it is not started.
+    """Starts a cluster that listens on loopback and contacts nothing.
 
     A spare CPU is one that Ray counts and no group takes, so that data can be prepared beside the workers.
     """
-    with variables(_PRIVATE), mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
+    spare = {_SPARE: 1.0} if spare_cpu else {}
+    cpus = (cpus or usable_cpus()) + len(spare)
+    with temporary_env(_PRIVATE_ENV), ray_compat.loopback_only():
         ours = None
         try:
-            with keeping_handlers(), mock.patch.object(services, "start_api_server", return_value=("", None)):
-                ray.init(
-                    "local",
-                    num_cpus=(cpus or int(utils.get_num_cpus(override_docker_cpu_warning=True))) + spare_cpu,
-                    resources={_SPARE: 1} if spare_cpu else None,
-                    include_dashboard=False,
-                )
+            with keeping_handlers(), ray_compat.no_dashboard_process():
+                ray.init("local", num_cpus=cpus, resources=spare, include_dashboard=False)
             ours = connection_id()
             yield
         finally:
             _disconnect(ours)
+
+
+def usable_cpus(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """Counts the cores that this process may run on, up to its container's quota."""
+    cpus = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    for files in _CPU_QUOTA_FILES:
+        with suppress(OSError, ValueError):  # with no quota, v2 has "max" and v1 has -1
+            quota, period = (int(word) for name in files for word in (cgroup / name).read_text().split())
+            if quota > 0:
+                return max(1, min(cpus, quota // period))
+    return cpus
 
 
 @contextmanager
@@ -91,18 +87,18 @@ def _joined(address: str) -> Iterator[None]:
 
 
 def _disconnect(ours: str | None) -> None:
-    """Unless the user has made a connection of their own since."""
+    """Shuts Ray down, unless the user has made a connection of their own since."""
     if ours in (None, connection_id()):
         ray.shutdown()
 
 
 def connection_id() -> str | None:
-    """Tells this process's present connection from any earlier one."""
+    """Returns an id that tells this process's present connection from any earlier one."""
     return ray.get_runtime_context().get_worker_id() if ray.is_initialized() else None
 
 
 def this_node() -> dict[str, str]:
-    """A label selector, for what must not be lost with a worker's node."""
+    """Returns a label selector for the driver's node, for what must not be lost with a worker's."""
     return {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
 
 
@@ -114,7 +110,7 @@ def other_nodes() -> dict[str, str]:
 
 
 def on_other_nodes(function: Callable[..., T], *arguments: Any) -> dict[str, T]:
-    """What the function returns on each, by the node's name. A node that is lost meanwhile is left out."""
+    """Runs a function on each other node, and returns its results by node. A lost node is left out."""
     task: Any = ray.remote(num_cpus=0)(function)
     calls = {
         f"{address} ({node[:8]})": task.options(
@@ -122,37 +118,25 @@ def on_other_nodes(function: Callable[..., T], *arguments: Any) -> dict[str, T]:
         ).remote(*arguments)
         for node, address in other_nodes().items()
     }
-    answers = {}
+    results = {}
     for name, call in calls.items():
         try:
             with suppress(NodeDiedError, TaskUnschedulableError, WorkerCrashedError):
-                answers[name] = ray.get(call)
+                results[name] = ray.get(call)
         except RayTaskError as error:
             raise InputError(
                 f"The node {name} cannot run this package ({redact(str(error).strip().splitlines()[-1])}). "
                 "Install lora-orchestrator there."
             ) from None
-    return answers
+    return results
 
 
 def nodes() -> list[Resources]:
     return [_resources(node["Resources"]) for node in ray.nodes() if node["Alive"]]
 
 
-def free() -> list[Resources]:
-    """On each node."""
-    return [_resources(amounts) for amounts in state.available_resources_per_node().values()]
-
-
-def autoscales() -> bool:
-    """Ray does not say. On its head node, the way that the autoscaler was started does."""
-    if "--no-monitor" in os.environ.get("KUBERAY_GEN_RAY_START_CMD", ""):  # it has a container of its own
-        return True
-    ours = f"--gcs-address={ray.get_runtime_context().gcs_address}"
-    commands = (process.info["cmdline"] or [] for process in psutil.process_iter(["cmdline"]))
-    return any(
-        ours in words and any(w.startswith("--autoscaling-config") for w in words) for words in commands
-    )
+def free_resources() -> list[Resources]:
+    return [_resources(amounts) for amounts in ray_compat.available_resources_per_node()]
 
 
 def has_a_free_cpu(beyond: int = 0) -> bool:
@@ -161,7 +145,7 @@ def has_a_free_cpu(beyond: int = 0) -> bool:
 
 
 def _resources(amounts: dict[str, float]) -> Resources:
-    own = (name for name in amounts if "_group_" not in name)  # and not a placement group's
-    kinds = (name.removeprefix(_ACCELERATOR) for name in own if name.startswith(_ACCELERATOR))
+    own = (name for name in amounts if not ray_compat.is_placement_group_resource(name))
+    kinds = (name.partition(":")[2] for name in own if name.startswith(ray_compat.ACCELERATOR_PREFIX))
     cpus = max(0, int(amounts.get("CPU", 0) - amounts.get(_SPARE, 0)))
     return Resources(cpus, amounts.get("GPU", 0), next(kinds, None))

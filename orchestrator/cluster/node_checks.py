@@ -13,21 +13,20 @@ from workers.storage import PARTIAL, Folder, exists, is_remote, s3
 
 
 def worker_env_for(spec: Spec) -> WorkerEnv:
-    """Only what this job uses. A node keeps its own settings where the driver has none."""
+    """Collects the variables that this job's workers need. Where the driver has none, a node's stay."""
     variables: dict[str, str | None] = {}
     if spec.vision or any(map(is_remote, [spec.output, spec.model.adapter or "", *spec.data.paths])):
         variables |= {name: os.environ[name] for name in s3.SETTINGS if name in os.environ}
         if os.environ.get(s3.KEYS[0]):  # keys go together
             variables |= {name: os.environ.get(name) for name in s3.KEYS}
     names = (spec.model_files.get(key, "/") for key in ("model.name", "model.tokenizer", "vision.encoder"))
-    on_hub = not all(name.startswith("/") for name in names)
-    if on_hub and (token := get_token()):
+    if not all(name.startswith("/") for name in names) and (token := get_token()):
         variables["HF_TOKEN"] = token
     return WorkerEnv(variables)
 
 
 def check_nodes(spec: Spec, run: Folder, worker_env: WorkerEnv) -> None:
-    """Data files are not among what is checked: those on a disk are read on the driver's node."""
+    """Checks that every node sees the output, models and metrics. The driver's node reads local data."""
     if not cluster.other_nodes():
         return
     marker = PARTIAL + uuid.uuid4().hex  # a new file, which a look-alike folder lacks
@@ -35,22 +34,22 @@ def check_nodes(spec: Spec, run: Folder, worker_env: WorkerEnv) -> None:
     files = {path: key for key, path in named if path and (path.startswith("/") or is_remote(path))}
     run.write(marker, b"")
     try:
-        answers = cluster.on_other_nodes(_first_unseen, [run.file(marker), *files], worker_env)
+        problems = cluster.on_other_nodes(_first_unreachable, [run.file(marker), *files], worker_env)
     finally:
         run.remove(marker)
-    for node, answer in answers.items():
-        if isinstance(answer, StoreError):
-            raise InputError(f"On the node {node}, {answer}")
-        if answer in files:
+    for node, problem in problems.items():
+        if isinstance(problem, StoreError):
+            raise InputError(f"On the node {node}, {problem}")
+        if problem in files:
             raise InputError(
-                f"{files[str(answer)]}: the node {node} does not see {answer}. "
+                f"{files[str(problem)]}: the node {node} does not see {problem}. "
                 "Put it in a folder that every node mounts, or in the job's working folder."
             )
-        if answer:
+        if problem:
             raise unseen_output(node, spec.output)
 
 
-def _first_unseen(paths: list[str], worker_env: WorkerEnv) -> str | StoreError | None:
+def _first_unreachable(paths: list[str], worker_env: WorkerEnv) -> str | StoreError | None:
     worker_env.apply()
     for path in paths:
         try:

@@ -1,4 +1,4 @@
-"""From a spec to how many trials it has and where they run. Pure."""
+"""How many worker groups a job gets on a cluster, and of what size, as pure functions."""
 
 from dataclasses import dataclass, replace
 
@@ -6,7 +6,7 @@ from orchestrator.text import counted
 from workers.errors import InputError
 from workers.sections import Compute
 
-_MOST_CPUS_PER_GPU = 4
+_MAX_CPUS_PER_GPU = 4
 _ROUNDING = 1e-6
 
 
@@ -18,16 +18,15 @@ class Resources:
     gpus: float
     accelerator: str | None = None  # the kind of GPU
 
-    def holds(self, each: "Resources") -> int:
-        """How many workers of this size. None gets parts of two GPUs."""
-        if each.accelerator not in (None, self.accelerator):
+    def capacity(self, worker: "Resources") -> int:
+        """Counts the workers of this size that fit. No worker gets fractions of two GPUs."""
+        if worker.accelerator not in (None, self.accelerator):
             return 0
-        if not each.gpus:
-            return self.cpus // each.cpus
+        if not worker.gpus:
+            return self.cpus // worker.cpus
         whole, rest = divmod(self.gpus + _ROUNDING, 1)
-        return min(
-            self.cpus // each.cpus, int(whole) * int((1 + _ROUNDING) / each.gpus) + int(rest / each.gpus)
-        )
+        by_gpus = int(whole) * int((1 + _ROUNDING) / worker.gpus) + int(rest / worker.gpus)
+        return min(self.cpus // worker.cpus, by_gpus)
 
     def __str__(self) -> str:
         if not self.gpus:
@@ -38,7 +37,7 @@ class Resources:
 
 @dataclass(frozen=True)
 class GroupResources:
-    """What a group fixes when it starts. It can serve any job of the same shape."""
+    """The size and strategy that a group starts with. It can serve any job that asks for the same."""
 
     workers: int
     per_worker: Resources
@@ -47,69 +46,79 @@ class GroupResources:
     offload: bool = False
 
     def fits(self, nodes: list[Resources]) -> bool:
-        return room(nodes, self.per_worker) >= self.workers
+        return capacity(nodes, self.per_worker) >= self.workers
 
     def taken_from(self, nodes: list[Resources], groups: int = 1) -> list[Resources]:
-        """What is left of the nodes after as many of the groups' workers as they hold."""
-        each, wanted, left = self.per_worker, self.workers * groups, []
+        """Returns what is left of the nodes after placing as many of the groups' workers as fit."""
+        worker, wanted = self.per_worker, self.workers * groups
+        left = []
         for node in nodes:
-            count = min(wanted, node.holds(each))
+            count = min(wanted, node.capacity(worker))
             wanted -= count
-            left.append(replace(node, cpus=node.cpus - count * each.cpus, gpus=node.gpus - count * each.gpus))
+            left.append(
+                Resources(node.cpus - count * worker.cpus, node.gpus - count * worker.gpus, node.accelerator)
+            )
         return left
 
 
 @dataclass(frozen=True)
 class Placement:
     groups: int  # the most that the job can use
-    shape: GroupResources
+    resources: GroupResources
     min_groups: int = 0  # groups to ask an autoscaler for
 
-    def of(self, groups: int) -> str:
-        count = self.shape.workers
-        workers = f"{counted(count, 'worker')} with {self.shape.per_worker}{' each' * (count > 1)}"
+    def describe(self, groups: int) -> str:
+        count = self.resources.workers
+        workers = f"{counted(count, 'worker')} with {self.resources.per_worker}{' each' if count > 1 else ''}"
         return workers if groups == 1 else f"{groups} groups of {workers}"
 
 
 def place(
-    compute: Compute, base: str, nodes: list[Resources], trials: int, models: int = 1, grows: bool = False
+    compute: Compute,
+    base: str,
+    nodes: list[Resources],
+    trials: int,
+    models: int = 1,
+    autoscales: bool = False,
 ) -> Placement:
-    """Refuses at once what the cluster can never give. `models` is how many base models share it."""
+    """Sizes a job's groups, or refuses what the cluster can never give. `models` base models share it."""
     use_gpu = compute.wants_gpu or (compute.device == "auto" and any(node.gpus for node in nodes))
-    asked_groups = 1 if compute.groups == "auto" else min(compute.groups, trials)
-    asked = asked_groups * compute.workers
+    min_groups = 1 if compute.groups == "auto" else min(compute.groups, trials)
+    min_workers = min_groups * compute.workers
     if use_gpu:
-        each = _gpu_worker(compute, nodes, grows)
+        worker = _gpu_worker(compute, nodes, autoscales)
     else:
         # As many cores as leave room for every worker: a second copy of the model costs more memory.
         sizes = range(max(node.cpus for node in nodes), 0, -1)
-        fitting = (n for n in sizes if room(nodes, Resources(n, 0)) >= asked * models)
-        each = Resources(compute.cpus_per_worker or next(fitting, 1), 0)
+        fitting = (n for n in sizes if capacity(nodes, Resources(n, 0)) >= min_workers * models)
+        worker = Resources(compute.cpus_per_worker or next(fitting, 1), 0)
 
-    most = max(room(nodes, each), asked * grows)
-    if asked > most:
-        keys = "compute.workers" if asked_groups == 1 else "compute.groups × compute.workers"
-        size = counted(each.cpus, "CPU") + f" and {each}" * bool(use_gpu)
+    max_workers = max(capacity(nodes, worker), min_workers if autoscales else 0)
+    if min_workers > max_workers:
+        keys = "compute.workers" if min_groups == 1 else "compute.groups × compute.workers"
+        size = counted(worker.cpus, "CPU") + (f" and {worker}" if use_gpu else "")
         raise InputError(
-            f"{keys} is {asked}, but the cluster has room for {most} with {size} each. Lower it."
+            f"{keys} is {min_workers}, but the cluster has room for {max_workers} with {size} each. Lower it."
         )
     if use_gpu and compute.max_gpus:
-        most = min(most, Resources(most, compute.max_gpus).holds(Resources(1, each.gpus)))
-        if asked > most:
+        max_workers = min(
+            max_workers, Resources(max_workers, compute.max_gpus).capacity(Resources(1, worker.gpus))
+        )
+        if min_workers > max_workers:
             raise InputError(
                 f"compute.max_gpus is {compute.max_gpus}, but the workers need "
-                f"{asked * each.gpus:g}. Raise it."
+                f"{min_workers * worker.gpus:g}. Raise it."
             )
     fixed_base = None if compute.strategy == "ddp" else base
-    shape = GroupResources(compute.workers, each, compute.strategy, fixed_base, compute.offload)
-    groups = min(trials, most // compute.workers) if compute.groups == "auto" else asked_groups
-    return Placement(groups, shape, asked_groups * grows)
+    resources = GroupResources(compute.workers, worker, compute.strategy, fixed_base, compute.offload)
+    groups = min(trials, max_workers // compute.workers) if compute.groups == "auto" else min_groups
+    return Placement(groups, resources, min_groups if autoscales else 0)
 
 
-def _gpu_worker(compute: Compute, nodes: list[Resources], grows: bool) -> Resources:
-    share, kind = compute.gpus_per_worker, compute.accelerator
+def _gpu_worker(compute: Compute, nodes: list[Resources], autoscales: bool) -> Resources:
+    gpus, kind = compute.gpus_per_worker, compute.accelerator
     fitting = [node for node in nodes if node.gpus and kind in (None, node.accelerator)]
-    if not (fitting or grows):
+    if not (fitting or autoscales):
         if kinds := sorted({node.accelerator or "GPUs of no known kind" for node in nodes if node.gpus}):
             raise InputError(
                 f"compute.accelerator is {kind}, but the cluster has {', '.join(kinds)}. Change it."
@@ -118,22 +127,22 @@ def _gpu_worker(compute: Compute, nodes: list[Resources], grows: bool) -> Resour
             raise InputError("compute.device is gpu, but the cluster has no GPU. Set it to auto or cpu.")
         key = "accelerator" if kind else "gpus_per_worker"
         raise InputError(f"compute.{key} is set, but the cluster has no GPU. Remove it.")
-    cpus = min((int(node.cpus * share / node.gpus) for node in fitting), default=1)
-    return Resources(compute.cpus_per_worker or max(1, min(_MOST_CPUS_PER_GPU, cpus)), share, kind)
+    cpus = min((int(node.cpus * gpus / node.gpus) for node in fitting), default=1)
+    return Resources(compute.cpus_per_worker or max(1, min(_MAX_CPUS_PER_GPU, cpus)), gpus, kind)
 
 
 def shrunk(compute: Compute, placement: Placement, nodes: list[Resources]) -> Placement | None:
-    """A smaller group for what is left of a cluster. None where that could cost the job its memory."""
-    each = placement.shape.per_worker
-    if not compute.cpus_per_worker and not room(nodes, each):
-        usable = [node.cpus for node in nodes if node.holds(replace(each, cpus=1))]
-        each = replace(each, cpus=max(usable, default=1))
-    if compute.strategy != "ddp" or not (most := room(nodes, each)):
+    """Fits a smaller group to what is left of a cluster. None for ZeRO, whose shards might then not fit."""
+    worker = placement.resources.per_worker
+    if not compute.cpus_per_worker and not capacity(nodes, worker):
+        usable = [node.cpus for node in nodes if node.capacity(replace(worker, cpus=1))]
+        worker = replace(worker, cpus=max(usable, default=1))
+    if compute.strategy != "ddp" or not (max_workers := capacity(nodes, worker)):
         return None
-    workers = min(most, placement.shape.workers)
-    return replace(placement, shape=replace(placement.shape, workers=workers, per_worker=each))
+    workers = min(max_workers, placement.resources.workers)
+    return replace(placement, resources=replace(placement.resources, workers=workers, per_worker=worker))
 
 
-def room(nodes: list[Resources], each: Resources) -> int:
-    """How many workers of this size fit."""
-    return sum(node.holds(each) for node in nodes)
+def capacity(nodes: list[Resources], worker: Resources) -> int:
+    """Counts the workers of this size that fit on the nodes."""
+    return sum(node.capacity(worker) for node in nodes)

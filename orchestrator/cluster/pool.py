@@ -1,114 +1,86 @@
-"""Warm groups, and the lines that jobs reach them by."""
+"""The pool of warm worker groups, and each job's allocation of them."""
 
 import itertools
 import threading
 import time
 import uuid
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 import ray
 
 from orchestrator.cluster import connection as cluster
-from orchestrator.cluster.allocation import Demand, share
+from orchestrator.cluster.allocation import Demand, IdleGroup, allocate
 from orchestrator.cluster.autoscaling import Reservations
-from orchestrator.cluster.placement import GroupResources, Placement, Resources, room, shrunk
-from orchestrator.cluster.work_queue import Dispatcher, QueueStatus
-from workers.contract.protocol import WorkerJob, WorkItem, WorkResult
+from orchestrator.cluster.placement import GroupResources, Placement, Resources, capacity, shrunk
+from workers.contract.protocol import WorkerJob
+from workers.contract.work_queue import Assignment, Dispatcher, Idle, QueueStatus, WorkQueue
+from workers.runtime.ray_entry import DispatcherClient, GroupConfig, QueueClient
 
-_LEAVE_SECONDS = 60
-_RETURN_SECONDS = 30  # for a lost node to come back, before its job goes on with fewer workers
-
-
-def _call(method: Any, *arguments: Any) -> Any:
-    return ray.get(method.remote(*arguments))
+_SHUTDOWN_SECONDS = 60
+_NODE_RETURN_SECONDS = 30  # for a lost node to come back, before its job goes on with fewer workers
 
 
-def perform(address: tuple[str, str], item: WorkItem) -> WorkResult:
-    """Has a group do a task, and waits for it. Works from any process of the driver's Ray job."""
-    dispatcher = ray.get_actor(address[0])
-    while True:
-        outcome: WorkResult | None = _call(dispatcher.call, address[1], "perform", item)
-        if outcome is not None:
-            return outcome
+@dataclass(eq=False)
+class JobAllocation:
+    """The groups that a job wants and has. Its runner sets the demand, and `Pool.balance` the supply."""
 
+    queue: QueueClient
+    job: WorkerJob
+    placement: Placement
+    wanted: int
+    working: int = 0  # groups that are up
+    held: int | None = None  # groups given to it, up or not; None until the pool is first balanced
+    lacks_nodes_since: float | None = None
+    reservations: Reservations = field(default_factory=Reservations)
 
-class JobHandle:
-    """One job's way to the pool."""
-
-    def __init__(self, pool_name: str, dispatcher: Any, job: WorkerJob, placement: Placement) -> None:
-        self.job, self.placement, self.key = job, placement, uuid.uuid4().hex[:12]
-        self.address = pool_name, self.key
-        self.wanted = placement.groups
-        self.held: int | None = None  # groups given to it, started or not; None until they are shared out
-        self.working = 0
-        self.reservations = Reservations()
-        self.lacks_nodes_since: float | None = None
-        self._dispatcher = dispatcher
-        _call(dispatcher.open, self.key, self.wanted, job.spec.compute.max_failures)
-
-    def provide(self, job: WorkerJob) -> None:
-        """Replaces a job that awaits its data."""
+    def provide_data(self, job: WorkerJob) -> None:
         self.job = job
-        self._ask("provide", job)
+        self.queue.call(WorkQueue.provide_data, job)
 
-    def fit_to(self, nodes: list[Resources]) -> None:
-        """Notes whether the cluster is too small for the job. If it stays so, its groups get smaller."""
-        placement, shape = self.placement, self.placement.shape
-        if room(nodes, shape.per_worker) >= shape.workers * max(1, min(placement.min_groups, self.wanted)):
-            self.lacks_nodes_since = None
-            return
-        self.lacks_nodes_since = self.lacks_nodes_since or time.monotonic()
-        overdue = not placement.min_groups and time.monotonic() - self.lacks_nodes_since > _RETURN_SECONDS
-        if overdue and (smaller := shrunk(self.job.spec.compute, placement, nodes)):
-            spec = self.job.spec.with_params({"compute.workers": smaller.shape.workers})
-            self.job = replace(self.job, spec=spec, threads=smaller.shape.per_worker.cpus)
-            self.placement = smaller
-            self._ask("note", f"The cluster has shrunk. Going on with {smaller.of(1)}.")
-
-    def perform(self, item: WorkItem) -> WorkResult:
-        return perform(self.address, item)
-
-    def take_news(self, trials_left: int) -> QueueStatus:
-        news: QueueStatus = self._ask("take_news", min(max(1, trials_left), self.placement.groups))
-        self.wanted, self.working = news.wanted, news.working
-        return news
-
-    def is_open(self) -> bool:
-        return bool(self._ask("is_open"))
-
-    def wrap_up(self) -> None:
-        self._ask("wrap_up")
+    def poll(self, trials_left: int) -> QueueStatus:
+        status = self.queue.call(WorkQueue.poll, min(max(1, trials_left), self.placement.groups))
+        self.wanted, self.working = status.wanted, status.working
+        return status
 
     def close(self) -> None:
         """Asks the job's groups to checkpoint and leave it."""
         self.wanted = 0
         self.reservations.close()
-        self._ask("close")
+        self.queue.call(WorkQueue.close)
 
-    def group_died(self, group: int, cause: str) -> None:
-        self.wanted = 0  # until the queue has said whether to try again
-        self._ask("group_died", group, cause)
-
-    def _ask(self, method: str, *arguments: Any) -> Any:
-        return _call(self._dispatcher.call, self.key, method, *arguments)
+    def fit_to(self, nodes: list[Resources]) -> None:
+        """Notes whether the cluster is too small for the job. If it stays so, its groups get smaller."""
+        placement, size = self.placement, self.placement.resources
+        if capacity(nodes, size.per_worker) >= size.workers * max(1, min(placement.min_groups, self.wanted)):
+            self.lacks_nodes_since = None
+            return
+        self.lacks_nodes_since = self.lacks_nodes_since or time.monotonic()
+        if placement.min_groups or time.monotonic() - self.lacks_nodes_since <= _NODE_RETURN_SECONDS:
+            return
+        if smaller := shrunk(self.job.spec.compute, placement, nodes):
+            spec = self.job.spec.with_params({"compute.workers": smaller.resources.workers})
+            self.job = replace(self.job, spec=spec, threads=smaller.resources.per_worker.cpus)
+            self.placement = smaller
+            self.queue.note(f"The cluster has shrunk. Going on with {smaller.describe(1)}.")
 
 
 @dataclass
 class _Group:
-    line: JobHandle  # its present or last job
-    shape: GroupResources
+    owner: JobAllocation  # its present or last job
+    resources: GroupResources
     thread: threading.Thread
-    state: str = "busy"  # or idle, or leaving
+    state: Literal["busy", "idle", "leaving"] = "busy"
 
 
 class Pool:
-    """One thread at a time may use it. Lines may be used from any."""
+    """Worker groups that serve one job after another. One thread at a time may use it."""
 
     def __init__(self) -> None:
-        self._name = f"orchestrator-{uuid.uuid4().hex[:12]}"
-        options = {"name": self._name, "num_cpus": 0, "label_selector": cluster.this_node()}
-        self._dispatcher: Any = ray.remote(Dispatcher).options(**options).remote()
+        name = f"orchestrator-{uuid.uuid4().hex[:12]}"
+        options = {"name": name, "num_cpus": 0, "label_selector": cluster.this_node()}
+        actor: Any = ray.remote(Dispatcher).options(**options).remote()
+        self._dispatcher = DispatcherClient(name, actor)
         self._groups: dict[int, _Group] = {}
         self._numbers = itertools.count()
         self._killed = False
@@ -117,86 +89,91 @@ class Pool:
     def is_cold(self) -> bool:
         return not self._groups
 
-    def open(self, job: WorkerJob, placement: Placement) -> JobHandle:
-        return JobHandle(self._name, self._dispatcher, job, placement)
+    def add_job(self, job: WorkerJob, placement: Placement) -> JobAllocation:
+        key = uuid.uuid4().hex[:12]
+        self._dispatcher.call(Dispatcher.open_queue, key, placement.groups, job.spec.compute.max_failures)
+        return JobAllocation(QueueClient(self._dispatcher, key), job, placement, wanted=placement.groups)
 
-    def balance(self, lines: list[JobHandle], keep_warm: bool) -> None:
-        """Hands idle groups to the jobs that want more, and starts and ends groups. Call it often."""
+    def balance(self, jobs: list[JobAllocation], keep_warm: bool) -> None:
+        """Hands idle groups to the jobs that want more, and starts and retires groups. Call it often."""
         self._groups = {number: group for number, group in self._groups.items() if group.thread.is_alive()}
-        for number in _call(self._dispatcher.idle) & self._groups.keys():
+        for number in self._dispatcher.call(Dispatcher.idle_groups) & self._groups.keys():
             self._groups[number].state = "idle"
-        nodes, free = cluster.nodes(), cluster.free()
-        for line in lines:
-            line.fit_to(nodes)
-            # Ray does not know yet what the groups that are starting will take.
-            free = line.placement.shape.taken_from(free, max(0, self._held(line) - line.working))
-        for group in self._groups.values():
-            # It may be starting for a job that has ended.
-            if group.state == "busy" and group.line not in lines:
-                free = group.shape.taken_from(free)
-        by_key = {line.key: line for line in lines}
-        moves = share(
-            {key: self._demand(line) for key, line in by_key.items()},
-            {
-                n: (group.shape, group.line.job.base)
-                for n, group in self._groups.items()
-                if group.state == "idle"
-            },
-            free,
-            keep_warm,
-        )
-        for key, idle in moves.grants:
-            if idle is None:
-                self._start(by_key[key])
+        nodes = cluster.nodes()
+        for owner in jobs:
+            owner.fit_to(nodes)
+        owners = {owner.queue.key: owner for owner in jobs}
+        demands = {
+            key: Demand(owner.placement.resources, owner.job.base, owner.wanted, self._held(owner))
+            for key, owner in owners.items()
+        }
+        idle = {
+            number: IdleGroup(group.resources, group.owner.job.base)
+            for number, group in self._groups.items()
+            if group.state == "idle"
+        }
+        moves = allocate(demands, idle, self._free(jobs), keep_warm)
+        for key, granted in moves.grants:
+            if granted is None:
+                self._start(owners[key])
             else:
-                self._groups[idle].line, self._groups[idle].state = by_key[key], "busy"
-                _call(self._dispatcher.send, idle, key, by_key[key].job)
+                self._groups[granted].owner = owners[key]
+                self._groups[granted].state = "busy"
+                self._dispatcher.call(Dispatcher.assign, granted, Assignment(key, owners[key].job))
         for number in moves.retirements:
             self._retire(number)
-        for line in lines:
-            missing = min(line.placement.min_groups, line.wanted) - self._held(line)
-            for _ in range(line.reservations.keep(line.placement.shape, missing)):
-                self._start(line)
-            line.held = self._held(line)
+        for owner in jobs:
+            missing = min(owner.placement.min_groups, owner.wanted) - self._held(owner)
+            for _ in range(owner.reservations.request(owner.placement.resources, missing)):
+                self._start(owner)
+            owner.held = self._held(owner)
 
-    def empty(self) -> None:
-        """Ends every group, and waits until they have given back their CPUs and GPUs."""
+    def drain(self) -> None:
+        """Retires every group, and waits until they have given back their CPUs and GPUs."""
         for number in self._groups:
             self._retire(number)
-        deadline = time.monotonic() + _LEAVE_SECONDS
+        deadline = time.monotonic() + _SHUTDOWN_SECONDS
         for group in self._groups.values():
             group.thread.join(max(0, deadline - time.monotonic()))
         self._groups = {}
 
     def kill(self) -> None:
-        """A group that is still up fails at its next call to the dispatcher, and so frees its devices."""
+        """Kills the dispatcher. A group that is still up fails at its next call, and so frees its devices."""
         self._killed = True
-        ray.kill(self._dispatcher)
+        ray.kill(self._dispatcher.actor)
 
-    def _demand(self, line: JobHandle) -> Demand:
-        return Demand(line.placement.shape, line.job.base, line.wanted, self._held(line))
+    def _free(self, jobs: list[JobAllocation]) -> list[Resources]:
+        """Returns each node's free resources, less those of starting groups, which Ray does not count yet."""
+        free = cluster.free_resources()
+        for owner in jobs:
+            free = owner.placement.resources.taken_from(free, max(0, self._held(owner) - owner.working))
+        for group in self._groups.values():
+            if group.state == "busy" and group.owner not in jobs:  # its job may have ended while it starts
+                free = group.resources.taken_from(free)
+        return free
 
-    def _held(self, line: JobHandle) -> int:
-        """Not counting a group that still waits for the nodes of a shape that the job has given up."""
+    def _held(self, owner: JobAllocation) -> int:
+        """Counts the job's groups, except any that still waits for nodes at a size that it has given up."""
         busy = (group for group in self._groups.values() if group.state == "busy")
-        return sum(group.line is line and group.shape == line.placement.shape for group in busy)
+        return sum(group.owner is owner and group.resources == owner.placement.resources for group in busy)
 
     def _retire(self, number: int) -> None:
         self._groups[number].state = "leaving"
-        _call(self._dispatcher.send, number, "", None)
+        self._dispatcher.call(Dispatcher.assign, number, Idle.LEAVE)
 
-    def _start(self, line: JobHandle) -> None:
+    def _start(self, owner: JobAllocation) -> None:
         number = next(self._numbers)
         thread = threading.Thread(target=lambda: self._run(number, group), daemon=True)
-        group = self._groups[number] = _Group(line, line.placement.shape, thread)
+        group = self._groups[number] = _Group(owner, owner.placement.resources, thread)
         thread.start()
 
     def _run(self, number: int, group: _Group) -> None:
-        from orchestrator.cluster.worker_group import cause_of, run_group
+        from orchestrator.cluster.worker_group import cause_of, run_group  # which loads torch
 
-        config = {"dispatcher": self._dispatcher, "group": number, "first": (group.line.key, group.line.job)}
+        first = Assignment(group.owner.queue.key, group.owner.job)
         try:
-            run_group(config, group.shape)
+            run_group(GroupConfig(self._dispatcher, number, first), group.resources)
         except Exception as error:
             if not self._killed and group.state == "busy":
-                group.line.group_died(number, cause_of(error))
+                group.owner.wanted = 0  # until the queue has said whether to try again
+                group.owner.queue.call(WorkQueue.group_died, number, cause_of(error))

@@ -1,88 +1,51 @@
 """One group of workers: a single TorchTrainer run."""
 
 import logging
+import os
 import socket
 import tempfile
 import traceback
 import uuid
+from datetime import timedelta
 from typing import Any
-from unittest import mock
 
 import ray
-from ray.train import RunConfig, ScalingConfig
-from ray.train.torch import TorchConfig, TorchTrainer
-from ray.train.torch import config as torch_setup
+import torch.distributed as dist
+from ray.train import RunConfig, ScalingConfig, get_context
+from ray.train.backend import Backend
+from ray.train.torch import TorchConfig, TorchTrainer, get_device
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from orchestrator.cluster.placement import GroupResources
+from orchestrator.cluster.ray_compat import NoCleanerWithoutDashboard, is_worker_death
 from workers.errors import lost_a_peer
-from workers.runtime.ray_entry import serve
+from workers.runtime.ray_entry import GroupConfig, serve
 from workers.secrets import redact
 
 logger = logging.getLogger(__name__)
 
+_SHUTDOWN_SECONDS = 30
 _OPEN_STORES: list[TCPStore] = []  # on rank 0, keeps the store alive as long as the process
 
 
-class _Backend(torch_setup._TorchBackend):
-    """PyTorch's rendezvous store listens on every interface, with no authentication.
-
-    So rank 0 opens it first, on the node's own address alone, and PyTorch then shares that one.
-    """
-
-    def on_start(self, worker_group: Any, backend_config: Any) -> None:
-        with mock.patch.object(torch_setup, "get_address_and_port", _open_store):
-            super().on_start(worker_group, backend_config)
+class _Trainer(NoCleanerWithoutDashboard, TorchTrainer):
+    pass
 
 
-def _open_store() -> tuple[str, int]:
-    address = ray.util.get_node_ip_address()
-    listener = socket.create_server(
-        (address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET
-    )
-    port = listener.getsockname()[1]
-    _OPEN_STORES.append(
-        TCPStore(
-            address,
-            port,
-            is_master=True,
-            wait_for_workers=False,
-            multi_tenant=True,
-            master_listen_fd=listener.detach(),
-        )
-    )
-    return address, port
-
-
-class LoopbackConfig(TorchConfig):
-    @property
-    def backend_cls(self) -> type[_Backend]:
-        return _Backend
-
-
-class _Trainer(TorchTrainer):
-    def _create_default_callbacks(self) -> list[Any]:
-        """Without a dashboard to ask, Ray's placement-group cleaner only puts a traceback in the log."""
-        callbacks: list[Any] = super()._create_default_callbacks()  # type: ignore[misc]
-        if getattr(ray._private.worker.global_worker.node, "webui_url", None):
-            return callbacks
-        return [callback for callback in callbacks if "PlacementGroupCleaner" not in type(callback).__name__]
-
-
-def run_group(config: dict[str, Any], shape: GroupResources) -> None:
+def run_group(config: GroupConfig, resources: GroupResources) -> None:
     """Returns when the group is retired, and raises if a worker dies."""
-    each = shape.per_worker
+    worker = resources.per_worker
     scaling = ScalingConfig(
-        num_workers=shape.workers,
-        use_gpu=each.gpus > 0,
-        accelerator_type=each.accelerator,
-        resources_per_worker={"CPU": each.cpus} | ({"GPU": each.gpus} if each.gpus else {}),
+        num_workers=resources.workers,
+        use_gpu=worker.gpus > 0,
+        accelerator_type=worker.accelerator,
+        resources_per_worker={"CPU": worker.cpus} | ({"GPU": worker.gpus} if worker.gpus else {}),
     )
     # Ray Train wants a folder. Workers need not see it, since nothing of ours goes through it.
     with tempfile.TemporaryDirectory(prefix="orchestrator-train-", ignore_cleanup_errors=True) as scratch:
         _Trainer(
             serve,
-            train_loop_config=config,
+            train_loop_config={"group": config},
             torch_config=LoopbackConfig(),
             scaling_config=scaling,
             run_config=RunConfig(name=f"group-{uuid.uuid4().hex[:12]}", storage_path=scratch),
@@ -90,11 +53,73 @@ def run_group(config: dict[str, Any], shape: GroupResources) -> None:
 
 
 def cause_of(error: Exception) -> str:
-    """The worker's own error, out of Ray's wrapping."""
+    """Describes the worker's own error, without Ray's wrapping."""
     logger.error("A group failed", exc_info=error)
     causes = list(getattr(error, "worker_failures", {}).values()) or [error]
-    # A rank that lost its peer has nothing useful to say.
-    cause = min(causes, key=lost_a_peer)
-    if getattr(cause, "health_check_failure", None):
+    cause = min(causes, key=lost_a_peer)  # a rank that lost its peer has nothing useful to say
+    if is_worker_death(cause):
         return "its process died, perhaps with its node or for lack of memory."
     return redact(traceback.format_exception_only(cause)[0]).strip().rstrip(".") + "."
+
+
+class LoopbackConfig(TorchConfig):
+    """A `TorchConfig` whose rendezvous store listens on the node's own address alone.
+
+    PyTorch's would listen on every interface, with no authentication. So rank 0 opens the store first, and
+    `init_process_group` then reuses it.
+    """
+
+    @property
+    def backend_cls(self) -> type[Backend]:
+        return _LoopbackBackend
+
+
+class _LoopbackBackend(Backend):
+    share_cuda_visible_devices = True
+
+    def on_start(self, worker_group: Any, backend_config: Any) -> None:
+        worker_group.execute(
+            _init_process_group, backend_config, *worker_group.execute_single(0, _open_store)
+        )
+
+    def on_shutdown(self, worker_group: Any, backend_config: Any) -> None:
+        if len(worker_group) > 1:
+            calls = worker_group.execute_async(dist.destroy_process_group)
+            ray.wait(calls, num_returns=len(calls), timeout=_SHUTDOWN_SECONDS)
+
+
+def _open_store() -> tuple[str, int]:
+    address = ray.util.get_node_ip_address()
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    listener = socket.create_server((address, 0), family=family)
+    port = listener.getsockname()[1]
+    descriptor = listener.detach()
+    _OPEN_STORES.append(
+        TCPStore(
+            address,
+            port,
+            is_master=True,
+            wait_for_workers=False,
+            multi_tenant=True,
+            master_listen_fd=descriptor,
+        )
+    )
+    return address, port
+
+
+def _init_process_group(config: TorchConfig, address: str, port: int) -> None:
+    """Sets the variables that torchrun would set, which DeepSpeed reads too, and joins the other ranks."""
+    context = get_context()
+    os.environ.update(
+        MASTER_ADDR=address,
+        MASTER_PORT=str(port),
+        RANK=str(context.get_world_rank()),
+        WORLD_SIZE=str(context.get_world_size()),
+        LOCAL_RANK=str(context.get_local_rank()),
+        LOCAL_WORLD_SIZE=str(context.get_local_world_size()),
+        NODE_RANK=str(context.get_node_rank()),
+        ACCELERATE_TORCH_DEVICE=str(get_device()),
+    )
+    if "TORCH_NCCL_BLOCKING_WAIT" not in os.environ:  # a collective that times out ends the process
+        os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+    dist.init_process_group(config.backend, timeout=timedelta(seconds=config.timeout_s))

@@ -1,233 +1,218 @@
-"""One job on the pool: evaluate the base, sweep, answer a few prompts, and keep the record all the while."""
+"""One job on the pool: evaluate the untrained model, sweep and generate samples, recording all the while."""
 
 import logging
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from orchestrator.cluster.pool import JobHandle
-from orchestrator.cluster.work_queue import QueueStatus
+from orchestrator.cluster.pool import JobAllocation
 from orchestrator.dataprep.cache import Prepared
 from orchestrator.dataprep.inputs import Inputs
 from orchestrator.driver.publish import publish_trial
-from orchestrator.driver.recorder import Recorder, trials_to_reopen
+from orchestrator.driver.recorder import Recorder
 from orchestrator.driver.request import Request, RunOutcome
+from orchestrator.driver.resume import trials_to_reopen
 from orchestrator.inference.load import write_settings
+from orchestrator.reporting.formatting import scores_line
 from orchestrator.reporting.progress import JobProgress
 from orchestrator.run_folder.folder import start_run
 from orchestrator.run_folder.journal import Journal
-from orchestrator.run_folder.lock import CANCEL, Cancelled
-from orchestrator.run_folder.result import RunResult
+from orchestrator.run_folder.lock import CANCEL, Cancelled, cancellation
+from orchestrator.run_folder.result import RunResult, Trial
 from orchestrator.run_folder.time_budget import TimeBudget
 from orchestrator.sweep.tuner import run_sweep
-from orchestrator.text import scores_line
 from workers.contract.protocol import Baseline, GenerateSamples
-from workers.errors import InputError, OrchestratorError, RunError, first_line, store_fault
+from workers.contract.work_queue import QueueStatus, WorkQueue
+from workers.errors import InputError, OrchestratorError, RunError, as_store_error, first_line
 from workers.sections.sweep import trial_count
-from workers.storage import Folder
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 TICK_SECONDS = 0.25
-_RECORD_SECONDS = 5
-_LOOK_SECONDS = 2  # an object store charges for each request
+_RESULT_FILE_SECONDS = 5
+_REMOTE_CANCEL_SECONDS = 2  # between looks, since an object store charges for each request
 
 
+@dataclass(eq=False)
 class JobRunner:
-    def __init__(
-        self,
-        request: Request,
-        inputs: Inputs,
-        data: Prepared,
-        line: JobHandle,
-        display: JobProgress,
-        log: Path,
-    ) -> None:
-        self.folder, self.line = request.folder, line
-        self.ending: Future[RunOutcome] = Future()
-        self._request, self._inputs, self._data, self._display, self._log = (
-            request,
-            inputs,
-            data,
-            display,
-            log,
-        )
-        self._interrupted = threading.Event()
-        self._doing, self._next_look = "", 0.0
+    """Runs a job on two threads: `_train` submits its work, and `_supervise` polls, records and cancels."""
+
+    request: Request
+    inputs: Inputs
+    data: Prepared
+    allocation: JobAllocation
+    progress: JobProgress
+    log: Path
+    outcome: Future[RunOutcome] = field(default_factory=Future)
+    _stage: str = ""
+    _next_cancel_check: float = 0.0
 
     def start(self, interrupted: threading.Event) -> None:
-        self._interrupted = interrupted
-        self.ending = _in_background(self._run)
+        self.outcome = _in_background(partial(self._run, interrupted))
 
-    def wait_for_record(self) -> None:
-        wait([self.ending], _RECORD_SECONDS)
+    def wait_for_result_file(self) -> None:
+        wait([self.outcome], _RESULT_FILE_SECONDS)
 
-    def _run(self) -> RunOutcome:
+    def _run(self, interrupted: threading.Event) -> RunOutcome:
         try:
-            self._begin()
+            self._open_run()
             try:
-                self._supervise()
+                self._supervise(interrupted)
             except Exception as error:
-                stopped = isinstance(error, Cancelled) or self._interrupted.is_set()
-                failure = explained(error, self._log)
-                self._recorder.finish(*(("interrupted", None) if stopped else ("failed", str(failure))))
+                failure = user_error(error, self.log)
+                if isinstance(error, Cancelled) or interrupted.is_set():
+                    self._recorder.finish("interrupted")
+                else:
+                    self._recorder.finish("failed", str(failure))
                 return failure
             return self._recorder.finish("finished")
         except Exception as error:
-            return explained(error, self._log)
+            return user_error(error, self.log)
         finally:
-            self._display.end()
-            self.line.close()
+            self.progress.end()
+            self.allocation.close()
 
-    def _begin(self) -> None:
-        spec, folder = self._request.spec, self.folder
-        self._journal, self._clock = Journal(folder), TimeBudget(folder, spec)
-        for trial in trials_to_reopen(folder, spec, self._journal, self._clock):
+    def _open_run(self) -> None:
+        spec, folder = self.request.spec, self.request.folder
+        self._journal = Journal(folder)
+        self._budget = TimeBudget(folder, spec)
+        for trial in trials_to_reopen(folder, spec, self._journal, self._budget):
             self._journal.record_reopening(trial)
-        commit = self._inputs.spec.model.revision
-        identity = start_run(folder, spec, commit, self._request.contents)
-        write_settings(folder, self._inputs, self._request.sources)
-        self._recorder = Recorder(folder, identity, spec, self._data.summary, self._journal, self._display)
+        identity = start_run(folder, spec, self.inputs.spec.model.revision, self.request.contents)
+        write_settings(folder, self.inputs, self.request.sources)
+        self._recorder = Recorder(folder, identity, spec, self.data.summary, self._journal, self.progress)
+        self._recorder.start()
 
-    def _supervise(self) -> None:
-        """Returns or raises once the job's groups have left it."""
-        work: Future[None] | None = None
+    def _supervise(self, interrupted: threading.Event) -> None:
+        """Starts training once a group is up. Returns or raises once the job's groups have left it."""
+        training: Future[None] | None = None
         cancelled = False
         try:
             while True:
-                cancelled = cancelled or self._interrupted.is_set() or self._is_asked_to_stop()
-                if cancelled or (work and work.done()):
-                    self.line.close()
-                news = self._tick()
-                if news.is_open and news.working and not work:
-                    work = _in_background(self._work)
-                if not (news.is_open or news.working or (work and not work.done())):
+                cancelled = cancelled or interrupted.is_set() or self._cancel_requested()
+                if cancelled or (training and training.done()):
+                    self.allocation.close()
+                status = self._poll()
+                if status.is_open and status.working and not training:
+                    training = _in_background(self._train)
+                if not (status.is_open or status.working or (training and not training.done())):
                     break
                 time.sleep(TICK_SECONDS)
         except Exception:
-            self.line.close()
-            wait([work] if work else [])  # nothing may write to the folder once it is given up
+            self.allocation.close()
+            wait([training] if training else [])  # nothing may write to the folder once it is unlocked
             raise
-        self._tick()
+        self._poll()
         if cancelled:
-            raise _cancellation(self.folder)
-        if news.failure:
-            raise news.failure
-        assert work
-        work.result()
+            raise cancellation(self.request.folder)
+        if status.failure:
+            raise status.failure
+        assert training
+        training.result()
 
-    def _is_asked_to_stop(self) -> bool:
-        if time.monotonic() < self._next_look:
-            return False
-        self._next_look = time.monotonic() + _LOOK_SECONDS * self.folder.is_remote
-        return self.folder.has(CANCEL)
-
-    def _tick(self) -> QueueStatus:
-        states, line = list(self._journal.trials.values()), self.line
-        unsuggested = 0 if self._clock.is_up else max(0, trial_count(self._request.spec.sweep) - len(states))
-        news = line.take_news(unsuggested + sum(state.status == "running" for state in states))
-        self._clock.tick(running=news.working > 0)
-        if self._clock.is_up:
-            line.wrap_up()
-        self._recorder.update(news)
-        if news.is_open and news.working:
-            self._display.stage(self._doing)
-        elif news.is_open and line.lacks_nodes_since:
-            self._display.stage(
-                f"Waiting for the cluster to grow, for {line.placement.of(line.placement.min_groups or 1)}"
-            )
-        elif news.is_open and line.held is not None and line.wanted:
-            self._display.stage(
-                f"{'Starting' if line.held else 'Waiting for room for'} {line.placement.of(line.held or 1)}"
-            )
-        return news
-
-    def _work(self) -> None:
-        """Each part skips what the journal already has. Returns early if the line closes."""
-        spec, journal = self._inputs.spec, self._journal
+    def _train(self) -> None:
+        """Does each part that the journal does not have yet. Returns early if the queue closes."""
+        spec, journal, queue = self.inputs.spec, self._journal, self.allocation.queue
         if journal.baseline is None:
-            self._doing = "Evaluating the starting model"
-            outcome = self.line.perform(Baseline())
-            if outcome.error:
-                raise outcome.error
-            if outcome.abandoned:
+            self._stage = "Evaluating the model before training"
+            baseline = queue.run(Baseline())
+            if baseline.error:
+                raise baseline.error
+            if baseline.abandoned:
                 return
-            journal.record_baseline(outcome.scores)
-            if outcome.scores:
-                self._display.note(f"Before training: {scores_line(outcome.scores)}")
-        self._doing = "Training"
-        on_end = partial(publish_trial, self.folder, spec, self._inputs.processor)
-        run_sweep(spec, self._data.train.rows, journal, self.line, self._clock, on_end)
-        if not self.line.is_open():
+            journal.record_baseline(baseline.scores)
+            if baseline.scores:
+                self.progress.note(f"Before training: {scores_line(baseline.scores)}")
+        self._stage = "Training"
+        publish = partial(publish_trial, self.request.folder, spec, self.inputs.processor)
+        run_sweep(spec, self.data.train.rows, journal, self.allocation, self._budget, publish)
+        if not queue.call(WorkQueue.is_open):
             return
-        result = self._recorder.result()
-        if result.best is None or any(trial.status == "running" for trial in result.trials):
-            raise _no_winner(result)
-        if spec.eval.samples and self._data.eval.rows:
-            self._doing = "Answering held-out prompts"
-            self._answer(
-                {
-                    None: GenerateSamples({}, None),
-                    result.best.id: GenerateSamples(result.best.params, result.best.path),
-                }
-            )
+        best = _winner(self._recorder.result())
+        if spec.eval.samples and self.data.eval.rows:
+            self._stage = "Generating sample completions"
+            self._generate_samples(best)
 
-    def _answer(self, tasks: dict[str | None, GenerateSamples]) -> None:
-        for trial, task in tasks.items():
-            if trial not in self._journal.answers:
-                outcome = self.line.perform(task)
-                if outcome.error:
-                    self._display.note(f"There are no sample answers: {outcome.error}")
-                if outcome.error or outcome.abandoned:
+    def _generate_samples(self, best: Trial) -> None:
+        items = {None: GenerateSamples({}, None), best.id: GenerateSamples(best.params, best.path)}
+        for trial, item in items.items():
+            if trial not in self._journal.samples:
+                result = self.allocation.queue.run(item)
+                if result.error:
+                    self.progress.note(f"There are no sample completions: {result.error}")
+                if result.error or result.abandoned:
                     return
-                self._journal.record_samples(trial, outcome.samples)
+                self._journal.record_samples(trial, result.samples)
+
+    def _cancel_requested(self) -> bool:
+        if time.monotonic() < self._next_cancel_check:
+            return False
+        if self.request.folder.is_remote:
+            self._next_cancel_check = time.monotonic() + _REMOTE_CANCEL_SECONDS
+        return self.request.folder.has(CANCEL)
+
+    def _poll(self) -> QueueStatus:
+        """Tells the queue how many trials are left, spends the time budget, and records what is new."""
+        trials = self._journal.trials.values()
+        unstarted = 0 if self._budget.is_up else max(0, trial_count(self.request.spec.sweep) - len(trials))
+        status = self.allocation.poll(unstarted + sum(trial.status == "running" for trial in trials))
+        self._budget.tick(running=status.working > 0)
+        if self._budget.is_up:
+            self.allocation.queue.call(WorkQueue.wrap_up)
+        self._recorder.update(status)
+        if status.is_open:
+            self.progress.stage(self._stage if status.working else _awaited(self.allocation))
+        return status
 
 
-def _in_background(function: Callable[[], T]) -> Future[T]:
-    """On a thread that does not hold up the process's exit. Tune would swallow Ctrl-C on the main one."""
-    done: Future[T] = Future()
-
-    def guarded() -> None:
-        try:
-            done.set_result(function())
-        except BaseException as error:
-            done.set_exception(error)
-
-    threading.Thread(target=guarded, daemon=True).start()
-    return done
+def _awaited(allocation: JobAllocation) -> str:
+    """Describes what a job with no group up is waiting for."""
+    placement = allocation.placement
+    if allocation.lacks_nodes_since:
+        return f"Waiting for the cluster to grow, for {placement.describe(placement.min_groups or 1)}"
+    if allocation.held is None or not allocation.wanted:
+        return ""
+    action = "Starting" if allocation.held else "Waiting for room for"
+    return f"{action} {placement.describe(allocation.held or 1)}"
 
 
-def check_not_cancelled(folder: Folder) -> None:
-    if folder.has(CANCEL):
-        raise _cancellation(folder)
-
-
-def _cancellation(folder: Folder) -> Cancelled:
-    return Cancelled(f"{folder.path} was cancelled. Run the same command to resume.")
-
-
-def _no_winner(result: RunResult) -> RunError:
+def _winner(result: RunResult) -> Trial:
     if any(trial.status == "running" for trial in result.trials):
-        return RunError("Ray Tune lost a trial. The same command resumes it.")
+        raise RunError("Ray Tune lost a trial. The same command resumes it.")
+    if result.best:
+        return result.best
     if failed := next((trial for trial in result.trials if trial.error), None):
-        return RunError(
-            f"{'No trial ended well. ' * (len(result.trials) > 1)}Trial {failed.id} failed: {failed.error}"
-        )
-    return RunError(
+        opening = "No trial ended well. " if len(result.trials) > 1 else ""
+        raise RunError(f"{opening}Trial {failed.id} failed: {failed.error}")
+    raise RunError(
         "Training diverged in every trial: the loss or its gradient was not finite. Lower train.lr."
     )
 
 
-def explained(error: Exception, log: Path) -> OrchestratorError:
+def _in_background(function: Callable[[], T]) -> Future[T]:
+    """Calls a function on a thread that does not hold up exit. On the main one, Tune would swallow Ctrl-C."""
+    future: Future[T] = Future()
+
+    def call() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=call, daemon=True).start()
+    return future
+
+
+def user_error(error: Exception, log: Path) -> OrchestratorError:
+    """Converts any error to a short one for the user. The traceback goes to the log."""
     if isinstance(error, InputError | Cancelled):
         return error
     logger.error("The run failed", exc_info=error)
-    if fault := store_fault(error, str(log.parent)):
-        return fault
     cause = str(error) if isinstance(error, RunError) else f"{type(error).__name__}: {first_line(error)}"
-    return RunError(f"{cause}\nDetails are in {log}.")
+    return as_store_error(error, str(log.parent)) or RunError(f"{cause}\nDetails are in {log}.")

@@ -1,4 +1,4 @@
-"""The part that needs a cluster: prepare each job's data, then share the pool out until all have ended."""
+"""The part of `run` that needs a cluster: place each job, prepare its data, and run all on one pool."""
 
 import time
 from collections.abc import Callable
@@ -9,140 +9,149 @@ from pathlib import Path
 from orchestrator.cluster import connection as cluster
 from orchestrator.cluster.node_checks import check_nodes, worker_env_for
 from orchestrator.cluster.placement import place
-from orchestrator.cluster.pool import JobHandle, Pool
+from orchestrator.cluster.pool import JobAllocation, Pool
+from orchestrator.cluster.ray_compat import autoscales
 from orchestrator.dataprep.cache import Prepared, ShardCache, fingerprint
 from orchestrator.dataprep.inputs import Inputs, check_early, open_inputs
 from orchestrator.dataprep.pipeline import prepare
-from orchestrator.driver.job_runner import TICK_SECONDS, JobRunner, check_not_cancelled, explained
-from orchestrator.driver.request import OnEnd, Request, naming
-from orchestrator.driver.shared_pool import Backend
+from orchestrator.driver.job_runner import TICK_SECONDS, JobRunner, user_error
+from orchestrator.driver.request import Request, RunOutcome, naming_errors
+from orchestrator.driver.shared_pool import shared_pool
 from orchestrator.process import first_interrupt_deferred
 from orchestrator.reporting.console import data_lines
 from orchestrator.reporting.progress import Progress
 from orchestrator.run_folder.fingerprint import base_key
 from orchestrator.run_folder.folder import read_identity, read_result
+from orchestrator.run_folder.lock import check_not_cancelled
 from workers.contract.protocol import WorkerJob
 from workers.data.shards import Split
 from workers.errors import InputError
 from workers.sections.sweep import trial_count
 
+OnEnd = Callable[[Request, RunOutcome], None]
+
 _SMALL_DATA_BYTES = 2**22
 
 
 def launch(
-    requests: list[Request], backend: Backend, address: str | None, display: Progress, log: Path, end: OnEnd
+    requests: list[Request], address: str | None, progress: Progress, log: Path, on_end: OnEnd
 ) -> None:
-    """Calls `end` for each job. An input error that shows before Ray starts is raised instead."""
-    checked = [(request, _check(request, display)) for request in requests]
-    display.stage("Starting Ray")
-    pool = backend.start(address, log)
-    bases = {request.folder: base_key(inputs.spec, request.contents) for request, inputs in checked}
-    models = len(set(bases.values()))
+    """Runs the jobs, and calls `on_end` for each. An input error that shows before Ray starts is raised."""
+    checked = [(request, _open_inputs(request, progress)) for request in requests]
+    progress.stage("Starting Ray")
+    pool = shared_pool().start(address, log)
+    models = len({base_key(inputs.spec, request.contents) for request, inputs in checked})
 
-    executions = []
+    runners = []
     for request, inputs in checked:
-        line = None
+        allocation = None
         try:
-            spec, base = request.spec, bases[request.folder]
-            grows = cluster.autoscales() if spec.compute.autoscale == "auto" else spec.compute.autoscale
-            placement = place(spec.compute, base, cluster.nodes(), trial_count(spec.sweep), models, grows)
-            each, none = placement.shape.per_worker, Split(request.folder, 0)
-            check_nodes(spec, request.folder, worker_env := worker_env_for(spec))
-            trials = request.folder / "trials"
-            job = WorkerJob(inputs.spec, trials, none, none, 0, each.gpus > 0, each.cpus, base, worker_env)
-            line = pool.open(job, placement)
-            data = _data(request, inputs, backend, display, partial(_start_early, pool, line, requests))
-            line.provide(replace(job, train=data.train, eval=data.eval, longest=data.longest))
-            executions.append(JobRunner(request, inputs, data, line, display.of(request.folder), log))
+            allocation = _add_job(pool, request, inputs, models)
+            data = _find_or_prepare(request, inputs, progress, partial(_prewarm, pool, allocation, requests))
+            allocation.provide_data(
+                replace(allocation.job, train=data.train, eval=data.eval, longest=data.longest)
+            )
+            runners.append(JobRunner(request, inputs, data, allocation, progress.of(request.folder), log))
         except BaseException as error:
-            if line:
-                line.close()
-            if line and line.held and not backend.keep_warm:
-                display.stage("Stopping the workers")
-                pool.empty()
+            if allocation:
+                allocation.close()
+            if allocation and allocation.held and not shared_pool().keep_warm:
+                progress.stage("Stopping the workers")
+                pool.drain()
             if not isinstance(error, Exception):
                 raise
-            end(request.folder, explained(error, log))
-    _run_together(executions, pool, backend, display, end)
+            on_end(request, user_error(error, log))
+    _run_together(runners, pool, progress, on_end)
 
 
-def _check(request: Request, display: Progress) -> Inputs:
+def _open_inputs(request: Request, progress: Progress) -> Inputs:
     identity = read_identity(request.folder)
     if identity:
-        display.of(request.folder).note(f"Resuming {request.folder.path}.")
-    with naming(request.spec, display.several):
+        progress.of(request.folder).note(f"Resuming {request.folder.path}.")
+    with naming_errors(request.spec, progress.several):
         inputs = open_inputs(request.spec, identity.commit if identity else None)
         check_early(inputs, request.sources)
     return inputs
 
 
-def _start_early(pool: Pool, line: JobHandle, requests: list[Request]) -> None:
-    """Starts a lone job's groups beside its data, if that is little enough for the CPUs that they leave."""
-    small = sum(source.size for source in requests[0].sources) <= _SMALL_DATA_BYTES
-    taken = line.placement.shape.per_worker.cpus * line.placement.shape.workers * line.placement.groups
-    if len(requests) == 1 and small and pool.is_cold and cluster.has_a_free_cpu(beyond=taken):
-        pool.balance([line], keep_warm=True)
+def _add_job(pool: Pool, request: Request, inputs: Inputs, models: int) -> JobAllocation:
+    """Sizes the job's groups, checks that every node reaches its files, and opens its queue."""
+    spec, base = request.spec, base_key(inputs.spec, request.contents)
+    can_grow = autoscales() if spec.compute.autoscale == "auto" else spec.compute.autoscale
+    placement = place(spec.compute, base, cluster.nodes(), trial_count(spec.sweep), models, can_grow)
+    worker, worker_env = placement.resources.per_worker, worker_env_for(spec)
+    check_nodes(spec, request.folder, worker_env)
+    trials, no_rows = request.folder / "trials", Split(request.folder, 0)
+    job = WorkerJob(inputs.spec, trials, no_rows, no_rows, 0, worker.gpus > 0, worker.cpus, base, worker_env)
+    return pool.add_job(job, placement)
 
 
-def _data(
-    request: Request, inputs: Inputs, backend: Backend, display: Progress, meanwhile: Callable[[], None]
+def _find_or_prepare(
+    request: Request, inputs: Inputs, progress: Progress, before_preparing: Callable[[], None]
 ) -> Prepared:
     check_not_cancelled(request.folder)
-    spec, begun = request.spec, read_result(request.folder)
+    spec, note = request.spec, progress.of(request.folder).note
+    stored = read_result(request.folder)
     cache = ShardCache(
         spec.output, fingerprint(spec, request.contents, inputs.processor, inputs.encoder.limit)
     )
-    # A run stays on the shards that it began with, though a later release may make more of the same files.
-    data = (
-        ShardCache(spec.output, begun.data.fingerprint).find() if begun and begun.data.fingerprint else None
-    )
+    data = None
+    if stored and stored.data.fingerprint:
+        # A run stays on the shards that it began with, though a later release may make others of its files.
+        data = ShardCache(spec.output, stored.data.fingerprint).find()
     if not (data := data or cache.find()):
-        display.stage(f"Preparing the data{f' of {request.folder.name}' * display.several}")
+        progress.stage("Preparing the data" + (f" of {request.folder.name}" if progress.several else ""))
         if not any(node.cpus for node in cluster.nodes()):
-            display.of(request.folder).note("Waiting for the cluster to grow: it has no CPU for the data.")
-        backend.free_a_cpu()
-        meanwhile()
+            note("Waiting for the cluster to grow: it has no CPU for the data.")
+        shared_pool().free_a_cpu()
+        before_preparing()
         data = prepare(spec.data, inputs.encoder, request.sources, cache, worker_env_for(spec))
-    if begun and (begun.data.train_rows, begun.data.eval_rows) != (
-        data.summary.train_rows,
-        data.summary.eval_rows,
-    ):
+    now = data.summary
+    if stored and (stored.data.train_rows, stored.data.eval_rows) != (now.train_rows, now.eval_rows):
         raise InputError(
-            f"{request.folder.path} began with {begun.data.train_rows:,} + {begun.data.eval_rows:,} rows, "
-            f"but its files now give {data.summary.train_rows:,} + {data.summary.eval_rows:,}. "
+            f"{request.folder.path} began with {stored.data.train_rows:,} + {stored.data.eval_rows:,} rows, "
+            f"but its files now give {now.train_rows:,} + {now.eval_rows:,}. "
             "Resume it with the release and tokenizer that began it, or choose another name."
         )
     for line in data_lines(data.summary, data.first_drops, request.sources):
-        display.of(request.folder).note(line)
+        note(line)
     check_not_cancelled(request.folder)
     return data
 
 
-def _run_together(
-    executions: list[JobRunner], pool: Pool, backend: Backend, display: Progress, end: OnEnd
-) -> None:
-    display.stage("")
-    unreported = executions
+def _prewarm(pool: Pool, allocation: JobAllocation, requests: list[Request]) -> None:
+    """Starts a lone job's groups early, if its data is small enough for the CPUs that they leave."""
+    is_small = sum(source.size for source in requests[0].sources) <= _SMALL_DATA_BYTES
+    group = allocation.placement.resources
+    cpus = group.per_worker.cpus * group.workers * allocation.placement.groups
+    if len(requests) == 1 and is_small and pool.is_cold and cluster.has_a_free_cpu(beyond=cpus):
+        pool.balance([allocation], keep_warm=True)
+
+
+def _run_together(runners: list[JobRunner], pool: Pool, progress: Progress, on_end: OnEnd) -> None:
+    """Runs each job on a thread of its own, and balances the pool among them until all have ended."""
+    progress.stage("")
+    unreported = runners
     try:
         with first_interrupt_deferred() as interrupted:
-            for execution in executions:
-                execution.start(interrupted)
-            while live := [execution for execution in executions if not execution.ending.done()]:
-                for ended in (execution for execution in unreported if execution not in live):
-                    end(ended.folder, ended.ending.result())
-                unreported = live
+            for runner in runners:
+                runner.start(interrupted)
+            while running := [runner for runner in runners if not runner.outcome.done()]:
+                for ended in (runner for runner in unreported if runner not in running):
+                    on_end(ended.request, ended.outcome.result())
+                unreported = running
                 if interrupted.is_set():
-                    display.stage("Stopping after this step, with a checkpoint (Ctrl-C again skips it)")
-                pool.balance([execution.line for execution in live], backend.keep_warm)
+                    progress.stage("Stopping after this step, with a checkpoint (Ctrl-C again skips it)")
+                pool.balance([runner.allocation for runner in running], shared_pool().keep_warm)
                 time.sleep(TICK_SECONDS)
-            if not backend.keep_warm:
-                pool.empty()
+            if not shared_pool().keep_warm:
+                pool.drain()
     except BaseException:
-        backend.stop(wait=False)
-        for execution in executions:
-            execution.wait_for_record()
+        shared_pool().stop(wait=False)
+        for runner in runners:
+            runner.wait_for_result_file()
         raise
     for ended in unreported:  # only now, so that `cancel` returns once the devices are free
-        end(ended.folder, ended.ending.result())
+        on_end(ended.request, ended.outcome.result())
     if interrupted.is_set():
         raise KeyboardInterrupt

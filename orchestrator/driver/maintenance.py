@@ -2,7 +2,7 @@
 
 import os
 
-from orchestrator.driver.recorder import Recorder
+from orchestrator.driver.resume import sync_stored_run
 from orchestrator.filenames import LOG
 from orchestrator.process import diverted_output
 from orchestrator.reporting.progress import Progress
@@ -29,16 +29,14 @@ def caught_up(path: str) -> Run:
     folder = fenced(Folder(run.path), visitor=True)
     if not is_behind(folder):
         return run
-    with try_lock(folder) as vacant:
-        if not (vacant and (identity := read_identity(folder))):
+    with try_lock(folder) as acquired:
+        if not (acquired and (identity := read_identity(folder))):
             return run
         with (
             diverted_output(folder.on_disk / LOG) as terminal,
-            Progress(terminal) as display,
+            Progress(terminal) as progress,
             impatient_client(),
         ):
-            display.stage(f"Catching MLflow up with {folder.name}")
-            recorder = Recorder(
-                folder, identity, read_spec(folder), run.data, Journal(folder), display.of(folder)
-            )
-            return recorder.finish("interrupted" if run.status == "running" else run.status, run.error)
+            progress.stage(f"Catching MLflow up with {folder.name}")
+            note = progress.of(folder).note
+            return sync_stored_run(folder, identity, read_spec(folder), Journal(folder), run, note)

@@ -7,7 +7,7 @@ from typing import Any
 
 from orchestrator import text
 from orchestrator.driver.request import RunOutcome
-from orchestrator.reporting import console as summary
+from orchestrator.reporting.console import print_run, print_runs
 from orchestrator.results import Run
 from orchestrator.run_folder.lock import Cancelled
 from workers.errors import InputError, OrchestratorError
@@ -16,11 +16,13 @@ INTERRUPTED = 130
 
 
 def exit_code(outcomes: Sequence[RunOutcome]) -> int:
-    errors = (outcome for outcome in outcomes if isinstance(outcome, OrchestratorError))
-    codes = (
-        2 if isinstance(e, InputError) else INTERRUPTED if isinstance(e, Cancelled) else 1 for e in errors
-    )
-    return min(codes, default=0)
+    return min((_error_code(error) for error in outcomes if isinstance(error, OrchestratorError)), default=0)
+
+
+def _error_code(error: OrchestratorError) -> int:
+    if isinstance(error, Cancelled):
+        return INTERRUPTED
+    return 2 if isinstance(error, InputError) else 1
 
 
 def as_dict(name: str, outcome: RunOutcome) -> dict[str, Any]:
@@ -38,10 +40,10 @@ def print_outcomes(names: list[str], outcomes: Sequence[RunOutcome], several: bo
     else:
         console = text.console(sys.stdout)
         for run in runs:
-            summary.print_run(console, run)
+            print_run(console, run)
         if len(runs) > 1:
             console.line()
-            summary.print_runs(console, runs)
+            print_runs(console, runs)
     for name, outcome in zip(names, outcomes, strict=True):
         if isinstance(outcome, OrchestratorError):
             print(text.printable(f"\n{name}: {outcome}"), file=sys.stderr)

@@ -4,28 +4,40 @@ import json
 import math
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from safetensors import safe_open
 
 from orchestrator.dataprep.summary import DataSummary
 from orchestrator.filenames import CARD
-from orchestrator.reporting.model_card import is_card_of, winners_card
+from orchestrator.reporting.model_card import winners_card
+from orchestrator.run_folder import migrations
 from orchestrator.run_folder.journal import Journal, TrialState
 from orchestrator.run_folder.result import RunResult, Sample, Scores, Trial, can_win
+from orchestrator.run_folder.time_budget import TimeBudget
+from orchestrator.sweep.bootstrap import with_gaps
 from orchestrator.tracking.sync import PARENT
 from workers.contract.checkpoint import SCORED_ROWS, WEIGHTS, Checkpoints
 from workers.sections import LOSS
+from workers.sections.sweep import trial_count
 from workers.spec import Spec
 from workers.storage import Folder
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase, ProcessorMixin
+
+_WINNER = ".winner.json"  # which trial is in the winner's folder
+_WINNER_FORMAT = 1
 
 
 def weights_name(spec: Spec) -> str:
     return "adapter" if spec.lora else "model"
 
 
-def publish_trial(run: Folder, spec: Spec, processor: Any, state: TrialState) -> TrialState:
-    """Returns the trial with the size of its weights."""
+def publish_trial(
+    run: Folder, spec: Spec, processor: "PreTrainedTokenizerBase | ProcessorMixin", state: TrialState
+) -> TrialState:
+    """Writes an ended trial's metrics and kept weights, and returns it with their parameter count."""
     folder = run / "trials" / state.id
     folder.write("metrics.jsonl", "".join(json.dumps(record) + "\n" for record in state.history).encode())
     if not (step := _published_step(spec, state)):
@@ -49,19 +61,28 @@ def _published_step(spec: Spec, state: TrialState) -> int | None:
 
 
 def publish_winner(run: Folder, spec: Spec, result: RunResult) -> None:
+    """Copies the winner's weights and writes their model card, unless they are there: users edit the card."""
     if result.best is None or result.best.path is None:
         return
-    target = run / weights_name(spec)
-    if target.has(CARD) and is_card_of(target.read(CARD).decode(), result.best):
-        return
+    target, winner = run / weights_name(spec), {"trial": result.best.id, "steps": result.best.steps}
+    if target.has(CARD):  # which is written last
+        found = (
+            run.read_json(_WINNER, _WINNER_FORMAT)
+            if run.has(_WINNER)
+            else migrations.published_winner(target)
+        )
+        if winner.items() <= found.items():
+            return
     card = winners_card(run, spec, result, result.best)
+    run.remove(_WINNER)  # so that a kill leaves none that names the wrong trial
     with target.staged(CARD) as stage:
         Folder(result.best.path).copy_to(stage)
         (stage / CARD).write_text(card, encoding="utf-8")
+    run.write_json(_WINNER, {"format": _WINNER_FORMAT} | winner)
 
 
 def summarize(run: Folder, spec: Spec, data: DataSummary, journal: Journal) -> RunResult:
-    """The result so far, with the status `running` and nothing of MLflow."""
+    """Builds the result so far from the journal, with the status `running` and no MLflow ids."""
     result = RunResult(
         path=run.path,
         status="running",
@@ -77,9 +98,17 @@ def summarize(run: Folder, spec: Spec, data: DataSummary, journal: Journal) -> R
     )
     if not (best := next(filter(can_win, result.ranked()), None)):
         return result
-    answers = zip(journal.answers.get(None, []), journal.answers.get(best.id, []), strict=False)
-    samples = [Sample(old["prompt"], old["reference"], old["answer"], new["answer"]) for old, new in answers]
+    pairs = zip(journal.samples.get(None, []), journal.samples.get(best.id, []), strict=False)
+    samples = [Sample(old["prompt"], old["reference"], old["answer"], new["answer"]) for old, new in pairs]
     return replace(result, best=best, samples=samples)
+
+
+def conclude(result: RunResult, spec: Spec, journal: Journal, status: str, error: str | None) -> RunResult:
+    """Adds what is known only at the end: the status, the gaps to the winner, and whether time ran out."""
+    trials = journal.trials.values()
+    incomplete = any(trial.cut_short for trial in trials) or len(trials) < trial_count(spec.sweep)
+    out_of_time = incomplete and TimeBudget(Folder(result.path), spec).is_up
+    return with_gaps(replace(result, status=status, error=error, out_of_time=out_of_time))
 
 
 def with_mlflow_ids(run: RunResult, ids: dict[str, str]) -> RunResult:
@@ -87,8 +116,8 @@ def with_mlflow_ids(run: RunResult, ids: dict[str, str]) -> RunResult:
     return replace(
         run,
         trials=list(trials.values()),
-        best=run.best and trials[run.best.id],
-        smallest_tied=run.smallest_tied and trials[run.smallest_tied.id],
+        best=trials[run.best.id] if run.best else None,
+        smallest_tied=trials[run.smallest_tied.id] if run.smallest_tied else None,
         mlflow_run_id=ids.get(PARENT),
     )
 

@@ -4,7 +4,7 @@ Sessions share them, because Ray allows a process one connection, and two pools 
 """
 
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,9 +15,9 @@ if TYPE_CHECKING:
     from orchestrator.cluster.pool import Pool
 
 
-class Backend:
+class SharedPool:
     def __init__(self) -> None:
-        self.turn = threading.RLock()  # held for the length of a run
+        self.run_lock = threading.RLock()  # held for the length of a run
         self._sessions: dict[object, bool] = {}  # each with whether it keeps workers warm
         self._connection = ExitStack()
         self._pool: Pool | None = None
@@ -28,17 +28,16 @@ class Backend:
     def keep_warm(self) -> bool:
         return any(list(self._sessions.values()))
 
-    def join(self, keep_warm: bool) -> object:
-        self._sessions[ticket := object()] = keep_warm
-        return ticket
+    def acquire(self, keep_warm: bool) -> object:
+        self._sessions[token := object()] = keep_warm
+        return token
 
-    def leave(self, ticket: object) -> None:
-        del self._sessions[ticket]
-        with self.turn, ExitStack() as stack:
+    def release(self, token: object) -> None:
+        del self._sessions[token]
+        with self.run_lock:
             if self._log and not self._sessions:
-                if self._log.parent.is_dir():
-                    stack.enter_context(diverted_output(self._log))
-                self.stop()
+                with diverted_output(self._log) if self._log.parent.is_dir() else nullcontext():
+                    self.stop()
 
     def start(self, address: str | None, log: Path) -> "Pool":
         from orchestrator.cluster import connection as cluster
@@ -53,11 +52,11 @@ class Backend:
         return self._pool
 
     def free_a_cpu(self) -> None:
-        """Ray Data would wait for ever on a cluster whose every CPU is held by an idle group."""
+        """Retires the idle groups if they hold every CPU, since Ray Data would then wait for ever."""
         from orchestrator.cluster import connection as cluster
 
         if self._pool and self._pool_connection == cluster.connection_id() and not cluster.has_a_free_cpu():
-            self._pool.empty()
+            self._pool.drain()
 
     def stop(self, wait: bool = True) -> None:
         from orchestrator.cluster import connection as cluster
@@ -67,11 +66,11 @@ class Backend:
             if pool and self._pool_connection == cluster.connection_id():
                 try:
                     if wait:
-                        pool.empty()
+                        pool.drain()
                 finally:
                     pool.kill()
 
 
 @cache
-def shared() -> Backend:
-    return Backend()
+def shared_pool() -> SharedPool:
+    return SharedPool()

@@ -12,7 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from orchestrator.dataprep.image_detection import named_images, with_sources
+from orchestrator.dataprep.image_detection import named_images
+from orchestrator.dataprep.sources import resolve_sources
 from workers.data.sources.files import find_files
 from workers.errors import InputError
 from workers.sections import HUB
@@ -20,16 +21,16 @@ from workers.spec import Spec
 from workers.storage import files_under, is_remote
 
 SPECS = "job-specs"  # no module can have this name
-MOST_BYTES = 100 * 10**6  # of the user's files; Ray keeps the bundle in its head's memory
+MAX_BYTES = 100 * 10**6  # of the user's files; Ray keeps the bundle in its head's memory
 
 
 class Bundle:
-    """Ray applies no ignore file to a zip, so it has just what is put here."""
+    """The files of a job's zip. Ray applies no ignore file to a zip, so it has just what is added here."""
 
     def __init__(self, specs: list[Spec]) -> None:
         self.left: list[str] = []  # paths that the cluster must have itself
         self._files: dict[str, Path] = {}
-        self._places: dict[Path, str] = {}
+        self._bundled_paths: dict[Path, str] = {}
         self._images: dict[Path, set[Path]] = {}  # that each data file names
         self._size = 0
         self._specs = [self._portable(spec) for spec in specs]
@@ -37,7 +38,7 @@ class Bundle:
             self._add_code(Path(str(importlib.resources.files(package))))
 
     def write(self, target: Path) -> None:
-        """With no dates, so that Ray knows a bundle that it has already."""
+        """Writes the zip with no dates, so that Ray recognises a bundle that it has already."""
         with zipfile.ZipFile(target, "w") as archive:
             for number, tree in enumerate(self._specs):
                 archive.writestr(zipfile.ZipInfo(f"{SPECS}/{number:04d}.json"), json.dumps(tree))
@@ -45,17 +46,17 @@ class Bundle:
                 archive.writestr(zipfile.ZipInfo(name), file.read_bytes(), zipfile.ZIP_DEFLATED)
 
     def _place_images(self, spec: Spec) -> None:
-        """Those with relative paths travel with their data file. The cluster must have the others."""
-        staying = []
+        """Notes images that travel with their data file. The cluster must have those at absolute paths."""
+        absolute = []
         for file, image, is_relative in _local_images(spec):
             if is_relative:
                 self._images.setdefault(file, set()).add(image)
             else:
-                staying.append(image)
-        self.left += [os.path.commonpath(staying)] if staying else []
+                absolute.append(image)
+        self.left += [os.path.commonpath(absolute)] if absolute else []
 
     def _portable(self, spec: Spec) -> dict[str, Any]:
-        """The base model is never sent, since the adapter would then name a copy that vanishes."""
+        """Adds a spec's files and rewrites its paths. A base model stays, since the adapter will name it."""
         tree = spec.model_dump(mode="json")
         model, data = tree["model"], tree["data"]
         bases = (spec.model_files.get(key, "") for key in ("model.name", "vision.encoder"))
@@ -89,24 +90,24 @@ class Bundle:
         return [self._add(Path(file)) for file in find_files(key, pattern)]
 
     def _add(self, path: Path) -> str:
-        """The path to put in the spec. It stays as it is for what is too large to send, or is not here."""
-        if path not in self._places:
+        """Adds a file or folder, and returns its path for the spec: unchanged if too large or missing."""
+        if path not in self._bundled_paths:
             files = [file for file in sorted(path.iterdir()) if file.is_file()] if path.is_dir() else [path]
             files = [file for file in files if file.exists()]
             files += sorted(images := self._images.get(path, set()))
             size = sum(file.stat().st_size for file in files)
             is_whole = all(image.is_relative_to(path.parent) for image in images)
-            if not (files and is_whole) or self._size + size > MOST_BYTES:
+            if not (files and is_whole) or self._size + size > MAX_BYTES:
                 self.left.append(str(path))
                 return str(path)
             self._size += size
-            folder = f"job-files/{len(self._places)}"
+            folder = f"job-files/{len(self._bundled_paths)}"
             self._files |= {f"{folder}/{file.relative_to(path.parent)}": file for file in files}
-            self._places[path] = f"../{folder}/{path.name}"
-        return self._places[path]
+            self._bundled_paths[path] = f"../{folder}/{path.name}"
+        return self._bundled_paths[path]
 
     def _add_module(self, name: str) -> None:
-        """One of the user's own. An installed one must be installed on the cluster too."""
+        """Adds a module of the user's own. An installed one must be installed on the cluster too."""
         if not (found := importlib.util.find_spec(name)):
             return
         path = Path(next(iter(found.submodule_search_locations or []), found.origin or ""))
@@ -120,11 +121,11 @@ class Bundle:
 
 
 def _local_images(spec: Spec) -> Iterator[tuple[Path, Path, bool]]:
-    """Each with the data file that names it, and whether it does so by a relative path."""
+    """Yields a data file, an image that it names, and whether it does so by a relative path."""
     if all(is_remote(path) or path.startswith(HUB) for path in spec.data.paths):
         return
     with suppress(InputError):  # the cluster may have files that are not here, and reports any fault
-        spec, sources = with_sources(spec)
+        spec, sources = resolve_sources(spec)
         for source in sources if spec.vision else []:
             for _, image in named_images(spec, source):
                 if image.path and os.path.isfile(image.path):  # noqa: PTH113 (for any text)

@@ -1,6 +1,5 @@
 """Submits specs to a cluster's job server, and follows them there."""
 
-import logging
 import os
 import re
 import sys
@@ -12,14 +11,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
-from orchestrator.dataprep.in_memory import save_rows
+from orchestrator.dataprep.in_memory import spec_with_rows
 from orchestrator.driver.outcomes import INTERRUPTED
 from orchestrator.driver.request import RunOutcome
-from orchestrator.jobs.bundle import MOST_BYTES, Bundle
-from orchestrator.jobs.result_line import MARK, from_log
-from orchestrator.process import variables
+from orchestrator.jobs.bundle import MAX_BYTES, Bundle
+from orchestrator.jobs.result_line import RESULT_PREFIX, from_log
+from orchestrator.process import temporary_env
 from orchestrator.results import Run
 from orchestrator.run_folder.lock import Cancelled
 from orchestrator.specs import SpecLike, load_spec
@@ -28,6 +27,9 @@ from workers.errors import InputError, OrchestratorError, RunError, first_line
 from workers.secrets import has_password, is_secret
 from workers.spec import Spec
 from workers.storage import is_remote
+
+if TYPE_CHECKING:
+    from ray.job_submission import JobDetails, JobSubmissionClient
 
 RuntimeEnv = Mapping[str, Any] | str | os.PathLike[str] | None
 
@@ -38,7 +40,7 @@ _POLL_SECONDS = 2
 _OUTAGE_SECONDS = 60
 
 
-class _NoAnswer(RunError):
+class _Unreachable(RunError):
     pass
 
 
@@ -50,30 +52,30 @@ class Job:
     url: str
 
     def status(self) -> str:
-        """pending, running, finished, failed or interrupted."""
+        """Returns pending, running, finished, failed or interrupted."""
         info = self._info()
         stopped = info.status == "FAILED" and info.driver_exit_code == INTERRUPTED
         return "interrupted" if stopped else _STATUSES.get(info.status.value, "failed")
 
     def logs(self) -> str:
-        """What it has printed so far."""
-        before, _, rest = self._log().partition(MARK)
+        """Returns what the job has printed so far."""
+        before, _, rest = self._log().partition(RESULT_PREFIX)
         return before + rest.partition("\n")[2]
 
     def wait(self, timeout: float | None = None) -> Run:
-        """The result, once the job has ended. Raises as `run` does, and `TimeoutError` after `timeout` s."""
-        endings = follow(self, timeout=timeout)
-        for ending in endings:
-            if isinstance(ending, OrchestratorError):
-                raise ending
-        if len(endings) > 1:
-            raise InputError(f"{self.id} ran {len(endings)} specs. Open each with orchestrator.open_run.")
-        assert isinstance(endings[0], Run)
-        return endings[0]
+        """Waits for the job's result. Raises as `run` does, and `TimeoutError` after `timeout` seconds."""
+        outcomes = follow(self, timeout=timeout)
+        for outcome in outcomes:
+            if isinstance(outcome, OrchestratorError):
+                raise outcome
+        if len(outcomes) > 1:
+            raise InputError(f"{self.id} ran {len(outcomes)} specs. Open each with orchestrator.open_run.")
+        assert isinstance(outcomes[0], Run)
+        return outcomes[0]
 
     def cancel(self) -> bool:
-        """Stops it, and waits until it has checkpointed. Returns whether it was under way."""
-        with _asking(self.url):
+        """Stops the job, and waits until it has checkpointed. Returns whether it was under way."""
+        with _explaining_errors(self.url):
             stopped = bool(self._client.stop_job(self.id))
         follow(self)
         return stopped
@@ -82,15 +84,15 @@ class Job:
         return {"id": self.id, "url": self.url}
 
     @cached_property
-    def _client(self) -> Any:
+    def _client(self) -> "JobSubmissionClient":
         return _connect(self.url)
 
-    def _info(self) -> Any:
-        with _asking(self.url):
+    def _info(self) -> "JobDetails":
+        with _explaining_errors(self.url):
             return self._client.get_job_info(self.id)
 
     def _log(self) -> str:
-        with _asking(self.url):
+        with _explaining_errors(self.url):
             return str(self._client.get_job_logs(self.id))
 
 
@@ -103,14 +105,14 @@ def submit(spec: SpecLike, *, url: str, data: Any = None, runtime_env: RuntimeEn
     if data is None:
         return submit_all([load_spec(spec)], url, runtime_env)
     with tempfile.TemporaryDirectory() as scratch:
-        checked = load_spec(spec, {"data.train": "data.jsonl"})
-        if (rows := Path(save_rows(data, scratch, checked.data.columns))).stat().st_size > MOST_BYTES * 0.9:
+        with_rows = spec_with_rows(spec, data, scratch)
+        if Path(str(with_rows.data.train)).stat().st_size > MAX_BYTES * 0.9:
             raise InputError("data is too large to send. Write it to s3://, and name that in data.train.")
-        return submit_all([load_spec(checked, {"data.train": rows})], url, runtime_env)
+        return submit_all([with_rows], url, runtime_env)
 
 
 def open_job(id: str, *, url: str) -> Job:
-    """A job that was submitted earlier, by any process."""
+    """Opens a job that was submitted earlier, by any process."""
     job = Job(id, url)
     job.status()
     return job
@@ -120,7 +122,7 @@ def submit_all(specs: list[Spec], url: str, runtime_env: RuntimeEnv) -> Job:
     environment, bundle = _environment(runtime_env, specs), Bundle(specs)
     name = re.sub(r"[^A-Za-z0-9_-]+", "-", specs[0].name).strip("-")[:40] or "run"
     job = Job(f"{name}-{uuid.uuid4().hex[:8]}", url)
-    with tempfile.TemporaryDirectory() as scratch, _asking(url):
+    with tempfile.TemporaryDirectory() as scratch, _explaining_errors(url):
         bundle.write(archive := Path(scratch, "job.zip"))
         environment["working_dir"] = str(archive)
         job._client.submit_job(entrypoint=_ENTRY_POINT, submission_id=job.id, runtime_env=environment)
@@ -141,13 +143,15 @@ def follow(
         try:
             ended = (status := job.status()) not in ("pending", "running")
             log = job._log() if echo or ended else ""
-        except _NoAnswer as error:
+        except _Unreachable as error:
             if time.monotonic() - answered > _OUTAGE_SECONDS:
                 raise RunError(f"{error} The job {job.id} may still be running.") from None
         else:
             answered = time.monotonic()
             if echo:
-                progress = log.partition(MARK)[0] if MARK in log else log[: log.rfind("\n") + 1]
+                progress = (
+                    log.partition(RESULT_PREFIX)[0] if RESULT_PREFIX in log else log[: log.rfind("\n") + 1]
+                )
                 print(progress[shown:], end="", file=echo, flush=True)
                 shown = max(shown, len(progress))
             if ended:
@@ -184,22 +188,25 @@ def _environment(given: RuntimeEnv, specs: list[Spec]) -> dict[str, Any]:
     return environment | {"env_vars": _TIME_TO_CHECKPOINT | dict(own)}
 
 
-def _connect(url: str) -> Any:
+def _connect(url: str) -> "JobSubmissionClient":
     if has_password(url) or not re.match(r"https?://[^/]", url):
         raise InputError(
             "url must be that of the cluster's dashboard, such as http://127.0.0.1:8265, with no password."
         )
     from ray.job_submission import JobSubmissionClient
 
-    for name in ("ray.dashboard.modules.dashboard_sdk", "ray._private.runtime_env.packaging"):
-        logging.getLogger(name).setLevel(logging.WARNING)
-    with variables({"RAY_API_SERVER_ADDRESS": url}):  # Ray puts its variables before the argument
+    from orchestrator.cluster.ray_compat import quiet_job_uploads
+
+    quiet_job_uploads()
+    with temporary_env({"RAY_API_SERVER_ADDRESS": url}):  # Ray puts its temporary_env before the argument
         return JobSubmissionClient(url)
 
 
 @contextmanager
-def _asking(url: str) -> Iterator[None]:
+def _explaining_errors(url: str) -> Iterator[None]:
     from ray.exceptions import AuthenticationError
+
+    from orchestrator.cluster.ray_compat import is_unknown_job
 
     try:
         yield
@@ -213,8 +220,8 @@ def _asking(url: str) -> Iterator[None]:
             f"Ray refuses the job ({first_line(error)}). Check the URL and the runtime environment."
         ) from None
     except (OSError, RuntimeError) as error:
-        if "status code 404" in str(error):
+        if is_unknown_job(error):
             raise InputError(f"{url} has no such job. `ray job list` shows those that it has.") from None
-        raise _NoAnswer(
+        raise _Unreachable(
             f"Ray Jobs does not answer at {url} ({first_line(error)[:200]}). Check the URL."
         ) from None

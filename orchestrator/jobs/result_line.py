@@ -1,7 +1,8 @@
-"""A job's endings as one line of its log, which is all that Ray Jobs gives back to a client."""
+"""A job's outcomes as entry line of its log, which is all that Ray Jobs gives back to a client."""
 
 import json
 from collections.abc import Sequence
+from typing import Any
 
 from orchestrator.driver.request import RunOutcome
 from orchestrator.results import Run
@@ -10,34 +11,33 @@ from orchestrator.run_folder.result import run_from_dict
 from workers.errors import InputError, OrchestratorError, RunError
 
 FORMAT = 1
-MARK = "\nResult for the client: "
+RESULT_PREFIX = "\nResult for the client: "
 _ERRORS: dict[str, type[OrchestratorError]] = {"input": InputError, "cancelled": Cancelled, "run": RunError}
 
 
-def as_line(endings: Sequence[RunOutcome]) -> str:
-    written = [
-        {"run": ending.to_dict()}
-        if isinstance(ending, Run)
-        else {
-            "error": str(ending),
-            "kind": next((name for name, kind in _ERRORS.items() if isinstance(ending, kind)), "run"),
-        }
-        for ending in endings
-    ]
-    return MARK + json.dumps({"format": FORMAT, "endings": written})
+def as_line(outcomes: Sequence[RunOutcome]) -> str:
+    return RESULT_PREFIX + json.dumps({"format": FORMAT, "endings": list(map(_encode, outcomes))})
 
 
 def from_log(log: str) -> list[RunOutcome] | None:
-    """None if the driver did not get as far as writing the line."""
+    """Reads the outcomes back. None if the driver did not get as far as writing the line."""
     try:
-        content = json.loads(log.partition(MARK)[2].partition("\n")[0])
+        content = json.loads(log.partition(RESULT_PREFIX)[2].partition("\n")[0])
     except ValueError:
         return None
     if content["format"] > FORMAT:
         raise InputError("This job was submitted by a later release. Upgrade lora-orchestrator.")
-    return [
-        Run.of(run_from_dict(one["run"], one["run"]["path"]))
-        if "run" in one
-        else _ERRORS[one["kind"]](one["error"])
-        for one in content["endings"]
-    ]
+    return list(map(_decode, content["endings"]))
+
+
+def _encode(outcome: RunOutcome) -> dict[str, Any]:
+    if isinstance(outcome, Run):
+        return {"run": outcome.to_dict()}
+    kind = next((name for name, error_type in _ERRORS.items() if isinstance(outcome, error_type)), "run")
+    return {"error": str(outcome), "kind": kind}
+
+
+def _decode(entry: dict[str, Any]) -> RunOutcome:
+    if "run" in entry:
+        return Run.of(run_from_dict(entry["run"], entry["run"]["path"]))
+    return _ERRORS[entry["kind"]](entry["error"])

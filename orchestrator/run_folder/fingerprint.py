@@ -10,6 +10,7 @@ from workers.sections import Params
 from workers.spec import Spec, flatten
 from workers.storage import Folder, digest, file_digest, folder_digest, is_remote
 
+# Keys that may change without making it a different run.
 _NAMING = ("name", "output", "on_change")
 _FREE = ("compute", "tracking", "hub", "hooks", "train.checkpoint_every", "train.keep_checkpoints")
 _EXTENDING = ("sweep.trials", "sweep.space", "sweep.max_time")
@@ -17,7 +18,7 @@ _ENTRIES, _IMAGES = ".entries", ".images"
 
 
 def content_digests(spec: Spec, sources: list[Source]) -> dict[str, str]:
-    """A fingerprint for each key that names local files."""
+    """Digests the contents of the files that the spec names, by spec key."""
     contents = {}
     for key, held_out in (("data.train", False), ("data.eval", True)):
         if own := [source for source in sources if source.held_out == held_out]:
@@ -35,15 +36,16 @@ def content_digests(spec: Spec, sources: list[Source]) -> dict[str, str]:
     for metrics in (spec.eval.metrics, spec.objective.rewards):
         if functions := [metric.function.rpartition(":") for metric in metrics if metric.function]:
             code = [(_code_digest(place), name) for place, _, name in functions]
-            settings = [one.model_dump(exclude={"name", "function"}, exclude_none=True) for one in metrics]
-            contents[metrics[0].key] = digest(
-                [[one.name for one in metrics], code, *[settings] * any(settings)]
-            )
+            options = [
+                metric.model_dump(exclude={"name", "function"}, exclude_none=True) for metric in metrics
+            ]
+            parts = [[metric.name for metric in metrics], code]
+            contents[metrics[0].key] = digest([*parts, options] if any(options) else parts)
     return contents
 
 
 def _code_digest(place: str) -> str:
-    """Of a file, or of a module's file. A module that cannot be found is reported when it is loaded."""
+    """Digests a Python file or a module's file. A missing module is reported later, when it is loaded."""
     if place.endswith(".py"):
         return file_digest(place)
     try:
@@ -57,12 +59,8 @@ def has_training_images(contents: dict[str, str]) -> bool:
     return f"data.train{_IMAGES}" in contents
 
 
-def without_images(contents: dict[str, str]) -> dict[str, str]:
-    return {key: value for key, value in contents.items() if not key.endswith(_IMAGES)}
-
-
 def base_key(pinned: Spec, contents: dict[str, str]) -> str:
-    """Equal for jobs that load the same base model in the same way."""
+    """Returns a key that is equal for jobs that load the same base model in the same way."""
     keys = {"name", "init", "revision", "dtype", "quantization", "dropout", "trust_remote_code"}
     return digest([pinned.model.model_dump(include=keys), contents.get("model.name"), bool(pinned.vision)])
 
@@ -70,7 +68,7 @@ def base_key(pinned: Spec, contents: dict[str, str]) -> str:
 def differences(
     old: Spec, old_contents: dict[str, str], new: Spec, new_contents: dict[str, str]
 ) -> list[str]:
-    """Why `new` is not the run that `old` started. Empty if it is."""
+    """Lists the reasons why `new` is not the run that `old` started. Empty if it is."""
     before, after = _identity(old) | old_contents, _identity(new) | new_contents
     found = []
     for section in ("lora", "vision", "sweep"):
@@ -92,9 +90,7 @@ def differences(
 
 
 def _identity(spec: Spec) -> Params:
-    # An adapter's contents decide its variant, and a run's stored spec may not name it.
-    inherited = ("lora.variant",) if spec.model.adapter else ()
-    return _without(flatten(spec.model_dump(mode="json")), _NAMING + _FREE + _EXTENDING + inherited)
+    return _without(flatten(spec.model_dump(mode="json")), _NAMING + _FREE + _EXTENDING)
 
 
 def _without(keys: Params, sections: tuple[str, ...]) -> Params:

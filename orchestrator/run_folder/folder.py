@@ -8,10 +8,9 @@ from itertools import count
 from pathlib import Path
 
 from orchestrator.filenames import IDENTITY, LOG, RESULT, SPEC, is_folder_of
-from orchestrator.run_folder import result as results
 from orchestrator.run_folder.fingerprint import differences
-from orchestrator.run_folder.lock import CANCEL, MARKS, peek_lock
-from orchestrator.run_folder.result import RunResult
+from orchestrator.run_folder.lock import CANCEL, LOCK_FILES, peek_lock
+from orchestrator.run_folder.result import RESULT_FORMAT, RunResult, run_from_dict
 from orchestrator.specs import default_output
 from orchestrator.specs.yaml_file import yaml
 from workers.errors import InputError, nearest
@@ -23,13 +22,15 @@ FORMAT = 1  # of run.json
 
 @dataclass(frozen=True)
 class Identity:
+    """What run.json holds beside the spec."""
+
     id: str
     commit: str | None  # of a Hub model; a resumed run stays on it
     contents: dict[str, str]
 
 
 def read_spec(folder: Folder) -> Spec:
-    """The run's settings, with `output` where the folder is now. spec.yaml is a copy that users may edit."""
+    """Reads the spec in run.json, with `output` where the folder is now. Users may edit spec.yaml."""
     stored = folder.read_json(IDENTITY, FORMAT)["spec"]
     return Spec.model_validate(stored | {"output": folder.parent.path})
 
@@ -53,14 +54,14 @@ def write_spec(folder: Folder, identity: Identity, spec: Spec) -> None:
 
 
 def start_run(folder: Folder, spec: Spec, commit: str | None, contents: dict[str, str]) -> Identity:
-    """From here on, the folder belongs to this spec. A run that has started keeps its identity."""
+    """Binds the folder to this spec. A run that has started already keeps its identity."""
     identity = read_identity(folder) or Identity(uuid.uuid4().hex, commit, contents)
     write_spec(folder, identity, spec)
     return identity
 
 
 def choose_folder(spec: Spec, contents: dict[str, str]) -> tuple[Folder, str | None]:
-    """The folder of this spec's run, and a note if that is a new one because the spec changed."""
+    """Returns the folder of this spec's run, and a note if that is a new one because the spec changed."""
     output = Folder(spec.output)
     names = sorted((n for n in output.names() if is_folder_of(n, spec.name)), key=lambda n: (len(n), n))
     closest: tuple[Folder, list[str]] | None = None
@@ -85,17 +86,17 @@ def choose_folder(spec: Spec, contents: dict[str, str]) -> tuple[Folder, str | N
 
 
 def _is_free(folder: Folder) -> bool:
-    """A start that never reached training leaves these at most."""
+    """Whether the folder is missing, empty, or has only what a start that never trained leaves."""
     if info(folder.path).is_file:
         return False
     names = set(folder.names())
-    return names <= ({LOG, CANCEL, *MARKS} if names & MARKS else set())
+    return names <= ({LOG, CANCEL, *LOCK_FILES} if names & LOCK_FILES else set())
 
 
 def read_result(folder: Folder) -> RunResult | None:
     if not folder.has(RESULT):
         return None
-    return results.run_from_dict(folder.read_json(RESULT, results.FORMAT), folder.path)
+    return run_from_dict(folder.read_json(RESULT, RESULT_FORMAT), folder.path)
 
 
 def expanded(path: str | os.PathLike[str]) -> Path:
@@ -103,17 +104,18 @@ def expanded(path: str | os.PathLike[str]) -> Path:
 
 
 def folder_at(place: str | os.PathLike[str]) -> Folder:
-    """A path or a URI, as a user gave it."""
+    """Resolves a path or a URI, as a user gave it."""
     text = os.fspath(place)
     return Folder(text.rstrip("/") if is_remote(text) else os.path.normpath(expanded(text).absolute()))
 
 
 def find_run(run: str | os.PathLike[str]) -> Folder:
-    """A run that has a result, or has been claimed and has none yet."""
-    given, output = folder_at(run), Folder(default_output())
-    is_name = not (given.is_remote or expanded(run).is_absolute())
-    for folder in [given, *[folder_at(output.file(os.fspath(run)))] * is_name]:
-        if is_folder(folder.path) and {RESULT, *MARKS} & set(folder.names()):
+    """Finds a run by its path or name. It has a result, or has been locked and has none yet."""
+    candidates = [folder_at(run)]
+    if not (candidates[0].is_remote or expanded(run).is_absolute()):
+        candidates.append(folder_at(Folder(default_output()).file(os.fspath(run))))
+    for folder in candidates:
+        if is_folder(folder.path) and {RESULT, *LOCK_FILES} & set(folder.names()):
             return folder
     raise _no_run(run)
 
@@ -129,18 +131,15 @@ def _no_run(run: str | os.PathLike[str]) -> InputError:
 def open_result(run: str | os.PathLike[str]) -> RunResult:
     """Reads a run's result, finished or not. `run` is its folder, or its name in the default output."""
     folder = find_run(run)
-    with peek_lock(folder) as claimed:
+    with peek_lock(folder) as locked:
         if not (result := read_result(folder)):
             raise _no_run(run)
-    return replace(result, status="interrupted") if result.status == "running" and not claimed else result
+    return replace(result, status="interrupted") if result.status == "running" and not locked else result
 
 
 def run_folders(output: Folder) -> list[Folder]:
-    inside = (
-        [output / entry.base_name for entry in output.entries() if not entry.is_file]
-        if is_folder(output.path)
-        else []
-    )
+    entries = output.entries() if is_folder(output.path) else []
+    inside = [output / entry.base_name for entry in entries if not entry.is_file]
     return sorted((folder for folder in inside if is_run(folder)), key=lambda folder: folder.name)
 
 

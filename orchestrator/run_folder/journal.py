@@ -10,7 +10,7 @@ from workers.spec import Spec
 from workers.storage import Folder
 
 FORMAT = 1
-_FATE = ("status", "error", "parameters", "cut_short")
+_REPORTED_FIELDS = ("status", "error", "parameters", "cut_short")
 
 
 @dataclass(frozen=True)
@@ -24,12 +24,12 @@ class TrialState:
     cut_short: bool = False  # stopped by the time budget, and not for its score
 
     def scores(self, spec: Spec) -> dict[str, float]:
-        """Of the evaluation that it keeps; empty before the first."""
+        """The scores of the evaluation that the trial keeps; empty before the first."""
         kept = kept_record(self.history, spec)
         return {name: kept[name] for name in spec.score_names} if kept else {}
 
     def cost(self, spec: Spec) -> float | None:
-        """Its score on the sweep's metric, signed so that lower is better."""
+        """The trial's score on the sweep's metric, signed so that lower is better."""
         scores = self.scores(spec)
         return spec.goal.cost(scores)[0] if scores else None
 
@@ -41,7 +41,7 @@ class TrialState:
 
 
 class Journal:
-    """Its attributes are replaced and never changed, so other threads may read them at any time."""
+    """The state that a run's events add up to. Attributes are replaced, so any thread may read them."""
 
     def __init__(self, run: Folder) -> None:
         self._folder = run / "journal"
@@ -50,7 +50,7 @@ class Journal:
         self.baseline: dict[str, Any] | None = None
         self.trials: dict[str, TrialState] = {}
         self.reports: list[tuple[str, int]] = []  # (trial, steps done), in the order they arrived
-        self.answers: dict[str | None, list[dict[str, str]]] = {}  # by trial; None is the starting model
+        self.samples: dict[str | None, list[dict[str, str]]] = {}  # by trial; None is before training
         for name in self._folder.names():
             if name.removesuffix(".json").isdigit():
                 self._apply(self._folder.read_json(name, FORMAT))
@@ -68,9 +68,10 @@ class Journal:
         return self.trials[trial]
 
     def record_report(self, state: TrialState) -> None:
-        """A segment's steps and the decision that follows from them, as one event."""
+        """Records a segment's steps and the decision that follows from them, as one event."""
         steps = state.history[len(self.trials[state.id].history) :]
-        self._record("reported", trial=state.id, steps=steps, **{name: vars(state)[name] for name in _FATE})
+        fields = {name: getattr(state, name) for name in _REPORTED_FIELDS}
+        self._record("reported", trial=state.id, steps=steps, **fields)
 
     def record_reopening(self, trial: str) -> None:
         self._record("reopened", trial=trial)
@@ -96,17 +97,14 @@ class Journal:
             case "reported":
                 state = self.trials[event["trial"]]
                 history = state.history + event["steps"]
-                state = replace(state, history=history, **{name: event[name] for name in _FATE})
+                state = replace(state, history=history, **{name: event[name] for name in _REPORTED_FIELDS})
                 self.trials = self.trials | {state.id: state}
                 if event["steps"]:
                     self.reports = [*self.reports, (state.id, len(history))]
             case "reopened":
                 state = self.trials[event["trial"]]
-                self.trials = self.trials | {
-                    state.id: TrialState(state.id, state.params, history=state.history)
-                }
-                self.answers = {
-                    trial: samples for trial, samples in self.answers.items() if trial != state.id
-                }
+                reopened = TrialState(state.id, state.params, history=state.history)
+                self.trials = self.trials | {state.id: reopened}
+                self.samples = {trial: rows for trial, rows in self.samples.items() if trial != state.id}
             case "answered":
-                self.answers = self.answers | {event["trial"]: event["samples"]}
+                self.samples = self.samples | {event["trial"]: event["samples"]}

@@ -13,21 +13,20 @@ _FILE = ".live.json"
 _PAUSE_SECONDS = 1
 
 
-class LiveSteps:
-    """Only on a disk, since an object store charges for each request. Nothing depends on it."""
+class LiveMetrics:
+    """The file's writer. It works only on a disk, since an object store charges for each request."""
 
     def __init__(self, run: Folder) -> None:
         self._run, self._next = run, 0.0
 
-    def write(self, ahead: dict[str, list[StepRecord]], lengths: dict[str, int]) -> None:
+    def write(self, steps: dict[str, list[StepRecord]], lengths: dict[str, int]) -> None:
         if self._run.is_remote or time.monotonic() < self._next:
             return
         self._next = time.monotonic() + _PAUSE_SECONDS
-        losses = {trial: [[one["step"], one["loss"]] for one in records] for trial, records in ahead.items()}
-        with suppress(OSError):
-            self._run.write(
-                _FILE, json.dumps({"format": FORMAT, "losses": losses, "lengths": lengths}).encode()
-            )
+        losses = {trial: [[record["step"], record["loss"]] for record in steps[trial]] for trial in steps}
+        content = {"format": FORMAT, "losses": losses, "lengths": lengths}
+        with suppress(OSError):  # nothing depends on it
+            self._run.write(_FILE, json.dumps(content).encode())
 
     def clear(self) -> None:
         if not self._run.is_remote:
@@ -36,12 +35,11 @@ class LiveSteps:
 
 
 def read_live(run: Folder) -> tuple[dict[str, list[StepRecord]], dict[str, int]]:
-    """By trial: its newest steps, and how many it is to take."""
+    """Reads each trial's newest steps, and how many steps it is to take."""
     try:
         content = {"losses": {}, "lengths": {}} if run.is_remote else run.read_json(_FILE, FORMAT)
     except (OSError, ValueError, OrchestratorError):
         return {}, {}
-    steps = {
-        trial: [{"step": at, "loss": loss} for at, loss in one] for trial, one in content["losses"].items()
-    }
+    losses = content["losses"]
+    steps = {trial: [{"step": step, "loss": loss} for step, loss in losses[trial]] for trial in losses}
     return steps, content["lengths"]

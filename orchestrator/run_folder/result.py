@@ -1,6 +1,6 @@
 """What a run found: the objects behind result.json."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +8,7 @@ from orchestrator.dataprep.summary import DataSummary
 from workers.sections import LOSS
 from workers.spec import Goal
 
-FORMAT = 1
+RESULT_FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Scores:
 
 @dataclass(frozen=True)
 class Sample:
-    """A held-out prompt, and how it is answered before and after training."""
+    """A held-out prompt, and its completions before and after training."""
 
     prompt: str
     reference: str
@@ -80,16 +80,16 @@ class RunResult:
     def ranked(self) -> list[Trial]:
         """The trials, best first. Those that cannot win come last, and ties go to the earlier one."""
 
-        def place(trial: Trial) -> tuple[Any, ...]:
+        def sort_key(trial: Trial) -> tuple[Any, ...]:
             scored = trial.eval_loss is not None
             cost = Goal(self.metric, self.mode).cost(scores_of(trial)) if scored else ()
             return not can_win(trial), not scored, cost
 
-        return sorted(self.trials, key=place)
+        return sorted(self.trials, key=sort_key)
 
     def to_dict(self) -> dict[str, Any]:
         """The contents of result.json."""
-        return {"format": FORMAT, **asdict(self), "data": self.data.to_dict()}
+        return {"format": RESULT_FORMAT, **asdict(self), "data": self.data.to_dict()}
 
 
 def scores_of(holder: Trial | Scores) -> dict[str, Any]:
@@ -101,20 +101,20 @@ def can_win(trial: Trial) -> bool:
 
 
 def run_from_dict(content: dict[str, Any], path: str) -> RunResult:
-    """`path` is where the folder is now, which need not be where it was written."""
+    """Parses result.json. `path` is where the folder is now, which need not be where it was written."""
 
     def trial(values: dict[str, Any]) -> Trial:
-        moved: Any = values["path"] and path + values["path"].removeprefix(content["path"])
-        gap: Any = values["gap"] and ScoreDifference(**values["gap"])
-        return Trial(**values | {"path": moved, "gap": gap})
+        moved = path + values["path"].removeprefix(content["path"]) if values["path"] else None
+        gap = ScoreDifference(**values["gap"]) if values["gap"] else None
+        return replace(Trial(**values), path=moved, gap=gap)
 
-    nested: dict[str, Any] = {
-        "path": path,
-        "data": DataSummary(**content["data"]),
-        "base": Scores(**content["base"]),
-        "trials": [trial(values) for values in content["trials"]],
-        "best": content["best"] and trial(content["best"]),
-        "smallest_tied": content["smallest_tied"] and trial(content["smallest_tied"]),
-        "samples": [Sample(**values) for values in content["samples"]],
-    }
-    return RunResult(**{name: value for name, value in content.items() if name != "format"} | nested)
+    return replace(
+        RunResult(**{name: value for name, value in content.items() if name != "format"}),
+        path=path,
+        data=DataSummary(**content["data"]),
+        base=Scores(**content["base"]),
+        trials=[trial(values) for values in content["trials"]],
+        best=trial(content["best"]) if content["best"] else None,
+        smallest_tied=trial(content["smallest_tied"]) if content["smallest_tied"] else None,
+        samples=[Sample(**values) for values in content["samples"]],
+    )

@@ -1,4 +1,4 @@
-"""Claims on a run folder in an object store, which has no locks: a file that its holder keeps rewriting.
+"""Leases on a run folder in an object store, which has no locks: a file that its holder keeps rewriting.
 
 Ages are by the store's own clock, so the clocks of two drivers need not agree. A holder that is replaced
 may only have been silent, so its lease is revoked, and a folder made by `fenced` then refuses to write.
@@ -20,21 +20,22 @@ _REVOKED = ".revoked"
 _VISITOR = "visitor-"  # holds the folder for a short while only, so a driver waits for it
 
 
-class Held(Exception):
+class LeaseHeld(Exception):
     """Another process is renewing its lease."""
 
 
 def fenced(run: Folder, visitor: bool = False) -> Folder:
-    """The folder to take a lease on, and to write through."""
-    name = _VISITOR * visitor + uuid.uuid4().hex + _REVOKED
+    """Returns the folder with a new fence, to take a lease on and to write through."""
+    name = (_VISITOR if visitor else "") + uuid.uuid4().hex + _REVOKED
     return Folder(run.path, (run / LEASES).file(name)) if run.is_remote else run
 
 
 @contextmanager
 def lease(run: Folder, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
-    """Outwaits a dead holder, and raises `Held` for a live one."""
+    """Holds a lease. Waits for a dead holder's to expire, and raises `LeaseHeld` for a live one."""
     assert run.fence
-    leases, own, released = run / LEASES, Folder(run.fence).name.removesuffix(_REVOKED), threading.Event()
+    leases, own = run / LEASES, Folder(run.fence).name.removesuffix(_REVOKED)
+    released = threading.Event()
 
     def renew() -> None:
         while not released.wait(RENEW_SECONDS):
@@ -44,7 +45,7 @@ def lease(run: Folder, on_wait: Callable[[], None] = lambda: None) -> Iterator[N
     renewing = threading.Thread(target=renew, name="lease", daemon=True)
     leases.write(own, b"")
     try:
-        _outwait_rivals(leases, own, on_wait)
+        _wait_for_expiry(leases, own, on_wait)
         renewing.start()
         yield
     finally:
@@ -56,29 +57,29 @@ def lease(run: Folder, on_wait: Callable[[], None] = lambda: None) -> Iterator[N
 
 
 def seems_held(run: Folder, patience: float = 1) -> bool:
-    """Writes nothing, and so has only this machine's clock to go by."""
+    """Whether any lease is fresh. It writes nothing, and so has only this machine's clock to go by."""
     ages = (time.time() - renewed for renewed in _renewals(run / LEASES).values())
     return any(age < EXPIRY_SECONDS * patience for age in ages)
 
 
-def _outwait_rivals(leases: Folder, own: str, on_wait: Callable[[], None]) -> None:
-    """Of two that start together, the one that wrote later sees the other."""
-    first = rivals = _renewals(leases)
+def _wait_for_expiry(leases: Folder, own: str, on_wait: Callable[[], None]) -> None:
+    """Revokes the other leases once expired. Of two that start together, the later sees the earlier."""
+    first = others = _renewals(leases)
     while True:
-        now = rivals.pop(own)
-        alive = [rival for rival, renewed in rivals.items() if renewed != first.get(rival)]
-        if any(own.startswith(_VISITOR) or not rival.startswith(_VISITOR) for rival in alive):
-            raise Held
-        if all(now - renewed > EXPIRY_SECONDS for renewed in rivals.values()):
+        now = others.pop(own)
+        alive = [other for other, renewed in others.items() if renewed != first.get(other)]
+        if any(own.startswith(_VISITOR) or not other.startswith(_VISITOR) for other in alive):
+            raise LeaseHeld
+        if all(now - renewed > EXPIRY_SECONDS for renewed in others.values()):
             break
-        if rivals is first:
+        if others is first:
             on_wait()
         time.sleep(RENEW_SECONDS)
         leases.write(own, b"")
-        rivals = _renewals(leases)
-    for rival in rivals:
-        leases.write(rival + _REVOKED, b"")
-        leases.remove(rival)
+        others = _renewals(leases)
+    for other in others:
+        leases.write(other + _REVOKED, b"")
+        leases.remove(other)
 
 
 def _renewals(leases: Folder) -> dict[str, float]:

@@ -21,7 +21,7 @@ class TimeBudget:
 
     @property
     def is_up(self) -> bool:
-        """By what is saved, so that a later start agrees."""
+        """Whether the saved time has reached the limit. A later start will then agree."""
         return self._saved >= self._limit
 
     def tick(self, running: bool) -> None:

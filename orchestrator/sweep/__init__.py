@@ -1,1 +1,1 @@
-"""Which trials to run, which to stop, and the record of both."""
+"""Which trials to run, which to stop, and which of their differences are significant."""

@@ -36,7 +36,7 @@ def with_gaps(run: RunResult) -> RunResult:
 
 
 def gaps(tables: list[pa.Table], metric: str) -> list[ScoreDifference]:
-    """For each table after the first, its score minus the first's. Empty if there is nothing to resample."""
+    """Returns each later table's score minus the first's. Empty if there is nothing to resample."""
     totals, sizes = unit_totals(tables, metric)
     if len(sizes) < 2 or len(tables) < 2:
         return []
@@ -50,9 +50,9 @@ def gaps(tables: list[pa.Table], metric: str) -> list[ScoreDifference]:
 
 
 def unit_totals(tables: list[pa.Table], metric: str) -> tuple[Floats, Floats]:
-    """A score is a total over a size: of tokens for a likelihood, and else of rows.
+    """Sums a score's numerator, as (units, tables), and its denominator: tokens for a loss, else rows.
 
-    Rows with one prompt rise and fall together, so they are one unit. Totals are (units, tables).
+    Rows with the same prompt are correlated, so they are resampled as one unit.
     """
     prompts = tables[0]["prompt"].to_pylist()
     units: dict[str | int, int] = {}
@@ -63,8 +63,9 @@ def unit_totals(tables: list[pa.Table], metric: str) -> tuple[Floats, Floats]:
 
 
 def resampled(totals: Floats, sizes: Floats) -> Floats:
-    """Each column's score in each of many draws of the units."""
-    random, count, scores = np.random.RandomState(0), len(sizes), []
+    """Returns each column's score in each bootstrap resample of the units, as (resamples, columns)."""
+    random, count = np.random.RandomState(0), len(sizes)
+    scores = []
     at_once = max(1, _CELLS_AT_ONCE // count)
     for start in range(0, _RESAMPLES, at_once):
         drawn = random.multinomial(count, np.full(count, 1 / count), min(at_once, _RESAMPLES - start))

@@ -1,67 +1,67 @@
-"""Decides what a segment's outcome means for its trial."""
+"""Decides, after each segment, whether a trial has finished, diverged, failed or is stopped by ASHA."""
 
+from collections import defaultdict
 from dataclasses import replace
-from types import SimpleNamespace
-from typing import Any
 
-from ray.tune.schedulers import ASHAScheduler, TrialScheduler
+import numpy as np
 
 from orchestrator.run_folder.journal import Journal, TrialState
 from workers.contract.protocol import WorkResult, has_diverged
 from workers.contract.schedule import Schedule
 from workers.spec import Spec
 
-_RUNGS = (0.25, 0.5)  # as shares of a trial's own length
-_SHARE_BINS = 20
+Bracket = tuple[float, int | None]  # the fraction of training done, and at the first rung the LoRA rank
+
+_RUNGS = (0.25, 0.5)  # as fractions of a trial's own length
+_PROGRESS_BINS = 20
 
 
 class EarlyStopper:
+    """ASHA with a reduction factor of 2. It replays the journal, so a resumed sweep keeps its rungs."""
+
     def __init__(self, spec: Spec, rows: int, journal: Journal) -> None:
         self._spec, self._rows = spec, rows
-        self._heats: dict[tuple[Any, ...], ASHAScheduler] = {}
+        self._rewards: dict[Bracket, dict[str, float]] = defaultdict(dict)  # by trial; higher is better
         for trial, steps in journal.reports:
             state = journal.trials[trial]
-            self.judge(state, WorkResult(history=state.history[:steps]))
+            self.decide(state, WorkResult(history=state.history[:steps]))
 
     def schedule(self, state: TrialState) -> Schedule:
         return Schedule(self._spec.with_params(state.params).train, self._rows)
 
-    def judge(self, state: TrialState, outcome: WorkResult) -> TrialState:
-        if outcome.error:
-            return replace(state, status="failed", error=str(outcome.error))
-        state = replace(state, history=outcome.history)
+    def decide(self, state: TrialState, result: WorkResult) -> TrialState:
+        if result.error:
+            return replace(state, status="failed", error=str(result.error))
+        state = replace(state, history=result.history)
         if has_diverged(state.history[-1]):
             return replace(state, status="diverged")
         if len(state.history) == self.schedule(state).steps:
             return replace(state, status="finished")
-        return replace(state, status="stopped" if self._falls_behind(state) else "running")
+        return replace(state, status="stopped" if self._is_below_median(state) else "running")
 
-    def _falls_behind(self, state: TrialState) -> bool:
-        if not (self._spec.sweep and self._spec.sweep.scheduler == "asha" and (heat := self._heat(state))):
+    def _is_below_median(self, state: TrialState) -> bool:
+        """Enters the trial in its bracket, once, and compares it with those that came before."""
+        if not (self._spec.sweep and self._spec.sweep.scheduler == "asha"):
             return False
-        if heat not in self._heats:  # an ASHA of one rung
-            self._heats[heat] = ASHAScheduler(
-                "rung", "cost", "min", max_t=2, grace_period=1, reduction_factor=2
-            )
-        trial: Any = SimpleNamespace(trial_id=state.id)  # Tune's own ids change at every start
-        controller: Any = None  # ASHA does not use it
-        self._heats[heat].on_trial_add(controller, trial)
-        result = {"rung": 1, "cost": state.cost(self._spec)}
-        return self._heats[heat].on_trial_result(controller, trial, result) == TrialScheduler.STOP
+        bracket, cost = self._bracket(state), state.cost(self._spec)
+        if bracket is None or cost is None or state.id in self._rewards[bracket]:
+            return False
+        earlier = list(self._rewards[bracket].values())
+        self._rewards[bracket][state.id] = -cost
+        # Tune's own arithmetic: `np.median` can round the other way, which decides near ties.
+        return bool(earlier and -cost < np.nanpercentile(earlier, 50))
 
-    def _heat(self, state: TrialState) -> tuple[Any, ...] | None:
-        """Equal for the trials that this one competes with at this step; None if the step is no rung."""
+    def _bracket(self, state: TrialState) -> Bracket | None:
+        """Returns a key for the trials that this one competes with at this step; None if it is no rung."""
         schedule, step = self.schedule(state), len(state.history)
-        judged_at = [next(s for s in schedule.stops if s >= share * schedule.steps) for share in _RUNGS]
-        if step not in judged_at:
+        rung_steps = [
+            next(stop for stop in schedule.stops if stop >= rung * schedule.steps) for rung in _RUNGS
+        ]
+        if step not in rung_steps:
             return None
-        # Default evaluations fall on the rungs. The user's own may fall anywhere after them.
-        own_steps = schedule.train.eval_every is not None
-        share = (
-            round(_SHARE_BINS * step / schedule.steps) / _SHARE_BINS
-            if own_steps
-            else _RUNGS[judged_at.index(step)]
-        )
-        # Early losses hardly differ by rank, so a trial's first heat is among its own rank.
+        progress = _RUNGS[rung_steps.index(step)]
+        if schedule.train.eval_every is not None:  # the user's evaluations may fall anywhere after a rung
+            progress = round(_PROGRESS_BINS * step / schedule.steps) / _PROGRESS_BINS
+        # Early losses hardly differ by LoRA rank, so at the first rung a trial meets only its own rank.
         lora = self._spec.with_params(state.params).lora
-        return share, lora.r if lora and step == judged_at[0] else None
+        return progress, lora.r if lora and step == rung_steps[0] else None

@@ -5,7 +5,7 @@ A searcher with no state of its own knows after a restart all that it knew befor
 
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from orchestrator.run_folder.journal import TrialState
 from workers.sections import LOSS, Params, Range, Sweep
@@ -13,12 +13,16 @@ from workers.sections.sweep import trial_count, trial_limit
 from workers.spec import Spec, flatten
 from workers.storage import digest
 
-_TPE_DRAWS = 8  # before a repeating TPE gives way to chance
-_RANDOM_DRAWS = 64  # before chance gives way to walking the grid
+if TYPE_CHECKING:
+    from optuna.distributions import BaseDistribution
+    from optuna.samplers import BaseSampler
+
+_TPE_DRAWS = 8  # before a repeating TPE gives way to random search
+_RANDOM_DRAWS = 64  # before random search gives way to the grid
 
 
 def propose(spec: Spec, trials: list[TrialState]) -> Params | None:
-    """A configuration that no trial has had, or None if the sweep is complete."""
+    """Returns a configuration that no trial has had, or None if the sweep is complete."""
     sweep = spec.sweep
     if sweep is None:
         return None if trials else {}
@@ -32,7 +36,7 @@ def propose(spec: Spec, trials: list[TrialState]) -> Params | None:
 
 
 def _settings(spec: Spec, params: Params) -> Params:
-    """With the spec's own values filled in, since older trials may predate a key of the space."""
+    """Fills in the spec's own values, since older trials may predate a key of the space."""
     trial = spec.with_params(params)
     settings = flatten(trial.model_dump(include={"lora", "objective", "train"}))
     if lora := trial.lora:  # however alpha was given
@@ -60,26 +64,25 @@ def _tpe(spec: Spec, sweep: Sweep, trials: list[TrialState]) -> Iterator[Params]
     # With Optuna's ten random trials to start, a small sweep would never learn from its results.
     startup = min(10, max(3, trial_count(sweep) // 3))
     if len(trials) < startup:
-        yield _spread_out(spec, sweep, len(trials), startup)
+        yield _latin_hypercube(spec, sweep, len(trials), startup)
     for draw in range(_TPE_DRAWS):
         sampler = TPESampler(seed=_seed(spec, len(trials), draw), n_startup_trials=startup)
         yield _ask(spec, sweep, trials, sampler)
     yield from _random(spec, sweep, trials)
 
 
-def _spread_out(spec: Spec, sweep: Sweep, index: int, count: int) -> Params:
-    """Point `index` of a Latin hypercube. A few purely random points often share a rank or a rate."""
+def _latin_hypercube(spec: Spec, sweep: Sweep, index: int, count: int) -> Params:
+    """Returns point `index` of `count`. A few purely random points often share a rank or learning rate."""
     params = {}
     for key, domain in sweep.space.items():
         strata = sorted(range(count), key=lambda stratum: digest([spec.train.seed, key, stratum]))
-        share = (strata[index] + 0.5) / count
+        quantile = (strata[index] + 0.5) / count
         if choices := sweep.choices(key):
-            params[key] = choices[int(share * len(choices))]
+            params[key] = choices[int(quantile * len(choices))]
         elif isinstance(domain, Range):
             low, high = domain.low, domain.high
-            params[key] = _value(
-                domain, low * (high / low) ** share if domain.scale == "log" else low + (high - low) * share
-            )
+            value = low * (high / low) ** quantile if domain.scale == "log" else low + (high - low) * quantile
+            params[key] = _value(domain, value)
     return params
 
 
@@ -94,10 +97,9 @@ def _seed(spec: Spec, index: int, draw: int) -> int:
     return int(digest([spec.train.seed, index, draw])[:8], 16)
 
 
-def _ask(spec: Spec, sweep: Sweep, trials: list[TrialState], sampler: Any) -> Params:
+def _ask(spec: Spec, sweep: Sweep, trials: list[TrialState], sampler: "BaseSampler") -> Params:
     """Asks a fresh study that has been told of `trials`. Lists are searched by index."""
     import optuna
-    from optuna.trial import TrialState as State
 
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     space = {key: _distribution(domain) for key, domain in sweep.space.items()}
@@ -107,7 +109,7 @@ def _ask(spec: Spec, sweep: Sweep, trials: list[TrialState], sampler: Any) -> Pa
         if point is None or trial.status == "running":
             continue
         # A stopped trial's score is not comparable with a whole one's; TPE ranks it below them all.
-        outcome: dict[str, Any] = {"state": State.PRUNED}
+        outcome: dict[str, Any] = {"state": optuna.trial.TrialState.PRUNED}
         if trial.status == "finished":
             outcome = {"value": score}
         elif trial.status == "stopped":
@@ -119,7 +121,7 @@ def _ask(spec: Spec, sweep: Sweep, trials: list[TrialState], sampler: Any) -> Pa
     return {key: _value(domain, drawn[key]) for key, domain in sweep.space.items()}
 
 
-def _distribution(domain: list[Any] | Range) -> Any:
+def _distribution(domain: list[Any] | Range) -> "BaseDistribution":
     from optuna import distributions
 
     if isinstance(domain, list):
@@ -137,20 +139,17 @@ def _value(domain: list[Any] | Range, drawn: Any) -> Any:
 
 
 def _point(sweep: Sweep, settings: Params) -> Params | None:
-    """Where a trial lies in today's space; None if outside it."""
+    """Locates a trial in the present search space; None if it lies outside."""
     point: Params = {}
     for key, domain in sweep.space.items():
-        value = settings.get(key)
-        if isinstance(domain, list) and value in domain:
+        value: Any = settings.get(key)
+        if isinstance(domain, list):
+            if value not in domain:
+                return None
             point[key] = domain.index(value)
-        elif (
-            isinstance(domain, Range)
-            and isinstance(value, int | float)
-            and domain.low <= value <= domain.high
-        ):
-            if domain.scale == "int" and value != int(value):
+        else:
+            in_range = isinstance(value, int | float) and domain.low <= value <= domain.high
+            if not in_range or (domain.scale == "int" and value != int(value)):
                 return None
             point[key] = value
-        else:
-            return None
     return point

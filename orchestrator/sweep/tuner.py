@@ -8,7 +8,7 @@ import json
 import tempfile
 import threading
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ray import tune
@@ -16,17 +16,29 @@ from ray.tune.schedulers import FIFOScheduler, TrialScheduler
 from ray.tune.search import Searcher
 
 from orchestrator.cluster import connection as cluster
-from orchestrator.cluster.pool import JobHandle, perform
+from orchestrator.cluster.pool import JobAllocation
+from orchestrator.cluster.ray_compat import NotCheckpointed
 from orchestrator.run_folder.journal import Journal, TrialState
 from orchestrator.run_folder.time_budget import TimeBudget
 from orchestrator.sweep.early_stopping import EarlyStopper
 from orchestrator.sweep.search import propose
 from workers.contract.protocol import Segment, WorkResult
+from workers.contract.work_queue import WorkQueue
+from workers.runtime.ray_entry import QueueClient
 from workers.spec import Spec
 
 Publisher = Callable[[TrialState], TrialState]
 
 _REGISTRY_LOCK = threading.Lock()
+
+
+@dataclass(frozen=True)
+class _SweepState:
+    spec: Spec
+    journal: Journal
+    stopper: EarlyStopper
+    allocation: JobAllocation
+    budget: TimeBudget
 
 
 class _SegmentSubmitter(tune.Trainable):
@@ -41,11 +53,11 @@ class _SegmentSubmitter(tune.Trainable):
 
     def step(self) -> dict[str, Any]:
         segment = Segment(self.config["trial"], json.loads(self.config["params"]), next(self._stops))
-        return {"outcome": perform(self.config["line"], segment)}
+        return {"segment": QueueClient.find(self.config["dispatcher"], self.config["queue"]).run(segment)}
 
 
 def registered_trainable() -> str:
-    """Its name. Given the class, each Tuner would register it, and Tune's registry is not thread-safe."""
+    """Registers the trainable under a lock, which Tune's registry lacks, and returns its name."""
     name = "orchestrator-segments"
     place = tune.PlacementGroupFactory([{"memory": 2**20}], bundle_label_selector=[cluster.this_node()])
     trainable = tune.with_resources(_SegmentSubmitter, place)
@@ -55,103 +67,82 @@ def registered_trainable() -> str:
 
 
 class _Silent(tune.ProgressReporter):
-    """In a notebook, Tune's own reporter clears the cell, even when it has been told to say nothing."""
+    """A reporter that prints nothing. Tune's own clears a notebook's cell, even at verbosity 0."""
 
     def should_report(self, trials: Any, done: bool = False) -> bool:
         return False
 
 
-class _Unsaved:
-    """Tune pickles its searcher and scheduler, whose real state is the journal."""
+class _JournalSearcher(NotCheckpointed, Searcher):
+    """Resumes unfinished trials and then proposes new ones, one for each group that the job has just now."""
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {}
-
-    def save(self, checkpoint_path: str) -> None:
-        pass
-
-
-class _JournalSearcher(_Unsaved, Searcher):
-    """Keeps one trial under way for each group that the job has just now."""
-
-    def __init__(
-        self, spec: Spec, journal: Journal, referee: EarlyStopper, line: JobHandle, clock: TimeBudget
-    ) -> None:
+    def __init__(self, sweep: _SweepState) -> None:
         super().__init__()
-        self._spec, self._journal, self._referee, self._line, self._clock = (
-            spec,
-            journal,
-            referee,
-            line,
-            clock,
-        )
-        self._unfinished = [state for state in journal.trials.values() if state.status == "running"]
-        self._live: set[str] = set()
+        self._sweep = sweep
+        self._unfinished = [state for state in sweep.journal.trials.values() if state.status == "running"]
+        self._running: set[str] = set()
 
     def suggest(self, trial_id: str) -> Any:
-        if len(self._live) >= max(1, self._line.working):
+        queue = self._sweep.allocation.queue
+        if len(self._running) >= max(1, self._sweep.allocation.working):
             return None
-        if not (self._line.is_open() and (state := self._next_trial())):
+        if not (queue.call(WorkQueue.is_open) and (state := self._next_trial())):
             return Searcher.FINISHED
-        self._live.add(trial_id)
-        stops = [stop for stop in self._referee.schedule(state).stops if stop > len(state.history)]
-        return {
-            "trial": state.id,
-            "params": json.dumps(state.params),
-            "stops": stops,
-            "line": self._line.address,
-        }
+        self._running.add(trial_id)
+        stops = [stop for stop in self._sweep.stopper.schedule(state).stops if stop > len(state.history)]
+        address = {"dispatcher": queue.dispatcher.name, "queue": queue.key}
+        return address | {"trial": state.id, "params": json.dumps(state.params), "stops": stops}
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
-        self._live.discard(trial_id)
+        self._running.discard(trial_id)
 
     def _next_trial(self) -> TrialState | None:
         if self._unfinished:
             return self._unfinished.pop(0)
-        states = list(self._journal.trials.values())
-        if self._clock.is_up and states:
+        states = list(self._sweep.journal.trials.values())
+        if self._sweep.budget.is_up and states:
             return None
-        params = propose(self._spec, states)
-        return None if params is None else self._journal.record_suggestion(params)
+        params = propose(self._sweep.spec, states)
+        return None if params is None else self._sweep.journal.record_suggestion(params)
 
 
-class _JournalScheduler(_Unsaved, FIFOScheduler):
-    def __init__(
-        self, journal: Journal, referee: EarlyStopper, clock: TimeBudget, publish: Publisher
-    ) -> None:
+class _JournalScheduler(NotCheckpointed, FIFOScheduler):
+    """Decides on each segment's result, and records both before Tune acts on the decision."""
+
+    def __init__(self, sweep: _SweepState, publish: Publisher) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._journal, self._referee, self._clock, self._publish = journal, referee, clock, publish
+        self._sweep, self._publish = sweep, publish
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
-        outcome: WorkResult = result["outcome"]
-        if outcome.abandoned:
+        segment: WorkResult = result["segment"]
+        if segment.abandoned:
             return TrialScheduler.STOP
-        state = self._referee.judge(self._journal.trials[trial.config["trial"]], outcome)
-        if state.status == "running" and self._clock.is_up:
+        state = self._sweep.stopper.decide(self._sweep.journal.trials[trial.config["trial"]], segment)
+        if state.status == "running" and self._sweep.budget.is_up:
             state = replace(state, status="stopped", cut_short=True)
         if state.status != "running":
             state = self._publish(state)  # first, so that a trial which the journal calls ended has its files
-        self._journal.record_report(state)
+        self._sweep.journal.record_report(state)
         return TrialScheduler.CONTINUE if state.status == "running" else TrialScheduler.STOP
 
 
 def run_sweep(
-    spec: Spec, rows: int, journal: Journal, line: JobHandle, clock: TimeBudget, publish: Publisher
+    spec: Spec, rows: int, journal: Journal, allocation: JobAllocation, budget: TimeBudget, publish: Publisher
 ) -> None:
-    """Returns when no trial or no time is left, or the line has closed."""
-    referee = EarlyStopper(spec, rows, journal)
+    """Runs trials until none or no time is left, or the job's queue has closed."""
+    sweep = _SweepState(spec, journal, EarlyStopper(spec, rows, journal), allocation, budget)
     with tempfile.TemporaryDirectory(prefix="orchestrator-tune-") as scratch:
         tune.Tuner(
             registered_trainable(),
             tune_config=tune.TuneConfig(
-                search_alg=_JournalSearcher(spec, journal, referee, line, clock),
-                scheduler=_JournalScheduler(journal, referee, clock, publish),
+                search_alg=_JournalSearcher(sweep),
+                scheduler=_JournalScheduler(sweep, publish),
                 num_samples=-1,
                 reuse_actors=True,
                 trial_dirname_creator=lambda trial: str(trial.trial_id),
             ),
             run_config=tune.RunConfig(
-                name=line.key,
+                name=allocation.queue.key,
                 storage_path=scratch,
                 verbose=0,
                 progress_reporter=_Silent(),

@@ -1,1 +1,1 @@
-"""What the driver and the workers agree on: messages, checkpoints and schedules."""
+"""What the driver and the workers agree on: messages, the work queue, checkpoints and schedules."""

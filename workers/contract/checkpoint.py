@@ -20,7 +20,7 @@ _MANIFEST = "manifest.json"
 
 
 def score_columns(columns: list[str], score: str) -> tuple[str, str | None]:
-    """In `SCORED_ROWS`, a score is one column's total over another's, or else over the number of rows."""
+    """Names the columns of `SCORED_ROWS` whose totals divide to give a score. None is the row count."""
     if score != LOSS:
         return score, None
     return ("nll", "tokens") if "nll" in columns else ("loss", None)
@@ -55,15 +55,14 @@ class Checkpoints:
             Folder(str(stage)).write_json(_MANIFEST, manifest)
 
     def newest(self, until: int, note: Callable[[str], None]) -> Checkpoint | None:
-        """The newest whole checkpoint up to step `until`. Says why it passes over any other."""
+        """Finds the newest intact checkpoint up to step `until`, and notes why it skips any newer one."""
         for step in reversed([step for step in self.steps() if step <= until]):
             folder = self.at(step)
-            damage = self._damage(step)
-            if not damage:
+            if not (damage := self._damage(step)):
                 manifest = folder.read_json(_MANIFEST, FORMAT)
-                if manifest["kept_step"] in (None, step) or not (
-                    damage := self._damage(manifest["kept_step"])
-                ):
+                if manifest["kept_step"] not in (None, step):
+                    damage = self._damage(manifest["kept_step"])
+                if not damage:
                     return Checkpoint(folder, json.loads(folder.read(_HISTORY)), manifest["loss_scale"])
             note(f"The checkpoint at step {step} cannot be used: {damage}. Going back to before it.")
         return None

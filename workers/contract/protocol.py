@@ -20,7 +20,7 @@ StepCommand = Literal["continue", "stop", "wrap up"]
 
 @dataclass(frozen=True)
 class WorkerJob:
-    """All that a group needs for every task of a run."""
+    """All that a group needs for every work item of a run."""
 
     spec: Spec  # with model.revision pinned to a commit
     trials: Folder
@@ -34,18 +34,18 @@ class WorkerJob:
 
     @property
     def awaits_data(self) -> bool:
-        """A group may start on such a job, and load the model while the data is prepared."""
+        """Whether the data is still being prepared. A group may start and load the model meanwhile."""
         return not self.train.rows
 
 
 @dataclass(frozen=True)
 class Baseline:
-    """Evaluate the model that every trial starts from."""
+    """A work item: evaluate the model that every trial starts from."""
 
 
 @dataclass(frozen=True)
 class Segment:
-    """Take a trial from its checkpoint to step `until`, evaluate, and checkpoint."""
+    """A work item: train a trial from its checkpoint to step `until`, evaluate, and checkpoint."""
 
     trial: str
     params: Params
@@ -54,7 +54,7 @@ class Segment:
 
 @dataclass(frozen=True)
 class GenerateSamples:
-    """Answer a few held-out prompts with the weights in a folder, or with the starting model."""
+    """A work item: complete a few held-out prompts with the weights in a folder, or else untrained."""
 
     params: Params
     weights: str | None
@@ -64,7 +64,7 @@ WorkItem = Baseline | Segment | GenerateSamples
 
 
 def work_key(item: WorkItem) -> str:
-    """Equal for equal tasks. Doing a task twice gives the same outcome as doing it once."""
+    """Returns a key that is equal for equal work items, which are idempotent."""
     return type(item).__name__ + json.dumps(vars(item), sort_keys=True)
 
 
@@ -72,19 +72,19 @@ def work_key(item: WorkItem) -> str:
 class WorkResult:
     scores: dict[str, float | None] = field(default_factory=dict)  # of a Baseline
     history: list[StepRecord] = field(default_factory=list)  # of a Segment: the trial's, from step 1
-    samples: list[dict[str, str]] = field(default_factory=list)  # of an Answer
-    error: OrchestratorError | None = None  # this task failed
-    abandoned: bool = False  # the run is ending, and the task is still to be done
+    samples: list[dict[str, str]] = field(default_factory=list)  # of a GenerateSamples
+    error: OrchestratorError | None = None  # why this item failed
+    abandoned: bool = False  # the run is ending, and the item is still to be done
 
 
 @dataclass(frozen=True)
 class MicroBatchLimits:
-    """How much a rank computes at once."""
+    """The size of a rank's micro-batches, and whether it checkpoints activations."""
 
     target_tokens: int  # tokens in a micro-batch
-    max_tokens: int  # tokens in one that spares a long common start
-    activation_checkpointing: bool  # activation checkpointing
-    can_checkpoint: bool
+    max_tokens: int  # tokens in one whose sequences have a long shared prefix
+    activation_checkpointing: bool
+    can_checkpoint: bool  # whether activation checkpointing may be turned on
 
     def within(self, tokens: int) -> "MicroBatchLimits":
         return replace(
@@ -107,17 +107,17 @@ class RestartSmaller(Exception):
 
 
 class Channel(Protocol):
-    """A group's line to the driver. Only rank 0 reports."""
+    """A group's connection to the driver. Only rank 0 reports."""
 
     def note(self, text: str) -> None:
         """Tells the user something."""
 
     def report(self, trial: str, record: StepRecord) -> StepCommand:
-        """Passes on a finished step."""
+        """Reports a finished step, and returns what the trial is to do next."""
 
 
 def has_diverged(record: StepRecord) -> bool:
-    """A number that was not finite is recorded as None, since JSON has no NaN."""
+    """Whether a number of the step was not finite. Those are recorded as None, since JSON has no NaN."""
     return None in record.values()
 
 

@@ -27,20 +27,20 @@ class Schedule:
         """The steps at which a segment ends, with an evaluation and a checkpoint."""
         if every := self._interval(self.train.eval_every):
             return [*range(every, self.steps, every), self.steps]
-        shares = range(1, _DEFAULT_EVALUATIONS + 1)
-        return sorted({math.ceil(self.steps * share / _DEFAULT_EVALUATIONS) for share in shares})
+        quarters = range(1, _DEFAULT_EVALUATIONS + 1)
+        return sorted({math.ceil(self.steps * quarter / _DEFAULT_EVALUATIONS) for quarter in quarters})
 
     def wants_checkpoint(self, step: int) -> bool:
         every = self._interval(self.train.checkpoint_every)
         return every is not None and step % every == 0
 
     def lr(self, step: int) -> float:
-        """The rate of step `step` (from 1). No step has a rate of 0, so none is wasted."""
+        """The learning rate of step `step` (from 1). It is never 0, so no step is wasted."""
         warmup = self.train.warmup_steps or _ceil((self.train.warmup_ratio or 0) * self.steps)
         if step <= warmup:
             return self.train.lr * step / warmup
-        done = (step - 1 - warmup) / (self.steps - warmup)
-        factors = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+        progress = (step - 1 - warmup) / (self.steps - warmup)
+        factors = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
         return self.train.lr * factors[self.train.schedule]
 
     def _interval(self, every: int | Literal["epoch"] | None) -> int | None:

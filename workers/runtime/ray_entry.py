@@ -1,20 +1,24 @@
-"""The function that a TorchTrainer runs on every worker: start once, then serve one job after another."""
+"""The function that a TorchTrainer runs on every worker, and the typed client of the queue that feeds it."""
 
 import logging
 import traceback
-from typing import TYPE_CHECKING, Any
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, cast
 
 import ray
+from ray.actor import ActorHandle
 
-from workers.contract.protocol import RestartSmaller, StepCommand, StepRecord, WorkerJob, WorkResult
+from workers.contract.protocol import RestartSmaller, StepCommand, StepRecord, WorkerJob, WorkItem, WorkResult
+from workers.contract.work_queue import Assignment, Dispatcher, Idle, WorkQueue
 from workers.errors import (
     InputError,
     OrchestratorError,
     RunError,
+    as_store_error,
     first_line,
-    lacks_memory,
+    is_out_of_memory,
     lost_a_peer,
-    store_fault,
     unseen_output,
 )
 from workers.secrets import redact
@@ -25,101 +29,126 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+P = ParamSpec("P")
+T = TypeVar("T")
 
-class _Queue:
-    """One job's queue, inside the dispatcher. Each call returns within seconds, so no rank times out."""
 
-    def __init__(self, dispatcher: Any, key: str) -> None:
-        self._dispatcher, self._key = dispatcher, key
+@dataclass(frozen=True)
+class DispatcherClient:
+    """Calls the `Dispatcher` actor. A call names its method, so mypy checks the arguments and the result."""
 
-    def call(self, method: str, *arguments: Any) -> Any:
-        return ray.get(self._dispatcher.call.remote(self._key, method, *arguments))
+    name: str
+    actor: "ActorHandle[Dispatcher]"
+
+    def call(
+        self, method: Callable[Concatenate[Dispatcher, P], Awaitable[T]], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        return cast(T, ray.get(getattr(self.actor, method.__name__).remote(*args, **kwargs)))
+
+
+@dataclass(frozen=True)
+class QueueClient:
+    """Calls one job's `WorkQueue`, from any process or thread. It is also the workers' `Channel`."""
+
+    dispatcher: DispatcherClient
+    key: str
+
+    @classmethod
+    def find(cls, dispatcher: str, key: str) -> Self:
+        return cls(DispatcherClient(dispatcher, ray.get_actor(dispatcher)), key)
+
+    def call(
+        self, method: Callable[Concatenate[WorkQueue, P], Awaitable[T]], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        return cast(T, self.dispatcher.call(Dispatcher.forward, self.key, method.__name__, *args, **kwargs))
+
+    def run(self, item: WorkItem) -> WorkResult:
+        """Has a group do the work item, and waits for the result."""
+        while (result := self.call(WorkQueue.submit, item)) is None:
+            pass
+        return result
 
     def note(self, text: str) -> None:
-        self.call("note", text)
+        self.call(WorkQueue.note, text)
 
     def report(self, trial: str, record: StepRecord) -> StepCommand:
-        order: StepCommand = self.call("report", trial, record)
-        return order
+        return self.call(WorkQueue.report, trial, record)
 
 
-def serve(config: dict[str, Any]) -> None:
+@dataclass(frozen=True)
+class GroupConfig:
+    dispatcher: DispatcherClient
+    group: int
+    first: Assignment
+
+
+def serve(train_loop_config: dict[str, Any]) -> None:
+    """Starts one `Worker`, and serves one job after another with it until the group is retired."""
     from workers.runtime.worker import Worker
 
-    dispatcher, group, (key, job) = config["dispatcher"], config["group"], config["first"]
+    config: GroupConfig = train_loop_config["group"]
+    assignment: Assignment | None = config.first
     worker = None
-    while job:
-        queue = _Queue(dispatcher, key)
+    while assignment:
+        job, queue = assignment.job, QueueClient(config.dispatcher, assignment.key)
         job.worker_env.apply()
         try:
-            _check_sight(job)
+            # The driver has checked the nodes that were there at the start. This one may have joined since.
+            if not is_folder(job.trials.parent.path):
+                raise unseen_output(ray.util.get_node_ip_address(), job.spec.output)
             if worker:
                 worker.take(job, queue)
-            worker = worker or Worker(job, queue)
+            else:
+                worker = Worker(job, queue)
         except Exception as error:
-            if not lost_a_peer(error):  # a restart would meet it again
-                queue.call("close", _portable(error))
+            if not lost_a_peer(error):  # any other error would recur after a restart
+                queue.call(WorkQueue.close, _user_error(error))
             if worker is None or worker.ranks.count > 1:
                 raise
-        if job.awaits_data:
-            _await_data(worker, queue)
-        _do_tasks(worker, queue, group, job.spec.output)
-        ranks, following = worker.ranks, None
-        while following is None:
-            following = ranks.broadcast(ray.get(dispatcher.next_job.remote(group)) if ranks.is_main else None)
-        key, job = following
-
-
-def _check_sight(job: WorkerJob) -> None:
-    """The driver has asked the nodes that were there at the start. This one may have joined since."""
-    if not is_folder(job.trials.parent.path):
-        raise unseen_output(ray.util.get_node_ip_address(), job.spec.output)
-
-
-def _await_data(worker: "Worker", queue: _Queue) -> None:
-    ranks, is_open, job = worker.ranks, True, None
-    while is_open and not job:
-        is_open, job = ranks.broadcast(queue.call("provided") if ranks.is_main else (True, None))
-    if job:
-        worker.take(job, queue)
-
-
-def _do_tasks(worker: "Worker", queue: _Queue, group: int, output: str) -> None:
-    ranks = worker.ranks
-    while True:
-        needed, task, limits = ranks.broadcast(
-            queue.call("lease", group) if ranks.is_main else (True, None, None)
+        _serve_job(worker, job, queue, config.group)
+        assignment = _receive(
+            worker, lambda: config.dispatcher.call(Dispatcher.next_assignment, config.group)
         )
-        if not needed:
-            return
-        if task is None:
-            continue
+
+
+def _receive(worker: "Worker", ask: Callable[[], T | Idle]) -> T | None:
+    """Polls from rank 0 until there is a reply, and returns it on every rank. None means: leave."""
+    while (reply := worker.ranks.broadcast(ask() if worker.ranks.is_main else Idle.WAIT)) is Idle.WAIT:
+        pass
+    return None if isinstance(reply, Idle) else reply
+
+
+def _serve_job(worker: "Worker", job: WorkerJob, queue: QueueClient, group: int) -> None:
+    if job.awaits_data and (with_data := _receive(worker, lambda: queue.call(WorkQueue.wait_for_data))):
+        worker.take(with_data, queue)
+    while lease := _receive(worker, lambda: queue.call(WorkQueue.lease, group)):
         try:
-            outcome = worker.do(task, limits)
+            result = worker.do(lease.item, lease.limits)
         except RestartSmaller as restart:
-            queue.call("shrink", group, restart.limits, restart.change)
+            queue.call(WorkQueue.lower_limits, group, restart.limits, restart.change)
             raise
         except Exception as error:
-            if fault := store_fault(error, output):  # the next trial would meet it too
-                logger.error("A task failed", exc_info=error)
-                queue.call("close", fault)
+            if store_error := as_store_error(error, job.spec.output):  # the next trial would meet it too
+                logger.error("A work item failed", exc_info=error)
+                queue.call(WorkQueue.close, store_error)
             # Other ranks may be waiting for this one, and only a restart of the group frees them.
-            if ranks.count > 1 and not isinstance(error, InputError):
-                if lacks_memory(error):
-                    queue.call("blame", group, _portable(error))
+            if worker.ranks.count > 1 and not isinstance(error, InputError):
+                if is_out_of_memory(error):
+                    queue.call(WorkQueue.mark_fatal, group, _user_error(error))
                 raise
-            outcome = WorkResult(abandoned=True) if fault else WorkResult(error=_portable(error))
-        if ranks.is_main:
-            queue.call("complete", group, outcome)
+            result = WorkResult(abandoned=True) if store_error else WorkResult(error=_user_error(error))
+        if worker.ranks.is_main:
+            queue.call(WorkQueue.complete, group, result)
 
 
-def _portable(error: Exception) -> OrchestratorError:
+def _user_error(error: Exception) -> OrchestratorError:
+    """Converts any error to one that the driver can unpickle and show. The traceback goes to the log."""
     if isinstance(error, OrchestratorError):
         return error
-    logger.error("A task failed", exc_info=error)
-    if lacks_memory(error):
+    logger.error("A work item failed", exc_info=error)
+    if is_out_of_memory(error):
         return RunError(
             f"Out of memory ({first_line(error)[:200]}). Lower data.max_length or lora.r, "
-            "set model.quantization: nf4, or share the model between workers with compute.strategy: zero3."
+            "set model.quantization: nf4, or shard the model across workers with compute.strategy: zero3."
         )
     return RunError(redact("".join(traceback.format_exception_only(error)).strip()))

@@ -11,8 +11,8 @@ LAPTOP, GPU_NODES = [Resources(8, 0)], [Resources(4, 0), Resources(32, 4), Resou
 MIXED = [Resources(16, 2, "A10G"), Resources(32, 4, "H100")]
 
 
-def placed(nodes, trials=16, models=1, grows=False, **compute):
-    return place(Compute(**compute), "base", nodes, trials, models, grows)
+def placed(nodes, trials=16, models=1, autoscales=False, **compute):
+    return place(Compute(**compute), "base", nodes, trials, models, autoscales)
 
 
 @pytest.mark.parametrize(
@@ -34,9 +34,9 @@ def placed(nodes, trials=16, models=1, grows=False, **compute):
     ],
 )
 def test_a_job_may_use_as_many_groups_as_fit(nodes, options, expected):
-    groups, workers, *each = expected
+    groups, workers, *worker = expected
     assert placed(nodes, **options) == Placement(
-        groups, GroupResources(workers, Resources(*each), "ddp", None)
+        groups, GroupResources(workers, Resources(*worker), "ddp", None)
     )
 
 
@@ -57,18 +57,18 @@ def test_what_the_cluster_can_never_give_is_refused(nodes, options, message):
 
 
 def test_a_cluster_that_grows_is_asked_for_what_it_lacks():
-    found = placed([Resources(0, 0)], grows=True, accelerator="H100", workers=2, groups=3)
+    found = placed([Resources(0, 0)], autoscales=True, accelerator="H100", workers=2, groups=3)
     assert found == Placement(3, GroupResources(2, Resources(1, 1, "H100"), "ddp", None), min_groups=3)
-    assert placed([Resources(0, 0)], grows=True).groups == 1  # `auto` buys no more than it must
+    assert placed([Resources(0, 0)], autoscales=True).groups == 1  # `auto` buys no more than it must
 
 
-def test_a_group_shrinks_to_what_is_left_unless_its_workers_share_the_model():
+def test_a_group_shrinks_to_what_is_left_unless_its_workers_shard_the_model():
     compute, left = Compute(workers=8), GPU_NODES[:2]
     before = placed(GPU_NODES, workers=8)
-    assert shrunk(compute, before, left).shape == GroupResources(4, Resources(4, 1), "ddp", None)
+    assert shrunk(compute, before, left).resources == GroupResources(4, Resources(4, 1), "ddp", None)
     assert shrunk(compute, before, left[:1]) is None
     assert shrunk(Compute(workers=8, strategy="zero3"), before, left) is None
-    assert shrunk(Compute(), placed(LAPTOP), [Resources(2, 0)]).shape.per_worker == Resources(2, 0)
+    assert shrunk(Compute(), placed(LAPTOP), [Resources(2, 0)]).resources.per_worker == Resources(2, 0)
 
 
 def test_a_sweep_has_no_more_trials_than_its_space():

@@ -39,7 +39,7 @@ def test_a_bundle_is_the_same_run_without_the_files_it_came_from(write_job, tmp_
     sent = orc.load_spec(file)
     assert content_digests(sent, find_sources(sent.data)) == before
     assert (sent.name, sent.output, bundle.left) == (spec.name, spec.output, [spec.model.name])
-    assert (tmp_path / "there/orchestrator/views/templates/report.html").is_file()
+    assert (tmp_path / "there/orchestrator/reporting/templates/report.html").is_file()
 
 
 def test_entries_keep_their_settings_and_the_hub_is_left_to_the_cluster(write_job, tmp_path):
@@ -54,7 +54,7 @@ def test_entries_keep_their_settings_and_the_hub_is_left_to_the_cluster(write_jo
 
 
 def test_large_files_and_the_clusters_own_stay_where_they_are(write_job, tmp_path, monkeypatch):
-    monkeypatch.setattr("orchestrator.jobs.bundle.MOST_BYTES", 10)
+    monkeypatch.setattr("orchestrator.jobs.bundle.MAX_BYTES", 10)
     spec = orc.load_spec(write_job(tmp_path), {"data.eval": "/mnt/cluster/only/*.csv"})
     bundle, file = unpacked(spec, tmp_path)
     assert bundle.left[1:] == [spec.data.eval, spec.data.train]

@@ -1,11 +1,14 @@
 """Searching, stopping and choosing, on made-up losses."""
 
 import math
+import random
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from ray import tune
+from ray.tune.schedulers import ASHAScheduler
 
 import orchestrator as orc
 from orchestrator.dataprep.summary import DataSummary
@@ -47,7 +50,7 @@ def test_a_finite_space_is_covered_without_repeats(search):
     assert sorted(tuple(t.params.values()) for t in trials) == [(r, a) for r in (4, 8, 16) for a in (1, 2, 3)]
 
 
-def test_tpe_comes_nearer_to_the_best_rate_than_chance_does():
+def test_tpe_comes_nearer_to_the_best_learning_rate_than_chance_does():
     def distance(params):
         return abs(math.log10(params["train.lr"]) + 4)
 
@@ -76,7 +79,7 @@ def test_widening_the_space_adds_only_what_is_new():
     before = explore(spec_with({"space": {"lora.r": [4]}, "search": "grid"}))
     wider = spec_with({"space": {"lora.r": [4, 8], "train.lr": [2e-4, 1e-3]}, "search": "grid"})
     added = [tuple(trial.params.values()) for trial in explore(wider, earlier=before)[1:]]
-    assert added == [(4, 1e-3), (8, 2e-4), (8, 1e-3)]  # the first trial had the default rate
+    assert added == [(4, 1e-3), (8, 2e-4), (8, 1e-3)]  # the first trial had the default learning rate
 
 
 def test_an_alpha_is_the_same_configuration_as_its_ratio():
@@ -85,35 +88,55 @@ def test_an_alpha_is_the_same_configuration_as_its_ratio():
     assert [trial.params for trial in explore(by_ratio, earlier=first)[1:]] == [{"lora.alpha_ratio": 2}]
 
 
-def play(referee, journal, eval_losses, params=None):
+def play(stopper, journal, eval_losses, params=None):
     state = journal.record_suggestion(params or {})
     for steps in range(1, len(eval_losses) + 1):
         if state.status == "running":
-            state = referee.judge(state, WorkResult(history=history(*eval_losses[:steps])))
+            state = stopper.decide(state, WorkResult(history=history(*eval_losses[:steps])))
             journal.record_report(state)
     return state
 
 
-@pytest.mark.parametrize(("scheduler", "fate"), [("asha", ("stopped", 1)), ("none", ("finished", 4))])
-def test_asha_stops_a_trial_that_is_behind_and_remembers_its_rungs_after_a_restart(tmp_path, scheduler, fate):
+@pytest.mark.parametrize(("scheduler", "expected"), [("asha", ("stopped", 1)), ("none", ("finished", 4))])
+def test_asha_stops_a_trial_that_is_behind_and_remembers_its_rungs_after_a_restart(
+    tmp_path, scheduler, expected
+):
     spec, folder = spec_with({"space": RATES, "scheduler": scheduler}, max_steps=4), Folder(str(tmp_path))
     journal = Journal(folder)
     assert play(EarlyStopper(spec, 100, journal), journal, [2, 1.5, 1.2, 1]).status == "finished"
 
     journal = Journal(folder)
-    referee = EarlyStopper(spec, 100, journal)
-    behind = play(referee, journal, [3, 2, 1, 0.5])
-    assert (behind.status, len(behind.history)) == fate
-    assert play(referee, journal, [1, 0.9, 0.8, 0.7]).status == "finished"
+    stopper = EarlyStopper(spec, 100, journal)
+    behind = play(stopper, journal, [3, 2, 1, 0.5])
+    assert (behind.status, len(behind.history)) == expected
+    assert play(stopper, journal, [1, 0.9, 0.8, 0.7]).status == "finished"
     assert Journal(folder).trials == journal.trials
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_every_decision_is_that_of_tunes_asha(tmp_path, seed):
+    chance = random.Random(seed)
+    stopper = EarlyStopper(spec_with({"space": RATES}, max_steps=4), 100, Journal(Folder(str(tmp_path))))
+    asha = ASHAScheduler("step", "eval_loss", "min", max_t=4, grace_period=1, reduction_factor=2)
+    # Twentieths give exact ties, and medians that depend on how they are rounded.
+    losses = {str(trial): [chance.randrange(1, 20) / 20 for _ in range(2)] for trial in range(25)}
+    decisions = set()
+    for id_, (first, second) in losses.items():
+        asha.on_trial_add(None, trial := SimpleNamespace(trial_id=id_))
+        for curve in ([first], [first], [first, min(first, second)]):  # a repeat must not count twice
+            ours = stopper.decide(TrialState(id_, {}), WorkResult(history=history(*curve)))
+            theirs = asha.on_trial_result(None, trial, history(*curve)[-1])
+            assert ours.status == {"STOP": "stopped", "CONTINUE": "running"}[theirs]
+            decisions.add(theirs)
+    assert decisions == {"STOP", "CONTINUE"}
 
 
 def test_the_first_rung_never_sets_one_rank_against_another(tmp_path):
     journal = Journal(Folder(str(tmp_path)))
-    referee = EarlyStopper(spec_with({}, max_steps=4), 100, journal)
+    stopper = EarlyStopper(spec_with({}, max_steps=4), 100, journal)
 
     def steps(rank, *eval_losses):
-        return len(play(referee, journal, eval_losses, {"lora.r": rank}).history)
+        return len(play(stopper, journal, eval_losses, {"lora.r": rank}).history)
 
     assert steps(4, 2, 1.5, 1.2, 1) == 4
     assert steps(64, 3, 1.4, 1, 0.5) == 4  # behind at first, and the best in the end
@@ -121,36 +144,36 @@ def test_the_first_rung_never_sets_one_rank_against_another(tmp_path):
     assert steps(16, 3, 2, 1, 0.5) == 2  # the second rung compares all ranks
 
 
-def run_through(referee, journal, params, loss_at):
-    """Plays a trial whose loss is a function of the share of its steps that is done."""
+def run_through(stopper, journal, params, loss_at):
+    """Plays a trial whose loss is a function of the fraction of its steps that is done."""
     state = journal.record_suggestion(params)
-    schedule = referee.schedule(state)
+    schedule = stopper.schedule(state)
     steps = [{"step": step, "loss": 1.0} for step in range(1, schedule.steps + 1)]
     for stop in schedule.stops:
         if state.status == "running":
             steps[stop - 1]["eval_loss"] = loss_at(stop / schedule.steps)
-            state = referee.judge(state, WorkResult(history=steps[:stop]))
+            state = stopper.decide(state, WorkResult(history=steps[:stop]))
     return state.status, len(state.history)
 
 
-def test_trials_of_different_lengths_are_compared_at_equal_shares(tmp_path):
+def test_trials_of_different_lengths_are_compared_at_equal_progress(tmp_path):
     journal = Journal(Folder(str(tmp_path)))
-    referee = EarlyStopper(spec_with({}), 160, journal)
-    assert run_through(referee, journal, {"train.batch_size": 20}, lambda share: 2 - share) == ("finished", 8)
+    stopper = EarlyStopper(spec_with({}), 160, journal)
+    assert run_through(stopper, journal, {"train.batch_size": 20}, lambda done: 2 - done) == ("finished", 8)
     # At equal steps, both of these would be far behind.
-    assert run_through(referee, journal, {"train.batch_size": 2}, lambda share: 1.9 - share) == (
+    assert run_through(stopper, journal, {"train.batch_size": 2}, lambda done: 1.9 - done) == (
         "finished",
         80,
     )
-    assert run_through(referee, journal, {"train.epochs": 4}, lambda share: 2.1 - share) == ("stopped", 10)
+    assert run_through(stopper, journal, {"train.epochs": 4}, lambda done: 2.1 - done) == ("stopped", 10)
 
 
-def test_with_the_users_own_evaluations_only_equal_shares_are_compared(tmp_path):
+def test_with_the_users_own_evaluations_only_equal_progress_is_compared(tmp_path):
     journal = Journal(Folder(str(tmp_path)))
-    referee = EarlyStopper(spec_with({}, eval_every=9), 100, journal)
+    stopper = EarlyStopper(spec_with({}, eval_every=9), 100, journal)
     for steps, offset, status in ((20, 0, "finished"), (36, 0, "finished"), (72, 0.1, "stopped")):
-        fate = run_through(referee, journal, {"train.max_steps": steps}, lambda s, o=offset: 2 - s + o)
-        assert fate[0] == status  # the first is judged at 45%, and the others at 25%
+        found, _ = run_through(stopper, journal, {"train.max_steps": steps}, lambda s, o=offset: 2 - s + o)
+        assert found == status  # the first is compared at 45%, and the others at 25%
 
 
 def test_a_task_metric_ranks_stops_and_selects_with_the_loss_breaking_ties(tmp_path):
@@ -159,7 +182,7 @@ def test_a_task_metric_ranks_stops_and_selects_with_the_loss_breaking_ties(tmp_p
     )
     folder = Folder(str(tmp_path))
     journal = Journal(folder)
-    referee = EarlyStopper(spec, 100, journal)
+    stopper = EarlyStopper(spec, 100, journal)
     for losses, matches in (
         ([1, 1, 1, 1], [0.2, 0.5, 0.6, 0.4]),
         ([0.1] * 4, [0.1] * 4),
@@ -170,7 +193,7 @@ def test_a_task_metric_ranks_stops_and_selects_with_the_loss_breaking_ties(tmp_p
             record | {"exact_match": match} for record, match in zip(history(*losses), matches, strict=True)
         ]
         while state.status == "running":
-            state = referee.judge(state, WorkResult(history=steps[: len(state.history) + 1]))
+            state = stopper.decide(state, WorkResult(history=steps[: len(state.history) + 1]))
             journal.record_report(state)
     result = summarize(folder, spec, DataSummary(2, 1, 1, {}, {}, 0), journal)
     assert [(t.id, t.status) for t in result.ranked()] == [
@@ -221,9 +244,9 @@ def test_the_winner_has_the_best_kept_score_and_the_weights_that_earned_it(
     spec = spec_with({"space": RATES, "scheduler": "none"}, max_steps=2, select=select)
     folder = Folder(str(tmp_path))
     journal = Journal(folder)
-    referee = EarlyStopper(spec, 100, journal)
+    stopper = EarlyStopper(spec, 100, journal)
     for eval_losses in ([None], [0.5, 0.9], [0.7, 0.6], [0.1, None]):
-        state = play(referee, journal, eval_losses)
+        state = play(stopper, journal, eval_losses)
         for done in (1, 2):
             with Checkpoints(folder / "trials" / state.id).writing(history(*[0] * done), None, 1) as stage:
                 (stage / WEIGHTS).mkdir()

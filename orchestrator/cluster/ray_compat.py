@@ -1,0 +1,95 @@
+"""Every use of Ray's internals, none of which has a public equivalent. Each has a test of its own."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import psutil
+import ray
+from ray._private import ray_constants, services, state
+
+from orchestrator.process import temporary_env
+
+ACCELERATOR_PREFIX = "accelerator_type:"
+LEAN_ENV = {
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "RAY_AIR_NEW_OUTPUT": "0",  # the new output would ignore our progress reporter
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+}
+JOB_UPLOAD_LOGGERS = ("ray.dashboard.modules.dashboard_sdk", "ray._private.runtime_env.packaging")
+
+
+@contextmanager
+def loopback_only() -> Iterator[None]:
+    """Makes a new node's address 127.0.0.1 on any system. Ray reads the variable only when it is imported."""
+    with (
+        temporary_env({"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}),
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+    ):
+        yield
+
+
+@contextmanager
+def no_dashboard_process() -> Iterator[None]:
+    """Keeps `ray.init` from starting the dashboard's process, which `include_dashboard=False` still starts.
+
+    That process queries the clouds' metadata addresses, even with usage statistics off.
+    """
+    with mock.patch.object(services, "start_api_server", return_value=("", None)):
+        yield
+
+
+def available_resources_per_node() -> list[dict[str, float]]:
+    return list(state.available_resources_per_node().values())
+
+
+def is_placement_group_resource(name: str) -> bool:
+    return "_group_" in name
+
+
+def autoscales() -> bool:
+    """Tells, on a head node, whether the cluster has an autoscaler, from the way that it was started."""
+    if "--no-monitor" in os.environ.get("KUBERAY_GEN_RAY_START_CMD", ""):  # it has a container of its own
+        return True
+    ours = f"--gcs-address={ray.get_runtime_context().gcs_address}"
+    commands = (process.info["cmdline"] or [] for process in psutil.process_iter(["cmdline"]))
+    return any(
+        ours in words and any(word.startswith("--autoscaling-config") for word in words) for words in commands
+    )
+
+
+class NoCleanerWithoutDashboard:
+    """A trainer mixin. Ray's placement group cleaner needs the dashboard, and logs a traceback without it."""
+
+    def _create_default_callbacks(self) -> list[Any]:
+        callbacks: list[Any] = super()._create_default_callbacks()  # type: ignore[misc]
+        if getattr(ray._private.worker.global_worker.node, "webui_url", None):
+            return callbacks
+        return [callback for callback in callbacks if "PlacementGroupCleaner" not in type(callback).__name__]
+
+
+def is_worker_death(error: BaseException) -> bool:
+    return bool(getattr(error, "health_check_failure", None))
+
+
+class NotCheckpointed:
+    """A mixin for searchers and schedulers, which Tune pickles although their state is in the journal."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}
+
+    def save(self, checkpoint_path: str) -> None:
+        pass
+
+
+def quiet_job_uploads() -> None:
+    for name in JOB_UPLOAD_LOGGERS:
+        logging.getLogger(name).setLevel(logging.WARNING)
+
+
+def is_unknown_job(error: Exception) -> bool:
+    return "status code 404" in str(error)

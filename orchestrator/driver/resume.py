@@ -1,0 +1,69 @@
+"""What is left to do in a run folder that has a result already."""
+
+from collections.abc import Callable
+
+from orchestrator.driver.publish import conclude, summarize, with_mlflow_ids
+from orchestrator.driver.request import Request
+from orchestrator.driver.sinks import FolderSink, MlflowSink, Snapshot
+from orchestrator.results import Run
+from orchestrator.run_folder.folder import Identity, read_identity, read_result, read_spec, write_spec
+from orchestrator.run_folder.journal import Journal
+from orchestrator.run_folder.result import RunResult
+from orchestrator.run_folder.time_budget import TimeBudget
+from orchestrator.sweep.search import propose
+from orchestrator.tracking import Tracker
+from workers.sections.sweep import trial_limit
+from workers.spec import Spec
+from workers.storage import Folder
+
+
+def finished_result(request: Request, note: Callable[[str], None]) -> Run | None:
+    """Returns the stored result, synced to MLflow, if the spec asks for nothing that the run lacks."""
+    folder, spec = request.folder, request.spec
+    identity, result = read_identity(folder), read_result(folder)
+    if not (identity and result and result.status == "finished"):
+        return None
+    journal, budget = Journal(folder), TimeBudget(folder, spec)
+    trials = list(journal.trials.values())
+    if trials_to_reopen(folder, spec, journal, budget) or any(trial.status == "running" for trial in trials):
+        return None
+    if not budget.is_up and propose(spec, trials) is not None:
+        return None
+    note(f"{folder.path} is already finished.")
+    before = read_spec(folder).sweep
+    if spec.sweep and before and spec.sweep.space != before.space and len(trials) >= trial_limit(spec.sweep):
+        note(f"To search the changed space, set sweep.trials above {len(trials)}.")
+    write_spec(folder, identity, spec)
+    return sync_stored_run(folder, identity, spec, journal, result, note)
+
+
+def trials_to_reopen(folder: Folder, spec: Spec, journal: Journal, budget: TimeBudget) -> list[str]:
+    """Lists the trials that ran out of time, if there is more, and the failed ones, if a retry may help."""
+    if not (result := read_result(folder)):
+        return []
+    retry = result.status == "failed" or read_spec(folder).compute != spec.compute
+    return [
+        trial.id
+        for trial in journal.trials.values()
+        if (trial.status == "failed" and retry and not (budget.is_up and result.best))
+        or (trial.cut_short and not budget.is_up)
+    ]
+
+
+def sync_stored_run(
+    folder: Folder,
+    identity: Identity,
+    spec: Spec,
+    journal: Journal,
+    stored: RunResult,
+    note: Callable[[str], None],
+) -> Run:
+    """Brings result.json, the winner and MLflow up to date with the journal of a run that is not training."""
+    files = FolderSink(folder, spec)
+    tracker = Tracker(folder, spec, identity.id, files.written, note)
+    result = with_mlflow_ids(summarize(folder, spec, stored.data, journal), tracker.ids)
+    status = "interrupted" if stored.status == "running" else stored.status
+    snapshot = Snapshot(conclude(result, spec, journal, status, stored.error), journal.trials)
+    for sink in (files, MlflowSink(tracker, files)):
+        sink.finish(snapshot)
+    return Run.of(files.written or snapshot.result)
