@@ -47,6 +47,3 @@ def print_outcomes(names: list[str], outcomes: Sequence[RunOutcome], several: bo
     for name, outcome in zip(names, outcomes, strict=True):
         if isinstance(outcome, OrchestratorError):
             print(text.printable(f"\n{name}: {outcome}"), file=sys.stderr)
-
-
-print_endings = print_outcomes

@@ -79,8 +79,6 @@ class Journal:
     def record_samples(self, trial: str | None, samples: list[dict[str, str]]) -> None:
         self._record("answered", trial=trial, samples=samples)
 
-    record_answers = record_samples
-
     def _record(self, kind: str, **values: Any) -> None:
         event = {"format": FORMAT, "event": kind, **values}
         with self._lock:

@@ -113,4 +113,4 @@ def ask_to_stop(folder: Folder) -> bool:
     return True
 
 
-claim, visit, is_claimed = lock_run, try_lock, is_locked
+is_claimed = is_locked
