@@ -96,7 +96,3 @@ def _settings(
         "quantization": model.quantization,
     }
     return settings | {"images": True, "unquantized": skip_modules(model, vision)} if vision else settings
-
-
-def prompting(source: ModelSource) -> tuple[()]:
-    return ()

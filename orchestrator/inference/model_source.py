@@ -140,12 +140,6 @@ class ModelSource:
         changes |= {"model.adapter": None, "lora": {}, "model.special_tokens": added}
         return self.eval_spec(None, {}).with_params(changes)
 
-    base = base_spec
-
-    @property
-    def spec(self) -> "ModelSource":
-        return self
-
 
 def _trained_sections(trained: Spec, overrides: Overrides, with_metrics: bool) -> dict[str, Any]:
     """The parts of a run's spec that say how rows are read and scored."""
@@ -186,9 +180,6 @@ def open_source(run: RunLike, trust_remote_code: bool = False) -> Iterator[Model
             yield _from_run(origin, str(local), trust_remote_code)
         else:
             yield _from_folder(folder.name, str(local), local / SETTINGS, trust_remote_code)
-
-
-opened = open_source
 
 
 def _has_weights(folder: Folder) -> bool:

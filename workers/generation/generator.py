@@ -12,8 +12,7 @@ from workers.data.images.processor import ImageProcessor
 from workers.data.tokenize.render import Renderer
 from workers.engine.ranks import Ranks
 from workers.errors import InputError
-from workers.generation.completions import Completer, Prompt, render_prompt
-from workers.generation.completions import Completion as Completion
+from workers.generation.completions import Completer, Completion, Prompt, render_prompt
 from workers.generation.metric_set import MetricSet
 from workers.model.pretrained import load_tokenizer
 from workers.model.standalone import PLACEHOLDER_REPLY, template_prefix
@@ -93,8 +92,6 @@ class Generator:
         if failure:
             raise failure
         return scores
-
-    asked, replies, scores = prompt_sequence, generate, score
 
     def _prompt(self, example: Example, seed: int) -> Prompt:
         sequence = self.prompt_sequence(example)
