@@ -70,4 +70,4 @@ def unseen_output(node: str, output: str) -> InputError:
     )
 
 
-lacks_memory, lacks_space, store_fault = is_out_of_memory, is_disk_full, as_store_error
+lacks_memory, store_fault = is_out_of_memory, as_store_error

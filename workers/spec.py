@@ -83,6 +83,11 @@ class Spec(Section):
         return TASKS[self.task]
 
     @property
+    def has_default_task(self) -> bool:
+        """Whether `task` can go unsaid, in a written spec or a model card."""
+        return self.task_definition is DEFAULT_TASK
+
+    @property
     def dataset_type(self) -> DatasetType:
         return self.task_definition.dataset_type
 
@@ -125,8 +130,6 @@ class Spec(Section):
     def max_rollout_tokens(self) -> int:
         """The most tokens that a rollout may add to its prompt, in any trial. 0 if none is sampled."""
         return _max_rollout_tokens(self.model_dump(include={"objective", "sweep"}))
-
-    is_new, most_sampled = has_random_weights, max_rollout_tokens
 
     def with_params(self, params: Params) -> "Spec":
         """A copy with some dotted keys set, such as a trial's hyperparameters."""

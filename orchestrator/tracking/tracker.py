@@ -61,8 +61,6 @@ class Tracker:
         self._thread.start()
 
     def sync_soon(self, run: RunResult, steps: Steps) -> None:
-        if not self._thread:
-            self.start()
         self._latest = run, steps
 
     def finish(self, run: RunResult, steps: Steps) -> str | None:

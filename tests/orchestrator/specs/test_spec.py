@@ -218,6 +218,7 @@ def test_a_wrong_spec_is_refused_with_place_cause_and_fix(load, text, message):
     assert "\n" not in str(caught.value)
 
 
+@pytest.mark.slow
 def test_rays_copy_of_the_working_folder_is_where_the_rules_expect_it(load, tmp_path):
     from ray._private.ray_constants import DEFAULT_RUNTIME_ENV_DIR_NAME
     from ray._private.runtime_env.working_dir import WorkingDirPlugin
@@ -229,6 +230,7 @@ def test_rays_copy_of_the_working_folder_is_where_the_rules_expect_it(load, tmp_
     load("", f"output={tmp_path}/runs")
 
 
+@pytest.mark.slow
 def test_only_the_domains_of_tune_that_a_spec_can_express_are_taken(load):
     from ray import tune
 

@@ -107,6 +107,7 @@ def test_both_libraries_give_the_same_ids_and_text(of_type, kind):
         assert fast.decode(ids) == model.decode(ids), repr(text)
 
 
+@pytest.mark.slow
 def test_rounded_scores_make_both_libraries_break_ties_alike(of_type, monkeypatch):
     text = "\n".join(mark * run for mark in " -ea" for run in range(1, 40))
     _, model, fast = of_type("unigram")
@@ -138,6 +139,7 @@ def test_special_tokens_have_real_ids_and_are_never_added(of_type, kind):
 
 
 @pytest.mark.parametrize("kind", SIZES)
+@pytest.mark.slow
 def test_it_is_the_same_once_saved_beside_a_model(of_type, kind, tmp_path):
     *_, fast = of_type(kind)
     LlamaConfig().save_pretrained(tmp_path / "model")
@@ -172,6 +174,7 @@ def test_the_vocab_file_has_a_line_for_each_id(of_type):
 
 
 @pytest.mark.parametrize("kind", ["unigram", "bpe", "char"])
+@pytest.mark.slow
 def test_whitespace_is_cheap_even_if_the_data_has_none(kind, tmp_path):
     write(tmp_path / "dense.jsonl", ["".join(line.split()) for line in lines(50)])
     model = model_of(made("dense.jsonl", "--type", kind, "--vocab-size", 300))
@@ -179,6 +182,7 @@ def test_whitespace_is_cheap_even_if_the_data_has_none(kind, tmp_path):
 
 
 @pytest.mark.parametrize("gap", [" ", ""])
+@pytest.mark.slow
 def test_a_very_long_line_is_learned_to_its_end(gap, tmp_path):
     line = gap.join(" ".join(lines(1300)).split()) + "\u2585" + f"{gap}жук" * 300
     (tmp_path / "long.txt").write_text(line, encoding="utf-8")
@@ -187,6 +191,7 @@ def test_a_very_long_line_is_learned_to_its_end(gap, tmp_path):
     assert any("жук" in piece for piece in pieces_of(result))
 
 
+@pytest.mark.slow
 def test_the_same_input_gives_the_same_files(tmp_path):
     for name in "ab":
         made("rows.jsonl", "-o", name, "--vocab-size", 350, "--max-rows", 200, "--seed", 7)
@@ -195,6 +200,7 @@ def test_the_same_input_gives_the_same_files(tmp_path):
     assert set(first) == {"tokenizer.model", "tokenizer.vocab", "tokenizer.json", "tokenizer_config.json"}
 
 
+@pytest.mark.slow
 def test_max_rows_samples_the_whole_file_by_seed(tmp_path):
     write(tmp_path / "marks.jsonl", [chr(0x4E00 + row) for row in range(1000)])
     samples = []
@@ -206,6 +212,7 @@ def test_max_rows_samples_the_whole_file_by_seed(tmp_path):
     assert samples[0] != samples[1]
 
 
+@pytest.mark.slow
 def test_a_sample_does_not_hold_the_file_in_memory(of_type, tmp_path):
     of_type("char")  # so that imports are not counted
     size = write(tmp_path / "large.jsonl", ["kalo mi " * 2500] * 1500).stat().st_size
@@ -218,6 +225,7 @@ def test_a_sample_does_not_hold_the_file_in_memory(of_type, tmp_path):
 
 
 @pytest.mark.parametrize(("kind", "size"), [("bpe", 300), ("char", 300)])
+@pytest.mark.slow
 def test_coverage_decides_whether_rare_characters_get_a_token(kind, size, tmp_path):
     write(tmp_path / "rare.jsonl", [*lines(), "ж"])
     for coverage in (1, 0.99):
@@ -234,12 +242,14 @@ def test_coverage_decides_whether_rare_characters_get_a_token(kind, size, tmp_pa
         ({"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "c"}]}, [], "ac"),
     ],
 )
+@pytest.mark.slow
 def test_rows_of_each_shape_give_their_text(row, options, letters, tmp_path):
     write(tmp_path / "shaped.jsonl", [row])
     pieces = pieces_of(made("shaped.jsonl", "--type", "char", *options))
     assert {piece for piece in pieces if piece.isalpha()} == set(letters)
 
 
+@pytest.mark.slow
 def test_several_files_are_read_and_empty_rows_counted(tmp_path):
     write(tmp_path / "a.jsonl", ["a", "", " "])
     (tmp_path / "b.csv").write_text("text,label\nb,c\n")
@@ -248,6 +258,7 @@ def test_several_files_are_read_and_empty_rows_counted(tmp_path):
     assert result["notes"] == ["Columns that are not read: label."]
 
 
+@pytest.mark.slow
 def test_a_spec_has_paths_of_its_own_and_flags_win(tmp_path):
     (folder := tmp_path / "specs [1]").mkdir()
     write(folder / "own.jsonl", lines(100))
@@ -261,6 +272,7 @@ def test_a_spec_has_paths_of_its_own_and_flags_win(tmp_path):
     assert (result["path"], result["type"], result["vocab_size"]) == (str(tmp_path / "out"), "bpe", 310)
 
 
+@pytest.mark.slow
 def test_it_prints_lines_for_a_spec_and_no_log(capfd):
     done = invoke("rows.jsonl", "-o", "my: tokens", "--vocab-size", 350)
     assert done.stderr == "" and capfd.readouterr() == ("", "")
@@ -279,6 +291,7 @@ def test_the_sdk_takes_paths_and_returns_the_summary(tmp_path):
 
 
 @pytest.mark.parametrize(("size", "bound"), [(5000, "--vocab-size (\\d+) or less"), (2, "need (\\d+)")])
+@pytest.mark.slow
 def test_a_size_that_cannot_be_is_refused_with_one_that_can(size, bound):
     done = invoke("rows.jsonl", "--type", "bpe", "--vocab-size", size)
     assert done.exit_code == 2 and done.stderr.count("\n") == 1
@@ -324,6 +337,7 @@ def test_bad_input_gets_one_message_and_leaves_nothing(arguments, content, words
     assert set(tmp_path.iterdir()) == before
 
 
+@pytest.mark.slow
 def test_only_a_new_or_empty_folder_is_written(tmp_path):
     (tmp_path / "tokenizer").mkdir()
     first = made("rows.jsonl", "--type", "char")
@@ -332,6 +346,7 @@ def test_only_a_new_or_empty_folder_is_written(tmp_path):
     assert len(model_of(first)) == first["vocab_size"]
 
 
+@pytest.mark.slow
 def test_nothing_is_written_if_the_libraries_disagree(monkeypatch, tmp_path):
     monkeypatch.setattr("orchestrator.tokenizer.hf_tokenizer._merges", lambda _: [])
     done = invoke("rows.jsonl", "--type", "bpe", "--vocab-size", 300)
@@ -345,6 +360,7 @@ def test_a_missing_extra_is_named(monkeypatch):
     assert done.exit_code == 2 and "Run: pip install 'lora-orchestrator[sentencepiece]'" in done.stderr
 
 
+@pytest.mark.slow
 def test_the_command_line_starts_without_either_library():
     code = "import sys, orchestrator.cli; print({'sentencepiece', 'tokenizers', 'torch'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

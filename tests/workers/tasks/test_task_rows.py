@@ -84,6 +84,7 @@ def test_a_pair_that_shows_no_preference_is_a_bad_row(invoke, row, message):
     assert message in (said := refusal(invoke([row], *DPO))) and "line 1" in said
 
 
+@pytest.mark.slow
 def test_a_pair_is_truncated_only_if_both_answers_and_their_difference_are_left(invoke):
     rows = [
         {"prompt": "cat", "chosen": "yes " * 30, "rejected": "no"},
@@ -119,6 +120,7 @@ def test_a_prompt_is_what_sft_puts_before_the_reply(show, row):
     assert prompt["input_ids"] == whole["input_ids"][: whole["weights"].index(1)] and not prompt["trained"]
 
 
+@pytest.mark.slow
 def test_a_reward_that_needs_a_reference_is_refused_before_training_without_one(invoke):
     done = invoke(
         [{"prompt": "cat"}, {"prompt": "dog"}], "task=grpo", "objective.rewards=[table]", command=CHECK
@@ -126,6 +128,7 @@ def test_a_reward_that_needs_a_reference_is_refused_before_training_without_one(
     assert "table compares with a reference, and rows.jsonl line" in refusal(done)
 
 
+@pytest.mark.slow
 def test_a_prompt_must_leave_room_for_an_answer(invoke, show):
     (prompt,) = show([{"prompt": "cat"}], *GRPO)[0]
     rows = [{"prompt": "cat" + " cat" * (256 - len(prompt["input_ids"]) - spare)} for spare in (0, 1)]
@@ -133,6 +136,7 @@ def test_a_prompt_must_leave_room_for_an_answer(invoke, show):
     assert json.loads(done.stdout)["data"]["dropped"] == {"overlong": 1}
 
 
+@pytest.mark.slow
 def test_a_document_is_kept_whole_and_check_counts_its_blocks(invoke, show):
     rows, limit = [{"text": "cat " * 300, "label": 1}, {"text": "dog", "label": 2}], "data.max_length=32"
     documents = show(rows, "task=pretrain", limit)
@@ -176,6 +180,7 @@ def test_unclear_pairs_get_a_sensible_guess(invoke, names, guess):
     assert guess in refusal(invoke([{name: name for name in names}], *DPO))
 
 
+@pytest.mark.slow
 def test_a_reference_beside_messages_is_found_and_held_out_metrics_need_one_too(invoke):
     rows = [{"messages": turns(word), "answer": "yes"} for word in ("cat", "dog")]
     assert invoke(rows, *GRPO, "eval.metrics=[exact_match]", command=CHECK).exit_code == 0
@@ -183,6 +188,7 @@ def test_a_reference_beside_messages_is_found_and_held_out_metrics_need_one_too(
     assert "line 2 has none" in refusal(invoke(rows, *GRPO, "eval.metrics=[exact_match]", command=CHECK))
 
 
+@pytest.mark.slow
 def test_init_writes_a_dpo_spec_for_pairs(tiny, tmp_path):
     rows = write_jsonl(tmp_path / "pairs.jsonl", [PAIRS["openai"]])
     path, notes = write_initial_spec(rows, tiny(), tmp_path / "job.yaml")

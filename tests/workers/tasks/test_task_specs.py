@@ -158,6 +158,7 @@ def test_a_new_model_that_cannot_be_made_is_refused(tiny, architecture, config, 
         ({"num_hidden_layers": 3}, r"no weights for model\.layers\.2"),
     ],
 )
+@pytest.mark.slow
 def test_weights_that_do_not_match_their_model_are_an_error(tiny, tmp_path, change, message):
     file = shutil.copytree(tiny(), tmp_path / "model") / "config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | change))
@@ -192,6 +193,7 @@ def test_beta_scales_nothing_that_ranks_pairs_not_even_among_ties():
     assert [trial.id for trial in run.ranked()] == ["small β", "large β", "wrong"]
 
 
+@pytest.mark.slow
 def test_layers_that_look_ahead_may_be_left_over(tiny, tmp_path):
     file = shutil.copytree(tiny(), tmp_path / "model") / "config.json"
     file.write_text(
@@ -200,6 +202,7 @@ def test_layers_that_look_ahead_may_be_left_over(tiny, tmp_path):
     assert len(local.train(local.make_job(str(file.parent), tmp_path))) == 4
 
 
+@pytest.mark.slow
 def test_a_model_that_sees_its_targets_is_refused(tiny, tmp_path):
     config = transformers.BertConfig(vocab_size=320, initializer_range=0.5, **SIZES)
     transformers.BertLMHeadModel(config).save_pretrained(tmp_path / "model")
@@ -208,6 +211,7 @@ def test_a_model_that_sees_its_targets_is_refused(tiny, tmp_path):
         local.train(job)
 
 
+@pytest.mark.slow
 def test_an_architecture_that_would_reload_another_tokenizer_is_refused(tmp_path):
     (tmp_path / "text.txt").write_text("red green blue\n")
     own = orc.train_tokenizer(tmp_path / "text.txt", output=tmp_path / "own", type="bpe", vocab_size=275).path
