@@ -4,8 +4,6 @@ from typing import Any, TextIO
 
 from rich.console import Console
 
-from workers.sections import LOSS, REWARD
-
 UNLIMITED = 10_000  # columns
 
 

@@ -83,7 +83,3 @@ def render_card(
 def in_repository(card: str, repo: str) -> str:
     """Points the card's program at a repository on the Hub."""
     return re.sub(r'(?m)^source = ".*$', f'source = "{repo}"', card)
-
-
-def is_card_of(card: str, trial: Trial) -> bool:
-    return f"| Trial | {trial.id}, {trial.steps} steps |" in card
