@@ -90,6 +90,3 @@ def _flush() -> None:
         if stream:
             with suppress(OSError):  # the log's disk may be full
                 stream.flush()
-
-
-variables = temporary_env

@@ -68,6 +68,3 @@ def unseen_output(node: str, output: str) -> InputError:
         f"output: the node {node} does not see {output}. "
         "Name s3://bucket/prefix, or a folder that every node mounts."
     )
-
-
-lacks_memory, store_fault = is_out_of_memory, as_store_error
