@@ -8,7 +8,7 @@ from huggingface_hub import get_token
 from orchestrator.cluster import connection as cluster
 from workers.errors import InputError, StoreError, unseen_output
 from workers.secrets import WorkerEnv
-from workers.spec import Spec
+from workers.spec import PRETRAINED_KEYS, Spec
 from workers.storage import PARTIAL, Folder, exists, is_remote, s3
 
 
@@ -19,7 +19,7 @@ def worker_env_for(spec: Spec) -> WorkerEnv:
         variables |= {name: os.environ[name] for name in s3.SETTINGS if name in os.environ}
         if os.environ.get(s3.KEYS[0]):  # keys go together
             variables |= {name: os.environ.get(name) for name in s3.KEYS}
-    names = (spec.model_files.get(key, "/") for key in ("model.name", "model.tokenizer", "vision.encoder"))
+    names = (spec.model_files.get(key, "/") for key in PRETRAINED_KEYS)
     if not all(name.startswith("/") for name in names) and (token := get_token()):
         variables["HF_TOKEN"] = token
     return WorkerEnv(variables)

@@ -55,9 +55,8 @@ class GroupResources:
         for node in nodes:
             count = min(wanted, node.capacity(worker))
             wanted -= count
-            left.append(
-                Resources(node.cpus - count * worker.cpus, node.gpus - count * worker.gpus, node.accelerator)
-            )
+            cpus, gpus = node.cpus - count * worker.cpus, node.gpus - count * worker.gpus
+            left.append(replace(node, cpus=cpus, gpus=gpus))
         return left
 
 
@@ -101,9 +100,8 @@ def place(
             f"{keys} is {min_workers}, but the cluster has room for {max_workers} with {size} each. Lower it."
         )
     if use_gpu and compute.max_gpus:
-        max_workers = min(
-            max_workers, Resources(max_workers, compute.max_gpus).capacity(Resources(1, worker.gpus))
-        )
+        # As if on one node with that many GPUs, and a CPU for each worker that fits so far.
+        max_workers = Resources(max_workers, compute.max_gpus).capacity(Resources(1, worker.gpus))
         if min_workers > max_workers:
             raise InputError(
                 f"compute.max_gpus is {compute.max_gpus}, but the workers need "

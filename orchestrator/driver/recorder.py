@@ -21,6 +21,8 @@ from workers.storage import Folder
 
 
 class Recorder:
+    """The record of a run while it trains. Nothing is written or sent before `start`."""
+
     def __init__(
         self,
         folder: Folder,

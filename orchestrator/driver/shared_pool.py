@@ -29,7 +29,9 @@ class SharedPool:
         return any(list(self._sessions.values()))
 
     def acquire(self, keep_warm: bool) -> object:
-        self._sessions[token := object()] = keep_warm
+        """Registers a session, and returns the token to release it with."""
+        token = object()
+        self._sessions[token] = keep_warm
         return token
 
     def release(self, token: object) -> None:

@@ -1,4 +1,4 @@
-"""A job's outcomes as entry line of its log, which is all that Ray Jobs gives back to a client."""
+"""A job's outcomes as one line of its log, which is all that Ray Jobs gives back to a client."""
 
 import json
 from collections.abc import Sequence
