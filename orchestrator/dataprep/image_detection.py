@@ -15,16 +15,11 @@ from workers.data.formats.column_names import image_column, usual_image_column
 from workers.data.formats.image_cells import HAS_PART, looks_like_images
 from workers.data.images.decode import ImageRef, Unreachable
 from workers.data.readers import Record
-from workers.data.sources import Source, find_sources
+from workers.data.sources import Source
 from workers.errors import InputError
 from workers.spec import Spec
 
 _ROWS_TO_TRY = 1000
-
-
-def with_sources(spec: Spec) -> tuple[Spec, list[Source]]:
-    """The spec, with a `vision` section if it reads images, and its data files."""
-    return with_images(spec, find_sources(spec.data, spec.dataset_type))
 
 
 def with_images(spec: Spec, sources: list[Source]) -> tuple[Spec, list[Source]]:
@@ -131,15 +126,3 @@ def images_digest(spec: Spec, sources: list[Source]) -> str | None:
             except Unreachable as outage:
                 raise outage.at(f"{source.path} {place}") from None
     return found.hexdigest() if count else None
-
-
-def open_sources(spec: Spec) -> tuple[Spec, list[Source]]:
-    spec, sources = with_sources(spec)
-    scored = [source for source in sources if source.held_out == bool(spec.data.eval)]
-    if spec.eval.metrics and (plain := [source.path for source in scored if source.is_plain_text]):
-        raise InputError(f"eval.metrics: {plain[0]} is plain text, with no prompts to answer. Remove them.")
-    if spec.objective.rewards and (plain := [source.path for source in sources if source.is_plain_text]):
-        raise InputError(
-            f"objective.self_critical: {plain[0]} is plain text, with no prompts to answer. Remove one."
-        )
-    return spec, sources

@@ -189,6 +189,3 @@ def _as_yaml(value: Any) -> str:
     if isinstance(value, str) and re.fullmatch(r"[\w./][\w./-]*", value) and yaml().load(value) == value:
         return value
     return json.dumps(value, ensure_ascii=not str(value).isprintable())
-
-
-write_starter = write_initial_spec

@@ -4,8 +4,10 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import ray.data
 
 import orchestrator as orc
+from orchestrator.dataprep.in_memory import save_rows
 from tests.support.preparing import numbered, prepare_rows
 from workers.data.shards import SHARD_ROWS
 
@@ -34,3 +36,10 @@ def test_the_first_bad_row_is_reported_whichever_task_ends_first(tiny, tmp_path)
     with pytest.raises(orc.InputError, match=r'^\S*0.jsonl line 801: column "completion" is empty'):
         prepare_rows(tiny(), tmp_path, files, on_ray=True)
     assert not list(tmp_path.glob("runs/.shards/*/scratch/*"))
+
+
+def test_saving_a_ray_dataset_leaves_its_options_as_they_were(tmp_path):
+    rows = numbered(range(40))
+    dataset = ray.data.from_items(rows, override_num_blocks=4).map_batches(lambda batch: batch)
+    assert save_rows(dataset, str(tmp_path)) == save_rows(rows, str(tmp_path))
+    assert not dataset.context.execution_options.preserve_order

@@ -2,6 +2,7 @@
 
 from functools import partial
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 from transformers import AutoTokenizer
@@ -9,9 +10,15 @@ from transformers import AutoTokenizer
 import orchestrator as orc
 from orchestrator.dataprep.subsample import within_limit
 from orchestrator.dataprep.summary import DataSummary
+from orchestrator.inference.eval_data import held_out_examples
+from orchestrator.inference.model_source import SourceRun
+from orchestrator.run_folder.fingerprint import content_digests
+from orchestrator.run_folder.folder import start_run
 from tests.support.preparing import numbered, numbers, prepare_rows
 from tests.support.tiny import write_jsonl
 from workers.data.shards import SHARD_ROWS, SplitReader
+from workers.data.sources import find_sources
+from workers.storage import Folder
 
 
 @pytest.fixture
@@ -116,3 +123,24 @@ def test_blocks_hold_the_documents_in_order_across_both_kinds_of_shard(prepared,
         found += (documents := tokenizer.decode(stream).split("</s>")[:-1])
         assert len(documents) == count
     assert sorted(found) == sorted(f"<s>{row['text']}" for row in rows) != found
+
+
+@pytest.mark.parametrize(
+    ("task", "max_rows"), [("sft", None), ("sft", 2), ("pretrain", None), ("pretrain", 2)]
+)
+def test_eval_finds_the_held_out_examples_again_once_the_shards_are_gone(tiny, tmp_path, task, max_rows):
+    rows = [{"text": f"{number} cat dog"} for number in range(40)]
+    data = {"max_rows": 30, "eval_fraction": 0.3, "max_eval_rows": 6, "max_length": 16}
+    shards = prepare_rows(tiny(), tmp_path, [rows], task=task, **data)
+    tree = {"task": task, "output": tmp_path / "other", "model": {"name": tiny()}}
+    spec = orc.load_spec(tree | {"data": data | {"train": tmp_path / "0.jsonl"}})
+    start_run(
+        folder := Folder(spec.output) / "job", spec, None, content_digests(spec, find_sources(spec.data))
+    )
+    run = SimpleNamespace(name="job", path=folder.path, data=shards.summary)
+
+    found = held_out_examples(SourceRun(run, None, spec), spec, max_rows)
+    stored = SplitReader(shards.eval).take(range(max_rows or shards.eval.rows))
+    assert [row.sequences[0].ids.tolist() for row in found] == [
+        row.sequences[0].ids.tolist() for row in stored
+    ]

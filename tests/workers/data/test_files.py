@@ -96,6 +96,7 @@ def rows_of(path):
 
 
 @pytest.mark.parametrize("name", FORMS)
+@pytest.mark.slow
 def test_any_table_of_text_reads_back_the_same(tmp_path, name):
     save, pieces = FORMS[name]
     for seed in range(40):
@@ -114,6 +115,7 @@ def test_rows_and_their_lines_do_not_depend_on_where_a_read_ends(tmp_path, monke
         assert list(read(str(tmp_path / name))) == whole, size
 
 
+@pytest.mark.slow
 def test_30000_rows_of_three_line_answers_stay_whole(tmp_path):
     rows = [{"prompt": f"q{n}", "completion": f'one, {n}\n"two"\nthree {"." * 40}'} for n in range(30_000)]
     (tmp_path / "rows.csv").write_bytes(delimited(rows))

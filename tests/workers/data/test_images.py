@@ -90,6 +90,7 @@ def test_parquet_holds_images_as_bytes(show, model, tmp_path, held):
     assert texts(show(None, model, name="rows.parquet")) == texts(show([ROW, ROW | {"image": ""}], model))
 
 
+@pytest.mark.slow
 def test_images_are_fetched_from_the_web_and_from_a_bucket(show, invoke, model, bucket, tmp_path):
     Folder(bucket).write("a.png", file_of(noise(0)))
     handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
@@ -185,6 +186,7 @@ def test_an_image_comes_out_as_a_person_sees_it(name):
         ({"completion": "<|image_pad|>"}, "with no image for it"),
     ],
 )
+@pytest.mark.slow
 def test_a_bad_image_is_named_with_its_row_or_counted(invoke, model, tmp_path, monkeypatch, change, cause):
     monkeypatch.setattr(limits, "IMAGE_PIXELS", 10_000)
     monkeypatch.setattr(limits, "IMAGE_BYTES", 2**20)
@@ -198,6 +200,7 @@ def test_a_bad_image_is_named_with_its_row_or_counted(invoke, model, tmp_path, m
     assert skipped.exit_code == 0 and "Dropped (image)" in skipped.stderr
 
 
+@pytest.mark.slow
 def test_an_overlong_row_is_dropped_and_counted_though_text_is_truncated(spec):
     long = ROW | {"completion": "| cat | dog |\n" * 9}
     settings = {"data.max_length": 40, "data.overlong": "truncate"}
@@ -206,6 +209,7 @@ def test_an_overlong_row_is_dropped_and_counted_though_text_is_truncated(spec):
 
 
 @pytest.mark.parametrize(("family", "most", "tokens"), [("qwen", 256, [9, 4]), ("smolvlm", 256, [20, 4])])
+@pytest.mark.slow
 def test_the_pixel_budget_bounds_an_images_tokens(show, invoke, seeing, model, family, most, tokens):
     model = f"model.name={seeing(family)}"
     found = [texts(show([ROW], model, *more))[0] for more in ([], [f"vision.max_pixels={most}"])]
@@ -221,6 +225,7 @@ def test_preview_names_the_image_and_writes_its_tokens_once(invoke, model):
     assert "Image: a.png" in shown and "<|vision_start|><|image_pad|>×9<|vision_end|>one" in shown
 
 
+@pytest.mark.slow
 def test_the_shards_fingerprint_follows_the_images_contents_and_the_budget(spec, tmp_path):
     def taken(overrides=None):
         (request,) = make_requests([spec([ROW], overrides)])
@@ -231,6 +236,7 @@ def test_the_shards_fingerprint_follows_the_images_contents_and_the_budget(spec,
     assert found[0] == found[1] and len({*found, taken()}) == 3
 
 
+@pytest.mark.slow
 def test_check_counts_images_and_parts_and_holds_out_by_image(spec):
     rows = tiny_vision.coloured(10)
     twice = rows + [row | {"prompt": "two"} for row in rows]
@@ -258,11 +264,13 @@ def test_check_counts_images_and_parts_and_holds_out_by_image(spec):
         ({"data.train_on": "all"}, "cannot be trained"),
     ],
 )
+@pytest.mark.slow
 def test_a_combination_that_cannot_work_is_refused(spec, overrides, cause):
     with pytest.raises(orc.InputError, match=cause):
         orc.check(spec([ROW], overrides))
 
 
+@pytest.mark.slow
 def test_a_submitted_job_takes_its_images_along(spec, tmp_path):
     (request,) = make_requests([given := spec()])
     _, file = unpacked(given, tmp_path)

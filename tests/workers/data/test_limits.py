@@ -48,12 +48,14 @@ def refused(action):
     ],
     ids=["size", "aliases", "long aliases", "depth", "a loop", "trials", "a grid"],
 )
+@pytest.mark.slow
 def test_a_spec_past_a_limit_is_refused(tmp_path, text, message):
     (tmp_path / "job.yaml").write_text(MINIMAL + text)
     said, peak = refused(lambda: orc.load_spec(tmp_path / "job.yaml"))
     assert message in said and peak < 10e6
 
 
+@pytest.mark.slow
 def test_the_limits_hold_for_overrides_and_for_dicts():
     assert "aliases written out" in refused(lambda: parse_overrides([f"hooks={LAUGHS}"]))[0]
     tree = {"model": {"name": "org/model"}}
@@ -87,6 +89,7 @@ def test_a_long_row_of_an_array_is_parsed_only_a_few_times(tmp_path, monkeypatch
     assert len(list(read(str(tmp_path / "a.json")))) == 1 and decoder.raw_decode.call_count < 10
 
 
+@pytest.mark.slow
 def test_a_huge_row_of_parquet_or_of_a_workbook_is_refused_unread(tmp_path):
     huge = "x" * 5 * limits.ROW_CHARACTERS
     pq.write_table(pa.table({"text": ["a", huge]}), tmp_path / "a.parquet", row_group_size=1)
