@@ -1,23 +1,28 @@
-"""G2 and G4 over two real ranks. Starting them is slow, so each strategy runs all its cases in one launch."""
+"""Training on two real ranks equals training on one, under each strategy.
+
+A case is a check and its argument. This file runs all of them under ZeRO-3, and `REPRESENTATIVE` ones under
+DDP and ZeRO-2. tests/acceptance/test_two_workers.py runs the rest.
+"""
 
 import shutil
 import sys
 from dataclasses import replace
+from functools import partial
 
 import pytest
-from accelerate.state import AcceleratorState
 
 from orchestrator.dataprep.inputs import check_settings
 from tests.support import local, plain, tasks, tiny_vision
 from tests.support.local import EVAL_ROWS, Listener, identical, make_job, tensors, weights_folder
-from tests.support.processes import on_ranks
 from tests.support.scarce import room_for
+from tests.support.warm_ranks import WarmRanks
+from workers.compat.deepspeed import full_shape
 from workers.contract.protocol import Baseline, GenerateSamples, Segment, has_diverged
 from workers.errors import InputError
 from workers.model import logprobs
 from workers.runtime.worker import Worker
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]  # the first test of a strategy waits for all
+pytestmark = pytest.mark.slow
 
 # Trials, in the order in which one warm group runs them.
 TRIALS = {
@@ -28,9 +33,9 @@ TRIALS = {
     "dora": {"lora.variant": "dora"},
     "ten steps": {"train.max_steps": 10, "train.warmup_steps": 3},
 }
-# Groups of their own: (architecture, settings, held-out rows).
+# (architecture, settings, held-out rows)
 JOBS = {
-    "recomputed": ("llama", {"compute.activation_checkpointing": True}, EVAL_ROWS),
+    "activation checkpointing": ("llama", {"compute.activation_checkpointing": True}, EVAL_ROWS),
     "system prompt": (
         "gemma2",
         {"data.system": "one two three " * 9, "compute.micro_batch_tokens": "auto"},
@@ -49,7 +54,7 @@ JOBS = {
     ),
     "tower": ("gemma3", {"lora": None}, EVAL_ROWS),
 }
-# Further groups for each stage: (settings, how near they come to one worker in fp32).
+# (settings, tolerance against one worker in fp32)
 ZERO_JOBS = {
     "offloaded": ({"compute.offload": True}, 1e-5),
     "bf16": ({"model.dtype": "bf16"}, 0.05),
@@ -61,7 +66,7 @@ OBJECTIVES["unpacked dpo"] = ("dpo", {"compute.packing": "none"})
 OBJECTIVES["tied rewards"] = ("grpo", {"objective.rewards": [{"pattern": ".*"}]})
 # (family, settings). A step of one row leaves a worker with nothing, and some leave both without an image.
 ADAPTED = {"vision.train": {"encoder": "lora", "connector": "full"}}
-SEEING = {
+VISION_JOBS = {
     "tiles": ("smolvlm", ADAPTED),
     "a grid of positions": ("qwen", ADAPTED),
     "images, hybrid": ("qwen", tasks.SETTINGS["hybrid"]),
@@ -71,213 +76,261 @@ SEEING = {
 BRIEFLY = {"train.eval_every": 4, "train.checkpoint_every": 2, "eval.generation.max_new_tokens": 3}
 NEW_TOKENS = {"model.chat_template": "chatml", "model.special_tokens": [f"<{n}>" for n in range(30)]}
 DROPOUT = {"lora.dropout": 0.2}
-SHORT_ANSWERS = {"eval.generation.max_new_tokens": 5}
+QUANTIZED = {"model.quantization": "nf4"}
+SHORT_COMPLETIONS = {"eval.generation.max_new_tokens": 5}
 
 
-def job_with_images(name, tiny, seeing, folder, compute):
-    family, settings = SEEING[name]
-    model, vision = (tiny(), {"encoder": seeing(family)}) if family == "siglip" else (seeing(family), {})
-    settings = {"vision": vision} | compute | BRIEFLY | settings
-    return local.make_job(model, folder, settings, tiny_vision.TRAIN_ROWS, tiny_vision.EVAL_ROWS)
+class Comparison:
+    """Runs jobs on two warm ranks, and keeps each one-worker run for the other strategies."""
 
+    def __init__(self, tiny, seeing, new_folder):
+        self.tiny, self.seeing, self.new_folder = tiny, seeing, new_folder
+        self.ranks, self.strategy, self._on_one = WarmRanks(), None, {}
 
-def run_out_of_memory_on_one_rank(job, worker):
-    job, listener = (
-        replace(job, spec=job.spec.with_params({"compute.micro_batch_tokens": "auto"})),
-        Listener(),
-    )
-    worker.take(job, listener)
-    with room_for(20 if worker.ranks.rank else 10**6, "keeping"):
-        history = local.train(job, worker, "scarce")
-    return history, worker.ranks.gather(sum("Out of memory" in note for note in listener.notes))
+    def use(self, strategy):
+        if strategy != self.strategy:  # Accelerate keeps a process's strategy for good
+            self.ranks.stop()
+        self.strategy = strategy
 
+    def on_two(self, function, build, settings, *arguments):
+        """Returns the job that build(folder, settings) makes, and function(job, *arguments) from rank 0."""
+        # A small budget gives the ranks unequal numbers of micro-batches.
+        compute = {"compute.workers": 2, "compute.strategy": self.strategy, "compute.micro_batch_tokens": 30}
+        job = build(self.new_folder(), compute | settings)
+        return job, self.ranks.run(in_small_chunks, function, job, *arguments)
 
-def train_with_a_break(job):
-    worker = Worker(job, Listener())
-    worker.do(Segment("broken", {}, 2))
-    history = local.train(job, worker, "unbroken")
-    local.train(job, worker, "broken")
-    return history, job.spec.compute.strategy != "ddp" and bool(
-        worker._engine._engine.zero_use_cpu_optimizer()
-    )
+    def on_one(self, name, build, settings, params=None):
+        """Returns the job and its history. `name` identifies it among all cases."""
+        if name not in self._on_one:
+            job = build(self.new_folder(), settings)
+            self._on_one[name] = job, local.train(job, params=params)
+        return self._on_one[name]
 
+    def llama_job(self, folder, settings):
+        return make_job(self.tiny(), folder, SHORT_COMPLETIONS | settings)
 
-def share_held(network):
-    sizes = [(p.numel(), getattr(p, "ds_numel", p.numel())) for p in network.parameters()]
-    return sum(held for held, _ in sizes) / sum(whole for _, whole in sizes)
-
-
-def run_everything(main, others):
-    logprobs.CHUNK_LOGITS = 320 * 16
-    found = {
-        "tiles": train_with_a_break(others.pop("tiles"))
-    }  # first, since its parts are imported as it loads
-    AcceleratorState._reset_state()
-    worker = Worker(main, Listener())
-    (base,) = worker._bases.values()
-    found |= {"share loaded": share_held(base._idle), "base": worker.do(Baseline()).scores["eval_loss"]}
-    found["exploded"] = local.train(main, worker, "exploded", {"train.lr": 1e30, "train.clip": 0})
-    found |= {name: local.train(main, worker, name, params) for name, params in TRIALS.items()}
-    found["share held"] = share_held(worker._engine.scorer)
-    state = sum(one["exp_avg"].numel() for one in worker._engine.optimizer.state.values())
-    found["share of state"] = state / sum(one.numel() for one in local.first_moments(main, "first").values())
-    found["answers"] = worker.do(GenerateSamples({}, str(weights_folder(main, "first")))).samples
-
-    worker.do(Segment("broken", DROPOUT, 2))
-    local.train(main, worker, "unbroken", DROPOUT)
-    local.train(main, worker, "broken", DROPOUT)
-    worker.do(Segment("handed over", {}, 2))
-    found["taken over"] = local.train(main, worker, "taken over")
-    if main.spec.compute.strategy == "ddp":
-        found["scarce"] = run_out_of_memory_on_one_rank(main, worker)
-    for name, job in others.items():
-        AcceleratorState._reset_state()  # a real group has a process to itself
-        found[name] = train_with_a_break(job) if name in ZERO_JOBS | OBJECTIVES | SEEING else local.train(job)
-    return found
+    def trial_on_one(self, trial):
+        return self.on_one(trial, self.llama_job, {}, TRIALS[trial])
 
 
 @pytest.fixture(scope="module")
-def alone(tiny, tmp_path_factory):
-    job = make_job(tiny(), tmp_path_factory.mktemp("alone"), SHORT_ANSWERS)
-    Worker(job, Listener()).do(Segment("taken over", {}, 2))
-    return job, {name: local.train(job, trial=name, params=params) for name, params in TRIALS.items()}
+def comparison(tiny, seeing, tmp_path_factory):
+    comparison = Comparison(tiny, seeing, partial(tmp_path_factory.mktemp, "job"))
+    yield comparison
+    comparison.ranks.stop()
 
 
-@pytest.fixture(scope="module", params=["ddp", "zero2", "zero3"] if sys.platform == "linux" else ["ddp"])
-def pair(request, tiny, seeing, tmp_path_factory, alone):
-    folder = tmp_path_factory.mktemp(request.param)
-    # A small budget gives the ranks unequal numbers of micro-batches.
-    compute = {"compute.workers": 2, "compute.strategy": request.param, "compute.micro_batch_tokens": 30}
-    main = make_job(tiny(), folder / "main", compute | SHORT_ANSWERS)
-    shutil.copytree((alone[0].trials / "taken over").path, (main.trials / "taken over").path)
-    others = {
-        name: make_job(tiny(architecture), folder / name, compute | settings, held_out=held_out)
-        for name, (architecture, settings, held_out) in JOBS.items()
-    }
-    further = {name: settings for name, (settings, _) in ZERO_JOBS.items() if request.param != "ddp"}
-    further |= {"nf4": {"model.quantization": "nf4"}} if request.param != "zero3" else {}
-    further |= {"new tokens": NEW_TOKENS} if request.param != "zero3" else {}
-    others |= {name: make_job(tiny(), folder / name, compute | more) for name, more in further.items()}
-    for name, (objective, more) in OBJECTIVES.items():
-        others[name] = tasks.make_job(objective, tiny(), folder / name, compute | BRIEFLY | more)
-    others |= {name: job_with_images(name, tiny, seeing, folder / name, compute) for name in SEEING}
-    return main, others, on_ranks(run_everything, folder, main, others)
+# What the ranks run.
 
 
-@pytest.mark.parametrize("trial", TRIALS)
-def test_successive_trials_on_two_workers_equal_each_alone_on_one(pair, alone, trial):
-    main, _, found = pair
-    assert has_diverged(found["exploded"][-1])  # it ran before them
-    local.assert_same_training(found[trial], alone[1][trial])
-    local.assert_close_tensors(local.first_moments(main, trial), local.first_moments(alone[0], trial))
-    reloaded = plain.saved_loss(weights_folder(main, trial), EVAL_ROWS, main.spec.model.name)
-    assert reloaded == pytest.approx(found[trial][-1]["eval_loss"], rel=1e-5)
+def in_small_chunks(function, *arguments):
+    logprobs.CHUNK_LOGITS = 320 * 16
+    return function(*arguments)
 
 
-@pytest.mark.parametrize("name", JOBS)
-def test_other_kinds_of_job_on_two_workers_equal_one(pair, tiny, tmp_path, name):
-    architecture, settings, held_out = JOBS[name]
-    _, others, found = pair
-    on_one = make_job(tiny(architecture), tmp_path, settings, held_out=held_out)
-    local.assert_same_training(found[name], local.train(on_one))
-    rows, expected = local.scored_rows(others[name]), local.scored_rows(on_one)
-    assert rows.pop("nll") == pytest.approx(expected.pop("nll"), rel=1e-5)
-    assert rows == expected
-    assert tensors(weights_folder(others[name])).keys() == tensors(weights_folder(on_one)).keys()
-    held_out = [row | {"system": settings.get("data.system")} for row in held_out]
-    reloaded = plain.saved_loss(weights_folder(others[name]), held_out, tiny(architecture))
-    assert reloaded == pytest.approx(found[name][-1]["eval_loss"], rel=1e-5)
+def local_fraction(model):
+    parameters = list(model.parameters())
+    return sum(p.numel() for p in parameters) / sum(full_shape(p).numel() for p in parameters)
 
 
-@pytest.mark.parametrize("name", OBJECTIVES)
-def test_each_objective_on_two_workers_equals_one_and_resumes_exactly(pair, tiny, tmp_path, name):
-    (objective, settings), job, (history, _) = OBJECTIVES[name], pair[1][name], pair[2][name]
-    on_one = tasks.make_job(objective, tiny(), tmp_path, BRIEFLY | settings)
-    tasks.assert_same_training(history, local.train(on_one))
-    local.assert_close_tensors(local.first_moments(job, "unbroken"), local.first_moments(on_one))
-    assert identical(tensors(weights_folder(job, "broken")), tensors(weights_folder(job, "unbroken")))
+def run_trials(job):
+    worker = Worker(job, Listener())
+    found = {"loaded weights": local_fraction(worker.job.base._idle)}
+    found["base loss"] = worker.do(Baseline()).scores["eval_loss"]
+    found["diverged"] = local.train(job, worker, "diverged", {"train.lr": 1e30, "train.clip": 0})
+    found |= {name: local.train(job, worker, name, params) for name, params in TRIALS.items()}
+    found["trained weights"] = local_fraction(worker.job.engine.logprob_model)
+    own = sum(state["exp_avg"].numel() for state in worker.job.engine.optimizer.state.values())
+    found["moments"] = own / sum(moment.numel() for moment in local.first_moments(job, "first").values())
+    found["samples"] = worker.do(GenerateSamples({}, str(weights_folder(job, "first")))).samples
+    return found
 
 
-@pytest.mark.parametrize("name", SEEING)
-def test_images_on_two_workers_equal_one_though_a_share_has_none(pair, tiny, seeing, tmp_path, name):
-    job, (history, _) = pair[1][name], pair[2][name]
-    on_one = job_with_images(name, tiny, seeing, tmp_path, {})
-    tasks.assert_same_training(history, local.train(on_one))
-    ours, expected = local.first_moments(job, "unbroken"), local.first_moments(on_one)
-    inert = [name for name in expected if name.endswith("k_proj.bias") and "vision" in name]
-    local.assert_close_tensors(ours | {name: expected[name] for name in inert}, expected)
-    assert identical(tensors(weights_folder(job, "broken")), tensors(weights_folder(job, "unbroken")))
+def train_with_and_without_a_break(job, params=None):
+    """Returns the history, and whether the optimizer's state was offloaded."""
+    worker = Worker(job, Listener())
+    worker.do(Segment("resumed", params or {}, 2))
+    history = local.train(job, worker, "uninterrupted", params)
+    local.train(job, worker, "resumed", params)
+    engine = worker.job.engine
+    return history, bool(engine.zero_stage and engine._deepspeed.zero_use_cpu_optimizer())
 
 
-def test_one_rank_that_runs_out_of_memory_redoes_its_share(pair, alone):
-    if pair[0].spec.compute.strategy != "ddp":
-        pytest.skip("ZeRO restarts the group, which needs Ray")
-    history, complaints = pair[2]["scarce"]
-    local.assert_same_training(history, alone[1]["first"])
-    assert complaints[0] == 0 < complaints[1]
+def hand_over_and_take_over(job):
+    worker = Worker(job, Listener())
+    worker.do(Segment("handed over", {}, 2))
+    return local.train(job, worker, "taken over")
 
 
-def test_each_held_out_row_counts_once(pair, tiny):
-    assert pair[2]["base"] == pytest.approx(plain.saved_loss(tiny(), EVAL_ROWS), rel=1e-5)
+def run_out_of_memory_on_one_rank(job):
+    worker = Worker(job, listener := Listener())
+    with room_for(20 if worker.ranks.rank else 10**6, "keeping"):
+        history = local.train(job, worker)
+    return history, worker.ranks.gather(sum("Out of memory" in note for note in listener.notes))
 
 
-def test_zero_really_partitions(pair):
-    main, _, found = pair
-    partitioned = {
-        "ddp": [],
-        "zero2": ["share of state"],
-        "zero3": ["share of state", "share loaded", "share held"],
-    }
+# The checks.
+
+
+def assert_resumed_exactly(job):
+    assert identical(tensors(weights_folder(job, "resumed")), tensors(weights_folder(job, "uninterrupted")))
+
+
+def successive_trials_equal_each_alone_and_zero_partitions(comparison, _):
+    job, found = comparison.on_two(run_trials, comparison.llama_job, {})
+    # Each held-out row counts once.
+    assert found["base loss"] == pytest.approx(plain.saved_loss(comparison.tiny(), EVAL_ROWS), rel=1e-5)
+    assert has_diverged(found["diverged"][-1])  # and must leave no trace in the trials after it
+    for trial in TRIALS:
+        single, expected = comparison.trial_on_one(trial)
+        local.assert_same_training(found[trial], expected)
+        local.assert_close_tensors(local.first_moments(job, trial), local.first_moments(single))
+        reloaded = plain.saved_loss(weights_folder(job, trial), EVAL_ROWS, job.spec.model.name)
+        assert reloaded == pytest.approx(found[trial][-1]["eval_loss"], rel=1e-5), trial
+
+    single, _ = comparison.trial_on_one("first")
+    samples = Worker(single, Listener()).do(GenerateSamples({}, str(weights_folder(single)))).samples
+    assert found["samples"] == samples != []
+
+    partitioned = {"ddp": [], "zero2": ["moments"], "zero3": ["moments", "loaded weights", "trained weights"]}
     for name in partitioned["zero3"]:
-        assert found[name] < 0.6 if name in partitioned[main.spec.compute.strategy] else found[name] == 1
+        assert found[name] < 0.6 if name in partitioned[comparison.strategy] else found[name] == 1, name
 
 
-def test_resuming_with_dropout_is_bit_for_bit(pair):
-    main = pair[0]
-    assert identical(tensors(weights_folder(main, "broken")), tensors(weights_folder(main, "unbroken")))
-    assert not identical(tensors(weights_folder(main, "broken")), tensors(weights_folder(main, "first")))
+def resuming_with_dropout_is_bit_for_bit(comparison, _):
+    job, (history, _) = comparison.on_two(train_with_and_without_a_break, comparison.llama_job, {}, DROPOUT)
+    assert_resumed_exactly(job)
+    _, without_dropout = comparison.trial_on_one("first")
+    with pytest.raises(AssertionError):
+        local.assert_same_training(history, without_dropout)
 
 
-def test_a_checkpoint_moves_between_worker_counts_and_strategies(pair, alone):
-    main, _, found = pair
-    local.assert_same_training(found["taken over"], alone[1]["first"])
-    listener = Listener()
-    on_one = replace(alone[0], trials=main.trials)
-    local.assert_same_training(
-        local.train(on_one, Worker(on_one, listener), "handed over"), alone[1]["first"]
-    )
+def a_checkpoint_moves_between_worker_counts_and_strategies(comparison, _):
+    single = comparison.llama_job(comparison.new_folder(), {})
+    Worker(single, Listener()).do(Segment("taken over", {}, 2))
+
+    def build(folder, settings):
+        job = comparison.llama_job(folder, settings)
+        shutil.copytree((single.trials / "taken over").path, (job.trials / "taken over").path)
+        return job
+
+    job, history = comparison.on_two(hand_over_and_take_over, build, {})
+    _, expected = comparison.trial_on_one("first")
+    local.assert_same_training(history, expected)
+    single, listener = replace(single, trials=job.trials), Listener()
+    local.assert_same_training(local.train(single, Worker(single, listener), "handed over"), expected)
     assert listener.steps == [3, 4]
 
 
-def test_answers_are_the_same_on_two_workers(pair, alone):
-    expected = (
-        Worker(alone[0], Listener()).do(GenerateSamples({}, str(weights_folder(alone[0], "first")))).samples
+def a_rank_that_runs_out_of_memory_redoes_its_micro_batches(comparison, _):
+    settings = {"compute.micro_batch_tokens": "auto"}
+    _, (history, notes) = comparison.on_two(run_out_of_memory_on_one_rank, comparison.llama_job, settings)
+    local.assert_same_training(history, comparison.trial_on_one("first")[1])
+    assert notes[0] == 0 < notes[1]
+
+
+def a_job_equals_one_worker_and_reloads(comparison, name):
+    architecture, settings, held_out = JOBS[name]
+    build = partial(make_job, comparison.tiny(architecture), held_out=held_out)
+    job, history = comparison.on_two(local.train, build, settings)
+    single, expected = comparison.on_one(name, build, settings)
+    local.assert_same_training(history, expected)
+    rows, expected_rows = local.scored_rows(job), local.scored_rows(single)
+    assert rows.pop("nll") == pytest.approx(expected_rows.pop("nll"), rel=1e-5)
+    assert rows == expected_rows
+    assert tensors(weights_folder(job)).keys() == tensors(weights_folder(single)).keys()
+    held_out = [row | {"system": settings.get("data.system")} for row in held_out]
+    reloaded = plain.saved_loss(weights_folder(job), held_out, comparison.tiny(architecture))
+    assert reloaded == pytest.approx(history[-1]["eval_loss"], rel=1e-5)
+
+
+def an_objective_equals_one_worker_and_resumes_exactly(comparison, name):
+    objective, settings = OBJECTIVES[name]
+    build = partial(tasks.make_job, objective, comparison.tiny())
+    job, (history, _) = comparison.on_two(train_with_and_without_a_break, build, BRIEFLY | settings)
+    single, expected = comparison.on_one(name, build, BRIEFLY | settings)
+    tasks.assert_same_training(history, expected)
+    local.assert_close_tensors(local.first_moments(job, "uninterrupted"), local.first_moments(single))
+    assert_resumed_exactly(job)
+
+
+def images_equal_one_worker_though_a_rank_has_none(comparison, name):
+    family, settings = VISION_JOBS[name]
+    model, vision = comparison.seeing(family), {}
+    if family == "siglip":
+        model, vision = comparison.tiny(), {"encoder": model}
+
+    def build(folder, settings):
+        settings = {"vision": vision} | settings
+        return make_job(model, folder, settings, tiny_vision.TRAIN_ROWS, tiny_vision.EVAL_ROWS)
+
+    if (comparison.strategy, name) == ("zero3", "tiles"):
+        comparison.ranks.stop()  # so that the model's classes are first imported while it loads
+    job, (history, _) = comparison.on_two(train_with_and_without_a_break, build, BRIEFLY | settings)
+    single, expected_history = comparison.on_one(name, build, BRIEFLY | settings)
+    tasks.assert_same_training(history, expected_history)
+    moments, expected = local.first_moments(job, "uninterrupted"), local.first_moments(single)
+    # Softmax cancels a key's bias, so its gradient is only rounding error.
+    inert = [name for name in expected if name.endswith("k_proj.bias") and "vision" in name]
+    local.assert_close_tensors(moments | {name: expected[name] for name in inert}, expected)
+    assert_resumed_exactly(job)
+
+
+def zero_resumes_from_its_fp32_weights_wherever_they_are(comparison, name):
+    settings, rtol = ZERO_JOBS[name]
+    job, (history, offloaded) = comparison.on_two(
+        train_with_and_without_a_break, comparison.llama_job, settings
     )
-    assert pair[2]["answers"] == expected != []
-
-
-@pytest.mark.parametrize("name", ZERO_JOBS)
-def test_zero_resumes_from_its_fp32_weights_wherever_they_are(pair, tiny, tmp_path, name):
-    _, others, found = pair
-    if name not in others:
-        pytest.skip("this is about ZeRO")
-    (settings, rtol), (history, offloaded), job = ZERO_JOBS[name], found[name], others[name]
-    on_one = make_job(tiny(), tmp_path, {"lora": None} if "lora" in settings else {})
-    local.assert_same_training(history, local.train(on_one), rtol)
+    _, expected = comparison.on_one(name, comparison.llama_job, {"lora": None} if "lora" in settings else {})
+    local.assert_same_training(history, expected, rtol)
     assert offloaded == job.spec.compute.offload
-    assert identical(tensors(weights_folder(job, "broken")), tensors(weights_folder(job, "unbroken")))
+    assert_resumed_exactly(job)
 
 
-def test_new_tokens_on_two_workers_equal_one(pair, tiny, tmp_path):
-    if "new tokens" not in pair[1]:
-        with pytest.raises(InputError, match="zero3 partitions the embeddings"):
-            check_settings(pair[0].spec.with_params(NEW_TOKENS))
-    else:
-        local.assert_same_training(pair[2]["new tokens"], local.train(make_job(tiny(), tmp_path, NEW_TOKENS)))
+def a_changed_base_equals_one_worker(comparison, name):
+    settings = {"new tokens": NEW_TOKENS, "nf4": QUANTIZED}[name]
+    _, history = comparison.on_two(local.train, comparison.llama_job, settings)
+    local.assert_same_training(history, comparison.on_one(name, comparison.llama_job, settings)[1])
 
 
-def test_a_quantized_base_on_two_workers_equals_one(pair, tiny, tmp_path):
-    if "nf4" not in pair[1]:
-        pytest.skip("ZeRO-3 cannot partition it")
-    on_one = make_job(tiny(), tmp_path, {"model.quantization": "nf4"})
-    local.assert_same_training(pair[2]["nf4"], local.train(on_one))
+ALL = ["ddp", "zero2", "zero3"]
+# (check, its arguments, the strategies that support it). "tiles" is first, since it needs new processes.
+CASES = [
+    (images_equal_one_worker_though_a_rank_has_none, VISION_JOBS, ALL),
+    (successive_trials_equal_each_alone_and_zero_partitions, ["trials"], ALL),
+    (resuming_with_dropout_is_bit_for_bit, ["dropout"], ALL),
+    (a_checkpoint_moves_between_worker_counts_and_strategies, ["checkpoint"], ALL),
+    (a_job_equals_one_worker_and_reloads, JOBS, ALL),
+    (an_objective_equals_one_worker_and_resumes_exactly, OBJECTIVES, ALL),
+    (zero_resumes_from_its_fp32_weights_wherever_they_are, ZERO_JOBS, ["zero2", "zero3"]),
+    (a_changed_base_equals_one_worker, ["new tokens", "nf4"], ["ddp", "zero2"]),
+    (a_rank_that_runs_out_of_memory_redoes_its_micro_batches, ["memory"], ["ddp"]),  # ZeRO restarts, on Ray
+]
+REPRESENTATIVE = {
+    "ddp": {"trials", "checkpoint", "memory", "new tokens", "grpo with kl", "a new connector"},
+    "zero2": {"trials", "checkpoint", "all weights in bf16", "nf4", "dpo", "a new connector"},
+}
+
+
+def cases(acceptance):
+    """Parametrizes a test with one part of the matrix, a strategy at a time."""
+    selected = [
+        pytest.param(strategy, check, name, id=f"{strategy}-{check.__name__}-{name}")
+        for strategy in (ALL if sys.platform == "linux" else ["ddp"])
+        for check, names, strategies in CASES
+        for name in names
+        if strategy in strategies and acceptance != (name in REPRESENTATIVE.get(strategy, names))
+    ]
+    return pytest.mark.parametrize(("strategy", "check", "name"), selected)
+
+
+@cases(acceptance=False)
+def test_on_two_workers(comparison, strategy, check, name):
+    comparison.use(strategy)
+    check(comparison, name)
+
+
+def test_zero3_refuses_new_tokens(tiny, tmp_path):
+    job = make_job(tiny(), tmp_path, {"compute.workers": 2, "compute.strategy": "zero3"})
+    with pytest.raises(InputError, match="zero3 partitions the embeddings"):
+        check_settings(job.spec.with_params(NEW_TOKENS))
