@@ -43,7 +43,8 @@ def local_device(compute: Compute) -> torch.device:
 def in_process_runner(spec: Spec, longest: int, image_processor: ImageProcessor | None) -> StepRunner:
     """Loads the model that a trial of this spec would start from, for sequences of up to `longest` tokens."""
     device = local_device(spec.compute)
-    dtype, ranks = choose_dtype(spec.model, device), Ranks(_OneProcess(device), 1)
+    dtype = choose_dtype(spec.model, device)
+    ranks = Ranks(_OneProcess(device), 1)
     model = BaseModelCache(spec, dtype, device).attach_adapter(spec, load_vocabulary(spec.model), None)
     longest, largest = length_bounds(spec, longest, model.config)
     limits = choose_limits(model, spec.compute, dtype, ranks, largest)

@@ -48,13 +48,10 @@ class ImagePlanner(Planner):
         """Puts images last: under ZeRO, a step's last backward pass must reach the vision encoder too."""
         ranks, packing = self.engine.ranks, self.forward_config.packing
         text, with_images = _split(examples, ranks.count, packing)[ranks.rank]
-        planned = self.pack(
-            group_examples(text, packing, limits, scale), with_mean, TEXT_FILLER, ends_step=False
-        )
+        batches = group_examples(text, packing, limits, scale)
+        planned = self.build(batches, with_mean, TEXT_FILLER, ends_step=False)
         unpacked = Planner(self.engine, replace(self.forward_config, packing="none"))
-        singles = unpacked.pack(
-            [[example] for example in with_images], with_mean, self.processor.dummy_sequence
-        )
+        singles = unpacked.build([[row] for row in with_images], with_mean, self.processor.dummy_sequence)
         return planned + [_ImageMicroBatch(**vars(single), processor=self.processor) for single in singles]
 
 
@@ -62,9 +59,8 @@ def pack_lengths(examples: Batch, rank_count: int, packing: Packing, limits: Mic
     """Counts the tokens of each micro-batch of a step, over all ranks, with or without images."""
     lengths = []
     for text, with_images in _split(examples, rank_count, packing):
-        lengths += [
-            computed_tokens(batch, packing == "tree") for batch in group_examples(text, packing, limits)
-        ]
+        batches = group_examples(text, packing, limits)
+        lengths += [computed_tokens(batch, packing == "tree") for batch in batches]
         lengths += [len(example) for example in with_images]
     return lengths
 

@@ -139,6 +139,3 @@ def set_activation_checkpointing(model: PreTrainedModel, wanted: bool) -> None:
             model.gradient_checkpointing_enable({"use_reentrant": False})
         elif active and not wanted:
             model.gradient_checkpointing_disable()
-
-
-extents = length_bounds

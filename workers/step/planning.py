@@ -1,6 +1,7 @@
 """Turns a step's examples into one rank's micro-batches."""
 
 from dataclasses import dataclass
+from itertools import repeat
 
 import torch
 from torch import Tensor
@@ -46,9 +47,9 @@ class Planner:
     ) -> list[MicroBatch]:
         ranks, config = self.engine.ranks, self.forward_config
         own = split_across_ranks(examples, ranks.count, config.shares_prefixes)[ranks.rank]
-        return self.pack(group_examples(own, config.packing, limits, scale), with_mean, TEXT_FILLER)
+        return self.build(group_examples(own, config.packing, limits, scale), with_mean, TEXT_FILLER)
 
-    def pack(
+    def build(
         self, batches: list[Batch], with_mean: bool, filler: TokenSequence, ends_step: bool = True
     ) -> list[MicroBatch]:
         """Builds the micro-batches. Under ZeRO, they are padded so that all ranks make the same calls."""
@@ -61,10 +62,7 @@ class Planner:
             # Even a step with no examples needs a last backward pass, which reduces the gradients.
             count = max(len(packs), int(ends_step and torch.is_grad_enabled()))
             count, max_chunks, calls = engine.ranks.max([count, max(chunks, default=1), calls])
-            filler_pack, missing = make_pack([Example((filler,) * calls)], engine.device), count - len(packs)
-            batches = batches + [[]] * missing
-            packs += [filler_pack] * missing
+            batches = batches + [[]] * (count - len(batches))
+            packs += [make_pack([Example((filler,) * calls)], engine.device)] * (count - len(packs))
             chunks = [max_chunks] * count
-        return [
-            MicroBatch(batch, pack, config, n) for batch, pack, n in zip(batches, packs, chunks, strict=True)
-        ]
+        return list(map(MicroBatch, batches, packs, repeat(config), chunks))

@@ -24,7 +24,6 @@ class ImageProcessor:
         # Gemma's placeholder only opens an image, and its tokenizer names the token that holds the features.
         self.image_token = str(getattr(processor.tokenizer, "image_token", None) or self.placeholder)
         self.image_token_id: int = processor.tokenizer.convert_tokens_to_ids(self.image_token)
-        self.marker, self.filler, self.filler_id = self.placeholder, self.image_token, self.image_token_id
 
     def ids(self, text: str, images: list[Image.Image]) -> list[int]:
         """Tokenizes a text, with each placeholder expanded for its image."""
