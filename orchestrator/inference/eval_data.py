@@ -169,7 +169,11 @@ def _examples(
 def _find_with_runs_mapping(origin: SourceRun | None, spec: Spec) -> list[Source]:
     """Opens the file with the first of the run's column mappings that fits, or else by its columns' names."""
     mappings: list[dict[str, Any]] = [{}]
-    if origin and origin.spec.task == spec.task and _mapping(origin.spec.data) == _mapping(spec.data):
+    if (
+        origin
+        and origin.spec.dataset_type is spec.dataset_type
+        and _mapping(origin.spec.data) == _mapping(spec.data)
+    ):
         mappings = column_mappings(origin.spec.data)
     refusals = []
     for mapping in mappings:

@@ -22,7 +22,6 @@ from workers.data.tokenize.encode import Dropped, Kept, all_dropped_error
 from workers.errors import InputError
 from workers.sections import Lora, Train
 from workers.spec import Spec
-from workers.tasks import DEFAULT_TASK
 from workers.tasks.dpo import DPO
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -92,7 +91,7 @@ def write_initial_spec(data: str, model: str | None, target: Path | None) -> tup
     settings |= fitted
     train = Train() if rows >= _FEW_ROWS else Train(epochs=3, batch_size=min(16, max(1, rows // 10)))
     sections = {name: "\n".join(_lines(settings, name)) for name in ("model", "data")}
-    task = f"task: {spec.task}\n\n" if spec.task_definition is not DEFAULT_TASK else ""
+    task = "" if spec.has_default_task else f"task: {spec.task}\n\n"
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with target.open("x", encoding="utf-8") as file:
