@@ -1,6 +1,6 @@
 """Safe terminal output, and counts, sizes and durations in words."""
 
-from typing import Any, TextIO
+from typing import TextIO
 
 from rich.console import Console
 
@@ -23,23 +23,6 @@ def console(file: TextIO, width: int = UNLIMITED, record: bool = False) -> Conso
 def printable(text: str) -> str:
     """Escapes the control characters in users' text, which must not reach the terminal."""
     return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
-
-
-def score(number: float | None) -> str:
-    return "–" if number is None else f"{number:z.4f}" if abs(number) < 1e4 else f"{number:.2e}"
-
-
-def worth_showing(scores: dict[str, Any]) -> dict[str, Any]:
-    """Without a loss that is only minus the reward."""
-    is_reward = scores.get(REWARD) is not None and scores.get(LOSS) == -scores[REWARD]
-    return {name: value for name, value in scores.items() if not (is_reward and name == LOSS)}
-
-
-def scores_line(scores: dict[str, float | None]) -> str:
-    return ", ".join(
-        f"{'eval loss' if name == LOSS else name} {score(number)}"
-        for name, number in worth_showing(scores).items()
-    )
 
 
 def duration(seconds: float) -> str:
