@@ -14,7 +14,6 @@ from workers.model.standalone import QUANTIZATION
 from workers.sections import Model
 from workers.spec import Spec, flatten
 from workers.storage import Folder
-from workers.tasks import DEFAULT_TASK
 
 Facts = dict[str, Any]  # the rows of the card's table
 
@@ -34,7 +33,7 @@ def winners_card(run: Folder, spec: Spec, result: RunResult, best: Trial) -> str
 def training_facts(trained: Spec, result: RunResult, trial: Trial) -> Facts:
     task, lora, base = trained.task_definition, trained.lora, result.base
     facts: Facts = {"Data": data_line(result.data), "Trial": f"{trial.id}, {trial.steps} steps"}
-    if task is not DEFAULT_TASK:
+    if not trained.has_default_task:
         facts["Task"] = task.name
     given = trained.objective.model_dump(exclude={"rewards"})
     settings = flatten({key: given.get(key) for key in task.keys.model_fields})
