@@ -19,7 +19,7 @@ from typer.testing import CliRunner
 import orchestrator as orc
 from orchestrator.cli import app
 from orchestrator.dataprep.in_memory import save_rows
-from orchestrator.run_folder.lock import is_claimed
+from orchestrator.run_folder.lock import is_locked
 from tests.integration.replay import alone, assert_mirrored, metrics
 from tests.support import local
 from tests.support import tiny as tiny_data
@@ -151,7 +151,7 @@ def test_a_full_disk_ends_the_run_and_costs_no_trial(session, spec, small_disk, 
     def fill():
         """And keeps it full, since old checkpoints are deleted."""
         with ballast.open("wb", buffering=0) as file:
-            while is_claimed(Folder(f"{small_disk}/job")):
+            while is_locked(Folder(f"{small_disk}/job")):
                 with suppress(OSError):
                     file.write(bytes(max(0, shutil.disk_usage(small_disk).free - free)))
                 time.sleep(0.01)
