@@ -54,13 +54,11 @@ def first_interrupt_deferred() -> Iterator[threading.Event]:
 def _handling(handlers: dict[signal.Signals, Callable[..., object] | int | None]) -> Iterator[None]:
     on_main = threading.current_thread() is threading.main_thread()
     # A handler that was installed from C reads as None, and could not be put back.
-    own = {number: handler for number, handler in handlers.items() if signal.getsignal(number) is not None}
-    before = {number: signal.signal(number, handler) for number, handler in own.items() if on_main}
-    try:
+    restorable = [number for number in handlers if on_main and signal.getsignal(number) is not None]
+    with ExitStack() as stack:
+        for number in restorable:
+            stack.callback(signal.signal, number, signal.signal(number, handlers[number]))
         yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
 
 
 @contextmanager
@@ -86,7 +84,6 @@ def diverted_output(log_path: Path) -> Iterator[TextIO]:
 
 
 def _flush() -> None:
-    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
-        if stream:
-            with suppress(OSError):  # the log's disk may be full
-                stream.flush()
+    for stream in filter(None, (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)):
+        with suppress(OSError):  # the log's disk may be full
+            stream.flush()

@@ -53,10 +53,8 @@ def is_disk_full(error: BaseException) -> bool:
 def as_store_error(error: BaseException, output: str) -> StoreError | None:
     """The error to report if the storage caused this one, and otherwise None."""
     if is_disk_full(error):
-        return StoreError(
-            f"A disk is full. Make room, first of all for {output}, and run the same command. "
-            "It goes on from the last checkpoint."
-        )
+        fix = f"Make room, first of all for {output}, and run the same command"
+        return StoreError(f"A disk is full. {fix}. It goes on from the last checkpoint.")
     if isinstance(error, StoreError) and not hasattr(error, "cause"):
         return error
     quoted = re.findall(r"StoreError: (.+)", str(error))  # Ray Data and Tune pass on only its text
@@ -64,7 +62,5 @@ def as_store_error(error: BaseException, output: str) -> StoreError | None:
 
 
 def unseen_output(node: str, output: str) -> InputError:
-    return InputError(
-        f"output: the node {node} does not see {output}. "
-        "Name s3://bucket/prefix, or a folder that every node mounts."
-    )
+    fix = "Name s3://bucket/prefix, or a folder that every node mounts"
+    return InputError(f"output: the node {node} does not see {output}. {fix}.")

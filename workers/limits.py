@@ -15,10 +15,6 @@ TRIALS = 100_000
 def is_too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(DEPTH):
-        level = [
-            child
-            for item in level
-            if isinstance(item, dict | list)
-            for child in (item.values() if isinstance(item, dict) else item)
-        ]
+        nested = [item for item in level if isinstance(item, dict | list)]
+        level = [child for item in nested for child in (item.values() if isinstance(item, dict) else item)]
     return any(isinstance(item, dict | list) for item in level)

@@ -14,7 +14,7 @@ from workers.sections.evaluation import LOSS, REWARD, Eval, Metric, Sampling
 from workers.sections.hooks import Hooks
 from workers.sections.sweep import Params, Sweep
 from workers.sections.training import Compute, Hub, Lora, Model, Tracking, Train
-from workers.sections.vision import Modes, Vision
+from workers.sections.vision import Mode, Modes, Vision
 from workers.tasks import DEFAULT_TASK, TASKS, ObjectiveConfig, TaskDefinition
 
 if TYPE_CHECKING:
@@ -75,8 +75,23 @@ class Spec(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _fill_in(cls, tree: Any) -> Any:
-        return _with_defaults(tree) if isinstance(tree, dict) else tree
+    def _with_defaults(cls, tree: Any) -> Any:
+        """Copies a tree, with the defaults that follow from other keys. Validation reports wrong types."""
+        if not isinstance(tree, dict):
+            return tree
+        task = written_task(tree)
+        tree = ({} if uses_lora(tree) else {"lora": None}) | tree
+        if isinstance(objective := tree.get("objective", {}), dict):
+            usual = task.defaults(objective)
+            tree["objective"] = objective | {key: usual[key] for key in usual if objective.get(key) is None}
+        if longest := _max_rollout_tokens(tree):
+            _set_default(tree, "eval.generation.max_new_tokens", longest)
+        scale = task.full_lr_scale if tree.get("lora", {}) is None else task.lr_scale
+        lr = _LORA_LR * (_NEW_MODEL_LR_SCALE if has_random_weights(tree) else scale)
+        _set_default(tree, "train.lr", float(f"{lr:.3g}"))
+        if tree.get("sweep") is not None:
+            _set_default(tree, "sweep.metric", task.goal)
+        return tree
 
     @property
     def task_definition(self) -> TaskDefinition:
@@ -94,14 +109,19 @@ class Spec(Section):
     @property
     def goal(self) -> Goal:
         metric = self.sweep.metric if self.sweep else self.task_definition.goal
-        if self.sweep and self.sweep.mode:
-            return Goal(metric, self.sweep.mode)
-        return Goal(metric, "min" if metric == LOSS else "max")
+        mode = self.sweep.mode if self.sweep else None
+        return Goal(metric, mode or ("min" if metric == LOSS else "max"))
 
     @property
     def modes(self) -> Modes:
-        """How each part of the model is trained."""
-        return (self.vision or Vision()).modes(self.lora is not None)
+        """Each part's mode. By default a new connector is trained alone, or else the language model is."""
+        vision = self.vision or Vision()
+        language: Mode = "lora" if self.lora else "full"
+        return {
+            "encoder": vision.train.encoder,
+            "connector": vision.train.connector or ("full" if vision.encoder else "frozen"),
+            "language": vision.train.language or ("frozen" if vision.encoder else language),
+        }
 
     @property
     def model_files(self) -> dict[str, str]:
@@ -191,23 +211,6 @@ def uses_lora(tree: dict[str, Any]) -> bool:
     modes = [value_at(tree, f"vision.train.{part}") for part in ("encoder", "connector")]
     modes.append(value_at(tree, "vision.train.language") or "lora")
     return "lora" in modes and not has_random_weights(tree)
-
-
-def _with_defaults(tree: dict[str, Any]) -> dict[str, Any]:
-    """Copies a tree, with the defaults that follow from other keys. Wrong types are left to validation."""
-    task = written_task(tree)
-    tree = ({} if uses_lora(tree) else {"lora": None}) | tree
-    if isinstance(objective := tree.get("objective", {}), dict):
-        usual = task.defaults(objective)
-        tree["objective"] = objective | {key: usual[key] for key in usual if objective.get(key) is None}
-    if longest := _max_rollout_tokens(tree):
-        _set_default(tree, "eval.generation.max_new_tokens", longest)
-    scale = task.full_lr_scale if tree.get("lora", {}) is None else task.lr_scale
-    lr = _LORA_LR * (_NEW_MODEL_LR_SCALE if has_random_weights(tree) else scale)
-    _set_default(tree, "train.lr", float(f"{lr:.3g}"))
-    if tree.get("sweep") is not None:
-        _set_default(tree, "sweep.metric", task.goal)
-    return tree
 
 
 def _max_rollout_tokens(tree: dict[str, Any]) -> int:

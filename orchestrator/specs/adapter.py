@@ -1,7 +1,6 @@
 """`model.adapter`: the keys that a job takes from the adapter that it goes on training."""
 
 import json
-from typing import Any
 
 from orchestrator.filenames import RESULT
 from orchestrator.specs.document import Document
@@ -32,21 +31,10 @@ def inherit_from_adapter(document: Document) -> None:
         model["revision"] = model.get("revision") or config["revision"]
 
     if not isinstance(lora := document.tree.setdefault("lora", {}), dict):
-        fault = "must be a section, since model.adapter is set. Remove one of them"
-        raise document.error("lora", f"lora {fault}.")
+        raise document.error("lora", "lora must be a section, since model.adapter is set. Remove one.")
     lora.setdefault("dropout", config.get("lora_dropout", 0.0))
-    for name, value in _fixed_keys(config).items():
-        given = lora.get(name, value)
-        if (sorted(given, key=str) if isinstance(given, list) else given) != value:
-            message = f"lora.{name} is {shown(given)}, but model.adapter has {shown(value)}. Remove the key."
-            raise document.error(f"lora.{name}", message)
-        lora[name] = value
-
-
-def _fixed_keys(config: dict[str, Any]) -> dict[str, Any]:
-    """The keys of `lora` that PEFT's config decides."""
     targets = config.get("target_modules")
-    return {
+    fixed = {  # by PEFT's config
         "r": config.get("r"),
         "alpha": config.get("lora_alpha"),
         "alpha_ratio": None,
@@ -54,3 +42,9 @@ def _fixed_keys(config: dict[str, Any]) -> dict[str, Any]:
         "modules_to_save": sorted(config.get("modules_to_save") or []),
         "variant": next((name for name in ("dora", "rslora") if config.get(f"use_{name}")), "lora"),
     }
+    for name, value in fixed.items():
+        given = lora.get(name, value)
+        if (sorted(given, key=str) if isinstance(given, list) else given) != value:
+            message = f"lora.{name} is {shown(given)}, but model.adapter has {shown(value)}. Remove the key."
+            raise document.error(f"lora.{name}", message)
+        lora[name] = value

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from orchestrator.specs.search_space import is_tune_domain, written_domain
+from orchestrator.specs.search_space import from_tune
 from workers.errors import InputError
 from workers.spec import assign
 from workers.tasks.base import Faults
@@ -41,10 +41,7 @@ class Document:
 
 def plain(value: Any) -> Any:
     """Copies a value, with Python's paths, tuples and Tune's domains as a file would have them."""
-    if is_tune_domain(value):
-        return plain(written_domain(value))
-    if isinstance(value, Mapping) and list(value) == ["grid_search"]:
-        return plain(value["grid_search"])
+    value = from_tune(value)
     if isinstance(value, Mapping):
         return {key: plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -8,6 +8,15 @@ from pydantic_core import ErrorDetails
 
 from orchestrator.specs.keys import fields, suggestion
 
+_RULES = {  # by pydantic's error type, where its own message would not do
+    "model_type": "a section of keys",
+    "dict_type": "a section of keys",
+    "string_type": "text",
+    "bool_type": "true or false",
+    "string_too_short": "filled in",
+    "too_short": "of length {min_length} or more",
+    "too_long": "of length {max_length} or less",
+}
 _EXAMPLES = {
     "model": "{name: HuggingFaceTB/SmolLM2-135M-Instruct}",
     "model.name": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -80,19 +89,8 @@ def _key(finding: ErrorDetails) -> str:
 
 
 def _rule(finding: ErrorDetails) -> str:
-    match finding["type"]:
-        case "model_type" | "dict_type":
-            return "a section of keys"
-        case "string_type":
-            return "text"
-        case "bool_type":
-            return "true or false"
-        case "string_too_short":
-            return "filled in"
-        case "too_short":
-            return f"of length {finding['ctx']['min_length']} or more"
-        case "too_long":
-            return f"of length {finding['ctx']['max_length']} or less"
+    if finding["type"] in _RULES:
+        return _RULES[finding["type"]].format(**finding.get("ctx", {}))
     rule = finding["msg"].removeprefix("Input should be ")
     return rule.replace("a valid integer", "a whole number").replace("a valid ", "a ")
 

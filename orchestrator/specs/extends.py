@@ -1,6 +1,5 @@
 """`extends`: a spec that says only how it differs from another."""
 
-from pathlib import Path
 from typing import Any
 
 from orchestrator.specs.document import Document
@@ -9,20 +8,6 @@ from workers.spec import drop_alternatives, value_at
 # Half of one of these and half of another would make a mapping that nobody wrote.
 _REPLACED_WHOLE = {f"data.{name}" for name in ("columns", "format", "train", "eval")}
 _REPLACED_WHOLE |= {"sweep.space", "model.chat_template_kwargs"}
-
-
-def base_path(document: Document, folder: Path, visited: tuple[Path, ...]) -> Path | None:
-    """Takes `extends` out of a document, and returns the file that it names."""
-    if (name := document.tree.pop("extends", None)) is None:
-        return None
-    if not isinstance(name, str):
-        raise document.error("extends", "extends must be the path of one spec, such as base.yaml.")
-    path = folder / Path(name).expanduser()
-    if not path.is_file():
-        raise document.error("extends", f"extends names {path}, which is not a file. Check the path.")
-    if path.resolve() in visited:
-        raise document.error("extends", f"extends names {path}, which leads back here. Break the circle.")
-    return path
 
 
 def laid_over(base: Document, document: Document) -> Document:

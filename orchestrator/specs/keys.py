@@ -42,10 +42,8 @@ def _walk(model: type[BaseModel], prefix: str) -> Iterator[tuple[str, FieldInfo]
 @cache
 def fields(entries: bool = False) -> dict[str, FieldInfo]:
     """All keys. With `entries`, also those inside the entries of data.train and data.eval."""
-    found = dict(_walk(Spec, ""))
-    if entries:
-        found |= dict(_walk(Entry, "data.train.")) | dict(_walk(Entry, "data.eval."))
-    return found
+    in_entries = [*_walk(Entry, "data.train."), *_walk(Entry, "data.eval.")] if entries else []
+    return dict([*_walk(Spec, ""), *in_entries])
 
 
 def searchable() -> list[str]:
@@ -57,10 +55,9 @@ def searchable() -> list[str]:
 def holds_text(key: str) -> bool:
     """Whether a key takes text and nothing else."""
     annotation = fields()[key].annotation if key in fields() else None
-    if get_origin(annotation) is list:
-        return False
     options = [option for option in get_args(annotation) or [annotation] if option is not type(None)]
-    return all((get_args(option) or [option])[0] is str for option in options) and len(options) == 1
+    is_single = len(options) == 1 and get_origin(annotation) is not list
+    return is_single and (get_args(options[0]) or options)[0] is str
 
 
 def suggestion(key: str, known: list[str]) -> str:

@@ -11,7 +11,7 @@ from orchestrator.filenames import IDENTITY, RESULT, SPEC, is_folder_of
 from orchestrator.specs.adapter import inherit_from_adapter
 from orchestrator.specs.document import Document, anchored, plain
 from orchestrator.specs.errors import explain
-from orchestrator.specs.extends import base_path, laid_over
+from orchestrator.specs.extends import laid_over
 from orchestrator.specs.rules import check_rules
 from orchestrator.specs.rules.uris import check_uris
 from orchestrator.specs.search_space import default_space
@@ -36,7 +36,10 @@ def load_spec(spec: SpecLike, overrides: Mapping[str, Any] | None = None) -> Spe
         path = Path(spec).expanduser()
         document, name = _read(path), path.stem
         if path.name == SPEC and path.with_name(IDENTITY).is_file():
-            _follow_run_folder(document.tree, path.resolve().parent)
+            folder = path.resolve().parent  # a run's own spec resumes it, even if it was moved or renamed
+            document.tree["output"] = str(folder.parent)
+            if not is_folder_of(folder.name, str(document.tree.get("name"))):
+                document.tree["name"] = folder.name
     overrides = dict(overrides or {})
     if "extends" in overrides:
         document.override({"extends": overrides.pop("extends")})
@@ -69,15 +72,17 @@ def _read(path: Path, visited: tuple[Path, ...] = ()) -> Document:
 
 
 def _extended(document: Document, folder: Path, visited: tuple[Path, ...] = ()) -> Document:
-    path = base_path(document, folder, visited)
-    return laid_over(_read(path, visited), document) if path else document
-
-
-def _follow_run_folder(tree: dict[str, Any], folder: Path) -> None:
-    """Makes a run's own spec resume that folder, even if it has been moved or renamed."""
-    tree["output"] = str(folder.parent)
-    if not is_folder_of(folder.name, str(tree.get("name"))):
-        tree["name"] = folder.name
+    """Takes `extends` out of a document, and merges the rest over the file that it names."""
+    if (name := document.tree.pop("extends", None)) is None:
+        return document
+    if not isinstance(name, str):
+        raise document.error("extends", "extends must be the path of one spec, such as base.yaml.")
+    path = folder / Path(name).expanduser()
+    if not path.is_file():
+        raise document.error("extends", f"extends names {path}, which is not a file. Check the path.")
+    if path.resolve() in visited:
+        raise document.error("extends", f"extends names {path}, which leads back here. Break the circle.")
+    return laid_over(_read(path, visited), document)
 
 
 def _anchor_paths(tree: dict[str, Any], base: Path) -> None:

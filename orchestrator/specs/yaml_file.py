@@ -32,10 +32,8 @@ def read_document(path: Path, needs: str = "model.name and data.train") -> Docum
     except OSError as error:
         raise InputError(f"{path}: cannot read the spec ({error.strerror}). Check the path.") from None
     if len(content) > limits.SPEC_BYTES:
-        raise InputError(
-            f"{path} has more than {limits.SPEC_BYTES:,} bytes, which is the limit for a spec. "
-            "If it is data, make a spec for it with: orchestrator init FILE"
-        )
+        fault = f"has more than {limits.SPEC_BYTES:,} bytes, which is the limit for a spec"
+        raise InputError(f"{path} {fault}. If it is data, make a spec for it with: orchestrator init FILE")
     text, document = whole_text(str(path), content), Document({}, str(path))
     if path.suffix.lower() == ".json":
         text = text.replace("\t", " ")  # JSON is YAML, but for its tabs; none can be inside a string
@@ -97,10 +95,9 @@ def check_size(place: str, tree: Any) -> None:
         values += len(children)
         characters += len(value) if isinstance(value, str) else 0
         if values > limits.SPEC_VALUES or characters > limits.SPEC_BYTES:
-            raise InputError(
-                f"{place} has more than {limits.SPEC_VALUES:,} values or {limits.SPEC_BYTES:,} characters, "
-                "with its aliases written out, which is the limit for a spec. Shorten it."
-            )
+            most = f"{limits.SPEC_VALUES:,} values or {limits.SPEC_BYTES:,} characters"
+            rule = "with its aliases written out, which is the limit for a spec"
+            raise InputError(f"{place} has more than {most}, {rule}. Shorten it.")
         waiting += [(child, depth + 1) for child in children]
 
 

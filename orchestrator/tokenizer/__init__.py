@@ -31,31 +31,18 @@ def train_tokenizer(
     the arguments win. `type` is unigram (the default), bpe, char or word. `max_rows` takes a sample, which
     `seed` chooses. The folder appears only once both libraries have loaded it and given the same ids.
     """
-    config = load_config(
-        data,
-        output=output,
-        type=type,
-        vocab_size=vocab_size,
-        character_coverage=character_coverage,
-        max_rows=max_rows,
-        seed=seed,
-        special_tokens=special_tokens,
-        column=column,
-    )
+    config = load_config(**locals())  # the arguments, each under its own name
     if find_spec("sentencepiece") is None:
-        raise InputError(
-            "Training a tokenizer needs SentencePiece. Run: pip install 'lora-orchestrator[sentencepiece]'"
-        )
+        fix = "Run: pip install 'lora-orchestrator[sentencepiece]'"
+        raise InputError(f"Training a tokenizer needs SentencePiece. {fix}")
     try:
         return _train(config, Path(os.path.realpath(config.output)))
     except OSError as error:
         if is_disk_full(error):
-            raise RunError(
-                f"A disk is full. Make room for {config.output} and in {tempfile.gettempdir()}."
-            ) from None
-        raise InputError(
-            f"{config.output} cannot be written ({first_line(error)}). Name another output folder."
-        ) from None
+            fix = f"Make room for {config.output} and in {tempfile.gettempdir()}"
+            raise RunError(f"A disk is full. {fix}.") from None
+        fix = "Name another output folder"
+        raise InputError(f"{config.output} cannot be written ({first_line(error)}). {fix}.") from None
 
 
 def _train(config: TokenizerConfig, target: Path) -> TrainedTokenizer:
@@ -63,27 +50,22 @@ def _train(config: TokenizerConfig, target: Path) -> TrainedTokenizer:
 
     _check_free(target)
     with Folder(str(target)).staged() as stage, tempfile.TemporaryFile("w+", encoding="utf-8") as sentences:
-        corpus = write_corpus(config, sentences)
+        corpus, sample = write_corpus(config, sentences)
         model = sentencepiece_model.train(config, sentences)
         sentencepiece_model.save(model, stage)
         hf_tokenizer.save(model, config, stage)
-        characters_per_token, unknown_share = verify.compare(stage, config, corpus.sample)
+        characters_per_token, unknown_share = verify.compare(stage, config, sample)
         _check_free(target)  # again, since the stage replaces whatever came meanwhile
-    size = len(model.pieces)
-    if size < config.vocab_size and "vocab_size" in config.model_fields_set:
+    if (size := len(model.pieces)) < config.vocab_size and "vocab_size" in config.model_fields_set:
         corpus.notes.append(f"For char, vocab_size is an upper limit, and the data needs only {size:,}.")
     return TrainedTokenizer(
         path=str(target),
         type=config.type,
         vocab_size=size,
         special_tokens={token: id_ for id_, token in enumerate(config.all_special_tokens)},
-        rows=corpus.rows,
-        unused=corpus.unused,
-        dropped=corpus.dropped,
-        characters=corpus.characters,
         characters_per_token=characters_per_token,
         unknown_share=unknown_share,
-        notes=corpus.notes,
+        **vars(corpus),
     )
 
 

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from pydantic import Field, ValidationError
 
@@ -27,40 +27,26 @@ ESCAPES = (("\ufdd0", "\ufdd0\ufdd1"), (SPACE, "\ufdd0\ufdd2"))
 PathLike = str | os.PathLike[str]
 
 _OUTPUT = "tokenizer"
-_LONGEST_TOKEN = 256
-_RULES = {
-    "data": "a path or a list of paths, such as corpus.txt",
-    "output": "a folder's path",
-    "type": "unigram, bpe, char or word",
-    "vocab_size": "a whole number from 1 to 1,000,000",
-    "character_coverage": "a number from 0.98 to 1",
-    "max_rows": "a whole number above 0",
-    "seed": "a whole number from 0 to 2^63 - 1",
-    "special_tokens": 'a list of texts, such as ["<sep>"]',
-    "column": "a column's name, as text",
-}
+_Type = Literal["unigram", "bpe", "char", "word"]
 
 
 class TokenizerConfig(Section):
-    data: Texts
-    output: Text
-    type: Literal["unigram", "bpe", "char", "word"] = "unigram"
-    vocab_size: Annotated[int, Field(ge=1, le=1_000_000)] = 8000
-    character_coverage: Annotated[float, Field(ge=0.98, le=1)] | None = None
-    max_rows: Count | None = None
-    seed: Seed = 0
-    special_tokens: list[Text] = Field(default_factory=list)
-    column: Text | None = None
+    """The keys of a tokenizer's spec. An error in one quotes its description."""
+
+    data: Texts = Field(description="a path or a list of paths, such as corpus.txt")
+    output: Text = Field(description="a folder's path")
+    type: _Type = Field("unigram", description="unigram, bpe, char or word")
+    vocab_size: int = Field(8000, ge=1, le=1_000_000, description="a whole number from 1 to 1,000,000")
+    character_coverage: float | None = Field(None, ge=0.98, le=1, description="a number from 0.98 to 1")
+    max_rows: Count | None = Field(None, description="a whole number above 0")
+    seed: Seed = Field(0, description="a whole number from 0 to 2^63 - 1")
+    special_tokens: list[Text] = Field([], description='a list of texts, such as ["<sep>"]')
+    column: Text | None = Field(None, description="a column's name, as text")
 
     @property
     def is_lossless(self) -> bool:
         """Whether it has byte fallback, so that any text decodes to itself."""
         return self.type in ("unigram", "bpe")
-
-    @property
-    def coverage(self) -> float:
-        """The character coverage. It is 1 by default without byte fallback, or rare ones would be lost."""
-        return self.character_coverage or (0.9995 if self.is_lossless else 1.0)
 
     @property
     def all_special_tokens(self) -> list[str]:
@@ -87,7 +73,8 @@ def load_config(data: PathLike | Sequence[PathLike], **arguments: Any) -> Tokeni
     except ValidationError as error:
         key = str(error.errors()[0]["loc"][0])
         value = shown(document.tree[key]) if key in document.tree else "required"
-        raise document.error(key, f"{key} is {value}. Give {_RULES[key]}.") from None
+        rule = TokenizerConfig.model_fields[key].description
+        raise document.error(key, f"{key} is {value}. Give {rule}.") from None
     document.raise_first(_check_rules(config))
     return config
 
@@ -95,9 +82,9 @@ def load_config(data: PathLike | Sequence[PathLike], **arguments: Any) -> Tokeni
 def _read(path: Path) -> Document:
     document = read_document(path, needs="data, the text to train on")
     for key in document.tree:
-        if key not in _RULES:
-            match = nearest(key, _RULES)
-            fix = f"Did you mean {match}?" if match else f"The keys are {', '.join(_RULES)}."
+        if key not in (known := TokenizerConfig.model_fields):
+            match = nearest(key, known)
+            fix = f"Did you mean {match}?" if match else f"The keys are {', '.join(known)}."
             raise document.error(key, f"{key} is not a key of a tokenizer's spec. {fix}")
     document.tree = {"output": _OUTPUT} | _without_none(document.tree)
     _anchor_paths(document.tree, path.absolute().parent)
@@ -124,8 +111,8 @@ def _check_rules(config: TokenizerConfig) -> Faults:
             fault = f"with whitespace, {SPACE} or a control character in it"
         elif re.fullmatch(BYTE_PIECE, token):
             fault = "which is how a byte is spelt"
-        elif not 2 <= len(token) <= _LONGEST_TOKEN:
-            fault = f"which is not 2 to {_LONGEST_TOKEN} characters long"
+        elif not 2 <= len(token) <= 256:
+            fault = "which is not 2 to 256 characters long"
         else:
             continue
         yield "special_tokens", f"has {shown(token)}, {fault}. Use one such as <sep>"

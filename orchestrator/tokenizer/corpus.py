@@ -27,12 +27,11 @@ _LAST_WORD = re.compile(r"(?s).*[^ ](?= )")
 
 
 @dataclass(frozen=True)
-class Corpus:
+class CorpusSummary:
     rows: int
     unused: int
     dropped: dict[str, int]
     characters: int
-    sample: list[str]  # for checking and measuring the tokenizer
     notes: list[str]
 
 
@@ -52,8 +51,8 @@ class _Reservoir:
             self.kept[place] = row
 
 
-def write_corpus(config: TokenizerConfig, file: IO[str]) -> Corpus:
-    """Writes a JSON string on each line, since a sentence may have line ends in it."""
+def write_corpus(config: TokenizerConfig, file: IO[str]) -> tuple[CorpusSummary, list[str]]:
+    """Writes sentences as JSON lines, as they may hold line ends. Returns a summary and sample texts."""
     notes: list[str] = []
     dropped: Counter[str] = Counter()
     paths = files_of("data", Entry(path=config.data), notes)
@@ -82,7 +81,7 @@ def write_corpus(config: TokenizerConfig, file: IO[str]) -> Corpus:
     if others := dict.fromkeys(name for source in sources for name in source.unused):
         notes.append(f"Columns that are not read: {', '.join(others)}.")
     texts = [text for row in sample.kept for text in row]
-    return Corpus(sample.seen, unused, dict(dropped), characters, texts, notes)
+    return CorpusSummary(sample.seen, unused, dict(dropped), characters, notes), texts
 
 
 def _source(path: str, column: str | None) -> Source:
@@ -94,9 +93,8 @@ def _source(path: str, column: str | None) -> Source:
         return find_sources(Data(train=path, columns=Columns(text=column) if column else None))[0]
     except UnknownColumns as error:
         found = ", ".join(json.dumps(name, ensure_ascii=False) for name in error.names)
-        raise InputError(
-            f"{path}: cannot tell which of the columns {found} has the text. Name it with --column."
-        ) from None
+        fault = f"cannot tell which of the columns {found} has the text"
+        raise InputError(f"{path}: {fault}. Name it with --column.") from None
     except InputError as error:
         raise InputError(str(error).replace("data.columns.text is", "column is")) from None
 

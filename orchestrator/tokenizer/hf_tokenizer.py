@@ -41,10 +41,8 @@ def _by_piece(model: ModelProto, config: TokenizerConfig) -> Tokenizer:
         tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(_BYTE_PIECE_START), "merged_with_previous")
     else:
         ids = {entry.piece: id_ for id_, entry in enumerate(model.pieces)}
-        learned = [entry.piece for entry in model.pieces if entry.type == entry.NORMAL]
-        bpe = models.BPE(
-            ids, _merges(learned), unk_token=UNK, fuse_unk=True, byte_fallback=config.is_lossless
-        )
+        merges = _merges([entry.piece for entry in model.pieces if entry.type == entry.NORMAL])
+        bpe = models.BPE(ids, merges, unk_token=UNK, fuse_unk=True, byte_fallback=config.is_lossless)
         tokenizer = Tokenizer(bpe)
     tokenizer.normalizer = normalizers.Sequence([*_ESCAPING, normalizers.Replace(" ", SPACE)])
     steps = [decoders.ByteFallback(), decoders.Fuse(), decoders.Replace(SPACE, " ")]
@@ -76,26 +74,22 @@ def _by_word(model: ModelProto) -> Tokenizer:
     """
     scores = [(entry.piece + (" " if entry.type == entry.NORMAL else ""), 0.0) for entry in model.pieces]
     tokenizer = Tokenizer(models.Unigram(scores, RESERVED.index(UNK), byte_fallback=False))
-    tokenizer.normalizer = normalizers.Sequence(
-        [
-            *_ESCAPING,
-            normalizers.Replace("\n", " \n "),
-            normalizers.Replace(Regex(r"[ \t\r]+"), " "),
-            normalizers.Replace(Regex(r"\A | \z"), ""),
-            normalizers.Replace(" ", f" {SPACE}"),
-            normalizers.Prepend(SPACE),
-            normalizers.Replace(Regex(r"(?<=[^ ])\z"), " "),
-        ]
-    )
-    tokenizer.decoder = decoders.Sequence(
-        [
-            decoders.Replace(" ", ""),
-            decoders.Replace(UNK, f" {UNK}"),
-            decoders.Fuse(),
-            decoders.Replace(Regex(rf"\A{SPACE}"), ""),
-            decoders.Replace(SPACE, " "),
-            decoders.Replace(Regex(" ?\n ?"), "\n"),
-            *_UNESCAPING,
-        ]
-    )
+    normalizing = [
+        normalizers.Replace("\n", " \n "),
+        normalizers.Replace(Regex(r"[ \t\r]+"), " "),
+        normalizers.Replace(Regex(r"\A | \z"), ""),
+        normalizers.Replace(" ", f" {SPACE}"),
+        normalizers.Prepend(SPACE),
+        normalizers.Replace(Regex(r"(?<=[^ ])\z"), " "),
+    ]
+    decoding = [
+        decoders.Replace(" ", ""),
+        decoders.Replace(UNK, f" {UNK}"),
+        decoders.Fuse(),
+        decoders.Replace(Regex(rf"\A{SPACE}"), ""),
+        decoders.Replace(SPACE, " "),
+        decoders.Replace(Regex(" ?\n ?"), "\n"),
+    ]
+    tokenizer.normalizer = normalizers.Sequence(_ESCAPING + normalizing)
+    tokenizer.decoder = decoders.Sequence(decoding + _UNESCAPING)
     return tokenizer

@@ -56,9 +56,6 @@ class TrainedTokenizer:
             f"Wrote a {self.type} tokenizer of {counted(self.vocab_size, 'token')} to {self._folder}.",
             f"On this data it gives {self.characters_per_token:.2f} characters per token{unknown}.",
             f"Special tokens: {', '.join(f'{token} {id_}' for token, id_ in self.special_tokens.items())}.",
-            "",
-            "To train a new model with it, put these lines in a spec:",
-            "",
-            self.spec_lines,
+            f"\nTo train a new model with it, put these lines in a spec:\n\n{self.spec_lines}",
         ]
         return printable("\n".join(lines))

@@ -29,9 +29,8 @@ _WORD_RULES_UNDONE = [(" \n ", "\n"), (" \n", "\n"), ("\n ", "\n")]
 def train(config: TokenizerConfig, sentences: IO[str]) -> ModelProto:
     fixed = len(config.all_special_tokens) + (256 if config.is_lossless else 0)  # one for each byte
     if config.vocab_size <= fixed and not config.is_lossless:
-        raise InputError(
-            f"vocab_size is {config.vocab_size}, but the special tokens alone need {fixed}. Raise it."
-        )
+        fault = f"but the special tokens alone need {fixed}"
+        raise InputError(f"vocab_size is {config.vocab_size}, {fault}. Raise it.")
     # With room for the fixed pieces, the trainer gets far enough to say how many it needs.
     options = _options(config) | {"vocab_size": max(config.vocab_size, fixed)}
     sentences.seek(0)
@@ -58,7 +57,8 @@ def _options(config: TokenizerConfig) -> dict[str, Any]:
     by_word = config.type == "word"
     options = {
         "model_type": config.type,
-        "character_coverage": config.coverage,
+        # Without byte fallback, a character that is not covered would be lost.
+        "character_coverage": config.character_coverage or (0.9995 if config.is_lossless else 1.0),
         "byte_fallback": config.is_lossless,
         # A word model would make two tokens of each user-defined one, with and without a space.
         "control_symbols" if by_word else "user_defined_symbols": config.all_special_tokens[len(RESERVED) :],
@@ -97,14 +97,10 @@ def _explained(config: TokenizerConfig, log: str, status: int) -> InputError | R
     size = f"vocab_size is {config.vocab_size:,}"
     if most := re.search(r"Vocabulary size too high.*<= (\d+)", log):
         more = "raise max_rows" if config.max_rows else "add data"
-        return InputError(
-            f"{size}, but this data yields at most {int(most[1]):,} {config.type} tokens. "
-            f"Set --vocab-size {most[1]} or less, or {more}."
-        )
+        fault = f"this data yields at most {int(most[1]):,} {config.type} tokens"
+        return InputError(f"{size}, but {fault}. Set --vocab-size {most[1]} or less, or {more}.")
     if least := re.search(r"smaller than required_chars\. \d+ vs (\d+)", log):
-        return InputError(
-            f"{size}, but the special tokens, the 256 bytes and the data's characters need "
-            f"{int(least[1]):,}. Set --vocab-size above that, or lower --character-coverage."
-        )
+        fault = f"the special tokens, the 256 bytes and the data's characters need {int(least[1]):,}"
+        return InputError(f"{size}, but {fault}. Set --vocab-size above that, or lower --character-coverage.")
     cause = printable(log.strip().rpartition("\n")[2]) or f"status {status}"
     return RunError(f"SentencePiece's trainer stopped ({cause}). If memory ran out, set --max-rows.")

@@ -22,12 +22,10 @@ def _sentences() -> Iterator[str]:
 
 def main() -> None:
     options = json.loads(Path(sys.argv[1]).read_bytes())
-    normalizer = SentencePieceNormalizer(**options.pop("normalizer"))
+    options["normalizer"] = SentencePieceNormalizer(**options["normalizer"])
     denormalizer = SentencePieceNormalizer(**options.pop("denormalizer"))
     written = io.BytesIO()
-    SentencePieceTrainer.train(
-        sentence_iterator=_sentences(), model_writer=written, normalizer=normalizer, **options
-    )
+    SentencePieceTrainer.train(sentence_iterator=_sentences(), model_writer=written, **options)
     model = sentencepiece_model_pb2.ModelProto.FromString(written.getvalue())
     model.denormalizer_spec.ParseFromString(denormalizer.serialized_normalizer_spec())
     sys.stdout.buffer.write(model.SerializeToString())

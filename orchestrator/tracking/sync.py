@@ -135,9 +135,8 @@ class Mirror:
 
         if stored.metrics is None:
             names = self._client.get_run(stored.id).data.metrics
-            stored.metrics = {
-                (n, point.step) for n in names for point in self._client.get_metric_history(stored.id, n)
-            }
+            history = chain(*(self._client.get_metric_history(stored.id, name) for name in names))
+            stored.metrics = {(point.key, point.step) for point in history}
         now = int(time.time() * 1000)
         if new := {(key, step): v for key, step, v in points if (key, step) not in stored.metrics}:
             self._client.log_batch(stored.id, [Metric(key, v, now, step) for (key, step), v in new.items()])
@@ -150,8 +149,7 @@ class Mirror:
                 stored.tags[key] = value
 
     def _set_status(self, stored: _StoredRun, status: str) -> None:
-        wanted = _STATUSES.get(status, "FAILED")
-        if stored.status != wanted:
+        if (wanted := _STATUSES.get(status, "FAILED")) != stored.status:
             if wanted == "RUNNING":
                 self._client.update_run(stored.id, status=wanted)
             else:

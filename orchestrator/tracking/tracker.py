@@ -43,10 +43,9 @@ class Tracker:
         self._folder, self._spec, self._run_id, self._tell = folder, spec, run_id, tell
         self.ids: dict[str, str] = {}  # MLflow's run ids: by trial, and the parent's under PARENT
         if earlier:
-            ids = {PARENT: earlier.mlflow_run_id} | {
-                trial.id: trial.mlflow_run_id for trial in earlier.trials
-            }
-            self.ids = {key: id_ for key, id_ in ids.items() if id_}
+            self.ids = {trial.id: trial.mlflow_run_id for trial in earlier.trials if trial.mlflow_run_id}
+            if earlier.mlflow_run_id:
+                self.ids[PARENT] = earlier.mlflow_run_id
         self._mirror: Mirror | None = None
         self._latest: tuple[RunResult, Steps] | None = None
         self._registered: str | None = None

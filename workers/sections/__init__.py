@@ -3,34 +3,10 @@
 from workers.sections.data import HUB, Columns, Data, Entry, Format
 from workers.sections.evaluation import LOSS, REWARD, Metric, Reward, Sampling
 from workers.sections.hooks import Hook
-from workers.sections.sweep import Domain, Params, Range, Sweep
+from workers.sections.sweep import Params, Range, Sweep
 from workers.sections.training import REPOSITORY, TEMPLATES, Compute, Hub, Init, Lora, Model, Train
 from workers.sections.vision import Modes, Vision
 
-__all__ = [
-    "HUB",
-    "LOSS",
-    "REPOSITORY",
-    "REWARD",
-    "TEMPLATES",
-    "Columns",
-    "Compute",
-    "Data",
-    "Domain",
-    "Entry",
-    "Format",
-    "Hook",
-    "Hub",
-    "Init",
-    "Lora",
-    "Metric",
-    "Model",
-    "Modes",
-    "Params",
-    "Range",
-    "Reward",
-    "Sampling",
-    "Sweep",
-    "Train",
-    "Vision",
-]
+__all__ = ["Columns", "Compute", "Data", "Entry", "Format", "Hook", "Hub", "Init", "Lora", "Metric", "Model"]
+__all__ += ["Modes", "Params", "Range", "Reward", "Sampling", "Sweep", "Train", "Vision"]
+__all__ += ["HUB", "LOSS", "REPOSITORY", "REWARD", "TEMPLATES"]

@@ -46,8 +46,7 @@ def _normalized(entry: Any, kind: type[Metric]) -> Any:
     """Checks an entry in any of its written forms, and returns it as a dict with a name."""
     if isinstance(entry, kind):
         return entry
-    if callable(entry):
-        entry = {"function": entry}
+    entry = {"function": entry} if callable(entry) else entry
     entry = {"name": entry} if isinstance(entry, str) else entry
     if not (isinstance(entry, dict) and entry.keys() & {"name", "function", "pattern"}):
         raise ValueError(f'has {entry!r}. Write a name, or {{function: "scores.py:correct"}}')
@@ -55,19 +54,9 @@ def _normalized(entry: Any, kind: type[Metric]) -> Any:
         known = ", ".join(kind.model_fields)
         raise ValueError(f"has {unknown[0]}, which an entry does not take. Use {known}")
     entry = {key: value for key, value in entry.items() if value is not None}
-    if "function" in entry:
-        name = _function_name(entry)
-    elif "pattern" in entry:
-        name = _pattern_name(entry)
-    else:
-        name = _built_in_name(entry)
+    name = _checked_name(entry)
     if not re.fullmatch(r"\w+", str(name)) or name in _STEP_KEYS | _EVAL_COLUMNS | _TRIAL_COLUMNS:
         raise ValueError(f'cannot call a function "{name}". Give it another one-word name with name:')
-    _check_numbers(entry)
-    return entry | {"name": name}
-
-
-def _check_numbers(entry: dict[str, Any]) -> None:
     weight, tolerance = entry.get("weight", 1), entry.get("rel_tol", 1)
     if type(weight) not in (int, float) or not abs(weight) < float("inf"):
         raise ValueError(f"has the weight {weight!r}. Give a number")
@@ -75,31 +64,27 @@ def _check_numbers(entry: dict[str, Any]) -> None:
         raise ValueError(f"has rel_tol {tolerance!r}. Give a number from 0 to 1")
     if "rel_tol" in entry and (entry.get("name") != "table" or entry.keys() & {"function", "pattern"}):
         raise ValueError("has rel_tol, which only the built-in table takes. Remove it")
+    return entry | {"name": name}
 
 
-def _function_name(entry: dict[str, Any]) -> Any:
-    function = entry["function"]
-    if not (isinstance(function, str) and re.fullmatch(r".+:\w+", function)):
-        raise ValueError(
-            f"has the function {getattr(function, '__name__', function)}, which workers could not find. "
-            'Put it in a file, and write {function: "scores.py:correct"}'
-        )
+def _checked_name(entry: dict[str, Any]) -> Any:
+    """Checks an entry's function, pattern or built-in metric, and returns the name that it goes by."""
+    if (function := entry.get("function")) is not None:
+        if not (isinstance(function, str) and re.fullmatch(r".+:\w+", function)):
+            written = getattr(function, "__name__", function)
+            fix = 'Put it in a file, and write {function: "scores.py:correct"}'
+            raise ValueError(f"has the function {written}, which workers could not find. {fix}")
+        if "pattern" in entry:
+            raise ValueError("has an entry with both a function and a pattern. Keep one")
+        return entry.get("name") or function.rpartition(":")[2]
     if "pattern" in entry:
-        raise ValueError("has an entry with both a function and a pattern. Keep one")
-    return entry.get("name") or function.rpartition(":")[2]
-
-
-def _pattern_name(entry: dict[str, Any]) -> Any:
-    try:
-        re.compile(entry["pattern"])
-    except (re.error, TypeError, OverflowError) as error:
-        raise ValueError(f"has a pattern that is no regular expression ({error}). Correct it") from None
-    if str(name := entry.get("name", "regex")) in METRICS.keys() - {"regex"}:
-        raise ValueError(f"has a pattern, which {name} does not take. Remove one of them")
-    return name
-
-
-def _built_in_name(entry: dict[str, Any]) -> Any:
+        try:
+            re.compile(entry["pattern"])
+        except (re.error, TypeError, OverflowError) as error:
+            raise ValueError(f"has a pattern that is no regular expression ({error}). Correct it") from None
+        if str(name := entry.get("name", "regex")) in METRICS.keys() - {"regex"}:
+            raise ValueError(f"has a pattern, which {name} does not take. Remove one of them")
+        return name
     if str(name := entry.get("name")) not in METRICS:
         hint = nearest(str(name), METRICS) or f"one of {', '.join(METRICS)}, or {{function: …}}"
         raise ValueError(f'has "{name}", which is not built in. Use {hint}')

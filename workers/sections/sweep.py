@@ -86,10 +86,6 @@ class Sweep(Section):
     def max_seconds(self) -> float:
         return _seconds(self.max_time) if self.max_time else math.inf
 
-    @property
-    def combinations(self) -> float:
-        return math.prod(math.inf if (c := self.choices(key)) is None else len(c) for key in self.space)
-
 
 def trial_limit(sweep: Sweep) -> float:
     return sweep.trials or (math.inf if sweep.search == "grid" else DEFAULT_TRIALS)
@@ -97,4 +93,7 @@ def trial_limit(sweep: Sweep) -> float:
 
 def trial_count(sweep: Sweep | None) -> int:
     """The number of trials to run: 1 without a sweep, and no more than a finite space has."""
-    return int(min(trial_limit(sweep), sweep.combinations)) if sweep else 1
+    if not sweep:
+        return 1
+    sizes = [math.inf if values is None else len(values) for values in map(sweep.choices, sweep.space)]
+    return int(min(trial_limit(sweep), math.prod(sizes)))

@@ -20,12 +20,3 @@ class Vision(Section):
     encoder: Text | None = None
     train: Parts = Parts()
     max_pixels: Count | None = None
-
-    def modes(self, has_lora: bool) -> Modes:
-        """Each part's mode. By default a new connector is trained alone, or else the language model is."""
-        language: Mode = "lora" if has_lora else "full"
-        return {
-            "encoder": self.train.encoder,
-            "connector": self.train.connector or ("full" if self.encoder else "frozen"),
-            "language": self.train.language or ("frozen" if self.encoder else language),
-        }

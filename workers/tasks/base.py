@@ -1,11 +1,11 @@
 """The fields that define a task. Code elsewhere reads these, and never compares a task's name."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from workers.data.formats.dataset_type import DatasetType
-from workers.sections import LOSS, Reward
+from workers.sections import LOSS, Reward, Sweep
 from workers.sections.base import Section
 
 Faults = Iterator[tuple[str, str]]  # a dotted spec key, and what is wrong with its value
@@ -21,8 +21,7 @@ class TaskDefinition:
     keys: type[Section]  # its keys in the spec's `objective` section
 
     defaults: Callable[[Mapping[str, Any]], dict[str, Any]] = lambda _: {}  # given the section as written
-    check_keys: Callable[[Any], Faults] = lambda _: iter(())  # given the validated section
-    switches: tuple[str, ...] = ()  # subsections that must be set before a sweep may search inside them
+    check_keys: Callable[[Any, Sweep | None], Faults] = lambda *_: iter(())  # given the validated sections
 
     # The default learning rate, as a multiple of supervised LoRA's: for an adapter, and for full weights.
     lr_scale: float = 1
@@ -33,10 +32,6 @@ class TaskDefinition:
     scores: tuple[str, ...] = ()  # that evaluation reports beside the loss, the rewards and `eval.metrics`
     goal: str = LOSS  # the score that ranks trials by default
     tie_breaker: str | None = None  # a score to maximise when the goal ties, in place of the loss
-    # For a key of `objective`, the scores that it scales. They cannot rank trials that differ in it.
-    scaled_scores: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    train_metrics: tuple[str, ...] = ()  # logged as train_<name>, as rewards are, so none may have that name
-    logs_only_loss_by_default: bool = False  # so that with no `objective` section, no name is reserved
 
     preview_note: str | None = None  # printed by `orchestrator preview`
 
@@ -46,9 +41,12 @@ class TaskDefinition:
         return not self.dataset_type.is_prompt_only
 
 
-def check_rewards(rewards: list[Reward]) -> Faults:
-    """Checks `objective.rewards` in a job that samples rollouts."""
+def check_rewards(rewards: list[Reward], logged: tuple[str, ...]) -> Faults:
+    """Checks `objective.rewards`. Each is logged as train_<name>, as are the task's own `logged` values."""
+    key = "objective.rewards"
     if not rewards:
-        yield "objective.rewards", "is needed to score rollouts. List one, such as [exact_match]"
+        yield key, "is needed to score rollouts. List one, such as [exact_match]"
     elif not any(reward.weight for reward in rewards):
-        yield "objective.rewards", "all have the weight 0, so nothing is learned from them. Raise one"
+        yield key, "all have the weight 0, so nothing is learned from them. Raise one"
+    elif taken := [reward.name for reward in rewards if reward.name in logged]:
+        yield key, f"has {taken[0]}, a name that this objective logs. Give it another with name:"

@@ -1,16 +1,11 @@
 """Direct preference optimization: pairs of a chosen and a rejected completion."""
 
 from workers.data.example import BadRow, TokenSequence
-from workers.data.formats.column_names import (
-    PAIR_NAMES,
-    PROMPT_NAMES,
-    detect_prompt,
-    first_match,
-    text_columns,
-)
+from workers.data.formats import column_names
+from workers.data.formats.column_names import PAIR_NAMES, PROMPT_NAMES, first_match
 from workers.data.formats.dataset_type import PROMPT_ROLES, DatasetType
 from workers.data.formats.preference_pairs import read_pair
-from workers.sections import LOSS
+from workers.sections import LOSS, Sweep
 from workers.sections.base import NonNegative, Section
 from workers.tasks.base import Faults, TaskDefinition
 
@@ -22,25 +17,26 @@ class DPOKeys(Section):
     beta: NonNegative | None = None
 
 
-def _check_keys(keys: DPOKeys) -> Faults:
+def _check_keys(keys: DPOKeys, sweep: Sweep | None) -> Faults:
     if not keys.beta:
         yield "objective.beta", "is 0, so nothing is learned. Raise it"
+    if sweep and "objective.beta" in sweep.space and sweep.metric in (LOSS, MARGIN):
+        fix = f"Use {ACCURACY} or {LOG_RATIO}"
+        yield "sweep.metric", f"is {sweep.metric}, which the searched beta scales. {fix}"
 
 
 def _detect_columns(names: list[str], known: set[str]) -> dict[str, str] | None:
     """Finds both sides of a pair, and the prompt. There may be none, if each is a whole conversation."""
-    sides = {
-        role: first_match(names, *usual) or "" for role, usual in PAIR_NAMES.items() if role not in known
-    }
+    sides = {role: first_match(names, *PAIR_NAMES[role]) or "" for role in PAIR_NAMES if role not in known}
     if not all(sides.values()):
         return None
     others = [name for name in names if name not in sides.values()]
-    prompt = detect_prompt(others, known)
+    prompt = column_names.detect_prompt(others, known)
     return None if prompt is None and first_match(others, *PROMPT_NAMES) else sides | (prompt or {})
 
 
 def _guess_columns(names: list[str]) -> dict[str, str]:
-    texts = text_columns(names)
+    texts = column_names.text_columns(names)
     usual = {"prompt": PROMPT_NAMES} | PAIR_NAMES if len(texts) > 2 else PAIR_NAMES
     known = {role: first_match(texts, *spellings) for role, spellings in usual.items()}
     rest = (name for name in texts if name not in known.values())
@@ -80,6 +76,5 @@ DPO = TaskDefinition(
     scores=(ACCURACY, MARGIN, LOG_RATIO),
     goal=ACCURACY,
     tie_breaker=LOG_RATIO,
-    scaled_scores={"beta": (LOSS, MARGIN)},
     precomputes_reference=True,
 )

@@ -58,11 +58,10 @@ GRPO = TaskDefinition(
     loss_module="grpo",
     keys=GRPOKeys,
     defaults=lambda _: {"beta": 0.0, "num_generations": 8, "generation": {}},
-    check_keys=lambda keys: check_rewards(keys.rewards),
+    check_keys=lambda keys, _: check_rewards(keys.rewards, logged=("kl", "tied_groups", "answer_tokens")),
     lr_scale=0.1,
     full_lr_scale=0.01,
     needs_trained_model=True,
     goal=REWARD,
-    train_metrics=("kl", "tied_groups", "answer_tokens"),
     preview_note="Training is on rollouts that the model samples from these prompts.",
 )

@@ -5,20 +5,14 @@ from orchestrator.specs.rules import compute, data, model, objective, outputs, s
 from workers.spec import Spec
 
 _RULES = (
-    outputs.check_output,
-    model.check_init,
-    model.check_files,
+    outputs.check_outputs,
+    model.check_model,
     objective.check_keys,
-    data.check_task_options,
-    sweep.check_trials,
-    outputs.check_tracking,
-    outputs.check_hub,
     model.check_vision,
     objective.check_metrics,
-    sweep.check_goal,
-    data.check_entries,
-    compute.check_placement,
-    compute.check_bitsandbytes,
+    sweep.check_sweep,
+    data.check_data,
+    compute.check_compute,
 )
 
 

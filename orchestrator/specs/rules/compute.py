@@ -9,9 +9,9 @@ from workers.tasks.base import Faults
 _NEEDS_BITSANDBYTES = "needs bitsandbytes. Run: pip install 'lora-orchestrator[bitsandbytes]'"
 
 
-def check_placement(spec: Spec) -> Faults:
-    compute = spec.compute
-    if compute.strategy != "ddp" and sys.platform != "linux":
+def check_compute(spec: Spec) -> Faults:
+    compute, strategy = spec.compute, spec.compute.strategy
+    if strategy != "ddp" and sys.platform != "linux":
         yield "compute.strategy", "needs DeepSpeed, on Linux. Set ddp"
     if compute.device == "cpu" and compute.wants_gpu:
         gpu_keys = "compute.accelerator and compute.gpus_per_worker"
@@ -19,13 +19,9 @@ def check_placement(spec: Spec) -> Faults:
     if compute.gpus_per_worker < 1 and compute.workers > 1:
         fix = "Set it, or compute.workers, to 1"
         yield "compute.gpus_per_worker", f"is a fraction, but a trial's workers cannot share a GPU. {fix}"
-    if compute.offload and compute.strategy == "ddp":
+    if compute.offload and strategy == "ddp":
         yield "compute.offload", "is done by DeepSpeed. Set compute.strategy to zero2 or zero3"
 
-
-def check_bitsandbytes(spec: Spec) -> Faults:
-    """Checks what uses that library: a quantized base, and the 8-bit optimizers."""
-    strategy = spec.compute.strategy
     if spec.model.quantization:
         key = "model.quantization"
         if not spec.lora:

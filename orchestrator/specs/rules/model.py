@@ -9,23 +9,18 @@ from workers.tasks import DEFAULT_TASK
 from workers.tasks.base import Faults
 
 
-def check_init(spec: Spec) -> Faults:
-    if not spec.model.init:
-        return
-    key = "model.init"
-    for other in ("adapter", "name", "revision", "quantization"):
-        if getattr(spec.model, other):
-            yield key, f"starts from random weights, so model.{other} has no place. Remove one"
-    if spec.task_definition.needs_trained_model:
-        fix = "Set model.name instead"
-        yield key, f"starts from random weights, which task: {spec.task} cannot refine. {fix}"
-    if spec.lora:
-        yield key, "starts from random weights, which must all be trained. Set lora: null"
-    if not spec.model.tokenizer:
-        yield key, "needs model.tokenizer. Name one, or train one with: orchestrator tokenizer DATA"
-
-
-def check_files(spec: Spec) -> Faults:
+def check_model(spec: Spec) -> Faults:
+    if spec.model.init:
+        key = "model.init"
+        for other in ("adapter", "name", "revision", "quantization"):
+            if getattr(spec.model, other):
+                yield key, f"starts from random weights, so model.{other} has no place. Remove one"
+        if spec.task_definition.needs_trained_model:
+            yield key, f"starts from random weights, which task: {spec.task} cannot refine. Set model.name"
+        if spec.lora:
+            yield key, "starts from random weights, which must all be trained. Set lora: null"
+        if not spec.model.tokenizer:
+            yield key, "needs model.tokenizer. Name one, or train one with: orchestrator tokenizer DATA"
     if name := spec.model.name:
         yield from _check_folder("model.name", name)
         if any(Path(name, inner, "adapter_config.json").exists() for inner in ("", "adapter")):
@@ -54,29 +49,19 @@ def check_vision(spec: Spec) -> Faults:
     if spec.model.init:
         yield "vision", "needs a trained language model. Set model.name instead of model.init"
     if spec.vision.encoder:
-        yield from _check_encoder(spec, spec.vision.encoder)
-    yield from _check_modes(spec, spec.vision.train)
-    if spec.data.train_on == "all":
-        yield "data.train_on", "is all, but an image's tokens cannot be trained. Remove it"
+        key = "vision.encoder"
+        yield from _check_folder(key, spec.vision.encoder)
+        if spec.lora or "lora" in spec.modes.values():
+            yield key, "makes a new model, which is saved whole. Train LoRA in a second job, on that model"
+        if spec.modes["connector"] != "full":
+            yield key, "brings a new connector, which must be trained. Remove vision.train.connector"
+        if spec.task_definition.needs_trained_model:
+            fix = f"Train it with task: {DEFAULT_TASK.name} first"
+            yield key, f"brings a random connector, which {spec.task} cannot refine. {fix}"
 
-
-def _check_encoder(spec: Spec, encoder: str) -> Faults:
-    key = "vision.encoder"
-    yield from _check_folder(key, encoder)
-    if spec.lora or "lora" in spec.modes.values():
-        fix = "Train LoRA in a second job, with this as its model"
-        yield key, f"makes a new model, which is saved whole. {fix}"
-    if spec.modes["connector"] != "full":
-        yield key, "brings a new connector, which must be trained. Remove vision.train.connector"
-    if spec.task_definition.needs_trained_model:
-        fix = f"Train it with task: {DEFAULT_TASK.name} first"
-        yield key, f"brings a random connector, which {spec.task} cannot refine. {fix}"
-
-
-def _check_modes(spec: Spec, written: Parts) -> Faults:
     key = "vision.train"
     adapted = [part for part, mode in spec.modes.items() if mode == "lora"]
-    if spec.model.adapter and written != Parts():
+    if spec.model.adapter and spec.vision.train != Parts():
         yield key, "is fixed by model.adapter. Remove it"
     if set(spec.modes.values()) == {"frozen"}:
         yield key, "freezes every part. Set one to lora or full"
@@ -86,3 +71,5 @@ def _check_modes(spec: Spec, written: Parts) -> Faults:
         yield key, "has lora for no part. Set lora: null, or remove that section"
     if adapted and spec.modes["language"] == "full":
         yield key, f"trains the language model in full, so there is no adapter. Set {adapted[0]} to full"
+    if spec.data.train_on == "all":
+        yield "data.train_on", "is all, but an image's tokens cannot be trained. Remove it"

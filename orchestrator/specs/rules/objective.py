@@ -14,7 +14,7 @@ def check_keys(spec: Spec) -> Faults:
         if key not in task.keys.model_fields and getattr(spec.objective, key) != default:
             users = " or ".join(name for name, other in TASKS.items() if key in other.keys.model_fields)
             yield f"objective.{key}", f"is for task: {users}, and this one is {task.name}. Remove it"
-    yield from task.check_keys(spec.objective)
+    yield from task.check_keys(spec.objective, spec.sweep)
 
 
 def check_metrics(spec: Spec) -> Faults:
@@ -34,11 +34,7 @@ def check_metrics(spec: Spec) -> Faults:
 
 
 def _is_reserved(spec: Spec, name: str) -> bool:
-    if spec.task_definition.logs_only_loss_by_default and spec.objective == ObjectiveConfig():
-        return False
-    if name == REWARD and [(reward.name, reward.weight) for reward in spec.objective.rewards] == [
-        (REWARD, 1)
-    ]:
+    if name == REWARD and {reward.name: reward.weight for reward in spec.objective.rewards} == {REWARD: 1}:
         return False  # a lone reward of weight 1 is the same as the rewards' sum
-    is_logged = any(name in task.train_metrics for task in TASKS.values())
-    return is_logged or name.startswith(("train_", "loss_")) or spec.score_names.count(name) > 1
+    logs_terms = spec.objective != ObjectiveConfig()  # plain cross-entropy logs only the loss
+    return (logs_terms and name.startswith(("train_", "loss_"))) or spec.score_names.count(name) > 1

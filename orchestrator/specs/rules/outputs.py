@@ -13,15 +13,15 @@ _RAY_WORKING_DIR = "/runtime_resources/working_dir_files/"  # Ray's private layo
 _VANISHES = "is in Ray's copy of the working folder, which vanishes with the job"
 
 
-def check_output(spec: Spec) -> Faults:
+def check_outputs(spec: Spec) -> Faults:
     yield from check_uris({"output": spec.output})  # again, since it may have come from the environment
     if _RAY_WORKING_DIR in spec.output:
         yield "output", f"{_VANISHES}. Name s3://bucket/prefix, or a folder that every node mounts"
     if Path(spec.output).is_file():
         yield "output", "is a file. Name a folder"
+    if not spec.hub.repo and spec.hub != Hub():
+        yield "hub", "names no repository. Set hub.repo, or remove the rest"
 
-
-def check_tracking(spec: Spec) -> Faults:
     key, uri = "tracking.uri", spec.tracking.uri or ""
     if has_password(uri):
         yield key, "has a password, which would be saved with the run. Put the URI in MLFLOW_TRACKING_URI"
@@ -44,8 +44,3 @@ def _is_tag_name(name: str) -> bool:
     """Whether MLflow takes this name. It may have slashes, where they make a plain relative path."""
     is_plain = all(re.fullmatch(r"[\w.\- :]+", part) and part not in (".", "..") for part in name.split("/"))
     return is_plain and len(name) <= 250 and not name.startswith("..")
-
-
-def check_hub(spec: Spec) -> Faults:
-    if not spec.hub.repo and spec.hub != Hub():
-        yield "hub", "names no repository. Set hub.repo, or remove the rest"

@@ -7,34 +7,26 @@ from orchestrator.specs.errors import explain
 from orchestrator.specs.keys import searchable, suggestion
 from orchestrator.specs.rules import objective
 from workers import limits
-from workers.sections import LOSS, Domain, Sweep
-from workers.sections.sweep import trial_count
+from workers.sections import LOSS
+from workers.sections.sweep import Domain, Sweep, trial_count
 from workers.spec import MUTUALLY_EXCLUSIVE, Spec
 from workers.tasks.base import Faults
 
 
-def check_trials(spec: Spec) -> Faults:
-    if spec.sweep and not spec.data.evaluated:
-        yield "sweep", "needs held-out rows. Set data.eval or data.eval_fraction"
-    if trial_count(spec.sweep) > limits.TRIALS:
-        fix = "Set sweep.trials to fewer"
-        yield "sweep", f"has more than {limits.TRIALS:,} trials, which is the limit. {fix}"
-
-
-def check_goal(spec: Spec) -> Faults:
+def check_sweep(spec: Spec) -> Faults:
     if not spec.sweep:
         return
-    key, goal, task = "sweep.metric", spec.goal, spec.task_definition
+    if not spec.data.evaluated:
+        yield "sweep", "needs held-out rows. Set data.eval or data.eval_fraction"
+    if trial_count(spec.sweep) > limits.TRIALS:
+        yield "sweep", f"has more than {limits.TRIALS:,} trials, which is the limit. Lower sweep.trials"
+    key, goal = "sweep.metric", spec.goal
     if goal.metric not in (names := spec.score_names):
         fix = f"Use one of {', '.join(names)}" if len(names) > 1 else "List it in eval.metrics"
         yield key, f"is {goal.metric}, which is not measured. {fix}"
     is_custom = any(metric.function for metric in spec.metrics if metric.name == goal.metric)
     if is_custom and not spec.sweep.mode:
         yield key, "is your own function, so say which way is better: set sweep.mode to max or min"
-    for searched, scaled in task.scaled_scores.items():
-        if f"objective.{searched}" in spec.sweep.space and goal.metric in scaled:
-            others = " or ".join(name for name in task.scores if name not in scaled)
-            yield key, f"is {goal.metric}, which the searched {searched} scales. Use {others}"
     if not is_custom and (goal.mode == "min") != (goal.metric == LOSS):
         yield "sweep.mode", f"is {goal.mode}, which would pick the worst {goal.metric}. Remove it"
 
@@ -56,13 +48,11 @@ def check_space(spec: Spec, document: Document) -> None:
 
 def _conflict(spec: Spec, sweep: Sweep, key: str) -> str | None:
     """Names the setting that would leave a searched key without effect."""
-    section, name, *inner = key.split(".")
+    section, name, *_ = key.split(".")
     if section == "lora" and spec.lora is None:
         return "with lora: null"
     if section == "lora" and spec.model.adapter and name != "dropout":
         return "with model.adapter, which fixes it"
-    if inner and name in spec.task_definition.switches and not getattr(spec.objective, name):
-        return f"while objective.{name} is off"
     usual, alternative = MUTUALLY_EXCLUSIVE.get(section, (None, None))
     if name == alternative and f"{section}.{usual}" in sweep.space:
         return f"with {section}.{usual}"

@@ -16,7 +16,6 @@ DEFINITIONS = {"DEFAULT_TASK", *(name.upper() for name in TASKS)}
 def test_a_task_has_a_loss_module_and_its_keys_are_in_the_spec(task):
     assert (ROOT / "workers/objectives" / f"{task.loss_module}.py").is_file()
     assert task.keys.model_fields.keys() <= ObjectiveConfig.model_fields.keys()
-    assert {*task.switches, *task.scaled_scores} <= task.keys.model_fields.keys()
 
 
 def test_the_objectives_keys_keep_the_order_of_stored_specs_and_model_cards():

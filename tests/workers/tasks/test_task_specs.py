@@ -58,12 +58,20 @@ def test_held_out_completions_may_be_as_long_as_rollouts():
     assert [load(keys).max_rollout_tokens for keys in ({}, GRPO, GRPO | ranged)] == [0, 512, 600]
 
 
-def test_plain_sft_alone_reserves_no_name_for_a_metric():
+def test_plain_cross_entropy_reserves_no_name_for_a_metric():
     metrics = {"eval.metrics": [{"function": "m:kl"}, {"function": "m:train_score"}]}
-    assert load(metrics).score_names == ["eval_loss", "kl", "train_score"]
-    for other in ({"task": "pretrain"}, {"objective.label_smoothing": 0.1}):
+    for plain in ({}, {"task": "pretrain"}):
+        assert load(metrics | plain).score_names == ["eval_loss", "kl", "train_score"]
+    for other in ({"task": "dpo"}, {"objective.label_smoothing": 0.1}):
         with pytest.raises(orc.InputError, match="a name that this objective logs"):
             load(metrics | other)
+
+
+def test_a_reward_cannot_take_the_name_of_a_value_that_its_own_task_logs():
+    rewards = {"objective.rewards": [{"function": "m:greedy_reward"}]}
+    assert "greedy_reward" in load(GRPO | rewards).score_names
+    with pytest.raises(orc.InputError, match="greedy_reward, a name that this objective logs"):
+        load(rewards | {"objective.self_critical": {}})
 
 
 @pytest.mark.parametrize(
