@@ -7,17 +7,10 @@ from rich.console import Console
 UNLIMITED = 10_000  # columns
 
 
-def console(file: TextIO, width: int = UNLIMITED, record: bool = False) -> Console:
+def console(file: TextIO, width: int = UNLIMITED) -> Console:
     """Makes a console that never reads users' text as markup. `width` holds unless `file` is a terminal."""
-    return Console(
-        file=file,
-        width=None if file.isatty() else width,
-        record=record,
-        markup=False,
-        highlight=False,
-        emoji=False,
-        force_jupyter=False,
-    )
+    columns = None if file.isatty() else width
+    return Console(file=file, width=columns, markup=False, highlight=False, emoji=False, force_jupyter=False)
 
 
 def printable(text: str) -> str:

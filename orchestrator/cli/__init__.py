@@ -4,12 +4,8 @@ import typer
 
 from orchestrator.cli import inference, preflight, runs, train
 
-app = typer.Typer(
-    help="Turns a job spec and a data file into the best fine-tuned adapter.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
+_HELP = "Turns a job spec and a data file into the best fine-tuned adapter."
+app = typer.Typer(help=_HELP, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 app.command("init")(preflight.init_command)
 app.command("preview")(preflight.preview_command)

@@ -9,19 +9,17 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+from typer import Argument, Exit, Option
 
 import orchestrator
 from orchestrator.driver.outcomes import INTERRUPTED, exit_code
 from orchestrator.reporting.progress import Progress
 from orchestrator.text import printable
 
-SpecFile = Annotated[Path, typer.Argument(metavar="SPEC", help="A YAML or JSON file.")]
-RunFolder = Annotated[str, typer.Argument(metavar="RUN", help="Its folder or name.")]
-Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.lr=1e-4.")
-]
-Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
+SpecFile = Annotated[Path, Argument(metavar="SPEC", help="A YAML or JSON file.")]
+RunFolder = Annotated[str, Argument(metavar="RUN", help="Its folder or name.")]
+Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as train.lr=1e-4.")]
+Json = Annotated[bool, Option("--json", help="Print only JSON on standard output.")]
 
 
 @contextmanager
@@ -31,10 +29,10 @@ def exit_codes(interrupted: str = "Interrupted.") -> Iterator[None]:
         yield
     except orchestrator.OrchestratorError as error:
         print(printable(str(error)), file=sys.stderr)
-        raise typer.Exit(exit_code([error])) from None
+        raise Exit(exit_code([error])) from None
     except KeyboardInterrupt:
         print(interrupted, file=sys.stderr)
-        raise typer.Exit(INTERRUPTED) from None
+        raise Exit(INTERRUPTED) from None
 
 
 def quiet_hub() -> None:

@@ -32,9 +32,7 @@ def find_store(path: str | None) -> str:
     else:
         uri = tracking_uri(None, folder.path)
     if uri.startswith("sqlite:///") and not Path(uri.removeprefix("sqlite:///")).is_file():
-        raise InputError(
-            f"{folder.path} has no MLflow store. Run a job first, or name a run or the folder of runs."
-        )
+        raise InputError(f"{folder.path} has no MLflow store. Run a job, or name a run or a folder of runs.")
     return uri
 
 

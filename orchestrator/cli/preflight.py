@@ -7,8 +7,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
-import typer
 from rich.text import Text
+from typer import Argument, Exit, Option
 
 import orchestrator
 from orchestrator import text
@@ -19,7 +19,7 @@ from orchestrator.preflight.init_spec import DEFAULT_MODEL, write_initial_spec
 from orchestrator.preflight.preview import PreviewExample, preview
 from orchestrator.preflight.report import print_check
 from orchestrator.reporting.console import source_lines
-from orchestrator.specs import parse_overrides
+from orchestrator.specs import load_spec, parse_overrides
 from orchestrator.specs.schema import spec_schema
 from orchestrator.text import counted, printable
 from workers.data.formats.dataset_type import DatasetType
@@ -27,37 +27,34 @@ from workers.data.tokenize.encode import Dropped
 
 
 def init_command(
-    data: Annotated[str, typer.Argument(metavar="DATA", help="A file, folder, glob or URI.")],
+    data: Annotated[str, Argument(metavar="DATA", help="A file, folder, glob or URI.")],
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="By default, the data's name with .yaml, here.")
+        Path | None, Option("--output", "-o", help="By default, the data's name with .yaml, here.")
     ] = None,
     model: Annotated[
-        str | None,
-        typer.Option(help=f"A Hub id or a folder. By default {DEFAULT_MODEL}, or one that takes images."),
+        str | None, Option(help=f"A Hub id or a folder. By default {DEFAULT_MODEL}, or a vision model.")
     ] = None,
 ) -> None:
     """Write a commented spec for this data."""
     with exit_codes():
         quiet_hub()
         path, notes = write_initial_spec(data, model, output)
-    name = shlex.quote(str(path))
-    steps = [f"  orchestrator {command} {name}" for command in ("preview", "check", "run")]
+    steps = [f"  orchestrator {command} {shlex.quote(str(path))}" for command in ("preview", "check", "run")]
     print(printable("\n".join([f"Wrote {path}.", *notes, "Next:", *steps])))
 
 
 def preview_command(
     spec: SpecFile,
     overrides: Overrides = None,
-    rows: Annotated[str, typer.Option(metavar="N|all", help="How many examples to show.")] = "3",
+    rows: Annotated[str, Option(metavar="N|all", help="How many examples to show.")] = "3",
     as_json: Json = False,
 ) -> None:
     """Show examples with the trained tokens marked. Starts no Ray and loads no weights."""
     with exit_codes():
         if rows != "all" and not (rows.isdecimal() and int(rows) > 0):
             raise orchestrator.InputError(f'--rows is "{rows}". Give a number above 0, or all.')
-        resolved = orchestrator.load_spec(spec, parse_overrides(overrides or []))
         quiet_hub()
-        resolved, sources = resolve_sources(resolved)
+        resolved, sources = resolve_sources(load_spec(spec, parse_overrides(overrides or [])))
         for item in preview(resolved, sources, None if rows == "all" else int(rows)):
             if isinstance(item, Dropped):
                 print(printable(f"Dropped ({item.reason}): {item.detail}."), file=sys.stderr)
@@ -96,9 +93,8 @@ def _print_example(example: PreviewExample, dataset_type: DatasetType) -> None:
 def check_command(spec: SpecFile, overrides: Overrides = None, as_json: Json = False) -> None:
     """Read all the data, and show the plan, its cost and its problems. Trains nothing."""
     with exit_codes():
-        resolved = orchestrator.load_spec(spec, parse_overrides(overrides or []))
         quiet_hub()
-        report = orchestrator.check(resolved)
+        report = orchestrator.check(load_spec(spec, parse_overrides(overrides or [])))
         if as_json:
             print(json.dumps(report.to_dict(), indent=2))
         else:
@@ -113,17 +109,15 @@ def schema_command() -> None:
 
 
 def doctor_command(
-    spec: Annotated[
-        Path | None, typer.Argument(metavar="[SPEC]", help="A spec whose output and tracking to try.")
-    ] = None,
+    spec: Annotated[Path | None, Argument(metavar="[SPEC]", help="Try its output and tracking too.")] = None,
     overrides: Overrides = None,
     as_json: Json = False,
 ) -> None:
     """Check this machine's versions, devices, extras, storage and tracking."""
     with exit_codes():
-        findings = examine(orchestrator.load_spec(spec, parse_overrides(overrides or [])) if spec else None)
+        findings = examine(load_spec(spec, parse_overrides(overrides or [])) if spec else None)
     if as_json:
         print(json.dumps([asdict(finding) for finding in findings], indent=2))
     else:
         print_findings(text.console(sys.stdout), findings)
-    raise typer.Exit(any(finding.status == "failed" for finding in findings))
+    raise Exit(any(finding.status == "failed" for finding in findings))

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument, Option
 
 import orchestrator
 from orchestrator import text
@@ -21,9 +21,7 @@ from workers.secrets import redact
 
 
 def status_command(
-    runs: Annotated[
-        list[str] | None, typer.Argument(metavar="[RUN]...", help="Runs, or a folder of runs.")
-    ] = None,
+    runs: Annotated[list[str] | None, Argument(metavar="[RUN]...", help="Runs, or their folder.")] = None,
     as_json: Json = False,
 ) -> None:
     """List the runs in the output folder, or show the leaderboards of the ones named."""
@@ -55,9 +53,7 @@ def cancel_command(run: RunFolder) -> None:
 
 def report_command(
     run: RunFolder,
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="By default, report.html in the run folder.")
-    ] = None,
+    output: Annotated[Path | None, Option("--output", "-o", help="By default, RUN/report.html.")] = None,
 ) -> None:
     """Write one HTML file with a run's leaderboard, curves, data and sample answers."""
     with exit_codes():
@@ -65,8 +61,8 @@ def report_command(
 
 
 def dashboard_command(
-    folder: Annotated[str | None, typer.Argument(metavar="[RUN]", help="A run, or a folder of runs.")] = None,
-    port: Annotated[int, typer.Option(min=1, max=65535, help="The port on 127.0.0.1.")] = 5000,
+    folder: Annotated[str | None, Argument(metavar="[RUN]", help="A run, or a folder of runs.")] = None,
+    port: Annotated[int, Option(min=1, max=65535, help="The port on 127.0.0.1.")] = 5000,
 ) -> None:
     """Serve MLflow's page for these runs, to this machine only."""
     for number in (signal.SIGTERM, signal.SIGHUP):
@@ -82,13 +78,12 @@ def dashboard_command(
 
 
 def ui_command(
-    output: Annotated[Path | None, typer.Option(help="The folder of runs.", show_default="runs")] = None,
+    output: Annotated[Path | None, Option(help="The folder of runs.", show_default="runs")] = None,
     folder: Annotated[
-        list[Path] | None,
-        typer.Option(help="Where visitors may name data and models. Repeatable.", show_default="this one"),
+        list[Path] | None, Option(help="Where visitors may name files. Repeatable.", show_default="this one")
     ] = None,
-    host: Annotated[str, typer.Option(help="Any but loopback needs ORCHESTRATOR_LOGIN.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=1, max=65535)] = 7860,
+    host: Annotated[str, Option(help="Any but loopback needs ORCHESTRATOR_LOGIN.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=1, max=65535)] = 7860,
 ) -> None:
     """Serve a web page that trains, compares and downloads adapters."""
     with exit_codes("Stopped. Any run that was started goes on."):

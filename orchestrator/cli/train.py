@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument, Exit, Option
 
 import orchestrator
 from orchestrator.cli.common import Json, exit_codes, print_report, spinner
@@ -16,32 +16,23 @@ from orchestrator.jobs.client import follow, submit_all
 from orchestrator.specs import list_specs, parse_overrides
 from workers.errors import InputError
 
-_STOPPED_FOLLOWING = "Stopped following. A submitted job goes on."
-
 
 def run_command(
     arguments: Annotated[
         list[str],
-        typer.Argument(
-            metavar="SPEC... [KEY=VALUE]...",
-            help="Spec files or folders of them, then overrides for all, such as train.lr=1e-4.",
-        ),
+        Argument(metavar="SPEC... [KEY=VALUE]...", help="Files or folders, then overrides: train.lr=1e-4."),
     ],
-    address: Annotated[str | None, typer.Option(help="Join the Ray cluster at host:port, or auto.")] = None,
-    submit: Annotated[
-        str | None, typer.Option(metavar="URL", help="Send it to Ray Jobs at this URL, and follow its log.")
-    ] = None,
-    no_wait: Annotated[
-        bool, typer.Option("--no-wait", help="With --submit, print the job's id and leave.")
-    ] = False,
+    address: Annotated[str | None, Option(help="Join the Ray cluster at host:port, or auto.")] = None,
+    submit: Annotated[str | None, Option(metavar="URL", help="Run it on Ray Jobs, and follow it.")] = None,
+    no_wait: Annotated[bool, Option("--no-wait", help="With --submit, print its id and leave.")] = False,
     runtime_env: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="With --submit, Ray's runtime environment, in YAML or JSON."),
+        Path | None, Option(metavar="FILE", help="With --submit, Ray's runtime environment (YAML or JSON).")
     ] = None,
     as_json: Json = False,
 ) -> None:
     """Train, or sweep if the spec has `sweep`. Several specs share one cluster. The same command resumes."""
-    with exit_codes(_STOPPED_FOLLOWING if submit else "Interrupted. Run the same command to resume."):
+    resumable = "Interrupted. Run the same command to resume."
+    with exit_codes("Stopped following. A submitted job goes on." if submit else resumable):
         if submit and address:
             raise InputError("--submit and --address both name a cluster. Keep one.")
         if not submit and (no_wait or runtime_env):
@@ -54,7 +45,9 @@ def run_command(
         several = len(paths) > 1 or (paths[0].is_dir() and not (paths[0] / IDENTITY).exists())
         if submit:
             job = submit_all(specs, submit, runtime_env)
-            _print_submitted(job, no_wait)
+            print(f"Submitted {job.id}.{'' if no_wait else ' Ctrl-C leaves it running.'}", file=sys.stderr)
+            print(f"Follow it with: ray job logs -f --address {job.url} {job.id}", file=sys.stderr)
+            print(f"Stop it with: ray job stop --address {job.url} {job.id}", file=sys.stderr)
             if no_wait:
                 print(json.dumps({"id": job.id, "url": job.url}) if as_json else job.id)
                 return
@@ -64,45 +57,32 @@ def run_command(
         else:
             outcomes = [orchestrator.run(specs[0], address=address)]
     print_outcomes([spec.name for spec in specs], outcomes, several, as_json)
-    raise typer.Exit(exit_code(outcomes))
-
-
-def _print_submitted(job: orchestrator.Job, no_wait: bool) -> None:
-    print(f"Submitted {job.id}.{'' if no_wait else ' Ctrl-C leaves it running.'}", file=sys.stderr)
-    for action, verb in (("Follow", "logs -f"), ("Stop", "stop")):
-        print(f"{action} it with: ray job {verb} --address {job.url} {job.id}", file=sys.stderr)
+    raise Exit(exit_code(outcomes))
 
 
 def tokenizer_command(
     data: Annotated[
         list[str],
-        typer.Argument(
-            metavar="DATA...|SPEC",
-            help="Files, folders, globs or URIs; or a YAML file with the options' keys and data.",
-        ),
+        Argument(metavar="DATA...|SPEC", help="Files, folders, globs or URIs; or YAML of data and options."),
     ],
     output: Annotated[
-        str | None,
-        typer.Option("--output", "-o", metavar="DIR", help="A new or empty folder; tokenizer by default."),
+        str | None, Option("--output", "-o", metavar="DIR", help="New or empty; tokenizer by default.")
     ] = None,
     kind: Annotated[
-        str | None, typer.Option("--type", metavar="TYPE", help="unigram (the default), bpe, char or word.")
+        str | None, Option("--type", metavar="TYPE", help="unigram (the default), bpe, char or word.")
     ] = None,
     vocab_size: Annotated[
-        int | None, typer.Option(help="With the special tokens; 8000 by default. For char, an upper limit.")
+        int | None, Option(help="With the special tokens; 8000 by default. For char, an upper limit.")
     ] = None,
     character_coverage: Annotated[
-        float | None,
-        typer.Option(help="The share of characters with a token: 0.9995, or 1 for char and word."),
+        float | None, Option(help="The share of characters with a token: 0.9995, or 1 for char and word.")
     ] = None,
-    max_rows: Annotated[int | None, typer.Option(help="Train on a seeded sample of this many.")] = None,
-    seed: Annotated[int | None, typer.Option(help="That sample's seed; 0 by default.")] = None,
+    max_rows: Annotated[int | None, Option(help="Train on a seeded sample of this many.")] = None,
+    seed: Annotated[int | None, Option(help="That sample's seed; 0 by default.")] = None,
     special_token: Annotated[
-        list[str] | None, typer.Option(metavar="TOKEN", help="Beside PAD, BOS, EOS and UNK. Repeatable.")
+        list[str] | None, Option(metavar="TOKEN", help="Beside PAD, BOS, EOS and UNK. Repeatable.")
     ] = None,
-    column: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The text column. By default, detected.")
-    ] = None,
+    column: Annotated[str | None, Option(metavar="NAME", help="The text column; detected if unset.")] = None,
     as_json: Json = False,
 ) -> None:
     """Train a SentencePiece tokenizer, in a folder that AutoTokenizer loads too."""

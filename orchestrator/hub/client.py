@@ -4,15 +4,14 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import huggingface_hub as hf  # which loads each name at its first use
 
 from orchestrator.filenames import SETTINGS
 from workers.errors import InputError, OrchestratorError, RunError
 from workers.secrets import redact
 from workers.sections import REPOSITORY
-
-if TYPE_CHECKING:
-    from huggingface_hub import ModelInfo
 
 _CHECK_SECONDS, _UPLOAD_SECONDS = 30, 300
 _WEIGHTS = (".safetensors", ".bin")
@@ -22,14 +21,12 @@ _TIMEOUTS: list[float] = []  # one for each call under way, in any thread
 
 class Repository:
     def __init__(self, name: str, private: bool, token: str | None = None) -> None:
-        from huggingface_hub import HfApi, get_token
-
         if not REPOSITORY.fullmatch(name):
             raise InputError(f'"{name}" is not a repository on the Hub. Write owner/name.')
-        if not (token := (token or "").strip() or get_token()):
+        if not (token := (token or "").strip() or hf.get_token()):
             raise InputError(f"Pushing to {name} needs a Hugging Face token. {_LOG_IN}.")
         self.name, self._private, self._token = name, private, token
-        self._api = HfApi(token=token)
+        self._api = hf.HfApi(token=token)
         self.url = f"{self._api.endpoint}/{name}"
 
     def check(self, base: str | None) -> None:
@@ -50,17 +47,15 @@ class Repository:
 
     def commit(self, files: Mapping[str, Path | bytes], message: str, replacing: str = "") -> None:
         """Uploads files as one commit, which also removes any others that match the pattern `replacing`."""
-        from huggingface_hub import CommitOperationAdd, CommitOperationDelete
-
         with self._hub_call(_UPLOAD_SECONDS):
             self._api.create_repo(self.name, private=self._private, exist_ok=True)
             self._check_compatible(info := self._info())
             stale = [name for name in _files(info) if name not in files and re.fullmatch(replacing, name)]
-            additions = [CommitOperationAdd(name, content) for name, content in files.items()]
-            operations: list[Any] = [*map(CommitOperationDelete, stale), *additions]
+            additions = [hf.CommitOperationAdd(name, content) for name, content in files.items()]
+            operations: list[Any] = [*map(hf.CommitOperationDelete, stale), *additions]
             self._api.create_commit(self.name, operations, commit_message=message)
 
-    def _info(self) -> "ModelInfo | None":
+    def _info(self) -> "hf.ModelInfo | None":
         from huggingface_hub.errors import RepositoryNotFoundError
 
         try:
@@ -68,7 +63,7 @@ class Repository:
         except RepositoryNotFoundError:
             return None
 
-    def _check_compatible(self, info: "ModelInfo | None") -> None:
+    def _check_compatible(self, info: "hf.ModelInfo | None") -> None:
         """Refuses foreign weights, and a change of visibility, which would affect the whole history."""
         if SETTINGS not in _files(info) and any(name.endswith(_WEIGHTS) for name in _files(info)):
             raise InputError(f"{self.name} has weights that were not pushed from here. Name another.")
@@ -80,11 +75,9 @@ class Repository:
     @contextmanager
     def _hub_call(self, seconds: float) -> Iterator[None]:
         """Gives up after that long a silence, and turns the client's errors into ours."""
-        from huggingface_hub import get_session
-
         # A hook leaves the shared client as it is. `set_client_factory` would replace the user's factory,
         # and close the client under other threads.
-        if _limit_wait not in (hooks := get_session().event_hooks["request"]):
+        if _limit_wait not in (hooks := hf.get_session().event_hooks["request"]):
             hooks.append(_limit_wait)
         _TIMEOUTS.append(seconds)
         try:
@@ -100,9 +93,7 @@ class Repository:
             if isinstance(error, ValueError) or (status and status < 500 and status != 429):
                 raise RunError(f"The Hub refused the upload to {self.name} ({cause}).") from None
             cause = f"it answered {status}" if status else cause
-            raise RunError(
-                f"{self.name} could not be reached on the Hub ({cause}). Try again later."
-            ) from None
+            raise RunError(f"{self.name} could not be reached on the Hub ({cause}). Try later.") from None
         finally:
             _TIMEOUTS.remove(seconds)
 
@@ -114,5 +105,5 @@ def _limit_wait(request: Any) -> None:
         request.extensions["timeout"] = {phase: limit or seconds for phase, limit in limits.items()}
 
 
-def _files(info: "ModelInfo | None") -> list[str]:
+def _files(info: "hf.ModelInfo | None") -> list[str]:
     return [entry.rfilename for entry in info.siblings or []] if info else []

@@ -3,8 +3,8 @@
 import json
 import math
 import threading
-import time
 from collections.abc import Callable
+from time import monotonic
 
 from orchestrator.hub.client import Repository
 from workers.contract.protocol import StepRecord
@@ -26,9 +26,7 @@ def metric_files(steps: Steps) -> dict[str, bytes]:
 
 
 class MetricsUploader:
-    def __init__(
-        self, hub: Hub, note: Callable[[str], None], now: Callable[[], float] = time.monotonic
-    ) -> None:
+    def __init__(self, hub: Hub, note: Callable[[str], None], now: Callable[[], float] = monotonic) -> None:
         self._hub, self._note, self._now = hub, note, now
         self._last = -math.inf
         self._thread = threading.Thread()

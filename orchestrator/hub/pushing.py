@@ -1,12 +1,11 @@
 """What goes to the Hub: weights, tokenizer, card and spec. Never a checkpoint or a row."""
 
 import tempfile
-from collections.abc import Mapping
 from pathlib import Path
 
 from orchestrator.filenames import CARD, SPEC
 from orchestrator.hub.client import Repository
-from orchestrator.hub.metrics import metric_files
+from orchestrator.hub.metrics import Steps, metric_files
 from orchestrator.inference import check_dtype
 from orchestrator.inference.model_source import ModelSource, RunLike, open_source
 from orchestrator.reporting.model_card import in_repository
@@ -24,7 +23,6 @@ _STALE_FILES = (
     r"|(additional_)?chat_template.*\.jinja|tokenizer[^/]*|vocab\.\w+|merges\.txt"
     r"|(added_tokens|special_tokens_map|(pre)?processor_config)\.json"
 )
-_PRIVATE: Params = {"tracking": {}, "hooks": []}  # which name the user's own servers
 
 
 def push(
@@ -48,9 +46,7 @@ def push(
         return _push_model(source, repository, merge, dtype or "fp32", {})
 
 
-def _push_model(
-    source: ModelSource, repository: Repository, merge: bool, dtype: str, metrics: Mapping[str, bytes]
-) -> str:
+def _push_model(source: ModelSource, repository: Repository, merge: bool, dtype: str, steps: Steps) -> str:
     from orchestrator.inference.exporting import write_adapter, write_checked
 
     with tempfile.TemporaryDirectory() as scratch:
@@ -62,8 +58,10 @@ def _push_model(
         files: dict[str, Path | bytes] = {str(file.relative_to(stage)): file for file in files_under(stage)}
         files[CARD] = in_repository((stage / CARD).read_text("utf-8"), repository.name).encode()
         if origin := source.origin:
-            pinned = {"model.revision": origin.spec.model.revision} | _PRIVATE
+            # `tracking` and `hooks` name the user's own servers.
+            pinned: Params = {"model.revision": origin.spec.model.revision, "tracking": {}, "hooks": []}
             files[SPEC] = spec_text(read_spec(Folder(origin.run.path)).with_params(pinned)).encode()
+        metrics = metric_files(steps)
         stale = rf"{_STALE_FILES}|metrics/t\d+\.jsonl" if metrics else _STALE_FILES
         repository.commit({**files, **metrics}, f"Upload {source.name}", stale)
     return repository.url
@@ -84,9 +82,9 @@ def push_at_end(run: RunResult, hub: Hub) -> tuple[bool, str]:
     assert hub.repo
     try:
         trials = Journal(Folder(run.path)).trials.values() if hub.metrics else []
-        metrics = metric_files({state.id: state.history for state in trials})
+        steps = {state.id: state.history for state in trials}
         with open_source(run) as source:
-            url = _push_model(source, Repository(hub.repo, hub.private), hub.merge, "fp32", metrics)
+            url = _push_model(source, Repository(hub.repo, hub.private), hub.merge, "fp32", steps)
     except Exception as error:
         cause = error if isinstance(error, OrchestratorError) else f"{first_line(error)}."
         return False, f"{run.name} is finished, but was not pushed: {cause} The same command pushes it again."

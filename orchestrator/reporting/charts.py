@@ -82,11 +82,9 @@ def _plot_curves(panel: SubFigure | Figure, run: RunResult) -> None:
     names = ["loss", *held_out] if run.data.eval_rows else ["loss"]
     for axes, name in zip(panel.subplots(1, len(names), sharex=True, squeeze=False).flat, names, strict=True):
         base = scores_of(run.base).get(name)
+        start = [] if base is None else [(0.0, base)]
         for trial in shown:
-            points = _points(histories[trial.id], name)
-            if base is not None:
-                points.insert(0, (0.0, base))
-            if points:
+            if points := start + _points(histories[trial.id], name):
                 marker = "o" if name != "loss" or len(points) == 1 else None
                 style = _TRIAL_STYLES[_kind(run, trial)]
                 axes.plot(*zip(*points, strict=True), marker=marker, ms=3, lw=1.3, **style)

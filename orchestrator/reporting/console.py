@@ -11,15 +11,15 @@ from rich.text import Text
 from orchestrator import text
 from orchestrator.dataprep.summary import DataSummary
 from orchestrator.reporting import formatting
+from orchestrator.reporting.formatting import format_param, format_score
 from orchestrator.reporting.leaderboard import data_line, leaderboard, verdict
 from orchestrator.run_folder.result import RunResult, scores_of
 from orchestrator.text import UNLIMITED, counted, printable
 from workers.data.sources import Source
 from workers.storage import is_remote
 
-_MAX_SAMPLE_CHARS = 200
+_MAX_CHARS = 200  # of each part of a sample
 _MAX_NOTES = 5
-_ROW_STYLES = {"base": "dim"}
 
 
 def data_lines(data: DataSummary, first_drops: dict[str, str], sources: list[Source]) -> list[str]:
@@ -50,7 +50,8 @@ def print_run(console: Console, run: RunResult) -> None:
         table.add_column(overflow="fold")
         for label, content in vars(sample).items():
             if content or label != "reference":
-                table.add_row(label, _one_line(content))
+                line = printable(content.strip().replace("\n", " ↵ "))
+                table.add_row(label, line if len(line) <= _MAX_CHARS else line[: _MAX_CHARS - 1] + "…")
         console.line()
         _print_trimmed(console, table)
     console.line()
@@ -70,7 +71,7 @@ def _print_leaderboard(console: Console, run: RunResult) -> None:
     table = formatting.plain_table(*headings)
     for row in rows:
         status = Text(row.cells[-1], formatting.STATUS_STYLES.get(row.status, ""))
-        style = "bold" if row.is_best else _ROW_STYLES.get(row.status)
+        style = "bold" if row.is_best else {"base": "dim"}.get(row.status)
         table.add_row(*map(printable, row.cells[:-1]), status, style=style)
     _print_trimmed(console, table)
 
@@ -103,24 +104,15 @@ def print_runs(console: Console, runs: Sequence[RunResult]) -> None:
     headings = ["run", "status", "trials", "metric", "base", "best", "settings"]
     table = formatting.plain_table(*headings, left=("run", "status", "metric", "settings"))
     for run in runs:
-        best = run.best
-        params = best.params if best else {}
-        table.add_row(
-            printable(run.name),
-            Text(run.status, formatting.STATUS_STYLES.get(run.status, "")),
-            str(len(run.trials)),
-            formatting.score_label(run.metric),
-            formatting.format_score(scores_of(run.base).get(run.metric)),
-            formatting.format_score(scores_of(best).get(run.metric) if best else None),
-            printable(" ".join(f"{key}={formatting.format_param(value)}" for key, value in params.items())),
-        )
+        status = Text(run.status, formatting.STATUS_STYLES.get(run.status, ""))
+        metric = formatting.score_label(run.metric)
+        base = format_score(scores_of(run.base).get(run.metric))
+        best = format_score(scores_of(run.best).get(run.metric) if run.best else None)
+        params = run.best.params if run.best else {}
+        settings = printable(" ".join(f"{key}={format_param(value)}" for key, value in params.items()))
+        table.add_row(printable(run.name), status, str(len(run.trials)), metric, base, best, settings)
     _print_trimmed(console, table)
 
 
 def short_path(path: Path) -> Path:
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
-
-
-def _one_line(content: str) -> str:
-    line = printable(content.strip().replace("\n", " ↵ "))
-    return line if len(line) <= _MAX_SAMPLE_CHARS else line[: _MAX_SAMPLE_CHARS - 1] + "…"

@@ -16,12 +16,8 @@ STATUS_STYLES = {"finished": "green", "stopped": "dim", "diverged": "yellow", "f
 @cache
 def load_template(name: str, package: str = __package__) -> Template:
     """Loads a file from a package's `templates` folder. Values are escaped if its name ends in .html."""
-    environment = Environment(
-        loader=PackageLoader(package),
-        autoescape=select_autoescape(),
-        undefined=StrictUndefined,
-        trim_blocks=True,
-    )
+    loader, escape = PackageLoader(package), select_autoescape()
+    environment = Environment(loader=loader, autoescape=escape, undefined=StrictUndefined, trim_blocks=True)
     return environment.get_template(name)
 
 

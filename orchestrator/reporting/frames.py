@@ -23,7 +23,7 @@ def leaderboard_frame(run: RunResult) -> "pandas.DataFrame":
     import pandas
 
     keys = searched_keys(trial.params for trial in run.trials)
-    rows = [
+    return pandas.DataFrame(
         {"trial": trial.id}
         | {key: trial.params.get(key) for key in keys}
         | {"status": trial.status, "steps": trial.steps}
@@ -31,16 +31,7 @@ def leaderboard_frame(run: RunResult) -> "pandas.DataFrame":
         | {column: getattr(trial.gap, field, None) for column, field in _GAP_COLUMNS.items()}
         | {"parameters": trial.parameters, "path": trial.path}
         for trial in run.ranked()
-    ]
-    return pandas.DataFrame(rows)
-
-
-def _as_result(run: object) -> RunResult:
-    if isinstance(run, str | os.PathLike):
-        return open_result(run)
-    if not isinstance(run, RunResult):  # such as the error that run_all gives for a job that failed
-        raise InputError(f"compare takes runs and their folders, and was given {run!r}. Leave it out.")
-    return run
+    )
 
 
 def compare(runs: Iterable[RunResult | str | os.PathLike[str]]) -> "pandas.DataFrame":
@@ -52,13 +43,16 @@ def compare(runs: Iterable[RunResult | str | os.PathLike[str]]) -> "pandas.DataF
 
     if isinstance(runs, RunResult | str | os.PathLike):
         raise InputError("compare takes a list of runs. Put brackets around them.")
-    results = [_as_result(run) for run in runs]
+    results = [open_result(run) if isinstance(run, str | os.PathLike) else run for run in runs]
+    for run in results:
+        if not isinstance(run, RunResult):  # such as the error that run_all gives for a job that failed
+            raise InputError(f"compare takes runs and their folders, and was given {run!r}. Leave it out.")
     specs = [read_spec(Folder(run.path)).with_params(run.best.params if run.best else {}) for run in results]
     settings = [flatten(spec.model_dump(include=_COMPARED_SECTIONS)) for spec in specs]
     keys = dict.fromkeys(key for flat in settings for key in flat)
     differing = [key for key in keys if any(flat.get(key) != settings[0].get(key) for flat in settings)]
     names = dict.fromkeys(name for run in results for name in score_names(run))
-    rows = [
+    return pandas.DataFrame(
         {"run": run.name, "status": run.status, "trials": len(run.trials)}
         | {"best": run.best.id if run.best else None}
         | {name: scores_of(run.best).get(name) if run.best else None for name in names}
@@ -66,5 +60,4 @@ def compare(runs: Iterable[RunResult | str | os.PathLike[str]]) -> "pandas.DataF
         | {key: flat.get(key) for key in differing}
         | {"parameters": run.best.parameters if run.best else None, "data": run.data.fingerprint[:8]}
         for run, flat in zip(results, settings, strict=True)
-    ]
-    return pandas.DataFrame(rows)
+    )

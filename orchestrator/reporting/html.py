@@ -2,7 +2,6 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
 from orchestrator.reporting.formatting import load_template
 from orchestrator.reporting.leaderboard import data_line, leaderboard, verdict
@@ -13,7 +12,9 @@ from workers.storage import Folder, is_remote
 
 
 def fragment(run: RunResult) -> str:
-    return _render("leaderboard.html", run)
+    """Renders the leaderboard and its verdict."""
+    headings, rows = leaderboard(run)
+    return load_template("leaderboard.html").render(headings=headings, rows=rows, verdict=verdict(run))
 
 
 def write_report(run: RunResult, path: str | os.PathLike[str] | None) -> Path:
@@ -22,17 +23,11 @@ def write_report(run: RunResult, path: str | os.PathLike[str] | None) -> Path:
     target = Path(path or (f"{run.name}.html" if is_remote(run.path) else run.path)).expanduser().absolute()
     target = target / "report.html" if target.is_dir() else target
     svg = render_figure(overview(run), "svg").decode()
-    spec = spec_text(read_spec(Folder(run.path)))
-    page = _render("report.html", run, chart=svg[svg.index("<svg") :], spec=spec)
+    parts = {"leaderboard": fragment(run), "chart": svg[svg.index("<svg") :], "data": data_line(run.data)}
+    page = load_template("report.html").render(parts, run=run, spec=spec_text(read_spec(Folder(run.path))))
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         target.write_text(page, encoding="utf-8", errors="replace")
     except OSError as error:
         raise InputError(f"{target} cannot be written ({error.strerror}). Name another file.") from None
     return target
-
-
-def _render(template: str, run: RunResult, **values: Any) -> str:
-    headings, rows = leaderboard(run)
-    values |= {"headings": headings, "rows": rows, "verdict": verdict(run), "data": data_line(run.data)}
-    return load_template(template).render(values, run=run)

@@ -3,13 +3,8 @@
 from dataclasses import dataclass
 
 from orchestrator.dataprep.summary import DataSummary
-from orchestrator.reporting.formatting import (
-    distinct_scores,
-    format_param,
-    format_score,
-    score_label,
-    searched_keys,
-)
+from orchestrator.reporting import formatting
+from orchestrator.reporting.formatting import format_param, format_score
 from orchestrator.run_folder.result import RunResult, ScoreDifference, Scores, Trial, scores_of
 from orchestrator.text import counted
 from workers.sections import LOSS
@@ -24,13 +19,13 @@ class LeaderboardRow:
 
 def score_names(run: RunResult) -> list[str]:
     """Lists the scores to show, led by the one that ranks the trials."""
-    return list(dict.fromkeys([run.metric, *distinct_scores(scores_of(run.base))]))
+    return list(dict.fromkeys([run.metric, *formatting.distinct_scores(scores_of(run.base))]))
 
 
 def leaderboard(run: RunResult) -> tuple[list[str], list[LeaderboardRow]]:
     """Returns the headings, and rows for the trials from best to worst and then for the base model."""
-    keys, names = searched_keys(trial.params for trial in run.trials), score_names(run)
-    headings = ["trial", *keys.values(), "steps", *map(score_label, names)]
+    keys, names = formatting.searched_keys(trial.params for trial in run.trials), score_names(run)
+    headings = ["trial", *keys.values(), "steps", *map(formatting.score_label, names)]
     if has_gaps := any(trial.gap for trial in run.trials):
         headings.append("gap to best")
 

@@ -10,7 +10,6 @@ from orchestrator.reporting.leaderboard import data_line
 from orchestrator.run_folder.folder import read_identity
 from orchestrator.run_folder.result import RunResult, Trial
 from workers.model.special_tokens import get_trained_tokens
-from workers.model.standalone import QUANTIZATION
 from workers.sections import Model
 from workers.spec import Spec, flatten
 from workers.storage import Folder
@@ -72,9 +71,12 @@ def render_card(
     """
     header = {"title": title, "base_model": base_model, "has_vision": has_vision, "made_with": MADE_WITH}
     usage = {"is_adapter": is_adapter, "settings": settings, "tokenizer": tokenizer}
-    usage["trained_tokens"] = get_trained_tokens(tokenizer)
-    keywords = QUANTIZATION.get(settings.get("quantization") or "", {})
-    usage["quantization"] = ", ".join(f"{key}={value!r}" for key, value in keywords.items()).replace("'", '"')
+    usage |= {"trained_tokens": get_trained_tokens(tokenizer), "quantization": ""}
+    if settings.get("quantization"):
+        from workers.model.standalone import QUANTIZATION  # loads torch, which the driver can do without
+
+        keywords = QUANTIZATION.get(settings["quantization"], {}).items()
+        usage["quantization"] = ", ".join(f"{key}={value!r}" for key, value in keywords).replace("'", '"')
     # Not `ModelCard.from_template`, which parses the YAML header and writes it again in its own way.
     return load_template("model_card.md.jinja").render(header | usage, facts=facts) + "\n"
 

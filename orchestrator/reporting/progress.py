@@ -10,6 +10,7 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from orchestrator.reporting import formatting
+from orchestrator.reporting.formatting import STATUS_STYLES, format_param, format_score, score_label
 from orchestrator.reporting.screens import open_screen
 from orchestrator.text import duration, printable
 from workers.sections import LOSS, Params
@@ -82,7 +83,21 @@ class JobProgress:
                 self._log(self._prefix + _plain_row(row, metric))
 
     def table(self, max_rows: int) -> list[RenderableType]:
-        return ["", _table(self._rows, self._metric, max_rows), ""] if self._rows else []
+        rows, metric = self._rows, self._metric
+        keys = formatting.searched_keys(row.params for row in rows)
+        headers = ["trial", *keys.values(), "progress", "loss", score_label(metric), "tok/s", "left"]
+        table = formatting.plain_table(*headers, left=("trial", "progress"))
+        visible = {row.id for row in sorted(rows, key=lambda row: row.status == "running")[-max_rows:]}
+        for row in (row for row in rows if row.id in visible):
+            running = row.status == "running"
+            filled = _BAR_WIDTH * row.step // row.steps
+            bar = Text.assemble(("━" * filled, "cyan"), ("─" * (_BAR_WIDTH - filled), "dim"))
+            state = bar if running else Text(row.status.ljust(_BAR_WIDTH), STATUS_STYLES[row.status])
+            params = [format_param(row.params.get(key, "–")) for key in keys]
+            progress = Text.assemble(state, f" {row.step}/{row.steps}")
+            scores = map(format_score, (row.loss, row.score))
+            table.add_row(row.id, *params, progress, *scores, row.speed, row.time_left if running else "")
+        return ["", table, ""] if rows else []
 
     def headline(self) -> Text:
         ended = sum(row.status != "running" for row in self._rows)
@@ -135,30 +150,8 @@ class Progress:
         return Group(*parts, self._spinner)
 
 
-def _table(rows: list[TrialProgress], metric: str, max_rows: int) -> RenderableType:
-    keys = formatting.searched_keys(row.params for row in rows)
-    headers = ["trial", *keys.values(), "progress", "loss", formatting.score_label(metric), "tok/s", "left"]
-    table = formatting.plain_table(*headers, left=("trial", "progress"))
-    visible = {row.id for row in sorted(rows, key=lambda row: row.status == "running")[-max_rows:]}
-    for row in (row for row in rows if row.id in visible):
-        running = row.status == "running"
-        filled = _BAR_WIDTH * row.step // row.steps
-        bar = Text.assemble(("━" * filled, "cyan"), ("─" * (_BAR_WIDTH - filled), "dim"))
-        state = bar if running else Text(row.status.ljust(_BAR_WIDTH), formatting.STATUS_STYLES[row.status])
-        table.add_row(
-            row.id,
-            *(formatting.format_param(row.params.get(key, "–")) for key in keys),
-            Text.assemble(state, f" {row.step}/{row.steps}"),
-            formatting.format_score(row.loss),
-            formatting.format_score(row.score),
-            row.speed,
-            row.time_left if running else "",
-        )
-    return table
-
-
 def _plain_row(row: TrialProgress, metric: str) -> str:
-    params = "".join(f" {key}={formatting.format_param(setting)}" for key, setting in row.params.items())
+    params = "".join(f" {key}={format_param(setting)}" for key, setting in row.params.items())
     state = f"{row.time_left} left" if row.status == "running" else row.status
     scores = formatting.scores_line({"loss": row.loss, metric: row.score})
     return f"{row.id}{params}: step {row.step}/{row.steps}, {scores}, {row.speed} tokens/s, {state}"

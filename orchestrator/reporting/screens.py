@@ -4,7 +4,7 @@ import io
 import sys
 import threading
 from collections.abc import Callable
-from typing import TextIO
+from typing import Any, TextIO
 
 from rich.console import Console, RenderableType
 from rich.live import Live
@@ -14,9 +14,7 @@ from orchestrator import text
 Render = Callable[[], RenderableType]
 
 _REDRAW_SECONDS = 1.0
-_CELL_HTML = (
-    '<pre style="font-family: monospace; line-height: 1.3; white-space: pre; overflow-x: auto">{code}</pre>'
-)
+_CELL_HTML = '<pre style="font-family:monospace;line-height:1.3;white-space:pre;overflow-x:auto">{code}</pre>'
 
 
 class Screen:
@@ -42,17 +40,10 @@ class _Terminal(Screen):
 
     def __init__(self, console: Console, render: Render) -> None:
         super().__init__(console)
-        self._render = render
+        no_redirection: dict[str, Any] = {"redirect_stdout": False, "redirect_stderr": False}
+        self._live = Live(console=console, get_renderable=render, transient=True, **no_redirection)
 
     def start(self) -> None:
-        self._live = Live(
-            console=self._console,
-            get_renderable=self._render,
-            refresh_per_second=4,
-            transient=True,
-            redirect_stdout=False,
-            redirect_stderr=False,
-        )
         self._live.start()
 
     def stop(self) -> None:
@@ -66,7 +57,8 @@ class _Cell(Screen):
     live = True
 
     def __init__(self, render: Render) -> None:
-        super().__init__(text.console(io.StringIO(), width=120, record=True))
+        super().__init__(text.console(io.StringIO(), width=120))
+        self._console.record = True
         self._render = render
         self._lines: list[str] = []
         self._stopped = threading.Event()

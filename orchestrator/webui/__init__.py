@@ -6,8 +6,8 @@ import os
 import socket
 import threading
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Self
 
 from orchestrator.specs import default_output
 from orchestrator.webui.path_policy import PathPolicy
@@ -17,7 +17,7 @@ from workers.errors import InputError
 _Path = str | os.PathLike[str]
 
 
-class Page:
+class Page(AbstractContextManager["Page"]):
     """A page that is being served. Make one with `orchestrator.ui`."""
 
     def __init__(self, url: str, stop: Callable[[], None]) -> None:
@@ -33,9 +33,6 @@ class Page:
         if not self._closed.is_set():
             self._closed.set()
             self._stop()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
@@ -60,20 +57,21 @@ def ui(
     if os.environ.get(LOGIN) and not (user and password):
         raise InputError(f"{LOGIN} lacks a user or a password. Write it as user:password.")
     if not (user or _is_loopback(host)):
-        raise InputError(
-            f"--host {host} lets other machines in, so it needs a login. Set {LOGIN}=user:password."
-        )
+        raise InputError(f"--host {host} is not loopback, so it needs a login. Set {LOGIN}=user:password.")
     if "://" in (place := os.fspath(output or default_output())):
-        raise InputError(
-            f"The page keeps its runs on a disk, and not in {place}. Name a folder with --output."
-        )
+        raise InputError(f"The page keeps its runs on a disk, not in {place}. Name a folder with --output.")
     given = [folders] if isinstance(folders, str | os.PathLike) else list(folders or ["."])
     readable = [Path(folder).expanduser().resolve() for folder in given]
     if missing := [folder for folder in readable if not folder.is_dir()]:
         raise InputError(f"--folder: {missing[0]} is not a folder. Check the path.")
     if not importlib.util.find_spec("gradio"):
         raise InputError("The page needs Gradio. Run: pip install 'lora-orchestrator[ui]'")
-    _check_address(host, port)
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such address"
+        fix = "Choose another --port or --host"
+        raise InputError(f"The page cannot listen on {host}:{port} ({cause}). {fix}.") from None
     policy = PathPolicy(Path(place).expanduser().resolve(), tuple(readable))
     try:
         policy.transfers.mkdir(parents=True, exist_ok=True)
@@ -84,16 +82,6 @@ def ui(
     from orchestrator.webui.server import serve  # imports Gradio, which reads those variables
 
     return Page(*serve(policy, host, port, (user, password) if user else None))
-
-
-def _check_address(host: str, port: int) -> None:
-    try:
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
-    except OSError as error:
-        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such address"
-        raise InputError(
-            f"The page cannot listen on {host}:{port} ({cause}). Choose another --port or --host."
-        ) from None
 
 
 def _is_loopback(host: str) -> bool:

@@ -71,7 +71,7 @@ def find_mapping(file: Path) -> ColumnMapping:
 def spec_tree(form: Form, policy: PathPolicy, keep_upload: bool = False) -> dict[str, Any]:
     """Builds and validates a spec that has only what was chosen."""
     file = policy.data_file(form.upload, form.path)
-    model: dict[str, Any] = {"name": policy.model(form.model)}
+    model = {"name": policy.model(form.model)}
     data: dict[str, Any] = {"train": str(policy.persist(file) if keep_upload else file)}
     if columns := _columns(form, find_mapping(file)):
         data["columns"] = columns

@@ -51,9 +51,8 @@ class NewRunTab:
                 fields[name] = gr.Dropdown([], label=label, interactive=True, allow_custom_value=True)
         with gr.Accordion("System prompt and template", open=False):
             fields["system"] = gr.Textbox(label="System prompt", lines=2)
-            fields["template"] = gr.Radio(
-                [OWN_TEMPLATE, *TEMPLATES], value=OWN_TEMPLATE, label="Chat template"
-            )
+            templates = [OWN_TEMPLATE, *TEMPLATES]
+            fields["template"] = gr.Radio(templates, value=OWN_TEMPLATE, label="Chat template")
 
     def _lay_out_training(self) -> None:
         fields, lora, train = self._fields, Lora(), Train()
@@ -83,20 +82,16 @@ class NewRunTab:
                 return self._show_error(error)
             return {self._message: ""} | show_run(name)
 
-        gr.on(
-            [fields["upload"].upload, fields["upload"].clear, fields["path"].blur, fields["path"].submit],
-            self._read_columns,
-            [fields["upload"], fields["path"], last_source := gr.State()],
-            [fields["shape"], *columns, *feedback, last_source],
-            **quiet,
-        )
+        upload, path, last_source = fields["upload"], fields["path"], gr.State()
+        data_changed = [upload.upload, upload.clear, path.blur, path.submit]
+        mapping = [fields["shape"], *columns, *feedback, last_source]
+        gr.on(data_changed, self._read_columns, [upload, path, last_source], mapping, **quiet)
         fields["shape"].change(self._on_format_change, fields["shape"], columns, **quiet)
-        fields["search"].change(
-            lambda on: [gr.update(interactive=not on)] * 3, fields["search"], searched, **quiet
-        )
-        form, outputs = set(fields.values()), [*feedback, *run_outputs]
+        search = fields["search"]
+        search.change(lambda on: [gr.update(interactive=not on)] * len(searched), search, searched, **quiet)
+        form = set(fields.values())
         self._preview_button.click(self._preview, form, feedback, show_progress_on=self._examples)
-        self._start_button.click(start, form, outputs, show_progress_on=self._message)
+        self._start_button.click(start, form, [*feedback, *run_outputs], show_progress_on=self._message)
 
     def _read_columns(self, upload: str | None, path: str, last_source: object) -> tuple[Any, ...]:
         """Fills in the column mapping when the file changes. Until then, the visitor's choices stand."""

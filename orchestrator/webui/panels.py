@@ -45,12 +45,10 @@ def status(page_run: PageRun) -> str:
     if not (run := page_run.run):
         return str(_MACROS.status(page_run))
     steps, lengths = read_live(Folder(run.path))
-    trials = [
-        replace(trial, steps=max(trial.steps, steps[trial.id][-1]["step"]))
-        if trial.status == "running" and steps.get(trial.id)
-        else trial
-        for trial in run.trials
-    ]
+    trials = list(run.trials)
+    for index, trial in enumerate(trials):
+        if trial.status == "running" and steps.get(trial.id):
+            trials[index] = replace(trial, steps=max(trial.steps, steps[trial.id][-1]["step"]))
     run = replace(run, trials=trials)
     lines = [data_line(run.data), *verdict(run)]
     return str(_MACROS.status(page_run, trials, lengths, *leaderboard(run), lines))

@@ -1,4 +1,4 @@
-"""The page's runs. Each has a process of its home, so it outlives the tab and the server."""
+"""The page's runs. Each has a process of its own, so it outlives the tab and the server."""
 
 import io
 import os
@@ -39,16 +39,13 @@ class PageRun:
     can_resume: bool
 
     @property
-    def is_active(self) -> bool:
-        return self.status in ("starting", "running")
-
-    @property
-    def has_weights(self) -> bool:
-        return bool(self.run and self.run.best and self.run.best.path)
+    def weights(self) -> str | None:
+        """The folder of the best trial's weights, once there are any."""
+        return self.run.best.path if self.run and self.run.best else None
 
     @property
     def takes_images(self) -> bool:
-        return bool(self.run and self.run.best and Path(str(self.run.best.path), PROCESSOR_FILE).is_file())
+        return bool(self.weights and Path(self.weights, PROCESSOR_FILE).is_file())
 
 
 class RunProcesses:
@@ -72,10 +69,9 @@ class RunProcesses:
         home, folder = self._home / name, self._output / name
         is_alive = bool(self._process(name))
         run = open_run(folder) if (folder / RESULT).exists() else None
-        if is_alive and not (run and run.status in ("running", "finished")):
+        status = run.status if run else "did not start"
+        if is_alive and status not in ("running", "finished"):
             status = "starting"
-        else:
-            status = run.status if run else "did not start"
         files = (home / SPEC, folder / SPEC)
         spec = next((file.read_text("utf-8") for file in files if file.is_file()), "")
         can_resume = (home / SPEC).is_file() and not is_alive and status not in ("running", "finished")
@@ -135,10 +131,8 @@ class RunProcesses:
         with suppress(OSError, psutil.Error):
             record = Folder(str(self._home / name)).read_json(_PROCESS, FORMAT)
             process = psutil.Process(record["pid"])
-            if (
-                abs(process.create_time() - record["started"]) < 5
-                and process.status() != psutil.STATUS_ZOMBIE
-            ):
+            is_same = abs(process.create_time() - record["started"]) < 5
+            if is_same and process.status() != psutil.STATUS_ZOMBIE:
                 return process
         return None
 

@@ -41,8 +41,7 @@ class RunsTab:
             self._spec = gr.Textbox(label="Spec", elem_id="spec", scale=2, autoscroll=False, **box)
         self._optional = [self._cancel, self._resume, self._model_panel, self._images]
         self._panels = {"status": self._status, "log": self._log, "spec": self._spec}
-        self._per_run = [self._message, self._base, self._tuned, self._file]
-        self._per_run += [self._generated, self._exported]
+        self._per_run = [self._message, self._base, self._tuned, self._file, self._generated, self._exported]
         live = [*self._panels.values(), self._curves, *self._optional]
         self.outputs = [self._choice, self._shown, *live, *self._per_run]
 
@@ -75,14 +74,10 @@ class RunsTab:
         self._cancel.click(cancel, choice, self.outputs, concurrency_limit=None, **quiet)
         self._resume.click(_showing_errors(self._message, self._on_resume), choice, self.outputs, **quiet)
         serial = {"concurrency_id": "model", "concurrency_limit": 1}  # one model is in memory at a time
-        gr.on(
-            [self._compare.click, self._prompt.submit],
-            _showing_errors(self._generated, self._on_compare),
-            [choice, self._prompt, self._images],
-            [self._generated, self._base, self._tuned],
-            show_progress_on=[self._base, self._tuned],
-            **serial,
-        )
+        triggers = [self._compare.click, self._prompt.submit]
+        compare = _showing_errors(self._generated, self._on_compare)
+        inputs, answers = [choice, self._prompt, self._images], [self._base, self._tuned]
+        gr.on(triggers, compare, inputs, [self._generated, *answers], show_progress_on=answers, **serial)
         exported = [self._exported, self._file]
         self._download.click(_showing_errors(self._exported, self._on_download), choice, exported, **serial)
         pushing = [choice, self._repo, self._token, self._public]
@@ -106,7 +101,8 @@ class RunsTab:
             text = str(error) if isinstance(error, OrchestratorError) else damage
             status = panels.message(text if names else "There are no runs yet. Start one under New run.")
         now: dict[str, Any] = {"names": names, "status": status, "log": current.log, "spec": current.spec}
-        now["visible"] = (current.is_active, current.can_resume, current.has_weights, current.takes_images)
+        can_cancel = current.status in ("starting", "running")
+        now["visible"] = (can_cancel, current.can_resume, bool(current.weights), current.takes_images)
         changed = {key for key in now if now[key] != shown.get(key)}
         updates = {self._shown: now} | {self._panels[key]: now[key] for key in changed & self._panels.keys()}
         if "names" in changed:
@@ -128,7 +124,7 @@ class RunsTab:
 
     def _trained(self, name: str | None) -> Run:
         current = self._processes.read(name)
-        if not (current.run and current.has_weights):
+        if not (current.run and current.weights):
             raise InputError(f"{current.name} has no trained weights yet. Let it finish.")
         return current.run
 
@@ -139,8 +135,7 @@ class RunsTab:
         images = [self._policy.upload(file) for file in uploads or [] if takes_images]
         if not (images or (prompt or "").strip()):
             raise InputError("The prompt is empty. Type one.")
-        model = self._model(best.path, best.steps)
-        ask = partial(model.generate, prompt or "", images=images)
+        ask = partial(self._model(best.path, best.steps).generate, prompt or "", images=images)
         return {self._base: ask(base=True), self._tuned: ask()}
 
     def _on_download(self, name: str | None) -> Updates:

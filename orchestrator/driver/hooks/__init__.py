@@ -63,7 +63,7 @@ class HookRunner:
                 if hook.type != "webhook":
                     self._pauses.setdefault((hook.type, actions.target(hook)), []).append(event)
                 elif is_new:
-                    actions.post_webhook(actions.target(hook), event)
+                    actions.send("POST", actions.target(hook), json=event.to_dict())
 
     def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
         with first_interrupt_deferred():  # a pause may be answered with SIGTERM

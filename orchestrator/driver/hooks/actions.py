@@ -10,6 +10,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+import huggingface_hub as hf  # which loads each name at its first use
+
 from orchestrator.driver.hooks.event import Event
 from workers.sections import Hook
 
@@ -31,18 +33,12 @@ def target(hook: Hook) -> str:
         if not url.startswith(("http://", "https://")):
             raise HookError(f"{hook.url_env} is {'no http or https URL' if url else 'not set'}")
         return url
-    from huggingface_hub import get_token
-
     key, variable = ("space", "SPACE_ID") if hook.type == "pause_space" else ("endpoint", "ENDPOINT_ID")
     if not (name := getattr(hook, key) or os.environ.get(variable)):
         raise HookError(f"{variable} is not set, and the hook names no {key}")
-    if not get_token():
+    if not hf.get_token():
         raise HookError("HF_TOKEN is not set")
     return str(name)
-
-
-def post_webhook(url: str, event: Event) -> None:
-    _request("POST", url, json=event.to_dict())
 
 
 def pause_space(space: str, events: list[Event], log: Callable[[str], None]) -> None:
@@ -81,12 +77,10 @@ def _open_discussion(url: str, events: list[Event]) -> None:
 
 
 def _hub_request(method: str, url: str, **options: Any) -> "requests.Response":
-    from huggingface_hub import get_token
-
-    return _request(method, url, headers={"Authorization": f"Bearer {get_token()}"}, **options)
+    return send(method, url, headers={"Authorization": f"Bearer {hf.get_token()}"}, **options)
 
 
-def _request(method: str, url: str, **options: Any) -> "requests.Response":
+def send(method: str, url: str, **options: Any) -> "requests.Response":
     import requests
 
     # A redirected POST arrives as a GET, which would pass for a success.

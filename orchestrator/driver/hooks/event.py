@@ -6,7 +6,7 @@ from typing import Any, Self
 from orchestrator.reporting.formatting import scores_line
 from orchestrator.results import Run
 from orchestrator.run_folder.lock import Cancelled
-from orchestrator.run_folder.result import scores_of
+from orchestrator.run_folder.result import Trial, scores_of
 from workers.errors import OrchestratorError, first_line
 
 
@@ -15,14 +15,14 @@ class Event:
     name: str
     status: str  # finished, failed or interrupted
     path: str | None
-    run: Run | None = None
+    best: Trial | None = None
     error: str | None = None
     is_new: bool = True  # False for a run that had finished before
 
     @classmethod
     def of(cls, name: str, path: str | None, outcome: Run | BaseException, is_new: bool) -> Self:
         if isinstance(outcome, Run):
-            return cls(name, outcome.status, path, outcome, None, is_new)
+            return cls(name, outcome.status, path, outcome.best, None, is_new)
         if isinstance(outcome, Cancelled | KeyboardInterrupt | SystemExit):
             return cls(name, "interrupted", path)
         ours = isinstance(outcome, OrchestratorError)
@@ -31,9 +31,8 @@ class Event:
 
     @property
     def headline(self) -> str:
-        best = self.run.best if self.run else None
-        if best and best.eval_loss is not None:
-            return f"{self.name} finished: {scores_line(scores_of(best))}."
+        if self.best and self.best.eval_loss is not None:
+            return f"{self.name} finished: {scores_line(scores_of(self.best))}."
         return f"{self.name} {'was interrupted' if self.status == 'interrupted' else self.status}."
 
     @property
@@ -42,8 +41,7 @@ class Event:
         return f"{self.headline} {self.error or location}".strip()
 
     def to_dict(self) -> dict[str, Any]:
-        best = self.run.best if self.run else None
         facts = {"format": 1, "name": self.name, "status": self.status, "path": self.path}
-        facts |= {"error": self.error, "best": asdict(best) if best else None}
+        facts |= {"error": self.error, "best": asdict(self.best) if self.best else None}
         # Slack shows `text`, and Discord shows `content`, up to this length.
         return facts | {"text": self.text, "content": self.text[:2000]}
