@@ -1,6 +1,6 @@
 """bitsandbytes' internals: its quantized layers and its 8-bit AdamW. The library is an optional extra."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from bitsandbytes.nn import Linear4bit, Linear8bitLt
@@ -71,8 +71,7 @@ class EightBitAdamW(AdamW8bit):  # type: ignore[misc]
         for index, spare in enumerate(self._spare):
             if (spare.shape, spare.dtype) == (p.shape, dtype):
                 return self._spare.pop(index).zero_()
-        buffer: Tensor = super().get_state_buffer(p, dtype)
-        return buffer
+        return cast(Tensor, super().get_state_buffer(p, dtype))
 
     def allocate_state(self, steps: int) -> None:
         """Creates zeroed moments before the first step, for a checkpoint to fill."""

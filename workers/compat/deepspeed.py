@@ -9,12 +9,12 @@ if TYPE_CHECKING:
     from deepspeed import DeepSpeedEngine
 
 
-def is_partitioned(parameter: nn.Parameter) -> bool:
+def is_partitioned(parameter: Tensor) -> bool:
     """Tells whether ZeRO-3 has split the parameter across ranks, leaving an empty tensor in its place."""
     return hasattr(parameter, "ds_tensor")
 
 
-def local_shard(parameter: nn.Parameter) -> Tensor:
+def local_shard(parameter: Tensor) -> Tensor:
     """This rank's slice of a partitioned parameter, or all of any other."""
     return getattr(parameter, "ds_tensor", parameter)
 
@@ -41,10 +41,7 @@ def allocate_adam_state(engine: "DeepSpeedEngine", steps: int) -> None:
     """Creates zeroed moments before the first step, so that DeepSpeed's `safe_set_*` can fill them."""
     zero, stage3 = engine.optimizer, engine.zero_optimization_stage() == 3
     for flat in zero.fp32_partitioned_groups_flat if stage3 else zero.single_partition_of_fp32_groups:
-        zero.optimizer.state[flat] = {
-            "step": torch.tensor(float(steps), device=flat.device),
-            "exp_avg": torch.zeros_like(flat),
-            "exp_avg_sq": torch.zeros_like(flat),
-        }
+        moments = {"exp_avg": torch.zeros_like(flat), "exp_avg_sq": torch.zeros_like(flat)}
+        zero.optimizer.state[flat] = {"step": torch.tensor(float(steps), device=flat.device), **moments}
     if not stage3:
         zero._lazy_init_hp_params_optimizer_state()  # links each parameter to its slice of the moments

@@ -94,7 +94,6 @@ class _LoraMatmul(torch.autograd.Function):
         grad_hidden = (grad_output @ up).mul_(ctx.scale)
         grad_x = None
         if ctx.needs_input_grad[0]:
-            grad_x = (
-                (grad_output @ weight).addmm_(grad_hidden, down).view(*grads[0].shape[:-1], rows.shape[-1])
-            )
+            grad_rows = (grad_output @ weight).addmm_(grad_hidden, down)
+            grad_x = grad_rows.view(*grads[0].shape[:-1], rows.shape[-1])
         return grad_x, None, None, grad_hidden.T @ rows, grad_output.T @ lora_hidden, None

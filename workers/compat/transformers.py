@@ -65,14 +65,10 @@ def drop_unused_renamings(model: "PreTrainedModel") -> None:
     from transformers.core_model_loading import WeightConverter
 
     if rules := getattr(model, "_weight_conversions", None):
-        model._weight_conversions = [
-            rule for rule in rules if isinstance(rule, WeightConverter) or rule.was_used()
-        ]
+        model._weight_conversions = [r for r in rules if isinstance(r, WeightConverter) or r.was_used()]
 
 
-def set_llava_parts(
-    llava: "PreTrainedModel", encoder: "PreTrainedModel", language: "PreTrainedModel"
-) -> None:
+def fill_llava(llava: "PreTrainedModel", encoder: "PreTrainedModel", language: "PreTrainedModel") -> None:
     """Fills a LLaVA skeleton with two loaded models and a new connector, without copying any weights."""
     from transformers.models.llava.modeling_llava import LlavaMultiModalProjector
 
@@ -91,11 +87,8 @@ def open_processor(
     """Loads a processor. Without torchvision, which is optional, it leaves out the unused video processor."""
     options: dict[str, Any] = {"trust_remote_code": trusted} | ({"revision": revision} if revision else {})
     base = transformers.PROCESSOR_MAPPING.get(config_class, None)
-    if (
-        transformers.utils.is_torchvision_available()
-        or not base
-        or "video_processor" not in base.get_attributes()
-    ):
+    has_torchvision = transformers.utils.is_torchvision_available()
+    if has_torchvision or not base or "video_processor" not in base.get_attributes():
         return transformers.AutoProcessor.from_pretrained(source, **options)
     attributes = [name for name in base.get_attributes() if name != "video_processor"]
 

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -55,16 +55,12 @@ class Engine(ABC):
         self.max_grad_norm = train.clip
         self.optimizer = make_optimizer(model, train)
         if not self.partitions_weights:  # ZeRO-3 gathers a layer's weights only when that layer is called
-            _fuse_layers(model)
+            fuse_layers(model)
         self._setup(state, state.loss_scale if state and state.loss_scale > 1 else INITIAL_LOSS_SCALE)
 
     @abstractmethod
     def _setup(self, state: OptimizerState | None, fp16_scale: float) -> None:
         """Moves the model to its device, and loads `state` into the optimizer."""
-
-    @abstractmethod
-    def logprobs(self, pack: Pack, forward_config: ForwardConfig, chunks: int) -> Tensor:
-        """Runs `LogProbModel` on one micro-batch."""
 
     @abstractmethod
     def backward(self, loss: Tensor, last: bool) -> None:
@@ -93,6 +89,10 @@ class Engine(ABC):
     def begin_step(self, lr: float) -> None:
         for group in self.optimizer.param_groups:
             group["lr"] = lr
+
+    def logprobs(self, pack: Pack, forward_config: ForwardConfig, chunks: int) -> Tensor:
+        with self.autocast():
+            return cast(Tensor, self.logprob_model(pack, forward_config, chunks))
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
@@ -131,7 +131,7 @@ class Engine(ABC):
         self.ranks.accelerator.free_memory()
 
 
-def _fuse_layers(model: nn.Module) -> None:
+def fuse_layers(model: nn.Module) -> None:
     """Swaps in layers that give the same numbers with fewer passes over memory."""
     for module in list(model.modules()):
         fuse_lora(module)

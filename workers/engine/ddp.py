@@ -11,29 +11,32 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from workers.data.packing.pack import Pack
 from workers.engine.base import Engine, OptimizerState
-from workers.engine.optimizers import load_moments, named_moments
-from workers.model.logprobs import ForwardConfig
+from workers.engine.optimizers import MOMENTS
 
 _BUCKET_ELEMENTS = 2**24
+_EIGHT_BIT_STATE = ("state1", "state2", "absmax1", "absmax2")  # the two moments, and each block's scale
 
 
 class DDPEngine(Engine):
     def _setup(self, state: OptimizerState | None, fp16_scale: float) -> None:
         self.logprob_model.to(self.device)
         self._scaler = torch.amp.GradScaler(self.device.type, fp16_scale, enabled=self.dtype == torch.float16)
-        if state:
-            load_moments(self.optimizer, self.trainable, state.moments, state.steps)
+        if state is None:
+            return
+        if hasattr(self.optimizer, "allocate_state"):  # 8-bit state may have to be in paged memory
+            self.optimizer.allocate_state(state.steps)
+        for name, parameter in self.trainable.items():
+            own = self.optimizer.state[parameter]
+            if isinstance(self.optimizer, torch.optim.AdamW):
+                own["step"] = torch.tensor(float(state.steps), device=parameter.device)
+                own |= {key: state.moments[f"{name}.{key}"].to(parameter.device) for key in MOMENTS}
+            for key in own.keys() & _EIGHT_BIT_STATE:
+                own[key].copy_(state.moments[f"{name}.{key}"])
 
     def begin_step(self, lr: float) -> None:
         super().begin_step(lr)
         self.optimizer.zero_grad()  # an attempt that ran out of memory may have left some
-
-    def logprobs(self, pack: Pack, forward_config: ForwardConfig, chunks: int) -> Tensor:
-        with self.autocast():
-            logprobs: Tensor = self.logprob_model(pack, forward_config, chunks)
-        return logprobs
 
     def backward(self, loss: Tensor, last: bool) -> None:
         self.ranks.accelerator.backward(self._scaler.scale(loss))
@@ -59,7 +62,12 @@ class DDPEngine(Engine):
         return parameter.detach().cpu()
 
     def gather_moments(self) -> dict[str, Tensor]:
-        return named_moments(self.optimizer, self.trainable)
+        return {
+            f"{name}.{key}": self.optimizer.state[parameter][key].cpu()
+            for name, parameter in self.trainable.items()
+            for key in (*MOMENTS, *_EIGHT_BIT_STATE)
+            if key in self.optimizer.state[parameter]
+        }
 
     def _sum_gradients(self) -> None:
         gradients = []

@@ -21,12 +21,9 @@ class Ranks:
             raise RunError(f"Accelerate sees {accelerator.num_processes} of the {expected} workers.")
         self.accelerator = accelerator
         self.rank: int = accelerator.process_index
+        self.is_main = self.rank == 0
         self.count = expected
         self.device: torch.device = accelerator.device
-
-    @property
-    def is_main(self) -> bool:
-        return self.rank == 0
 
     def sum(self, values: Sequence[float]) -> list[float]:
         return self._reduce(values, dist.ReduceOp.SUM)

@@ -1,15 +1,17 @@
 """The part of `compute.strategy` that lasts as long as the worker's process."""
 
+import copy
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from accelerate import Accelerator
 from transformers import PreTrainedModel
 
+from workers.compat.transformers import zero3_init
 from workers.engine.base import Engine, OptimizerState
 from workers.engine.ddp import DDPEngine
 from workers.engine.ranks import Ranks
-from workers.engine.zero import Zero2Engine, Zero3Engine, deepspeed_accelerator, partitioned_loading
+from workers.engine.zero import Zero2Engine, Zero3Engine, deepspeed_accelerator
 from workers.sections import Compute, Train
 
 ENGINES: dict[str, type[Engine]] = {"ddp": DDPEngine, "zero2": Zero2Engine, "zero3": Zero3Engine}
@@ -29,9 +31,12 @@ class Strategy:
 
     def loading(self, trains_base: bool) -> AbstractContextManager[None]:
         """The context in which every rank loads a model and attaches its adapter."""
-        if self.partitions_weights:
-            return partitioned_loading(self.ranks.accelerator, trains_base)
-        return nullcontext()
+        if not self.partitions_weights:
+            return nullcontext()
+        config = copy.deepcopy(self.ranks.accelerator.state.deepspeed_plugin.deepspeed_config)
+        if trains_base:  # its weights load in fp32, to become the master weights
+            config |= {"bf16": {"enabled": False}, "fp16": {"enabled": False}}
+        return zero3_init(config)
 
     def make_engine(
         self, model: PreTrainedModel, train: Train, dtype: torch.dtype, state: OptimizerState | None

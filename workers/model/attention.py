@@ -16,7 +16,8 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn import Module, functional
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
 
 from workers.compat.transformers import attn_implementation, can_set_attn_implementation, eager_attention
@@ -38,7 +39,7 @@ _TREE: ContextVar[Tree | None] = ContextVar("tree", default=None)
 class _Block:
     rows: int
     ancestors: Tensor | None  # as indices in the pack
-    bias: Tensor | None  # (rows, ancestors + rows); None for one whole sequence under the causal rule
+    bias: Tensor | None  # (1, 1, rows, ancestors + rows); None for one whole sequence under the causal rule
 
 
 @dataclass(frozen=True)
@@ -88,9 +89,8 @@ def cut_into_blocks(tree: Tree, call_cost: int) -> list[tuple[int, int]]:
         rows, above = bounds[end] - bounds[:end], ancestors[:end]
         return np.asarray(call_cost + FETCH_COST * above + rows * (above + rows))
 
-    return sorted(
-        (int(bounds[start]), int(bounds[end])) for start, end in cheapest_cuts(len(ancestors), costs)
-    )
+    cuts = cheapest_cuts(len(ancestors), costs)
+    return sorted((int(bounds[start]), int(bounds[end])) for start, end in cuts)
 
 
 def _mask(native: str, **request: Any) -> Any:
@@ -115,38 +115,29 @@ def _mask(native: str, **request: Any) -> Any:
         visible = (keys <= queries) & (queries < subtree_end[keys])
         visible = visible & request["mask_function"](zero, zero, depth[queries], depth[keys][None])
         bias = torch.zeros(visible.shape, dtype=dtype, device=device).masked_fill_(~visible, -torch.inf)
-        blocks.append(_Block(rows, ancestors, bias))
+        blocks.append(_Block(rows, ancestors, bias[None, None]))
     return _Blocks(blocks)
 
 
 def _attend(
-    native: str,
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Any,
-    **options: Any,
+    native: str, module: Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
 ) -> tuple[Tensor, None]:
     """Takes tensors of (1, heads, tokens, head size), and returns one of (1, tokens, heads, head size)."""
     attention = AttentionInterface()["sdpa"] if native == "sdpa" else eager_attention(module)
     if not isinstance(attention_mask, _Blocks):
-        return attention(module, query, key, value, attention_mask, **options)[0], None
+        return attention(module, query, key, value, attention_mask, **kwargs)[0], None
     if native == "sdpa":
         attention = _fused_attention
+    blocks = attention_mask.blocks
     # One split and one fetch for all blocks, since the gradient of each is as large as the pack.
-    queries, keys, values = (
-        _by_block(tensor, attention_mask.blocks, tensor is not query) for tensor in (query, key, value)
-    )
+    queries, keys, values = (_by_block(tensor, blocks, tensor is not query) for tensor in (query, key, value))
     outputs = []
-    for block, q, k, v in zip(attention_mask.blocks, queries, keys, values, strict=True):
-        if block.bias is not None:
-            outputs.append(attention(module, q, k, v, block.bias[None, None], **options)[0])
-        elif block.ancestors is None:
-            outputs.append(attention(module, q, k, v, None, **options)[0])
+    for block, q, k, v in zip(blocks, queries, keys, values, strict=True):
+        if block.bias is not None or block.ancestors is None:
+            outputs.append(attention(module, q, k, v, block.bias, **kwargs)[0])
         else:  # a causal kernel wants a query for every key
-            padded = nn.functional.pad(q, (0, 0, len(block.ancestors), 0))
-            outputs.append(attention(module, padded, k, v, None, **options)[0][:, len(block.ancestors) :])
+            padded = functional.pad(q, (0, 0, len(block.ancestors), 0))
+            outputs.append(attention(module, padded, k, v, None, **kwargs)[0][:, len(block.ancestors) :])
     return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0].contiguous(), None
 
 
@@ -161,21 +152,16 @@ def _by_block(tensor: Tensor, blocks: list[_Block], with_ancestors: bool) -> lis
 
 
 def _fused_attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, **options: Any
+    module: Module, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, **kwargs: Any
 ) -> tuple[Tensor, None]:
     groups = query.shape[1] // key.shape[1]
     # CUDA kernels support grouped-query attention only in half precision, and without a mask.
     if query.is_cuda and groups > 1 and (bias is not None or value.dtype == torch.float32):
         key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
-    output = nn.functional.scaled_dot_product_attention(
-        query,
-        key,
-        value,
-        bias,
-        options.get("dropout", 0.0),
-        is_causal=bias is None,
-        scale=options.get("scaling"),
-        enable_gqa=key.shape[1] != query.shape[1],
+    dropout, scale = kwargs.get("dropout", 0.0), kwargs.get("scaling")
+    grouped = key.shape[1] != query.shape[1]
+    output = functional.scaled_dot_product_attention(
+        query, key, value, bias, dropout, is_causal=bias is None, scale=scale, enable_gqa=grouped
     )
     return output.transpose(1, 2), None
 

@@ -40,9 +40,8 @@ def trainable_token_indices(
         return None
     layers = (model.get_input_embeddings(), model.get_output_embeddings())
     names = [next(name for name, module in model.named_modules() if module is layer) for layer in layers]
-    by_row = [
-        name for name in names if not any(f".{saved}." in f".{name}." for saved in lora.modules_to_save)
-    ]
+    saved = lora.modules_to_save
+    by_row = [name for name in names if not any(f".{module}." in f".{name}." for module in saved)]
     if len(by_row) == 1 and getattr(model.config, "tie_word_embeddings", False):
         raise InputError(
             f"lora.modules_to_save lacks {by_row[0].rpartition('.')[2]}, which is tied to a layer that it "

@@ -4,14 +4,8 @@ import inspect
 import re
 import tempfile
 
-from transformers import (
-    CONFIG_MAPPING,
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    MODEL_FOR_MASKED_LM_MAPPING,
-    AutoTokenizer,
-    PreTrainedConfig,
-    PreTrainedTokenizerBase,
-)
+import transformers
+from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
 from workers.errors import InputError, nearest
 from workers.sections import Init
@@ -36,9 +30,7 @@ def new_config(init: Init, tokenizer: PreTrainedTokenizerBase, dropout: bool) ->
             fix = f"Did you mean {match}?" if match else f"See transformers' {config_class.__name__}."
             raise InputError(f"model.init.config: {init.architecture} has no setting {key}. {fix}")
         if key in fixed and value != fixed[key]:
-            raise InputError(
-                f"model.init.config: {key} follows the tokenizer, and is {fixed[key]}. Remove it."
-            )
+            raise InputError(f"model.init.config: {key} follows the tokenizer ({fixed[key]}). Remove it.")
         if _DROPOUT_KEY.search(key) and isinstance(value, float) and value and not dropout:
             raise InputError(f"model.init.config: {key} would be off. Set model.dropout: true, or remove it.")
     try:
@@ -94,8 +86,8 @@ def _find_config_class(architecture: str) -> type[PreTrainedConfig]:
         raise InputError(f"model.init.architecture: transformers has no {architecture}. {fix}")
     config_class: type[PreTrainedConfig] = CONFIG_MAPPING[architecture]
     if (
-        config_class not in MODEL_FOR_CAUSAL_LM_MAPPING
-        or config_class in MODEL_FOR_MASKED_LM_MAPPING
+        config_class not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        or config_class in transformers.MODEL_FOR_MASKED_LM_MAPPING
         or "text_config" in config_class.sub_configs
         or config_class().is_encoder_decoder
     ):

@@ -1,7 +1,5 @@
 """Chooses the modules that LoRA adapts. Every name in the spec must match something."""
 
-from collections.abc import Iterable
-
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
@@ -15,17 +13,9 @@ def resolve_targets(model: PreTrainedModel, lora: Lora, modes: Modes | None = No
     """Returns PEFT's `target_modules`: short names, unless they also match outside the adapted parts."""
     adapted = parts_in(modes, "lora") if modes else ["language"]
     modules = modules_of(model, *adapted)
-    with_weights = [
-        name for name, module in modules.items() if name and any(True for _ in module.parameters())
-    ]
+    with_weights = [name for name, module in modules.items() if name and list(module.parameters())]
     saved = _match("lora.modules_to_save", lora.modules_to_save, with_weights)
-    linear = [
-        name
-        for name, module in modules.items()
-        if isinstance(module, nn.Linear | Conv1D)
-        and module is not model.get_output_embeddings()
-        and not _is_read_directly(model, name)
-    ]
+    linear = [name for name in _linear_layers(model, modules) if not _is_read_directly(model, name)]
     chosen = linear if lora.targets == "all-linear" else _match("lora.targets", lora.targets, linear)
     chosen = [name for name in chosen if not any(f"{name}.".startswith(f"{parent}.") for parent in saved)]
     if not chosen:
@@ -41,9 +31,7 @@ def resolve_targets(model: PreTrainedModel, lora: Lora, modes: Modes | None = No
 def check_quantizable(model: PreTrainedModel, lora: Lora, only_language: bool = False) -> None:
     if getattr(model.config, "quantization_config", None):
         raise InputError("model.quantization: this model's weights are quantized already. Remove the key.")
-    for name, module in text_modules(model).items() if only_language else model.named_modules():
-        if not isinstance(module, nn.Linear | Conv1D) or module is model.get_output_embeddings():
-            continue
+    for name in _linear_layers(model, text_modules(model) if only_language else dict(model.named_modules())):
         if _is_read_directly(model, name):
             raise InputError(
                 f"model.quantization: this model reads the weights of {name} directly, "
@@ -56,13 +44,17 @@ def check_quantizable(model: PreTrainedModel, lora: Lora, only_language: bool = 
             )
 
 
+def _linear_layers(model: PreTrainedModel, modules: dict[str, nn.Module]) -> list[str]:
+    head = model.get_output_embeddings()  # which is neither adapted nor quantized
+    return [name for name, m in modules.items() if isinstance(m, nn.Linear | Conv1D) and m is not head]
+
+
 def _is_read_directly(model: PreTrainedModel, name: str) -> bool:
     """Tells whether the parent, such as a state-space mixer, reads the layer's weights and bypasses LoRA."""
     parent, _, leaf = name.rpartition(".")
     holder = model.get_submodule(parent)
-    return leaf in ("out_proj", "dt_proj") and (
-        hasattr(holder, "A_log") or type(holder) is nn.MultiheadAttention
-    )
+    bypasses_layers = hasattr(holder, "A_log") or type(holder) is nn.MultiheadAttention
+    return bypasses_layers and leaf in ("out_proj", "dt_proj")
 
 
 def _match(key: str, suffixes: list[str], names: list[str]) -> list[str]:
@@ -71,11 +63,10 @@ def _match(key: str, suffixes: list[str], names: list[str]) -> list[str]:
             choices = _short_names(names)
             match = nearest(suffix, choices)
             fix = f'Did you mean "{match}"?' if match else "Name one of those."
-            raise InputError(
-                f'{key}: "{suffix}" is none of the modules it can name ({", ".join(choices)}). {fix}'
-            )
+            listed = ", ".join(choices)
+            raise InputError(f'{key}: "{suffix}" is none of the modules it can name ({listed}). {fix}')
     return [name for name in names if any(f".{name}".endswith(f".{suffix}") for suffix in suffixes)]
 
 
-def _short_names(names: Iterable[str]) -> list[str]:
+def _short_names(names: list[str]) -> list[str]:
     return sorted({part for name in names if not (part := name.rpartition(".")[2]).isdigit()})

@@ -36,11 +36,10 @@ def explain_load_errors(key: str, name: str) -> Iterator[None]:
 @contextmanager
 def open_source(key: str, name: str) -> Iterator[str]:
     """Yields a name that `from_pretrained` accepts, after downloading a folder that is in object storage."""
-    with (
-        explain_load_errors(key, name),
-        Folder(name).fetched() if is_remote(name) else nullcontext(name) as source,
-    ):
-        yield str(source)
+    with explain_load_errors(key, name):
+        fetching = Folder(name).fetched() if is_remote(name) else nullcontext(name)
+        with fetching as source:
+            yield str(source)
 
 
 def find_commit(model_spec: Model) -> str | None:
@@ -67,7 +66,7 @@ def context_length(config: PreTrainedConfig) -> int | None:
 
 def load_tokenizer(model_spec: Model, vision: Vision | None = None) -> PreTrainedTokenizerBase:
     """The tokenizer with the spec's template and tokens, ready to be saved with an adapter."""
-    tokenizer = _load_configured(model_spec, has_processor=vision is not None and not vision.encoder)[0]
+    tokenizer = _load_both(model_spec, has_processor=vision is not None and not vision.encoder)[0]
     if vision and not tokenizer.chat_template:
         raise InputError(
             "model.chat_template: there is none, and images need one to place them. Set it to "
@@ -80,13 +79,11 @@ def load_tokenizer(model_spec: Model, vision: Vision | None = None) -> PreTraine
 
 def load_vocabulary(model_spec: Model) -> Vocabulary:
     if model_spec.special_tokens or model_spec.chat_template in TEMPLATES or model_spec.adapter:
-        return _load_configured(model_spec)[1]
+        return _load_both(model_spec)[1]
     return Vocabulary()
 
 
-def _load_configured(
-    model_spec: Model, has_processor: bool = False
-) -> tuple[PreTrainedTokenizerBase, Vocabulary]:
+def _load_both(model_spec: Model, has_processor: bool = False) -> tuple[PreTrainedTokenizerBase, Vocabulary]:
     key, name, revision = "model.name", str(model_spec.name), model_spec.revision
     if model_spec.tokenizer:
         key, name, revision = "model.tokenizer", model_spec.tokenizer, None
@@ -103,10 +100,8 @@ def _load_configured(
         if legacy and not _optional_file(source, "chat_template.jinja", revision):
             tokenizer.chat_template = json.loads(legacy).get("chat_template") or tokenizer.chat_template
     if tokenizer.eos_token_id is None or not tokenizer.encode("a", add_special_tokens=False):
-        raise InputError(
-            f"{key}: {name} has no tokenizer with an end-of-text token. Name one in model.tokenizer."
-        )
-    return tokenizer, configure_tokenizer(tokenizer, model_spec, from_adapter=name == model_spec.adapter)
+        raise InputError(f"{key}: {name} has no tokenizer with an EOS token. Name one in model.tokenizer.")
+    return tokenizer, configure_tokenizer(tokenizer, model_spec, inherit=name == model_spec.adapter)
 
 
 def _optional_file(source: str, name: str, revision: str | None) -> bytes | None:

@@ -42,11 +42,9 @@ def set_trained_tokens(tokenizer: "PreTrainedTokenizerBase", tokens: list[str]) 
         tokenizer.init_kwargs["trained_tokens"] = tokens
 
 
-def configure_tokenizer(
-    tokenizer: "PreTrainedTokenizerBase", model_spec: Model, from_adapter: bool
-) -> Vocabulary:
-    """Adds the spec's template and tokens. `from_adapter` says that this is `model.adapter`'s tokenizer."""
-    inherited = get_trained_tokens(tokenizer) if from_adapter else []
+def configure_tokenizer(tokenizer: "PreTrainedTokenizerBase", model_spec: Model, inherit: bool) -> Vocabulary:
+    """Adds the spec's template and tokens. With `inherit`, an adapter's trained tokens stay trained."""
+    inherited = get_trained_tokens(tokenizer) if inherit else []
     template_tokens = _TEMPLATE_TOKENS.get(model_spec.chat_template or "", [])
     # The model has already learned any token that its own template uses.
     unlearned = [token for token in template_tokens if token not in str(tokenizer.chat_template)]
@@ -94,9 +92,7 @@ def _set_template(tokenizer: "PreTrainedTokenizerBase", model_spec: Model) -> No
     # Kept in tokenizer_config.json, so that a job which starts from the adapter renders alike.
     if model_spec.chat_template_kwargs:
         if not tokenizer.chat_template:
-            raise InputError(
-                "model.chat_template_kwargs: there is no chat template to pass them to. Remove them."
-            )
+            raise InputError("model.chat_template_kwargs: there is no chat template. Remove them.")
         inherited = tokenizer.init_kwargs.get("chat_template_kwargs", {})
         tokenizer.init_kwargs["chat_template_kwargs"] = inherited | model_spec.chat_template_kwargs
 

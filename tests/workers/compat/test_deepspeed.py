@@ -17,7 +17,9 @@ from workers.compat.deepspeed import (
     is_partitioned,
     local_shard,
 )
-from workers.engine.zero import deepspeed_accelerator, partitioned_loading
+from workers.engine import Strategy
+from workers.engine.zero import deepspeed_accelerator
+from workers.sections import Compute
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="DeepSpeed needs Linux")]
 
@@ -47,17 +49,17 @@ def test_the_shared_memory_kernel_is_not_compiled(ranks):
 
 
 def check_loading(folder, tied):
-    accelerator = on_cpus(3)
+    strategy = Strategy(Compute(strategy="zero3", workers=2), use_gpu=False, dtype=torch.float32)
     assert not is_deepspeed_zero3_enabled()
     whole = AutoModelForCausalLM.from_pretrained(folder).lm_head.weight
     assert not is_partitioned(whole) and local_shard(whole) is whole
-    with partitioned_loading(accelerator, trains_base=False):
+    with strategy.loading(trains_base=False):
         model = AutoModelForCausalLM.from_pretrained(folder)
     assert not is_deepspeed_zero3_enabled()
     head = model.lm_head.weight
     assert (head is model.get_input_embeddings().weight) == tied
     assert is_partitioned(head) and head.numel() == 0 and full_shape(head) == whole.shape
-    assert torch.equal(local_shard(head), whole.flatten().chunk(2)[accelerator.process_index])
+    assert torch.equal(local_shard(head), whole.flatten().chunk(2)[strategy.ranks.rank])
     cast_parameter(head, torch.bfloat16)
     assert head.dtype == local_shard(head).dtype == torch.bfloat16
 

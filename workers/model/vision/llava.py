@@ -2,26 +2,17 @@
 
 import torch
 from PIL import Image
-from transformers import (
-    AutoConfig,
-    AutoModel,
-    LlavaConfig,
-    LlavaForConditionalGeneration,
-    LlavaProcessor,
-    PreTrainedModel,
-    PreTrainedTokenizerBase,
-)
+from transformers import AutoConfig, AutoModel, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
+from transformers.models.llava import LlavaConfig, LlavaForConditionalGeneration, LlavaProcessor
 
-from workers.compat.transformers import set_llava_parts
+from workers.compat.transformers import fill_llava
 from workers.errors import InputError, first_line, is_out_of_memory
 from workers.model.embeddings import resize_embeddings
 from workers.model.from_scratch import disable_dropout
 from workers.model.pretrained import explain_load_errors, load_config
 from workers.model.special_tokens import IMAGE_TOKEN, Vocabulary
 from workers.sections import Model
-
-_KEY = "vision.encoder"
 
 
 class LlavaBuilder:
@@ -30,8 +21,8 @@ class LlavaBuilder:
     def __init__(self, model_spec: Model, encoder: str) -> None:
         self._model_spec, self._encoder = model_spec, encoder
         if hasattr(load_config(model_spec), "vision_config"):
-            raise InputError(f"{_KEY}: {model_spec.name} has an encoder already. Remove the key.")
-        with explain_load_errors(_KEY, encoder):
+            raise InputError(f"vision.encoder: {model_spec.name} has an encoder already. Remove the key.")
+        with explain_load_errors("vision.encoder", encoder):
             config = AutoConfig.from_pretrained(encoder, trust_remote_code=False)
             self._image_processor = AutoImageProcessor.from_pretrained(encoder, trust_remote_code=False)
         self._config = getattr(config, "vision_config", config)  # CLIP and SigLIP come with a text half
@@ -68,17 +59,14 @@ class LlavaBuilder:
     def build(self, language: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> PreTrainedModel:
         """Loads the encoder, and initializes the connector from PyTorch's global seed."""
         model = self.skeleton(language, tokenizer)
-        with explain_load_errors(_KEY, self._encoder):
+        with explain_load_errors("vision.encoder", self._encoder):
             encoder, report = AutoModel.from_pretrained(
                 self._encoder, config=self._config, dtype=language.dtype, output_loading_info=True
             )
         if missing := sorted(name for name in report["missing_keys"] if "pooler" not in name):
-            raise InputError(f"{_KEY}: {self._encoder} has no weights for {missing[0]}. Name a whole one.")
-        set_llava_parts(model, encoder, language)
-        self._check_logits(model.eval(), language)
-        return model
-
-    def _check_logits(self, model: PreTrainedModel, language: PreTrainedModel) -> None:
+            raise InputError(f"vision.encoder: {self._encoder} lacks {missing[0]}. Name a complete model.")
+        fill_llava(model, encoder, language)
+        model.eval()
         ids = torch.arange(4)[None]
         with torch.no_grad():
             logits, expected = (each(input_ids=ids, use_cache=False).logits for each in (model, language))
@@ -87,14 +75,13 @@ class LlavaBuilder:
                 f"model.name: {self._model_spec.name} shifts, scales or caps its logits, which a LLaVA model "
                 "would not. Name another language model, such as a Llama or a Qwen."
             )
+        return model
 
     def _count_features(self) -> tuple[int, int]:
         """Returns an image's number of patch features, and of others, such as a class token."""
         try:
-            wide, tall = (
-                self._image_processor(Image.new("RGB", size), return_tensors="pt")["pixel_values"]
-                for size in ((96, 64), (64, 96))
-            )
+            images = [Image.new("RGB", size) for size in ((96, 64), (64, 96))]
+            wide, tall = (self._image_processor(image, return_tensors="pt").pixel_values for image in images)
             if wide.shape != tall.shape:
                 raise ValueError("its images have no fixed size")
             patches = (wide.shape[2] // self._config.patch_size) * (wide.shape[3] // self._config.patch_size)
@@ -106,7 +93,7 @@ class LlavaBuilder:
             if is_out_of_memory(error):
                 raise
             raise InputError(
-                f"{_KEY}: {self._encoder} gives no feature for each patch ({first_line(error)}). "
+                f"vision.encoder: {self._encoder} gives no feature for each patch ({first_line(error)}). "
                 "Name a vision transformer, such as SigLIP, CLIP or DINOv2."
             ) from None
         return patches, count - patches

@@ -16,10 +16,9 @@ from workers.storage import Folder
 
 def supports_images(model_spec: Model, config: PreTrainedConfig | None = None) -> bool:
     """Tells whether this is a vision-language model. Pass its `config` to save loading it again."""
-    return (
-        not model_spec.init
-        and type(config or load_config(model_spec)) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    )
+    if model_spec.init:
+        return False
+    return type(config or load_config(model_spec)) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 
 def load_image_processor(
@@ -66,7 +65,5 @@ def _load_processor(model_spec: Model, prefer_adapter: bool) -> ProcessorMixin:
                 "Run: pip install 'lora-orchestrator[vision]'"
             ) from None
     if not (getattr(processor, "image_token", None) and hasattr(processor, "image_processor")):
-        raise InputError(
-            f"{key}: {name} has no processor that puts images among the tokens. Name a model that has."
-        )
+        raise InputError(f"{key}: {name} has no processor that makes image tokens. Name a model that has.")
     return processor
