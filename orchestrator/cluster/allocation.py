@@ -1,7 +1,6 @@
 """Fair allocation of worker groups among jobs, as a pure function."""
 
 from collections import Counter
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from orchestrator.cluster.placement import GroupResources, Resources
@@ -21,8 +20,7 @@ class IdleGroup(NamedTuple):
     base: str  # the model that it has loaded
 
 
-@dataclass(frozen=True)
-class Moves:
+class Moves(NamedTuple):
     grants: list[tuple[str, int | None]]  # a job, and an idle group for it, or None for a new one
     retirements: list[int]
 

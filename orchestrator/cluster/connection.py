@@ -20,24 +20,29 @@ from workers.secrets import redact
 T = TypeVar("T")
 
 _SPARE = "orchestrator_spare_cpu"
-_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-_PRIVATE_ENV = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "GLOO_SOCKET_IFNAME": _LOOPBACK,
-    "NCCL_SOCKET_IFNAME": _LOOPBACK,
-}
+_LO = "lo0" if sys.platform == "darwin" else "lo"  # the loopback interface
+_PRIVATE_ENV = {"RAY_USAGE_STATS_ENABLED": "0", "GLOO_SOCKET_IFNAME": _LO, "NCCL_SOCKET_IFNAME": _LO}
 _CPU_QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])  # cgroup v2, and v1
 
 
 @contextmanager
 def connect(address: str | None) -> Iterator[None]:
     """Uses this process's connection if it has one; else `address`, RAY_ADDRESS or a private cluster."""
-    address = address or os.environ.get("RAY_ADDRESS")
     with temporary_env(ray_compat.LEAN_ENV), ExitStack() as stack:
         if not ray.is_initialized():
-            private = address in (None, "local")
-            stack.enter_context(private_cluster(spare_cpu=True) if private else _joined(str(address)))
+            _connect(stack, address or os.environ.get("RAY_ADDRESS") or "local")
         yield
+
+
+def _connect(stack: ExitStack, address: str) -> None:
+    if address == "local":
+        return stack.enter_context(private_cluster(spare_cpu=True))
+    if "://" in address:
+        raise InputError(f"address: {address} is a URL. Give the head's host:port, from one of its nodes.")
+    try:
+        return stack.enter_context(_connection(address))
+    except (ConnectionError, ValueError) as error:
+        raise InputError(f"address: no Ray cluster at {address} ({first_line(error)}). Check it.") from None
 
 
 @contextmanager
@@ -48,15 +53,10 @@ def private_cluster(cpus: int | None = None, spare_cpu: bool = False) -> Iterato
     """
     spare = {_SPARE: 1.0} if spare_cpu else {}
     cpus = (cpus or usable_cpus()) + len(spare)
-    with temporary_env(_PRIVATE_ENV), ray_compat.loopback_only():
-        ours = None
-        try:
-            with keeping_handlers(), ray_compat.no_dashboard_process():
-                ray.init("local", num_cpus=cpus, resources=spare, include_dashboard=False)
-            ours = connection_id()
-            yield
-        finally:
-            _disconnect(ours)
+    with temporary_env(_PRIVATE_ENV), ray_compat.loopback_only(), ExitStack() as stack:
+        with ray_compat.no_dashboard_process():
+            stack.enter_context(_connection("local", num_cpus=cpus, resources=spare, include_dashboard=False))
+        yield
 
 
 def usable_cpus(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
@@ -71,25 +71,17 @@ def usable_cpus(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
 
 
 @contextmanager
-def _joined(address: str) -> Iterator[None]:
-    if "://" in address:
-        raise InputError(f"address: {address} is a URL. Give the head's host:port, from one of its nodes.")
+def _connection(address: str, **options: Any) -> Iterator[None]:
+    """Initializes Ray, and shuts it down afterwards unless the user has made a connection of their own."""
+    ours = None
     try:
         with keeping_handlers():
-            ray.init(address)
-    except (ConnectionError, ValueError) as error:
-        raise InputError(f"address: no Ray cluster at {address} ({first_line(error)}). Check it.") from None
-    ours = connection_id()
-    try:
+            ray.init(address, **options)
+        ours = connection_id()
         yield
     finally:
-        _disconnect(ours)
-
-
-def _disconnect(ours: str | None) -> None:
-    """Shuts Ray down, unless the user has made a connection of their own since."""
-    if ours in (None, connection_id()):
-        ray.shutdown()
+        if ours in (None, connection_id()):
+            ray.shutdown()
 
 
 def connection_id() -> str | None:
@@ -103,7 +95,7 @@ def this_node() -> dict[str, str]:
 
 
 def other_nodes() -> dict[str, str]:
-    """The addresses, by id, of the nodes besides the driver's that can be given work."""
+    """Returns the addresses, by id, of the nodes besides the driver's that can be given work."""
     own = ray.get_runtime_context().get_node_id()
     working = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
     return {node["NodeID"]: node["NodeManagerAddress"] for node in working if node["NodeID"] != own}
@@ -112,22 +104,19 @@ def other_nodes() -> dict[str, str]:
 def on_other_nodes(function: Callable[..., T], *arguments: Any) -> dict[str, T]:
     """Runs a function on each other node, and returns its results by node. A lost node is left out."""
     task: Any = ray.remote(num_cpus=0)(function)
-    calls = {
-        f"{address} ({node[:8]})": task.options(
-            scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)
-        ).remote(*arguments)
-        for node, address in other_nodes().items()
-    }
+    calls = {}
+    for node, address in other_nodes().items():
+        pinned = task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False))
+        calls[f"{address} ({node[:8]})"] = pinned.remote(*arguments)
     results = {}
     for name, call in calls.items():
         try:
             with suppress(NodeDiedError, TaskUnschedulableError, WorkerCrashedError):
                 results[name] = ray.get(call)
         except RayTaskError as error:
-            raise InputError(
-                f"The node {name} cannot run this package ({redact(str(error).strip().splitlines()[-1])}). "
-                "Install lora-orchestrator there."
-            ) from None
+            cause = redact(str(error).strip().splitlines()[-1])
+            message = f"The node {name} cannot run this package ({cause}). Install lora-orchestrator there."
+            raise InputError(message) from None
     return results
 
 

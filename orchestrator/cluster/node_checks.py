@@ -41,10 +41,8 @@ def check_nodes(spec: Spec, run: Folder, worker_env: WorkerEnv) -> None:
         if isinstance(problem, StoreError):
             raise InputError(f"On the node {node}, {problem}")
         if problem in files:
-            raise InputError(
-                f"{files[str(problem)]}: the node {node} does not see {problem}. "
-                "Put it in a folder that every node mounts, or in the job's working folder."
-            )
+            fix = "Put it in a folder that every node mounts, or in the job's working folder."
+            raise InputError(f"{files[str(problem)]}: the node {node} does not see {problem}. {fix}")
         if problem:
             raise unseen_output(node, spec.output)
 

@@ -50,13 +50,12 @@ class GroupResources:
 
     def taken_from(self, nodes: list[Resources], groups: int = 1) -> list[Resources]:
         """Returns what is left of the nodes after placing as many of the groups' workers as fit."""
-        worker, wanted = self.per_worker, self.workers * groups
+        need, wanted = self.per_worker, self.workers * groups
         left = []
         for node in nodes:
-            count = min(wanted, node.capacity(worker))
+            count = min(wanted, node.capacity(need))
             wanted -= count
-            cpus, gpus = node.cpus - count * worker.cpus, node.gpus - count * worker.gpus
-            left.append(replace(node, cpus=cpus, gpus=gpus))
+            left.append(replace(node, cpus=node.cpus - count * need.cpus, gpus=node.gpus - count * need.gpus))
         return left
 
 
@@ -73,26 +72,21 @@ class Placement:
 
 
 def place(
-    compute: Compute,
-    base: str,
-    nodes: list[Resources],
-    trials: int,
-    models: int = 1,
-    autoscales: bool = False,
+    compute: Compute, base: str, nodes: list[Resources], trials: int, models: int = 1, can_grow: bool = False
 ) -> Placement:
     """Sizes a job's groups, or refuses what the cluster can never give. `models` base models share it."""
     use_gpu = compute.wants_gpu or (compute.device == "auto" and any(node.gpus for node in nodes))
     min_groups = 1 if compute.groups == "auto" else min(compute.groups, trials)
     min_workers = min_groups * compute.workers
     if use_gpu:
-        worker = _gpu_worker(compute, nodes, autoscales)
+        worker = _gpu_worker(compute, nodes, can_grow)
     else:
         # As many cores as leave room for every worker: a second copy of the model costs more memory.
         sizes = range(max(node.cpus for node in nodes), 0, -1)
         fitting = (n for n in sizes if capacity(nodes, Resources(n, 0)) >= min_workers * models)
         worker = Resources(compute.cpus_per_worker or next(fitting, 1), 0)
 
-    max_workers = max(capacity(nodes, worker), min_workers if autoscales else 0)
+    max_workers = max(capacity(nodes, worker), min_workers if can_grow else 0)
     if min_workers > max_workers:
         keys = "compute.workers" if min_groups == 1 else "compute.groups × compute.workers"
         size = counted(worker.cpus, "CPU") + (f" and {worker}" if use_gpu else "")
@@ -103,24 +97,21 @@ def place(
         # As if on one node with that many GPUs, and a CPU for each worker that fits so far.
         max_workers = Resources(max_workers, compute.max_gpus).capacity(Resources(1, worker.gpus))
         if min_workers > max_workers:
-            raise InputError(
-                f"compute.max_gpus is {compute.max_gpus}, but the workers need "
-                f"{min_workers * worker.gpus:g}. Raise it."
-            )
+            limit, need = compute.max_gpus, min_workers * worker.gpus
+            raise InputError(f"compute.max_gpus is {limit}, but the workers need {need:g}. Raise it.")
     fixed_base = None if compute.strategy == "ddp" else base
     resources = GroupResources(compute.workers, worker, compute.strategy, fixed_base, compute.offload)
     groups = min(trials, max_workers // compute.workers) if compute.groups == "auto" else min_groups
-    return Placement(groups, resources, min_groups if autoscales else 0)
+    return Placement(groups, resources, min_groups if can_grow else 0)
 
 
-def _gpu_worker(compute: Compute, nodes: list[Resources], autoscales: bool) -> Resources:
+def _gpu_worker(compute: Compute, nodes: list[Resources], can_grow: bool) -> Resources:
     gpus, kind = compute.gpus_per_worker, compute.accelerator
     fitting = [node for node in nodes if node.gpus and kind in (None, node.accelerator)]
-    if not (fitting or autoscales):
-        if kinds := sorted({node.accelerator or "GPUs of no known kind" for node in nodes if node.gpus}):
-            raise InputError(
-                f"compute.accelerator is {kind}, but the cluster has {', '.join(kinds)}. Change it."
-            )
+    if not (fitting or can_grow):
+        kinds = {node.accelerator or "GPUs of no known kind" for node in nodes if node.gpus}
+        if found := ", ".join(sorted(kinds)):
+            raise InputError(f"compute.accelerator is {kind}, but the cluster has {found}. Change it.")
         if compute.device == "gpu":
             raise InputError("compute.device is gpu, but the cluster has no GPU. Set it to auto or cpu.")
         key = "accelerator" if kind else "gpus_per_worker"

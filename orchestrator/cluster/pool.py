@@ -5,6 +5,7 @@ import threading
 import time
 import uuid
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Literal
 
 import ray
@@ -15,7 +16,8 @@ from orchestrator.cluster.autoscaling import Reservations
 from orchestrator.cluster.placement import GroupResources, Placement, Resources, capacity, shrunk
 from workers.contract.protocol import WorkerJob
 from workers.contract.work_queue import Assignment, Dispatcher, Idle, QueueStatus, WorkQueue
-from workers.runtime.ray_entry import DispatcherClient, GroupConfig, QueueClient
+from workers.data.shards import Split
+from workers.runtime.ray_entry import DispatcherClient, QueueClient, serve
 
 _SHUTDOWN_SECONDS = 60
 _NODE_RETURN_SECONDS = 30  # for a lost node to come back, before its job goes on with fewer workers
@@ -34,9 +36,9 @@ class JobAllocation:
     lacks_nodes_since: float | None = None
     reservations: Reservations = field(default_factory=Reservations)
 
-    def provide_data(self, job: WorkerJob) -> None:
-        self.job = job
-        self.queue.call(WorkQueue.provide_data, job)
+    def provide_data(self, train: Split, held_out: Split, longest: int) -> None:
+        self.job = replace(self.job, train=train, eval=held_out, longest=longest)
+        self.queue.call(WorkQueue.provide_data, self.job)
 
     def poll(self, trials_left: int) -> QueueStatus:
         status = self.queue.call(WorkQueue.poll, min(max(1, trials_left), self.placement.groups))
@@ -81,13 +83,9 @@ class Pool:
         options = {"name": name, "num_cpus": 0, "label_selector": cluster.this_node()}
         actor: Any = ray.remote(Dispatcher).options(**options).remote()
         self._dispatcher = DispatcherClient(name, actor)
-        self._groups: dict[int, _Group] = {}
+        self.groups: dict[int, _Group] = {}
         self._numbers = itertools.count()
         self._killed = False
-
-    @property
-    def is_cold(self) -> bool:
-        return not self._groups
 
     def add_job(self, job: WorkerJob, placement: Placement) -> JobAllocation:
         key = uuid.uuid4().hex[:12]
@@ -96,20 +94,18 @@ class Pool:
 
     def balance(self, jobs: list[JobAllocation], keep_warm: bool) -> None:
         """Hands idle groups to the jobs that want more, and starts and retires groups. Call it often."""
-        self._groups = {number: group for number, group in self._groups.items() if group.thread.is_alive()}
-        for number in self._dispatcher.call(Dispatcher.idle_groups) & self._groups.keys():
-            self._groups[number].state = "idle"
+        self.groups = {number: group for number, group in self.groups.items() if group.thread.is_alive()}
+        for number in self._dispatcher.call(Dispatcher.idle_groups) & self.groups.keys():
+            self.groups[number].state = "idle"
         nodes = cluster.nodes()
-        for owner in jobs:
-            owner.fit_to(nodes)
         owners = {owner.queue.key: owner for owner in jobs}
-        demands = {
-            key: Demand(owner.placement.resources, owner.job.base, owner.wanted, self._held(owner))
-            for key, owner in owners.items()
-        }
+        demands = {}
+        for key, owner in owners.items():
+            owner.fit_to(nodes)
+            demands[key] = Demand(owner.placement.resources, owner.job.base, owner.wanted, self._held(owner))
         idle = {
             number: IdleGroup(group.resources, group.owner.job.base)
-            for number, group in self._groups.items()
+            for number, group in self.groups.items()
             if group.state == "idle"
         }
         moves = allocate(demands, idle, self._free(jobs), keep_warm)
@@ -117,8 +113,8 @@ class Pool:
             if granted is None:
                 self._start(owners[key])
             else:
-                self._groups[granted].owner = owners[key]
-                self._groups[granted].state = "busy"
+                self.groups[granted].owner = owners[key]
+                self.groups[granted].state = "busy"
                 self._dispatcher.call(Dispatcher.assign, granted, Assignment(key, owners[key].job))
         for number in moves.retirements:
             self._retire(number)
@@ -130,12 +126,12 @@ class Pool:
 
     def drain(self) -> None:
         """Retires every group, and waits until they have given back their CPUs and GPUs."""
-        for number in self._groups:
+        for number in self.groups:
             self._retire(number)
         deadline = time.monotonic() + _SHUTDOWN_SECONDS
-        for group in self._groups.values():
+        for group in self.groups.values():
             group.thread.join(max(0, deadline - time.monotonic()))
-        self._groups = {}
+        self.groups = {}
 
     def kill(self) -> None:
         """Kills the dispatcher. A group that is still up fails at its next call, and so frees its devices."""
@@ -147,24 +143,24 @@ class Pool:
         free = cluster.free_resources()
         for owner in jobs:
             free = owner.placement.resources.taken_from(free, max(0, self._held(owner) - owner.working))
-        for group in self._groups.values():
+        for group in self.groups.values():
             if group.state == "busy" and group.owner not in jobs:  # its job may have ended while it starts
                 free = group.resources.taken_from(free)
         return free
 
     def _held(self, owner: JobAllocation) -> int:
         """Counts the job's groups, except any that still waits for nodes at a size that it has given up."""
-        busy = (group for group in self._groups.values() if group.state == "busy")
+        busy = (group for group in self.groups.values() if group.state == "busy")
         return sum(group.owner is owner and group.resources == owner.placement.resources for group in busy)
 
     def _retire(self, number: int) -> None:
-        self._groups[number].state = "leaving"
+        self.groups[number].state = "leaving"
         self._dispatcher.call(Dispatcher.assign, number, Idle.LEAVE)
 
     def _start(self, owner: JobAllocation) -> None:
         number = next(self._numbers)
         thread = threading.Thread(target=lambda: self._run(number, group), daemon=True)
-        group = self._groups[number] = _Group(owner, owner.placement.resources, thread)
+        group = self.groups[number] = _Group(owner, owner.placement.resources, thread)
         thread.start()
 
     def _run(self, number: int, group: _Group) -> None:
@@ -172,7 +168,7 @@ class Pool:
 
         first = Assignment(group.owner.queue.key, group.owner.job)
         try:
-            run_group(GroupConfig(self._dispatcher, number, first), group.resources)
+            run_group(partial(serve, self._dispatcher, number, first), group.resources)
         except Exception as error:
             if not self._killed and group.state == "busy":
                 group.owner.wanted = 0  # until the queue has said whether to try again

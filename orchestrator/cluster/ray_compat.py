@@ -26,10 +26,8 @@ JOB_UPLOAD_LOGGERS = ("ray.dashboard.modules.dashboard_sdk", "ray._private.runti
 @contextmanager
 def loopback_only() -> Iterator[None]:
     """Makes a new node's address 127.0.0.1 on any system. Ray reads the variable only when it is imported."""
-    with (
-        temporary_env({"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}),
-        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-    ):
+    variable = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    with temporary_env(variable), mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
         yield
 
 
@@ -57,9 +55,7 @@ def autoscales() -> bool:
         return True
     ours = f"--gcs-address={ray.get_runtime_context().gcs_address}"
     commands = (process.info["cmdline"] or [] for process in psutil.process_iter(["cmdline"]))
-    return any(
-        ours in words and any(word.startswith("--autoscaling-config") for word in words) for words in commands
-    )
+    return any(word.startswith("--autoscaling-config") for args in commands if ours in args for word in args)
 
 
 class NoCleanerWithoutDashboard:

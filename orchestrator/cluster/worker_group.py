@@ -6,6 +6,7 @@ import socket
 import tempfile
 import traceback
 import uuid
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -19,7 +20,6 @@ from torch.distributed import TCPStore  # type: ignore[attr-defined]
 from orchestrator.cluster.placement import GroupResources
 from orchestrator.cluster.ray_compat import NoCleanerWithoutDashboard, is_worker_death
 from workers.errors import lost_a_peer
-from workers.runtime.ray_entry import GroupConfig, serve
 from workers.secrets import redact
 
 logger = logging.getLogger(__name__)
@@ -32,8 +32,8 @@ class _Trainer(NoCleanerWithoutDashboard, TorchTrainer):
     pass
 
 
-def run_group(config: GroupConfig, resources: GroupResources) -> None:
-    """Returns when the group is retired, and raises if a worker dies."""
+def run_group(serve: Callable[[], None], resources: GroupResources) -> None:
+    """Runs `serve` on every worker of a new group. Raises if one of them dies."""
     worker = resources.per_worker
     scaling = ScalingConfig(
         num_workers=resources.workers,
@@ -43,13 +43,8 @@ def run_group(config: GroupConfig, resources: GroupResources) -> None:
     )
     # Ray Train wants a folder. Workers need not see it, since nothing of ours goes through it.
     with tempfile.TemporaryDirectory(prefix="orchestrator-train-", ignore_cleanup_errors=True) as scratch:
-        _Trainer(
-            serve,
-            train_loop_config={"group": config},
-            torch_config=LoopbackConfig(),
-            scaling_config=scaling,
-            run_config=RunConfig(name=f"group-{uuid.uuid4().hex[:12]}", storage_path=scratch),
-        ).fit()
+        run = RunConfig(name=f"group-{uuid.uuid4().hex[:12]}", storage_path=scratch)
+        _Trainer(serve, torch_config=LoopbackConfig(), scaling_config=scaling, run_config=run).fit()
 
 
 def cause_of(error: Exception) -> str:
@@ -78,9 +73,10 @@ class _LoopbackBackend(Backend):
     share_cuda_visible_devices = True
 
     def on_start(self, worker_group: Any, backend_config: Any) -> None:
-        worker_group.execute(
-            _init_process_group, backend_config, *worker_group.execute_single(0, _open_store)
-        )
+        # Left to choose, PyTorch would take NCCL for CPU workers too, on a node that has a GPU.
+        backend = "nccl" if worker_group.get_resources_per_worker().get("GPU") else "gloo"
+        address, port = worker_group.execute_single(0, _open_store)
+        worker_group.execute(_init_process_group, backend, backend_config.timeout_s, address, port)
 
     def on_shutdown(self, worker_group: Any, backend_config: Any) -> None:
         if len(worker_group) > 1:
@@ -93,21 +89,12 @@ def _open_store() -> tuple[str, int]:
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     listener = socket.create_server((address, 0), family=family)
     port = listener.getsockname()[1]
-    descriptor = listener.detach()
-    _OPEN_STORES.append(
-        TCPStore(
-            address,
-            port,
-            is_master=True,
-            wait_for_workers=False,
-            multi_tenant=True,
-            master_listen_fd=descriptor,
-        )
-    )
+    options: dict[str, Any] = {"is_master": True, "wait_for_workers": False, "multi_tenant": True}
+    _OPEN_STORES.append(TCPStore(address, port, master_listen_fd=listener.detach(), **options))
     return address, port
 
 
-def _init_process_group(config: TorchConfig, address: str, port: int) -> None:
+def _init_process_group(backend: str, timeout_s: int, address: str, port: int) -> None:
     """Sets the variables that torchrun would set, which DeepSpeed reads too, and joins the other ranks."""
     context = get_context()
     os.environ.update(
@@ -122,4 +109,4 @@ def _init_process_group(config: TorchConfig, address: str, port: int) -> None:
     )
     if "TORCH_NCCL_BLOCKING_WAIT" not in os.environ:  # a collective that times out ends the process
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
-    dist.init_process_group(config.backend, timeout=timedelta(seconds=config.timeout_s))
+    dist.init_process_group(backend, timeout=timedelta(seconds=timeout_s))

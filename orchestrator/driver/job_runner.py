@@ -17,6 +17,7 @@ from orchestrator.driver.publish import publish_trial
 from orchestrator.driver.recorder import Recorder
 from orchestrator.driver.request import Request, RunOutcome
 from orchestrator.driver.resume import trials_to_reopen
+from orchestrator.driver.sinks import StepSink
 from orchestrator.inference.load import write_settings
 from orchestrator.reporting.formatting import scores_line
 from orchestrator.reporting.progress import JobProgress
@@ -25,7 +26,8 @@ from orchestrator.run_folder.journal import Journal
 from orchestrator.run_folder.lock import CANCEL, Cancelled, cancellation
 from orchestrator.run_folder.result import RunResult, Trial
 from orchestrator.run_folder.time_budget import TimeBudget
-from orchestrator.sweep.tuner import run_sweep
+from orchestrator.sweep.early_stopping import EarlyStopper
+from orchestrator.sweep.tuner import SweepRun, run_sweep
 from workers.contract.protocol import Baseline, GenerateSamples
 from workers.contract.work_queue import QueueStatus, WorkQueue
 from workers.errors import InputError, OrchestratorError, RunError, as_store_error, first_line
@@ -35,7 +37,6 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 TICK_SECONDS = 0.25
-_RESULT_FILE_SECONDS = 5
 _REMOTE_CANCEL_SECONDS = 2  # between looks, since an object store charges for each request
 
 
@@ -52,12 +53,10 @@ class JobRunner:
     outcome: Future[RunOutcome] = field(default_factory=Future)
     _stage: str = ""
     _next_cancel_check: float = 0.0
+    _recorded_version: tuple[int, int] | None = None
 
     def start(self, interrupted: threading.Event) -> None:
         self.outcome = _in_background(partial(self._run, interrupted))
-
-    def wait_for_result_file(self) -> None:
-        wait([self.outcome], _RESULT_FILE_SECONDS)
 
     def _run(self, interrupted: threading.Event) -> RunOutcome:
         try:
@@ -67,11 +66,11 @@ class JobRunner:
             except Exception as error:
                 failure = user_error(error, self.log)
                 if isinstance(error, Cancelled) or interrupted.is_set():
-                    self._recorder.finish("interrupted")
+                    self._finish("interrupted")
                 else:
-                    self._recorder.finish("failed", str(failure))
+                    self._finish("failed", str(failure))
                 return failure
-            return self._recorder.finish("finished")
+            return self._finish("finished")
         except Exception as error:
             return user_error(error, self.log)
         finally:
@@ -86,8 +85,15 @@ class JobRunner:
             self._journal.record_reopening(trial)
         identity = start_run(folder, spec, self.inputs.spec.model.revision, self.request.contents)
         write_settings(folder, self.inputs, self.request.sources)
-        self._recorder = Recorder(folder, identity, spec, self.data.summary, self._journal, self.progress)
-        self._recorder.start()
+        summary = self.data.summary
+        self._sink = StepSink(folder, spec, summary.train_examples, self._journal, self.progress)
+        self._recorder = Recorder(folder, identity.id, spec, summary, self._journal, self.progress.note)
+        self._recorder.tracker.start()
+
+    def _finish(self, status: str, error: str | None = None) -> RunOutcome:
+        run = self._recorder.finish(status, error, self._sink.steps())
+        self._sink.finish(status)
+        return run
 
     def _supervise(self, interrupted: threading.Event) -> None:
         """Starts training once a group is up. Returns or raises once the job's groups have left it."""
@@ -131,15 +137,16 @@ class JobRunner:
                 self.progress.note(f"Before training: {scores_line(baseline.scores)}")
         self._stage = "Training"
         publish = partial(publish_trial, self.request.folder, spec, self.inputs.processor)
-        run_sweep(spec, self.data.train.rows, journal, self.allocation, self._budget, publish)
+        stopper = EarlyStopper(spec, self.data.train.rows, journal)
+        run_sweep(SweepRun(spec, journal, stopper, self.allocation, self._budget, publish))
         if not queue.call(WorkQueue.is_open):
             return
         best = _winner(self._recorder.result())
         if spec.eval.samples and self.data.eval.rows:
-            self._stage = "Generating sample completions"
             self._generate_samples(best)
 
     def _generate_samples(self, best: Trial) -> None:
+        self._stage = "Generating sample completions"
         items = {None: GenerateSamples({}, None), best.id: GenerateSamples(best.params, best.path)}
         for trial, item in items.items():
             if trial not in self._journal.samples:
@@ -165,7 +172,13 @@ class JobRunner:
         self._budget.tick(running=status.working > 0)
         if self._budget.is_up:
             self.allocation.queue.call(WorkQueue.wrap_up)
-        self._recorder.update(status)
+        for note in status.notes:
+            self.progress.note(note)
+        version = len(self._journal), len(self._recorder.tracker.ids)
+        if status.steps or version != self._recorded_version:
+            self._recorded_version = version
+            self._sink.update(status.steps)
+            self._recorder.update(self._sink.steps)
         if status.is_open:
             self.progress.stage(self._stage if status.working else _awaited(self.allocation))
         return status
@@ -190,9 +203,7 @@ def _winner(result: RunResult) -> Trial:
     if failed := next((trial for trial in result.trials if trial.error), None):
         opening = "No trial ended well. " if len(result.trials) > 1 else ""
         raise RunError(f"{opening}Trial {failed.id} failed: {failed.error}")
-    raise RunError(
-        "Training diverged in every trial: the loss or its gradient was not finite. Lower train.lr."
-    )
+    raise RunError("Training diverged in every trial: a loss or gradient was not finite. Lower train.lr.")
 
 
 def _in_background(function: Callable[[], T]) -> Future[T]:

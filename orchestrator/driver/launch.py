@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from concurrent.futures import wait
 from functools import partial
 from pathlib import Path
 
@@ -31,13 +31,12 @@ from workers.sections.sweep import trial_count
 OnEnd = Callable[[Request, RunOutcome], None]
 
 _SMALL_DATA_BYTES = 2**22
+_RESULT_FILE_SECONDS = 5  # for a job to write its result, when the driver must stop at once
 
 
-def launch(
-    requests: list[Request], address: str | None, progress: Progress, log: Path, on_end: OnEnd
-) -> None:
+def launch(jobs: list[Request], address: str | None, progress: Progress, log: Path, on_end: OnEnd) -> None:
     """Runs the jobs, and calls `on_end` for each. An input error that shows before Ray starts is raised."""
-    checked = [(request, _open_inputs(request, progress)) for request in requests]
+    checked = [(request, _open_inputs(request, progress)) for request in jobs]
     progress.stage("Starting Ray")
     pool = shared_pool().start(address, log)
     models = len({base_key(inputs.spec, request.contents) for request, inputs in checked})
@@ -47,10 +46,8 @@ def launch(
         allocation = None
         try:
             allocation = _add_job(pool, request, inputs, models)
-            data = _find_or_prepare(request, inputs, progress, partial(_prewarm, pool, allocation, requests))
-            allocation.provide_data(
-                replace(allocation.job, train=data.train, eval=data.eval, longest=data.longest)
-            )
+            data = _find_or_prepare(request, inputs, progress, partial(_prewarm, pool, allocation, jobs))
+            allocation.provide_data(data.train, data.eval, data.longest)
             runners.append(JobRunner(request, inputs, data, allocation, progress.of(request.folder), log))
         except BaseException as error:
             if allocation:
@@ -65,8 +62,7 @@ def launch(
 
 
 def _open_inputs(request: Request, progress: Progress) -> Inputs:
-    identity = read_identity(request.folder)
-    if identity:
+    if identity := read_identity(request.folder):
         progress.of(request.folder).note(f"Resuming {request.folder.path}.")
     with naming_errors(request.spec, progress.several):
         inputs = open_inputs(request.spec, identity.commit if identity else None)
@@ -92,9 +88,8 @@ def _find_or_prepare(
     check_not_cancelled(request.folder)
     spec, note = request.spec, progress.of(request.folder).note
     stored = read_result(request.folder)
-    cache = ShardCache(
-        spec.output, fingerprint(spec, request.contents, inputs.processor, inputs.encoder.limit)
-    )
+    key = fingerprint(spec, request.contents, inputs.processor, inputs.encoder.limit)
+    cache = ShardCache(spec.output, key)
     data = None
     if stored and stored.data.fingerprint:
         # A run stays on the shards that it began with, though a later release may make others of its files.
@@ -124,7 +119,7 @@ def _prewarm(pool: Pool, allocation: JobAllocation, requests: list[Request]) -> 
     is_small = sum(source.size for source in requests[0].sources) <= _SMALL_DATA_BYTES
     group = allocation.placement.resources
     cpus = group.per_worker.cpus * group.workers * allocation.placement.groups
-    if len(requests) == 1 and is_small and pool.is_cold and cluster.has_a_free_cpu(beyond=cpus):
+    if len(requests) == 1 and is_small and not pool.groups and cluster.has_a_free_cpu(beyond=cpus):
         pool.balance([allocation], keep_warm=True)
 
 
@@ -149,7 +144,7 @@ def _run_together(runners: list[JobRunner], pool: Pool, progress: Progress, on_e
     except BaseException:
         shared_pool().stop(wait=False)
         for runner in runners:
-            runner.wait_for_result_file()
+            wait([runner.outcome], _RESULT_FILE_SECONDS)
         raise
     for ended in unreported:  # only now, so that `cancel` returns once the devices are free
         on_end(ended.request, ended.outcome.result())

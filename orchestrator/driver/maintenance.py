@@ -2,7 +2,7 @@
 
 import os
 
-from orchestrator.driver.resume import sync_stored_run
+from orchestrator.driver.recorder import Recorder
 from orchestrator.filenames import LOG
 from orchestrator.process import diverted_output
 from orchestrator.reporting.progress import Progress
@@ -32,11 +32,9 @@ def caught_up(path: str) -> Run:
     with try_lock(folder) as acquired:
         if not (acquired and (identity := read_identity(folder))):
             return run
-        with (
-            diverted_output(folder.on_disk / LOG) as terminal,
-            Progress(terminal) as progress,
-            impatient_client(),
-        ):
+        log = folder.on_disk / LOG
+        with diverted_output(log) as terminal, Progress(terminal) as progress, impatient_client():
             progress.stage(f"Catching MLflow up with {folder.name}")
             note = progress.of(folder).note
-            return sync_stored_run(folder, identity, read_spec(folder), Journal(folder), run, note)
+            recorder = Recorder(folder, identity.id, read_spec(folder), run.data, Journal(folder), note)
+            return recorder.finish("interrupted" if run.status == "running" else run.status, run.error)

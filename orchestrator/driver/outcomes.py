@@ -16,16 +16,15 @@ INTERRUPTED = 130
 
 
 def exit_code(outcomes: Sequence[RunOutcome]) -> int:
-    return min((_error_code(error) for error in outcomes if isinstance(error, OrchestratorError)), default=0)
+    errors = [outcome for outcome in outcomes if isinstance(outcome, OrchestratorError)]
+    if not all(isinstance(error, InputError | Cancelled) for error in errors):
+        return 1
+    if any(isinstance(error, InputError) for error in errors):
+        return 2
+    return INTERRUPTED if errors else 0
 
 
-def _error_code(error: OrchestratorError) -> int:
-    if isinstance(error, Cancelled):
-        return INTERRUPTED
-    return 2 if isinstance(error, InputError) else 1
-
-
-def as_dict(name: str, outcome: RunOutcome) -> dict[str, Any]:
+def _as_dict(name: str, outcome: RunOutcome) -> dict[str, Any]:
     if isinstance(outcome, Run):
         return outcome.to_dict()
     status = "interrupted" if isinstance(outcome, Cancelled) else "failed"
@@ -35,7 +34,7 @@ def as_dict(name: str, outcome: RunOutcome) -> dict[str, Any]:
 def print_outcomes(names: list[str], outcomes: Sequence[RunOutcome], several: bool, as_json: bool) -> None:
     runs = [outcome for outcome in outcomes if isinstance(outcome, Run)]
     if as_json:
-        results = list(map(as_dict, names, outcomes))
+        results = list(map(_as_dict, names, outcomes))
         print(json.dumps(results if several else results[0], indent=2))
     else:
         console = text.console(sys.stdout)

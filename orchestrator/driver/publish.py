@@ -14,12 +14,8 @@ from orchestrator.reporting.model_card import winners_card
 from orchestrator.run_folder import migrations
 from orchestrator.run_folder.journal import Journal, TrialState
 from orchestrator.run_folder.result import RunResult, Sample, Scores, Trial, can_win
-from orchestrator.run_folder.time_budget import TimeBudget
-from orchestrator.sweep.bootstrap import with_gaps
-from orchestrator.tracking.sync import PARENT
 from workers.contract.checkpoint import SCORED_ROWS, WEIGHTS, Checkpoints
 from workers.sections import LOSS
-from workers.sections.sweep import trial_count
 from workers.spec import Spec
 from workers.storage import Folder
 
@@ -27,7 +23,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 _WINNER = ".winner.json"  # which trial is in the winner's folder
-_WINNER_FORMAT = 1
+_FORMAT = 1  # of that file
 
 
 def weights_name(spec: Spec) -> str:
@@ -66,11 +62,7 @@ def publish_winner(run: Folder, spec: Spec, result: RunResult) -> None:
         return
     target, winner = run / weights_name(spec), {"trial": result.best.id, "steps": result.best.steps}
     if target.has(CARD):  # which is written last
-        found = (
-            run.read_json(_WINNER, _WINNER_FORMAT)
-            if run.has(_WINNER)
-            else migrations.published_winner(target)
-        )
+        found = run.read_json(_WINNER, _FORMAT) if run.has(_WINNER) else migrations.published_winner(target)
         if winner.items() <= found.items():
             return
     card = winners_card(run, spec, result, result.best)
@@ -78,48 +70,19 @@ def publish_winner(run: Folder, spec: Spec, result: RunResult) -> None:
     with target.staged(CARD) as stage:
         Folder(result.best.path).copy_to(stage)
         (stage / CARD).write_text(card, encoding="utf-8")
-    run.write_json(_WINNER, {"format": _WINNER_FORMAT} | winner)
+    run.write_json(_WINNER, {"format": _FORMAT} | winner)
 
 
 def summarize(run: Folder, spec: Spec, data: DataSummary, journal: Journal) -> RunResult:
     """Builds the result so far from the journal, with the status `running` and no MLflow ids."""
-    result = RunResult(
-        path=run.path,
-        status="running",
-        data=data,
-        base=_scores(journal.baseline or {}),
-        trials=[_trial(run, spec, state) for state in journal.trials.values()],
-        best=None,
-        samples=[],
-        mlflow_run_id=None,
-        error=None,
-        metric=spec.goal.metric,
-        mode=spec.goal.mode,
-    )
+    base = _scores(journal.baseline or {})
+    trials = [_trial(run, spec, state) for state in journal.trials.values()]
+    result = RunResult(run.path, "running", data, base, trials, metric=spec.goal.metric, mode=spec.goal.mode)
     if not (best := next(filter(can_win, result.ranked()), None)):
         return result
     pairs = zip(journal.samples.get(None, []), journal.samples.get(best.id, []), strict=False)
     samples = [Sample(old["prompt"], old["reference"], old["answer"], new["answer"]) for old, new in pairs]
     return replace(result, best=best, samples=samples)
-
-
-def conclude(result: RunResult, spec: Spec, journal: Journal, status: str, error: str | None) -> RunResult:
-    """Adds what is known only at the end: the status, the gaps to the winner, and whether time ran out."""
-    trials = journal.trials.values()
-    incomplete = any(trial.cut_short for trial in trials) or len(trials) < trial_count(spec.sweep)
-    out_of_time = incomplete and TimeBudget(Folder(result.path), spec).is_up
-    return with_gaps(replace(result, status=status, error=error, out_of_time=out_of_time))
-
-
-def with_mlflow_ids(run: RunResult, ids: dict[str, str]) -> RunResult:
-    trials = {trial.id: replace(trial, mlflow_run_id=ids.get(trial.id)) for trial in run.trials}
-    return replace(
-        run,
-        trials=list(trials.values()),
-        best=trials[run.best.id] if run.best else None,
-        smallest_tied=trials[run.smallest_tied.id] if run.smallest_tied else None,
-        mlflow_run_id=ids.get(PARENT),
-    )
 
 
 def _scores(named: dict[str, Any]) -> Scores:

@@ -1,87 +1,63 @@
-"""Turns a run's journal and its live steps into snapshots, and hands those to the sinks."""
+"""Keeps a run's lasting record in step with its journal: result.json, the winner's folder and MLflow."""
 
-from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
 
 from orchestrator.dataprep.summary import DataSummary
-from orchestrator.driver.publish import conclude, summarize, with_mlflow_ids
-from orchestrator.driver.sinks import FolderSink, HubSink, LiveMetricsSink, MlflowSink, Snapshot, TerminalSink
-from orchestrator.hub.metrics import MetricsUploader
-from orchestrator.reporting.progress import JobProgress
+from orchestrator.driver.publish import publish_winner, summarize
+from orchestrator.filenames import RESULT
 from orchestrator.results import Run
-from orchestrator.run_folder.folder import Identity
+from orchestrator.run_folder.folder import read_result
 from orchestrator.run_folder.journal import Journal
-from orchestrator.run_folder.live_metrics import LiveMetrics
 from orchestrator.run_folder.result import RunResult
+from orchestrator.run_folder.time_budget import TimeBudget
+from orchestrator.sweep.bootstrap import with_gaps
 from orchestrator.tracking import Tracker
-from workers.contract.protocol import StepRecord
-from workers.contract.schedule import Schedule
-from workers.contract.work_queue import QueueStatus
+from orchestrator.tracking.sync import PARENT, Steps
+from workers.sections.sweep import trial_count
 from workers.spec import Spec
 from workers.storage import Folder
 
+Note = Callable[[str], None]
+
 
 class Recorder:
-    """The record of a run while it trains. Nothing is written or sent before `start`."""
+    """While a run trains, call `tracker.start`, `update` and `finish`. Alone, `finish` syncs a stored run."""
 
     def __init__(
-        self,
-        folder: Folder,
-        identity: Identity,
-        spec: Spec,
-        data: DataSummary,
-        journal: Journal,
-        progress: JobProgress,
+        self, folder: Folder, run_id: str, spec: Spec, data: DataSummary, journal: Journal, note: Note
     ) -> None:
-        self._folder, self._spec, self._data = folder, spec, data
-        self._journal, self._note = journal, progress.note
-        self._files = FolderSink(folder, spec)
-        self._tracker = Tracker(folder, spec, identity.id, self._files.written, progress.note)
-        self._sinks = [
-            self._files,  # first, so that the result is stored before anything waits for a network
-            TerminalSink(progress, spec),
-            LiveMetricsSink(LiveMetrics(folder)),
-            HubSink(MetricsUploader(spec.hub, progress.note)),
-            MlflowSink(self._tracker, self._files),
-        ]
-        self._live: dict[str, dict[int, StepRecord]] = defaultdict(dict)  # by trial and step
-        self._lengths: dict[str, int] = {}
-        self._version: tuple[int, int] | None = None
-
-    def start(self) -> None:
-        self._tracker.start()
+        self._folder, self._spec, self._data, self._journal = folder, spec, data, journal
+        self._written = read_result(folder)
+        self.tracker = Tracker(folder, spec, run_id, self._written, note)
 
     def result(self) -> RunResult:
-        result = summarize(self._folder, self._spec, self._data, self._journal)
-        return with_mlflow_ids(result, self._tracker.ids)
+        return self._with_mlflow_ids(summarize(self._folder, self._spec, self._data, self._journal))
 
-    def update(self, status: QueueStatus) -> None:
-        for note in status.notes:
-            self._note(note)
-        for trial, record in status.steps:
-            self._live[trial][record["step"]] = record
-        version = len(self._journal), len(self._tracker.ids)
-        if status.steps or version != self._version:
-            self._version = version
-            snapshot = self._snapshot(self.result())
-            for sink in self._sinks:
-                sink.update(snapshot)
+    def update(self, steps: Callable[[], Steps]) -> None:
+        result = self._write(self.result())  # before the steps are read, so that they cover all that it names
+        self.tracker.sync_soon(result, steps())
 
-    def finish(self, status: str, error: str | None = None) -> Run:
-        snapshot = self._snapshot(conclude(self.result(), self._spec, self._journal, status, error))
-        for sink in self._sinks:
-            sink.finish(snapshot)
-        return Run.of(self._files.written or snapshot.result)
+    def finish(self, status: str, error: str | None = None, steps: Steps | None = None) -> Run:
+        """Stores the final result, and only then waits for MLflow. `steps` defaults to the journal's."""
+        trials = self._journal.trials.values()
+        incomplete = any(trial.cut_short for trial in trials) or len(trials) < trial_count(self._spec.sweep)
+        out_of_time = incomplete and TimeBudget(self._folder, self._spec).is_up
+        result = with_gaps(replace(self.result(), status=status, error=error, out_of_time=out_of_time))
+        publish_winner(self._folder, self._spec, result)
+        self._write(result)
+        model = self.tracker.finish(result, steps or {trial.id: trial.history for trial in trials})
+        return Run.of(self._write(replace(self._with_mlflow_ids(result), registered_model=model)))
 
-    def _snapshot(self, result: RunResult) -> Snapshot:
-        trials = self._journal.trials
-        for trial, state in trials.items():
-            recorded = len(state.history)
-            self._live[trial] = {
-                step: record for step, record in self._live[trial].items() if step > recorded
-            }
-            if trial not in self._lengths:
-                train = self._spec.with_params(state.params).train
-                self._lengths[trial] = Schedule(train, self._data.train_examples).steps
-        return Snapshot(
-            result, trials, {trial: list(self._live[trial].values()) for trial in trials}, self._lengths
-        )
+    def _write(self, result: RunResult) -> RunResult:
+        if result != self._written:
+            self._folder.write_json(RESULT, result.to_dict())
+            self._written = result
+        return result
+
+    def _with_mlflow_ids(self, run: RunResult) -> RunResult:
+        ids = self.tracker.ids
+        trials = {trial.id: replace(trial, mlflow_run_id=ids.get(trial.id)) for trial in run.trials}
+        best, smallest = (trials[trial.id] if trial else None for trial in (run.best, run.smallest_tied))
+        run = replace(run, trials=list(trials.values()), best=best, smallest_tied=smallest)
+        return replace(run, mlflow_run_id=ids.get(PARENT))

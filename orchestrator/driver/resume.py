@@ -1,23 +1,18 @@
 """What is left to do in a run folder that has a result already."""
 
-from collections.abc import Callable
-
-from orchestrator.driver.publish import conclude, summarize, with_mlflow_ids
+from orchestrator.driver.recorder import Note, Recorder
 from orchestrator.driver.request import Request
-from orchestrator.driver.sinks import FolderSink, MlflowSink, Snapshot
 from orchestrator.results import Run
-from orchestrator.run_folder.folder import Identity, read_identity, read_result, read_spec, write_spec
+from orchestrator.run_folder.folder import read_identity, read_result, read_spec, write_spec
 from orchestrator.run_folder.journal import Journal
-from orchestrator.run_folder.result import RunResult
 from orchestrator.run_folder.time_budget import TimeBudget
 from orchestrator.sweep.search import propose
-from orchestrator.tracking import Tracker
 from workers.sections.sweep import trial_limit
 from workers.spec import Spec
 from workers.storage import Folder
 
 
-def finished_result(request: Request, note: Callable[[str], None]) -> Run | None:
+def finished_result(request: Request, note: Note) -> Run | None:
     """Returns the stored result, synced to MLflow, if the spec asks for nothing that the run lacks."""
     folder, spec = request.folder, request.spec
     identity, result = read_identity(folder), read_result(folder)
@@ -34,7 +29,7 @@ def finished_result(request: Request, note: Callable[[str], None]) -> Run | None
     if spec.sweep and before and spec.sweep.space != before.space and len(trials) >= trial_limit(spec.sweep):
         note(f"To search the changed space, set sweep.trials above {len(trials)}.")
     write_spec(folder, identity, spec)
-    return sync_stored_run(folder, identity, spec, journal, result, note)
+    return Recorder(folder, identity.id, spec, result.data, journal, note).finish("finished")
 
 
 def trials_to_reopen(folder: Folder, spec: Spec, journal: Journal, budget: TimeBudget) -> list[str]:
@@ -48,22 +43,3 @@ def trials_to_reopen(folder: Folder, spec: Spec, journal: Journal, budget: TimeB
         if (trial.status == "failed" and retry and not (budget.is_up and result.best))
         or (trial.cut_short and not budget.is_up)
     ]
-
-
-def sync_stored_run(
-    folder: Folder,
-    identity: Identity,
-    spec: Spec,
-    journal: Journal,
-    stored: RunResult,
-    note: Callable[[str], None],
-) -> Run:
-    """Brings result.json, the winner and MLflow up to date with the journal of a run that is not training."""
-    files = FolderSink(folder, spec)
-    tracker = Tracker(folder, spec, identity.id, files.written, note)
-    result = with_mlflow_ids(summarize(folder, spec, stored.data, journal), tracker.ids)
-    status = "interrupted" if stored.status == "running" else stored.status
-    snapshot = Snapshot(conclude(result, spec, journal, status, stored.error), journal.trials)
-    for sink in (files, MlflowSink(tracker, files)):
-        sink.finish(snapshot)
-    return Run.of(files.written or snapshot.result)

@@ -67,8 +67,7 @@ class Session:
     """Keeps Ray and the workers up from one run to the next. Make one with `orchestrator.session`."""
 
     def __init__(self, address: str | None, progress: bool, keep_warm: bool) -> None:
-        self._address = address
-        self._progress = progress
+        self._address, self._progress = address, progress
         self._shared = shared_pool()
         self._release = weakref.finalize(self, self._shared.release, self._shared.acquire(keep_warm))
 
@@ -118,7 +117,11 @@ class Session:
                 raise
             for request in requests:
                 if request.spec.hub.repo and isinstance(finished := outcomes[request.folder], Run):
-                    self._push(finished, request.spec, hooks)
+                    pushed, message = push_at_end(finished, request.spec.hub)
+                    if pushed:
+                        hooks.pushed(request.spec)
+                    if self._progress or not pushed:
+                        print(printable(message), file=sys.stderr)
         return [outcomes[request.folder] for request in requests]
 
     def _lock_and_launch(self, requests: list[Request], hooks: HookRunner) -> dict[Folder, RunOutcome]:
@@ -171,13 +174,6 @@ class Session:
     def _announce_wait(self, folder: Folder) -> None:
         if self._progress:
             print(f"Waiting to see whether the last driver of {folder.path} is alive.", file=sys.stderr)
-
-    def _push(self, finished: Run, spec: Spec, hooks: HookRunner) -> None:
-        pushed, message = push_at_end(finished, spec.hub)
-        if pushed:
-            hooks.pushed(spec)
-        if self._progress or not pushed:
-            print(printable(message), file=sys.stderr)
 
 
 @contextmanager

@@ -30,8 +30,7 @@ class SharedPool:
 
     def acquire(self, keep_warm: bool) -> object:
         """Registers a session, and returns the token to release it with."""
-        token = object()
-        self._sessions[token] = keep_warm
+        self._sessions[token := object()] = keep_warm
         return token
 
     def release(self, token: object) -> None:

@@ -7,7 +7,6 @@ import json
 import os
 import sysconfig
 import zipfile
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -47,12 +46,20 @@ class Bundle:
 
     def _place_images(self, spec: Spec) -> None:
         """Notes images that travel with their data file. The cluster must have those at absolute paths."""
+        if all(is_remote(path) or path.startswith(HUB) for path in spec.data.paths):
+            return
         absolute = []
-        for file, image, is_relative in _local_images(spec):
-            if is_relative:
-                self._images.setdefault(file, set()).add(image)
-            else:
-                absolute.append(image)
+        with suppress(InputError):  # the cluster may have files that are not here, and reports any fault
+            spec, sources = resolve_sources(spec)
+            for source in sources if spec.vision else []:
+                for _, image in named_images(spec, source):
+                    if not (image.path and os.path.isfile(image.path)):  # noqa: PTH113 (for any text)
+                        continue
+                    found = Path(os.path.normpath(image.path))
+                    if image.is_relative:
+                        self._images.setdefault(Path(source.path), set()).add(found)
+                    else:
+                        absolute.append(found)
         self.left += [os.path.commonpath(absolute)] if absolute else []
 
     def _portable(self, spec: Spec) -> dict[str, Any]:
@@ -118,15 +125,3 @@ class Bundle:
     def _add_code(self, path: Path, kinds: tuple[str, ...] = (".py", ".html", ".css", ".jinja")) -> None:
         files = files_under(path) if path.is_dir() else [path]
         self._files |= {str(file.relative_to(path.parent)): file for file in files if file.suffix in kinds}
-
-
-def _local_images(spec: Spec) -> Iterator[tuple[Path, Path, bool]]:
-    """Yields a data file, an image that it names, and whether it does so by a relative path."""
-    if all(is_remote(path) or path.startswith(HUB) for path in spec.data.paths):
-        return
-    with suppress(InputError):  # the cluster may have files that are not here, and reports any fault
-        spec, sources = resolve_sources(spec)
-        for source in sources if spec.vision else []:
-            for _, image in named_images(spec, source):
-                if image.path and os.path.isfile(image.path):  # noqa: PTH113 (for any text)
-                    yield Path(source.path), Path(os.path.normpath(image.path)), image.is_relative

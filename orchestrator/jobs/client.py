@@ -41,7 +41,7 @@ _OUTAGE_SECONDS = 60
 
 
 class _Unreachable(RunError):
-    pass
+    """The job server did not answer."""
 
 
 @dataclass(frozen=True)
@@ -149,9 +149,8 @@ def follow(
         else:
             answered = time.monotonic()
             if echo:
-                progress = (
-                    log.partition(RESULT_PREFIX)[0] if RESULT_PREFIX in log else log[: log.rfind("\n") + 1]
-                )
+                before, has_result, _ = log.partition(RESULT_PREFIX)
+                progress = before if has_result else log[: log.rfind("\n") + 1]  # whole lines only
                 print(progress[shown:], end="", file=echo, flush=True)
                 shown = max(shown, len(progress))
             if ended:
@@ -190,15 +189,13 @@ def _environment(given: RuntimeEnv, specs: list[Spec]) -> dict[str, Any]:
 
 def _connect(url: str) -> "JobSubmissionClient":
     if has_password(url) or not re.match(r"https?://[^/]", url):
-        raise InputError(
-            "url must be that of the cluster's dashboard, such as http://127.0.0.1:8265, with no password."
-        )
+        raise InputError("url must be the Ray dashboard's, such as http://127.0.0.1:8265, with no password.")
     from ray.job_submission import JobSubmissionClient
 
     from orchestrator.cluster.ray_compat import quiet_job_uploads
 
     quiet_job_uploads()
-    with temporary_env({"RAY_API_SERVER_ADDRESS": url}):  # Ray puts its temporary_env before the argument
+    with temporary_env({"RAY_API_SERVER_ADDRESS": url}):  # Ray prefers the variable to the argument
         return JobSubmissionClient(url)
 
 
@@ -211,17 +208,13 @@ def _explaining_errors(url: str) -> Iterator[None]:
     try:
         yield
     except AuthenticationError:
-        raise InputError(
-            f"{url} wants another token. Set RAY_AUTH_TOKEN to the cluster's, "
-            "or RAY_AUTH_MODE=disabled if it has none."
-        ) from None
+        fix = "Set RAY_AUTH_TOKEN to the cluster's, or RAY_AUTH_MODE=disabled if it has none."
+        raise InputError(f"{url} wants another token. {fix}") from None
     except (ValueError, TypeError) as error:
-        raise InputError(
-            f"Ray refuses the job ({first_line(error)}). Check the URL and the runtime environment."
-        ) from None
+        fix = "Check the URL and the runtime environment."
+        raise InputError(f"Ray refuses the job ({first_line(error)}). {fix}") from None
     except (OSError, RuntimeError) as error:
         if is_unknown_job(error):
             raise InputError(f"{url} has no such job. `ray job list` shows those that it has.") from None
-        raise _Unreachable(
-            f"Ray Jobs does not answer at {url} ({first_line(error)[:200]}). Check the URL."
-        ) from None
+        cause = first_line(error)[:200]
+        raise _Unreachable(f"Ray Jobs does not answer at {url} ({cause}). Check the URL.") from None

@@ -10,15 +10,17 @@ from workers.sections import Params
 from workers.spec import Spec, flatten
 from workers.storage import Folder, digest, file_digest, folder_digest, is_remote
 
+Digests = dict[str, str]  # of the files that a spec names, by spec key
+
 # Keys that may change without making it a different run.
 _NAMING = ("name", "output", "on_change")
 _FREE = ("compute", "tracking", "hub", "hooks", "train.checkpoint_every", "train.keep_checkpoints")
 _EXTENDING = ("sweep.trials", "sweep.space", "sweep.max_time")
+_IGNORED = _NAMING + _FREE + _EXTENDING
 _ENTRIES, _IMAGES = ".entries", ".images"
 
 
-def content_digests(spec: Spec, sources: list[Source]) -> dict[str, str]:
-    """Digests the contents of the files that the spec names, by spec key."""
+def content_digests(spec: Spec, sources: list[Source]) -> Digests:
     contents = {}
     for key, held_out in (("data.train", False), ("data.eval", True)):
         if own := [source for source in sources if source.held_out == held_out]:
@@ -36,9 +38,7 @@ def content_digests(spec: Spec, sources: list[Source]) -> dict[str, str]:
     for metrics in (spec.eval.metrics, spec.objective.rewards):
         if functions := [metric.function.rpartition(":") for metric in metrics if metric.function]:
             code = [(_code_digest(place), name) for place, _, name in functions]
-            options = [
-                metric.model_dump(exclude={"name", "function"}, exclude_none=True) for metric in metrics
-            ]
+            options = [entry.model_dump(exclude={"name", "function"}, exclude_none=True) for entry in metrics]
             parts = [[metric.name for metric in metrics], code]
             contents[metrics[0].key] = digest([*parts, options] if any(options) else parts)
     return contents
@@ -55,21 +55,20 @@ def _code_digest(place: str) -> str:
     return file_digest(found.origin) if found and found.origin and Path(found.origin).is_file() else place
 
 
-def has_training_images(contents: dict[str, str]) -> bool:
+def has_training_images(contents: Digests) -> bool:
     return f"data.train{_IMAGES}" in contents
 
 
-def base_key(pinned: Spec, contents: dict[str, str]) -> str:
+def base_key(pinned: Spec, contents: Digests) -> str:
     """Returns a key that is equal for jobs that load the same base model in the same way."""
     keys = {"name", "init", "revision", "dtype", "quantization", "dropout", "trust_remote_code"}
     return digest([pinned.model.model_dump(include=keys), contents.get("model.name"), bool(pinned.vision)])
 
 
-def differences(
-    old: Spec, old_contents: dict[str, str], new: Spec, new_contents: dict[str, str]
-) -> list[str]:
+def differences(old: Spec, old_contents: Digests, new: Spec, new_contents: Digests) -> list[str]:
     """Lists the reasons why `new` is not the run that `old` started. Empty if it is."""
-    before, after = _identity(old) | old_contents, _identity(new) | new_contents
+    before, after = (_without(flatten(spec.model_dump(mode="json")), _IGNORED) for spec in (old, new))
+    before, after = before | old_contents, after | new_contents
     found = []
     for section in ("lora", "vision", "sweep"):
         if (getattr(old, section) is None) != (getattr(new, section) is None):
@@ -87,10 +86,6 @@ def differences(
         else:
             found.append(f"{key} was {shown(before.get(key))} and is now {shown(after.get(key))}")
     return found
-
-
-def _identity(spec: Spec) -> Params:
-    return _without(flatten(spec.model_dump(mode="json")), _NAMING + _FREE + _EXTENDING)
 
 
 def _without(keys: Params, sections: tuple[str, ...]) -> Params:

@@ -94,9 +94,7 @@ def _is_free(folder: Folder) -> bool:
 
 
 def read_result(folder: Folder) -> RunResult | None:
-    if not folder.has(RESULT):
-        return None
-    return run_from_dict(folder.read_json(RESULT, RESULT_FORMAT), folder.path)
+    return run_from_dict(folder.read_json(RESULT, RESULT_FORMAT), folder.path) if folder.has(RESULT) else None
 
 
 def expanded(path: str | os.PathLike[str]) -> Path:

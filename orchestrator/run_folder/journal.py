@@ -24,17 +24,17 @@ class TrialState:
     cut_short: bool = False  # stopped by the time budget, and not for its score
 
     def scores(self, spec: Spec) -> dict[str, float]:
-        """The scores of the evaluation that the trial keeps; empty before the first."""
+        """Returns the scores of the evaluation that the trial keeps; empty before the first."""
         kept = kept_record(self.history, spec)
         return {name: kept[name] for name in spec.score_names} if kept else {}
 
     def cost(self, spec: Spec) -> float | None:
-        """The trial's score on the sweep's metric, signed so that lower is better."""
+        """Returns the trial's score on the sweep's metric, signed so that lower is better."""
         scores = self.scores(spec)
         return spec.goal.cost(scores)[0] if scores else None
 
     def kept_step(self, spec: Spec) -> int | None:
-        """The step whose weights the trial keeps. Without evaluation, that is the last of a whole trial."""
+        """Returns the step whose weights the trial keeps: without evaluation, a finished trial's last."""
         if kept := kept_record(self.history, spec):
             return int(kept["step"])
         return len(self.history) if self.status == "finished" else None

@@ -36,10 +36,10 @@ class LiveMetrics:
 
 def read_live(run: Folder) -> tuple[dict[str, list[StepRecord]], dict[str, int]]:
     """Reads each trial's newest steps, and how many steps it is to take."""
-    try:
-        content = {"losses": {}, "lengths": {}} if run.is_remote else run.read_json(_FILE, FORMAT)
-    except (OSError, ValueError, OrchestratorError):
-        return {}, {}
-    losses = content["losses"]
-    steps = {trial: [{"step": step, "loss": loss} for step, loss in losses[trial]] for trial in losses}
-    return steps, content["lengths"]
+    with suppress(OSError, ValueError, OrchestratorError):
+        if not run.is_remote:
+            content = run.read_json(_FILE, FORMAT)
+            losses = content["losses"]
+            steps = {id_: [{"step": step, "loss": loss} for step, loss in losses[id_]] for id_ in losses}
+            return steps, content["lengths"]
+    return {}, {}

@@ -48,13 +48,11 @@ def lock_run(folder: Folder, on_wait: Callable[[], None] = lambda: None) -> Iter
                     held.enter_context(FileLock(folder.file(LOCK), timeout=0))
                 folder.remove(CANCEL)
         except (Timeout, LeaseHeld):
-            raise RunError(
-                f"{folder.path} is being run by another process. Wait for it, or use `orchestrator cancel`."
-            ) from None
+            fix = "Wait for it, or use `orchestrator cancel`."
+            raise RunError(f"{folder.path} is being run by another process. {fix}") from None
         except OSError as error:
-            raise InputError(
-                f"output: cannot write to {folder.path} ({error}). Name another folder."
-            ) from None
+            fix = "Name another folder."
+            raise InputError(f"output: cannot write to {folder.path} ({error}). {fix}") from None
         try:
             yield
         except InputError:
@@ -111,6 +109,3 @@ def ask_to_stop(folder: Folder) -> bool:
             folder.write(CANCEL, b"")
         time.sleep(RENEW_SECONDS if folder.is_remote else 0.2)
     return True
-
-
-is_claimed = is_locked

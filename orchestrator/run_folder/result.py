@@ -63,10 +63,10 @@ class RunResult:
     data: DataSummary
     base: Scores
     trials: list[Trial]
-    best: Trial | None
-    samples: list[Sample]
-    mlflow_run_id: str | None
-    error: str | None
+    best: Trial | None = None
+    samples: list[Sample] = field(default_factory=list)
+    mlflow_run_id: str | None = None
+    error: str | None = None
     metric: str = LOSS  # what trials are ranked by
     mode: str = "min"
     smallest_tied: Trial | None = None  # the winner, unless a smaller trial is tied with it
@@ -78,7 +78,7 @@ class RunResult:
         return Path(self.path).name
 
     def ranked(self) -> list[Trial]:
-        """The trials, best first. Those that cannot win come last, and ties go to the earlier one."""
+        """Lists the trials, best first. Those that cannot win come last, and ties go to the earlier one."""
 
         def sort_key(trial: Trial) -> tuple[Any, ...]:
             scored = trial.eval_loss is not None
@@ -88,7 +88,7 @@ class RunResult:
         return sorted(self.trials, key=sort_key)
 
     def to_dict(self) -> dict[str, Any]:
-        """The contents of result.json."""
+        """Returns the contents of result.json."""
         return {"format": RESULT_FORMAT, **asdict(self), "data": self.data.to_dict()}
 
 
@@ -108,13 +108,9 @@ def run_from_dict(content: dict[str, Any], path: str) -> RunResult:
         gap = ScoreDifference(**values["gap"]) if values["gap"] else None
         return replace(Trial(**values), path=moved, gap=gap)
 
-    return replace(
-        RunResult(**{name: value for name, value in content.items() if name != "format"}),
-        path=path,
-        data=DataSummary(**content["data"]),
-        base=Scores(**content["base"]),
-        trials=[trial(values) for values in content["trials"]],
-        best=trial(content["best"]) if content["best"] else None,
-        smallest_tied=trial(content["smallest_tied"]) if content["smallest_tied"] else None,
-        samples=[Sample(**values) for values in content["samples"]],
-    )
+    parsed = {name: value for name, value in content.items() if name != "format"}
+    parsed |= {name: trial(content[name]) for name in ("best", "smallest_tied") if content[name]}
+    parsed.update(path=path, data=DataSummary(**content["data"]), base=Scores(**content["base"]))
+    parsed["trials"] = [trial(values) for values in content["trials"]]
+    parsed["samples"] = [Sample(**values) for values in content["samples"]]
+    return RunResult(**parsed)

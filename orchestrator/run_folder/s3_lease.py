@@ -84,8 +84,5 @@ def _wait_for_expiry(leases: Folder, own: str, on_wait: Callable[[], None]) -> N
 
 def _renewals(leases: Folder) -> dict[str, float]:
     written = {entry.base_name: entry.mtime_ns / 1e9 for entry in leases.entries() if entry.is_file}
-    return {
-        name: moment
-        for name, moment in written.items()
-        if not name.endswith(_REVOKED) and name + _REVOKED not in written
-    }
+    leased = (name for name in written if not name.endswith(_REVOKED))
+    return {name: written[name] for name in leased if name + _REVOKED not in written}

@@ -43,10 +43,8 @@ def gaps(tables: list[pa.Table], metric: str) -> list[ScoreDifference]:
     differences = totals[:, 1:] - totals[:, :1]
     lows, highs = np.percentile(resampled(differences, sizes), INTERVAL, axis=0).tolist()
     means = (differences.sum(0) / sizes.sum()).tolist()
-    return [
-        ScoreDifference(mean, low, high, low <= 0 <= high)
-        for mean, low, high in zip(means, lows, highs, strict=True)
-    ]
+    intervals = zip(means, lows, highs, strict=True)
+    return [ScoreDifference(mean, low, high, low <= 0 <= high) for mean, low, high in intervals]
 
 
 def unit_totals(tables: list[pa.Table], metric: str) -> tuple[Floats, Floats]:

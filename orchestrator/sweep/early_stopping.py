@@ -54,9 +54,7 @@ class EarlyStopper:
     def _bracket(self, state: TrialState) -> Bracket | None:
         """Returns a key for the trials that this one competes with at this step; None if it is no rung."""
         schedule, step = self.schedule(state), len(state.history)
-        rung_steps = [
-            next(stop for stop in schedule.stops if stop >= rung * schedule.steps) for rung in _RUNGS
-        ]
+        rung_steps = [min(end for end in schedule.stops if end >= rung * schedule.steps) for rung in _RUNGS]
         if step not in rung_steps:
             return None
         progress = _RUNGS[rung_steps.index(step)]

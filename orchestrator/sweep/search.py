@@ -4,7 +4,7 @@ A searcher with no state of its own knows after a restart all that it knew befor
 """
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.run_folder.journal import TrialState
@@ -29,10 +29,8 @@ def propose(spec: Spec, trials: list[TrialState]) -> Params | None:
     if len(trials) >= trial_limit(sweep):
         return None
     tried = [_settings(spec, trial.params) for trial in trials]
-    for params in SEARCHES[sweep.search](spec, sweep, trials):
-        if _settings(spec, params) not in tried:
-            return params
-    return None
+    candidates = SEARCHES[sweep.search](spec, sweep, trials)
+    return next((params for params in candidates if _settings(spec, params) not in tried), None)
 
 
 def _settings(spec: Spec, params: Params) -> Params:
@@ -86,11 +84,7 @@ def _latin_hypercube(spec: Spec, sweep: Sweep, index: int, count: int) -> Params
     return params
 
 
-SEARCHES: dict[str, Callable[[Spec, Sweep, list[TrialState]], Iterator[Params]]] = {
-    "grid": _grid,
-    "random": _random,
-    "tpe": _tpe,
-}
+SEARCHES = {"grid": _grid, "random": _random, "tpe": _tpe}  # each yields candidates, best first
 
 
 def _seed(spec: Spec, index: int, draw: int) -> int:
@@ -144,12 +138,10 @@ def _point(sweep: Sweep, settings: Params) -> Params | None:
     for key, domain in sweep.space.items():
         value: Any = settings.get(key)
         if isinstance(domain, list):
-            if value not in domain:
-                return None
-            point[key] = domain.index(value)
-        else:
-            in_range = isinstance(value, int | float) and domain.low <= value <= domain.high
-            if not in_range or (domain.scale == "int" and value != int(value)):
-                return None
-            point[key] = value
-    return point
+            if value in domain:
+                point[key] = domain.index(value)
+        elif isinstance(value, int | float):
+            is_valid = domain.scale != "int" or float(value).is_integer()
+            if is_valid and domain.low <= value <= domain.high:
+                point[key] = value
+    return point if len(point) == len(sweep.space) else None

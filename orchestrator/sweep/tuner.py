@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import ray
 from ray import tune
 from ray.tune.schedulers import FIFOScheduler, TrialScheduler
 from ray.tune.search import Searcher
@@ -24,21 +25,20 @@ from orchestrator.sweep.early_stopping import EarlyStopper
 from orchestrator.sweep.search import propose
 from workers.contract.protocol import Segment, WorkResult
 from workers.contract.work_queue import WorkQueue
-from workers.runtime.ray_entry import QueueClient
+from workers.runtime.ray_entry import DispatcherClient, QueueClient
 from workers.spec import Spec
-
-Publisher = Callable[[TrialState], TrialState]
 
 _REGISTRY_LOCK = threading.Lock()
 
 
 @dataclass(frozen=True)
-class _SweepState:
+class SweepRun:
     spec: Spec
     journal: Journal
     stopper: EarlyStopper
     allocation: JobAllocation
     budget: TimeBudget
+    publish: Callable[[TrialState], TrialState]  # writes an ended trial's files
 
 
 class _SegmentSubmitter(tune.Trainable):
@@ -53,16 +53,16 @@ class _SegmentSubmitter(tune.Trainable):
 
     def step(self) -> dict[str, Any]:
         segment = Segment(self.config["trial"], json.loads(self.config["params"]), next(self._stops))
-        return {"segment": QueueClient.find(self.config["dispatcher"], self.config["queue"]).run(segment)}
+        dispatcher = DispatcherClient(name := self.config["dispatcher"], ray.get_actor(name))
+        return {"segment": QueueClient(dispatcher, self.config["queue"]).run(segment)}
 
 
 def registered_trainable() -> str:
     """Registers the trainable under a lock, which Tune's registry lacks, and returns its name."""
     name = "orchestrator-segments"
     place = tune.PlacementGroupFactory([{"memory": 2**20}], bundle_label_selector=[cluster.this_node()])
-    trainable = tune.with_resources(_SegmentSubmitter, place)
     with _REGISTRY_LOCK:
-        tune.register_trainable(name, trainable)
+        tune.register_trainable(name, tune.with_resources(_SegmentSubmitter, place))
     return name
 
 
@@ -76,7 +76,7 @@ class _Silent(tune.ProgressReporter):
 class _JournalSearcher(NotCheckpointed, Searcher):
     """Resumes unfinished trials and then proposes new ones, one for each group that the job has just now."""
 
-    def __init__(self, sweep: _SweepState) -> None:
+    def __init__(self, sweep: SweepRun) -> None:
         super().__init__()
         self._sweep = sweep
         self._unfinished = [state for state in sweep.journal.trials.values() if state.status == "running"]
@@ -109,9 +109,9 @@ class _JournalSearcher(NotCheckpointed, Searcher):
 class _JournalScheduler(NotCheckpointed, FIFOScheduler):
     """Decides on each segment's result, and records both before Tune acts on the decision."""
 
-    def __init__(self, sweep: _SweepState, publish: Publisher) -> None:
+    def __init__(self, sweep: SweepRun) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._sweep, self._publish = sweep, publish
+        self._sweep = sweep
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
         segment: WorkResult = result["segment"]
@@ -121,31 +121,23 @@ class _JournalScheduler(NotCheckpointed, FIFOScheduler):
         if state.status == "running" and self._sweep.budget.is_up:
             state = replace(state, status="stopped", cut_short=True)
         if state.status != "running":
-            state = self._publish(state)  # first, so that a trial which the journal calls ended has its files
+            state = self._sweep.publish(state)  # first, so that an ended trial in the journal has its files
         self._sweep.journal.record_report(state)
         return TrialScheduler.CONTINUE if state.status == "running" else TrialScheduler.STOP
 
 
-def run_sweep(
-    spec: Spec, rows: int, journal: Journal, allocation: JobAllocation, budget: TimeBudget, publish: Publisher
-) -> None:
+def run_sweep(sweep: SweepRun) -> None:
     """Runs trials until none or no time is left, or the job's queue has closed."""
-    sweep = _SweepState(spec, journal, EarlyStopper(spec, rows, journal), allocation, budget)
+    tune_config = tune.TuneConfig(
+        search_alg=_JournalSearcher(sweep),
+        scheduler=_JournalScheduler(sweep),
+        num_samples=-1,
+        reuse_actors=True,
+        trial_dirname_creator=lambda trial: str(trial.trial_id),
+    )
+    name, no_checkpoint = sweep.allocation.queue.key, tune.CheckpointConfig(checkpoint_at_end=False)
     with tempfile.TemporaryDirectory(prefix="orchestrator-tune-") as scratch:
-        tune.Tuner(
-            registered_trainable(),
-            tune_config=tune.TuneConfig(
-                search_alg=_JournalSearcher(sweep),
-                scheduler=_JournalScheduler(sweep, publish),
-                num_samples=-1,
-                reuse_actors=True,
-                trial_dirname_creator=lambda trial: str(trial.trial_id),
-            ),
-            run_config=tune.RunConfig(
-                name=allocation.queue.key,
-                storage_path=scratch,
-                verbose=0,
-                progress_reporter=_Silent(),
-                checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
-            ),
-        ).fit()
+        run_config = tune.RunConfig(
+            name, scratch, verbose=0, progress_reporter=_Silent(), checkpoint_config=no_checkpoint
+        )
+        tune.Tuner(registered_trainable(), tune_config=tune_config, run_config=run_config).fit()

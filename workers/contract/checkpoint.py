@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from workers.contract.protocol import StepRecord
 from workers.sections import LOSS
@@ -70,25 +71,22 @@ class Checkpoints:
     def prune(self, step: int, keep: int) -> None:
         """Keeps the newest checkpoints up to `step`, and the ones that hold their kept weights."""
         wanted = [earlier for earlier in self.steps() if earlier <= step][-keep:]
-        pinned = {self._kept_step(newest) for newest in wanted}
+        pinned = {self._manifest(newest).get("kept_step") for newest in wanted}
         for old in set(self.steps()) - set(wanted) - pinned:
             self.at(old).delete()
         self._folder.delete_unfinished()
 
-    def _kept_step(self, step: int) -> int | None:
+    def _manifest(self, step: int) -> dict[str, Any]:
         try:
-            kept: int | None = self.at(step).read_json(_MANIFEST, FORMAT)["kept_step"]
+            return self.at(step).read_json(_MANIFEST, FORMAT)
         except (OSError, ValueError):
-            return None
-        return kept
+            return {}
 
     def _damage(self, step: int) -> str | None:
         folder = self.at(step)
-        try:
-            files = folder.read_json(_MANIFEST, FORMAT)["files"]
-        except (OSError, ValueError):
+        if not (manifest := self._manifest(step)):
             return f"{folder.file(_MANIFEST)} is missing or cut off"
-        for name, expected in files.items():
+        for name, expected in manifest["files"].items():
             if not folder.has(name) or file_digest(folder.file(name)) != expected:
                 return f"{folder.file(name)} is missing, cut off or changed"
         return None

@@ -1,6 +1,5 @@
 """What the driver and a group of workers say to each other."""
 
-import json
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol
 
@@ -24,18 +23,13 @@ class WorkerJob:
 
     spec: Spec  # with model.revision pinned to a commit
     trials: Folder
-    train: Split
+    train: Split  # has no rows while the data is being prepared; a group may load the model meanwhile
     eval: Split
     longest: int  # tokens in the longest sequence
     use_gpu: bool
     threads: int
     base: str  # equal for jobs that can share one loaded base model
     worker_env: WorkerEnv = field(default_factory=WorkerEnv)
-
-    @property
-    def awaits_data(self) -> bool:
-        """Whether the data is still being prepared. A group may start and load the model meanwhile."""
-        return not self.train.rows
 
 
 @dataclass(frozen=True)
@@ -63,11 +57,6 @@ class GenerateSamples:
 WorkItem = Baseline | Segment | GenerateSamples
 
 
-def work_key(item: WorkItem) -> str:
-    """Returns a key that is equal for equal work items, which are idempotent."""
-    return type(item).__name__ + json.dumps(vars(item), sort_keys=True)
-
-
 @dataclass(frozen=True)
 class WorkResult:
     scores: dict[str, float | None] = field(default_factory=dict)  # of a Baseline
@@ -87,9 +76,8 @@ class MicroBatchLimits:
     can_checkpoint: bool  # whether activation checkpointing may be turned on
 
     def within(self, tokens: int) -> "MicroBatchLimits":
-        return replace(
-            self, target_tokens=min(self.target_tokens, tokens), max_tokens=min(self.max_tokens, tokens)
-        )
+        target, most = min(self.target_tokens, tokens), min(self.max_tokens, tokens)
+        return replace(self, target_tokens=target, max_tokens=most)
 
     def change_from(self, before: "MicroBatchLimits") -> str:
         if self.activation_checkpointing != before.activation_checkpointing:
@@ -122,7 +110,7 @@ def has_diverged(record: StepRecord) -> bool:
 
 
 def kept_record(history: list[StepRecord], spec: Spec) -> StepRecord | None:
-    """The evaluation whose weights and scores a trial keeps; None if there is none yet."""
+    """Finds the evaluation whose weights and scores a trial keeps; None if there is none yet."""
     scored = [record for record in history if record.get(LOSS) is not None]
     if not scored:
         return None

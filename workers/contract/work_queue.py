@@ -16,7 +16,6 @@ from workers.contract.protocol import (
     WorkerJob,
     WorkItem,
     WorkResult,
-    work_key,
 )
 from workers.errors import OrchestratorError, RunError
 
@@ -82,12 +81,11 @@ class WorkQueue(_LongPolling):
 
     def __init__(self, wanted: int, max_failures: int) -> None:
         super().__init__()
-        self._wanted = wanted
-        self._max_failures = max_failures
+        self._wanted, self._max_failures = wanted, max_failures
         self._job: WorkerJob | None = None
         self._waiting: list[WorkItem] = []
         self._leases: dict[int, WorkItem] = {}
-        self._results: dict[str, WorkResult] = {}
+        self._results: dict[str, WorkResult] = {}  # by the item's repr, since its params cannot be hashed
         self._groups: dict[int, str | None] = {}  # each with the trial that it has in memory
         self._failures: Counter[str] = Counter()
         self._furthest_step: Counter[str] = Counter()  # by trial
@@ -103,7 +101,7 @@ class WorkQueue(_LongPolling):
 
     async def submit(self, item: WorkItem) -> WorkResult | None:
         """Queues an item unless it is already under way, and returns its result. None means: ask again."""
-        key = work_key(item)
+        key = repr(item)
         if key not in self._results and item not in [*self._waiting, *self._leases.values()]:
             self._waiting.append(item)
             self._notify()
@@ -129,9 +127,8 @@ class WorkQueue(_LongPolling):
         """Takes back the group's work item, or fails it if it has been tried often enough."""
         self._groups.pop(group, None)
         item = self._leases.pop(group, None)
-        key = work_key(item) if item else _STARTUP
-        restart_note = self._restarting.pop(group, None)
-        if not restart_note:
+        key = repr(item) if item else _STARTUP
+        if not (restart_note := self._restarting.pop(group, None)):
             self._failures[key] += 1
         given_up = self._failures[key] > self._max_failures or group in self._fatal
         error = self._fatal.pop(group, RunError(f"A worker failed: {cause}"))
@@ -177,7 +174,7 @@ class WorkQueue(_LongPolling):
             self._leases[group] = item
             self._groups[group] = _trial(item)
             self._notify()
-            return Lease(item, self._limits.get(_trial(item) or work_key(item)))
+            return Lease(item, self._limits.get(_trial(item) or repr(item)))
         if self._open and len(self._groups) <= self._wanted:
             return Idle.WAIT
         del self._groups[group]
@@ -191,7 +188,7 @@ class WorkQueue(_LongPolling):
             self._furthest_step[trial] = record["step"]
             for item in self._leases.values():
                 if _trial(item) == trial:
-                    self._failures[work_key(item)] = 0
+                    self._failures[repr(item)] = 0
         return self._command
 
     async def note(self, text: str) -> None:
@@ -199,7 +196,7 @@ class WorkQueue(_LongPolling):
 
     async def complete(self, group: int, result: WorkResult) -> None:
         if item := self._leases.pop(group, None):
-            self._results[work_key(item)] = result
+            self._results[repr(item)] = result
             self._notify()
 
     async def mark_fatal(self, group: int, error: OrchestratorError) -> None:
@@ -209,7 +206,7 @@ class WorkQueue(_LongPolling):
     async def lower_limits(self, group: int, limits: MicroBatchLimits, note: str) -> None:
         """Sets smaller limits for a retry after running out of memory, which then counts as no failure."""
         if (item := self._leases.get(group)) and group not in self._restarting:
-            self._limits[_trial(item) or work_key(item)] = limits
+            self._limits[_trial(item) or repr(item)] = limits
             self._restarting[group] = note
 
     @property

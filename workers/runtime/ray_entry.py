@@ -4,23 +4,15 @@ import logging
 import traceback
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar, cast
 
 import ray
 from ray.actor import ActorHandle
 
+from workers import errors
 from workers.contract.protocol import RestartSmaller, StepCommand, StepRecord, WorkerJob, WorkItem, WorkResult
 from workers.contract.work_queue import Assignment, Dispatcher, Idle, WorkQueue
-from workers.errors import (
-    InputError,
-    OrchestratorError,
-    RunError,
-    as_store_error,
-    first_line,
-    is_out_of_memory,
-    lost_a_peer,
-    unseen_output,
-)
+from workers.errors import InputError, OrchestratorError, RunError
 from workers.secrets import redact
 from workers.storage import is_folder
 
@@ -53,10 +45,6 @@ class QueueClient:
     dispatcher: DispatcherClient
     key: str
 
-    @classmethod
-    def find(cls, dispatcher: str, key: str) -> Self:
-        return cls(DispatcherClient(dispatcher, ray.get_actor(dispatcher)), key)
-
     def call(
         self, method: Callable[Concatenate[WorkQueue, P], Awaitable[T]], *args: P.args, **kwargs: P.kwargs
     ) -> T:
@@ -75,40 +63,29 @@ class QueueClient:
         return self.call(WorkQueue.report, trial, record)
 
 
-@dataclass(frozen=True)
-class GroupConfig:
-    dispatcher: DispatcherClient
-    group: int
-    first: Assignment
-
-
-def serve(train_loop_config: dict[str, Any]) -> None:
+def serve(dispatcher: DispatcherClient, group: int, assignment: Assignment | None) -> None:
     """Starts one `Worker`, and serves one job after another with it until the group is retired."""
-    from workers.runtime.worker import Worker
+    from workers.runtime.worker import Worker  # here, so that only workers load transformers
 
-    config: GroupConfig = train_loop_config["group"]
-    assignment: Assignment | None = config.first
     worker = None
     while assignment:
-        job, queue = assignment.job, QueueClient(config.dispatcher, assignment.key)
+        job, queue = assignment.job, QueueClient(dispatcher, assignment.key)
         job.worker_env.apply()
         try:
             # The driver has checked the nodes that were there at the start. This one may have joined since.
             if not is_folder(job.trials.parent.path):
-                raise unseen_output(ray.util.get_node_ip_address(), job.spec.output)
+                raise errors.unseen_output(ray.util.get_node_ip_address(), job.spec.output)
             if worker:
                 worker.take(job, queue)
             else:
                 worker = Worker(job, queue)
         except Exception as error:
-            if not lost_a_peer(error):  # any other error would recur after a restart
+            if not errors.lost_a_peer(error):  # any other error would recur after a restart
                 queue.call(WorkQueue.close, _user_error(error))
             if worker is None or worker.ranks.count > 1:
                 raise
-        _serve_job(worker, job, queue, config.group)
-        assignment = _receive(
-            worker, lambda: config.dispatcher.call(Dispatcher.next_assignment, config.group)
-        )
+        _serve_job(worker, job, queue, group)
+        assignment = _receive(worker, lambda: dispatcher.call(Dispatcher.next_assignment, group))
 
 
 def _receive(worker: "Worker", ask: Callable[[], T | Idle]) -> T | None:
@@ -119,7 +96,7 @@ def _receive(worker: "Worker", ask: Callable[[], T | Idle]) -> T | None:
 
 
 def _serve_job(worker: "Worker", job: WorkerJob, queue: QueueClient, group: int) -> None:
-    if job.awaits_data and (with_data := _receive(worker, lambda: queue.call(WorkQueue.wait_for_data))):
+    if not job.train.rows and (with_data := _receive(worker, lambda: queue.call(WorkQueue.wait_for_data))):
         worker.take(with_data, queue)
     while lease := _receive(worker, lambda: queue.call(WorkQueue.lease, group)):
         try:
@@ -128,12 +105,12 @@ def _serve_job(worker: "Worker", job: WorkerJob, queue: QueueClient, group: int)
             queue.call(WorkQueue.lower_limits, group, restart.limits, restart.change)
             raise
         except Exception as error:
-            if store_error := as_store_error(error, job.spec.output):  # the next trial would meet it too
+            if store_error := errors.as_store_error(error, job.spec.output):  # every trial would meet it
                 logger.error("A work item failed", exc_info=error)
                 queue.call(WorkQueue.close, store_error)
             # Other ranks may be waiting for this one, and only a restart of the group frees them.
             if worker.ranks.count > 1 and not isinstance(error, InputError):
-                if is_out_of_memory(error):
+                if errors.is_out_of_memory(error):
                     queue.call(WorkQueue.mark_fatal, group, _user_error(error))
                 raise
             result = WorkResult(abandoned=True) if store_error else WorkResult(error=_user_error(error))
@@ -146,9 +123,9 @@ def _user_error(error: Exception) -> OrchestratorError:
     if isinstance(error, OrchestratorError):
         return error
     logger.error("A work item failed", exc_info=error)
-    if is_out_of_memory(error):
+    if errors.is_out_of_memory(error):
         return RunError(
-            f"Out of memory ({first_line(error)[:200]}). Lower data.max_length or lora.r, "
+            f"Out of memory ({errors.first_line(error)[:200]}). Lower data.max_length or lora.r, "
             "set model.quantization: nf4, or shard the model across workers with compute.strategy: zero3."
         )
     return RunError(redact("".join(traceback.format_exception_only(error)).strip()))

@@ -21,6 +21,7 @@ def test_two_ranks_meet_at_a_store_that_listens_on_loopback_alone(tmp_path):
         rank = get_context().get_world_rank()
         dist.all_reduce(total := torch.tensor(rank + 1))
         assert (total, dist.get_rank(), os.environ["LOCAL_RANK"]) == (3, rank, str(rank))
+        assert dist.get_backend() == "gloo"  # whatever devices the node has
         listening = [found.laddr for found in psutil.Process().net_connections() if found.status == "LISTEN"]
         store = [address.ip for address in listening if address.port == int(os.environ["MASTER_PORT"])]
         (tmp_path / f"rank-{rank}").write_text(" ".join(store))

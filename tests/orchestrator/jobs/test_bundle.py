@@ -66,7 +66,7 @@ def test_large_files_and_the_clusters_own_stay_where_they_are(write_job, tmp_pat
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"url": "127.0.0.1:6379"}, "url must be that of the cluster's dashboard"),
+        ({"url": "127.0.0.1:6379"}, "url must be the Ray dashboard's"),
         ({"runtime_env": {"working_dir": "."}}, "has working_dir"),
         ({"runtime_env": {"env_vars": {"HF_TOKEN": "x"}}}, "has a secret in HF_TOKEN"),
         ({"runtime_env": {"py_modules": ["https://me:pw@host/a.zip"]}}, "has a secret in py_modules"),
