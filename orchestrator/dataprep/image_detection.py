@@ -27,16 +27,19 @@ def with_images(spec: Spec, sources: list[Source]) -> tuple[Spec, list[Source]]:
     is_requested = spec.vision or any(source.columns.image for source in sources)
     if not (is_requested or (have_images(sources) and takes_images(spec))):
         return spec, sources
+    found = []
     for source in sources:
         if not (source.config.columns or source.is_plain_text or image_column(list(source.unused))):
             refuse_unnamed_images(source.path, next(_first_rows(source), {}), source.unused)
-    if not spec.vision:
-        spec = load_spec(spec, {"vision": {}})
-    return spec, [_with_image_lookup(source) for source in sources]
+        if not (source.columns.image or source.is_plain_text):
+            unused = tuple(name for name in source.unused if not image_column([name]))
+            source = replace(source, finds_images=True, unused=unused)
+        found.append(source)
+    return (spec if spec.vision else load_spec(spec, {"vision": {}})), found
 
 
 def have_images(sources: list[Source]) -> bool:
-    return any(_has_image_column(source) or _has_image_parts(source) for source in sources)
+    return any(map(_has_images, sources))
 
 
 def takes_images(spec: Spec) -> bool:
@@ -49,29 +52,17 @@ def refuse_unnamed_images(place: str, row: dict[str, Any], unused: Iterable[str]
     """Refuses a row whose images are in an unused column, under a name that is not recognised."""
     if not HAS_PART.search(json.dumps(row, default=str)):
         for name in (name for name in unused if looks_like_images(row.get(name), or_any_url=False)):
-            raise InputError(
-                f'{place}: column "{name}" seems to hold images, and would be left out. '
-                'Call it "image", or say which columns count in data.columns.'
-            )
+            fix = 'Call it "image", or say which columns count in data.columns'
+            raise InputError(f'{place}: column "{name}" seems to hold images, and would be left out. {fix}.')
 
 
-def _with_image_lookup(source: Source) -> Source:
-    if source.columns.image or source.is_plain_text:
-        return source
-    unused = tuple(name for name in source.unused if not image_column([name]))
-    return replace(source, finds_images=True, unused=unused)
-
-
-def _has_image_column(source: Source) -> bool:
-    """Tells whether a column holds images. If the spec lists its columns, no other counts."""
-    if source.config.columns or source.is_plain_text or not image_column(list(source.unused)):
-        return bool(source.columns.image)
-    return any(usual_image_column(row) in source.unused for row in _first_rows(source))
-
-
-def _has_image_parts(source: Source) -> bool:
-    holds_chats = source.columns.messages or source.columns.tools
-    return bool(holds_chats) and any(HAS_PART.search(record.text) for record in _first_records(source))
+def _has_images(source: Source) -> bool:
+    """Looks for an image column, and for image parts. If the spec lists its columns, no other counts."""
+    has_column = bool(source.columns.image)
+    if not (source.config.columns or source.is_plain_text) and image_column(list(source.unused)):
+        has_column = any(usual_image_column(row) in source.unused for row in _first_rows(source))
+    records = _first_records(source) if source.columns.messages or source.columns.tools else ()
+    return has_column or any(HAS_PART.search(record.text) for record in records)
 
 
 def _first_records(source: Source) -> Iterator[Record]:
@@ -88,10 +79,8 @@ def _first_rows(source: Source) -> Iterator[dict[str, Any]]:
 def refuse_unreached_parts(spec: Spec) -> None:
     """Refuses to train the vision encoder or connector. Call it if no training row has an image."""
     if idle := [part for part in ("encoder", "connector") if spec.modes[part] != "frozen"]:
-        raise InputError(
-            f"vision: the {idle[0]} is to be trained, but no row of data.train has an image. "
-            "Name their column in data.columns.image."
-        )
+        cause = f"the {idle[0]} is to be trained, but no row of data.train has an image"
+        raise InputError(f"vision: {cause}. Name their column in data.columns.image.")
 
 
 def named_images(
@@ -124,5 +113,5 @@ def images_digest(spec: Spec, sources: list[Source]) -> str | None:
             except BadRow:  # which is reported with its row
                 found.update(b"none")
             except Unreachable as outage:
-                raise outage.at(f"{source.path} {place}") from None
+                raise InputError(f"{source.path} {place}: {outage}") from None
     return found.hexdigest() if count else None

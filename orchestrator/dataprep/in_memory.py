@@ -23,6 +23,7 @@ from workers.storage import PARTIAL, Folder, file_digest
 
 _KINDS = "a pandas DataFrame, an Arrow table, a Ray or Hugging Face dataset, or a list of dicts"
 _FLOAT32 = ("float32", "float", "float[pyarrow]")  # as NumPy, Arrow and pandas spell it
+_is_image_name = cache(lambda name: bool(image_column([name])))  # asked of every cell
 
 
 def spec_with_rows(spec: SpecLike, data: Any, folder: str | None = None) -> Spec:
@@ -75,9 +76,8 @@ def _rows(data: Any) -> Iterable[Any]:
         case "ray":
             return _arrow_rows(_ordered_batches(data))
         case "datasets" if isinstance(data, Mapping):
-            raise InputError(
-                f'data has the splits {", ".join(data)}. Pass one, such as data["{next(iter(data))}"].'
-            )
+            first = next(iter(data))
+            raise InputError(f'data has the splits {", ".join(data)}. Pass one, such as data["{first}"].')
         case "datasets":
             types = {name: getattr(kind, "dtype", None) for name, kind in (data.features or {}).items()}
             return _with_float32(data.with_format(None), types.items())
@@ -115,24 +115,17 @@ def _line(number: int, row: Any, image: str | None) -> str:
     if not isinstance(row, Mapping):
         kind = type(row).__name__
         raise InputError(f"data: row {number} is of type {kind}. Make each a dict of its columns.")
-    cells = {
-        name: _absolute_paths(cell, name == image or _is_image_name(name))
-        for name, cell in as_cell(row).items()
-    }
+    cells = as_cell(row)
+    for name, cell in cells.items():
+        cells[name] = _absolute_paths(cell, name == image or _is_image_name(name))
     return json.dumps(cells) + "\n"
-
-
-@cache
-def _is_image_name(name: str) -> bool:
-    return bool(image_column([name]))
 
 
 def _absolute_paths(cell: Any, is_image: bool) -> Any:
     """Makes image paths absolute, since they start from the working folder and the file is elsewhere."""
     if isinstance(cell, dict):
-        return {
-            key: _absolute_paths(item, is_image or cell.get("type") in PARTS) for key, item in cell.items()
-        }
+        is_image = is_image or cell.get("type") in PARTS
+        return {key: _absolute_paths(item, is_image) for key, item in cell.items()}
     if isinstance(cell, list):
         return [_absolute_paths(item, is_image) for item in cell]
     is_file = is_image and looks_like_images(cell) and os.path.isfile(cell)  # noqa: PTH113 (for any text)

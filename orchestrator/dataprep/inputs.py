@@ -15,7 +15,7 @@ from workers.model.vision.processors import load_image_processor, supports_image
 from workers.spec import Spec
 
 _ROWS_TO_TRY = 100
-_IMAGE_ROWS_TO_TRY = 8  # each is decoded and processed
+_IMAGE_ROWS = 8  # each is decoded and processed
 
 
 @dataclass(frozen=True)
@@ -33,25 +33,17 @@ class Inputs:
 def open_inputs(spec: Spec, commit: str | None = None) -> Inputs:
     spec = spec.with_params({"model.revision": commit or find_commit(spec.model)})
     config, tokenizer = load_config(spec.model), load_tokenizer(spec.model)
-    vocabulary = getattr(config.get_text_config(), "vocab_size", None)
-    if spec.model.tokenizer and vocabulary and len(tokenizer) > vocabulary:  # noqa: SIM102
-        if set(range(vocabulary, len(tokenizer))) - set(load_vocabulary(spec.model).trained):
-            raise InputError(
-                f"model.tokenizer has {len(tokenizer)} tokens, but the model has {vocabulary}. "
-                "Name one that fits, or list the added ones in model.special_tokens."
-            )
+    size = getattr(config.get_text_config(), "vocab_size", None)
+    if spec.model.tokenizer and size and len(tokenizer) > size:  # noqa: SIM102
+        if set(range(size, len(tokenizer))) - set(load_vocabulary(spec.model).trained):
+            fix = "Name one that fits, or list the added ones in model.special_tokens"
+            raise InputError(f"model.tokenizer has {len(tokenizer)} tokens, but the model has {size}. {fix}.")
     if image_processor := load_image_processor(spec.model, spec.vision):
         image_processor.check()
         tokenizer = image_processor.processor.tokenizer
-    model_supports_images = not image_processor and supports_images(spec.model, config)
-    encoder = Encoder(
-        tokenizer,
-        spec.data,
-        context_length(config),
-        spec.dataset_type,
-        image_processor,
-        model_supports_images,
-    )
+    context = context_length(config)
+    images_are_off = not image_processor and supports_images(spec.model, config)
+    encoder = Encoder(tokenizer, spec.data, context, spec.dataset_type, image_processor, images_are_off)
     return Inputs(spec, tokenizer, encoder)
 
 
@@ -59,9 +51,7 @@ def check_early(inputs: Inputs, sources: list[Source]) -> None:
     """Finds the usual mistakes now, which would otherwise surface only after start-up."""
     spec = inputs.spec
     if spec.data.max_rows is None:  # a row outside the sample is no error
-        first = islice(
-            read_source(spec.data, 0, sources[0]), _IMAGE_ROWS_TO_TRY if spec.vision else _ROWS_TO_TRY
-        )
+        first = islice(read_source(spec.data, 0, sources[0]), _IMAGE_ROWS if spec.vision else _ROWS_TO_TRY)
         list(encode_records(inputs.encoder, sources, first))
     check_settings(spec)
     check_references(inputs, sources)

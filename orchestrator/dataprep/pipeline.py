@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
+from operator import call
 from typing import Any
 
 import numpy as np
@@ -36,10 +37,12 @@ _ROWS_AT_ONCE = 512
 _READERS = ray.data.TaskPoolStrategy(size=4)  # files at once, where no CPU count limits them
 
 _KEYS = dict.fromkeys(("source", "row", "key"), pa.int64())
-_STATUS = _KEYS | {"status": pa.string(), "detail": pa.string()}
-_INDEX = pa.schema(_STATUS | dict.fromkeys(("group", "longest", "bytes"), pa.int64()))
+_STATUS = pa.schema(_KEYS | {"status": pa.string(), "detail": pa.string()})
+_INDEX = pa.schema([*_STATUS, ("group", pa.int64()), ("longest", pa.int64()), ("bytes", pa.int64())])
 _RECORDS = pa.schema(_KEYS | {"place": pa.string(), "text": pa.large_binary(), "problem": pa.string()})
 _EXAMPLES = pa.schema([*_KEYS.items(), ("group", pa.int64()), *shards.SCHEMA])
+
+_Map = Callable[..., Iterable[pa.Table]]  # of a function over items, such as `_each_on_ray`
 
 
 def prepare(
@@ -62,15 +65,9 @@ def prepare(
 
 
 def _prepare(
-    data: Data,
-    encoder: Encoder,
-    sources: list[Source],
-    cache: ShardCache,
-    scratch: Folder,
-    each: Callable[..., Iterable[pa.Table]],
+    data: Data, encoder: Encoder, sources: list[Source], cache: ShardCache, scratch: Folder, each: _Map
 ) -> Prepared:
-    """Runs the stages. `each` maps a function over items, as `_each_on_ray` does."""
-    records, spills = scratch / "records", scratch / "examples"
+    records = scratch / "records"
     block_bytes = int(np.clip(sum(source.size for source in sources) / _BLOCKS, *_BLOCK_BYTES))
     block_rows = _IMAGE_ROWS if encoder.image_processor else None
     is_local = not all(is_remote(source.path) for source in sources)
@@ -79,7 +76,7 @@ def _prepare(
     sizes = np.bincount(sizes, minlength=len(sources))
     sample, over_limit = within_limit(data, sources, sizes.tolist())
 
-    encode = partial(_encode, encoder, sources, sample, records, spills, shards.images_folder(cache.folder))
+    encode = partial(_encode, encoder, sources, sample, scratch, shards.images_folder(cache.folder))
     opens_local_images = is_local and bool(encoder.image_processor)
     counts = _count(each(records.names(), encode, opens_local_images), *SPLIT_COLUMNS, "bytes")
     if counts.statuses.total() + over_limit != sizes.sum():
@@ -91,19 +88,17 @@ def _prepare(
     prepared = cache.describe(replace(summary, fingerprint=cache.folder.name), longest, counts.first_drops)
     # Pretraining's documents are sorted into scratch shards first, and cut into blocks from there.
     folder = scratch if length else cache.folder
-    splits = (
-        shards.Split(folder / "train", summary.train_rows),
-        shards.Split(folder / "eval", summary.eval_rows),
-    )
-    from_eval_file = np.array([source.held_out for source in sources])
-    write = partial(shard_writer.write_shards, spills, layout, from_eval_file)
-    list(each(shard_writer.shard_ranges(*splits, counts["bytes"].mean()), write))
+    train = shards.Split(folder / "train", summary.train_rows)
+    held_out = shards.Split(folder / "eval", summary.eval_rows)
+    in_eval_file = np.array([source.held_out for source in sources])
+    write = partial(shard_writer.write_shards, scratch / "examples", layout, in_eval_file)
+    list(each(shard_writer.shard_ranges(train, held_out, counts["bytes"].mean()), write))
     if length:
-        order, spans = counts["key"].argsort(), []
-        for mask, documents, blocks in zip(masks, splits, (prepared.train, prepared.eval), strict=True):
-            spans += shard_writer.block_spans(documents, lengths[order][mask[order]], blocks, length)
-        if spans:
-            list(each(spans, shard_writer.write_blocks))
+        order = counts["key"].argsort()
+        train_sizes, eval_sizes = (lengths[order][mask[order]] for mask in masks)
+        tasks = shard_writer.block_tasks(train, train_sizes, prepared.train, length)
+        if tasks := tasks + shard_writer.block_tasks(held_out, eval_sizes, prepared.eval, length):
+            list(each(tasks, call))
     return prepared
 
 
@@ -112,15 +107,13 @@ def _count(index: Iterable[pa.Table], *columns: str) -> RowCounts:
     counts = RowCounts(*columns)
     for entries in index:
         counts.add_table(entries)
-    counts.raise_first_error()
+    if ERROR in counts.statuses:
+        raise InputError(counts.first_drops[ERROR])
     return counts
 
 
 def _each_on_ray(
-    worker_env: WorkerEnv,
-    items: list[Any],
-    function: Callable[[Any], Iterator[pa.Table] | None],
-    reads_local_files: bool = False,
+    worker_env: WorkerEnv, items: list[Any], function: Callable[[Any], Any], reads_local_files: bool = False
 ) -> Iterator[pa.Table]:
     """Runs a task for each item, and yields the tables that the tasks yield, in any order."""
 
@@ -153,18 +146,15 @@ def _read(
                 "problem": [keyed.record.problem for keyed in block],
             }
             shards.write_table(records, f"{number}-{block[0].row}", pa.table(keys | content, _RECORDS))
-            statuses = {"status": ["kept"] * len(block), "detail": [None] * len(block)}
-            yield pa.table(keys | statuses, pa.schema(_STATUS))
+            yield pa.table(keys | {"status": ["kept"] * len(block), "detail": [None] * len(block)}, _STATUS)
     except InputError as error:
         entry = {"source": number, "row": 0, "status": ERROR, "detail": str(error)}
-        yield pa.Table.from_pylist([entry], pa.schema(_STATUS))
+        yield pa.Table.from_pylist([entry], _STATUS)
 
 
-def _blocks(
-    records: Iterator[KeyedRecord], max_bytes: int, max_rows: int | None
-) -> Iterator[list[KeyedRecord]]:
+def _blocks(rows: Iterable[KeyedRecord], max_bytes: int, max_rows: int | None) -> Iterator[list[KeyedRecord]]:
     block, size = [], 0
-    for keyed in records:
+    for keyed in rows:
         block.append(keyed)
         size += len(keyed.record.text)
         if size >= max_bytes or len(block) == max_rows:
@@ -175,31 +165,25 @@ def _blocks(
 
 
 def _encode(
-    encoder: Encoder,
-    sources: list[Source],
-    sample: Subsample,
-    records: Folder,
-    spills: Folder,
-    images: Folder,
-    name: str,
+    encoder: Encoder, sources: list[Source], sample: Subsample, scratch: Folder, images: Folder, name: str
 ) -> Iterator[pa.Table]:
     """Encodes one block of records into spill files, and yields their index entries."""
     pending: list[pa.Table] = []
-    batches = shards.read_table(records, name).to_batches(_ROWS_AT_ONCE)
+    batches = shards.read_table(scratch / "records", name).to_batches(_ROWS_AT_ONCE)
     for number, batch in enumerate(batches, 1):
         wanted = batch.filter(sample.has(batch["source"].to_numpy(), batch["key"].to_numpy())).to_pylist()
         entries = []
         for keyed, result in encode_records(encoder, sources, map(_keyed, wanted), errors_as_drops=True):
             entry = index_entry(keyed, result)
             if isinstance(result, Kept):
-                entry |= shards.to_row(result.example.with_images_in(images))
+                entry |= shards.to_row(result.example.map_images(lambda image: image.saved_in(images)))
                 entry["bytes"] = 8 * len(result.example) + 2 * len(keyed.record.text.encode(errors="replace"))
             entries.append(entry)
         if kept := [entry for entry in entries if "bytes" in entry]:
             pending.append(pa.Table.from_pylist(kept, _EXAMPLES))
         is_full = sum(table.nbytes for table in pending) > shard_writer.SPILL_BYTES
         if pending and (is_full or number == len(batches)):
-            shard_writer.write_spill(spills, f"{name}-{number}", pa.concat_tables(pending))
+            shard_writer.write_spill(scratch / "examples", f"{name}-{number}", pa.concat_tables(pending))
             pending = []
         yield pa.Table.from_pylist(entries, _INDEX)
 

@@ -8,14 +8,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from orchestrator.dataprep.rows import ERROR
-from orchestrator.dataprep.split import Layout, lay_out
+from orchestrator.dataprep.split import Layout
 from orchestrator.dataprep.subsample import HELD_OUT, Flags, Numbers, pool_of, sample_mixture
 from orchestrator.dataprep.summary import DataSummary
 from workers.data.shards.blocks import block_count
 from workers.data.sources import Source
 from workers.data.tokenize.encode import Dropped, all_dropped_error
-from workers.errors import InputError
 from workers.sections import Data
 
 SPLIT_COLUMNS = ("source", "key", "group", "longest")  # that `RowCounts.split` reads
@@ -67,25 +65,18 @@ class RowCounts:
         """The place and cause of the first drop for each reason."""
         return {drop.reason: drop.detail for _, drop in reversed(self.drops)}
 
-    def raise_first_error(self) -> None:
-        if ERROR in self.statuses:
-            raise InputError(self.first_drops[ERROR])
-
     def split(
         self, data: Data, sources: list[Source], over_limit: int, block_length: int | None
     ) -> tuple[Layout, DataSummary, Flags, Flags]:
-        """Splits the kept rows. Returns their layout, the counts, and masks of the train and eval rows.
-
-        `over_limit` more rows were read, but never encoded.
-        """
+        """Returns the layout, the counts, and the train and eval masks. `over_limit` rows went unencoded."""
         self._check_some_are_left(sources)
         owners, keys, groups = self["source"], self["key"], self["group"]
-        from_eval_file = np.array([source.held_out for source in sources])[owners]
+        in_eval_file = np.array([source.held_out for source in sources])[owners]
         sample = sample_mixture(data, sources, owners, keys)
         used = sample.has(owners, keys)
         rows = slice(None) if used.all() else used  # a slice copies nothing
-        layout = lay_out(data, sample, keys[rows], groups[rows], from_eval_file[rows])
-        held_out = layout.is_held_out(groups, from_eval_file)
+        layout = Layout(data, sample, keys[rows], groups[rows], in_eval_file[rows])
+        held_out = layout.is_held_out(groups, in_eval_file)
         train, evaluated = used & ~held_out, used & held_out & (keys <= layout.eval_ends.max(initial=-1))
         unused = {
             "data.max_rows": over_limit,
@@ -101,10 +92,9 @@ class RowCounts:
             truncated=self.statuses["truncated"],
         )
         if block_length:
-            blocks = [
-                block_count(int(self["longest"][mask].sum()), block_length) for mask in (train, evaluated)
-            ]
-            summary = replace(summary, train_blocks=blocks[0], eval_blocks=blocks[1])
+            tokens = (int(self["longest"][mask].sum()) for mask in (train, evaluated))
+            train_blocks, eval_blocks = (block_count(count, block_length) for count in tokens)
+            summary = replace(summary, train_blocks=train_blocks, eval_blocks=eval_blocks)
         return layout, summary, train, evaluated
 
     def _check_some_are_left(self, sources: list[Source]) -> None:

@@ -1,7 +1,4 @@
-"""Reads, keys and encodes rows, for a run as for every command that shows, checks or scores them.
-
-Each stage is a lazy iterator, so a caller that stops early reads no further. `RowCounts` does the counting.
-"""
+"""Reads, keys and encodes rows lazily, for a run and for each command that shows, checks or scores them."""
 
 from collections.abc import Iterable, Iterator
 from itertools import count
@@ -74,8 +71,5 @@ def index_entry(keyed: KeyedRecord, result: Kept | Dropped) -> dict[str, Any]:
     if isinstance(result, Dropped):
         return entry | {"status": result.reason, "detail": result.detail}
     status = "truncated" if result.truncated else "kept"
-    return entry | {
-        "status": status,
-        "group": result.group,
-        "longest": max(map(len, result.example.sequences)),
-    }
+    longest = max(map(len, result.example.sequences))
+    return entry | {"status": status, "group": result.group, "longest": longest}

@@ -55,10 +55,9 @@ class Scan:
     def train_total(self, column: str) -> int:
         return int(self.rows[column][self.train].sum())
 
-    def place(self, index: int) -> str:
-        """Returns the file and line of the kept row at this index."""
-        source = int(self.rows["source"][index])
-        return f"{self._sources[source].path} {self._units[source]} {self.rows['place'][index]}"
+    def place(self, kept_row: int) -> str:
+        source = int(self.rows["source"][kept_row])
+        return f"{self._sources[source].path} {self._units[source]} {self.rows['place'][kept_row]}"
 
     def _read(self, on_kept: Callable[[Kept, str], None]) -> None:
         records, over_limit = read_within_limit(self._data, self._sources)
@@ -74,10 +73,8 @@ class Scan:
                 self._units[keyed.source], _, place = keyed.record.place.partition(" ")
                 entry |= _measure(result.example) | {"place": int(place)}
             self.rows.add(entry)
-        length = self.encoder.block_length
-        _, self.summary, self.train, self.eval = self.rows.split(
-            self._data, self._sources, over_limit, length
-        )
+        data, length = self._data, self.encoder.block_length
+        _, self.summary, self.train, self.eval = self.rows.split(data, self._sources, over_limit, length)
         if length:  # what is trained is blocks, in which every token is a target
             whole, rest = divmod(self.train_total("tokens") - 1, length - 1)
             self.lengths = array("q", [length] * whole + ([rest + 1] if rest else []))
@@ -87,7 +84,7 @@ class Scan:
     def _sample(self, keyed: KeyedRecord, example: Example) -> None:
         if not self._sources[keyed.source].held_out:
             push = heapq.heappushpop if len(self._earliest) == _EXAMPLES else heapq.heappush
-            bare = Example(tuple(map(_without_image_bytes, example.sequences)))
+            bare = Example(example.sequences).map_images(lambda image: replace(image, content=b""))
             push(self._earliest, (-keyed.key, next(self._ties), bare))
         if example.has_images and len(self.image_sequences) < _IMAGE_SEQUENCES:
             self.image_sequences.append(example.sequences[-1])
@@ -102,10 +99,6 @@ class Scan:
                 self.encoder.encode(source, keyed.record)
             except InputError as error:
                 self.error = str(error)
-
-
-def _without_image_bytes(sequence: TokenSequence) -> TokenSequence:
-    return replace(sequence, images=tuple(replace(image, content=b"") for image in sequence.images))
 
 
 def _measure(example: Example) -> dict[str, int]:

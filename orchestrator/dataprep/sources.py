@@ -16,12 +16,9 @@ def resolve_run_sources(spec: Spec) -> tuple[Spec, list[Source]]:
     spec, sources = resolve_sources(spec)
     plain = [source for source in sources if source.is_plain_text]
     evaluated = [source for source in plain if source.held_out == bool(spec.data.eval)]
+    cause = "is plain text, with no prompts to answer"
     if spec.eval.metrics and evaluated:
-        raise InputError(
-            f"eval.metrics: {evaluated[0].path} is plain text, with no prompts to answer. Remove them."
-        )
+        raise InputError(f"eval.metrics: {evaluated[0].path} {cause}. Remove them.")
     if spec.objective.rewards and plain:
-        raise InputError(
-            f"objective.self_critical: {plain[0].path} is plain text, with no prompts to answer. Remove one."
-        )
+        raise InputError(f"objective.self_critical: {plain[0].path} {cause}. Remove one.")
     return spec, sources

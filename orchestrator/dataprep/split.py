@@ -4,8 +4,6 @@ A row's `key` gives its place in the order, and its `group` is a hash of its pro
 how the work was scheduled, so neither does the outcome.
 """
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from orchestrator.dataprep.subsample import Flags, Numbers, Subsample
@@ -14,33 +12,29 @@ from workers.errors import InputError
 from workers.sections import Data
 
 
-@dataclass(frozen=True)
 class Layout:
     """The cut-offs from which any process can tell which shard an example belongs in."""
 
-    sample: Subsample
-    last_held_out_group: int
-    train_ends: Numbers  # the last key of each shard
-    eval_ends: Numbers
-    train_rows: int
-    eval_rows: int
-    over_eval_limit: int
+    def __init__(self, data: Data, sample: Subsample, keys: Numbers, groups: Numbers, in_eval_file: Flags):
+        """Splits the sampled rows, whose keys and groups these are, into train and eval shards."""
+        self.sample = sample
+        holds_out = data.evaluated and not data.eval
+        self._last_group = _last_held_out_group(groups, data.eval_fraction) if holds_out else -1
+        held_out = self.is_held_out(groups, in_eval_file)
+        train, evaluated = np.sort(keys[~held_out]), np.sort(keys[held_out])[: data.max_eval_rows]
+        self.train_ends, self.eval_ends = _shard_ends(train), _shard_ends(evaluated)
+        self.train_rows, self.eval_rows = len(train), len(evaluated)
+        self.over_eval_limit = int(held_out.sum()) - len(evaluated)
 
-    def is_held_out(self, groups: Numbers, from_eval_file: Flags) -> Flags:
-        return from_eval_file | (groups <= self.last_held_out_group)
+    def is_held_out(self, groups: Numbers, in_eval_file: Flags) -> Flags:
+        return in_eval_file | (groups <= self._last_group)
 
 
-def lay_out(data: Data, sample: Subsample, keys: Numbers, groups: Numbers, from_eval_file: Flags) -> Layout:
-    """Splits the sampled rows, whose keys and groups these are, into train and eval shards."""
-    last_group = _last_held_out_group(groups, data.eval_fraction) if data.evaluated and not data.eval else -1
-    held_out = from_eval_file | (groups <= last_group)
-    train, evaluated = np.sort(keys[~held_out]), np.sort(keys[held_out])[: data.max_eval_rows]
-    unused = int(held_out.sum()) - len(evaluated)
-    ends = _shard_ends(train), _shard_ends(evaluated)
-    return Layout(sample, last_group, *ends, len(train), len(evaluated), unused)
+lay_out = Layout
 
 
 def _shard_ends(ordered: Numbers) -> Numbers:
+    """Returns the last key of each shard."""
     return np.union1d(ordered[SHARD_ROWS - 1 :: SHARD_ROWS], ordered[-1:])
 
 
@@ -48,8 +42,6 @@ def _last_held_out_group(groups: Numbers, fraction: float) -> int:
     """Holds out whole groups, as near to the fraction as they allow, with at least one on each side."""
     distinct, sizes = np.unique(groups, return_counts=True)
     if len(distinct) < 2:
-        raise InputError(
-            "data.train has only one distinct prompt, so none can be held out. "
-            "Add rows, name a file in data.eval, or set data.eval_fraction: 0."
-        )
+        fix = "Add rows, name a file in data.eval, or set data.eval_fraction: 0"
+        raise InputError(f"data.train has only one distinct prompt, so none can be held out. {fix}.")
     return int(distinct[np.abs(np.cumsum(sizes[:-1]) - fraction * len(groups)).argmin()])

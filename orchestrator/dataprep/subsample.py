@@ -69,10 +69,8 @@ def sample_mixture(
     for pool, pool_draws, quota in zip(shares, draws, quotas, strict=True):
         if not quota:
             path = sources[int(np.argmax(pools == pool))].path
-            raise InputError(
-                f"data.train: the share of {path} comes to less than source row. "
-                "Raise it, or add rows to the others."
-            )
+            fix = "Raise it, or add rows to the others"
+            raise InputError(f"data.train: the share of {path} comes to less than one row. {fix}.")
         if quota < len(pool_draws):
             sample.last_draws[pools == pool] = np.partition(pool_draws, quota - 1)[quota - 1]
     return sample

@@ -13,19 +13,12 @@ from typing import Any
 
 import numpy as np
 
+from orchestrator.dataprep import rows
 from orchestrator.dataprep.cache import ShardCache
 from orchestrator.dataprep.image_detection import with_images
 from orchestrator.dataprep.in_memory import save_rows
 from orchestrator.dataprep.inputs import open_inputs
 from orchestrator.dataprep.row_counts import SPLIT_COLUMNS, RowCounts
-from orchestrator.dataprep.rows import (
-    KeyedRecord,
-    encode_records,
-    index_entry,
-    read_sources,
-    read_within_limit,
-)
-from orchestrator.dataprep.sources import resolve_sources
 from orchestrator.inference.model_source import ModelSource, SourceRun
 from orchestrator.inference.reports import Rows
 from orchestrator.run_folder.fingerprint import content_digests
@@ -114,11 +107,8 @@ def held_out_examples(origin: SourceRun, spec: Spec, max_rows: int | None) -> It
         return (reader.take([position])[0] for position in range(count))
     gone = f"The held-out rows of {origin.run.name} are no longer in {trained.output}/.shards, and"
     try:
-        sources = (
-            resolve_sources(trained)[1]
-            if trained.vision
-            else find_sources(trained.data, trained.dataset_type)
-        )
+        sources = find_sources(trained.data, trained.dataset_type)
+        sources = with_images(trained, sources)[1] if trained.vision else sources
     except InputError as error:
         raise InputError(f"{gone} its data cannot be read. Name a file with --data. {error}") from None
     spec = spec.model_copy(update={"data": trained.data, "task": trained.task})
@@ -128,12 +118,12 @@ def held_out_examples(origin: SourceRun, spec: Spec, max_rows: int | None) -> It
 
     # One pass over all rows repeats the run's split, and a second fetches the held-out ones.
     encoder, counts = open_inputs(spec).encoder, RowCounts(*SPLIT_COLUMNS)
-    records, over_limit = read_within_limit(spec.data, sources)
+    records, over_limit = rows.read_within_limit(spec.data, sources)
     deque(_examples(encoder, sources, records, counts), maxlen=0)
     *_, evaluated = counts.split(spec.data, sources, over_limit, encoder.block_length)
     wanted = set(np.sort(counts["key"][evaluated])[: None if encoder.block_length else count].tolist())
-    found = sorted((keyed for keyed in read_sources(spec.data, sources) if keyed.key in wanted), key=_BY_KEY)
-    return islice(_examples(encoder, sources, found, RowCounts()), count)
+    found = (keyed for keyed in rows.read_sources(spec.data, sources) if keyed.key in wanted)
+    return islice(_examples(encoder, sources, sorted(found, key=_BY_KEY), RowCounts()), count)
 
 
 def _file_examples(
@@ -146,20 +136,20 @@ def _file_examples(
         key = spec.metrics[0].key
         raise InputError(f"{key}: {plain[0]} is plain text, with no prompts to answer. Set it to [].")
     if not max_rows:
-        return _examples(encoder, sources, read_sources(spec.data, sources), counts), 0
-    records = heapq.nsmallest(max_rows, read_sources(spec.data, sources), key=_BY_KEY)
+        return _examples(encoder, sources, rows.read_sources(spec.data, sources), counts), 0
+    records = heapq.nsmallest(max_rows, rows.read_sources(spec.data, sources), key=_BY_KEY)
     unused = sum(source.count_rows() for source in sources) - len(records)
     return _examples(encoder, sources, records, counts), unused
 
 
 def _examples(
-    encoder: Encoder, sources: list[Source], records: Iterable[KeyedRecord], counts: RowCounts
+    encoder: Encoder, sources: list[Source], records: Iterable[rows.KeyedRecord], counts: RowCounts
 ) -> Iterator[Example]:
     """Encodes lazily, and adds each row to `counts`. Pretraining's documents come out as blocks."""
 
     def kept() -> Iterator[Example]:
-        for keyed, result in encode_records(encoder, sources, records):
-            counts.add(index_entry(keyed, result))
+        for keyed, result in rows.encode_records(encoder, sources, records):
+            counts.add(rows.index_entry(keyed, result))
             if isinstance(result, Kept):
                 yield result.example
 
@@ -168,13 +158,10 @@ def _examples(
 
 def _find_with_runs_mapping(origin: SourceRun | None, spec: Spec) -> list[Source]:
     """Opens the file with the first of the run's column mappings that fits, or else by its columns' names."""
+    trained = origin.spec if origin and origin.spec.dataset_type is spec.dataset_type else None
     mappings: list[dict[str, Any]] = [{}]
-    if (
-        origin
-        and origin.spec.dataset_type is spec.dataset_type
-        and _mapping(origin.spec.data) == _mapping(spec.data)
-    ):
-        mappings = column_mappings(origin.spec.data)
+    if trained and _mapping(trained.data) == _mapping(spec.data):
+        mappings = column_mappings(trained.data)
     refusals = []
     for mapping in mappings:
         try:

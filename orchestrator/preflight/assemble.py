@@ -89,39 +89,27 @@ def _repeats(scan: Scan) -> Iterator[Problem]:
     contents, groups = scan.rows["content"], scan.rows["group"]
     if len(again := np.delete(train, np.unique(contents[train], return_index=True)[1])):
         original = train[np.argmax(contents[train] == contents[again[0]])]
-        message = (
-            f"The training rows have {counted(len(again), 'duplicate')}, first {scan.place(again[0])}, "
-            f"which repeats {scan.place(original)}. Remove them, unless they should weigh more."
-        )
-        yield Problem("duplicates", message, len(again))
+        first = f"first {scan.place(again[0])}, which repeats {scan.place(original)}"
+        cause = f"The training rows have {counted(len(again), 'duplicate')}, {first}"
+        yield Problem("duplicates", f"{cause}. Remove them, unless they should weigh more.", len(again))
     if len(leaked := held_out[np.isin(groups[held_out], groups[train])]):
         twin = train[np.argmax(groups[train] == groups[leaked[0]])]
         shared = "image or prompt" if scan.encoder.image_processor else "prompt"
-        message = (
-            f"Training has the {shared} of {counted(len(leaked), 'held-out row')}, "
-            f"first {scan.place(leaked[0])}, at {scan.place(twin)}. "
-            "The scores would flatter the model, so remove them from one side."
-        )
-        yield Problem("overlap", message, len(leaked))
+        first = f"first {scan.place(leaked[0])}, at {scan.place(twin)}"
+        cause = f"Training has the {shared} of {counted(len(leaked), 'held-out row')}, {first}"
+        fix = "The scores would flatter the model, so remove them from one side"
+        yield Problem("overlap", f"{cause}. {fix}.", len(leaked))
 
 
 def _shortfalls(scan: Scan, plan: Plan, memory: int, capacity: float) -> Iterator[Problem]:
     long = scan.summary.dropped.get("overlong", 0) + scan.summary.truncated
     if long > _MANY_DROPS * len(scan.lengths):
-        message = (
-            f"{long / len(scan.lengths):.0%} of the rows are over the length limit. Raise data.max_length, "
-            "if the model's context allows."
-        )
-        yield Problem("overlong", message, long)
+        cause = f"{long / len(scan.lengths):.0%} of the rows are over the length limit"
+        yield Problem("overlong", f"{cause}. Raise data.max_length, if the model's context allows.", long)
     if plan.steps[1] < _FEW_STEPS:
-        message = (
-            f"A trial has only {counted(plan.steps[1], 'step')}, so it will learn little. "
-            "Raise train.epochs or train.max_steps, or lower train.batch_size."
-        )
-        yield Problem("few_steps", message)
+        cause = f"A trial has only {counted(plan.steps[1], 'step')}, so it will learn little"
+        fix = "Raise train.epochs or train.max_steps, or lower train.batch_size"
+        yield Problem("few_steps", f"{cause}. {fix}.")
     if memory > capacity:
-        message = (
-            f"A worker needs about {size(memory)}, but has {size(capacity)} here. "
-            "Set model.quantization: nf4, lower data.max_length, or use a larger machine."
-        )
-        yield Problem("memory", message)
+        fix = "Set model.quantization: nf4, lower data.max_length, or use a larger machine"
+        yield Problem("memory", f"A worker needs about {size(memory)}, but has {size(capacity)} here. {fix}.")

@@ -4,8 +4,7 @@ import math
 import statistics
 import time
 import warnings
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import torch
 from peft import get_peft_model
@@ -65,26 +64,18 @@ def meta_model(spec: Spec) -> tuple[int, PreTrainedModel]:
     return total, model
 
 
-@dataclass(frozen=True)
 class _Devices:
     """A trial's devices, all taken to be like this machine's."""
 
-    device: torch.device
-    count: int
-    dtype: torch.dtype
-    is_available: bool  # on this machine
-    memory: float  # bytes of each
-
-    @classmethod
-    def of(cls, spec: Spec) -> Self:
+    def __init__(self, spec: Spec) -> None:
         compute, has_gpu = spec.compute, torch.cuda.is_available()
         use_gpu = compute.wants_gpu or (compute.device == "auto" and has_gpu)
-        device = torch.device("cuda" if use_gpu else "cpu")
-        if use_gpu and not has_gpu:
-            dtype = torch.bfloat16 if spec.model.dtype == "auto" else choose_dtype(spec.model, device)
-            return cls(device, compute.workers, dtype, False, 2.0**60)
-        memory = device_bytes(device) / (1 if use_gpu else compute.workers)
-        return cls(device, compute.workers, choose_dtype(spec.model, device), True, memory)
+        self.device, self.count = torch.device("cuda" if use_gpu else "cpu"), compute.workers
+        self.is_available = has_gpu or not use_gpu
+        is_guess = not self.is_available and spec.model.dtype == "auto"
+        self.dtype = torch.bfloat16 if is_guess else choose_dtype(spec.model, self.device)
+        sharers = 1 if use_gpu else compute.workers
+        self.memory = device_bytes(self.device) / sharers if self.is_available else 2.0**60  # bytes of each
 
     def min(self, value: int) -> int:
         return value
@@ -95,9 +86,9 @@ class CostModel:
 
     def __init__(self, spec: Spec, model: PreTrainedModel, scan: Scan) -> None:
         self._spec, self._model, self._scan = spec, model, scan
-        self._devices = devices = _Devices.of(spec)
-        self._encoder = _VisionEncoder.of(model, scan)
-        # Of each row, if every rollout is as long as it may be.
+        self._devices = devices = _Devices(spec)
+        self._image_eval_flops, self._image_train_flops, self._image_activations = _image_costs(model, scan)
+        # The most tokens that one row's rollouts can have.
         self._rollout_tokens = spec.max_rollout_tokens * (spec.objective.num_generations or 1)
         self._longest, largest = length_bounds(spec, int(scan.rows["longest"].max()), model.config)
         budget = devices.memory + self._bytes_saved_by_quantization()
@@ -131,21 +122,16 @@ class CostModel:
 
     def _memory(self) -> int:
         """Returns a worker's peak bytes, which it reaches in the largest micro-batch."""
-        model, scan, devices = self._model, self._scan, self._devices
+        model, scan, devices, dtype = self._model, self._scan, self._devices, self._devices.dtype
         rollouts = min(self._limits.target_tokens, self._rollout_tokens * self._spec.train.batch_size)
         tokens = max(self._longest, rollouts, *self._packs)
         usual_targets = tokens * scan.train_total("trained") / scan.train_total("tokens")
         targets = max(int(scan.rows["trained"].max()), rollouts, usual_targets)
         vocabulary = model.config.get_text_config().vocab_size
         logits = min(targets, chunk_rows(vocabulary, devices.device.type == "cpu")) * vocabulary
-        per_token = bytes_per_token(
-            model, devices.dtype, self._longest, self._limits.activation_checkpointing
-        )
-        images = self._encoder.activation_bytes(int(scan.rows["images"].max()), devices.dtype)
-        state = (
-            held_bytes(model, self._spec.compute, devices.dtype, devices)
-            - self._bytes_saved_by_quantization()
-        )
+        per_token = bytes_per_token(model, dtype, self._longest, self._limits.activation_checkpointing)
+        images = int(scan.rows["images"].max() * self._image_activations * dtype.itemsize)
+        state = held_bytes(model, self._spec.compute, dtype, devices) - self._bytes_saved_by_quantization()
         return int(_RUNTIME_BYTES + state + (tokens * per_token + images) + _BYTES_PER_LOGIT * logits)
 
     def _pack_lengths(self, step: list[Example], ranks: int) -> list[int]:
@@ -191,9 +177,9 @@ class CostModel:
         pairs = (tokens * rows["longest"][mask]).sum() / 2  # of a token and one that it attends to
         computed = sum(self._packs) / sum(map(len, self._examples))
         text = (body * tokens.sum() + attention * pairs) * computed + head * rows["trained"][mask].sum()
-        images = self._encoder.flops(training) * rows["images"][mask].sum()
+        per_image = self._image_train_flops if training else self._image_eval_flops
         rollouts = (body + head) * self._rollout_tokens * len(tokens) if training else 0
-        return float(text + images + rollouts)
+        return float(text + per_image * rows["images"][mask].sum() + rollouts)
 
     def _matmul_throughput(self) -> float:
         """Measures FLOPs per second, in matmuls of training's shapes, up to a size that is quick."""
@@ -210,43 +196,22 @@ class CostModel:
         return float(6 * rows * width**2 / statistics.median_high(seconds))
 
 
-@dataclass(frozen=True)
-class _VisionEncoder:
-    """The vision encoder's shapes for an average image. All are 0 in a job with no images."""
-
-    patches: float = 0
-    weights: int = 0
-    width: int = 0
-    layers: int = 0
-    neighbours: float = 0  # that a patch attends to
-    is_trained: bool = False
-
-    @classmethod
-    def of(cls, model: PreTrainedModel, scan: Scan) -> Self:
-        config, processor = getattr(model.config, "vision_config", None), scan.encoder.image_processor
-        if not (processor and scan.image_sequences and config):
-            return cls()
-        rows = [(torch.from_numpy(row.ids)[None], [row.images]) for row in scan.image_sequences]
-        values = sum(processor.inputs(*row, torch.float32)["pixel_values"].numel() for row in rows)
-        side = getattr(config, "patch_size", 16)
-        patches = values / (3 * side**2 * getattr(config, "temporal_patch_size", 1))
-        patches /= sum(len(row.images) for row in scan.image_sequences)
-        modules = modules_of(model, "encoder").values()
-        weights = [weight for module in modules for weight in module.parameters(recurse=False)]
-        tile = getattr(config, "window_size", None) or getattr(config, "image_size", math.inf)
-        return cls(
-            patches,
-            sum(weight.numel() for weight in weights),
-            getattr(config, "hidden_size", 0),
-            getattr(config, "num_hidden_layers", None) or getattr(config, "depth", 0),
-            min(patches, (tile / side) ** 2),
-            any(weight.requires_grad for weight in weights),
-        )
-
-    def flops(self, training: bool) -> float:
-        forward = self.patches * (2 * self.weights + 4 * self.width * self.layers * self.neighbours)
-        return forward * (3 if training and self.is_trained else 1)
-
-    def activation_bytes(self, images: int, dtype: torch.dtype) -> int:
-        layers = self.layers if self.is_trained else 1  # a frozen encoder keeps one layer's at a time
-        return int(images * self.patches * 24 * self.width * dtype.itemsize * layers)
+def _image_costs(model: PreTrainedModel, scan: Scan) -> tuple[float, float, float]:
+    """Returns an average image's FLOPs to evaluate, its FLOPs to train, and the activations that it keeps."""
+    config, processor = getattr(model.config, "vision_config", None), scan.encoder.image_processor
+    if not (processor and scan.image_sequences and config):
+        return 0, 0, 0
+    rows = [(torch.from_numpy(row.ids)[None], [row.images]) for row in scan.image_sequences]
+    values = sum(processor.inputs(*row, torch.float32)["pixel_values"].numel() for row in rows)
+    side, width = getattr(config, "patch_size", 16), getattr(config, "hidden_size", 0)
+    patches = values / (3 * side**2 * getattr(config, "temporal_patch_size", 1))
+    patches /= sum(len(row.images) for row in scan.image_sequences)
+    modules = modules_of(model, "encoder").values()
+    weights = [weight for module in modules for weight in module.parameters(recurse=False)]
+    layers = getattr(config, "num_hidden_layers", None) or getattr(config, "depth", 0)
+    tile = getattr(config, "window_size", None) or getattr(config, "image_size", math.inf)
+    attended = min(patches, (tile / side) ** 2)  # by each patch
+    forward = patches * (2 * sum(weight.numel() for weight in weights) + 4 * width * layers * attended)
+    if any(weight.requires_grad for weight in weights):
+        return forward, 3 * forward, patches * 24 * width * layers
+    return forward, forward, patches * 24 * width  # a frozen encoder keeps one layer's at a time

@@ -3,10 +3,9 @@
 import json
 import os
 import re
-from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from orchestrator.dataprep.image_detection import have_images, takes_images, with_images
 from orchestrator.dataprep.rows import encode_records, read_sources
@@ -57,15 +56,10 @@ train:
 """
 
 
-@dataclass(frozen=True)
-class _Setting:
+class _Setting(NamedTuple):
     value: Any
     comment: str
     is_new: bool = False  # so it is also printed
-
-    @property
-    def comment_line(self) -> str:
-        return " ".join(printable(self.comment).split())
 
 
 def write_initial_spec(data: str, model: str | None, target: Path | None) -> tuple[Path, list[str]]:
@@ -90,7 +84,7 @@ def write_initial_spec(data: str, model: str | None, target: Path | None) -> tup
     fitted, rows = _fit(spec, sources)
     settings |= fitted
     train = Train() if rows >= _FEW_ROWS else Train(epochs=3, batch_size=min(16, max(1, rows // 10)))
-    sections = {name: "\n".join(_lines(settings, name)) for name in ("model", "data")}
+    sections = {name: _section(settings, name) for name in ("model", "data")}
     task = "" if spec.has_default_task else f"task: {spec.task}\n\n"
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -99,11 +93,8 @@ def write_initial_spec(data: str, model: str | None, target: Path | None) -> tup
     except OSError as error:
         cause = f"{target} cannot be written ({error.strerror})"
         raise InputError(f"{cause}. Name another file with --output.") from None
-    return target, source_lines(sources) + [
-        f"{key} is {_as_yaml(setting.value)}: {setting.comment}."
-        for key, setting in settings.items()
-        if setting.is_new
-    ]
+    new = [f"{key} is {_as_yaml(value)}: {why}." for key, (value, why, is_new) in settings.items() if is_new]
+    return target, source_lines(sources) + new
 
 
 def _detect(spec: Spec, may_change_model: bool) -> tuple[Spec, list[Source], dict[str, _Setting]]:
@@ -116,11 +107,9 @@ def _detect(spec: Spec, may_change_model: bool) -> tuple[Spec, list[Source], dic
             spec, sources, found = _detect(load_spec(tree, {"task": DPO.name}), may_change_model)
             task = _Setting(DPO.name, "the rows are pairs of a better and a worse answer", is_new=True)
             return spec, sources, {"task": task} | found
-        columns = (
-            unknown.vision_guess
-            if unknown.vision_guess and (may_change_model or takes_images(spec))
-            else unknown.guess
-        )
+        columns = unknown.guess
+        if unknown.vision_guess and (may_change_model or takes_images(spec)):
+            columns = unknown.vision_guess
         guess = _Setting(columns, f"a guess, from the columns {', '.join(unknown.names)}", is_new=True)
         spec = spec.with_params({"data.columns": columns})
         return spec, find_sources(spec.data, spec.dataset_type), {"data.columns": guess}
@@ -173,12 +162,12 @@ def _relative_to(target: Path, path: str) -> str:
     return os.path.relpath(path, folder)
 
 
-def _lines(settings: dict[str, _Setting], section: str) -> list[str]:
-    return [
-        f"  {key.partition('.')[2]}: {_as_yaml(setting.value)}  # {setting.comment_line}"
-        for key, setting in settings.items()
+def _section(settings: dict[str, _Setting], section: str) -> str:
+    return "\n".join(
+        f"  {key.partition('.')[2]}: {_as_yaml(value)}  # {' '.join(printable(comment).split())}"
+        for key, (value, comment, _) in settings.items()
         if key.startswith(f"{section}.")
-    ]
+    )
 
 
 def _as_yaml(value: Any) -> str:

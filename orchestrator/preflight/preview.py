@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
@@ -31,10 +32,8 @@ class PreviewSequence:
         if not (token := self.image_token):
             return self.spans
         run = re.compile(f"(?:{re.escape(token)}){{2,}}")
-        return [
-            (run.sub(lambda found: f"{token}×{len(found[0]) // len(token)}", piece), trained)
-            for piece, trained in self.spans
-        ]
+        shorten = partial(run.sub, lambda found: f"{token}×{len(found[0]) // len(token)}")
+        return [(shorten(piece), trained) for piece, trained in self.spans]
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -68,11 +67,8 @@ def preview(spec: Spec, sources: list[Source], rows: int | None) -> Iterator[Pre
             continue
         yield from drops
         drops.clear()
-        labels = (
-            []
-            if isinstance(result.content, str)
-            else [ImageRef(name).label for name in result.content.images]
-        )
+        written = [] if isinstance(result.content, str) else result.content.images
+        labels = [ImageRef(name).label for name in written]
         sequences = result.example.sequences
         decoded = [_decode(sequence, inputs.tokenizer, labels, image_token) for sequence in sequences]
         yield PreviewExample(row, decoded, result.truncated, sequences[-1].images)

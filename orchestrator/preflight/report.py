@@ -105,8 +105,8 @@ def print_check(console: Console, check: Check) -> None:
     sections = {
         "Data": _data_lines(check),
         "Length in tokens": _length_lines(check.lengths, bar),
-        "Plan": _plan_lines(check),
-        f"Estimates, on {check.estimate.device}": _estimate_lines(check),
+        "Plan": _plan_lines(check.plan),
+        f"Estimates, on {check.estimate.device}": _estimate_lines(check.estimate, check.plan.trials),
         counted(len(problems), "problem") if problems else "No problems found": problems,
     }
     console.print(text.printable(check.name), style="bold")
@@ -124,12 +124,10 @@ def _data_lines(check: Check) -> list[str]:
         lines += [f"Dropped {counted(drop.rows, 'row')} ({drop.reason}): {places}", f"  {drop.first}."]
     if check.data.truncated:
         lines.append(f"Truncated {counted(check.data.truncated, 'row')} to the length limit.")
-    shares = (
-        f": {tokens.trained / tokens.total:.0%} are trained, "
-        f"and {tokens.shared:.0%} are in shared prefixes that a batch has computed already"
-    )
-    epoch = f"An epoch has {counted(tokens.total, 'token')}{shares if tokens.trained else ' of prompts'}."
-    return [*lines, epoch, *check.notes]
+    trained = f"{tokens.trained / tokens.total:.0%} are trained"
+    shared = f"{tokens.shared:.0%} are in shared prefixes that a batch has computed already"
+    shares = f": {trained}, and {shared}" if tokens.trained else " of prompts"
+    return [*lines, f"An epoch has {counted(tokens.total, 'token')}{shares}.", *check.notes]
 
 
 def _length_lines(lengths: Lengths, bar: str) -> list[str]:
@@ -143,20 +141,16 @@ def _length_lines(lengths: Lengths, bar: str) -> list[str]:
     return [*lines, f"Median {lengths.median:,}, longest {lengths.longest:,}, limit {lengths.limit:,}."]
 
 
-def _plan_lines(check: Check) -> list[str]:
-    plan = check.plan
-    return [
-        f"{counted(plan.trials, 'trial')} of {_span(plan.steps)} {'steps' if plan.steps[1] > 1 else 'step'}.",
-        f"{_span(plan.trainable)} trainable parameters, on a model of {plan.parameters:,}.",
-    ]
+def _plan_lines(plan: Plan) -> list[str]:
+    trials = f"{counted(plan.trials, 'trial')} of {_span(plan.steps)} step{'s' if plan.steps[1] > 1 else ''}."
+    return [trials, f"{_span(plan.trainable)} trainable parameters, on a model of {plan.parameters:,}."]
 
 
-def _estimate_lines(check: Check) -> list[str]:
-    estimate, trials = check.estimate, check.plan.trials
+def _estimate_lines(estimate: Estimate, trials: int) -> list[str]:
     memory = f"Memory: {text.size(estimate.memory_bytes)} for each worker."
-    if estimate.training_seconds is None or estimate.evaluation_seconds is None:
-        return [memory, "Time: unknown, since this machine has no GPU to measure."]
     training, evaluation = estimate.training_seconds, estimate.evaluation_seconds
+    if training is None or evaluation is None:
+        return [memory, "Time: unknown, since this machine has no GPU to measure."]
     time = f"Time: {text.duration(training)} to train and {text.duration(evaluation)} to evaluate"
     if trials > 1:
         time += f" a trial; {text.duration(trials * (training + evaluation))} for all, in turn and to the end"

@@ -7,6 +7,7 @@ from transformers import PreTrainedTokenizerBase
 
 from orchestrator.preflight.report import Problem
 from orchestrator.text import counted
+from workers.data.formats.conversations import texts_of
 from workers.data.tokenize.encode import Kept
 from workers.model.pretrained import load_tokenizer
 from workers.model.special_tokens import get_trained_tokens
@@ -26,35 +27,26 @@ class SpecialTokenChecker:
         self._rows, self._first = 0, ""
 
     def check_row(self, row: Kept, place: str) -> None:
-        content = row.content
-        text = (
-            content if isinstance(content, str) else "\n".join(turn["content"] for turn in content.messages)
-        )
+        text = "\n".join(texts_of(row.content))
         if found := [token for token in self._pattern.findall(text) if token not in self._allowed]:
             self._rows += 1
             self._first = self._first or f"{found[0]} at {place}"
 
     def problems(self) -> Iterator[Problem]:
         if self._rows:
-            message = (
-                f"Chat markers are inside the text of {counted(self._rows, 'row')}, first {self._first}. "
-                "The template adds its own, so take them out."
-            )
-            yield Problem("markers", message, self._rows)
+            cause = f"Chat markers are inside the text of {counted(self._rows, 'row')}, first {self._first}"
+            yield Problem("markers", f"{cause}. The template adds its own, so take them out.", self._rows)
         if unlearned := self._unlearned():
-            message = (
-                f"The template writes {', '.join(unlearned)}, which the model's own does not. "
-                "To train each as a token, list them in model.special_tokens."
-            )
-            yield Problem("unlearned_markers", message)
+            cause = f"The template writes {', '.join(unlearned)}, which the model's own does not"
+            fix = "To train each as a token, list them in model.special_tokens"
+            yield Problem("unlearned_markers", f"{cause}. {fix}.")
 
     def _unlearned(self) -> list[str]:
         """Lists the tokens of the user's template that are neither in the model's own, nor to be trained."""
         if self._model.chat_template in (None, "none", *TEMPLATES):
             return []
-        own = load_tokenizer(
-            self._model.model_copy(update={"chat_template": None, "chat_template_kwargs": {}})
-        )
+        no_template: dict[str, object] = {"chat_template": None, "chat_template_kwargs": {}}
+        own = load_tokenizer(self._model.model_copy(update=no_template))
         known = {*get_trained_tokens(self._tokenizer), own.bos_token, own.eos_token}
         template = str(self._tokenizer.chat_template)
         added = [token for token in own.get_added_vocab() if token.strip() and token in template]

@@ -1,6 +1,6 @@
 """An encoded row: its token sequences, their loss weights and their images."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -28,6 +28,7 @@ class ImageFile:
             raise StoreError(f"{cause}. Delete {self.content.parent.path}, and run it again.") from None
 
     def saved_in(self, folder: Folder) -> "ImageFile":
+        """Moves its bytes out of memory and into that folder."""
         if not folder.has(self.name):
             folder.write(self.name, self.read())
         return replace(self, content=folder)
@@ -54,12 +55,9 @@ class TokenSequence:
 
 @dataclass(frozen=True)
 class Example:
-    """One row. It has several sequences when the template shows its replies in different contexts.
+    """One row. It has several sequences when the template shows its replies in different contexts."""
 
-    A preference pair has the chosen sequence, then the rejected one.
-    """
-
-    sequences: tuple[TokenSequence, ...]
+    sequences: tuple[TokenSequence, ...]  # of a preference pair: the chosen, then the rejected
     prompt: str = ""  # the last thing the user said, as typed
     reply: str = ""  # the last reply, as typed
     columns: dict[str, Any] = field(default_factory=dict)  # the row's other columns, and its completion
@@ -77,14 +75,10 @@ class Example:
     def trained_tokens(self) -> int:
         return sum(int(np.count_nonzero(sequence.weights)) for sequence in self.sequences)
 
-    def with_images_in(self, folder: Folder) -> "Example":
-        """Moves its images' bytes out of memory and into that folder."""
+    def map_images(self, function: Callable[[ImageFile], ImageFile]) -> "Example":
         if not self.has_images:
             return self
-        sequences = (
-            replace(sequence, images=tuple(image.saved_in(folder) for image in sequence.images))
-            for sequence in self.sequences
-        )
+        sequences = (replace(old, images=tuple(map(function, old.images))) for old in self.sequences)
         return replace(self, sequences=tuple(sequences))
 
 

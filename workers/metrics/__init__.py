@@ -36,20 +36,12 @@ def table(
     from workers.metrics.tables import read_table, rms_f1, teds
 
     pairs = zip(map(read_table, completions), map(read_table, references), strict=True)
-    return [
-        (rms_f1(found, wanted, rel_tol) + teds(found, wanted)) / 2 if found and wanted else 0
-        for found, wanted in pairs
-    ]
+    return [(rms_f1(*pair, rel_tol) + teds(*pair)) / 2 if all(pair) else 0 for pair in pairs]
 
 
 # Higher is better for all of these. An entry in a spec may set a keyword-only parameter.
-METRICS: dict[str, MetricFunction] = {
-    "exact_match": exact_match,
-    "numeric_match": numeric_match,
-    "valid_json": valid_json,
-    "regex": regex,
-    "table": table,
-}
+_BUILT_IN: list[MetricFunction] = [exact_match, numeric_match, valid_json, regex, table]
+METRICS = {function.__name__: function for function in _BUILT_IN}
 
 
 def _last_number(text: str) -> Decimal | None:

@@ -65,9 +65,8 @@ def entries_f1(predicted: list[tuple[str, str]], target: list[tuple[str, str]], 
     from scipy.optimize import linear_sum_assignment
 
     keys = _text_similarity(*([key for key, _ in entries] for entries in (predicted, target)))
-    both = keys * _value_similarity(
-        [value for _, value in predicted], [value for _, value in target], rel_tol
-    )
+    found, wanted = ([value for _, value in entries] for entries in (predicted, target))
+    both = keys * _value_similarity(found, wanted, rel_tol)
     matches = linear_sum_assignment(keys + _TIE_BREAK * both, maximize=True)
     return float(2 * both[matches].sum() / (len(predicted) + len(target)))
 

@@ -23,16 +23,14 @@ _SHARP_S_AND_MARK = re.compile("[\u07c0-\u07ff]")  # what UTF-8 makes of the end
 _NOT_WESTERN = re.compile(rb"[\xc0-\xff]{5}|(?:[\x81-\x83].){4}")  # Cyrillic, Greek, Chinese…; Shift JIS
 
 
-def decoded(
-    name: str, chunks: Iterable[bytes], note: Callable[[str], None] = lambda _: None
-) -> Iterator[str]:
+def decoded(name: str, data: Iterable[bytes], note: Callable[[str], None] = lambda _: None) -> Iterator[str]:
     """Decodes a stream. Its first chunk that is not ASCII decides the encoding, so it is read only once.
 
     Stray bytes in UTF-8 get through as surrogates, to be reported with their row.
     """
     encoding, decoder = None, codecs.getincrementaldecoder("ascii")()
     try:
-        for number, chunk in enumerate(chunks):
+        for number, chunk in enumerate(data):
             found = None if number else _declared(name, chunk)
             if not found and encoding in (None, _WESTERN) and not chunk.isascii():
                 found = _western_or_utf8(name, chunk, encoding)

@@ -39,10 +39,9 @@ def _filesystem(path: str) -> Iterator[tuple[fs.FileSystem, str]]:
     except (OSError, ValueError) as error:
         if system and "AWS Error" not in str(error):
             raise
-        raise StoreError(
-            f"{path} cannot be reached ({first_line(error).rpartition('AWS Error ')[2]}). Check the bucket, "
-            "the keys and AWS_ENDPOINT_URL. A run goes on from its last checkpoint when it is started again."
-        ) from None
+        cause = f"{path} cannot be reached ({first_line(error).rpartition('AWS Error ')[2]})"
+        resumes = "A run goes on from its last checkpoint when it is started again"
+        raise StoreError(f"{cause}. Check the bucket, the keys and AWS_ENDPOINT_URL. {resumes}.") from None
 
 
 def info(path: str) -> fs.FileInfo:
@@ -167,10 +166,8 @@ class Folder:
         except ValueError:  # an object is sized and read in two requests, and may be replaced in between
             content = json.loads(self.read(name))
         if content["format"] > newest_format:
-            raise InputError(
-                f"{self.file(name)} has format {content['format']}, and this release reads up to "
-                f"{newest_format}. Upgrade lora-orchestrator."
-            )
+            cause = f"has format {content['format']}, and this release reads up to {newest_format}"
+            raise InputError(f"{self.file(name)} {cause}. Upgrade lora-orchestrator.")
         return content
 
     def write_json(self, name: str, content: dict[str, Any]) -> None:
@@ -214,9 +211,8 @@ class Folder:
 
     def _check_fence(self) -> None:
         if self.fence and exists(self.fence):
-            raise StoreError(
-                "Another driver has taken this run over, while this one was silent. Let it go on."
-            )
+            cause = "Another driver has taken this run over, while this one was silent"
+            raise StoreError(f"{cause}. Let it go on.")
 
     def _replace_by_upload(self, stage: Path, seal: str | None) -> None:
         self._check_fence()

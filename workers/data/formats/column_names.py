@@ -9,10 +9,8 @@ from workers.data.formats.image_cells import looks_like_images
 PROMPT_NAMES: tuple[str, ...] = ("prompt", "question", "instruction", "input")
 # A rarer name counts only where none of the usual ones is present.
 _PROMPTS = (PROMPT_NAMES, ("query", "problem", "user", "human", "inputs"))
-_COMPLETIONS = (
-    ("completion", "answer", "response", "output"),
-    ("reply", "solution", "target", "assistant", "targets"),
-)
+_ANSWERS = ("completion", "answer", "response", "output")
+_COMPLETIONS = (_ANSWERS, ("reply", "solution", "target", "assistant", "targets"))
 _CHATS = ("conversations", "conversation", "chat", "dialogue")
 PAIR_NAMES: dict[str, tuple[str, ...]] = {
     "chosen": ("chosen", "preferred output", "chosen response", "response chosen"),
@@ -20,7 +18,7 @@ PAIR_NAMES: dict[str, tuple[str, ...]] = {
 }
 IMAGE_NAMES = ("image", "images", "image path", "image url", "img", "picture")
 _METADATA = {"id", "url", "source", "meta", "metadata", "timestamp"}
-_LIKELY_ANSWERS = (*_COMPLETIONS[0], *_COMPLETIONS[1], "chosen", "preferred output", "label", "category")
+_LIKELY_ANSWERS = (*_ANSWERS, *_COMPLETIONS[1], "chosen", "preferred output", "label", "category")
 _NUMBERING = re.compile(r"(.* )?id|index|column \d+|unnamed: \d+")
 
 
@@ -33,12 +31,12 @@ def detect_supervised(names: list[str], known: set[str]) -> dict[str, str] | Non
     chat = None if known & {"prompt", "completion"} else first_match(names, "messages")
     if chat and (chat == "messages" or not pair):
         return {"messages": chat}
-    if pair is not None and not _alpaca(names, known):
-        return pair
-    if known & {"prompt", "completion"}:
-        return _alpaca(names, known) or detect_pair(names, known, rare=True)
     if alpaca := _alpaca(names, known):
         return alpaca
+    if pair is not None:
+        return pair
+    if known & {"prompt", "completion"}:
+        return detect_pair(names, known, rare=True)
     if pair := detect_pair(names, known, rare=False):
         return pair
     if chat := first_match(names, *_CHATS):

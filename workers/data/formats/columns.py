@@ -19,7 +19,6 @@ _OPTIONAL = {
     "history": ("history",),
     "image": IMAGE_NAMES,
 }
-_NEEDS_QUOTES = r"\W|^\d"
 
 
 class UnknownColumns(InputError):
@@ -51,14 +50,11 @@ def choose_columns(
     path: str,
     names: list[str],
     config: ColumnConfig,
-    later: Collection[str] = (),
-    chats: Collection[str] = (),
-    image: str | None = None,
+    later: Collection[str] = (),  # the names in later rows
+    chats: Collection[str] = (),  # the columns that hold messages
+    image: str | None = None,  # the one that seems to hold images
 ) -> tuple[Columns, Formats]:
-    """Returns the column for each role, and the format strings, with names as the file spells them.
-
-    `later` are the names in later rows, `chats` hold messages, and `image` seems to hold images.
-    """
+    """Returns the column for each role, and the format strings, with names as the file spells them."""
 
     def as_spelt(key: str, name: str) -> str:
         if len(matches := matching_names(names, name)) == 1:
@@ -99,13 +95,6 @@ def choose_columns(
 
 
 def _unknown(path: str, names: list[str], config: ColumnConfig, image: str | None) -> UnknownColumns:
-    def written(guess: dict[str, str]) -> str:
-        pairs = (
-            f"{role}: {json.dumps(name, ensure_ascii=False) if re.search(_NEEDS_QUOTES, name) else name}"
-            for role, name in guess.items()
-        )
-        return f"{{{', '.join(pairs)}}}"
-
     def unformatted(guess: dict[str, str]) -> dict[str, str]:
         formatted = config.format.named if config.format else {}
         return {role: name for role, name in guess.items() if role not in formatted}
@@ -117,18 +106,20 @@ def _unknown(path: str, names: list[str], config: ColumnConfig, image: str | Non
     if image and not dataset_type.joins_documents and (rest := [name for name in names if name != image]):
         roles = dataset_type.guess_columns(rest)
         guess = unformatted(roles)
-        vision_guess = {"image": image} | unformatted(
-            {"completion": roles["text"]} if "text" in roles else roles
-        )
-        other = f", or {written(vision_guess)} for a vision-language model"
+        captioned = {"completion": roles["text"]} if "text" in roles else roles
+        vision_guess = {"image": image} | unformatted(captioned)
+        other = f", or {_as_yaml(vision_guess)} for a vision-language model"
     if not dataset_type.takes_pairs and has_pairs(names):
         other = ", or set task: dpo to learn from its pairs"
-    error = UnknownColumns(
-        f"{path}: cannot tell which of the columns {_listed(names)} to train on. Set {config.key}.columns, "
-        f"such as {written(guess)}{other}."
-    )
+    cause = f"cannot tell which of the columns {_listed(names)} to train on"
+    error = UnknownColumns(f"{path}: {cause}. Set {config.key}.columns, such as {_as_yaml(guess)}{other}.")
     error.names, error.guess, error.vision_guess = names, guess, vision_guess
     return error
+
+
+def _as_yaml(guess: dict[str, str]) -> str:
+    names = {role: _listed([name]) if re.search(r"\W|^\d", name) else name for role, name in guess.items()}
+    return "{" + ", ".join(f"{role}: {name}" for role, name in names.items()) + "}"
 
 
 def _listed(names: list[str]) -> str:

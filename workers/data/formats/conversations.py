@@ -44,6 +44,10 @@ class Conversation:
         return str(next(turn["content"] for turn in reversed(self.messages) if turn["role"] == "user"))
 
 
+def texts_of(content: Conversation | str) -> list[str]:
+    return [content] if isinstance(content, str) else [turn["content"] for turn in content.messages]
+
+
 def read_row(row: Row, columns: Columns, formats: Formats, default_system: str | None) -> Conversation | str:
     if "text" in formats or columns.text:
         return _role_text(row, "text", columns, formats)
@@ -135,8 +139,7 @@ def _in_order_of_calls(turns: list[_ChatTurn]) -> list[_ChatTurn]:
 
 def _role_text(row: Row, role: str, columns: Columns, formats: Formats) -> str:
     if role in formats:
-        text = _format(row, formats[role])
-        if not text:
+        if not (text := _format(row, formats[role])):
             names = " and ".join(dict.fromkeys(f'"{name}"' for _, name in formats[role] if name))
             raise BadRow("empty", f"the {role} is made of {names}, with nothing in it", "Fill it in")
         return text

@@ -13,9 +13,7 @@ HAS_PART = re.compile(rf'type\\?": ?\\?"({"|".join(PARTS)})\\?"')  # in a record
 _WRITTEN_SLOT = "<image>"  # as in LLaVA's and LLaMA-Factory's data
 _KEYS = ("bytes", "image", "image_url", "source", "url", "path", "data", "base64")
 _BASE64 = re.compile(r"(iVBORw0KGgo|/9j/|R0lGOD|UklGR)[\w+/=\s]{40,}")  # PNG, JPEG, GIF and WebP
-_FILE = re.compile(
-    r"data:(image/|;).*|.+\.(png|jpe?g|webp|gif|bmp|tiff?)([?#].*)?", re.DOTALL | re.IGNORECASE
-)
+_FILE = re.compile(r"(?is)data:(image/|;).*|.+\.(png|jpe?g|webp|gif|bmp|tiff?)([?#].*)?")
 _URL = re.compile(r"(https?|s3|file)://\S+")
 _ESCAPED_BYTES = re.compile("[\0\udc80-\udcff]")
 

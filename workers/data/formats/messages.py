@@ -90,7 +90,8 @@ def read_message(written: Any, what: str) -> tuple[Message, bool]:
     calls = [_call(call, f"a call in {what}") for call in _listed(calls, f"the call in {what}")]
     read = as_text if calls or role in ("system", "tool") else as_filled_text
     message: Message = {"role": role, "content": read(_joined(content, role, what), what)}
-    if images := [image_in(part, f"an image in {what}") for part in _image_parts(content)]:
+    parts = [part for part in content if isinstance(part, dict)] if isinstance(content, list) else []
+    if images := [image_in(part, f"an image in {what}") for part in parts if part.get("type") in PARTS]:
         message["images"] = images
     others = {key: as_text(value, what) for key, value in given.items() if value not in ("", [], {})}
     if "images" in others:
@@ -111,10 +112,8 @@ def read_tools(cell: Any, what: str) -> list[Tool]:
 
 
 def _listed(value: Any, what: str) -> list[Any]:
-    value = as_json(value, what)
-    if isinstance(value, list):
-        return value
-    return [value] if value else []
+    value = as_json(value, what) or []
+    return value if isinstance(value, list) else [value]
 
 
 def _joined(content: Any, role: str, what: str) -> Any:
@@ -129,11 +128,6 @@ def _joined(content: Any, role: str, what: str) -> Any:
         return content  # a result that is a list
     kind = json.dumps(next(kind for kind in kinds if kind not in known))
     raise BadRow("unsupported", f"{what} has a part of type {kind}", "Keep only text, and the user's images")
-
-
-def _image_parts(content: Any) -> list[Any]:
-    parts = content if isinstance(content, list) else []
-    return [part for part in parts if isinstance(part, dict) and part.get("type") in PARTS]
 
 
 def _call(call: Any, what: str) -> dict[str, Any]:

@@ -1,12 +1,12 @@
 """Fetches image files, and decodes them as an image viewer would show them."""
 
 import base64
-import binascii
 import hashlib
 import io
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import PurePosixPath
 from urllib.parse import unquote, urlsplit
 
@@ -22,14 +22,11 @@ from workers.storage import info, is_remote, opened
 INLINE = "data:"
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # Pillow would hand some others to outside programs
 _WEB = ("http://", "https://")
-_SECONDS = 30
+_bad = partial(BadRow, "image")
 
 
 class Unreachable(InputError):
     """An outage is no fault of the row's, and must not change which rows are trained on."""
-
-    def at(self, place: str) -> InputError:
-        return InputError(f"{place}: {self}")
 
 
 @dataclass(frozen=True)
@@ -80,7 +77,7 @@ class ImageRef:
         if self.written.startswith(INLINE):
             try:
                 return base64.b64decode(self.written.partition(",")[2])
-            except (binascii.Error, ValueError):
+            except ValueError:
                 raise _bad("an image's data: URI is not valid base64", "Encode it again") from None
         if (path := self.path) is None:
             return self._download()
@@ -102,7 +99,7 @@ class ImageRef:
         import requests
 
         try:
-            with requests.get(self.written, stream=True, timeout=_SECONDS) as response:
+            with requests.get(self.written, stream=True, timeout=30) as response:
                 if response.status_code in (401, 403, 404, 410):
                     raise _bad(f"the image {self.label} gives HTTP {response.status_code}", "Correct the URL")
                 response.raise_for_status()
@@ -114,9 +111,8 @@ class ImageRef:
         except ValueError:
             raise _bad(f"the image {self.label} is not a valid URL", "Correct it") from None
         except requests.RequestException as error:
-            raise Unreachable(
-                f"the image {self.label} cannot be fetched ({type(error).__name__}). Check the network."
-            ) from None
+            cause = f"the image {self.label} cannot be fetched ({type(error).__name__})"
+            raise Unreachable(f"{cause}. Check the network.") from None
 
     def _check_size(self, size: int) -> None:
         if size > limits.IMAGE_BYTES:
@@ -157,21 +153,12 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     opacity = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
     if image.mode not in ("L", "CMYK", "RGB"):
         image = image.convert("RGBA").convert("RGB")
-    rgb = _in_srgb(image, profile)
+    if profile:
+        with suppress(ImageCms.PyCMSError):  # as a browser ignores a profile that is broken or does not fit
+            srgb = ImageCms.createProfile("sRGB")
+            image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
+    rgb = image.convert("RGB")
     if opacity:
         rgb = Image.composite(rgb, Image.new("RGB", rgb.size, "white"), opacity)
     rgb.info.clear()  # or a processor might turn it again
     return rgb
-
-
-def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
-    """Converts to sRGB. Like a browser, it ignores a profile that is broken or does not fit."""
-    if profile:
-        with suppress(ImageCms.PyCMSError):
-            srgb = ImageCms.createProfile("sRGB")
-            return ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
-    return image.convert("RGB")
-
-
-def _bad(cause: str, fix: str) -> BadRow:
-    return BadRow("image", cause, fix)

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import PurePosixPath
 
 from workers.data.readers.delimited import read_delimited
@@ -9,19 +10,16 @@ from workers.data.readers.json_rows import read_json
 from workers.data.readers.paragraphs import read_paragraphs
 from workers.data.readers.parquet import read_parquet
 from workers.data.readers.record import ReaderOptions, Record
-from workers.data.readers.text import text_reader
+from workers.data.readers.text import read_text
 from workers.data.readers.workbook import read_workbook
 from workers.errors import InputError, first_line
 
 __all__ = ["READERS", "TABLES", "ReaderOptions", "Record", "kind_of", "read"]
 
 READERS: dict[str, Callable[[str, ReaderOptions], Iterator[Record]]] = {
-    ".csv": text_reader(read_delimited),
-    ".tsv": text_reader(read_delimited),
-    ".jsonl": text_reader(read_json),
-    ".ndjson": text_reader(read_json),
-    ".json": text_reader(read_json),
-    ".txt": text_reader(read_paragraphs),
+    **dict.fromkeys((".csv", ".tsv"), partial(read_text, read_delimited)),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), partial(read_text, read_json)),
+    ".txt": partial(read_text, read_paragraphs),
     ".parquet": read_parquet,
     ".xlsx": read_workbook,
 }

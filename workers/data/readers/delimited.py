@@ -35,14 +35,14 @@ def read_delimited(text: TextFile, options: ReaderOptions) -> Iterator[Record]:
     dialect, skip = _choose(start, separators, options)
     if dialect.quoting == csv.QUOTE_NONE:
         options.note("has quotes inside its cells, so no quote is taken to enclose one")
-    header, *rest = _sample(start, dialect)[skip:] or [("", [])]
-    if dialect.skipinitialspace or _is_spaced(header[1]):
+    (_, header), *rest = _sample(start, dialect)[skip:] or [("", [])]
+    spaced = [cell.startswith(" ") for cell in header]
+    if dialect.skipinitialspace or (len(header) > 1 and not spaced[0] and all(spaced[1:])):  # typed as `a, b`
         dialect = replace(dialect, skipinitialspace=True)
-        options.note(
-            "has a space after each separator in its header, so spaces that start a cell are left out"
-        )
+        cause = "has a space after each separator in its header"
+        options.note(f"{cause}, so spaces that start a cell are left out")
     # Some programs end each row with a separator, but not the header.
-    ragged = bool(rest) and all(len(cells) == len(header[1]) + 1 and not cells[-1] for _, cells in rest)
+    ragged = bool(rest) and all(len(cells) == len(header) + 1 and not cells[-1] for _, cells in rest)
     yield from table.records(text.path, _rows(text, lines, dialect), skip, options, ragged)
 
 
@@ -54,10 +54,8 @@ def _rows(text: TextFile, lines: Iterable[str], dialect: _Dialect) -> Iterator[T
                 yield f"line {text.line}", cells
             text.line = first + reader.line_num
     except csv.Error as error:
-        raise InputError(
-            f"{text.path} line {text.line}: broken quoting ({error}). Close the quote, and double any quote "
-            "inside a quoted cell."
-        ) from None
+        fix = "Close the quote, and double any quote inside a quoted cell"
+        raise InputError(f"{text.path} line {text.line}: broken quoting ({error}). {fix}.") from None
 
 
 def _sample(start: list[str], dialect: _Dialect) -> list[TableRow]:
@@ -67,9 +65,8 @@ def _sample(start: list[str], dialect: _Dialect) -> list[TableRow]:
 
 def _choose(start: list[str], separators: str, options: ReaderOptions) -> tuple[_Dialect, int]:
     """Picks the dialect that first finds the wanted columns, or else gives the most even table."""
-    samples = {
-        dialect: _sample(start, dialect) for dialect in (_sniff_dialect(start, mark) for mark in separators)
-    }
+    dialects = [_sniff_dialect(start, separator) for separator in separators]
+    samples = {dialect: _sample(start, dialect) for dialect in dialects}
     wanted = {dialect: table.wanted_header(rows, options) for dialect, rows in samples.items()}
     if found := [(dialect, at) for dialect, at in wanted.items() if at is not None]:
         return min(found, key=lambda pair: pair[1])
@@ -81,11 +78,6 @@ def _choose(start: list[str], separators: str, options: ReaderOptions) -> tuple[
 
     best = max(samples, key=evenness)
     return best, table.likely_header(samples[best])
-
-
-def _is_spaced(cells: list[str]) -> bool:
-    """Tells whether a row is typed as `a, b`."""
-    return len(cells) > 1 and not cells[0].startswith(" ") and all(cell.startswith(" ") for cell in cells[1:])
 
 
 def _sniff_dialect(start: list[str], separator: str) -> _Dialect:

@@ -23,10 +23,8 @@ def read_json(text: TextFile, options: ReaderOptions) -> Iterator[Record]:
     if start and text.start.lstrip().startswith("{") and _is_like_a_table(start[0]):
         start += islice(records, 1)
         if len(start) == 1:
-            raise InputError(
-                f"{text.path} has all its rows inside one object. Write an array of objects, as pandas "
-                'does with to_json(orient="records").'
-            )
+            fix = 'Write an array of objects, as pandas does with to_json(orient="records")'
+            raise InputError(f"{text.path} has all its rows inside one object. {fix}.")
     return chain(start, records)
 
 
@@ -123,9 +121,8 @@ def _values(text: TextFile) -> Iterator[Record]:
     except RecursionError:
         raise InputError(f"{text.path} line {text.line}: a row is {TOO_DEEP}. Flatten it.") from None
     except ValueError as error:
-        raise InputError(
-            f"{text.path} line {text.line}: not valid JSON ({error}). Write an array of objects."
-        ) from None
+        cause = f"not valid JSON ({error})"
+        raise InputError(f"{text.path} line {text.line}: {cause}. Write an array of objects.") from None
 
 
 def _array(cursor: _Cursor) -> Iterator[Record]:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -17,16 +18,16 @@ _BYTES_OF_A_CHARACTER = 4  # at most
 
 
 def read_parquet(path: str, options: ReaderOptions) -> Iterator[Record]:
+    to_json = partial(json.dumps, default=_as_text)
     try:
         with opened(path) as raw, pq.ParquetFile(raw) as file:
-            number = 0
+            number, limit = 0, limits.ROW_CHARACTERS
             for batch in file.iter_batches(batch_size=_rows_at_once(path, file.metadata)):
                 names, columns = batch.schema.names, [_values(column) for column in batch.columns]
                 for cells in zip(*columns, strict=True):
                     number += 1
                     row = drop_null_tool_keys(dict(zip(names, cells, strict=True)))
-                    text = json.dumps(row, default=_as_text)
-                    if len(text) > limits.ROW_CHARACTERS and _characters(row) > limits.ROW_CHARACTERS:
+                    if len(text := to_json(row)) > limit and len(to_json(row, ensure_ascii=False)) > limit:
                         raise too_large(f"{path} row {number}")
                     yield Record(f"row {number}", text)
     except (pa.ArrowException, UnicodeDecodeError) as error:
@@ -42,10 +43,6 @@ def _rows_at_once(path: str, metadata: pq.FileMetaData) -> int:
             raise too_large(f"{path} row {first} or later" if group.num_rows > 1 else f"{path} row {first}")
         first += group.num_rows
     return max(1, min(_MAX_BATCH_ROWS, limits.ROW_CHARACTERS // largest))
-
-
-def _characters(row: dict[str, Any]) -> int:
-    return len(json.dumps(row, default=_as_text, ensure_ascii=False))
 
 
 def _values(column: pa.Array) -> list[Any]:

@@ -81,10 +81,8 @@ def image_uri(content: bytes) -> str:
 
 
 def too_large(place: str) -> InputError:
-    return InputError(
-        f"{place}: a row has more than {limits.ROW_CHARACTERS:,} characters, which is the limit. "
-        "Split it, or close its quote or bracket."
-    )
+    cause = f"a row has more than {limits.ROW_CHARACTERS:,} characters, which is the limit"
+    return InputError(f"{place}: {cause}. Split it, or close its quote or bracket.")
 
 
 def drop_null_tool_keys(value: Any, in_tools: bool = False) -> Any:
@@ -92,9 +90,6 @@ def drop_null_tool_keys(value: Any, in_tools: bool = False) -> Any:
     if isinstance(value, list):
         return [drop_null_tool_keys(item, in_tools) for item in value]
     if isinstance(value, dict):
-        return {
-            key: drop_null_tool_keys(item, in_tools or key in _TOOL_KEYS)
-            for key, item in value.items()
-            if item is not None or not in_tools
-        }
+        kept = (key for key in value if value[key] is not None or not in_tools)
+        return {key: drop_null_tool_keys(value[key], in_tools or key in _TOOL_KEYS) for key in kept}
     return value

@@ -48,11 +48,9 @@ def records(
                 count = f"{len(cells)} cells" if len(cells) > 1 else "1 cell"
                 yield Record(place, "", f"{count}, but the header has {len(header)}")
                 continue
-            row = {
-                name if name.strip() else f"column {number}": cell
-                for number, (name, cell) in enumerate(zip(header, cells, strict=True), 1)
-                if name.strip() or cell.strip()
-            }
+            pairs = enumerate(zip(header, cells, strict=True), 1)
+            kept = ((number, name, cell) for number, (name, cell) in pairs if name.strip() or cell.strip())
+            row = {name if name.strip() else f"column {number}": cell for number, name, cell in kept}
             yield Record(place, json.dumps(row))
 
 

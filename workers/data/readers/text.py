@@ -49,17 +49,14 @@ class TextFile:
             yield last
 
 
-def text_reader(
-    parse: Callable[[TextFile, ReaderOptions], Iterator[Record]],
-) -> Callable[[str, ReaderOptions], Iterator[Record]]:
-    def read(path: str, options: ReaderOptions) -> Iterator[Record]:
-        with opened(path) as raw:
-            is_gzip = raw.read(2) == _GZIP
-            raw.seek(0)
-            stream = gzip.GzipFile(fileobj=io.BufferedReader(raw, _READ_BYTES)) if is_gzip else raw
-            text = TextFile(path, decoded(path, iter(partial(stream.read, _READ_BYTES), b""), options.note))
-            for record in parse(text, options):
-                text.row_characters = 0
-                yield record
-
-    return read
+def read_text(
+    parse: Callable[[TextFile, ReaderOptions], Iterator[Record]], path: str, options: ReaderOptions
+) -> Iterator[Record]:
+    with opened(path) as raw:
+        is_gzip = raw.read(2) == _GZIP
+        raw.seek(0)
+        stream = gzip.GzipFile(fileobj=io.BufferedReader(raw, _READ_BYTES)) if is_gzip else raw
+        text = TextFile(path, decoded(path, iter(partial(stream.read, _READ_BYTES), b""), options.note))
+        for record in parse(text, options):
+            text.row_characters = 0
+            yield record

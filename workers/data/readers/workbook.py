@@ -38,9 +38,8 @@ def read_workbook(path: str, options: ReaderOptions) -> Iterator[Record]:
             skip = table.likely_header(start) if skip is None else skip
             yield from table.records(path, _rows(sheet), skip, options, ragged=True)
     except (zipfile.BadZipFile, KeyError, IndexError, ValueError, TypeError, SyntaxError) as error:
-        raise InputError(
-            f"{path} is not a readable workbook ({first_line(error)}). Save it as .xlsx, with no password."
-        ) from None
+        fix = "Save it as .xlsx, with no password"
+        raise InputError(f"{path} is not a readable workbook ({first_line(error)}). {fix}.") from None
 
 
 def _check_sizes(path: str, file: IO[bytes]) -> None:
@@ -50,10 +49,8 @@ def _check_sizes(path: str, file: IO[bytes]) -> None:
             if part.file_size <= limits.ROW_CHARACTERS or not part.filename.endswith((".xml", ".rels")):
                 continue
             if "sharedStrings" in part.filename and part.file_size > limits.WORKBOOK_TEXT_BYTES:
-                raise InputError(
-                    f"{path} has more than {limits.WORKBOOK_TEXT_BYTES:,} bytes of text, which is the limit "
-                    "for a workbook. Export it as CSV."
-                )
+                limit = f"{limits.WORKBOOK_TEXT_BYTES:,} bytes of text, which is the limit for a workbook"
+                raise InputError(f"{path} has more than {limit}. Export it as CSV.")
             if not _OPENED_PARTS.search(part.filename):
                 continue
             with archive.open(part) as stream:
@@ -70,10 +67,8 @@ def _choose(path: str, book: Any, options: ReaderOptions) -> tuple[Any, list[Tab
     if options.sheet and options.sheet not in [sheet.title for sheet in book.worksheets]:
         raise InputError(f'{path} has no sheet "{options.sheet}". Name one of {names}.')
     visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-    starts = [
-        (sheet, list(islice(_rows(sheet), HEADER_WITHIN)))
-        for sheet in ([book[options.sheet]] if options.sheet else visible)
-    ]
+    sheets = [book[options.sheet]] if options.sheet else visible
+    starts = [(sheet, list(islice(_rows(sheet), HEADER_WITHIN))) for sheet in sheets]
     used = [(sheet, start) for sheet, start in starts if start]
     if len(used) < 2:
         return used[0] if used else (book.worksheets[0], [])

@@ -21,20 +21,19 @@ from workers.storage import Folder
 
 SHARD_ROWS = 1024  # also the block size of an epoch's order, so a change alters every run
 
-SCHEMA = pa.schema(
-    {
-        "tokens": pa.list_(pa.int32()),
-        "weights": pa.list_(pa.float32()),
-        "lengths": pa.list_(pa.int32()),
-        "reply_starts": pa.list_(pa.int32()),
-        "prompt": pa.string(),
-        "reply": pa.string(),
-        "media": pa.list_(pa.string()),
-        "image_counts": pa.list_(pa.int32()),
-        "columns": pa.string(),
-        "origin": pa.string(),
-    }
-)
+_COLUMNS = {
+    "tokens": pa.list_(pa.int32()),
+    "weights": pa.list_(pa.float32()),
+    "lengths": pa.list_(pa.int32()),
+    "reply_starts": pa.list_(pa.int32()),
+    "prompt": pa.string(),
+    "reply": pa.string(),
+    "media": pa.list_(pa.string()),
+    "image_counts": pa.list_(pa.int32()),
+    "columns": pa.string(),
+    "origin": pa.string(),
+}
+SCHEMA = pa.schema(_COLUMNS)
 
 
 def read_table(folder: Folder, name: str) -> pa.Table:
@@ -85,10 +84,6 @@ class Split:
     rows: int
 
     @property
-    def images(self) -> Folder:
-        return images_folder(self.folder.parent)
-
-    @property
     def shards(self) -> range:
         return range(-(-self.rows // SHARD_ROWS))
 
@@ -101,8 +96,8 @@ class Split:
 
 def write_split(folder: Folder, examples: Iterable[Example]) -> Split:
     """Writes examples that are already in order, with one shard in memory at a time."""
-    split = Split(folder, 0)
-    rows = (to_row(example.with_images_in(split.images)) for example in examples)
+    split, images = Split(folder, 0), images_folder(folder.parent)
+    rows = (to_row(example.map_images(lambda image: image.saved_in(images))) for example in examples)
     while shard := list(islice(rows, SHARD_ROWS)):
         split.write(len(split.shards), pa.Table.from_pylist(shard, SCHEMA))
         split = Split(folder, split.rows + len(shard))
@@ -121,7 +116,7 @@ class SplitReader:
     """Holds two shards at most, which is enough for a step that crosses from one to the next."""
 
     def __init__(self, split: Split) -> None:
-        self.rows, self._images = split.rows, split.images
+        self.rows, self._images = split.rows, images_folder(split.folder.parent)
         self._shard = lru_cache(maxsize=2)(lambda shard: read_table(split.folder, shard_name(shard)))
 
     def take(self, positions: Iterable[int]) -> list[Example]:

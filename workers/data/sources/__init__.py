@@ -71,7 +71,6 @@ class Source:
         return replace(self, columns=self.columns.model_copy(update={"image": name})) if name else self
 
     def records(self) -> Iterator[Record]:
-        """Streams the file's rows."""
         return read(self.path, ReaderOptions(self.config.fits, self.entry.sheet if self.entry else None))
 
     def count_rows(self) -> int:
@@ -89,9 +88,8 @@ def find_sources(data: Data, dataset_type: DatasetType = SUPERVISED) -> list[Sou
                 sources.append(replace(source, entry_number=number, notes=tuple(notes)))
                 notes = []
     if data.system and all(source.is_plain_text for source in sources):
-        raise InputError(
-            f"{sources[0].path} is plain text, which has no place for data.system. Remove that key."
-        )
+        path = sources[0].path
+        raise InputError(f"{path} is plain text, which has no place for data.system. Remove that key.")
     return sources
 
 
@@ -99,9 +97,8 @@ def files_of(key: str, entry: Entry, notes: list[str]) -> list[str]:
     """Lists an entry's files, on this machine's disk or in S3. Those on the Hub are downloaded."""
     files = []
     for path in entry.paths:
-        files += (
-            fetch_files(key, path, entry) if path.startswith(HUB) else find_files(key, path, notes.append)
-        )
+        is_on_hub = path.startswith(HUB)
+        files += fetch_files(key, path, entry) if is_on_hub else find_files(key, path, notes.append)
     if entry.sheet and (others := [file for file in files if kind_of(file) != ".xlsx"]):
         raise InputError(f"{key}: {others[0]} is not a workbook, so it has no sheet. Remove that key.")
     return files
@@ -110,11 +107,8 @@ def files_of(key: str, entry: Entry, notes: list[str]) -> list[str]:
 def _source(
     path: str, data: Data, entry: Entry, key: str, dataset_type: DatasetType, notes: list[str]
 ) -> Source:
-    own = entry.columns or entry.format
-    config = (
-        ColumnConfig(entry.columns, entry.format, key) if own else ColumnConfig(data.columns, data.format)
-    )
-    config = replace(config, is_table=kind_of(path) in TABLES, dataset_type=dataset_type)
+    section, where = (entry, key) if entry.columns or entry.format else (data, "data")
+    config = ColumnConfig(section.columns, section.format, where, kind_of(path) in TABLES, dataset_type)
     options = ReaderOptions(config.fits, entry.sheet, lambda words: notes.append(f"{path} {words}."))
     records = read(path, options)
     row = _first_row(path, records, config, data.bad_rows)
@@ -150,9 +144,8 @@ def _first_row(path: str, records: Iterator[Record], config: ColumnConfig, bad_r
             row = record.parse()
             choose_columns(path, list(row), config, image=usual_image_column(row))
         except BadRow as bad:
-            row_error = row_error or (
-                "" if column_error else f"{path} {record.place}: {bad.cause}. {bad.fix}."
-            )
+            if not (row_error or column_error):
+                row_error = f"{path} {record.place}: {bad.cause}. {bad.fix}."
         except InputError as error:  # in JSON, it may be only this row that lacks a column
             column_error = column_error or error
             if config.is_table or index >= _ROWS_TO_TRY:

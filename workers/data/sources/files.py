@@ -64,11 +64,9 @@ def _named(key: str, path: str) -> list[str]:
         match = nearest(place.name, place.parent.names() if is_folder(place.parent.path) else [])
         fix = "Check the name." if is_remote(path) else "A path in a spec file is relative to that file."
         raise InputError(f"{key}: {path} does not exist. {f'Did you mean {match}?' if match else fix}")
-    for file in files:
-        if not kind_of(file):
-            raise InputError(
-                f"{key}: {file} is not a known kind of data file. Convert it to one of: {KINDS}."
-            )
+    if unknown := [file for file in files if not kind_of(file)]:
+        fix = f"Convert it to one of: {KINDS}"
+        raise InputError(f"{key}: {unknown[0]} is not a known kind of data file. {fix}.")
     return files
 
 

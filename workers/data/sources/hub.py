@@ -1,6 +1,7 @@
 """Data sets on the Hugging Face Hub: which files a configuration and a split have, fetched to its cache."""
 
 import re
+from functools import partial
 from typing import Any
 
 from workers.data.readers import kind_of
@@ -23,29 +24,21 @@ def fetch_files(key: str, uri: str, entry: Entry) -> list[str]:
         found = api.dataset_info(repo, revision=parts["revision"], timeout=30)
         names = sorted(file.rfilename for file in found.siblings or [])
         configs = (found.card_data.get("configs") if found.card_data else None) or []
-        chosen = _choose(f"{key}: {uri}", names, configs, inner, entry, is_eval=key == "data.eval")
-        return [
-            str(api.hf_hub_download(repo, name, repo_type="dataset", revision=found.sha)) for name in chosen
-        ]
+        download = partial(api.hf_hub_download, repo, repo_type="dataset", revision=found.sha)
+        return [str(download(name)) for name in _choose(key, uri, names, configs, inner, entry)]
     except InputError:
         raise
     except Exception as error:  # the client passes on the errors of whichever HTTP library it uses
-        raise InputError(
-            f"{key}: cannot fetch {uri} ({first_line(error)}). "
-            "Check the name and the network; a private or gated data set needs HF_TOKEN."
-        ) from None
+        fix = "Check the name and the network; a private or gated data set needs HF_TOKEN"
+        raise InputError(f"{key}: cannot fetch {uri} ({first_line(error)}). {fix}.") from None
 
 
 def _choose(
-    place: str,
-    names: list[str],
-    configs: list[dict[str, Any]],
-    inner: str | None,
-    entry: Entry,
-    is_eval: bool,
+    key: str, uri: str, names: list[str], configs: list[dict[str, Any]], inner: str | None, entry: Entry
 ) -> list[str]:
+    place = f"{key}: {uri}"
     if inner:
-        names = [name for name in _matching(names, [inner.rstrip("/")]) if kind_of(name)]
+        names = _matching(names, [inner.rstrip("/")])
         if not names:
             raise InputError(f"{place} matches no file of the kinds {KINDS}. Check the path.")
         folder = f"{inner.rstrip('/')}/"
@@ -56,7 +49,7 @@ def _choose(
     splits = {split: files for split, files in _splits(names, config).items() if files}
     if not splits:
         raise InputError(f"{place} has no file of the kinds {KINDS}. Download it, and convert it.")
-    usual = ["validation", "test"] if is_eval else ["train"]
+    usual = ["validation", "test"] if key == "data.eval" else ["train"]
     wanted = [entry.split] if entry.split else usual
     if not (present := [split for split in wanted if split in splits]):
         raise InputError(f'{place} has no split "{wanted[0]}". Set split to one of: {", ".join(splits)}.')
@@ -68,9 +61,8 @@ def _config(place: str, configs: list[dict[str, Any]], wanted: str | None) -> di
     defaults = [name for name, config in by_name.items() if config.get("default") or len(by_name) == 1]
     if (name := wanted or next(iter(defaults), "default")) not in by_name:
         cause = f'no configuration "{wanted}"' if wanted else "several configurations"
-        raise InputError(
-            f"{place} has {cause}. Write {{path: …, config: …}} with one of: {', '.join(by_name)}."
-        )
+        fix = f"Write {{path: …, config: …}} with one of: {', '.join(by_name)}"
+        raise InputError(f"{place} has {cause}. {fix}.")
     return by_name[name]
 
 
@@ -84,9 +76,8 @@ def _splits(names: list[str], config: dict[str, Any]) -> dict[str, list[str]]:
         listed = [{"split": "train", "path": listed}]
     splits = {}
     for split in listed:
-        patterns = [split["path"]] if isinstance(split["path"], str) else split["path"]
-        files = _matching(names, [folder + pattern.removeprefix("./") for pattern in patterns])
-        splits[str(split["split"])] = [file for file in files if kind_of(file)]
+        globs = [split["path"]] if isinstance(split["path"], str) else split["path"]
+        splits[str(split["split"])] = _matching(names, [folder + glob.removeprefix("./") for glob in globs])
     return splits
 
 
@@ -94,4 +85,4 @@ def _matching(names: list[str], patterns: list[str]) -> list[str]:
     def matches(name: str, pattern: str) -> bool:
         return f"{name}/".startswith(f"{pattern}/") or fits(name.split("/"), pattern.split("/"))
 
-    return [name for name in names if any(matches(name, pattern) for pattern in patterns)]
+    return [name for name in names if kind_of(name) and any(matches(name, pattern) for pattern in patterns)]

@@ -36,17 +36,13 @@ class ChatTemplate:
         self._checked: set[Any] = set()
 
     def apply(
-        self,
-        messages: list[Message],
-        tools: list[Tool],
-        generation_prompt: bool = False,
-        images: bool = False,
+        self, messages: list[Message], tools: list[Tool], as_prompt: bool = False, images: bool = False
     ) -> str:
+        """Renders the messages. `as_prompt` adds the generation prompt."""
         if images or self._needs_parts:
-            messages = _with_parts(messages, images)
-        if any("tool_calls" in message for message in messages):
-            messages = [_with_call_style(message, *self._call_style) for message in messages]
-        return self._apply(messages, tools, generation_prompt)
+            messages = [_with_parts(turn, images) for turn in messages]
+        messages = [_restyled(turn, *self._call_style) if "tool_calls" in turn else turn for turn in messages]
+        return self._apply(messages, tools, as_prompt)
 
     @cached_property
     def closing(self) -> tuple[str, str]:
@@ -92,7 +88,8 @@ class ChatTemplate:
                 raise BadRow("template", "the chat template leaves out a call to a tool", _FIX)
             if message["content"] not in text:
                 raise BadRow("template", f"the chat template leaves out the {message['role']} message", _FIX)
-            for key in _other_keys(message):
+            usual = ("role", "content", "tool_calls", *(_LINKS if message["role"] == "tool" else ()))
+            for key in (key for key in message if key not in usual):
                 # Some templates show a reply's reasoning only while it is the newest.
                 if message[key] not in text + self.apply(probe[: index + 1], offered):
                     cause = f'message {index + 1} has "{key}", which the chat template leaves out'
@@ -102,66 +99,51 @@ class ChatTemplate:
     @cached_property
     def _needs_parts(self) -> bool:
         """Whether content must be a list of parts, as for some vision-language models' templates."""
-
-        def shows(messages: list[Message]) -> bool:
-            try:
-                return _QUESTION["content"] in self._apply(messages, [], False)
-            except BadRow:
-                return False
-
-        return not shows([_QUESTION, _REPLY]) and shows(_with_parts([_QUESTION, _REPLY], False))
+        plain, question = [_QUESTION, _REPLY], _QUESTION["content"]
+        parts = [_with_parts(turn, False) for turn in plain]
+        return question not in self._probe(plain) and question in self._probe(parts)
 
     @cached_property
     def _call_style(self) -> tuple[bool, bool]:
         """Whether it wants arguments as JSON text, and whether it wants no content to be None."""
         for style in ((False, False), (True, False), (False, True), (True, True)):
-            try:
-                text = self._apply([_QUESTION, _with_call_style(_CALLING, *style)], [], False)
-            except BadRow:
-                continue
+            text = self._probe([_QUESTION, _restyled(_CALLING, *style)])
             if "CalledValue" in text and "'CalledValue'}" not in text:  # which is Python's, and not JSON
                 return style
         return False, False
 
+    def _probe(self, messages: list[Message]) -> str:
+        """Renders the messages as they are. Returns nothing if the template refuses them."""
+        try:
+            return self._apply(messages, [], False)
+        except BadRow:
+            return ""
+
     def _special_tokens_in(self, text: str) -> list[str]:
-        added = self._added
-        return [added[id_] for id_ in self._tokenizer.encode(text, add_special_tokens=False) if id_ in added]
-
-    @cached_property
-    def _added(self) -> dict[int, str]:
         added = self._tokenizer.added_tokens_decoder
-        return {id_: token.content for id_, token in added.items() if token.content.strip()}
+        ids = self._tokenizer.encode(text, add_special_tokens=False)
+        return [added[id_].content for id_ in ids if id_ in added and added[id_].content.strip()]
 
-    def _apply(self, messages: list[Message], tools: list[Tool], generation_prompt: bool) -> str:
+    def _apply(self, messages: list[Message], tools: list[Tool], as_prompt: bool) -> str:
         options = self._tokenizer.init_kwargs.get("chat_template_kwargs", {})
         options = options | {"tools": tools} if tools else options
         try:
             text = self._tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=generation_prompt, **options
+                messages, tokenize=False, add_generation_prompt=as_prompt, **options
             )
         except TemplateSyntaxError as error:
-            raise InputError(
-                f"model.chat_template line {error.lineno}: {first_line(error)}. Correct the template."
-            ) from None
+            cause = f"line {error.lineno}: {first_line(error)}"
+            raise InputError(f"model.chat_template {cause}. Correct the template.") from None
         except Exception as error:  # a template is a program, and may raise anything
             cause = f"the chat template refuses this conversation ({first_line(error)})"
             raise BadRow("template", cause, "Change the row, or set model.chat_template: chatml") from None
         return str(text)
 
 
-def _with_parts(messages: list[Message], images: bool) -> list[Message]:
-    """Turns each content into parts. Text beside a tool call, and a tool's result, stay text."""
-    return [
-        message
-        if message["role"] == "tool" or "tool_calls" in message
-        else message | {"content": in_parts(message["content"], images)}
-        for message in messages
-    ]
-
-
-def _other_keys(message: Message) -> list[str]:
-    usual = ("role", "content", "tool_calls", *(_LINKS if message["role"] == "tool" else ()))
-    return [key for key in message if key not in usual]
+def _with_parts(message: Message, images: bool) -> Message:
+    """Turns its content into parts. Text beside a tool call, and a tool's result, stay text."""
+    stays_text = message["role"] == "tool" or "tool_calls" in message
+    return message if stays_text else message | {"content": in_parts(message["content"], images)}
 
 
 def _probe_message(index: int, message: Message) -> Message:
@@ -173,14 +155,10 @@ def _probe_message(index: int, message: Message) -> Message:
     return made | ({"tool_call_id": _ID} if message["role"] == "tool" else {})
 
 
-def _with_call_style(message: Message, arguments_as_text: bool, empty_as_none: bool) -> Message:
-    if "tool_calls" not in message:
-        return message
+def _restyled(message: Message, arguments_as_text: bool, empty_as_none: bool) -> Message:
     calls = message["tool_calls"]
     if arguments_as_text:
-        texts = [json.dumps(call["function"]["arguments"], ensure_ascii=False) for call in calls]
-        calls = [
-            call | {"function": call["function"] | {"arguments": text}}
-            for call, text in zip(calls, texts, strict=True)
-        ]
+        calls = [call | {"function": dict(call["function"])} for call in calls]
+        for call in calls:
+            call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
     return message | {"tool_calls": calls, "content": message["content"] or (None if empty_as_none else "")}

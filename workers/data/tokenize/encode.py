@@ -1,6 +1,6 @@
 """Encodes each record as an example, a counted drop, or an error."""
 
-import copy
+import sys
 from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import TYPE_CHECKING
@@ -43,33 +43,25 @@ class Dropped:
     length: int = 0  # of its longest sequence, if it got that far
 
 
+@dataclass
 class Encoder:
-    def __init__(
-        self,
-        tokenizer: "PreTrainedTokenizerBase",
-        data: Data,
-        context: int | None,
-        dataset_type: DatasetType = SUPERVISED,
-        image_processor: ImageProcessor | None = None,
-        model_supports_images: bool = False,
-    ) -> None:
-        """`model_supports_images` is for a job of text alone, on a model that could take images."""
-        self._tokenizer = tokenizer
-        self._data = data
-        self._dataset_type = dataset_type
-        self._model_supports_images = model_supports_images
-        self._renderer = Renderer(tokenizer, data.train_on, image_processor)
-        self.image_processor = image_processor
-        reserved = 1 if dataset_type.is_prompt_only else 0  # for the completion
-        self.limit = min(data.max_length, context - reserved) if context else data.max_length
-        self.block_length = self.limit if dataset_type.joins_documents else None
+    tokenizer: "PreTrainedTokenizerBase"
+    data: Data
+    context: int | None  # the model's context length
+    dataset_type: DatasetType = SUPERVISED
+    image_processor: ImageProcessor | None = None
+    images_are_off: bool = False  # the job is of text alone, on a model that could take images
+
+    def __post_init__(self) -> None:
+        self._renderer = Renderer(self.tokenizer, self.data.train_on, self.image_processor)
+        reserved = 1 if self.dataset_type.is_prompt_only else 0  # for the completion
+        self.limit = min(self.data.max_length, self.context - reserved if self.context else sys.maxsize)
+        self.block_length = self.limit if self.dataset_type.joins_documents else None
 
     def lenient(self) -> "Encoder":
         """Returns a copy that drops the rows at which this one would raise."""
-        overlong = "drop" if self._data.overlong == "error" else self._data.overlong
-        lenient = copy.copy(self)
-        lenient._data = self._data.model_copy(update={"bad_rows": "skip", "overlong": overlong})
-        return lenient
+        overlong = "drop" if self.data.overlong == "error" else self.data.overlong
+        return replace(self, data=self.data.model_copy(update={"bad_rows": "skip", "overlong": overlong}))
 
     def encode(self, source: Source, record: Record) -> Kept | Dropped:
         place = f"{source.path} {record.place}"
@@ -79,19 +71,19 @@ class Encoder:
             self._check_no_late_image(row, source)
             content, sequences, reply = self._render(row, source)
         except Unreachable as outage:
-            raise outage.at(place) from None
+            raise InputError(f"{place}: {outage}") from None
         except BadRow as bad:
-            if self._data.bad_rows == "error":
+            if self.data.bad_rows == "error":
                 raise InputError(f"{place}: {bad.cause}. {bad.fix}, or set data.bad_rows: skip.") from None
             return Dropped(bad.reason, f"{place}: {bad.cause}")
 
         longest = max(len(sequence) for sequence in sequences)
         if is_long := longest > self.limit and not self.block_length:
-            limit = "data.max_length" if self.limit == self._data.max_length else _CONTEXT
+            limit = "data.max_length" if self.limit == self.data.max_length else _CONTEXT
             cause = f"{place}: {longest} tokens, but {limit} is {self.limit}"
-            if self._data.overlong == "error":
+            if self.data.overlong == "error":
                 raise InputError(f"{cause}. Shorten the row, or set data.overlong: drop or truncate.")
-            if self._data.overlong == "drop":
+            if self.data.overlong == "drop":
                 return Dropped("overlong", cause, longest)
             if sequences[-1].images:
                 return Dropped("overlong", f"{cause}, and a row with an image is never cut", longest)
@@ -107,52 +99,44 @@ class Encoder:
             origin=f"{PurePath(source.path).name} {record.place}".encode(errors="replace").decode(),
         )
         opening = [content] if isinstance(content, str) else content.opening
-        group = hashed(self._data.seed, [image.name for image in sequences[-1].images[:1]] or opening)
+        group = hashed(self.data.seed, [image.name for image in sequences[-1].images[:1]] or opening)
         return Kept(example, group, is_long, content, longest)
 
     def _render(self, row: Row, source: Source) -> tuple[Conversation | str, list[TokenSequence], str]:
         """Returns the row's first conversation or its text, all its sequences, and its reference reply."""
-        contents = self._dataset_type.read_row(row, source.columns, source.formats, self._data.system)
+        contents = self.dataset_type.read_row(row, source.columns, source.formats, self.data.system)
         first = contents[0]
-        self._check_weights(first)
-        rendered = [self._renderer.render(_with_folder(content, source)) for content in contents]
-        sequences = self._dataset_type.finish_sequences([sequence for part in rendered for sequence in part])
+        if self.data.train_on == "all" and isinstance(first, Conversation) and first.is_weighted:
+            cause = 'a reply has the "weight" 0, but data.train_on: all trains every token'
+            raise BadRow("unsupported", cause, "Remove one of them")
+        rendered = []
+        for content in contents:
+            if isinstance(content, Conversation) and content.images:
+                content = replace(content, folder=source.folder)
+            rendered.append(self._renderer.render(content))
+        sequences = self.dataset_type.finish_sequences([sequence for part in rendered for sequence in part])
         if isinstance(first, str) or not first.has_reference:
             return first, sequences, ""
-        return first, sequences, self._reply(first, rendered[0][-1])
+        if "tool_calls" in first.messages[-1]:  # as the template writes them, which is how a model answers
+            last = rendered[0][-1]
+            return first, sequences, str(self.tokenizer.decode(last.ids[last.reply_start : -1].tolist()))
+        return first, sequences, first.messages[-1]["content"]
 
     def _check_no_late_image(self, row: Row, source: Source) -> None:
         """Refuses an image column that the first rows lack, since no note has said that it is left out."""
-        if not self._model_supports_images or source.config.columns or source.is_plain_text:
+        if not self.images_are_off or source.config.columns or source.is_plain_text:
             return
         name = usual_image_column(row)
         if name and name not in (*source.unused, *used_columns(source.columns, source.formats)):
             raise BadRow("image", "the row has an image, and the first rows have none", "Set vision: {}")
 
-    def _check_weights(self, content: Conversation | str) -> None:
-        if self._data.train_on == "all" and isinstance(content, Conversation) and content.is_weighted:
-            cause = 'a reply has the "weight" 0, but data.train_on: all trains every token'
-            raise BadRow("unsupported", cause, "Remove one of them")
-
-    def _reply(self, content: Conversation, last: TokenSequence) -> str:
-        """Returns the last reply. A tool call is as the template writes it, which is how a model answers."""
-        if "tool_calls" in content.messages[-1]:
-            return str(self._tokenizer.decode(last.ids[last.reply_start : -1].tolist()))
-        return str(content.messages[-1]["content"])
-
     def _truncate(self, sequences: list[TokenSequence]) -> list[TokenSequence]:
         """Returns what is left to train. A pair needs both sequences, and a difference between them."""
         left = truncate(sequences, self.limit)
         try:
-            return self._dataset_type.finish_sequences(left) if left else []
+            return self.dataset_type.finish_sequences(left) if left else []
         except BadRow:
             return []
-
-
-def _with_folder(content: Conversation | str, source: Source) -> Conversation | str:
-    if isinstance(content, Conversation) and content.images:
-        return replace(content, folder=source.folder)
-    return content
 
 
 def labelled_prompt(content: Conversation) -> str:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from PIL.Image import Image
 
 from workers.data.example import BadRow, ImageFile, TokenSequence
-from workers.data.formats.conversations import Conversation
+from workers.data.formats.conversations import Conversation, texts_of
 from workers.data.formats.image_cells import SLOT
 from workers.data.formats.messages import Message, Tool
 from workers.data.images.decode import ImageRef
@@ -32,21 +32,21 @@ class _Turn(NamedTuple):
 
 class Renderer:
     def __init__(
-        self,
-        tokenizer: "PreTrainedTokenizerBase",
-        train_on: str,
-        image_processor: ImageProcessor | None = None,
+        self, tokenizer: "PreTrainedTokenizerBase", train_on: str, processor: ImageProcessor | None = None
     ) -> None:
         self._tokenizer, self._template = tokenizer, ChatTemplate(tokenizer)
-        self._train_on, self._image_processor = train_on, image_processor
+        self._train_on, self._image_processor = train_on, processor
 
     def render(self, content: Conversation | str) -> list[TokenSequence]:
-        self._check_no_image_tokens(content)
+        processor = self._image_processor
+        for token in (processor.placeholder, processor.image_token) if processor else ():
+            if any(token in text for text in texts_of(content)):
+                raise BadRow("image", f"the text has {token}, with no image for it", "Add one, or remove it")
         if isinstance(content, str):
             ids = self._with_stop(self._with_bos(self._encode(content)))
             return [TokenSequence.of(ids, [1.0] * len(ids))]
         messages, tools = content.messages, content.tools
-        if content.images and not self._image_processor:
+        if content.images and not processor:
             cause = "the row has an image, and this job is of text alone"
             raise BadRow("unsupported", cause, "Name a vision-language model and set vision: {}")
         if not self._tokenizer.chat_template:
@@ -55,14 +55,6 @@ class Renderer:
         replies = content.replies if self._train_on == "assistant" else content.replies[-1:]
         images = [ImageRef(written, content.folder).open() for written in content.images]
         return self._merge([self._chat_turn(messages[: index + 1], tools, images) for index in replies])
-
-    def _check_no_image_tokens(self, content: Conversation | str) -> None:
-        if not self._image_processor:
-            return
-        texts = [content] if isinstance(content, str) else [turn["content"] for turn in content.messages]
-        for token in (self._image_processor.placeholder, self._image_processor.image_token):
-            if any(token in text for text in texts):
-                raise BadRow("image", f"the text has {token}, with no image for it", "Add one, or remove it")
 
     def _merge(self, turns: list[_Turn]) -> list[TokenSequence]:
         sequences: list[TokenSequence] = []
@@ -77,10 +69,9 @@ class Renderer:
 
     def _turn_without_template(self, messages: list[Message], tools: list[Tool]) -> _Turn:
         if tools or [(turn["role"], len(turn)) for turn in messages] != [("user", 2), ("assistant", 2)]:
-            raise InputError(
-                "model.chat_template: there is no chat template, so a system prompt, tools or a longer "
-                "conversation cannot be shown. Set it to chatml, or use an instruction-tuned model."
-            )
+            cause = "there is no chat template, so a system prompt, tools or a longer conversation"
+            fix = "Set it to chatml, or use an instruction-tuned model"
+            raise InputError(f"model.chat_template: {cause} cannot be shown. {fix}.")
         prompt, reply = self._split(messages[0]["content"], messages[1]["content"])
         return _Turn(self._with_bos(prompt), self._with_stop(reply))
 
