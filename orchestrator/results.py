@@ -13,8 +13,6 @@ from orchestrator.reporting.frames import leaderboard_frame
 from orchestrator.reporting.html import fragment, write_report
 from orchestrator.run_folder.folder import open_result
 from orchestrator.run_folder.result import RunResult
-from workers.errors import InputError
-from workers.model.standalone import is_conversation, list_prompts
 
 if TYPE_CHECKING:
     import pandas
@@ -23,6 +21,7 @@ if TYPE_CHECKING:
     from orchestrator.inference.tuned_model import TunedModel
 
 _Messages = list[dict[str, Any]]
+_Prompts = list[str] | list[_Messages]
 
 
 class Run(RunResult):
@@ -52,11 +51,7 @@ class Run(RunResult):
     ) -> str: ...
     @overload
     def generate(
-        self,
-        prompt: list[str] | list[_Messages],
-        *,
-        images: Sequence[Any] = (),
-        max_new_tokens: int | None = None,
+        self, prompt: _Prompts, *, images: Sequence[Any] = (), max_new_tokens: int | None = None
     ) -> list[str]: ...
     def generate(
         self, prompt: Any, *, images: Sequence[Any] = (), max_new_tokens: int | None = None
@@ -65,13 +60,7 @@ class Run(RunResult):
 
         `images` are paths, URIs, bytes or Pillow images. For a list, give an entry for each prompt.
         """
-        if isinstance(prompt, str) or is_conversation(prompt):
-            return self._model.generate(prompt, images=images, max_new_tokens=max_new_tokens)
-        try:
-            prompts = list_prompts(prompt)
-        except ValueError as error:
-            raise InputError(f"generate: {error}") from None
-        return self._model.generate_batch(prompts, images, max_new_tokens)
+        return self._model.generate_greedy(prompt, images, max_new_tokens)
 
     @cached_property
     def _model(self) -> "TunedModel":

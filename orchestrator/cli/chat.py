@@ -13,10 +13,8 @@ if TYPE_CHECKING:
 
 
 def answer(model: "TunedModel", prompt: Any, shown: str, options: dict[str, Any], as_json: bool) -> str:
-    def show(piece: str) -> None:
-        print(printable(piece), end="", flush=True)
-
-    reply = model.generate(prompt, on_text=None if as_json else show, **options)
+    show = None if as_json else lambda piece: print(printable(piece), end="", flush=True)
+    reply = model.generate(prompt, on_text=show, **options)
     print(json.dumps({"prompt": shown, "answer": reply}) if as_json else "", flush=True)
     return reply
 

@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from orchestrator.inference.tuned_model import TunedModel
 
 MEASURES = ("perplexity", "training", "generation", "memory")
-DTYPES = ("fp32", "bf16", "fp16")
 
 
 def evaluate(
@@ -70,8 +69,7 @@ def benchmark(
     perplexity, and counted. `data`, `rows` and `overrides` are as for `evaluate`.
     """
     _check_counts(batch_size=batch_size, rows=rows)
-    if length is not None and not (type(length) is int and length >= 2):
-        raise InputError(f"length is {length!r}. Give a whole number, 2 or more.")
+    _check_counts(above=1, length=length)
     measures = [only] if isinstance(only, str) else list(only or MEASURES)
     if unknown := [name for name in measures if name not in MEASURES]:
         fix = nearest(unknown[0], MEASURES) or f"any of {', '.join(MEASURES)}"
@@ -86,9 +84,7 @@ def benchmark(
             measures.remove("perplexity")
         if is_prompt_only and "perplexity" in measures:
             if data is None:
-                raise InputError(
-                    f"{source.name} holds out only prompts. For a perplexity, name a file with --data."
-                )
+                raise InputError(f"{source.name} holds out only prompts. For a perplexity, give --data.")
             overrides = {"task": DEFAULT_TASK.name, **(overrides or {})}
         spec = source.eval_spec(data, overrides or {}, with_metrics=False)
         if "perplexity" in measures:
@@ -122,10 +118,10 @@ def export(
         return export_to(source, target, merge, dtype or "fp32")
 
 
-def _check_counts(**counts: int | None) -> None:
+def _check_counts(above: int = 0, **counts: int | None) -> None:
     for name, count in counts.items():
-        if count is not None and not (type(count) is int and count > 0):
-            raise InputError(f"{name} is {count!r}. Give a whole number above 0.")
+        if count is not None and not (type(count) is int and count > above):
+            raise InputError(f"{name} is {count!r}. Give a whole number above {above}.")
 
 
 def _check_rows(source: ModelSource, data: Any) -> None:
@@ -134,9 +130,7 @@ def _check_rows(source: ModelSource, data: Any) -> None:
 
 
 def check_dtype(source: ModelSource, merge: bool, dtype: str | None) -> None:
-    if dtype not in (None, *DTYPES):
-        raise InputError(f'dtype is "{dtype}". Use one of {", ".join(DTYPES)}.')
+    if dtype not in (None, "fp32", "bf16", "fp16"):
+        raise InputError(f'dtype is "{dtype}". Use one of fp32, bf16, fp16.')
     if dtype and source.is_adapter and not merge:
-        raise InputError(
-            "dtype is for a whole model, and an adapter keeps its own. Merge it, or remove dtype."
-        )
+        raise InputError("dtype is for a whole model, not an adapter. Merge it, or remove dtype.")

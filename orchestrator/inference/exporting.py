@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
-from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel
 
 from orchestrator.filenames import CARD, SETTINGS
 from orchestrator.inference.eval_data import held_out_examples
@@ -50,9 +50,8 @@ def export_to(source: ModelSource, target: Path, merge: bool, dtype: str) -> Exp
         if is_disk_full(error):
             raise RunError(f"The disk is full. Make room for {target}, and try again.") from None
         if isinstance(error, OSError):
-            raise InputError(
-                f"{target} cannot be written ({first_line(error)}). Name another folder."
-            ) from None
+            cause = first_line(error)
+            raise InputError(f"{target} cannot be written ({cause}). Name another folder.") from None
         raise
     return replace(done, path=str(target))
 
@@ -61,9 +60,13 @@ def write_checked(source: ModelSource, stage: Path, merge: bool, dtype: str) -> 
     """Writes an export to an empty folder, then loads it and compares it with the source."""
     loader = ModelLoader(source)
     try:
-        if source.is_adapter and not merge:
-            return _export_adapter(loader, stage)
-        return _export_model(loader, stage, dtype)
+        if merge or not source.is_adapter:
+            return _export_model(loader, stage, dtype)
+        device, probe = local_device(Compute()), ExportProbe(loader.tokenizer, loader.image_processor)
+        expected = probe.logits(loader.load(device))
+        write_adapter(source, stage)
+        reloaded = _reload(loader, stage, loader.settings, device, probe)
+        return Export(str(stage), "adapter", _size(stage), probe.compare(reloaded, expected, "saving"))
     except Exception as error:
         if is_out_of_memory(error):
             raise RunError("There is not enough memory to load the model. Use a larger machine.") from None
@@ -83,14 +86,6 @@ def write_adapter(source: ModelSource, stage: Path) -> None:
     (stage / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True), encoding="utf-8")
     _save_processor(loader, stage)
     _write_metadata(loader, stage, loader.settings, {})
-
-
-def _export_adapter(loader: ModelLoader, stage: Path) -> Export:
-    device, probe = local_device(Compute()), ExportProbe(loader.tokenizer, loader.image_processor)
-    expected = probe.logits(loader.load(device))
-    write_adapter(loader.source, stage)
-    reloaded = _reload(stage, loader.tokenizer, loader.settings, device, probe)
-    return Export(str(stage), "adapter", _size(stage), probe.compare(reloaded, expected, "saving"))
 
 
 def _export_model(loader: ModelLoader, stage: Path, dtype: str) -> Export:
@@ -119,12 +114,12 @@ def _export_model(loader: ModelLoader, stage: Path, dtype: str) -> Export:
         _convert(model, torch.float32)
         expected = probe.logits(model)
         _convert(model, DTYPES[dtype])
-    _save(model, stage, loader.tokenizer, loader.settings["stop_ids"])
+    _save(model, stage, loader)
     del model
     _save_processor(loader, stage)
 
     settings = loader.settings | {"quantization": None}
-    reloaded = _reload(stage, loader.tokenizer, settings, CPU, probe)
+    reloaded = _reload(loader, stage, settings, CPU, probe)
     difference = max(difference, probe.compare(reloaded, expected, f"saving in {dtype}"))
     as_exported = probe.loss(reloaded, rows)
     facts = {"Weights": f"merged, in {dtype}" if source.is_adapter else dtype}
@@ -140,21 +135,18 @@ def _convert(model: PreTrainedModel, dtype: torch.dtype) -> None:
         parameter.data = parameter.data.to(dtype)
 
 
-def _save(
-    model: PreTrainedModel, stage: Path, tokenizer: PreTrainedTokenizerBase, stop_ids: list[int]
-) -> None:
+def _save(model: PreTrainedModel, stage: Path, loader: ModelLoader) -> None:
     """Saves the model with the run's stop tokens in its configuration, where a server looks for them."""
     own = model.generation_config.eos_token_id
     try:
         model.generation_config.validate(strict=True)
     except ValueError:  # as with a temperature but no sampling, which loads and cannot be saved
         model.generation_config = GenerationConfig.from_model_config(model.config)
-    model.generation_config.eos_token_id = sorted(
-        {*stop_ids, *([own] if isinstance(own, int) else own or [])}
-    )
-    if get_trained_tokens(tokenizer):
-        set_trained_tokens(tokenizer, [])  # their embeddings are now the model's own
-        model.config.get_text_config().eos_token_id = tokenizer.eos_token_id
+    own_ids = [own] if isinstance(own, int) else own or []
+    model.generation_config.eos_token_id = sorted({*loader.settings["stop_ids"], *own_ids})
+    if get_trained_tokens(loader.tokenizer):
+        set_trained_tokens(loader.tokenizer, [])  # their embeddings are now the model's own
+        model.config.get_text_config().eos_token_id = loader.tokenizer.eos_token_id
     model.save_pretrained(stage)
 
 
@@ -172,28 +164,22 @@ def _write_metadata(loader: ModelLoader, stage: Path, settings: Settings, export
         shutil.copyfile(earlier, stage / CARD)  # which has the run's scores
         return
     facts = (training_facts(origin.spec, origin.run, origin.trial) if origin else {}) | export_facts
-    tokenizer_config = loader.tokenizer.init_kwargs
-    card = render_card(
-        source.name, source.base_model, bool(source.vision), facts, is_adapter, settings, tokenizer_config
-    )
+    has_vision, init_kwargs = bool(source.vision), loader.tokenizer.init_kwargs
+    card = render_card(source.name, source.base_model, has_vision, facts, is_adapter, settings, init_kwargs)
     (stage / CARD).write_text(card, encoding="utf-8")
 
 
 def _reload(
-    stage: Path,
-    tokenizer: PreTrainedTokenizerBase,
-    settings: Settings,
-    device: torch.device,
-    probe: ExportProbe,
+    loader: ModelLoader, stage: Path, settings: Settings, device: torch.device, probe: ExportProbe
 ) -> PreTrainedModel:
     """Loads the export from its own files alone, and gives the probe the processor that is among them."""
     gc.collect()
-    trusted = settings["trust_remote_code"]
+    tokenizer, trusted = loader.tokenizer, settings["trust_remote_code"]
     saved = AutoTokenizer.from_pretrained(stage, trust_remote_code=trusted)
     text = PROBE_TEXT + "".join(tokenizer.get_added_vocab())
     if (saved.encode(text), saved.chat_template) != (tokenizer.encode(text), tokenizer.chat_template):
         raise RunError("The tokenizer is not the same after saving, so nothing was exported.")
-    model = load_weights(str(stage), None, saved, settings, device)
+    model = load_weights(str(stage), saved, settings, device)
     if probe.image_processor:
         probe.image_processor = ImageProcessor(open_processor(str(stage), type(model.config), None, trusted))
     return model

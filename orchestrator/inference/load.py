@@ -2,6 +2,7 @@
 
 import importlib.util
 from functools import cached_property
+from typing import Any
 
 import torch
 from peft import PeftModel
@@ -15,7 +16,7 @@ from workers.data.images.processor import ImageProcessor
 from workers.data.sources import Source
 from workers.data.tokenize.render import Renderer
 from workers.errors import InputError, first_line, is_out_of_memory
-from workers.model.load import skip_modules
+from workers.model.load import load_settings
 from workers.model.pretrained import load_config, load_tokenizer
 from workers.model.standalone import Settings, UnusableModel, load_saved
 from workers.model.vision.processors import load_image_processor
@@ -37,36 +38,27 @@ class ModelLoader:
     def image_processor(self) -> ImageProcessor | None:
         return load_image_processor(self.source.model, self.source.vision, self.tokenizer)
 
-    def load(self, device: torch.device, **changes: str | None) -> PreTrainedModel | PeftModel:
+    def load(self, device: torch.device, **changes: Any) -> PreTrainedModel | PeftModel:
         """Loads the weights, with `changes` to the settings."""
-        source = self.source
-        return load_weights(
-            source.weights, source.model.name, self.tokenizer, self.settings | changes, device
-        )
+        settings = self.settings | {"base": self.source.model.name} | changes
+        return load_weights(self.source.weights, self.tokenizer, settings, device)
 
 
 def load_weights(
-    folder: str,
-    base: str | None,
-    tokenizer: PreTrainedTokenizerBase,
-    settings: Settings,
-    device: torch.device,
+    folder: str, tokenizer: PreTrainedTokenizerBase, settings: Settings, device: torch.device
 ) -> PreTrainedModel | PeftModel:
     if settings["quantization"] and not importlib.util.find_spec("bitsandbytes"):
-        raise InputError(
-            "model.quantization needs bitsandbytes. Run: pip install 'lora-orchestrator[bitsandbytes]'."
-        )
+        raise InputError("model.quantization needs an extra: pip install 'lora-orchestrator[bitsandbytes]'")
     try:
-        return load_saved(folder, base, tokenizer, settings, device)
+        return load_saved(folder, tokenizer, settings, device)
     except UnusableModel as error:
         raise InputError(f"{folder} cannot be loaded: {error}") from None
     except (OSError, RuntimeError, SafetensorError, ValueError) as error:
         if is_out_of_memory(error):
             raise
-        fit = "" if base in (None, folder) else f", and fit {base}"
-        raise InputError(
-            f"{folder} cannot be loaded ({first_line(error)}). Check that its files are whole{fit}."
-        ) from None
+        fit = "" if settings.get("base") in (None, folder) else f", and fit {settings['base']}"
+        fix = f"Check that its files are whole{fit}"
+        raise InputError(f"{folder} cannot be loaded ({first_line(error)}). {fix}.") from None
 
 
 def write_settings(run: Folder, inputs: Inputs, sources: list[Source]) -> None:
@@ -85,14 +77,12 @@ def _settings(
     saved: SavedSettings, model: Model, vision: Vision | None, tokenizer: PreTrainedTokenizerBase
 ) -> Settings:
     renderer = Renderer(tokenizer, "last")
-    settings = {
+    return {
         "format": saved.format,
         "chat": saved.chat and bool(tokenizer.chat_template),
         "system": saved.system,
         "bos": renderer.bos,
         "stop_ids": sorted(renderer.stop_ids),
         "max_new_tokens": saved.max_new_tokens,
-        "trust_remote_code": model.trust_remote_code,
-        "quantization": model.quantization,
+        **load_settings(model, vision),
     }
-    return settings | {"images": True, "unquantized": skip_modules(model, vision)} if vision else settings

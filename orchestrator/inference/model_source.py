@@ -23,28 +23,17 @@ from workers.sections.evaluation import Generation
 from workers.sections.vision import PROCESSOR_FILE
 from workers.spec import Spec
 from workers.storage import Folder, is_folder
+from workers.tasks import DEFAULT_TASK
 
 RunLike = RunResult | str | os.PathLike[str]
 Overrides = Mapping[str, Any]
 
 ADAPTER_CONFIG = "adapter_config.json"
 _DATA_KEYS = ("columns", "format", "system", "train_on", "max_length", "overlong", "bad_rows")
-_COMPUTE_KEYS = (
-    "model.dtype",
-    "model.quantization",
-    "compute.device",
-    "compute.packing",
-    "compute.micro_batch_tokens",
-    "compute.activation_checkpointing",
-)
-_OVERRIDABLE = (
-    "task",
-    *(f"data.{key}" for key in _DATA_KEYS),
-    "eval.metrics",
-    "eval.generation",
-    "objective.rewards",
-    *_COMPUTE_KEYS,
-)
+_SCORING_KEYS = ("eval.metrics", "eval.generation", "objective.rewards")
+_COMPUTE_KEYS = ("device", "packing", "micro_batch_tokens", "activation_checkpointing")
+_RUNTIME_KEYS = ("model.dtype", "model.quantization", *(f"compute.{key}" for key in _COMPUTE_KEYS))
+_OVERRIDABLE = ("task", *(f"data.{key}" for key in _DATA_KEYS), *_SCORING_KEYS, *_RUNTIME_KEYS)
 
 
 class SavedSettings(BaseModel):
@@ -93,7 +82,14 @@ class ModelSource:
 
     def eval_spec(self, data: Any, overrides: Overrides, with_metrics: bool = True) -> Spec:
         """The job that evaluates these weights on `data`, reading and scoring rows as their run did."""
-        self._check_overrides(data, overrides)
+        for key in overrides:
+            if not any(f"{key}.".startswith(f"{known}.") for known in _OVERRIDABLE):
+                raise InputError(f"{key} cannot be set here. Use one of: {', '.join(_OVERRIDABLE)}.")
+            if key.startswith("data.") and data is None:
+                raise InputError(f"{key} says how to read a file. Name one with --data, or remove it.")
+        task = self.origin.spec.task if self.origin else DEFAULT_TASK.name
+        if overrides.get("task", task) != task and (data is None or overrides["task"] != DEFAULT_TASK.name):
+            raise InputError(f"task can only be set to {DEFAULT_TASK.name} here, to score rows from --data.")
         tree: dict[str, Any] = {
             "name": "eval",
             "output": tempfile.gettempdir(),  # which evaluation never writes to
@@ -112,21 +108,9 @@ class ModelSource:
             raise InputError("eval.generation is for task metrics. Set eval.metrics, or remove it.")
         return spec
 
-    def _check_overrides(self, data: Any, overrides: Overrides) -> None:
-        for key in overrides:
-            if not any(f"{key}.".startswith(f"{known}.") for known in _OVERRIDABLE):
-                raise InputError(f"{key} cannot be set here. Use one of: {', '.join(_OVERRIDABLE)}.")
-            if key.startswith("data.") and data is None:
-                raise InputError(f"{key} says how to read a file. Name one with --data, or remove it.")
-        task = self.origin.spec.task if self.origin else "sft"
-        if overrides.get("task", task) != task and (data is None or overrides["task"] != "sft"):
-            raise InputError(
-                "task can only be set to sft here, to score the ordinary rows that --data names."
-            )
-
     def base_spec(self, overrides: Overrides) -> Spec | None:
         """The job whose step 0 is the model before training, or None if that model is not known."""
-        changes = {key: value for key, value in overrides.items() if key in _COMPUTE_KEYS}
+        changes = {key: value for key, value in overrides.items() if key in _RUNTIME_KEYS}
         if self.origin:
             spec = self.origin.spec.model_copy(update={"compute": Compute()})
             if spec.model.init:  # its tokenizer may be gone
@@ -148,12 +132,12 @@ def _trained_sections(trained: Spec, overrides: Overrides, with_metrics: bool) -
     changes_task = overrides.get("task", trained.task) != trained.task
     if changes_task or any(key.startswith(("data.columns", "data.format")) for key in overrides):
         tree["data"] |= {"columns": None, "format": None}
-    if overrides.get("task") == "sft":
+    if overrides.get("task") == DEFAULT_TASK.name:
         tree["objective"] = {}
     if not with_metrics:  # so that the user's functions need not be there
         tree |= {"eval": {}, "objective": {}}
         if trained.dataset_type.is_prompt_only:  # such a task is not valid without its rewards
-            tree["task"] = "sft"
+            tree["task"] = DEFAULT_TASK.name
     return tree
 
 
@@ -174,7 +158,7 @@ def open_source(run: RunLike, trust_remote_code: bool = False) -> Iterator[Model
         yield _from_folder(given, *_download(given), trust_remote_code)
         return
     else:
-        origin = _winner(open_result(given))
+        origin = _origin(open_result(given))
     with (Folder(str(origin.trial.path)) if origin else folder).fetched() as local:
         if origin:
             yield _from_run(origin, str(local), trust_remote_code)
@@ -197,13 +181,11 @@ def _is_hub_id(given: str) -> bool:
     return not (Path(first).exists() or first == Folder(default_output()).name)
 
 
-def _winner(run: RunResult) -> SourceRun:
-    if run.best is None or run.best.path is None:
+def _origin(run: RunResult, trial: Trial | None = None) -> SourceRun:
+    """Reads the spec that a trial ran with. The default is the winner."""
+    trial = trial or run.best
+    if trial is None or trial.path is None:
         raise InputError(f"{run.path} has no trained weights yet. Run it to the end first.")
-    return _origin(run, run.best)
-
-
-def _origin(run: RunResult, trial: Trial) -> SourceRun:
     folder = Folder(run.path)
     identity = read_identity(folder)
     pinned = {"model.revision": identity.commit if identity else None}
@@ -215,9 +197,8 @@ def _origin_of(weights: Folder) -> SourceRun | None:
     for folder in (weights.parent, weights.parent.parent.parent):
         if weights.name in ("adapter", "model") and folder.has(IDENTITY) and folder.has(RESULT):
             run = open_result(folder.path)
-            if trial := next((trial for trial in run.trials if trial.path == weights.path), None):
-                return _origin(run, trial)
-            return _winner(run) if folder == weights.parent else None
+            trial = next((trial for trial in run.trials if trial.path == weights.path), None)
+            return _origin(run, trial) if trial or folder == weights.parent else None
     return None
 
 
@@ -226,11 +207,8 @@ def _from_run(origin: SourceRun, weights: str, trusted: bool) -> ModelSource:
         raise InputError(f"{origin.trial.path} has lost its weights. Put them back, or train again.")
     saved = SavedSettings.model_validate(Folder(origin.run.path).read_json(SETTINGS, SETTINGS_FORMAT))
     trained = origin.spec.model
-    model = {
-        "name": weights,
-        "dtype": trained.dtype,
-        "trust_remote_code": trusted or trained.trust_remote_code,
-    }
+    trusted = trusted or trained.trust_remote_code
+    model = {"name": weights, "dtype": trained.dtype, "trust_remote_code": trusted}
     if origin.spec.lora:
         model |= trained.model_dump(include={"name", "revision", "quantization"}) | {"adapter": weights}
     return _source(origin.run.name, model, saved, origin)
@@ -245,19 +223,15 @@ def _from_folder(name: str, weights: str, settings_file: Path | None, trusted: b
     except ValidationError as error:
         raise InputError(f"{settings_file} has a wrong {error.errors()[0]['loc'][0]}. Correct it.") from None
     model = {"name": weights, "quantization": saved.quantization, "trust_remote_code": trusted}
-    if Path(weights, ADAPTER_CONFIG).is_file():
-        model |= _adapter_base(weights) | {"adapter": weights}
+    if (file := Path(weights, ADAPTER_CONFIG)).is_file():
+        config = _read_json(file)
+        if (peft_type := config.get("peft_type")) != "LORA":
+            raise InputError(f"{weights} is a {peft_type} adapter. Name a LoRA adapter.")
+        base, revision = config.get("base_model_name_or_path"), config.get("revision")
+        if not (base and isinstance(base, str)) or "://" in base:
+            raise InputError(f"{file} names no base model. Set base_model_name_or_path to a path or Hub id.")
+        model |= {"name": base, "revision": str(revision) if revision else None, "adapter": weights}
     return _source(name, model, saved, None)
-
-
-def _adapter_base(adapter: str) -> dict[str, Any]:
-    config = _read_json(file := Path(adapter, ADAPTER_CONFIG))
-    if (peft_type := config.get("peft_type")) != "LORA":
-        raise InputError(f"{adapter} is a {peft_type} adapter. Name a LoRA adapter.")
-    base, revision = config.get("base_model_name_or_path"), config.get("revision")
-    if not (base and isinstance(base, str)) or "://" in base:
-        raise InputError(f"{file} names no base model. Set base_model_name_or_path to a folder or a Hub id.")
-    return {"name": base, "revision": str(revision) if revision else None}
 
 
 def _source(name: str, keys: dict[str, Any], saved: SavedSettings, origin: SourceRun | None) -> ModelSource:
@@ -273,10 +247,9 @@ def _download(repo: str) -> tuple[str, Path | None]:
     from huggingface_hub import errors, hf_hub_download, snapshot_download
 
     def fetch(name: str) -> Path | None:
-        try:
+        with suppress(errors.EntryNotFoundError):
             return Path(hf_hub_download(repo, name))
-        except errors.EntryNotFoundError:
-            return None
+        return None
 
     try:
         if config := fetch(ADAPTER_CONFIG):

@@ -39,10 +39,7 @@ def conversation_of(prompt: Any, system: str | None, images: Any = ()) -> Conver
 def read_prompts(
     path: str, trained: Data | None, system: str | None, takes_images: bool, expects_images: bool
 ) -> Iterator[Conversation]:
-    """Reads each line of a text file, or rows like the run's, with or without their completions.
-
-    A model expects images if it was trained with some.
-    """
+    """Reads a text file's lines, or rows like the run's. A model trained with images `expects_images`."""
     for file in files_of("--file", Entry(path=path), []):
         folder = None if path.startswith(HUB) else file.rpartition("/")[0]
         for record in read(file):
@@ -92,8 +89,7 @@ def _prompt_columns(place: str, row: Row, trained: Data | None) -> tuple[Columns
 
 def _read_conversation(row: Row, columns: Columns, formats: Formats, system: str | None) -> Conversation:
     """Reads the row's prompt. A reply that ends the row is taken for its reference, and plays no part."""
-    formats = {
-        "prompt" if role == "text" else role: text for role, text in formats.items() if role != "completion"
-    }
+    renamed = {"prompt" if role == "text" else role: text for role, text in formats.items()}
+    renamed.pop("completion", None)
     update = {"prompt": columns.prompt or columns.text, "text": None, "completion": None}
-    return read_prompt(row, columns.model_copy(update=update), formats, system)
+    return read_prompt(row, columns.model_copy(update=update), renamed, system)

@@ -31,10 +31,8 @@ class Score:
 
 @dataclass(frozen=True)
 class Rows:
-    """The rows that were scored."""
-
     source: str | None  # a file, or None for the run's held-out rows
-    rows: int
+    rows: int  # that were scored
     tokens: int  # that are predicted
     dropped: dict[str, int]  # by reason
     truncated: int
@@ -90,12 +88,9 @@ class Benchmark(_Report):
     generation_peak_bytes: int | None = None
 
     def _lines(self) -> list[str]:
-        speeds = {
-            "training": self.training_tokens_per_second,
-            "generation": self.generation_tokens_per_second,
-        }
+        rates = {"training": self.training_tokens_per_second, "generation": self.generation_tokens_per_second}
         peaks = {"training": self.training_peak_bytes, "generation": self.generation_peak_bytes}
-        table = [[name, f"{speed:,.0f} tokens/s"] for name, speed in speeds.items() if speed]
+        table = [[name, f"{rate:,.0f} tokens/s"] for name, rate in rates.items() if rate]
         table += [[f"peak memory, {name}", f"{peak / 1e9:,.2f} GB"] for name, peak in peaks.items() if peak]
         title = f"{self.name}, in {self.dtype} on {self.device}"
         if table:
@@ -104,7 +99,7 @@ class Benchmark(_Report):
         if self.data:
             table.insert(0, ["perplexity", f"{self.perplexity:,.4f} on {_rows(self.data)}"])
             notes = _left_out(self.data)
-        elif len(table) == len(speeds) + len(peaks):
+        elif len(table) == len(rates) + len(peaks):
             notes = ["For the perplexity, name a file with --data."]
         return [title, "", *_aligned(table), *(["", *notes] if notes else [])]
 
@@ -144,9 +139,8 @@ def _interval(interval: Interval | None, sign: str = "") -> str:
 
 
 def _rows(data: Rows) -> str:
-    rows = (
-        f"{counted(data.rows, 'row')} of {data.source}" if data.source else counted(data.rows, "held-out row")
-    )
+    count = data.rows
+    rows = f"{counted(count, 'row')} of {data.source}" if data.source else counted(count, "held-out row")
     return f"{rows} ({counted(data.tokens, 'predicted token')})" if data.tokens else rows
 
 

@@ -4,12 +4,14 @@ import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import islice
 from typing import Any
 
 import torch
+from peft import PeftModel
+from peft.utils import ModulesToSaveWrapper
 from transformers import PreTrainedModel
 
 from orchestrator.inference.load import ModelLoader, load_weights
@@ -20,10 +22,12 @@ from workers.data.formats.conversations import Conversation
 from workers.data.images.processor import ImageProcessor
 from workers.data.tokenize.encode import labelled_prompt
 from workers.data.tokenize.render import Renderer
+from workers.engine.base import fuse_layers
 from workers.errors import InputError
 from workers.generation.completions import Completer, Prompt, render_prompt
+from workers.model import standalone
+from workers.model.load import choose_dtype
 from workers.model.pretrained import context_length
-from workers.model.standalone import BATCH_TOKENS, decode_completion, encode_plain_prompt
 from workers.model.vision.processors import load_image_processor, supports_images
 from workers.runtime.in_process import local_device
 from workers.sections import Compute, Vision
@@ -39,11 +43,15 @@ class TunedModel:
         loader = ModelLoader(source)
         self._source, self._device = source, local_device(Compute())
         self._tokenizer, self._settings = loader.tokenizer, loader.settings
+        self._stop_ids = self._settings["stop_ids"]
         self.is_chat: bool = self._settings["chat"]  # if not, it takes one text and continues it
         self.takes_images = bool(source.vision) or supports_images(source.model, loader.config)
         self._system = self._settings["system"] if self.is_chat else None
         self._renderer = Renderer(self._tokenizer, "last", self._image_processor if source.vision else None)
-        self._model = loader.load(self._device)
+        self._dtype = choose_dtype(source.model, self._device)
+        # As in evaluation, weights that were trained stay in fp32, and autocast lowers their precision.
+        weights_dtype = torch.float32 if source.origin and not source.is_adapter else self._dtype
+        self._model = self._as_evaluated(loader.load(self._device, dtype=weights_dtype))
 
     def generate(
         self,
@@ -61,21 +69,23 @@ class TunedModel:
         uses the base model instead. `on_text` is given each piece of the completion as it is made.
         """
         encoded = self._encode(conversation_of(prompt, self._system, images))
-        decode = partial(decode_completion, self._tokenizer, stop_ids=self._settings["stop_ids"], prefix="")
+        decode = partial(standalone.decode_completion, self._tokenizer, stop_ids=self._stop_ids, prefix="")
         streamer = _Streamer(decode, encoded.reply_prefix, on_text) if on_text else None
         return self._complete([encoded], max_new_tokens, temperature, base, streamer=streamer)[0]
 
-    def generate_batch(
-        self, prompts: Sequence[Any], images: Sequence[Any], max_new_tokens: int | None = None
-    ) -> list[str]:
-        """Completes prompts greedily, in batches. `images` is empty, or has an entry for each prompt."""
+    def generate_greedy(self, prompt: Any, images: Sequence[Any], limit: int | None) -> str | list[str]:
+        """Completes one prompt, or several in batches, for `Run.generate`."""
+        if isinstance(prompt, str) or standalone.is_conversation(prompt):
+            return self.generate(prompt, images=images, max_new_tokens=limit)
+        try:
+            prompts = standalone.list_prompts(prompt)
+        except ValueError as error:
+            raise InputError(f"generate: {error}") from None
         if images and (not isinstance(images, list | tuple) or len(images) != len(prompts)):
-            raise InputError(
-                f"images must have an entry for each of the {len(prompts)} prompts. Give a list."
-            )
+            raise InputError(f"images must be a list, with an entry for each of the {len(prompts)} prompts.")
         pairs = zip(prompts, images or [()] * len(prompts), strict=True)
-        encoded = [self._encode(conversation_of(prompt, self._system, own)) for prompt, own in pairs]
-        return self._complete(encoded, max_new_tokens, 0, base=False)
+        encoded = [self._encode(conversation_of(item, self._system, own)) for item, own in pairs]
+        return self._complete(encoded, limit, 0, base=False)
 
     def generate_file(
         self,
@@ -103,6 +113,16 @@ class TunedModel:
             for conversation, text in zip(block, texts, strict=True):
                 yield {"prompt": labelled_prompt(conversation), "answer": text}
 
+    def _as_evaluated(self, model: PreTrainedModel | PeftModel) -> PreTrainedModel | PeftModel:
+        """Makes a model round as it does in evaluation, which shows only in half precision."""
+        if self._dtype != torch.float32:
+            if wrappers := [module for module in model.modules() if isinstance(module, ModulesToSaveWrapper)]:
+                for wrapper in wrappers:  # whose weights PEFT has rounded to the base's dtype
+                    wrapper.modules_to_save.float()
+                model.load_adapter(self._source.weights, "default")
+            fuse_layers(model)
+        return model
+
     def _encode(self, conversation: Conversation) -> Prompt:
         renderer = self._renderer
         if conversation.images and not self._source.vision:
@@ -116,11 +136,10 @@ class TunedModel:
         elif conversation.tools or conversation.images or len(conversation.messages) > 2:
             raise InputError("This model was trained without a chat template. Give it one text.")
         else:
-            prompt = Prompt(encode_plain_prompt(self._tokenizer, conversation.prompt, renderer.bos))
+            ids = standalone.encode_plain_prompt(self._tokenizer, conversation.prompt, renderer.bos)
+            prompt = Prompt(ids)
         if (length := len(prompt.ids)) >= (context := context_length(self._model.config) or math.inf):
-            raise InputError(
-                f"The prompt has {length:,} tokens, and the model's context is {context:,}. Shorten it."
-            )
+            raise InputError(f"The prompt has {length:,} tokens, but the context is {context:,}. Shorten it.")
         return prompt
 
     @cached_property
@@ -142,21 +161,16 @@ class TunedModel:
         if not (type(limit) is int and limit > 0):
             raise InputError(f"max_new_tokens is {limit!r}. Give a whole number above 0.")
         if temperature and not _MIN_TEMPERATURE <= temperature < math.inf:
-            raise InputError(
-                f"temperature is {temperature}. Give 0 for greedy answers, or {_MIN_TEMPERATURE} or more."
-            )
+            raise InputError(f"temperature is {temperature}. Give 0 (greedy), or {_MIN_TEMPERATURE} or more.")
         if temperature:  # from PyTorch's global generator, so that torch.manual_seed repeats a sample
             prompts = [replace(prompt, seed=int(torch.randint(2**62, ()))) for prompt in prompts]
-        is_adapter, stop_ids = self._source.is_adapter, self._settings["stop_ids"]
+        is_adapter, dtype = self._source.is_adapter, self._dtype
         model = self._base_model if base and not is_adapter else self._model
         processor = self._image_processor if any(prompt.images for prompt in prompts) else None
-        completer = Completer(
-            model, self._tokenizer, processor, stop_ids, self._device, model.dtype, BATCH_TOKENS
-        )
-        with model.disable_adapter() if base and is_adapter else nullcontext():
-            return [
-                completion.text for completion in completer.complete(prompts, limit, temperature, **options)
-            ]
+        completer = Completer(model, self._tokenizer, processor, self._stop_ids, self._device, dtype)
+        autocast = torch.autocast(self._device.type, dtype, enabled=dtype != torch.float32)
+        with autocast, model.disable_adapter() if base and is_adapter else nullcontext():
+            return [done.text for done in completer.complete(prompts, limit, temperature, **options)]
 
     @cached_property
     def _base_model(self) -> PreTrainedModel:
@@ -165,33 +179,33 @@ class TunedModel:
             raise InputError(f"{self._source.name} is a whole model, whose base is not known. Name its run.")
         if origin.spec.has_random_weights or not origin.spec.model.name:
             raise InputError(f"{self._source.name} began from random weights, so it has no base to ask.")
-        settings = self._settings | {"revision": origin.spec.model.revision}
-        model = load_weights(origin.spec.model.name, None, self._tokenizer, settings, self._device)
+        settings = self._settings | {"revision": origin.spec.model.revision, "dtype": torch.float32}
+        model = load_weights(origin.spec.model.name, self._tokenizer, settings, self._device)
         if model.get_input_embeddings().num_embeddings < len(self._tokenizer):
             model.resize_token_embeddings(len(self._tokenizer))
-        return model
+        return self._as_evaluated(model)
 
 
+@dataclass
 class _Streamer:
     """Passes on the text as it grows. transformers' streamer waits for a space, and shows the stop token."""
 
-    def __init__(
-        self, decode: Callable[[list[int]], str], prefix: str, on_text: Callable[[str], object]
-    ) -> None:
-        self._decode, self._prefix, self._on_text = decode, prefix, on_text
-        self._ids: list[int] | None = None  # until the prompt has passed
-        self._sent = 0
+    decode: Callable[[list[int]], str]
+    prefix: str
+    on_text: Callable[[str], object]
+    _ids: list[int] | None = None  # until the prompt has passed
+    _sent: int = 0
 
     def put(self, tokens: torch.Tensor) -> None:
         self._ids = [] if self._ids is None else self._ids + tokens.tolist()
-        text = self._decode(self._ids).rstrip("\ufffd")  # a character may be incomplete
-        if not self._prefix.startswith(text):  # else it may still turn out to be the template's prefix
+        text = self.decode(self._ids).rstrip("\ufffd")  # a character may be incomplete
+        if not self.prefix.startswith(text):  # else it may still turn out to be the template's prefix
             self._send(text)
 
     def end(self) -> None:
-        self._send(self._decode(self._ids or []))
+        self._send(self.decode(self._ids or []))
 
     def _send(self, text: str) -> None:
-        if piece := text.removeprefix(self._prefix)[self._sent :]:
+        if piece := text.removeprefix(self.prefix)[self._sent :]:
             self._sent += len(piece)
-            self._on_text(piece)
+            self.on_text(piece)

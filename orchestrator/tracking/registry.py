@@ -25,11 +25,8 @@ def register(client: "MlflowClient", spec: Spec, run_folder: str, best: Trial, r
 
     name = str(spec.tracking.register)
     # A trial that was given more time is another model under the same run.
-    versions = [
-        version
-        for version in client.search_model_versions(f"run_id = '{run_id}'")
-        if version.name == name and version.tags.get(_STEPS_TAG) == str(best.steps)
-    ]
+    of_run = client.search_model_versions(f"run_id = '{run_id}'")
+    versions = [old for old in of_run if old.name == name and old.tags.get(_STEPS_TAG) == str(best.steps)]
     if not versions:
         try:
             client.create_registered_model(name)
@@ -60,14 +57,13 @@ def _save_model(scratch: Path, run_folder: str, best: Trial) -> str:
     code.write_bytes(resources.files("workers.model").joinpath("standalone.py").read_bytes())
     quantized = json.loads((weights / SETTINGS).read_bytes()).get("quantization")
     needed = [*_REQUIREMENTS, "bitsandbytes"] if quantized else _REQUIREMENTS
+    params = ParamSchema([ParamSpec("max_new_tokens", "long", 0)])
     pyfunc.save_model(
         str(scratch / "model"),
         loader_module=_MODULE,
         data_path=str(weights),
         code_paths=[str(code)],
         pip_requirements=[f"{name}=={metadata.version(name).partition('+')[0]}" for name in needed],
-        signature=ModelSignature(
-            outputs=Schema([ColSpec("string")]), params=ParamSchema([ParamSpec("max_new_tokens", "long", 0)])
-        ),
+        signature=ModelSignature(outputs=Schema([ColSpec("string")]), params=params),
     )
     return str(scratch / "model")

@@ -13,13 +13,7 @@ from workers.data.images.processor import ImageProcessor
 from workers.data.tokenize.render import Renderer
 from workers.errors import is_out_of_memory
 from workers.generation.sampler import SeededSampler
-from workers.model.standalone import (
-    PLACEHOLDER_REPLY,
-    decode_completion,
-    generate,
-    plan_batches,
-    template_prefix,
-)
+from workers.model import standalone
 
 # A model's own defaults for these would make it sample from another distribution than the one that is scored.
 _UNBIASED: dict[str, Any] = dict.fromkeys(
@@ -45,9 +39,10 @@ class Completion:
 
 def render_prompt(renderer: Renderer, tokenizer: PreTrainedTokenizerBase, chat: Conversation) -> Prompt:
     """Renders all but the last reply as in training. A placeholder for it shows the template's prefix."""
-    sequence = renderer.render(replace(chat, messages=[*chat.messages[:-1], PLACEHOLDER_REPLY]))[-1]
+    reply = standalone.PLACEHOLDER_REPLY
+    sequence = renderer.render(replace(chat, messages=[*chat.messages[:-1], reply]))[-1]
     ids, start = sequence.ids.tolist(), sequence.reply_start
-    prefix = template_prefix(tokenizer, ids[start:], PLACEHOLDER_REPLY["content"])
+    prefix = standalone.template_prefix(tokenizer, ids[start:], reply["content"])
     return Prompt(ids[:start], sequence.images, prefix)
 
 
@@ -61,41 +56,37 @@ class Completer:
     stop_ids: list[int]
     device: torch.device
     dtype: torch.dtype
-    token_budget: int  # of a batch's KV cache
+    token_budget: int = standalone.BATCH_TOKENS  # of a batch's KV cache
     before_retry: Callable[[], None] = lambda: None  # after running out of memory; it may raise instead
 
     def complete(
         self, prompts: list[Prompt], max_new_tokens: int, temperature: float, **options: Any
     ) -> list[Completion]:
-        """Is greedy at a temperature of 0. `options` go to the model's `generate`."""
+        """Decodes greedily at a temperature of 0. `options` go to the model's `generate`."""
         with_images = {index for index, prompt in enumerate(prompts) if prompt.images}
-        ids = [prompt.ids for prompt in prompts]
-        outputs: dict[int, list[int]] = {}
-        for batch, room in plan_batches(
-            self.model.config, ids, max_new_tokens, self.token_budget, with_images
-        ):
-            generated = self._generate([prompts[index] for index in batch], room, temperature, options)
-            outputs |= zip(batch, generated, strict=True)
-        return [self._completion(prompt, outputs[index]) for index, prompt in enumerate(prompts)]
+        config, prompt_ids = self.model.config, [prompt.ids for prompt in prompts]
+        batches = standalone.plan_batches(config, prompt_ids, max_new_tokens, self.token_budget, with_images)
+        completions = {}
+        for indexes, room in batches:
+            batch = [prompts[index] for index in indexes]
+            outputs = self._generate(batch, room, temperature, **options)
+            for index, prompt, ids in zip(indexes, batch, outputs, strict=True):
+                text = standalone.decode_completion(self.tokenizer, ids, self.stop_ids, prompt.reply_prefix)
+                completions[index] = Completion(prompt.ids, prompt.images, ids, text)
+        return [completions[index] for index in range(len(prompts))]
 
-    def _completion(self, prompt: Prompt, ids: list[int]) -> Completion:
-        text = decode_completion(self.tokenizer, ids, self.stop_ids, prompt.reply_prefix)
-        return Completion(prompt.ids, prompt.images, ids, text)
-
-    def _generate(
-        self, batch: list[Prompt], max_new_tokens: int, temperature: float, options: dict[str, Any]
-    ) -> list[list[int]]:
-        """Runs one batch, or its two halves if there is no memory for all of it."""
-        ids, all_options = [prompt.ids for prompt in batch], options | self._options(batch, temperature)
+    def _generate(self, batch: list[Prompt], room: int, temperature: float, **extra: Any) -> list[list[int]]:
+        """Generates up to `room` tokens for one batch, in halves if there is no memory for all of it."""
+        ids, options = [prompt.ids for prompt in batch], extra | self._options(batch, temperature)
         try:
-            return generate(self.model, ids, self.stop_ids, max_new_tokens, self.device, **all_options)
+            return standalone.generate(self.model, ids, self.stop_ids, room, self.device, **options)
         except Exception as error:
             if not is_out_of_memory(error) or len(batch) == 1:
                 raise
             self.before_retry()
         # Outside the handler, whose traceback holds the failed batch's tensors.
         halves = batch[: len(batch) // 2], batch[len(batch) // 2 :]
-        return [row for half in halves for row in self._generate(half, max_new_tokens, temperature, options)]
+        return [row for half in halves for row in self._generate(half, room, temperature, **extra)]
 
     def _options(self, batch: list[Prompt], temperature: float) -> dict[str, Any]:
         options: dict[str, Any] = {}

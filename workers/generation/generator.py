@@ -1,7 +1,7 @@
 """Completions for a job's examples, generated across its ranks, and their metrics and rewards."""
 
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 
 from transformers import PreTrainedTokenizerBase
 
@@ -20,7 +20,7 @@ from workers.model.vision.processors import load_image_processor
 from workers.spec import Spec
 from workers.step.runner import StepRunner
 
-_MICRO_BATCHES = 8  # generation keeps no activations, so it has room for the tokens of this many
+_MICRO_BATCHES = 8  # generation keeps no activations, so a batch has room for this many micro-batches
 
 
 class Generator:
@@ -55,6 +55,12 @@ class Generator:
         prompts = list(map(self._prompt, examples, seeds or [0] * len(examples)))
         order = sorted(range(len(prompts)), key=lambda index: len(prompts[index].ids))
         local = order if engine.lockstep else order[ranks.rank :: ranks.count]
+
+        def restart_if_lockstep() -> None:
+            if engine.lockstep:  # no rank can retry by itself, so all restart with smaller micro-batches
+                smaller = replace(runner.limits, target_tokens=runner.limits.target_tokens // 2)
+                raise RestartSmaller(smaller, smaller.change_from(runner.limits))
+
         completer = Completer(
             engine.model,
             self.tokenizer,
@@ -64,14 +70,13 @@ class Generator:
             engine.dtype,
             # In lockstep, ranks must agree on the batches, though one may have had to lower its budget.
             token_budget=_MICRO_BATCHES * ranks.min(runner.limits.target_tokens),
-            before_retry=partial(_restart_if_lockstep, runner),
+            before_retry=restart_if_lockstep,
         )
         # Under ZeRO-3, a rank whose completions have ended must go on calling the model while any other does.
         synced = engine.partitions_weights and ranks.count > 1
+        local_prompts = [prompts[index] for index in local]
         with engine.evaluating():
-            done = completer.complete(
-                [prompts[i] for i in local], max_new_tokens, temperature, synced_gpus=synced
-            )
+            done = completer.complete(local_prompts, max_new_tokens, temperature, synced_gpus=synced)
         # Only ids and texts are sent, since every rank has the prompts and their images.
         parts = ranks.gather({i: (done[at].ids, done[at].text) for at, i in enumerate(local)})
         outputs = {index: output for part in parts for index, output in part.items()}
@@ -115,10 +120,3 @@ class Generator:
     @cached_property
     def _stop_ids(self) -> list[int]:
         return sorted(Renderer(self.tokenizer, self._spec.data.train_on).stop_ids)
-
-
-def _restart_if_lockstep(runner: StepRunner) -> None:
-    """Ranks in lockstep cannot retry by themselves, so all of them restart with smaller micro-batches."""
-    if runner.engine.lockstep:
-        smaller = replace(runner.limits, target_tokens=runner.limits.target_tokens // 2)
-        raise RestartSmaller(smaller, smaller.change_from(runner.limits))

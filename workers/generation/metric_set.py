@@ -58,21 +58,21 @@ class _LoadedMetric:
 
     def scores(self, examples: list[Example], completions: list[str]) -> list[float]:
         self.check(examples)
-        lists = _lists(examples, completions)
+        names = dict.fromkeys(name for example in examples for name in example.columns)
+        lists = {name: [example.columns.get(name) for example in examples] for name in names}
+        lists["references"] = [example.reply for example in examples]
+        lists["prompts"] = [example.prompt for example in examples]
+        lists["completions"] = list(completions)
         try:
             scores = list(self._call(copy.deepcopy(lists)))
         except (Exception, SystemExit) as error:  # a reward may run code that the model wrote
             raise self._failure(error, examples, lists) from None
         if len(scores) != len(completions):
-            raise self._error(
-                f"gave {len(scores)} scores for {len(completions)} answers. Return one for each"
-            )
+            raise self._error(f"gave {len(scores)} scores for {len(completions)} answers. Return one each")
         for example, completion, score in zip(examples, completions, scores, strict=True):
             if not _is_finite(score):
-                raise self._error(
-                    f"gave {score!r:.60} for {_row_name(example)} and the answer {completion[:60]!r}. "
-                    "Return a finite number"
-                )
+                row = _row_name(example, completion)
+                raise self._error(f"gave {score!r:.60} for {row}. Return a finite number")
         return [float(score) for score in scores]
 
     def _failure(self, error: BaseException, examples: list[Example], lists: _Columns) -> InputError:
@@ -83,9 +83,8 @@ class _LoadedMetric:
             except (Exception, SystemExit) as again:
                 if traceback.extract_tb(again.__traceback__)[-1].filename != __file__:
                     return self._error(
-                        f"failed on {_row_name(example)} and the answer {completion[:60]!r} "
-                        f"({_describe(again)}). Make it return a number for any answer, "
-                        f"from the lists {', '.join(lists)}"
+                        f"failed on {_row_name(example, completion)} ({_describe(again)}). "
+                        f"Make it return a number for any answer, from the lists {', '.join(lists)}"
                     )
                 break  # it could not be called at all
         return self._error(
@@ -111,15 +110,6 @@ class _LoadedMetric:
         return InputError(f"{self.metric.key}: {self.metric.name} {problem}.")
 
 
-def _lists(examples: list[Example], completions: list[str]) -> _Columns:
-    names = dict.fromkeys(name for example in examples for name in example.columns)
-    return {name: [example.columns.get(name) for example in examples] for name in names} | {
-        "references": [example.reply for example in examples],
-        "prompts": [example.prompt for example in examples],
-        "completions": list(completions),
-    }
-
-
 def _is_finite(score: Any) -> bool:
     try:
         return math.isfinite(score)
@@ -127,8 +117,9 @@ def _is_finite(score: Any) -> bool:
         return False
 
 
-def _row_name(example: Example) -> str:
-    return example.origin or f"the prompt {example.prompt[:60]!r}"
+def _row_name(example: Example, completion: str | None = None) -> str:
+    name = example.origin or f"the prompt {example.prompt[:60]!r}"
+    return name if completion is None else f"{name} and the answer {completion[:60]!r}"
 
 
 def _load(metric: Metric) -> MetricFunction:

@@ -11,7 +11,7 @@ from workers.compat.transformers import drop_unused_renamings
 from workers.errors import InputError
 from workers.model.from_scratch import disable_dropout, invalid_config_error
 from workers.model.pretrained import explain_load_errors, load_config, load_tokenizer
-from workers.model.standalone import UnusableModel, auto_class, load_pretrained
+from workers.model.standalone import Settings, UnusableModel, auto_class, load_pretrained
 from workers.model.vision.llava import LlavaBuilder
 from workers.model.vision.parts import unquantized_modules
 from workers.sections import Model, Vision
@@ -37,26 +37,16 @@ def load_model(
 ) -> PreTrainedModel:
     """Loads into main memory, unless the model is quantized, which happens on `device` as it loads."""
     if vision and vision.encoder:
-        return LlavaBuilder(model_spec, vision.encoder).build(
-            load_model(model_spec, dtype), load_tokenizer(model_spec, vision)
-        )
+        builder = LlavaBuilder(model_spec, vision.encoder)
+        return builder.build(load_model(model_spec, dtype), load_tokenizer(model_spec, vision))
     config = load_config(model_spec)
     if not model_spec.dropout:
         disable_dropout(config)
     if model_spec.init:  # from PyTorch's global seed
         return auto_class(None, config, images=False).from_config(config, dtype=dtype)
     with _model_errors(model_spec):
-        model = load_pretrained(
-            str(model_spec.name),
-            config,
-            dtype,
-            device,
-            images=bool(vision),
-            quantization=model_spec.quantization,
-            skip_modules=skip_modules(model_spec, vision),
-            revision=model_spec.revision,
-            trust_remote_code=model_spec.trust_remote_code,
-        )
+        settings = load_settings(model_spec, vision) | {"dtype": dtype, "revision": model_spec.revision}
+        model = load_pretrained(str(model_spec.name), config, settings, device)
     if is_deepspeed_zero3_enabled():
         drop_unused_renamings(model)
     if model_spec.quantization:
@@ -66,19 +56,20 @@ def load_model(
     return model
 
 
-def skip_modules(model_spec: Model, vision: Vision | None) -> list[str] | None:
-    """The modules that are not quantized, where those are more than the head."""
-    if vision and model_spec.quantization:
-        return unquantized_modules(load_skeleton(model_spec, vision))
-    return None
+def load_settings(model_spec: Model, vision: Vision | None) -> Settings:
+    """The keys of generation.json that say how the model is loaded."""
+    settings = {"trust_remote_code": model_spec.trust_remote_code, "quantization": model_spec.quantization}
+    if not vision:
+        return settings
+    skipped = unquantized_modules(load_skeleton(model_spec, vision)) if model_spec.quantization else None
+    return settings | {"images": True, "unquantized": skipped}
 
 
 def load_skeleton(model_spec: Model, vision: Vision | None = None) -> PreTrainedModel:
     """Builds the model on the meta device, without its weights."""
     if vision and vision.encoder:
-        return LlavaBuilder(model_spec, vision.encoder).skeleton(
-            load_skeleton(model_spec), load_tokenizer(model_spec, vision)
-        )
+        builder = LlavaBuilder(model_spec, vision.encoder)
+        return builder.skeleton(load_skeleton(model_spec), load_tokenizer(model_spec, vision))
     config = load_config(model_spec)
     with torch.device("meta"), _model_errors(model_spec):
         model_class = auto_class(model_spec.name, config, bool(vision))

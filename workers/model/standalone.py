@@ -1,26 +1,26 @@
 """Loads checkpoints and generates from them, with plain transformers and PEFT.
 
 Training and the commands build on these functions. A copy of this file is also the code of each registered
-MLflow model, so it imports nothing of this project. Heavy libraries are imported where they are used.
+MLflow model, so it imports nothing of this project.
 """
-
-from __future__ import annotations
 
 import json
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any
 
-if TYPE_CHECKING:
-    import torch
-    from peft import PeftModel
-    from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+import torch
+import transformers
+from peft import PeftConfig, PeftModel, get_peft_model_state_dict
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-Settings = dict[str, Any]  # the contents of generation.json: how a model was prompted and loaded in training
+# How a model is prompted and loaded: generation.json, to which a caller may add base, revision and dtype.
+Settings = dict[str, Any]
 
 SETTINGS = "generation.json"
 BATCH_TOKENS = 8192  # of a batch's KV cache, outside training
@@ -30,6 +30,7 @@ QUANTIZATION: dict[str, dict[str, Any]] = {
     "nf4": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},
     "int8": {"load_in_8bit": True},
 }
+_GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
 _LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
@@ -39,52 +40,37 @@ class UnusableModel(Exception):
 
 def auto_class(name: str | None, config: PreTrainedConfig, images: bool) -> Any:
     """Picks the auto class. For text, a vision-language model loads without its encoder if it can."""
-    import transformers
-
     is_remote_code = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
     if not config.is_encoder_decoder:
         if not images and (is_remote_code or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
             return transformers.AutoModelForCausalLM
         if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             return transformers.AutoModelForImageTextToText
-    raise UnusableModel(
-        f"{name} is a {config.model_type} model, not a causal language model. Name one that is."
-    )
+    raise UnusableModel(f"{name} is a {config.model_type} model, not a causal language model. Name one.")
 
 
 def load_pretrained(
-    name: str,
-    config: PreTrainedConfig,
-    dtype: torch.dtype | Literal["auto"],
-    device: torch.device,
-    *,
-    images: bool,
-    quantization: str | None,
-    skip_modules: list[str] | None,
-    **options: Any,
+    name: str, config: PreTrainedConfig, settings: Settings, device: torch.device
 ) -> PreTrainedModel:
     """Loads a checkpoint into main memory, or onto `device` if it is quantized, and checks its weights."""
-    from transformers import BitsAndBytesConfig
-
-    if quantization:
+    options = {key: settings.get(key) for key in ("dtype", "revision", "trust_remote_code")}
+    if quantization := settings.get("quantization"):
         options["device_map"] = {"": str(device)}
-        options["quantization_config"] = BitsAndBytesConfig(
+        options["quantization_config"] = transformers.BitsAndBytesConfig(
             **QUANTIZATION[quantization],
-            bnb_4bit_compute_dtype=config.dtype if dtype == "auto" else dtype,
-            llm_int8_skip_modules=skip_modules,
+            bnb_4bit_compute_dtype=config.dtype if settings["dtype"] == "auto" else settings["dtype"],
+            llm_int8_skip_modules=settings.get("unquantized"),
         )
-    model, report = auto_class(name, config, images).from_pretrained(
-        name, config=config, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True, **options
+    model, report = auto_class(name, config, bool(settings.get("images"))).from_pretrained(
+        name, config=config, output_loading_info=True, ignore_mismatched_sizes=True, **options
     )
     if missing := sorted(report["missing_keys"]):
         raise UnusableModel(
             f"{name} has no weights for {missing[0]} ({len(missing)} missing in all), "
             "which would start out random. Name a whole causal language model."
         )
-    faults = [
-        f"{key} has shape {list(saved)}, not {list(expected)}"
-        for key, saved, expected in sorted(report["mismatched_keys"])
-    ]
+    mismatched = sorted(report["mismatched_keys"])
+    faults = [f"{key} has shape {list(saved)}, not {list(expected)}" for key, saved, expected in mismatched]
     # Another task's head may be left over, or multi-token prediction layers, but no ordinary layer.
     text_config = vars(model.config.get_text_config())
     if not any(value for key, value in text_config.items() if re.search("nextn|mtp", key)):
@@ -100,48 +86,33 @@ def load_pretrained(
 
 
 def load_saved(
-    folder: str,
-    base: str | None,
-    tokenizer: PreTrainedTokenizerBase,
-    settings: Settings,
-    device: torch.device,
+    folder: str, tokenizer: PreTrainedTokenizerBase, settings: Settings, device: torch.device
 ) -> PreTrainedModel | PeftModel:
-    """Loads an adapter or a whole model for inference. `base` replaces the one that an adapter names."""
-    import torch
-    from peft import PeftConfig
-    from transformers import AutoConfig
-
-    adapter = PeftConfig.from_pretrained(folder) if Path(folder, "adapter_config.json").exists() else None
-    name = (base or adapter.base_model_name_or_path) if adapter else folder
-    revision = adapter.revision if adapter else settings.get("revision")
-    options = {"revision": revision, "trust_remote_code": settings["trust_remote_code"]}
-    config = AutoConfig.from_pretrained(name, **options)
-    model = load_pretrained(
-        name,
-        config,
-        "auto" if device.type == "cuda" else torch.float32,
-        device,
-        images=bool(settings.get("images")),
-        quantization=settings.get("quantization"),
-        skip_modules=settings.get("unquantized"),
-        **options,
-    )
-    shapes = _adapter_shapes(folder) if adapter else {}
+    """Loads an adapter or a whole model for inference. By default, a GPU keeps the checkpoint's dtype."""
+    settings = {"dtype": "auto" if device.type == "cuda" else torch.float32, "revision": None} | settings
+    name, adapter = folder, None
+    if Path(folder, "adapter_config.json").exists():
+        lora = PeftConfig.from_pretrained(folder)
+        name = settings.get("base") or lora.base_model_name_or_path
+        settings["revision"] = lora.revision
+        adapter = load_file(Path(folder, "adapter_model.safetensors"))
+    trusted = settings["trust_remote_code"]
+    config = AutoConfig.from_pretrained(name, revision=settings["revision"], trust_remote_code=trusted)
+    model = load_pretrained(name, config, settings, device)
     trained_ids = tokenizer.convert_tokens_to_ids(tokenizer.init_kwargs.get("trained_tokens", []))
-    if any(shape[:1] == [len(tokenizer)] for shape in shapes.values()):  # it holds whole embeddings
-        trained_ids.append(len(tokenizer) - 1)
+    if adapter and any(tensor.shape[:1] == (len(tokenizer),) for tensor in adapter.values()):
+        trained_ids.append(len(tokenizer) - 1)  # since it holds whole embeddings
     if trained_ids and max(trained_ids) >= model.get_input_embeddings().num_embeddings:
         model.resize_token_embeddings(len(tokenizer))
     if settings.get("quantization"):
         _use_training_kernels(model)
-    if adapter:
-        model = _load_adapter(model, folder, set(shapes))
+    if adapter is not None:
+        model = _load_adapter(model, folder, set(adapter))
     return model.to(device).eval()
 
 
 def _use_training_kernels(model: PreTrainedModel) -> None:
     """Makes quantized layers compute as in training: the inference half of `compat.bitsandbytes`."""
-    import torch
     from bitsandbytes.nn import Linear4bit, Linear8bitLt
 
     def int8_forward(layer: Linear8bitLt, x: torch.Tensor) -> torch.Tensor:
@@ -156,20 +127,11 @@ def _use_training_kernels(model: PreTrainedModel) -> None:
             module.forward = partial(int8_forward, module)
 
 
-def _adapter_shapes(folder: str) -> dict[str, list[int]]:
-    from safetensors import safe_open
-
-    with safe_open(Path(folder, "adapter_model.safetensors"), "pt") as file:
-        return {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
-
-
 def _load_adapter(model: PreTrainedModel, folder: str, saved: set[str]) -> PeftModel:
     """Refuses tensors that do not match. PEFT at most warns of them, and would give the base's output."""
-    import peft
-
     with warnings.catch_warnings(action="ignore", category=UserWarning):
-        adapted = peft.PeftModel.from_pretrained(model, folder)
-    expected = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False).keys()
+        adapted = PeftModel.from_pretrained(model, folder)
+    expected = get_peft_model_state_dict(adapted, save_embedding_layers=False).keys()
     if missing := expected - saved:
         raise ValueError(f"the adapter lacks {min(missing)}")
     if unexpected := {name for name in saved - expected if ".lora_" in name}:
@@ -183,10 +145,10 @@ def plan_batches(
     max_new_tokens: int,
     token_budget: int,
     with_images: Collection[int] = (),
-) -> Iterator[tuple[list[int], int]]:
-    """Groups prompts so that no completion depends on its batch, and each KV cache fits the budget.
+) -> list[tuple[list[int], int]]:
+    """Lists each batch's indexes, and the new tokens that the model's context has room for.
 
-    Yields a batch's indexes, and the new tokens that the model's context has room for.
+    No completion depends on its batch, and each KV cache fits the budget.
     """
     text_config = config.get_text_config()
     context = getattr(text_config, "max_position_embeddings", None) or 0
@@ -200,8 +162,7 @@ def plan_batches(
         if not batches or (len(batches[-1]) + 1) * (length + room) > token_budget:
             batches.append([])
         batches[-1].append(index)
-    for (room, *_), batches in groups.items():
-        yield from ((batch, room) for batch in batches)
+    return [(batch, room) for (room, *_), batches in groups.items() for batch in batches]
 
 
 def generate(
@@ -217,8 +178,6 @@ def generate(
 
     `image_inputs` makes the model's other inputs from the padded ids.
     """
-    import torch
-
     width = max(map(len, prompts))
     ids = torch.tensor([[stop_ids[0]] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
     mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
@@ -226,14 +185,11 @@ def generate(
         input_ids=ids,
         attention_mask=torch.tensor(mask, device=device),
         max_new_tokens=max_new_tokens,
-        do_sample=False,
-        num_beams=1,
         num_return_sequences=1,
-        repetition_penalty=1.0,
-        no_repeat_ngram_size=0,
         eos_token_id=stop_ids,
         pad_token_id=stop_ids[0],
         use_cache=True,
+        **_GREEDY,
         **(image_inputs(ids) if image_inputs else {}),
         **options,
     )
@@ -246,8 +202,8 @@ def _through_stop(ids: list[int], stop_ids: list[int]) -> list[int]:
 
 def template_prefix(tokenizer: PreTrainedTokenizerBase, reply_ids: list[int], reply: str) -> str:
     """Finds what the chat template wrote before a reply's own text, such as an empty think block."""
-    ending = reply.strip() + tokenizer.decode(reply_ids[-1:])
-    return str(tokenizer.decode(reply_ids).rpartition(ending)[0]) if ending else ""
+    suffix = reply.strip() + tokenizer.decode(reply_ids[-1:])
+    return str(tokenizer.decode(reply_ids).rpartition(suffix)[0]) if suffix else ""
 
 
 def decode_completion(
@@ -283,9 +239,7 @@ def list_prompts(given: Any) -> list[Any]:
         elif isinstance(item, str) or (is_conversation(item) and all("role" in message for message in item)):
             prompts.append(item)
         else:
-            raise ValueError(
-                f"{item!r:.60} is no prompt. Give texts, lists of messages, or a table of one column."
-            )
+            raise ValueError(f"{item!r:.60} is no prompt. Give texts, message lists, or a one-column table.")
     return prompts
 
 
@@ -293,14 +247,11 @@ class PyfuncModel:
     """A registered MLflow model."""
 
     def __init__(self, folder: str, settings: Settings) -> None:
-        import torch
-        from transformers import AutoTokenizer
-
         self._settings = settings
         trusted = settings["trust_remote_code"]
         self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        self._model = load_saved(folder, None, self._tokenizer, settings, self._device)
+        self._model = load_saved(folder, self._tokenizer, settings, self._device)
 
     def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> list[str]:
         """Gives a greedy completion for each prompt, which is a text or a list of chat messages."""
@@ -335,24 +286,20 @@ class PyfuncModel:
         reply_ids = _through_stop([*ids, self._tokenizer.eos_token_id], self._settings["stop_ids"])
         return template_prefix(self._tokenizer, reply_ids, PLACEHOLDER_REPLY["content"])
 
-    def _render(self, prompt: str | list[dict[str, Any]], *reply: dict[str, str]) -> str:
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    def _render(self, prompt: str | list[dict[str, Any]], *reply: dict[str, Any]) -> str:
+        messages: list[Any] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         if self._settings["system"] and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self._settings["system"]}, *messages]
         messages = [*messages, *reply]
         if self._settings.get("images"):
-            messages = [_with_content_parts(message) for message in messages]
+            for index, message in enumerate(messages):
+                if isinstance(content := message["content"], str):
+                    messages[index] = message | {"content": [{"type": "text", "text": content}]}
+                elif any(part.get("type") != "text" for part in content):
+                    raise ValueError("This takes only text. For images, use orchestrator.open_model(run).")
         options = self._tokenizer.init_kwargs.get("chat_template_kwargs", {})
         render = partial(self._tokenizer.apply_chat_template, tokenize=False, **options)
         return str(render(messages, add_generation_prompt=not reply))
-
-
-def _with_content_parts(message: dict[str, Any]) -> dict[str, Any]:
-    content = message["content"]
-    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
-    if any(part.get("type") != "text" for part in parts):
-        raise ValueError("This takes only text. For images, use orchestrator.open_model(run).generate.")
-    return message | {"content": parts}
 
 
 def _load_pyfunc(folder: str) -> PyfuncModel:

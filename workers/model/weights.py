@@ -77,7 +77,7 @@ def _load_full_model(
         if weights:
             local = stack.enter_context(Folder(weights).fetched())
             model_spec = model_spec.model_copy(update={"name": str(local), "revision": None, "init": None})
-            vision = vision and vision.model_copy(update={"encoder": None})
+            vision = vision.model_copy(update={"encoder": None}) if vision else None
         model = load_model(model_spec, torch.float32, vision=vision)
     if vocabulary.trained and not (weights or model_spec.init):
         resize_embeddings(model, vocabulary)
@@ -116,17 +116,14 @@ def _load_adapter(model: PeftModel, folder: str) -> None:
         with Folder(folder).fetched() as local:
             saved = load_file(local / ADAPTER_FILE)
     except (OSError, SafetensorError) as error:
-        raise InputError(
-            f"model.adapter: cannot read {folder}/{ADAPTER_FILE} ({first_line(error)}). Save it again."
-        ) from None
+        problem = f"cannot read {folder}/{ADAPTER_FILE} ({first_line(error)})"
+        raise InputError(f"model.adapter: {problem}. Save it again.") from None
     expected = adapter_state_dict(model, model.state_dict())
     faults = [f"it has {name}, which the model has no place for" for name in saved if name not in expected]
     faults += [f"it lacks {name}" for name in expected if name not in saved]
-    faults += [
-        f"{name} has shape {list(saved[name].shape)}, not {list(tensor.shape)}"
-        for name, tensor in expected.items()
-        if name in saved and saved[name].shape != tensor.shape
-    ]
+    for name, tensor in expected.items():
+        if name in saved and saved[name].shape != tensor.shape:
+            faults.append(f"{name} has shape {list(saved[name].shape)}, not {list(tensor.shape)}")
     if faults:
         raise InputError(
             f"model.adapter: {folder} does not fit this model: {faults[0]} ({len(faults)} such faults). "

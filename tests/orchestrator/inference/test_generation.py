@@ -16,8 +16,9 @@ from orchestrator.run_folder.folder import read_identity, read_spec, write_spec
 from tests.support import tiny as tiny_data
 from tests.support.finished import finished_run
 from tests.support.previews import THINKING
+from tests.workers.model.test_special_tokens import CHATML
 from workers.data.sources import find_sources
-from workers.generation import completions
+from workers.model import standalone
 from workers.model.standalone import PyfuncModel
 from workers.storage import Folder
 
@@ -29,13 +30,13 @@ CHAT = [{"role": "user", "content": "one"}, CALL, {"role": "tool", "content": "2
 @pytest.fixture
 def prompts_sent(monkeypatch):
     """The prompts that reach the model."""
-    prompts, generate = [], completions.generate
+    prompts, generate = [], standalone.generate
 
     def watched(model, batch, *rest, **options):
         prompts.extend(batch)
         return generate(model, batch, *rest, **options)
 
-    monkeypatch.setattr(completions, "generate", watched)
+    monkeypatch.setattr(standalone, "generate", watched)
     return prompts
 
 
@@ -117,6 +118,42 @@ def test_every_way_to_generate_gives_the_text_that_was_scored(tiny, tmp_path, qu
     pieces = []
     cut = model.generate(prompts[0], max_new_tokens=3, on_text=pieces.append)
     assert cut and "<think>".startswith(cut) and pieces == [cut]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings"),
+    [
+        ("llama", {}),
+        pytest.param("llama", {"lora": None}, marks=pytest.mark.slow),
+        pytest.param("llama", {"model.quantization": "nf4"}, marks=pytest.mark.slow),
+        pytest.param("llama", {"lora.modules_to_save": ["embed_tokens"]}, marks=pytest.mark.slow),
+        pytest.param("gpt2", CHATML, marks=pytest.mark.slow),
+    ],
+    ids=["adapter", "all weights", "quantized", "trained embeddings", "gpt2 with new tokens"],
+)
+def test_a_bf16_run_generates_from_the_logits_that_evaluation_has(
+    tiny, tmp_path, monkeypatch, architecture, settings
+):
+    settings = settings | {"model.dtype": "bf16", "train.lr": 0.02, "eval.metrics": ["exact_match"]}
+    run = finished_run(
+        tiny(architecture), tmp_path, settings, held_out=[{"prompt": "cat", "completion": "no"}]
+    )
+    logits, generate = [], standalone.generate
+
+    def record(_ids, scores):
+        logits[-1].append(scores.clone())
+        return scores
+
+    def watched(*arguments, **options):
+        logits.append([])
+        return generate(*arguments, logits_processor=[record], **options)
+
+    monkeypatch.setattr(standalone, "generate", watched)
+    orc.evaluate(run, overrides={"model.dtype": "fp32"})
+    orc.evaluate(run)
+    run.generate("cat")
+    _, in_fp32, _, evaluated, generated = map(torch.cat, logits)  # an evaluation begins with the base
+    assert torch.equal(generated, evaluated) and not torch.equal(generated, in_fp32)
 
 
 def test_a_run_takes_a_prompt_in_each_form(trained):

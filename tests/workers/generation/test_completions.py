@@ -54,7 +54,7 @@ def test_a_quantized_model_gives_the_same_logits_in_inference_as_in_training(tin
     settings = {"trust_remote_code": False, "quantization": quantization}
     training = load_model(Model(name=tiny("gpt2"), quantization=quantization), torch.float32).eval()
     inference, unquantized = (
-        load_saved(tiny("gpt2"), None, tiny_data.tokenizer(), settings | change, CPU)
+        load_saved(tiny("gpt2"), tiny_data.tokenizer(), settings | change, CPU)
         for change in ({}, {"quantization": None})
     )
     ids = torch.arange(9, 29)[None]
