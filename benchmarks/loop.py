@@ -92,7 +92,7 @@ def check_losses(results: dict[str, list[Step]], tolerance: float) -> float:
 
 
 def report(work: Work, results: dict[str, list[Step]], shared: bool) -> None:
-    rate = matmul_flops(work.use_gpu)
+    peak_flops = matmul_flops(work.use_gpu)
     per_token, per_target = flops_per_token(work.model)
     timed = range(1, work.steps)
     rounds = [timed[index::ROUNDS] for index in range(ROUNDS)]
@@ -101,8 +101,8 @@ def report(work: Work, results: dict[str, list[Step]], shared: bool) -> None:
     targets = sum(int(example.sequences[0].weights.sum()) for step in timed for example in work.batch(step))
     print(f"\n{len(timed)} timed steps: {sum(useful[1:]):,} tokens, of which {targets:,} are trained.")
     print(f"Ours has {sum(distinct[1:]):,} to compute.")
-    print(f"Matrix products run at {rate / 1e9:,.0f} GFLOP/s here.\n")
-    print(f"{'':<34}{'tokens/s':>10}{'peak MB':>10}{'of rate':>10}{'ours is':>10}  in each round")
+    print(f"Matrix products run at {peak_flops / 1e9:,.0f} GFLOP/s here.\n")
+    print(f"{'':<34}{'tokens/s':>10}{'peak MB':>10}{'MFU':>10}{'ours is':>10}  in each round")
     for name, steps in results.items():
         seconds = [sum(steps[step].seconds for step in round_) for round_ in rounds]
         speeds = [
@@ -114,7 +114,7 @@ def report(work: Work, results: dict[str, list[Step]], shared: bool) -> None:
         ]
         needed = per_token * sum((distinct if name == "ours" else useful)[1:]) + per_target * targets
         line = f"{name:<34}{statistics.median(speeds):>10,.0f}{steps[-1].peak_bytes / 1e6:>10,.0f}"
-        line += f"{needed / sum(seconds) / rate:>10.0%}"
+        line += f"{needed / sum(seconds) / peak_flops:>10.0%}"
         each = ", ".join(f"{ratio:.2f}" for ratio in ratios)
         print(line if name == "ours" else f"{line}{statistics.median(ratios):>9.2f}×  {each}")
 
@@ -126,7 +126,7 @@ def main() -> None:
     parser.add_argument("work", nargs="?", choices=["gsm8k", "banking77", "random"], default="random")
     parser.add_argument("--data", type=Path, default=Path("data"), help="the folder of public data sets")
     parser.add_argument("--steps", type=int, help=f"in each of the {ROUNDS} rounds")
-    parser.add_argument("--common", type=int, default=0, help="tokens that all random examples start with")
+    parser.add_argument("--common", type=int, default=0, help="tokens in the random examples' shared prefix")
     parser.add_argument("--packing", choices=["tree", "flat", "none"], default="tree")
     options = parser.parse_args()
     if options.common and options.work != "random":

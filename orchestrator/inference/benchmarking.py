@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any
 
 import psutil
@@ -17,8 +16,6 @@ from orchestrator.inference.model_source import ModelSource
 from orchestrator.inference.reports import Benchmark
 from orchestrator.text import counted
 from workers.data.example import Example, TokenSequence
-from workers.data.shards import SplitReader
-from workers.engine import Engine
 from workers.errors import InputError, RunError, is_out_of_memory
 from workers.generation.generator import Generator
 from workers.model.load import DTYPES
@@ -63,23 +60,19 @@ def measure(
         spec = spec.with_params({"eval.metrics": [], "task": DEFAULT_TASK.name, "objective": {}})
         generator = Generator(spec)
         runner = in_process_runner(spec, longest, generator.image_processor)
-        speeds = _speeds(runner, make_objective(spec, generator), measures, batch_size, length)
-        device, precision = _setting(runner.engine, spec)
-        report = Benchmark(source.name, device, precision, batch_size, length, data=rows, **speeds)
+        fields = _speeds(runner, make_objective(spec, generator), measures, batch_size, length)
         if eval_data:
-            loss = _total_nll(runner, eval_data.reader, batch_size) / eval_data.tokens
+            positions = range(eval_data.reader.rows)
+            batches = (eval_data.reader.take(positions[i : i + batch_size]) for i in positions[::batch_size])
+            loss = math.fsum(nll for batch in batches for nll in runner.nll(batch)) / eval_data.tokens
             if not math.isfinite(loss):
                 raise RunError("The model's loss is not finite. Try model.dtype=fp32.")
-            report = replace(report, loss=loss, perplexity=math.exp(min(loss, MAX_LOSS)))
-    return report
-
-
-def _setting(engine: Engine, spec: Spec) -> tuple[str, str]:
-    """Names the device and the precision."""
-    on_gpu = engine.device.type == "cuda"
+            fields |= {"loss": loss, "perplexity": math.exp(min(loss, MAX_LOSS))}
+    on_gpu = runner.engine.device.type == "cuda"
     device = torch.cuda.get_device_name() if on_gpu else counted(torch.get_num_threads(), "CPU")
-    dtype = next(name for name in DTYPES if DTYPES[name] == engine.dtype)
-    return device, "+".join(filter(None, [dtype, spec.model.quantization]))
+    dtype = next(name for name in DTYPES if DTYPES[name] == runner.engine.dtype)
+    precision = f"{dtype}+{spec.model.quantization}" if spec.model.quantization else dtype
+    return Benchmark(source.name, device, precision, batch_size, length, data=rows, **fields)
 
 
 def _speeds(
@@ -99,16 +92,11 @@ def _speeds(
         runner.train(objective.prepare_batch(examples, runner, 0), lr=0.0, seed=0)  # no weight changes
 
     fields: dict[str, Any] = {}
-    for name, work, tokens in (
-        ("generation", complete, size * new_tokens),
-        ("training", step, size * length),
-    ):
+    for name, work, row_tokens in ("generation", complete, new_tokens), ("training", step, length):
         if name in measures or "memory" in measures:
             seconds, peak_bytes = _timed(work, engine.device, _REPEATS if name in measures else 1)
-            if name in measures:
-                fields[f"{name}_tokens_per_second"] = tokens / seconds
-            if "memory" in measures:
-                fields[f"{name}_peak_bytes"] = peak_bytes
+            fields[f"{name}_tokens_per_second"] = size * row_tokens / seconds if name in measures else None
+            fields[f"{name}_peak_bytes"] = peak_bytes if "memory" in measures else None
     return fields
 
 
@@ -116,12 +104,11 @@ def _timed(work: Callable[[], None], device: torch.device, repeats: int) -> tupl
     """Returns the median seconds after one warm-up pass, and the peak memory in bytes."""
     on_gpu = device.type == "cuda"
     process, done = psutil.Process(), threading.Event()
-    peak, seconds = process.memory_info().rss, []
+    rss, seconds = [process.memory_info().rss], []
 
     def watch() -> None:
-        nonlocal peak
         while not done.wait(0.01):
-            peak = max(peak, process.memory_info().rss)
+            rss.append(process.memory_info().rss)
 
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
@@ -139,10 +126,4 @@ def _timed(work: Callable[[], None], device: torch.device, repeats: int) -> tupl
         raise
     finally:
         done.set()
-    return (sorted(seconds[1:])[repeats // 2], torch.cuda.max_memory_allocated() if on_gpu else peak)
-
-
-def _total_nll(runner: StepRunner, reader: SplitReader, batch_size: int) -> float:
-    rows = range(reader.rows)
-    batches = (reader.take(rows[start : start + batch_size]) for start in rows[::batch_size])
-    return math.fsum(nll for batch in batches for nll in runner.nll(batch))
+    return sorted(seconds[1:])[repeats // 2], torch.cuda.max_memory_allocated() if on_gpu else max(rss)

@@ -34,9 +34,8 @@ def compare_with_base(
         def score_rows(model_spec: Spec, is_base: bool) -> pa.Table:
             gc.collect()  # the last model's hooks hold it in a cycle
             generator = Generator(eval_data.with_vision(spec))
-            runner = in_process_runner(
-                eval_data.with_vision(model_spec), eval_data.longest, generator.image_processor
-            )
+            model_spec = eval_data.with_vision(model_spec)
+            runner = in_process_runner(model_spec, eval_data.longest, generator.image_processor)
             objective = make_objective(spec, generator, is_baseline=is_base)
             if is_base:  # which is also the tuned model's reference model
                 objective.setup(ReferenceModel(runner.ranks, {reader: range(reader.rows)}, lambda: runner))

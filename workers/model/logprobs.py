@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from workers.data.packing.pack import Pack, Targets
 from workers.model.attention import attend_over
@@ -17,7 +18,6 @@ from workers.model.attention import attend_over
 CHUNK_LOGITS = 2**26  # 256 MB in fp32
 _CPU_CHUNK_ROWS = 160  # more are no faster there
 
-Head = Callable[[Tensor], Tensor]  # hidden states → logits
 Packing = Literal["tree", "flat", "none"]
 
 
@@ -47,21 +47,16 @@ def _logprobs(logits: Tensor, targets: Targets) -> Tensor:
     return _gather(_log_softmax(logits, targets), targets)
 
 
-def usual_head(model: PreTrainedModel) -> Head:
-    """Returns the LM head with the usual logit scaling and soft cap, for the probe to check."""
-    config = model.config.get_text_config()
-
-    def head(hidden: Tensor) -> Tensor:
-        logits: Tensor = model.get_output_embeddings()(hidden)
-        if scale := getattr(config, "logit_scale", None):
-            logits = logits * scale
-        if divisor := getattr(config, "logits_scaling", None):
-            logits = logits / divisor
-        if cap := getattr(config, "final_logit_softcapping", None):
-            logits = torch.tanh(logits / cap) * cap
-        return logits
-
-    return head
+def usual_head(model: PreTrainedModel, text_config: PreTrainedConfig, hidden: Tensor) -> Tensor:
+    """Applies the LM head with the usual logit scaling and soft cap. The probe checks that they suffice."""
+    logits: Tensor = model.get_output_embeddings()(hidden)
+    if scale := getattr(text_config, "logit_scale", None):
+        logits = logits * scale
+    if divisor := getattr(text_config, "logits_scaling", None):
+        logits = logits / divisor
+    if cap := getattr(text_config, "final_logit_softcapping", None):
+        logits = torch.tanh(logits / cap) * cap
+    return logits
 
 
 class FrozenHead(torch.autograd.Function):
@@ -71,7 +66,7 @@ class FrozenHead(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, targets: Targets, head: Head) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, targets: Targets, head: Callable[[Tensor], Tensor]) -> Tensor:
         with torch.enable_grad():
             logits = head(leaf := hidden.detach().requires_grad_())
 
@@ -108,7 +103,7 @@ class LogProbModel(nn.Module):
         super().__init__()
         self.model = model
         self.text_config = model.config.get_text_config()
-        self._head = usual_head(model)
+        self._head = partial(usual_head, model, self.text_config)
         # ZeRO would take a gradient that is computed inside the forward pass for the step's backward pass.
         trained = any(parameter.requires_grad for parameter in model.get_output_embeddings().parameters())
         self._head_is_frozen = not (trained or partitioned)
@@ -158,11 +153,9 @@ class LogProbModel(nn.Module):
         return torch.cat([*logprobs, *map(self._chunk_logprobs, states, parts)])
 
     def _chunk_logprobs(self, hidden: Tensor, targets: Targets) -> Tensor:
-        def compute(states: Tensor) -> Tensor:
-            return _logprobs(self._head(states), targets)
-
         if not torch.is_grad_enabled():
-            return compute(hidden)
+            return _logprobs(self._head(hidden), targets)
         if self._head_is_frozen:
             return cast(Tensor, FrozenHead.apply(hidden, targets, self._head))  # type: ignore[no-untyped-call]
-        return cast(Tensor, checkpoint(compute, hidden, use_reentrant=False))
+        logprobs = checkpoint(lambda x: _logprobs(self._head(x), targets), hidden, use_reentrant=False)
+        return cast(Tensor, logprobs)

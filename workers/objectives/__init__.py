@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any
+from typing import Any, cast
 
 from workers.data.example import Example
 from workers.generation.generator import Generator
@@ -44,5 +44,4 @@ class Objective(ABC):
 def make_objective(spec: Spec, generator: Generator, is_baseline: bool = False) -> Objective:
     """Calls `build` in the task's loss module."""
     module = import_module(f"{__name__}.{spec.task_definition.loss_module}")
-    objective: Objective = module.build(ObjectiveContext(spec.objective, generator, is_baseline))
-    return objective
+    return cast(Objective, module.build(ObjectiveContext(spec.objective, generator, is_baseline)))

@@ -16,13 +16,11 @@ from workers.objectives.rollouts import Rollout, RolloutSampler, rollout_metrics
 from workers.sections import REWARD
 from workers.step.runner import StepBatch, StepRunner
 
-_EPSILON = 1e-4
-
 
 def advantages(rewards: list[float]) -> list[float]:
     """Normalises one prompt's rewards. The arithmetic is exact, so equal rewards give 0."""
     mean, std = statistics.mean(rewards), statistics.stdev(rewards)
-    return [(reward - mean) / (std + _EPSILON) for reward in rewards]
+    return [(reward - mean) / (std + 1e-4) for reward in rewards]
 
 
 class GRPOObjective(Objective):
@@ -39,7 +37,7 @@ class GRPOObjective(Objective):
 
     def setup(self, reference: ReferenceModel) -> None:
         if self._beta and reference.load_trial:
-            self._reference_weights = reference.load_trial().snapshot_weights()
+            self._reference_weights = reference.load_trial().engine.snapshot_weights()
 
     def prepare_batch(self, examples: list[Example], runner: StepRunner, seed: int) -> StepBatch:
         size = self._group_size
@@ -48,26 +46,20 @@ class GRPOObjective(Objective):
         groups = [advantages(rewards[REWARD][start : start + size]) for start in range(0, len(prompts), size)]
         rollouts = list(map(self._sampler.rollout, completions, chain(*groups)))
         if self._beta:
-            rollouts = self._with_reference_logprobs(rollouts, runner)
+            assert self._reference_weights
+            found = runner.logprobs([Example((rollout,)) for rollout in rollouts], self._reference_weights)
+            rollouts = [replace(rollouts[i], reference_logprobs=own) for i, (own,) in enumerate(found)]
         else:
             rollouts = [rollout for rollout in rollouts if rollout.advantage]
         terms = ["loss_policy", "loss_kl", "train_kl"] if self._beta else ["loss_policy"]
         denominators = dict.fromkeys(terms, float(sum(len(completion.ids) for completion in completions)))
         metrics = rollout_metrics(completions, rewards)
         metrics["train_tied_groups"] = statistics.fmean(not any(group) for group in groups)
-        return StepBatch(
-            [Example((rollout,)) for rollout in rollouts], denominators, self._sums, metrics=metrics
-        )
+        singles = [Example((rollout,)) for rollout in rollouts]
+        return StepBatch(singles, denominators, self._sums, metrics=metrics)
 
     def evaluate(self, examples: list[Example], runner: StepRunner, metrics: Callable[[], Scores]) -> Scores:
         return {"loss": [0 - reward for reward in metrics()[REWARD]]}  # since -reward could be -0.0
-
-    def _with_reference_logprobs(self, rollouts: list[Rollout], runner: StepRunner) -> list[Rollout]:
-        assert self._reference_weights
-        found = runner.logprobs([Example((rollout,)) for rollout in rollouts], self._reference_weights)
-        return [
-            replace(rollout, reference_logprobs=own) for rollout, (own,) in zip(rollouts, found, strict=True)
-        ]
 
     def _sums(self, logprobs: Tensor, targets: Targets, examples: list[Example]) -> dict[str, Tensor]:
         sequences = [example.sequences[0] for example in examples]

@@ -24,18 +24,13 @@ class ReferenceModel:
     ranks: Ranks
     rows: dict[SplitReader, Iterable[int]]  # the positions that are about to be read, by `open_split` reader
     load: Callable[[], StepRunner]  # by the job's spec, so the same for all trials
-    load_trial: Callable[[], StepRunner] | None = (
-        None  # with its initial weights, if the trial is being built
-    )
+    load_trial: Callable[[], StepRunner] | None = None  # with its initial weights, while a trial is built
     note: Callable[[str], None] = lambda _: None
 
     def precompute_logprobs(self) -> None:
         """Gives the rows their `reference_logprobs`, computing those that the run has not stored yet."""
-        missing = {
-            reader: reader.missing(positions, self.ranks)
-            for reader, positions in self.rows.items()
-            if isinstance(reader, _ReferenceReader)
-        }
+        readers = [reader for reader in self.rows if isinstance(reader, _ReferenceReader)]
+        missing = {reader: reader.missing(self.rows[reader], self.ranks) for reader in readers}
         if count := sum(map(len, missing.values())):
             if self.ranks.is_main:
                 pairs = "1 pair" if count == 1 else f"{count:,} pairs"
@@ -72,10 +67,9 @@ class _ReferenceReader(SplitReader):
         """Reads what other groups have stored, and returns the positions that none has computed."""
         if self._known.all():
             return []
-        names = (
-            [name for name in self._cache.names() if name not in self._files_read] if ranks.is_main else []
-        )
-        for name, table in ranks.broadcast({name: read_table(self._cache, name) for name in names}).items():
+        names = self._cache.names() if ranks.is_main else []
+        unread = {name: read_table(self._cache, name) for name in names if name not in self._files_read}
+        for name, table in ranks.broadcast(unread).items():
             self._add(name, table)
         return sorted({position for position in positions if not self._known[position]})
 

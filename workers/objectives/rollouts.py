@@ -35,9 +35,8 @@ class RolloutSampler:
         """Samples a completion of each example, and computes its rewards. With no seed, it is greedy."""
         seeds = [hashed(seed, index) for index in range(len(examples))]
         temperature = 0 if seed is None else self._sampling.temperature
-        completions = self._generator.generate(
-            runner, examples, self._sampling.max_new_tokens, temperature, seeds
-        )
+        max_new_tokens = self._sampling.max_new_tokens
+        completions = self._generator.generate(runner, examples, max_new_tokens, temperature, seeds)
         return completions, self._generator.score(runner.ranks, examples, completions, only_rewards=True)
 
     def rollout(self, completion: Completion, advantage: float) -> Rollout:

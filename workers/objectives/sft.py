@@ -28,19 +28,16 @@ class CrossEntropyObjective(Objective):
     def prepare_batch(self, examples: list[Example], runner: StepRunner, seed: int) -> StepBatch:
         settings, smoothing = self._settings, self._settings.label_smoothing
         sequences = [self._weighted(sequence) for example in examples for sequence in example.sequences]
-        weight = sum(float(sequence.weights.sum()) for sequence in sequences)
-        denominators = {"loss_likelihood": weight}
-        if smoothing:
-            denominators["loss_smoothing"] = weight
-        if smoothing or settings.focal_gamma or settings.token_weights or settings.self_critical:
-            denominators["train_nll"] = sum(int(np.count_nonzero(sequence.weights)) for sequence in sequences)
+        terms = ["loss_likelihood", "loss_smoothing"] if smoothing else ["loss_likelihood"]
+        denominators = dict.fromkeys(terms, sum(float(sequence.weights.sum()) for sequence in sequences))
         # Sequences are independent here, so each may go to whichever micro-batch has room.
         singles = [Example((sequence,)) for sequence in sequences]
+        if smoothing or settings.focal_gamma or settings.token_weights or settings.self_critical:
+            denominators["train_nll"] = sum(single.trained_tokens for single in singles)
         return StepBatch(singles, denominators, self._cross_entropy_sums, with_mean=smoothing > 0)
 
     def evaluate(self, examples: list[Example], runner: StepRunner, metrics: object) -> Scores:
-        tokens = [sum(int((sequence.weights > 0).sum()) for sequence in row.sequences) for row in examples]
-        return {"nll": runner.nll(examples), "tokens": tokens}
+        return {"nll": runner.nll(examples), "tokens": [example.trained_tokens for example in examples]}
 
     def _cross_entropy_sums(self, logprobs: Tensor, targets: Targets, _: list[Example]) -> dict[str, Tensor]:
         smoothing, gamma = self._settings.label_smoothing, self._settings.focal_gamma
@@ -87,9 +84,8 @@ class SelfCriticalObjective(CrossEntropyObjective):
         ]
         denominators = supervised.denominators | {"loss_self_critical": len(examples)}
         metrics = rollout_metrics(completions, rewards | {"greedy_reward": greedy_rewards})
-        return StepBatch(
-            supervised.examples + rollouts, denominators, self._sums, supervised.with_mean, metrics
-        )
+        singles = supervised.examples + rollouts
+        return StepBatch(singles, denominators, self._sums, supervised.with_mean, metrics)
 
     def _sums(self, logprobs: Tensor, targets: Targets, examples: list[Example]) -> dict[str, Tensor]:
         sequences = [example.sequences[0] for example in examples]

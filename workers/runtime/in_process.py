@@ -1,6 +1,6 @@
 """A `StepRunner` in the caller's own process, for scoring and timing a model outside a run."""
 
-from collections.abc import Iterable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -19,19 +19,14 @@ from workers.step.probe import choose_forward_config
 from workers.step.runner import StepRunner
 
 
+@dataclass
 class _OneProcess:
     """Takes the place of an `Accelerator`, whose state is global and may be the caller's."""
 
+    device: torch.device
     num_processes, process_index = 1, 0
-
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-
-    def backward(self, loss: Tensor) -> None:
-        loss.backward()
-
-    def clip_grad_norm_(self, parameters: Iterable[nn.Parameter], max_norm: float) -> Tensor:
-        return nn.utils.clip_grad_norm_(parameters, max_norm)
+    backward = staticmethod(Tensor.backward)
+    clip_grad_norm_ = staticmethod(nn.utils.clip_grad_norm_)
 
 
 def local_device(compute: Compute) -> torch.device:

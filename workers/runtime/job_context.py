@@ -3,8 +3,6 @@
 from contextlib import nullcontext
 from functools import partial
 
-import torch
-
 from workers.contract.protocol import Channel, MicroBatchLimits, WorkerJob
 from workers.data.shards.order import step_positions
 from workers.engine import Engine, OptimizerState, Strategy
@@ -32,7 +30,7 @@ class JobContext:
         self.spec, self.trials = job.spec, job.trials
         self.channel, self.ranks = channel, strategy.ranks
         self._job, self._strategy, self._bases = job, strategy, bases
-        self._dtype = job_dtype(job)
+        self._dtype = choose_dtype(job.spec.model, self.ranks.device)
         self._vocabulary = load_vocabulary(job.spec.model)
 
         cache = Folder(job.trials.parent.path, job.trials.fence) / "reference"
@@ -102,7 +100,3 @@ class JobContext:
         if limits.activation_checkpointing:
             text += " Activation checkpointing is on, to save memory."
         return text
-
-
-def job_dtype(job: WorkerJob) -> torch.dtype:
-    return choose_dtype(job.spec.model, torch.device("cuda" if job.use_gpu else "cpu"))

@@ -19,9 +19,10 @@ from workers.contract.protocol import (
     has_diverged,
 )
 from workers.engine import OptimizerState, Strategy
+from workers.model.load import choose_dtype
 from workers.model.weights import BaseModelCache
 from workers.objectives import make_objective
-from workers.runtime.job_context import JobContext, job_dtype
+from workers.runtime.job_context import JobContext
 from workers.step.memory import exempt_imports_from_collection, keep_freed_memory
 from workers.training.loop import ActiveTrial, train_until
 
@@ -33,7 +34,8 @@ class Worker:
         torch.set_num_threads(job.threads)
         if not job.use_gpu:
             keep_freed_memory()
-        self._strategy = Strategy(job.spec.compute, job.use_gpu, job_dtype(job))
+        dtype = choose_dtype(job.spec.model, torch.device("cuda" if job.use_gpu else "cpu"))
+        self._strategy = Strategy(job.spec.compute, job.use_gpu, dtype)
         exempt_imports_from_collection()  # after DeepSpeed's, and before a model loads
         self.ranks = self._strategy.ranks
         self._bases: dict[str, BaseModelCache] = {}
@@ -51,7 +53,11 @@ class Worker:
         try:
             match item:
                 case Baseline():
-                    return _evaluate_baseline(job)
+                    runner = job.load(job.spec)
+                    objective = make_objective(job.spec, job.generator, is_baseline=True)
+                    objective.setup(replace(job.reference_model(job.spec), load=lambda: runner))
+                    scores = job.evaluator.evaluate(runner, objective)[0] if job.eval.rows else {}
+                    return WorkResult(scores=scores)
                 case Segment():
                     return _train_segment(job, item)
                 case GenerateSamples():
@@ -62,20 +68,13 @@ class Worker:
             raise
 
 
-def _evaluate_baseline(job: JobContext) -> WorkResult:
-    runner = job.load(job.spec)
-    objective = make_objective(job.spec, job.generator, is_baseline=True)
-    objective.setup(replace(job.reference_model(job.spec), load=lambda: runner))
-    return WorkResult(scores=job.evaluator.evaluate(runner, objective)[0] if job.eval.rows else {})
-
-
 def _train_segment(job: JobContext, segment: Segment) -> WorkResult:
     if job.trial and _continues(job.trial, segment):
         # If this has to load the reference model, the trial makes way, and is built again below.
         job.trial.objective.setup(job.reference_model(job.trial.spec, segment.until))
     else:
         job.trial = None
-    job.trial = job.trial or build_trial(job, segment)
+    job.trial = job.trial or _build_trial(job, segment)
     result = train_until(job.trial, segment.until, job.train, job.evaluator, job.channel)
     if has_diverged(result.history[-1]):
         job.trial = None
@@ -86,12 +85,11 @@ def _continues(trial: ActiveTrial, segment: Segment) -> bool:
     """Whether the segment goes on from the trial in memory, and no other group has taken that further."""
     if trial.id != segment.trial or len(trial.history) > segment.until:
         return False
-    ranks = trial.runner.ranks
-    saved = trial.checkpoints.steps() if ranks.is_main else []
-    return ranks.broadcast(max(saved, default=0) <= len(trial.history))
+    saved = trial.checkpoints.steps() if trial.runner.ranks.is_main else []
+    return trial.runner.ranks.broadcast(max(saved, default=0) <= len(trial.history))
 
 
-def build_trial(job: JobContext, segment: Segment) -> ActiveTrial:
+def _build_trial(job: JobContext, segment: Segment) -> ActiveTrial:
     """Loads a trial from its newest checkpoint up to the segment's end, or else with its initial weights."""
     spec = job.spec.with_params(segment.params)
     load_initial = cache(partial(job.load, spec))
@@ -99,9 +97,8 @@ def build_trial(job: JobContext, segment: Segment) -> ActiveTrial:
     objective.setup(replace(job.reference_model(spec, segment.until), load_trial=load_initial))
 
     checkpoints = Checkpoints(job.trials / segment.trial)
-    saved = job.ranks.broadcast(
-        checkpoints.newest(segment.until, job.channel.note) if job.ranks.is_main else None
-    )
+    newest = checkpoints.newest(segment.until, job.channel.note) if job.ranks.is_main else None
+    saved = job.ranks.broadcast(newest)
     if not saved:
         return ActiveTrial(segment.trial, spec, load_initial(), objective, checkpoints, [])
     load_initial.cache_clear()  # frees that model before the next one loads

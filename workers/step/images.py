@@ -10,18 +10,9 @@ from torch import Tensor
 from workers.contract.protocol import MicroBatchLimits
 from workers.data.images.processor import ImageProcessor
 from workers.data.packing.micro_batches import Batch, computed_tokens, split_across_ranks
-from workers.data.packing.pack import Pack
 from workers.engine import Engine
 from workers.model.logprobs import Packing
 from workers.step.planning import TEXT_FILLER, MicroBatch, Planner, group_examples
-
-
-@dataclass(frozen=True)
-class _ImagePack(Pack):
-    inputs: list[dict[str, Tensor]]  # for each sequence, and without positions, which the model works out
-
-    def sequence_inputs(self, index: int) -> dict[str, Tensor]:
-        return self.inputs[index]
 
 
 @dataclass(frozen=True)
@@ -30,24 +21,22 @@ class _ImageMicroBatch(MicroBatch):
 
     def forward(self, engine: Engine) -> Tensor:
         """Decodes the images only now, so that one micro-batch's pixels are in memory at a time."""
-        inputs = []
+        inputs = []  # without positions, which the model works out
         for index, (start, end) in enumerate(self.pack.tree.branches):
             sequence = self.examples[0].sequences[index] if self.examples else self.processor.dummy_sequence
             ids = self.pack.tokens[None, start:end]
             inputs.append({"input_ids": ids} | self.processor.inputs(ids, [sequence.images], engine.dtype))
-        return engine.logprobs(_ImagePack(**vars(self.pack), inputs=inputs), self.forward_config, self.chunks)
+        return engine.logprobs(replace(self.pack, inputs=inputs), self.forward_config, self.chunks)
 
 
 @dataclass(frozen=True)
 class ImagePlanner(Planner):
     processor: ImageProcessor
 
-    def plan(
-        self, examples: Batch, limits: MicroBatchLimits, with_mean: bool, scale: int
-    ) -> list[MicroBatch]:
+    def plan(self, rows: Batch, limits: MicroBatchLimits, with_mean: bool, scale: int) -> list[MicroBatch]:
         """Puts images last: under ZeRO, a step's last backward pass must reach the vision encoder too."""
         ranks, packing = self.engine.ranks, self.forward_config.packing
-        text, with_images = _split(examples, ranks.count, packing)[ranks.rank]
+        text, with_images = _split(rows, ranks.count, packing)[ranks.rank]
         batches = group_examples(text, packing, limits, scale)
         planned = self.build(batches, with_mean, TEXT_FILLER, ends_step=False)
         unpacked = Planner(self.engine, replace(self.forward_config, packing="none"))

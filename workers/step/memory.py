@@ -43,18 +43,13 @@ def length_bounds(spec: Spec, longest: int, config: PreTrainedConfig) -> tuple[i
 
 
 def choose_limits(
-    model: PreTrainedModel,
-    compute: Compute,
-    dtype: torch.dtype,
-    ranks: Devices,
-    longest: int,
-    memory: float = 0,
+    model: PreTrainedModel, compute: Compute, dtype: torch.dtype, ranks: Devices, longest: int, ram: float = 0
 ) -> MicroBatchLimits:
     """Sizes micro-batches by total memory, not free memory, so that a resumed run splits its steps alike."""
     checkpointing, budget = compute.activation_checkpointing, compute.micro_batch_tokens
     if checkpointing is True and not model.supports_gradient_checkpointing:
         raise InputError("compute.activation_checkpointing: this model does not support it. Set it to auto.")
-    usable = _USABLE[ranks.device.type] * (memory or device_bytes(ranks.device)) * compute.gpus_per_worker
+    usable = _USABLE[ranks.device.type] * (ram or device_bytes(ranks.device)) * compute.gpus_per_worker
     room = usable - held_bytes(model, compute, dtype, ranks)
 
     def capacity(checkpointed: bool) -> int:

@@ -1,7 +1,6 @@
 """Turns a step's examples into one rank's micro-batches."""
 
 from dataclasses import dataclass
-from itertools import repeat
 
 import torch
 from torch import Tensor
@@ -20,19 +19,17 @@ TEXT_FILLER = TokenSequence.of([0, 0], [0.0, 1.0])
 class MicroBatch:
     examples: Batch  # none in a filler, which only keeps this rank in step with the others
     pack: Pack
-    forward_config: ForwardConfig
     chunks: int  # of logits
+    forward_config: ForwardConfig
 
     def forward(self, engine: Engine) -> Tensor:
         return engine.logprobs(self.pack, self.forward_config, self.chunks)
 
 
-def group_examples(
-    examples: Batch, packing: Packing, limits: MicroBatchLimits, scale: int = 1
-) -> list[Batch]:
+def group_examples(rows: Batch, packing: Packing, limits: MicroBatchLimits, scale: int = 1) -> list[Batch]:
     """Groups one rank's examples into micro-batches. `scale` multiplies a prefix tree's target size."""
     target_tokens = limits.target_tokens * {"none": 0, "flat": 1, "tree": scale}[packing]
-    return micro_batches(examples, target_tokens, limits.max_tokens, packing == "tree")
+    return micro_batches(rows, target_tokens, limits.max_tokens, packing == "tree")
 
 
 @dataclass(frozen=True)
@@ -42,11 +39,9 @@ class Planner:
     engine: Engine
     forward_config: ForwardConfig
 
-    def plan(
-        self, examples: Batch, limits: MicroBatchLimits, with_mean: bool, scale: int
-    ) -> list[MicroBatch]:
+    def plan(self, rows: Batch, limits: MicroBatchLimits, with_mean: bool, scale: int) -> list[MicroBatch]:
         ranks, config = self.engine.ranks, self.forward_config
-        own = split_across_ranks(examples, ranks.count, config.shares_prefixes)[ranks.rank]
+        own = split_across_ranks(rows, ranks.count, config.shares_prefixes)[ranks.rank]
         return self.build(group_examples(own, config.packing, limits, scale), with_mean, TEXT_FILLER)
 
     def build(
@@ -65,4 +60,4 @@ class Planner:
             batches = batches + [[]] * (count - len(batches))
             packs += [make_pack([Example((filler,) * calls)], engine.device)] * (count - len(packs))
             chunks = [max_chunks] * count
-        return list(map(MicroBatch, batches, packs, repeat(config), chunks))
+        return [MicroBatch(*parts, config) for parts in zip(batches, packs, chunks, strict=True)]

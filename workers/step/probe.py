@@ -7,17 +7,13 @@ from torch import Tensor
 
 from workers.data.example import Example, TokenSequence
 from workers.data.packing.pack import Pack, make_pack
-from workers.engine.base import Engine
+from workers.engine import Engine
 from workers.errors import InputError, RunError, first_line, is_out_of_memory
 from workers.model.attention import use_tree_attention
 from workers.model.logprobs import ForwardConfig, Packing, usual_head
 
 _FASTEST_FIRST: tuple[Packing, ...] = ("tree", "flat")
 _LENGTH, _PREFIX = 12, 5
-# Largest change in a logprob: (from the model's own pass, when only something else changes).
-# The second can be tight in any precision, because both passes do the same arithmetic.
-_FULL_PRECISION = (1e-3, 1e-4)
-_HALF_PRECISION = (0.5, 0.05)
 
 
 def choose_forward_config(engine: Engine, packing: str, longest: int) -> tuple[ForwardConfig, str]:
@@ -25,9 +21,7 @@ def choose_forward_config(engine: Engine, packing: str, longest: int) -> tuple[F
     use_tree_attention(engine.model, False)
     with engine.evaluating():
         probe, fault = _Probe(engine, longest), ""
-        for candidate in _FASTEST_FIRST:
-            if packing not in (candidate, "auto"):
-                continue
+        for candidate in (name for name in _FASTEST_FIRST if packing in (name, "auto")):
             previous_fault, fault = fault, probe.fault_of(candidate)
             if not fault:
                 return ForwardConfig(candidate, probe.chunked), previous_fault
@@ -45,7 +39,9 @@ def random_rows(engine: Engine, count: int, length: int) -> list[list[int]]:
 class _Probe:
     def __init__(self, engine: Engine, longest: int) -> None:
         self._engine, self._longest = engine, longest
-        self._near, self._same = _FULL_PRECISION if engine.dtype == torch.float32 else _HALF_PRECISION
+        # The largest change in a logprob: from the model's own pass, and when only something else changes.
+        # The second can be tight in any precision, because both passes do the same arithmetic.
+        self._near, self._same = (1e-3, 1e-4) if engine.dtype == torch.float32 else (0.5, 0.05)
         self._row, *self._neighbours = random_rows(engine, 3, _LENGTH)
 
         alone = self._pack([self._row])
@@ -54,21 +50,17 @@ class _Probe:
             logits = model(input_ids=alone.tokens[None], use_cache=False).logits.float()
         self._expected = logits[0, :-1].log_softmax(-1).gather(-1, alone.tokens[1:, None])[:, 0]
         if engine.ranks.any(not self._expected.isfinite().all()):
-            raise InputError(
-                f"model.dtype: in {engine.dtype}, the model's output is not finite before any training. "
-                "Set model.dtype: fp32, or check its weights."
-            )
+            cause = f"in {engine.dtype}, the model's output is not finite before any training"
+            raise InputError(f"model.dtype: {cause}. Set model.dtype: fp32, or check its weights.")
         other_ending = self._pack([[*self._row[:-1], 0]])
         unpacked = [engine.logprobs(pack, ForwardConfig("none", False), 1) for pack in (alone, other_ending)]
         if self._differ(unpacked[0][:-1], unpacked[1][:-1], self._near):
-            raise InputError(
-                "model: it sees the tokens that it should predict, as an encoder does. "
-                "Name a causal language model."
-            )
+            cause = "it sees the tokens that it should predict, as an encoder does"
+            raise InputError(f"model: {cause}. Name a causal language model.")
         if self._differ(unpacked[0], self._expected, self._near):
             raise RunError("The model's own forward pass cannot be reproduced, so it is not safe to train.")
         try:
-            usual = usual_head(model)(hidden[0]).float()
+            usual = usual_head(model, engine.text_config, hidden[0]).float()
             self.chunked = not self._differ(usual, logits, self._same) and not self._differ(
                 engine.logprobs(alone, ForwardConfig("none", True), 3), self._expected, self._near
             )
@@ -79,8 +71,7 @@ class _Probe:
 
     def fault_of(self, packing: Packing) -> str:
         """Says why a packing is unsafe, if it is. Only a safe tree leaves the model with tree attention."""
-        model = self._engine.model
-        if packing == "tree" and not use_tree_attention(model, True):
+        if packing == "tree" and not use_tree_attention(self._engine.model, True):
             return "this model does not use transformers' attention interface"
         try:
             fault = self._compare(packing)
@@ -89,7 +80,7 @@ class _Probe:
                 raise
             fault = f"this model fails on a {packing} pack ({first_line(error)})"
         if fault:
-            use_tree_attention(model, False)
+            use_tree_attention(self._engine.model, False)
         return fault
 
     def _compare(self, packing: Packing) -> str:

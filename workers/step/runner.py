@@ -1,26 +1,32 @@
 """Runs a model over micro-batches: with gradient accumulation to train, or without gradients."""
 
+import gc
 import math
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from workers.contract.protocol import MicroBatchLimits
+from workers.contract.protocol import MicroBatchLimits, RestartSmaller
 from workers.data.example import Example
 from workers.data.images.processor import ImageProcessor
 from workers.data.packing.pack import Targets
 from workers.engine import Engine
+from workers.errors import is_out_of_memory
 from workers.model.attention import use_tree_attention
 from workers.model.logprobs import ForwardConfig
 from workers.step.images import ImagePlanner
-from workers.step.oom import OOMRetry
+from workers.step.memory import set_activation_checkpointing
+from workers.step.oom import shrink
 from workers.step.planning import MicroBatch, Planner
 
+T = TypeVar("T")
+Logprobs = list[NDArray[np.float32]]  # of an example's targets, sequence by sequence
 LOSS_TERM = "loss_"  # the prefix of the terms that add up to the loss
 _NO_GRAD_SCALE = 4  # a pass that keeps no activations can hold a larger tree, which shares more prefixes
 
@@ -39,32 +45,28 @@ class StepBatch:
     metrics: dict[str, float] = field(default_factory=dict)  # to log, and known before the step
 
 
+@dataclass
 class StepRunner:
     """Every rank must make the same calls, with all the examples, and gets the same results."""
 
-    def __init__(
-        self,
-        engine: Engine,
-        config: ForwardConfig,
-        limits: MicroBatchLimits,
-        note: Callable[[str], None],
-        processor: ImageProcessor | None,
-    ) -> None:
-        self.engine, self.ranks = engine, engine.ranks
-        self._planner = ImagePlanner(engine, config, processor) if processor else Planner(engine, config)
-        self._retry = OOMRetry(engine, limits, config.shares_prefixes, note)
-        use_tree_attention(engine.model, config.shares_prefixes)
+    engine: Engine
+    config: ForwardConfig
+    limits: MicroBatchLimits  # this rank's own, which only ever shrink
+    note: Callable[[str], None]
+    processor: ImageProcessor | None
 
-    @property
-    def limits(self) -> MicroBatchLimits:
-        return self._retry.limits
+    def __post_init__(self) -> None:
+        engine, config, processor = self.engine, self.config, self.processor
+        self.ranks = engine.ranks
+        self._planner = ImagePlanner(engine, config, processor) if processor else Planner(engine, config)
+        use_tree_attention(engine.model, config.shares_prefixes)
 
     def train(self, batch: StepBatch, lr: float, seed: int) -> tuple[float, float, dict[str, float]]:
         """Takes one optimizer step. Returns the loss, the gradient norm and each term."""
         torch.manual_seed(seed)
         while True:
             loss_scale = self.engine.loss_scale
-            totals = self._retry.run(lambda: self._accumulate(batch, lr), training=True)
+            totals = self._retry(lambda: self._accumulate(batch, lr), training=True)
             grad_norm = self.engine.finish_step()
             terms = dict(zip(batch.denominators, self.ranks.sum(totals.tolist()), strict=True))
             loss = sum(value for name, value in terms.items() if name.startswith(LOSS_TERM))
@@ -87,17 +89,11 @@ class StepRunner:
                 self.engine.backward(loss, is_last)
         return totals
 
-    def snapshot_weights(self) -> list[Tensor]:
-        """Copies the trainable weights, as a `reference` for `logprobs`."""
-        return self.engine.snapshot_weights()
-
-    def logprobs(
-        self, examples: list[Example], reference: list[Tensor] | None = None
-    ) -> list[list[NDArray[np.float32]]]:
-        """Computes the logprobs of each example's sequences' targets, under `reference` weights if given."""
+    def logprobs(self, examples: list[Example], reference: list[Tensor] | None = None) -> list[Logprobs]:
+        """Computes each example's logprobs, under a `reference` snapshot if given."""
         numbered = [Example(example.sequences, columns={"row": row}) for row, example in enumerate(examples)]
 
-        def collect() -> dict[int, list[NDArray[np.float32]]]:
+        def collect() -> dict[int, Logprobs]:
             by_row = {}
             for micro_batch, logprobs, _ in self._forward(numbered, scale=_NO_GRAD_SCALE):
                 rows = micro_batch.examples
@@ -107,22 +103,17 @@ class StepRunner:
                     by_row[row.columns["row"]] = [next(parts) for _ in row.sequences]
             return by_row
 
-        with (
-            self.engine.as_reference_model(reference) if reference else nullcontext(),
-            self.engine.evaluating(),
-        ):
-            parts = self.ranks.gather(self._retry.run(collect, training=False))
+        weights = self.engine.as_reference_model(reference) if reference else nullcontext()
+        with weights, self.engine.evaluating():
+            parts = self.ranks.gather(self._retry(collect, training=False))
         by_row = {row: logprobs for part in parts for row, logprobs in part.items()}
         return [by_row[row] for row in range(len(examples))]
 
     def nll(self, examples: list[Example]) -> list[float]:
         """Computes each example's negative log-likelihood, summed over its targets."""
         device = self.engine.device
-        singles = [
-            Example((sequence,), columns={"row": row})
-            for row, example in enumerate(examples)
-            for sequence in example.sequences
-        ]
+        numbered = ((row, sequence) for row, example in enumerate(examples) for sequence in example.sequences)
+        singles = [Example((sequence,), columns={"row": row}) for row, sequence in numbered]
 
         def add_up() -> Tensor:
             nll = torch.zeros(len(examples), dtype=torch.float64, device=device)
@@ -133,7 +124,28 @@ class StepRunner:
             return nll
 
         with self.engine.evaluating():
-            return self.ranks.sum(self._retry.run(add_up, training=False).tolist())
+            return self.ranks.sum(self._retry(add_up, training=False).tolist())
+
+    def _retry(self, attempt: Callable[[], T], training: bool) -> T:
+        """Repeats `attempt` until it fits. Ranks in lockstep cannot retry alone, so their group restarts."""
+        while True:
+            self._current: list[Example] = []  # the micro-batch under way
+            try:
+                return attempt()
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                smaller = shrink(self.limits, self._current, self.config.shares_prefixes, training)
+                if smaller is None:
+                    raise
+                if self.engine.lockstep:
+                    raise RestartSmaller(smaller, smaller.change_from(self.limits)) from error
+            # Only here is the error gone, and with it the tensors that its frames held.
+            gc.collect()
+            torch.cuda.empty_cache()
+            self.note(smaller.change_from(self.limits))
+            self.limits = smaller
+            set_activation_checkpointing(self.engine.model, smaller.activation_checkpointing)
 
     def _forward(
         self, examples: list[Example], with_mean: bool = False, scale: int = 1
@@ -141,5 +153,5 @@ class StepRunner:
         """Yields each of this rank's micro-batches, its logprobs, and whether it is the last."""
         planned = self._planner.plan(examples, self.limits, with_mean, scale)
         for number, micro_batch in enumerate(planned, 1):
-            self._retry.current = micro_batch.examples
+            self._current = micro_batch.examples
             yield micro_batch, micro_batch.forward(self.engine), number == len(planned)

@@ -55,11 +55,9 @@ class Evaluator:
         if not self._spec.metrics:
             return {}
         completions = self._generator.generate(runner, examples, self._spec.eval.generation.max_new_tokens)
-        return {
-            "reference": [example.reply for example in examples],
-            "answer": [completion.text for completion in completions],
-            **self._generator.score(runner.ranks, examples, completions),
-        }
+        answers = [completion.text for completion in completions]
+        scores = self._generator.score(runner.ranks, examples, completions)
+        return {"reference": [example.reply for example in examples], "answer": answers, **scores}
 
 
 def _mean(table: pa.Table, name: str) -> float:

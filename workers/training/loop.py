@@ -69,21 +69,16 @@ def train_until(
 
 def _train_step(trial: ActiveTrial, step: int, schedule: Schedule, train: SplitReader) -> StepRecord:
     started = time.perf_counter()
-    settings = trial.spec.train
+    seed, lr = trial.spec.train.seed, schedule.lr(step)
     examples = train.take(_positions(trial.spec, train.rows, step))
-    step_batch = trial.objective.prepare_batch(examples, trial.runner, hashed(settings.seed, step))
-    dropout_seed = hashed(settings.seed, step, trial.runner.ranks.rank)
-    loss, grad_norm, terms = trial.runner.train(step_batch, schedule.lr(step), dropout_seed)
-    if len(terms) == 1 and not step_batch.metrics:
-        terms = {}  # a lone term would only repeat the loss
-    return {
-        "step": step,
-        "loss": _finite(loss),
-        "lr": schedule.lr(step),
-        "grad_norm": _finite(grad_norm),
-        "tokens": sum(len(example) for example in step_batch.examples),
-        "seconds": time.perf_counter() - started,
-    } | {name: _finite(value) for name, value in (terms | step_batch.metrics).items()}
+    batch = trial.objective.prepare_batch(examples, trial.runner, hashed(seed, step))
+    dropout_seed = hashed(seed, step, trial.runner.ranks.rank)
+    loss, grad_norm, terms = trial.runner.train(batch, lr, dropout_seed)
+    record = {"step": step, "loss": loss, "lr": lr, "grad_norm": grad_norm}
+    record |= {"tokens": sum(map(len, batch.examples)), "seconds": time.perf_counter() - started}
+    if len(terms) > 1 or batch.metrics:  # a lone term would only repeat the loss
+        record |= terms | batch.metrics
+    return {name: value if math.isfinite(value) else None for name, value in record.items()}
 
 
 def trained_positions(spec: Spec, rows: int, until: int | None) -> Iterable[int]:
@@ -112,7 +107,3 @@ def _save_checkpoint(trial: ActiveTrial, scored_rows: pa.Table | None) -> None:
         if scored_rows is not None:
             pq.write_table(scored_rows, folder / SCORED_ROWS)
     trial.checkpoints.prune(len(trial.history), trial.spec.train.keep_checkpoints)
-
-
-def _finite(value: float) -> float | None:
-    return value if math.isfinite(value) else None

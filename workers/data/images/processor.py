@@ -13,7 +13,6 @@ from workers.errors import InputError, first_line
 
 if TYPE_CHECKING:
     import torch
-    from torch import Tensor
     from transformers import ProcessorMixin
 
 
@@ -34,8 +33,8 @@ class ImageProcessor:
             raise BadRow("image", cause, "Replace them") from None
 
     def inputs(
-        self, ids: "Tensor", images: Sequence[Sequence[ImageFile]], dtype: "torch.dtype"
-    ) -> dict[str, "Tensor"]:
+        self, ids: "torch.Tensor", images: Sequence[Sequence[ImageFile]], dtype: "torch.dtype"
+    ) -> dict[str, "torch.Tensor"]:
         """Decodes each row's images, and returns what the model takes beside these `input_ids`."""
         import torch
 
@@ -70,10 +69,9 @@ class ImageProcessor:
         found = self.inputs(torch.tensor(expected["input_ids"]), [[image]], torch.float32)
         for name, tensor in found.items():
             if not torch.equal(tensor, torch.as_tensor(expected[name]).to(tensor.dtype)):
-                raise InputError(
-                    f"model.name: its processor's {name} follows the text as well as the images, which is "
-                    "not supported. Name a model that takes images among its tokens, such as SmolVLM."
-                )
+                cause = f"its processor's {name} follows the text as well as the images"
+                fix = "Name a model that takes images among its tokens, such as SmolVLM"
+                raise InputError(f"model.name: {cause}, which is not supported. {fix}.")
 
     def _process(self, texts: list[str], images: list[list[Image.Image]]) -> dict[str, Any]:
         # Only the images' values are tensors, so that texts need no padding.

@@ -1,6 +1,6 @@
 """One micro-batch, as the model is given it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -27,10 +27,7 @@ class Targets:
         return len(self.token)
 
     def __getitem__(self, rows: slice | Tensor) -> "Targets":
-        cut: dict[str, Any] = {
-            key: value[rows] for key, value in vars(self).items() if torch.is_tensor(value)
-        }
-        return replace(self, **cut)
+        return Targets(*(value[rows] if torch.is_tensor(value) else value for value in vars(self).values()))
 
 
 @dataclass(frozen=True)
@@ -41,9 +38,12 @@ class Pack:
     positions: Tensor
     tree: Tree  # who attends to whom
     targets: Targets
+    inputs: list[dict[str, Tensor]] | None = None  # for each sequence, if the model takes more than tokens
 
     def sequence_inputs(self, index: int) -> dict[str, Tensor]:
         """Returns the model's inputs for one sequence of a pack that shares no prefixes."""
+        if self.inputs:
+            return self.inputs[index]
         start, end = self.tree.branches[index]
         return {"input_ids": self.tokens[None, start:end], "position_ids": self.positions[None, start:end]}
 
