@@ -45,8 +45,7 @@ def compare_with_base(
                 raise RunError(f"The {name} model's loss is not finite. Try model.dtype=fp32.")
             return table
 
-        base = source.base_spec(overrides)
-        tables = [score_rows(base, is_base=True)] if base else []
+        tables = [score_rows(base, is_base=True)] if (base := source.base_spec(overrides)) else []
         tables.insert(0, score_rows(spec, is_base=False))
     scores = {LOSS: _score(tables, LOSS)} if spec.task_definition.has_eval_loss else {}
     if "nll" in tables[0].column_names:

@@ -27,7 +27,8 @@ class Targets:
         return len(self.token)
 
     def __getitem__(self, rows: slice | Tensor) -> "Targets":
-        return Targets(*(value[rows] if torch.is_tensor(value) else value for value in vars(self).values()))
+        cut: list[Any] = [value[rows] if torch.is_tensor(value) else value for value in vars(self).values()]
+        return Targets(*cut)
 
 
 @dataclass(frozen=True)
