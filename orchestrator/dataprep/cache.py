@@ -1,11 +1,10 @@
-"""Prepared shards, kept under a fingerprint of everything that went into them."""
+"""Prepared shards and their row counts, kept under a fingerprint of everything that went into them."""
 
 import tempfile
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from orchestrator.dataprep.summary import DataSummary
 from workers.data.shards import Split
 from workers.spec import Spec
 from workers.storage import Folder, digest, folder_digest
@@ -16,6 +15,32 @@ if TYPE_CHECKING:
 FORMAT = 1  # of the manifest
 _ENCODING_VERSION = 2  # raise this whenever the same input would give other shards
 _MANIFEST = "manifest.json"
+
+
+@dataclass(frozen=True)
+class DataSummary:
+    """The row counts: rows_read = train_rows + eval_rows + dropped + unused."""
+
+    rows_read: int
+    train_rows: int
+    eval_rows: int
+    dropped: dict[str, int]  # by reason
+    unused: dict[str, int]  # by the key that set the limit
+    truncated: int  # rows that were kept but cut short
+    fingerprint: str = ""  # of the files' contents, and all that decided their tokens
+    train_blocks: int | None = None  # that pretraining cuts the rows into
+    eval_blocks: int | None = None
+
+    @property
+    def train_examples(self) -> int:
+        return self.train_blocks or self.train_rows
+
+    @property
+    def eval_examples(self) -> int:
+        return self.eval_blocks or self.eval_rows
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value is not None}
 
 
 @dataclass(frozen=True)

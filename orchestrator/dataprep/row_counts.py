@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from orchestrator.dataprep.cache import DataSummary
 from orchestrator.dataprep.split import Layout
 from orchestrator.dataprep.subsample import HELD_OUT, Flags, Numbers, pool_of, sample_mixture
-from orchestrator.dataprep.summary import DataSummary
 from workers.data.shards.blocks import block_count
 from workers.data.sources import Source
 from workers.data.tokenize.encode import Dropped, all_dropped_error

@@ -30,9 +30,6 @@ class Layout:
         return in_eval_file | (groups <= self._last_group)
 
 
-lay_out = Layout
-
-
 def _shard_ends(ordered: Numbers) -> Numbers:
     """Returns the last key of each shard."""
     return np.union1d(ordered[SHARD_ROWS - 1 :: SHARD_ROWS], ordered[-1:])

@@ -14,10 +14,9 @@ from orchestrator.cluster.pool import JobAllocation
 from orchestrator.dataprep.cache import Prepared
 from orchestrator.dataprep.inputs import Inputs
 from orchestrator.driver.publish import publish_trial
-from orchestrator.driver.recorder import Recorder
+from orchestrator.driver.recorder import Recorder, StepSink
 from orchestrator.driver.request import Request, RunOutcome
 from orchestrator.driver.resume import trials_to_reopen
-from orchestrator.driver.sinks import StepSink
 from orchestrator.inference.load import write_settings
 from orchestrator.reporting.formatting import scores_line
 from orchestrator.reporting.progress import JobProgress

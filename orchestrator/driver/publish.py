@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import safe_open
 
-from orchestrator.dataprep.summary import DataSummary
+from orchestrator.dataprep.cache import DataSummary
 from orchestrator.filenames import CARD
 from orchestrator.reporting.model_card import winners_card
 from orchestrator.run_folder import migrations

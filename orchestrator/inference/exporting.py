@@ -10,29 +10,72 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
-from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel
+from torch import Tensor
+from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from orchestrator.filenames import CARD, SETTINGS
 from orchestrator.inference.eval_data import held_out_examples
-from orchestrator.inference.export_check import PROBE_TEXT, ExportProbe
 from orchestrator.inference.load import ModelLoader, load_weights
 from orchestrator.inference.model_source import ADAPTER_CONFIG, ModelSource
 from orchestrator.inference.reports import Export
 from orchestrator.reporting.model_card import MADE_WITH, Facts, render_card, training_facts
 from workers.compat.transformers import open_processor
-from workers.data.example import Example
+from workers.data.example import Example, ImageFile
 from workers.data.images.processor import ImageProcessor
 from workers.errors import InputError, RunError, first_line, is_disk_full, is_out_of_memory
 from workers.model.load import CPU, DTYPES
-from workers.model.merge import merge_adapter
 from workers.model.special_tokens import get_trained_tokens, set_trained_tokens
 from workers.model.standalone import Settings
-from workers.model.weights import ADAPTER_FILE
+from workers.model.weights import ADAPTER_FILE, merge_adapter
 from workers.runtime.in_process import local_device
 from workers.sections import Compute
 from workers.storage import PARTIAL, files_under
 
+PROBE_TEXT = "Do these files give the same logits? 1, 2, 3: naïve café."
+_TOLERANCE = 1e-4  # of the largest logit
 _LOSS_ROWS = 32
+
+
+class ExportProbe:
+    """Runs models on a fixed input, which has any tokens that were trained, and an image if they take one."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, image_processor: ImageProcessor | None) -> None:
+        added = tokenizer.convert_tokens_to_ids(get_trained_tokens(tokenizer))
+        self.image_processor = image_processor
+        self._ids = [*added[:32], *tokenizer.encode(PROBE_TEXT, add_special_tokens=False)]
+
+    def logits(self, model: PreTrainedModel) -> Tensor:
+        if not self.image_processor:
+            return self._logits(model, self._ids, ())
+        dummy = self.image_processor.dummy_sequence
+        return self._logits(model, dummy.ids.tolist() + self._ids, dummy.images)[-len(self._ids) :]
+
+    def compare(self, model: PreTrainedModel, expected: Tensor, step: str) -> float:
+        """Returns the largest difference of a logit, and raises if `step` has changed the model."""
+        difference = (self.logits(model) - expected).abs().max().item()
+        if not difference <= _TOLERANCE * expected.abs().max().item():
+            raise RunError(
+                f"After {step}, the logits are off by {difference:.2g}, so nothing was exported. "
+                "The run's own weights are as they were."
+            )
+        return difference
+
+    def loss(self, model: PreTrainedModel, rows: list[Example]) -> float | None:
+        total, count = 0.0, 0
+        for row in (sequence for example in rows for sequence in example.sequences):
+            trained = row.weights[1:] > 0
+            logits = self._logits(model, row.ids.tolist(), row.images)[:-1][torch.from_numpy(trained)].cpu()
+            targets = torch.from_numpy(row.ids[1:][trained]).long()
+            total += torch.nn.functional.cross_entropy(logits, targets, reduction="sum").item()
+            count += len(targets)
+        return total / count if count else None
+
+    @torch.no_grad()
+    def _logits(self, model: PreTrainedModel, ids: list[int], images: tuple[ImageFile, ...]) -> Tensor:
+        tokens, processor = torch.tensor([ids], device=model.device), self.image_processor
+        image_inputs = processor.inputs(tokens, [images], model.dtype) if processor and images else {}
+        logits: Tensor = model(input_ids=tokens, use_cache=False, **image_inputs).logits
+        return logits[0].float()
 
 
 def export_to(source: ModelSource, target: Path, merge: bool, dtype: str) -> Export:

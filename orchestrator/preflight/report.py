@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.text import Text
 
 from orchestrator import text
-from orchestrator.dataprep.summary import DataSummary
+from orchestrator.dataprep.cache import DataSummary
 from orchestrator.reporting import leaderboard
 from orchestrator.text import counted
 

@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from orchestrator import text
-from orchestrator.dataprep.summary import DataSummary
+from orchestrator.dataprep.cache import DataSummary
 from orchestrator.reporting import formatting
 from orchestrator.reporting.formatting import format_param, format_score
 from orchestrator.reporting.leaderboard import data_line, leaderboard, verdict

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from orchestrator.dataprep.summary import DataSummary
+from orchestrator.dataprep.cache import DataSummary
 from orchestrator.reporting import formatting
 from orchestrator.reporting.formatting import format_param, format_score
 from orchestrator.run_folder.result import RunResult, ScoreDifference, Scores, Trial, scores_of

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from orchestrator.dataprep.summary import DataSummary
+from orchestrator.dataprep.cache import DataSummary
 from workers.sections import LOSS
 from workers.spec import Goal
 

@@ -11,15 +11,17 @@ from orchestrator.filenames import IDENTITY, RESULT, SPEC, is_folder_of
 from orchestrator.specs.adapter import inherit_from_adapter
 from orchestrator.specs.document import Document, anchored, plain
 from orchestrator.specs.errors import explain
-from orchestrator.specs.extends import laid_over
 from orchestrator.specs.rules import check_rules
 from orchestrator.specs.rules.uris import check_uris
 from orchestrator.specs.search_space import default_space
 from orchestrator.specs.yaml_file import check_size, read_document
 from workers.sections import TEMPLATES
-from workers.spec import PATH_KEYS, PRETRAINED_KEYS, Spec, assign, value_at
+from workers.spec import PATH_KEYS, PRETRAINED_KEYS, Spec, assign, drop_alternatives, value_at
 
 SpecLike = str | os.PathLike[str] | Mapping[str, Any] | Spec
+# Half of one of these and half of another would make a mapping that nobody wrote.
+_REPLACED_WHOLE = {f"data.{name}" for name in ("columns", "format", "train", "eval")}
+_REPLACED_WHOLE |= {"sweep.space", "model.chat_template_kwargs"}
 
 
 def load_spec(spec: SpecLike, overrides: Mapping[str, Any] | None = None) -> Spec:
@@ -124,3 +126,29 @@ def _fill_in(document: Document, name: str | None, keeps_default_space: bool) ->
     for key, default in {"name": (name or "").lstrip(".") or "run", "output": default_output()}.items():
         if tree.get(key) is None:
             tree[key] = default
+
+
+def laid_over(base: Document, document: Document) -> Document:
+    """Merges a document over its base. The names that the base publishes under are not inherited."""
+    base.tree.pop("name", None)
+    if isinstance(tracking := base.tree.get("tracking"), dict):
+        tracking.pop("register", None)
+        if not value_at(document.tree, "tracking.register"):
+            tracking.pop("alias", None)
+    if isinstance(base.tree.get("hub"), dict) and not value_at(document.tree, "hub.repo"):
+        del base.tree["hub"]
+    return Document(_merged(base.tree, document.tree, ""), document.origin, base.places | document.places)
+
+
+def _merged(base: dict[str, Any], own: dict[str, Any], prefix: str) -> dict[str, Any]:
+    merged = dict(base)
+    for name, value in own.items():
+        drop_alternatives(merged, f"{prefix}{name}", value)
+    for name, value in own.items():
+        key, inherited = f"{prefix}{name}", base.get(name)
+        if isinstance(value, dict) and isinstance(inherited, dict) and key not in _REPLACED_WHOLE:
+            is_same_architecture = value.get("architecture") in (None, inherited.get("architecture"))
+            if key != "model.init" or is_same_architecture:  # another one has other sizes
+                value = _merged(inherited, value, f"{key}.")
+        merged[name] = value
+    return merged

@@ -46,7 +46,7 @@ def train_tokenizer(
 
 
 def _train(config: TokenizerConfig, target: Path) -> TrainedTokenizer:
-    from orchestrator.tokenizer import hf_tokenizer, sentencepiece_model, verify
+    from orchestrator.tokenizer import hf_tokenizer, sentencepiece_model
 
     _check_free(target)
     with Folder(str(target)).staged() as stage, tempfile.TemporaryFile("w+", encoding="utf-8") as sentences:
@@ -54,7 +54,7 @@ def _train(config: TokenizerConfig, target: Path) -> TrainedTokenizer:
         model = sentencepiece_model.train(config, sentences)
         sentencepiece_model.save(model, stage)
         hf_tokenizer.save(model, config, stage)
-        characters_per_token, unknown_share = verify.compare(stage, config, sample)
+        characters_per_token, unknown_share = hf_tokenizer.compare(stage, config, sample)
         _check_free(target)  # again, since the stage replaces whatever came meanwhile
     if (size := len(model.pieces)) < config.vocab_size and "vocab_size" in config.model_fields_set:
         corpus.notes.append(f"For char, vocab_size is an upper limit, and the data needs only {size:,}.")

@@ -1,19 +1,24 @@
-"""The files that `AutoTokenizer` loads, built to give the same ids as the SentencePiece model."""
+"""Writes the files that `AutoTokenizer` loads, and checks that they give the SentencePiece model's ids."""
 
 import json
 from itertools import pairwise
 from pathlib import Path
 
+from sentencepiece import SentencePieceProcessor
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
+from orchestrator.specs.errors import shown
 from orchestrator.tokenizer.config import BOS, EOS, ESCAPES, PAD, RESERVED, SPACE, UNK, TokenizerConfig
+from orchestrator.tokenizer.sentencepiece_model import MODEL
+from workers.errors import RunError
 
 # Unigram would take the text <0x41> for that byte's piece. No learned piece joins a digit to a letter, so a
 # cut after the 0 changes nothing else.
 _BYTE_PIECE_START = r"<0(?=x[0-9A-F]{2}>)"
 _ESCAPING = [normalizers.Replace(text, escaped) for text, escaped in ESCAPES]
 _UNESCAPING = [decoders.Replace(escaped, text) for text, escaped in reversed(ESCAPES)]
+_AWKWARD = "  two  spaces,\ta tab\r\n\n\0 <0x41> ▁ \ufdd0 \u2585 🦙 語   "
 
 
 def save(model: ModelProto, config: TokenizerConfig, folder: Path) -> None:
@@ -93,3 +98,28 @@ def _by_word(model: ModelProto) -> Tokenizer:
     tokenizer.normalizer = normalizers.Sequence(_ESCAPING + normalizing)
     tokenizer.decoder = decoders.Sequence(decoding + _UNESCAPING)
     return tokenizer
+
+
+def compare(folder: Path, config: TokenizerConfig, sample: list[str]) -> tuple[float, float]:
+    """Raises if they disagree. Returns the sample's characters per token, and its share of unknown tokens."""
+    from transformers import AutoTokenizer
+
+    pieces = SentencePieceProcessor(model_proto=(folder / MODEL).read_bytes())
+    fast = AutoTokenizer.from_pretrained(str(folder))
+    for id_, token in enumerate(config.all_special_tokens):
+        if fast.encode(token) != [id_] or pieces.piece_to_id(token) != id_:
+            raise _fault(f"{token} does not have the id {id_} in both libraries")
+    # SentencePiece never finds its control tokens in text, so only what is between them can be compared.
+    for text in (part for row in [_AWKWARD, *sample] for part in config.split_at_special_tokens(row)):
+        ids = pieces.encode(text)
+        if fast.encode(text) != ids:
+            raise _fault(f"the two libraries give different ids for {shown(text)}")
+        if config.is_lossless and not pieces.decode(ids) == fast.decode(ids) == text:
+            raise _fault(f"{shown(text)} does not decode to itself")
+    tokens = [id_ for text in sample for id_ in fast.encode(text)]
+    count = max(len(tokens), 1)
+    return sum(map(len, sample)) / count, tokens.count(pieces.unk_id()) / count
+
+
+def _fault(cause: str) -> RunError:
+    return RunError(f"The tokenizer failed its check, so nothing was written: {cause}. Try another --type.")

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 import orchestrator as orc
+from orchestrator.dataprep.cache import DataSummary
 from orchestrator.dataprep.inputs import open_inputs
-from orchestrator.dataprep.summary import DataSummary
 from orchestrator.driver.publish import publish_trial, publish_winner, summarize
 from orchestrator.driver.request import make_requests
 from orchestrator.filenames import RESULT

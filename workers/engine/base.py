@@ -11,15 +11,15 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.activations import NewGELUActivation
 
-from workers.compat.deepspeed import local_shard
+from workers.compat.deepspeed import full_shape, local_shard
 from workers.compat.peft import fuse_lora
 from workers.data.packing.pack import Pack
-from workers.engine.optimizers import make_optimizer
 from workers.engine.ranks import Ranks
 from workers.model.logprobs import ForwardConfig, LogProbModel
 from workers.sections import Train
 
 INITIAL_LOSS_SCALE = 2.0**16
+MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 @dataclass(frozen=True)
@@ -138,3 +138,17 @@ def fuse_layers(model: nn.Module) -> None:
         for name, child in module.named_children():
             if type(child) is NewGELUActivation:  # GPT-2's, written out in eight operations
                 setattr(module, name, nn.GELU("tanh"))
+
+
+def make_optimizer(model: nn.Module, train: Train) -> torch.optim.Optimizer:
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    matrices = [p for p in trainable if len(full_shape(p)) > 1]
+    vectors = [p for p in trainable if len(full_shape(p)) <= 1]  # biases and norms, which do not decay
+    decays = [(matrices, train.weight_decay), (vectors, 0.0)]
+    groups = [{"params": params, "weight_decay": decay} for params, decay in decays if params]
+    betas = (train.betas[0], train.betas[1])
+    if train.optimizer == "adamw":
+        return torch.optim.AdamW(groups, train.lr, betas, fused=True)
+    from workers.compat.bitsandbytes import EightBitAdamW
+
+    return EightBitAdamW(model, groups, train.lr, betas, paged=train.optimizer == "paged_adamw_8bit")

@@ -11,8 +11,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from workers.engine.base import Engine, OptimizerState
-from workers.engine.optimizers import MOMENTS
+from workers.engine.base import MOMENTS, Engine, OptimizerState
 
 _BUCKET_ELEMENTS = 2**24
 _EIGHT_BIT_STATE = ("state1", "state2", "absmax1", "absmax2")  # the two moments, and each block's scale

@@ -12,8 +12,7 @@ from workers.compat import deepspeed as compat
 from workers.compat.peft import dora_dependencies
 from workers.compat.transformers import unset_deepspeed_config
 from workers.data.packing.pack import Pack
-from workers.engine.base import Engine, OptimizerState
-from workers.engine.optimizers import MOMENTS
+from workers.engine.base import MOMENTS, Engine, OptimizerState
 from workers.errors import RunError
 from workers.model.logprobs import ForwardConfig
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import LogitsProcessorList, PreTrainedModel, PreTrainedTokenizerBase
 
 from workers.data.example import ImageFile
@@ -12,13 +13,30 @@ from workers.data.formats.conversations import Conversation
 from workers.data.images.processor import ImageProcessor
 from workers.data.tokenize.render import Renderer
 from workers.errors import is_out_of_memory
-from workers.generation.sampler import SeededSampler
 from workers.model import standalone
 
 # A model's own defaults for these would make it sample from another distribution than the one that is scored.
 _UNBIASED: dict[str, Any] = dict.fromkeys(
     ("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias", "forced_eos_token_id")
 ) | {"min_length": 0, "min_new_tokens": None}
+
+
+class SeededSampler:
+    """A logits processor whose largest output is a sample: the Gumbel-max trick.
+
+    Rounding changes a sample only where two noisy logits all but tie. With a cumulative sum, the rounding of
+    a whole vocabulary would add up.
+    """
+
+    def __init__(self, seeds: list[int], temperature: float, device: torch.device) -> None:
+        self._generators = [torch.Generator(device).manual_seed(seed) for seed in seeds]
+        self._temperature = temperature
+
+    def __call__(self, _ids: Tensor, logits: Tensor) -> Tensor:
+        uniform = torch.empty(logits.shape, dtype=torch.float32, device=logits.device)
+        for row, generator in zip(uniform, self._generators, strict=True):
+            row.uniform_(generator=generator)
+        return logits / self._temperature - uniform.log_().neg_().log_()
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model, set_peft_model_state_dict
+from peft.tuners.lora import LoraLayer
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
@@ -146,3 +147,17 @@ def save_weights(model: PreTrainedModel, state: dict[str, Tensor], folder: Path)
         save_adapter(model, state, folder)
     else:
         model.save_pretrained(folder, state_dict=state)
+
+
+def merge_adapter(adapted: PeftModel) -> PreTrainedModel:
+    """Merges in place, and unties the head in the config if training has parted it from the embeddings."""
+    embeddings, head = adapted.get_input_embeddings(), adapted.get_output_embeddings()
+    if isinstance(embeddings, LoraLayer) or isinstance(head, LoraLayer):
+        layer = head.get_base_layer() if isinstance(head, LoraLayer) else head
+        layer.weight = nn.Parameter(layer.weight.detach().clone())  # or one's update would reach both
+    model = adapted.merge_and_unload()
+    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if not torch.equal(embeddings.weight, head.weight):
+        for config in (model.config, model.config.get_text_config()):
+            config.tie_word_embeddings = False
+    return model

@@ -6,7 +6,3 @@ from workers.sections.hooks import Hook
 from workers.sections.sweep import Params, Range, Sweep
 from workers.sections.training import REPOSITORY, TEMPLATES, Compute, Hub, Init, Lora, Model, Train
 from workers.sections.vision import Modes, Vision
-
-__all__ = ["Columns", "Compute", "Data", "Entry", "Format", "Hook", "Hub", "Init", "Lora", "Metric", "Model"]
-__all__ += ["Modes", "Params", "Range", "Reward", "Sampling", "Sweep", "Train", "Vision"]
-__all__ += ["HUB", "LOSS", "REPOSITORY", "REWARD", "TEMPLATES"]

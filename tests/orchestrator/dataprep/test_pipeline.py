@@ -8,8 +8,8 @@ import pytest
 from transformers import AutoTokenizer
 
 import orchestrator as orc
+from orchestrator.dataprep.cache import DataSummary
 from orchestrator.dataprep.subsample import within_limit
-from orchestrator.dataprep.summary import DataSummary
 from orchestrator.inference.eval_data import held_out_examples
 from orchestrator.inference.model_source import SourceRun
 from orchestrator.run_folder.fingerprint import content_digests

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 import orchestrator as orc
 from orchestrator.cli import app
-from orchestrator.dataprep.summary import DataSummary
+from orchestrator.dataprep.cache import DataSummary
 from orchestrator.driver.publish import summarize
 from orchestrator.filenames import RESULT
 from orchestrator.reporting.formatting import scores_line

@@ -11,7 +11,7 @@ from ray import tune
 from ray.tune.schedulers import ASHAScheduler
 
 import orchestrator as orc
-from orchestrator.dataprep.summary import DataSummary
+from orchestrator.dataprep.cache import DataSummary
 from orchestrator.driver.publish import publish_trial, publish_winner, summarize
 from orchestrator.filenames import SETTINGS
 from orchestrator.inference.load import settings_for

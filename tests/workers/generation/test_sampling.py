@@ -12,8 +12,8 @@ from tests.support.previews import THINKING
 from tests.support.tasks import GRPO, TRAIN_ROWS, assert_same_training, make_job
 from workers.data.shards import SplitReader
 from workers.errors import InputError
+from workers.generation.completions import SeededSampler
 from workers.generation.generator import Generator
-from workers.generation.sampler import SeededSampler
 from workers.model.standalone import decode_completion
 
 

@@ -7,8 +7,8 @@ import pytest
 import transformers
 
 import orchestrator as orc
+from orchestrator.dataprep.cache import DataSummary
 from orchestrator.dataprep.inputs import check_settings
-from orchestrator.dataprep.summary import DataSummary
 from orchestrator.results import Run
 from orchestrator.run_folder.fingerprint import content_digests, differences
 from orchestrator.run_folder.result import Scores, Trial
