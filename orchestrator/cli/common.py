@@ -18,7 +18,9 @@ from orchestrator.text import printable
 
 SpecFile = Annotated[Path, Argument(metavar="SPEC", help="A YAML or JSON file.")]
 RunFolder = Annotated[str, Argument(metavar="RUN", help="Its folder or name.")]
-Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as train.lr=1e-4.")]
+KeyValues = Annotated[
+    list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as train.lr=1e-4.")
+]
 Json = Annotated[bool, Option("--json", help="Print only JSON on standard output.")]
 
 

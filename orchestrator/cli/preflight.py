@@ -12,7 +12,7 @@ from typer import Argument, Exit, Option
 
 import orchestrator
 from orchestrator import text
-from orchestrator.cli.common import Json, Overrides, SpecFile, exit_codes, quiet_hub
+from orchestrator.cli.common import Json, KeyValues, SpecFile, exit_codes, quiet_hub
 from orchestrator.dataprep.sources import resolve_sources
 from orchestrator.preflight.doctor import examine, print_findings
 from orchestrator.preflight.init_spec import DEFAULT_MODEL, write_initial_spec
@@ -45,7 +45,7 @@ def init_command(
 
 def preview_command(
     spec: SpecFile,
-    overrides: Overrides = None,
+    overrides: KeyValues = None,
     rows: Annotated[str, Option(metavar="N|all", help="How many examples to show.")] = "3",
     as_json: Json = False,
 ) -> None:
@@ -90,7 +90,7 @@ def _print_example(example: PreviewExample, dataset_type: DatasetType) -> None:
         console.print(body, "", sep="\n", soft_wrap=True)
 
 
-def check_command(spec: SpecFile, overrides: Overrides = None, as_json: Json = False) -> None:
+def check_command(spec: SpecFile, overrides: KeyValues = None, as_json: Json = False) -> None:
     """Read all the data, and show the plan, its cost and its problems. Trains nothing."""
     with exit_codes():
         quiet_hub()
@@ -110,7 +110,7 @@ def schema_command() -> None:
 
 def doctor_command(
     spec: Annotated[Path | None, Argument(metavar="[SPEC]", help="Try its output and tracking too.")] = None,
-    overrides: Overrides = None,
+    overrides: KeyValues = None,
     as_json: Json = False,
 ) -> None:
     """Check this machine's versions, devices, extras, storage and tracking."""

@@ -17,8 +17,8 @@ from orchestrator.run_folder.result import RunResult
 from orchestrator.run_folder.time_budget import TimeBudget
 from orchestrator.sweep.bootstrap import with_gaps
 from orchestrator.tracking import Tracker
-from orchestrator.tracking.sync import PARENT, Steps
-from workers.contract.protocol import StepRecord
+from orchestrator.tracking.sync import PARENT
+from workers.contract.protocol import StepRecord, Steps
 from workers.contract.schedule import Schedule
 from workers.sections.sweep import trial_count
 from workers.spec import Spec

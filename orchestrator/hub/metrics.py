@@ -7,11 +7,9 @@ from collections.abc import Callable
 from time import monotonic
 
 from orchestrator.hub.client import Repository
-from workers.contract.protocol import StepRecord
+from workers.contract.protocol import Steps
 from workers.errors import OrchestratorError
 from workers.sections import Hub
-
-Steps = dict[str, list[StepRecord]]  # by trial
 
 _INTERVAL_SECONDS = 600
 _JOIN_SECONDS = 60

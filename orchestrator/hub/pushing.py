@@ -5,13 +5,14 @@ from pathlib import Path
 
 from orchestrator.filenames import CARD, SPEC
 from orchestrator.hub.client import Repository
-from orchestrator.hub.metrics import Steps, metric_files
+from orchestrator.hub.metrics import metric_files
 from orchestrator.inference import check_dtype
 from orchestrator.inference.model_source import ModelSource, RunLike, open_source
 from orchestrator.reporting.model_card import in_repository
 from orchestrator.run_folder.folder import read_spec, spec_text
 from orchestrator.run_folder.journal import Journal
 from orchestrator.run_folder.result import RunResult
+from workers.contract.protocol import Steps
 from workers.errors import OrchestratorError, RunError, first_line
 from workers.sections import Hub, Params
 from workers.spec import Spec

@@ -40,7 +40,7 @@ _POLL_SECONDS = 2
 _OUTAGE_SECONDS = 60
 
 
-class _Unreachable(RunError):
+class _JobServerDown(RunError):
     """The job server did not answer."""
 
 
@@ -143,7 +143,7 @@ def follow(
         try:
             ended = (status := job.status()) not in ("pending", "running")
             log = job._log() if echo or ended else ""
-        except _Unreachable as error:
+        except _JobServerDown as error:
             if time.monotonic() - answered > _OUTAGE_SECONDS:
                 raise RunError(f"{error} The job {job.id} may still be running.") from None
         else:
@@ -217,4 +217,4 @@ def _explaining_errors(url: str) -> Iterator[None]:
         if is_unknown_job(error):
             raise InputError(f"{url} has no such job. `ray job list` shows those that it has.") from None
         cause = first_line(error)[:200]
-        raise _Unreachable(f"Ray Jobs does not answer at {url} ({cause}). Check the URL.") from None
+        raise _JobServerDown(f"Ray Jobs does not answer at {url} ({cause}). Check the URL.") from None

@@ -64,7 +64,7 @@ def meta_model(spec: Spec) -> tuple[int, PreTrainedModel]:
     return total, model
 
 
-class _Devices:
+class _EqualDevices:
     """A trial's devices, all taken to be like this machine's."""
 
     def __init__(self, spec: Spec) -> None:
@@ -86,7 +86,7 @@ class CostModel:
 
     def __init__(self, spec: Spec, model: PreTrainedModel, scan: Scan) -> None:
         self._spec, self._model, self._scan = spec, model, scan
-        self._devices = devices = _Devices(spec)
+        self._devices = devices = _EqualDevices(spec)
         self._image_eval_flops, self._image_train_flops, self._image_activations = _image_costs(model, scan)
         # The most tokens that one row's rollouts can have.
         self._rollout_tokens = spec.max_rollout_tokens * (spec.objective.num_generations or 1)

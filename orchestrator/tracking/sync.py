@@ -15,12 +15,11 @@ from orchestrator.run_folder.folder import spec_text
 from orchestrator.run_folder.result import RunResult, Trial, scores_of
 from orchestrator.tracking import registry
 from orchestrator.tracking.store import connect
-from workers.contract.protocol import StepRecord
+from workers.contract.protocol import StepRecord, Steps
 from workers.sections import HUB, Params
 from workers.spec import Spec, flatten
 from workers.storage import Folder, is_folder, is_remote
 
-Steps = dict[str, list[StepRecord]]  # by trial
 _Point = tuple[str, int, float]  # a metric's name, step and value
 
 PARENT = ""

@@ -9,7 +9,8 @@ from contextlib import suppress
 from orchestrator.run_folder.folder import read_spec
 from orchestrator.run_folder.result import RunResult
 from orchestrator.tracking.store import tracking_uri
-from orchestrator.tracking.sync import PARENT, Mirror, Steps
+from orchestrator.tracking.sync import PARENT, Mirror
+from workers.contract.protocol import Steps
 from workers.errors import StoreError, first_line
 from workers.secrets import redact
 from workers.spec import Spec

@@ -12,6 +12,7 @@ from workers.storage import Folder
 
 # A line of metrics.jsonl: step, loss, lr, grad_norm, tokens, seconds, and any scores that were measured.
 StepRecord = dict[str, Any]
+Steps = dict[str, list[StepRecord]]  # by trial
 
 # What a trial does after a step. To stop is to checkpoint and leave; to wrap up is to evaluate first.
 StepCommand = Literal["continue", "stop", "wrap up"]

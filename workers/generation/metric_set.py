@@ -15,7 +15,7 @@ from workers.errors import InputError, nearest
 from workers.metrics import METRICS, MetricFunction
 from workers.sections import REWARD, Metric, Reward
 
-_Columns = dict[str, list[Any]]  # the keyword arguments that a metric's function may take
+_MetricArguments = dict[str, list[Any]]  # the keyword arguments that a metric's function may take
 
 
 class MetricSet:
@@ -75,7 +75,7 @@ class _LoadedMetric:
                 raise self._error(f"gave {score!r:.60} for {row}. Return a finite number")
         return [float(score) for score in scores]
 
-    def _failure(self, error: BaseException, examples: list[Example], lists: _Columns) -> InputError:
+    def _failure(self, error: BaseException, examples: list[Example], lists: _MetricArguments) -> InputError:
         """Makes the error, naming the first row on which the function fails by itself."""
         for row, (example, completion) in enumerate(zip(examples, lists["completions"], strict=True)):
             try:
@@ -92,7 +92,7 @@ class _LoadedMetric:
             f"It may take the lists {', '.join(lists)} by name, and must return a list of numbers"
         )
 
-    def _call(self, lists: _Columns) -> Any:
+    def _call(self, lists: _MetricArguments) -> Any:
         """Passes lists by keyword, or prompts and completions first if it has other names for them."""
         parameters = inspect.signature(self.function).parameters
         if not self.metric.function:

@@ -13,7 +13,7 @@ from workers.spec import Spec
 from workers.step.runner import StepBatch, StepRunner
 from workers.tasks import ObjectiveConfig
 
-Scores = dict[str, list[Any]]  # named columns, with a value for each example
+ScoreColumns = dict[str, list[Any]]  # named columns, with a value for each example
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,9 @@ class Objective(ABC):
         """Builds a step's sequences and loss terms. Any rollouts are sampled with `seed`, the step's own."""
 
     @abstractmethod
-    def evaluate(self, examples: list[Example], runner: StepRunner, metrics: Callable[[], Scores]) -> Scores:
+    def evaluate(
+        self, examples: list[Example], runner: StepRunner, metrics: Callable[[], ScoreColumns]
+    ) -> ScoreColumns:
         """Scores held-out examples: by `nll` and `tokens`, or else by `loss` and the task's `scores`.
 
         `metrics` returns the rewards and metrics of their greedy completions, which are generated once.

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from workers.data.example import Example
 from workers.data.packing.pack import Targets
-from workers.objectives import Objective, ObjectiveContext, Scores
+from workers.objectives import Objective, ObjectiveContext, ScoreColumns
 from workers.objectives.reference import ReferenceModel, sequence_logprobs
 from workers.step.runner import StepBatch, StepRunner
 from workers.tasks.dpo import ACCURACY, LOG_RATIO, MARGIN
@@ -24,7 +24,7 @@ class DPOObjective(Objective):
     def prepare_batch(self, examples: list[Example], runner: StepRunner, seed: int) -> StepBatch:
         return StepBatch(examples, dict.fromkeys(_TERMS, len(examples)), self._sums)
 
-    def evaluate(self, examples: list[Example], runner: StepRunner, metrics: object) -> Scores:
+    def evaluate(self, examples: list[Example], runner: StepRunner, metrics: object) -> ScoreColumns:
         if self._is_baseline:  # which is the reference model itself
             log_ratios = torch.zeros(len(examples), 2, dtype=torch.float64)
         else:

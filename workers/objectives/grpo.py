@@ -10,7 +10,7 @@ from torch import Tensor
 
 from workers.data.example import Example
 from workers.data.packing.pack import Targets, on_device
-from workers.objectives import Objective, ObjectiveContext, Scores
+from workers.objectives import Objective, ObjectiveContext, ScoreColumns
 from workers.objectives.reference import ReferenceModel
 from workers.objectives.rollouts import Rollout, RolloutSampler, rollout_metrics, token_advantages
 from workers.sections import REWARD
@@ -58,7 +58,9 @@ class GRPOObjective(Objective):
         singles = [Example((rollout,)) for rollout in rollouts]
         return StepBatch(singles, denominators, self._sums, metrics=metrics)
 
-    def evaluate(self, examples: list[Example], runner: StepRunner, metrics: Callable[[], Scores]) -> Scores:
+    def evaluate(
+        self, examples: list[Example], runner: StepRunner, metrics: Callable[[], ScoreColumns]
+    ) -> ScoreColumns:
         return {"loss": [0 - reward for reward in metrics()[REWARD]]}  # since -reward could be -0.0
 
     def _sums(self, logprobs: Tensor, targets: Targets, examples: list[Example]) -> dict[str, Tensor]:

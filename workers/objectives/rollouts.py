@@ -10,7 +10,7 @@ from torch import Tensor
 from workers.data.example import Example, TokenSequence
 from workers.data.packing.pack import Targets, on_device
 from workers.generation.completions import Completion
-from workers.objectives import ObjectiveContext, Scores
+from workers.objectives import ObjectiveContext, ScoreColumns
 from workers.sections import Sampling
 from workers.step.runner import StepRunner
 from workers.storage import hashed
@@ -31,7 +31,7 @@ class RolloutSampler:
 
     def sample(
         self, examples: list[Example], runner: StepRunner, seed: int | None
-    ) -> tuple[list[Completion], Scores]:
+    ) -> tuple[list[Completion], ScoreColumns]:
         """Samples a completion of each example, and computes its rewards. With no seed, it is greedy."""
         seeds = [hashed(seed, index) for index in range(len(examples))]
         temperature = 0 if seed is None else self._sampling.temperature
@@ -45,7 +45,7 @@ class RolloutSampler:
         return Rollout(ids, weights, start, self._sampling.temperature, completion.images, advantage)
 
 
-def rollout_metrics(completions: list[Completion], rewards: Scores) -> dict[str, float]:
+def rollout_metrics(completions: list[Completion], rewards: ScoreColumns) -> dict[str, float]:
     columns = rewards | {"answer_tokens": [len(completion.ids) for completion in completions]}
     return {f"train_{name}": statistics.fmean(values) for name, values in columns.items()}
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from workers.data.example import Example, TokenSequence
 from workers.data.packing.pack import Targets
-from workers.objectives import Objective, ObjectiveContext, Scores
+from workers.objectives import Objective, ObjectiveContext, ScoreColumns
 from workers.objectives.rollouts import Rollout, RolloutSampler, rollout_metrics, token_advantages
 from workers.sections import REWARD
 from workers.step.runner import LOSS_TERM, StepBatch, StepRunner
@@ -36,7 +36,7 @@ class CrossEntropyObjective(Objective):
             denominators["train_nll"] = sum(single.trained_tokens for single in singles)
         return StepBatch(singles, denominators, self._cross_entropy_sums, with_mean=smoothing > 0)
 
-    def evaluate(self, examples: list[Example], runner: StepRunner, metrics: object) -> Scores:
+    def evaluate(self, examples: list[Example], runner: StepRunner, metrics: object) -> ScoreColumns:
         return {"nll": runner.nll(examples), "tokens": [example.trained_tokens for example in examples]}
 
     def _cross_entropy_sums(self, logprobs: Tensor, targets: Targets, _: list[Example]) -> dict[str, Tensor]:

@@ -9,7 +9,7 @@ from workers.contract.checkpoint import score_columns
 from workers.data.example import Example
 from workers.data.shards import SplitReader
 from workers.generation.generator import Generator
-from workers.objectives import Objective, Scores
+from workers.objectives import Objective, ScoreColumns
 from workers.sections import LOSS
 from workers.spec import Spec
 from workers.step.runner import StepRunner
@@ -51,7 +51,7 @@ class Evaluator:
             for example, completion in zip(examples, completions, strict=True)
         ]
 
-    def _metrics(self, runner: StepRunner, examples: list[Example]) -> Scores:
+    def _metrics(self, runner: StepRunner, examples: list[Example]) -> ScoreColumns:
         if not self._spec.metrics:
             return {}
         completions = self._generator.generate(runner, examples, self._spec.eval.generation.max_new_tokens)
