@@ -16,8 +16,8 @@ $(INSTALLED): pyproject.toml constraints.txt
 quickstart: install
 	$(BIN)/orchestrator run configs/quickstart.yaml
 
-# Two processes of one thread each. tests/conftest.py keeps those that need Ray in one.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup
+# Two processes of one thread each. tests/conftest.py keeps those that need Ray in one, which starts first.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder
 WITHOUT_RAY := tests/workers tests/orchestrator tests/test_*.py
 
 test: install

@@ -1,4 +1,4 @@
-"""The two-worker cases under DDP and ZeRO-2 that `make test` leaves out."""
+"""The two-worker cases that `make test` leaves out."""
 
 from tests.workers.engine.test_two_workers import cases, comparison  # noqa: F401 (a fixture)
 

@@ -26,7 +26,6 @@ from tests.support.commands import (
 )
 from tests.support.paced import Paced
 from tests.support.processes import fresh_process_loss
-from tests.support.receiver import Receiver
 from workers.contract.checkpoint import Checkpoints
 from workers.storage import Folder
 
@@ -83,19 +82,6 @@ def test_ctrl_c_loses_no_step_and_frees_the_cluster(survivor, cluster, command):
     assert survivor.mlflow_statuses() == ["KILLED"] * 2
     assert survivor.saved_step() == len(survivor.logged_steps())
     assert eventually(everything_is_free)
-
-
-def test_sigterm_sent_twice_loses_no_step_and_calls_the_hook(survivor, command):
-    with Receiver() as receiver:
-        hooks = "hooks=[{type: webhook, url_env: CHAT, when: [interrupted]}]"
-        running = survivor.advance(command, hooks, CHAT=receiver.url)
-        running.process.terminate()
-        running.until(lambda: "Stopping after this step" in running.stderr)
-        running.process.terminate()  # as `timeout` does
-        running.finish(130)
-    assert [call.body["status"] for call in receiver.calls] == ["interrupted"]
-    assert orc.open_run(survivor.folder).status == "interrupted"
-    assert survivor.saved_step() == len(survivor.logged_steps())
 
 
 def test_a_private_cluster_stays_on_loopback_and_ends_with_a_killed_driver(survivor, command, tmp_path):

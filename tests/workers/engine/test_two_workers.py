@@ -1,7 +1,7 @@
 """Training on two real ranks equals training on one, under each strategy.
 
-A case is a check and its argument. This file runs all of them under ZeRO-3, and `REPRESENTATIVE` ones under
-DDP and ZeRO-2. tests/acceptance/test_two_workers.py runs the rest.
+A case is a check and its argument. This file runs the `REPRESENTATIVE` ones for each strategy, and
+tests/acceptance/test_two_workers.py runs the rest.
 """
 
 import shutil
@@ -309,6 +309,16 @@ CASES = [
 REPRESENTATIVE = {
     "ddp": {"trials", "checkpoint", "memory", "new tokens", "grpo with kl", "a new connector"},
     "zero2": {"trials", "checkpoint", "all weights in bf16", "nf4", "dpo", "a new connector"},
+    "zero3": {
+        "tiles",
+        "trials",
+        "dropout",
+        "checkpoint",
+        "tower",
+        "one eval row",
+        "dpo",
+        "all weights in bf16",
+    },
 }
 
 
@@ -319,7 +329,7 @@ def cases(acceptance):
         for strategy in (ALL if sys.platform == "linux" else ["ddp"])
         for check, names, strategies in CASES
         for name in names
-        if strategy in strategies and acceptance != (name in REPRESENTATIVE.get(strategy, names))
+        if strategy in strategies and acceptance != (name in REPRESENTATIVE[strategy])
     ]
     return pytest.mark.parametrize(("strategy", "check", "name"), selected)
 

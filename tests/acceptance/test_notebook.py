@@ -6,13 +6,10 @@ import signal
 from pathlib import Path
 
 import nbformat
-import pytest
 from nbclient import NotebookClient
 
 import orchestrator as orc
 from tests.support.commands import meanwhile
-
-pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
 ON_OTHER_DATA = "import ray; session.run(spec | {'name': 'other'}, data=ray.data.from_pandas(frame[:20]))"

@@ -1,0 +1,18 @@
+"""A run that a scheduler or `timeout` stops."""
+
+import orchestrator as orc
+from tests.integration.test_faults import survivor  # noqa: F401 (a fixture)
+from tests.support.receiver import Receiver
+
+
+def test_sigterm_sent_twice_loses_no_step_and_calls_the_hook(survivor, command):  # noqa: F811
+    with Receiver() as receiver:
+        hooks = "hooks=[{type: webhook, url_env: CHAT, when: [interrupted]}]"
+        running = survivor.advance(command, hooks, CHAT=receiver.url)
+        running.process.terminate()
+        running.until(lambda: "Stopping after this step" in running.stderr)
+        running.process.terminate()  # as `timeout` does
+        running.finish(130)
+    assert [call.body["status"] for call in receiver.calls] == ["interrupted"]
+    assert orc.open_run(survivor.folder).status == "interrupted"
+    assert survivor.saved_step() == len(survivor.logged_steps())
