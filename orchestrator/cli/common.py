@@ -18,9 +18,7 @@ from orchestrator.text import printable
 
 SpecFile = Annotated[Path, Argument(metavar="SPEC", help="A YAML or JSON file.")]
 RunFolder = Annotated[str, Argument(metavar="RUN", help="Its folder or name.")]
-KeyValues = Annotated[
-    list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as train.lr=1e-4.")
-]
+KeyValues = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as train.lr=1e-4.")]
 Json = Annotated[bool, Option("--json", help="Print only JSON on standard output.")]
 
 
