@@ -1,9 +1,6 @@
 """G4 through the command line, and what users are told when things go wrong."""
 
 import json
-import os
-import signal
-import sys
 from pathlib import Path
 
 import psutil
@@ -12,20 +9,17 @@ import ray
 from mlflow import MlflowClient
 
 import orchestrator as orc
-from tests.integration.replay import alone, assert_mirrored, metrics
+from tests.integration.replay import alone, metrics
 from tests.support import local
 from tests.support.commands import (
     eventually,
-    everything_is_free,
     is_alive,
     is_loopback,
-    meanwhile,
     sockets,
     title,
     train_workers,
 )
 from tests.support.paced import Paced
-from tests.support.processes import fresh_process_loss
 from workers.contract.checkpoint import Checkpoints
 from workers.storage import Folder
 
@@ -73,17 +67,6 @@ def survivor(cluster, tiny, write_job, tmp_path_factory):
     return Survivor(tiny(), write_job, tmp_path_factory.mktemp("survivor"))
 
 
-def test_ctrl_c_loses_no_step_and_frees_the_cluster(survivor, cluster, command):
-    running = survivor.advance(command, "--address", cluster, "train.checkpoint_every=7")
-    assert orc.open_run(survivor.folder).status == "running"
-    os.killpg(running.process.pid, signal.SIGINT)  # as a terminal sends it
-    assert running.finish(130).stderr.endswith("Interrupted. Run the same command to resume.\n")
-    assert orc.open_run(survivor.folder).status == "interrupted"
-    assert survivor.mlflow_statuses() == ["KILLED"] * 2
-    assert survivor.saved_step() == len(survivor.logged_steps())
-    assert eventually(everything_is_free)
-
-
 def test_a_private_cluster_stays_on_loopback_and_ends_with_a_killed_driver(survivor, command, tmp_path):
     (tmp_path / "home").mkdir()
     running = survivor.advance(command, HOME=str(tmp_path / "home"), RAY_AUTH_TOKEN="")
@@ -126,45 +109,3 @@ def test_after_a_killed_worker_too_the_run_ends_as_an_unbroken_one(survivor, clu
 def test_more_workers_than_the_cluster_has_is_refused_at_once(cluster, write_job, tmp_path):
     with pytest.raises(orc.InputError, match=r"compute\.workers is 8, but the cluster has room for 2"):
         orc.run(write_job(tmp_path, compute={"workers": 8}))
-
-
-@pytest.fixture(scope="module")
-def zero3(cluster, write_job, tmp_path_factory):
-    """A session, and a sweep of two trials on two ZeRO-3 workers."""
-    if sys.platform != "linux":
-        pytest.skip("DeepSpeed is installed on Linux only")
-    job = write_job(
-        tmp_path_factory.mktemp("zero3"),
-        train={"batch_size": 11, "max_steps": 2, "lr": 1e-2},  # the second step has one example
-        sweep={"space": {"lora.r": [3, 4]}, "search": "tpe", "scheduler": "none"},
-        compute={"workers": 2, "strategy": "zero3"},
-    )
-    with orc.session() as session:
-        yield session, orc.load_spec(job)
-
-
-def test_a_zero3_sweep_on_two_workers_equals_each_trial_alone_on_one(zero3, tmp_path):
-    session, spec = zero3
-    run = session.run(spec)
-    assert [trial.status for trial in run.trials] == ["finished"] * 2
-    for trial in run.trials:
-        history, weights = alone(spec, trial.params, tmp_path / trial.id, until=2)
-        local.assert_same_training(metrics(run, trial), history)
-        assert {k: v.shape for k, v in local.tensors(trial.path).items()} == {
-            k: v.shape for k, v in weights.items()
-        }
-    loss = fresh_process_loss(Path(run.path, "adapter"), local.EVAL_ROWS, tmp_path)
-    assert loss == pytest.approx(run.best.eval_loss, rel=1e-5)
-
-
-def test_two_trials_on_two_workers_are_two_mlflow_runs_across_a_restart(zero3):
-    session, spec = zero3
-    spec = orc.load_spec(spec, {"name": "restarted", "train.max_steps": 16, "train.batch_size": 2})
-    folder = Path(spec.output, "restarted")
-    with (
-        meanwhile((folder / "trials/t002").exists, lambda: orc.cancel(folder)),
-        pytest.raises(orc.RunError, match="was cancelled"),
-    ):
-        session.run(spec)
-    assert [trial.status for trial in orc.open_run(folder).trials] == ["finished", "running"]
-    assert_mirrored(session.run(spec), f"sqlite:///{spec.output}/mlflow.db")

@@ -297,7 +297,7 @@ def test_training_goes_on_without_its_mlflow_server_which_status_catches_up(
     assert "MLflow" not in CliRunner().invoke(app, ["status", run.path]).stderr
 
 
-def test_a_ray_dataset_is_read_in_order(cluster, session, tmp_path):
+def test_a_ray_dataset_is_read_in_order(session, spec):
     rows = tiny_data.rows(40)
 
     def early_rows_last(batch):
@@ -305,8 +305,8 @@ def test_a_ray_dataset_is_read_in_order(cluster, session, tmp_path):
         return batch
 
     dataset = ray.data.from_items(rows, override_num_blocks=4).map_batches(early_rows_last, batch_size=None)
-    spec = session._with_data({"model": {"name": "org/m"}, "output": tmp_path}, dataset)
-    assert spec.data.train == save_rows(rows, str(tmp_path))
+    run = session.run(spec({"train.max_steps": 1}), data=dataset)
+    assert orc.load_spec(Path(run.path, "spec.yaml")).data.train == save_rows(rows, spec().output)
 
 
 def test_a_run_uploads_metrics_as_it_trains_and_is_pushed_at_its_end(session, spec, hub, monkeypatch):

@@ -20,9 +20,10 @@ def test_a_tracker_acts_only_when_asked_and_a_later_one_sends_only_what_is_missi
     spec, notes = read_spec(folder), []
     records = [{"step": 1, "loss": 2.0}, {"step": 2, "loss": 1.0}]
 
+    threads = set(threading.enumerate())
     first = Tracker(folder, spec, "id", None, notes.append)
     assert not is_behind(folder)
-    assert "tracking" not in [thread.name for thread in threading.enumerate()]
+    assert set(threading.enumerate()) <= threads
     first.finish(run, {run.best.id: records})
     assert first.ids.keys() == {PARENT, run.best.id} and not is_behind(folder)
 

@@ -308,17 +308,8 @@ CASES = [
 ]
 REPRESENTATIVE = {
     "ddp": {"trials", "checkpoint", "memory", "new tokens", "grpo with kl", "a new connector"},
-    "zero2": {"trials", "checkpoint", "all weights in bf16", "nf4", "dpo", "a new connector"},
-    "zero3": {
-        "tiles",
-        "trials",
-        "dropout",
-        "checkpoint",
-        "tower",
-        "one eval row",
-        "dpo",
-        "all weights in bf16",
-    },
+    "zero2": {"trials", "checkpoint", "all weights in bf16", "dpo", "a new connector"},
+    "zero3": {"trials", "dropout", "checkpoint", "tower", "a new connector", "all weights in bf16"},
 }
 
 

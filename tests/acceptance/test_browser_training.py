@@ -1,0 +1,119 @@
+"""The page, from an upload to a pushed adapter, in a real browser."""
+
+import csv
+import re
+import shutil
+import zipfile
+
+import pytest
+import yaml
+from peft import AutoPeftModelForCausalLM
+from playwright.sync_api import expect
+
+import orchestrator as orc
+from tests.support import local
+from tests.support import tiny as tiny_data
+from tests.support.browser import CHROMIUM, browser_tab, field, press, screenshot
+from tests.support.commands import is_loopback, sockets
+from tests.support.hub import WRITER
+from tests.support.processes import free_port
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on the PATH")]
+
+MARKUP = "<img src=x onerror=alert(1)> ${alert(2)} {{7*7}} **b**"
+
+
+@pytest.fixture
+def url(command, tiny, hub, tmp_path):
+    shutil.copytree(tiny(), tmp_path / "models/tiny")
+    with (tmp_path / "words.csv").open("w", newline="") as file:
+        csv.writer(file).writerows(
+            [["<b>cue</b>", "words"], [MARKUP, "no"], *map(dict.values, tiny_data.rows(40))]
+        )
+    hub_only = {
+        "HF_ENDPOINT": hub.url,
+        "HF_HUB_DISABLE_XET": "1",
+        "HF_HOME": str(tmp_path / "hf"),
+        "HF_TOKEN": "",
+    }
+    server = command(
+        "ui", "--port", port := free_port(), "--folder", "models", ORCHESTRATOR_LOGIN="ada:sesame", **hub_only
+    )
+    server.until(lambda: "The page is at" in server.stdout)
+    assert all(is_loopback(connection.laddr) for connection in sockets(server.family()))
+    yield f"http://127.0.0.1:{port}"
+    assert "Traceback" not in server.stderr, server.stderr
+
+
+def test_a_visitor_trains_tries_and_takes_an_adapter(url, hub, tmp_path):
+    with browser_tab(url) as tab:
+        tab.locator("input[type=text]").fill("ada")
+        tab.locator("input[type=password]").fill("sesame")
+        press(tab, "Login")
+        _fill_in_the_form(tab, tmp_path)
+        _follow_the_run(tab)
+        _use_the_adapter(tab, hub, tmp_path)
+
+
+def _fill_in_the_form(tab, folder):
+    press(tab, "Start")
+    expect(tab.get_by_role("alert")).to_contain_text("There is no data yet")
+    screenshot(tab, "1-no-data")
+    tab.locator("input[type=file]").first.set_input_files(folder / "words.csv")
+    expect(tab.get_by_label("Prompt column")).to_have_value("<b>cue</b>")
+    field(tab, "Model").fill(str(folder))
+    press(tab, "Preview")
+    expect(tab.get_by_role("alert")).to_contain_text("is not a folder in")
+    screenshot(tab, "2-wrong-model")
+    field(tab, "Model").fill("tiny")
+    _choose(tab, "Answer column", "<b>cue</b>")
+    press(tab, "Preview")
+    expect(tab.get_by_role("alert")).to_contain_text("a column of its own")
+    _choose(tab, "Answer column", "words")
+    for label, value in {"Rank": 4, "Learning rate": 0.01, "Epochs": 4, "Batch size": 4}.items():
+        field(tab, label).fill(str(value))
+    press(tab, "Preview")
+    expect(tab.locator(".example").first).to_contain_text(MARKUP)
+    expect(tab.locator(".example mark").first).to_have_text("no<|end|>")
+    screenshot(tab, "3-preview")
+    press(tab, "Start")
+
+
+def _follow_the_run(tab):
+    status = tab.locator("#status .status")
+    expect(status).to_have_text("starting")
+    screenshot(tab, "4-starting")
+    expect(status).to_have_text("finished")
+    expect(tab.get_by_alt_text("Loss curves")).to_be_visible()
+    expect(tab.locator("#log textarea")).to_have_value(re.compile("Before training"))
+
+
+def _use_the_adapter(tab, hub, folder):
+    run = orc.open_run(folder / "runs/words")
+    assert orc.load_spec(yaml.safe_load(tab.locator("#spec textarea").input_value())).lora.r == 4
+    field(tab, "Prompt").fill("3 one")
+    press(tab, "Compare answers")
+    expect(field(tab, "Tuned answer")).to_have_value(run.generate("3 one"))
+    assert field(tab, "Base answer").input_value() not in ("", run.generate("3 one"))
+
+    press(tab, "Prepare a download")
+    with tab.expect_download() as download:
+        tab.locator("#download a").click()
+    zipfile.ZipFile(download.value.path()).extractall(folder / "taken")
+    assert AutoPeftModelForCausalLM.from_pretrained(folder / "taken/words").active_peft_config.r == 4
+    assert local.identical(local.tensors(folder / "taken/words"), local.tensors(run.best.path))
+
+    tab.get_by_text("Push to the Hugging Face Hub").click()
+    field(tab, "Repository").fill("me/words")
+    press(tab, "Push")
+    expect(tab.locator("#exported")).to_contain_text("needs a Hugging Face token")
+    screenshot(tab, "7-finished")
+    field(tab, "Token").fill(WRITER)
+    press(tab, "Push")
+    expect(tab.locator("#exported")).to_contain_text("Pushed to")
+    assert "adapter_model.safetensors" in hub.files("me/words")
+
+
+def _choose(tab, label, option):
+    tab.get_by_label(label).click()
+    tab.get_by_role("option", name=option).click()
