@@ -131,6 +131,7 @@ def test_every_way_to_generate_gives_the_text_that_was_scored(tiny, tmp_path, qu
     ],
     ids=["adapter", "all weights", "quantized", "trained embeddings", "gpt2 with new tokens"],
 )
+@pytest.mark.slow
 def test_a_bf16_run_generates_from_the_logits_that_evaluation_has(
     tiny, tmp_path, monkeypatch, architecture, settings
 ):

@@ -62,6 +62,7 @@ def model_after(job, folder, step):
 
 
 @pytest.mark.parametrize("name", tasks.SETTINGS)
+@pytest.mark.slow
 def test_losses_and_gradients_equal_the_definition(tiny, unbroken, name):
     (job, history), tokenizer = unbroken(name), AutoTokenizer.from_pretrained(tiny())
     reference = model_after(job, tiny(), 0)
