@@ -2,6 +2,8 @@
 
 import os
 import sys
+import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -20,6 +22,8 @@ from workers.secrets import redact
 T = TypeVar("T")
 
 _SPARE = "orchestrator_spare_cpu"
+_RAY_THREAD = "orchestrator-ray"
+_THREAD_END_SECONDS = 30
 _LO = "lo0" if sys.platform == "darwin" else "lo"  # the loopback interface
 _PRIVATE_ENV = {"RAY_USAGE_STATS_ENABLED": "0", "GLOO_SOCKET_IFNAME": _LO, "NCCL_SOCKET_IFNAME": _LO}
 _CPU_QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])  # cgroup v2, and v1
@@ -81,7 +85,29 @@ def _connection(address: str, **options: Any) -> Iterator[None]:
         yield
     finally:
         if ours in (None, connection_id()):
-            ray.shutdown()
+            try:
+                _end_ray_threads()
+            finally:
+                ray.shutdown()
+
+
+def ray_thread(target: Callable[[], None]) -> threading.Thread:
+    """Makes a thread that may call Ray. It does not hold up exit, and is ended before the connection is."""
+    return threading.Thread(target=target, name=_RAY_THREAD, daemon=True)
+
+
+def _end_ray_threads() -> None:
+    """Kills the actors that these threads wait for, until the threads have ended.
+
+    A call that outlived the connection would make Ray exit the process, or start a default cluster.
+    """
+    deadline = time.monotonic() + _THREAD_END_SECONDS
+    while ray.is_initialized() and time.monotonic() < deadline:
+        others = set(threading.enumerate()) - {threading.current_thread()}
+        if not any(thread.name == _RAY_THREAD for thread in others):
+            return
+        ray_compat.kill_own_actors()
+        time.sleep(0.1)
 
 
 def connection_id() -> str | None:

@@ -159,7 +159,7 @@ class Pool:
 
     def _start(self, owner: JobAllocation) -> None:
         number = next(self._numbers)
-        thread = threading.Thread(target=lambda: self._run(number, group), daemon=True)
+        thread = cluster.ray_thread(lambda: self._run(number, group))
         group = self.groups[number] = _Group(owner, owner.placement.resources, thread)
         thread.start()
 

@@ -3,13 +3,14 @@
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 from unittest import mock
 
 import psutil
 import ray
 from ray._private import ray_constants, services, state
+from ray.exceptions import ActorHandleNotFoundError
 
 from orchestrator.process import temporary_env
 
@@ -43,6 +44,15 @@ def no_dashboard_process() -> Iterator[None]:
 
 def available_resources_per_node() -> list[dict[str, float]]:
     return list(state.available_resources_per_node().values())
+
+
+def kill_own_actors() -> None:
+    """Kills the actors that would die with this connection. A trainer gives no handle to its controller."""
+    worker = ray._private.worker.global_worker
+    for actor_id, actor in state.actors(job_id=worker.current_job_id).items():
+        if actor["State"] != "DEAD" and not actor["IsDetached"]:
+            with suppress(ActorHandleNotFoundError):  # it belongs to another actor, and dies with that one
+                worker.core_worker.kill_actor(ray.ActorID.from_hex(actor_id), True)
 
 
 def is_placement_group_resource(name: str) -> bool:

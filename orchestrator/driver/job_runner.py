@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from orchestrator.cluster.connection import ray_thread
 from orchestrator.cluster.pool import JobAllocation
 from orchestrator.dataprep.cache import Prepared
 from orchestrator.dataprep.inputs import Inputs
@@ -206,7 +207,7 @@ def _winner(result: RunResult) -> Trial:
 
 
 def _in_background(function: Callable[[], T]) -> Future[T]:
-    """Calls a function on a thread that does not hold up exit. On the main one, Tune would swallow Ctrl-C."""
+    """Calls a function on a thread of its own. On the main one, Tune would swallow Ctrl-C."""
     future: Future[T] = Future()
 
     def call() -> None:
@@ -215,7 +216,7 @@ def _in_background(function: Callable[[], T]) -> Future[T]:
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=call, daemon=True).start()
+    ray_thread(call).start()
     return future
 
 

@@ -123,3 +123,20 @@ def test_on_a_cluster_free_resources_are_known_and_the_cleaner_is_left_out():
             assert any(group.id.hex() in name for name in added) and "memory" not in added
         finally:
             remove_placement_group(group)
+
+
+@pytest.mark.slow
+def test_own_actors_are_killed_and_detached_ones_are_spared():
+    @ray.remote(num_cpus=0)
+    class Actor:
+        def ping(self):
+            return "pong"
+
+    with connection.connect("local"):
+        own, detached = Actor.remote(), Actor.options(lifetime="detached").remote()
+        assert ray.get([own.ping.remote(), detached.ping.remote()]) == ["pong"] * 2
+        ray_compat.kill_own_actors()
+        with pytest.raises(ray.exceptions.ActorDiedError):
+            eventually(lambda: not ray.get(own.ping.remote()), seconds=60)
+        assert ray.get(detached.ping.remote()) == "pong"
+        ray.kill(detached)
