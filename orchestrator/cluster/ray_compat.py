@@ -48,7 +48,7 @@ def available_resources_per_node() -> list[dict[str, float]]:
 
 def kill_own_actors() -> None:
     """Kills the actors that would die with this connection. A trainer gives no handle to its controller."""
-    worker = ray._private.worker.global_worker
+    worker: Any = ray._private.worker.global_worker
     for actor_id, actor in state.actors(job_id=worker.current_job_id).items():
         if actor["State"] != "DEAD" and not actor["IsDetached"]:
             with suppress(ActorHandleNotFoundError):  # it belongs to another actor, and dies with that one
