@@ -1,5 +1,6 @@
 """What `evaluate`, `benchmark` and `export` find. `to_dict()` is what each command's `--json` prints."""
 
+from abc import ABC, abstractmethod
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -39,15 +40,15 @@ class Rows:
     unused: int  # beyond the sample
 
 
-class _Report:
+class _Report(ABC):
     def to_dict(self: Any) -> dict[str, Any]:
         return asdict(self)
 
     def __repr__(self) -> str:
         return printable("\n".join(self._lines()))
 
-    def _lines(self) -> list[str]:
-        raise NotImplementedError
+    @abstractmethod
+    def _lines(self) -> list[str]: ...
 
 
 @dataclass(frozen=True, repr=False)

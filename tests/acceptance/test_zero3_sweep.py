@@ -8,9 +8,7 @@ import pytest
 import orchestrator as orc
 from tests.integration.replay import alone, assert_mirrored, metrics
 from tests.support import local
-from tests.support.commands import (
-    meanwhile,
-)
+from tests.support.commands import meanwhile
 from tests.support.processes import fresh_process_loss
 
 
