@@ -6,20 +6,11 @@ model:
 data:
   train: reminders.csv
   system: Extract the reminder.
-  eval_fraction: 0.125
-
-lora:
-  alpha_ratio: 2
 
 train:
-  batch_size: 3
-  eval_every: 7
+  batch_size: 4
 
-sweep:
-  space:
-    lora.r: [4, 8, 16]
-    train.lr: {log: [3e-4, 3e-3]}
-  trials: 3
+sweep: {}
 
 eval:
   generation: {max_new_tokens: 32}

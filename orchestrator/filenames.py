@@ -5,6 +5,7 @@ import re
 IDENTITY = "run.json"
 RESULT = "result.json"
 SPEC = "spec.yaml"
+WINNERS_SPEC = "winner.yaml"
 LOG = "ray.log"
 CARD = "README.md"
 SETTINGS = "generation.json"

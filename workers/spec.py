@@ -1,11 +1,11 @@
 """A whole spec: its sections, the defaults that depend on other keys, and dotted keys into it."""
 
 import copy
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, PrivateAttr, model_validator
 
 from workers.data.formats.dataset_type import DatasetType
 from workers.sections.base import Section, Text
@@ -25,8 +25,6 @@ else:
 PRETRAINED_KEYS = ("model.name", "model.tokenizer", "vision.encoder")  # each is a folder or a Hub id
 MODEL_FILE_KEYS = ("model.name", "model.adapter", "model.tokenizer", "model.chat_template", "vision.encoder")
 PATH_KEYS = ("output", "data.train", "data.eval", *MODEL_FILE_KEYS)
-_LORA_LR = 2e-4
-_NEW_MODEL_LR_SCALE = 5
 MUTUALLY_EXCLUSIVE = {"lora": Lora.mutually_exclusive, "train": Train.mutually_exclusive}
 
 
@@ -53,6 +51,11 @@ class Goal:
         return self.sign * scores[self.metric], -scores[second] if second else scores[LOSS]
 
 
+@dataclass(frozen=True)
+class _Defaults:
+    values: Params = field(default_factory=dict, compare=False)  # specs are equal however they were written
+
+
 class Spec(Section):
     """A validated job. Make one with `orchestrator.load_spec`."""
 
@@ -72,6 +75,7 @@ class Spec(Section):
     tracking: Tracking = Tracking()
     hub: Hub = Hub()
     hooks: Hooks = Field(default=[])
+    _defaults: _Defaults = PrivateAttr(_Defaults())
 
     @model_validator(mode="before")
     @classmethod
@@ -86,9 +90,6 @@ class Spec(Section):
             tree["objective"] = objective | {key: usual[key] for key in usual if objective.get(key) is None}
         if longest := _max_rollout_tokens(tree):
             _set_default(tree, "eval.generation.max_new_tokens", longest)
-        scale = task.full_lr_scale if tree.get("lora", {}) is None else task.lr_scale
-        lr = _LORA_LR * (_NEW_MODEL_LR_SCALE if has_random_weights(tree) else scale)
-        _set_default(tree, "train.lr", float(f"{lr:.3g}"))
         if tree.get("sweep") is not None:
             _set_default(tree, "sweep.metric", task.goal)
         return tree
@@ -156,7 +157,19 @@ class Spec(Section):
         tree = self.model_dump()
         for key, value in params.items():
             assign(tree, key, copy.deepcopy(value))
-        return Spec.model_validate(tree)
+        unset = {key: value for key, value in self._defaults.values.items() if key not in params}
+        return Spec.model_validate(tree).marking_defaults(unset)
+
+    @property
+    def defaults(self) -> Params:
+        """The keys that the user left out, with the values that they got."""
+        tree = self.model_dump(mode="json")
+        return {key: value for key, value in self._defaults.values.items() if lookup(tree, key) == [value]}
+
+    def marking_defaults(self, defaults: Params) -> "Spec":
+        marked = self.model_copy()
+        marked._defaults = _Defaults(defaults)
+        return marked
 
 
 def _split(key: str) -> list[str]:
@@ -166,9 +179,16 @@ def _split(key: str) -> list[str]:
 
 def value_at(tree: Any, key: str) -> Any:
     """The value of a dotted key, or None if a section on the way is missing or is not a dict."""
+    return next(iter(lookup(tree, key)), None)
+
+
+def lookup(tree: Any, key: str) -> list[Any]:
+    """The value of a dotted key as a list of one, or of none if it is absent. It tells absent from null."""
     for name in _split(key):
-        tree = tree.get(name) if isinstance(tree, dict) else None
-    return tree
+        if not (isinstance(tree, dict) and name in tree):
+            return []
+        tree = tree[name]
+    return [tree]
 
 
 def assign(tree: dict[str, Any], key: str, value: Any) -> None:
@@ -180,6 +200,15 @@ def assign(tree: dict[str, Any], key: str, value: Any) -> None:
         tree = tree[parent]
     drop_alternatives(tree, key, value)
     tree[leaf] = value
+
+
+def without(tree: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:
+    """Copies a tree without these dotted keys. Their sections stay."""
+    tree = copy.deepcopy(tree)
+    for key in keys:
+        section, _, leaf = key.rpartition(".")
+        del (value_at(tree, section) if section else tree)[leaf]
+    return tree
 
 
 def drop_alternatives(section: dict[str, Any], key: str, value: Any) -> None:

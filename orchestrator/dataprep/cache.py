@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from workers.contract.plan import Plan
 from workers.data.shards import Split
 from workers.spec import Spec
 from workers.storage import Folder, digest, folder_digest
@@ -38,6 +39,9 @@ class DataSummary:
     @property
     def eval_examples(self) -> int:
         return self.eval_blocks or self.eval_rows
+
+    def plan(self, spec: Spec, hidden_size: int = 0) -> Plan:
+        return Plan(spec, self.train_examples, self.eval_examples, hidden_size)
 
     def to_dict(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if value is not None}

@@ -23,6 +23,7 @@ class Inputs:
     spec: Spec  # with model.revision pinned to the commit
     tokenizer: PreTrainedTokenizerBase
     encoder: Encoder
+    hidden_size: int
 
     @property
     def processor(self) -> PreTrainedTokenizerBase | ProcessorMixin:
@@ -44,7 +45,7 @@ def open_inputs(spec: Spec, commit: str | None = None) -> Inputs:
     context = context_length(config)
     images_are_off = not image_processor and supports_images(spec.model, config)
     encoder = Encoder(tokenizer, spec.data, context, spec.dataset_type, image_processor, images_are_off)
-    return Inputs(spec, tokenizer, encoder)
+    return Inputs(spec, tokenizer, encoder, getattr(config.get_text_config(), "hidden_size", 0))
 
 
 def check_early(inputs: Inputs, sources: list[Source]) -> None:

@@ -10,6 +10,7 @@ from orchestrator.dataprep.subsample import Flags, Numbers, Subsample
 from workers.data.shards import SHARD_ROWS
 from workers.errors import InputError
 from workers.sections import Data
+from workers.sections.data import MAX_HELD_OUT_SHARE
 
 
 class Layout:
@@ -19,7 +20,7 @@ class Layout:
         """Splits the sampled rows, whose keys and groups these are, into train and eval shards."""
         self.sample = sample
         holds_out = data.evaluated and not data.eval
-        self._last_group = _last_held_out_group(groups, data.eval_fraction) if holds_out else -1
+        self._last_group = _last_held_out_group(groups, data) if holds_out else -1
         held_out = self.is_held_out(groups, in_eval_file)
         train, evaluated = np.sort(keys[~held_out]), np.sort(keys[held_out])[: data.max_eval_rows]
         self.train_ends, self.eval_ends = _shard_ends(train), _shard_ends(evaluated)
@@ -35,10 +36,13 @@ def _shard_ends(ordered: Numbers) -> Numbers:
     return np.union1d(ordered[SHARD_ROWS - 1 :: SHARD_ROWS], ordered[-1:])
 
 
-def _last_held_out_group(groups: Numbers, fraction: float) -> int:
+def _last_held_out_group(groups: Numbers, data: Data) -> int:
     """Holds out whole groups, as near to the fraction as they allow, with at least one on each side."""
     distinct, sizes = np.unique(groups, return_counts=True)
     if len(distinct) < 2:
         fix = "Add rows, name a file in data.eval, or set data.eval_fraction: 0"
         raise InputError(f"data.train has only one distinct prompt, so none can be held out. {fix}.")
-    return int(distinct[np.abs(np.cumsum(sizes[:-1]) - fraction * len(groups)).argmin()])
+    counts = np.cumsum(sizes[:-1])
+    if data.eval_fraction == "auto":
+        counts = counts[: max(1, (counts <= MAX_HELD_OUT_SHARE * len(groups)).sum())]
+    return int(distinct[np.abs(counts - data.held_out_fraction(len(groups)) * len(groups)).argmin()])

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -15,9 +15,10 @@ from orchestrator.cluster.pool import JobAllocation
 from orchestrator.dataprep.cache import Prepared
 from orchestrator.dataprep.inputs import Inputs
 from orchestrator.driver.publish import publish_trial
-from orchestrator.driver.recorder import Recorder, StepSink
+from orchestrator.driver.recorder import Recorder
 from orchestrator.driver.request import Request, RunOutcome
 from orchestrator.driver.resume import trials_to_reopen
+from orchestrator.driver.step_sink import StepSink
 from orchestrator.inference.load import write_settings
 from orchestrator.reporting.formatting import scores_line
 from orchestrator.reporting.progress import JobProgress
@@ -27,11 +28,11 @@ from orchestrator.run_folder.lock import CANCEL, Cancelled, cancellation
 from orchestrator.run_folder.result import RunResult, Trial
 from orchestrator.run_folder.time_budget import TimeBudget
 from orchestrator.sweep.early_stopping import EarlyStopper
+from orchestrator.sweep.planner import trials_left
 from orchestrator.sweep.tuner import SweepRun, run_sweep
 from workers.contract.protocol import Baseline, GenerateSamples
 from workers.contract.work_queue import QueueStatus, WorkQueue
 from workers.errors import InputError, OrchestratorError, RunError, as_store_error, first_line
-from workers.sections.sweep import trial_count
 
 logger = logging.getLogger(__name__)
 
@@ -54,6 +55,8 @@ class JobRunner:
     _stage: str = ""
     _next_cancel_check: float = 0.0
     _recorded_version: tuple[int, int] | None = None
+    _counted_state: tuple[int, bool] | None = None
+    _trials_left: int = 0
 
     def start(self, interrupted: threading.Event) -> None:
         self.outcome = _in_background(partial(self._run, interrupted))
@@ -82,11 +85,12 @@ class JobRunner:
         self._journal = Journal(folder)
         self._budget = TimeBudget(folder, spec)
         for trial in trials_to_reopen(folder, spec, self._journal, self._budget):
-            self._journal.record_reopening(trial)
+            self._journal.record_reopening(replace(trial, cut_short=False))
         identity = start_run(folder, spec, self.inputs.spec.model.revision, self.request.contents)
         write_settings(folder, self.inputs, self.request.sources)
         summary = self.data.summary
-        self._sink = StepSink(folder, spec, summary.train_examples, self._journal, self.progress)
+        self._plan = summary.plan(spec, self.inputs.hidden_size)
+        self._sink = StepSink(folder, self._plan, self._journal, self.progress)
         self._recorder = Recorder(folder, identity.id, spec, summary, self._journal, self.progress.note)
         self._recorder.tracker.start()
 
@@ -137,8 +141,8 @@ class JobRunner:
                 self.progress.note(f"Before training: {scores_line(baseline.scores)}")
         self._stage = "Training"
         publish = partial(publish_trial, self.request.folder, spec, self.inputs.processor)
-        stopper = EarlyStopper(spec, self.data.train.rows, journal)
-        run_sweep(SweepRun(spec, journal, stopper, self.allocation, self._budget, publish))
+        stopper = EarlyStopper(self._plan, journal)
+        run_sweep(SweepRun(self._plan, journal, stopper, self.allocation, self._budget, publish))
         if not queue.call(WorkQueue.is_open):
             return
         best = _winner(self._recorder.result())
@@ -166,10 +170,12 @@ class JobRunner:
 
     def _poll(self) -> QueueStatus:
         """Tells the queue how many trials are left, spends the time budget, and records what is new."""
-        trials = self._journal.trials.values()
-        unstarted = 0 if self._budget.is_up else max(0, trial_count(self.request.spec.sweep) - len(trials))
-        status = self.allocation.poll(unstarted + sum(trial.status == "running" for trial in trials))
-        self._budget.tick(running=status.working > 0)
+        state = len(self._journal), self._budget.is_up
+        if state != self._counted_state:
+            trials, groups = list(self._journal.trials.values()), self.allocation.placement.groups
+            self._counted_state, self._trials_left = state, trials_left(self._plan, trials, state[1], groups)
+        status = self.allocation.poll(self._trials_left)
+        self._budget.tick(status.working > 0, self._sink.seconds_to_decay)
         if self._budget.is_up:
             self.allocation.queue.call(WorkQueue.wrap_up)
         for note in status.notes:
@@ -177,7 +183,7 @@ class JobRunner:
         version = len(self._journal), len(self._recorder.tracker.ids)
         if status.steps or version != self._recorded_version:
             self._recorded_version = version
-            self._sink.update(status.steps)
+            self._sink.update(status.steps, self._budget.seconds_left)
             self._recorder.update(self._sink.steps)
         if status.is_open:
             self.progress.stage(self._stage if status.working else _awaited(self.allocation))

@@ -9,14 +9,17 @@ from typing import TYPE_CHECKING, Any
 from safetensors import safe_open
 
 from orchestrator.dataprep.cache import DataSummary
-from orchestrator.filenames import CARD
+from orchestrator.filenames import CARD, WINNERS_SPEC
 from orchestrator.reporting.model_card import winners_card
 from orchestrator.run_folder import migrations
+from orchestrator.run_folder.folder import read_identity
 from orchestrator.run_folder.journal import Journal, TrialState
 from orchestrator.run_folder.result import RunResult, Sample, Scores, Trial, can_win
+from orchestrator.specs.yaml_file import yaml_text
 from workers.contract.checkpoint import SCORED_ROWS, WEIGHTS, Checkpoints
+from workers.contract.plan import Plan
 from workers.sections import LOSS
-from workers.spec import Spec
+from workers.spec import Spec, flatten, without
 from workers.storage import Folder
 
 if TYPE_CHECKING:
@@ -24,6 +27,7 @@ if TYPE_CHECKING:
 
 _WINNER = ".winner.json"  # which trial is in the winner's folder
 _FORMAT = 1  # of that file
+_BY_MACHINE = ("compute.", "model.dtype")
 
 
 def weights_name(spec: Spec) -> str:
@@ -73,10 +77,29 @@ def publish_winner(run: Folder, spec: Spec, result: RunResult) -> None:
     run.write_json(_WINNER, {"format": _FORMAT} | winner)
 
 
+def publish_winners_spec(run: Folder, spec: Spec, data: DataSummary, winner: TrialState) -> None:
+    """Writes a spec that trains the winner's weights again, and publishes them nowhere."""
+    job, identity = data.plan(spec), read_identity(run)
+    trial, step = job.for_trial(winner.params), winner.kept_step(spec) or len(winner.history)
+    settings = winner.params | winner.schedule_in(job).settings(step)
+    settings |= {"train.epochs": float(f"{step / trial.epoch_steps:.3g}"), "train.eval_every": step}
+    settings |= {"name": f"{run.name[:90]}-winner", "model.revision": identity and identity.commit}
+    settings |= {"sweep": None, "hub": {}, "hooks": [], "tracking.register": None, "tracking.alias": None}
+    if spec.data.eval_fraction == "auto":
+        held_out = 0 if spec.data.eval else data.eval_rows + data.unused.get("data.max_eval_rows", 0)
+        settings["data.eval_fraction"] = held_out / (held_out + data.train_rows)
+    tree = spec.with_params(settings).model_dump()
+    # What is still automatic follows the machine.
+    by_machine = [
+        key for key, value in flatten(tree).items() if value == "auto" and key.startswith(_BY_MACHINE)
+    ]
+    run.write(WINNERS_SPEC, yaml_text(without(tree, by_machine)).encode())
+
+
 def summarize(run: Folder, spec: Spec, data: DataSummary, journal: Journal) -> RunResult:
     """Builds the result so far from the journal, with the status `running` and no MLflow ids."""
     base = _scores(journal.baseline or {})
-    trials = [_trial(run, spec, state) for state in journal.trials.values()]
+    trials = [_trial(run, data.plan(spec), state) for state in journal.trials.values()]
     result = RunResult(run.path, "running", data, base, trials, metric=spec.goal.metric, mode=spec.goal.mode)
     if not (best := next(filter(can_win, result.ranked()), None)):
         return result
@@ -89,7 +112,8 @@ def _scores(named: dict[str, Any]) -> Scores:
     return Scores(named.get(LOSS), {name: score for name, score in named.items() if name != LOSS})
 
 
-def _trial(run: Folder, spec: Spec, state: TrialState) -> Trial:
+def _trial(run: Folder, job: Plan, state: TrialState) -> Trial:
+    spec = job.spec
     weights, scores = run / "trials" / state.id / weights_name(spec), _scores(state.scores(spec))
     return Trial(
         id=state.id,
@@ -102,4 +126,5 @@ def _trial(run: Folder, spec: Spec, state: TrialState) -> Trial:
         mlflow_run_id=None,
         error=state.error,
         parameters=state.parameters,
+        lr=state.schedule_in(job).peak_lr,
     )

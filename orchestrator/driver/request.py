@@ -24,7 +24,7 @@ class Request:
     sources: list[Source]
     contents: dict[str, str]  # digests of its files, by spec key
     folder: Folder
-    change: str | None  # why this is a new run beside an old one of the same name
+    note: str | None  # why this is a new run beside an old one of the same name, or has an old one's defaults
 
 
 def make_requests(specs: list[Spec]) -> list[Request]:
@@ -36,10 +36,10 @@ def make_requests(specs: list[Spec]) -> list[Request]:
             contents = content_digests(spec, sources)
             if not has_training_images(contents):
                 refuse_unreached_parts(spec)
-            folder, change = choose_folder(spec, contents)
+            folder, spec, note = choose_folder(spec, contents)
             if folder in requests:
                 raise InputError(f"two specs would both run in {folder.path}. Give each its own name.")
-            requests[folder] = Request(spec, sources, contents, fenced(folder), change)
+            requests[folder] = Request(spec, sources, contents, fenced(folder), note)
     return list(requests.values())
 
 

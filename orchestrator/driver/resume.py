@@ -4,9 +4,9 @@ from orchestrator.driver.recorder import Note, Recorder
 from orchestrator.driver.request import Request
 from orchestrator.results import Run
 from orchestrator.run_folder.folder import read_identity, read_result, read_spec, write_spec
-from orchestrator.run_folder.journal import Journal
+from orchestrator.run_folder.journal import Journal, TrialState
 from orchestrator.run_folder.time_budget import TimeBudget
-from orchestrator.sweep.search import propose
+from orchestrator.sweep.planner import next_trials
 from workers.sections.sweep import trial_limit
 from workers.spec import Spec
 from workers.storage import Folder
@@ -22,7 +22,7 @@ def finished_result(request: Request, note: Note) -> Run | None:
     trials = list(journal.trials.values())
     if trials_to_reopen(folder, spec, journal, budget) or any(trial.status == "running" for trial in trials):
         return None
-    if not budget.is_up and propose(spec, trials) is not None:
+    if next_trials(result.data.plan(spec), trials, budget.is_up):
         return None
     note(f"{folder.path} is already finished.")
     before = read_spec(folder).sweep
@@ -32,14 +32,14 @@ def finished_result(request: Request, note: Note) -> Run | None:
     return Recorder(folder, identity.id, spec, result.data, journal, note).finish("finished")
 
 
-def trials_to_reopen(folder: Folder, spec: Spec, journal: Journal, budget: TimeBudget) -> list[str]:
+def trials_to_reopen(folder: Folder, spec: Spec, journal: Journal, budget: TimeBudget) -> list[TrialState]:
     """Lists the trials that ran out of time, if there is more, and the failed ones, if a retry may help."""
     if not (result := read_result(folder)):
         return []
     retry = result.status == "failed" or read_spec(folder).compute != spec.compute
     return [
-        trial.id
+        trial
         for trial in journal.trials.values()
         if (trial.status == "failed" and retry and not (budget.is_up and result.best))
-        or (trial.cut_short and not budget.is_up)
+        or (trial.status == "stopped" and trial.cut_short and not budget.is_up)
     ]

@@ -160,8 +160,8 @@ class Session:
             stack.enter_context(impatient_client())
 
             for request in locked:
-                if request.change:
-                    progress.of(request.folder).note(request.change)
+                if request.note:
+                    progress.of(request.folder).note(request.note)
                 if result := finished_result(request, progress.of(request.folder).note):
                     on_end(request, result, is_new=False)
             if unfinished := [request for request in locked if request.folder not in outcomes]:

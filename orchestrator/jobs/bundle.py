@@ -16,7 +16,7 @@ from orchestrator.dataprep.sources import resolve_sources
 from workers.data.sources.files import find_files
 from workers.errors import InputError
 from workers.sections import HUB
-from workers.spec import Spec
+from workers.spec import Spec, without
 from workers.storage import files_under, is_remote
 
 SPECS = "job-specs"  # no module can have this name
@@ -85,7 +85,7 @@ class Bundle:
                 settings = entry.model_dump(exclude={"path"}, exclude_none=True)
                 entries += [settings | {"path": files}] if settings else files
             data[key] = entries or None
-        return tree
+        return without(tree, spec.defaults)
 
     def _add_data(self, key: str, pattern: str) -> list[str]:
         if is_remote(pattern) or pattern.startswith(HUB):

@@ -1,6 +1,7 @@
 """Builds `check`'s report from a scan of the data and a model on the meta device."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,18 +10,21 @@ from orchestrator.dataprep.inputs import check_references, check_settings, open_
 from orchestrator.dataprep.scan import Scan
 from orchestrator.hub.pushing import check_before_training
 from orchestrator.preflight.estimate import CostModel, meta_model, min_max_trials
-from orchestrator.preflight.report import Check, Drop, Lengths, Plan, Problem, Tokens
+from orchestrator.preflight.report import Check, Drop, Estimate, Lengths, Plan, Problem, Tokens
 from orchestrator.preflight.special_tokens import SpecialTokenChecker
 from orchestrator.reporting.console import source_lines
+from orchestrator.sweep.planner import is_race, least_work, most_work
+from orchestrator.sweep.plateau import earliest_decay
 from orchestrator.text import counted, size
-from workers.contract.schedule import Schedule
+from workers.contract import plan as planning
 from workers.data.sources import Source
-from workers.sections.sweep import trial_count
+from workers.sections.sweep import LR, trial_count
 from workers.spec import Spec
 
 _FEW_STEPS = 10
 _MANY_DROPS = 0.05
 _BINS = 10
+_NOTICEABLE_SECONDS = 30
 
 
 def assemble(spec: Spec, sources: list[Source]) -> Check:
@@ -35,11 +39,26 @@ def assemble(spec: Spec, sources: list[Source]) -> Check:
     cheapest, costliest = min_max_trials(inputs.spec)
     total, model = meta_model(costliest)
     trainable = [trial.num_parameters(only_trainable=True) for trial in (meta_model(cheapest)[1], model)]
-    steps = _steps(cheapest, costliest, scan), _steps(costliest, cheapest, scan)
-    plan = Plan(trial_count(spec.sweep), steps, total, (min(trainable), max(trainable)))
+    job = scan.summary.plan(inputs.spec, inputs.hidden_size)
+    shortest, longest = (
+        _at_batch_size_of(job, cheapest, costliest),
+        _at_batch_size_of(job, costliest, cheapest),
+    )
+    least, most = least_work(job, shortest), most_work(job, longest)
+    searches_lr = spec.sweep and (LR in spec.sweep.space or (is_race(job) and spec.train.lr == "auto"))
+    plan = Plan(
+        trials=trial_count(spec.sweep),
+        steps=(shortest.schedule().decaying_after(earliest_decay(shortest)).steps, longest.steps),
+        parameters=total,
+        trainable=(min(trainable), max(trainable)),
+        lr=None if searches_lr or shortest.lr != longest.lr else longest.lr,
+        total_steps=(least.steps, most.steps),
+        is_adaptive=job.is_adaptive,
+        is_race=is_race(job),
+    )
     cost = CostModel(costliest, model, scan)
-    estimate, notes = cost.estimate(), source_lines(sources)
-    problems = [*_repeats(scan), *special_tokens.problems()]
+    estimate, notes = cost.estimate(least, most), source_lines(sources)
+    problems = [*_repeats(scan), *special_tokens.problems(), *_costly_evaluation(spec, estimate, scan)]
     if spec.vision:
         parts = ", ".join(f"{part}: {mode}" for part, mode in spec.modes.items())
         trained = "the parts that model.adapter has" if spec.model.adapter else parts
@@ -62,10 +81,9 @@ def assemble(spec: Spec, sources: list[Source]) -> Check:
     )
 
 
-def _steps(trial: Spec, opposite: Spec, scan: Scan) -> int:
-    """Counts a trial's steps at the opposite trial's batch size, since larger batches make fewer steps."""
-    train = trial.train.model_copy(update={"batch_size": opposite.train.batch_size})
-    return Schedule(train, scan.summary.train_examples).steps
+def _at_batch_size_of(job: planning.Plan, trial: Spec, opposite: Spec) -> planning.Plan:
+    """Plans a trial at the opposite trial's batch size, since larger batches make fewer steps."""
+    return replace(job, spec=trial).for_trial({"train.batch_size": opposite.train.batch_size})
 
 
 def _lengths(lengths: np.ndarray, limit: int) -> Lengths:
@@ -99,6 +117,14 @@ def _repeats(scan: Scan) -> Iterator[Problem]:
         cause = f"Training has the {shared} of {counted(len(leaked), 'held-out row')}, {first}"
         fix = "The scores would flatter the model, so remove them from one side"
         yield Problem("overlap", f"{cause}. {fix}.", len(leaked))
+
+
+def _costly_evaluation(spec: Spec, estimate: Estimate, scan: Scan) -> Iterator[Problem]:
+    training, evaluation = estimate.training_seconds, estimate.evaluation_seconds
+    if spec.data.eval and training and evaluation and evaluation > max(training / 2, _NOTICEABLE_SECONDS):
+        share, rows = evaluation / (training + evaluation), counted(scan.summary.eval_rows, "held-out row")
+        fix = "Set data.max_eval_rows, or raise train.eval_every"
+        yield Problem("evaluation", f"Scoring {rows} will take {share:.0%} of a trial's time. {fix}.")
 
 
 def _shortfalls(scan: Scan, plan: Plan, memory: int, capacity: float) -> Iterator[Problem]:

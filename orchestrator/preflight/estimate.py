@@ -13,8 +13,8 @@ from transformers import PreTrainedModel
 from orchestrator.dataprep.scan import Scan
 from orchestrator.dataprep.subsample import Flags
 from orchestrator.preflight.report import Estimate
+from orchestrator.sweep.planner import Work
 from orchestrator.text import counted
-from workers.contract.schedule import Schedule
 from workers.data.example import Example
 from workers.model.embeddings import resize_embeddings
 from workers.model.load import choose_dtype, load_skeleton
@@ -105,20 +105,22 @@ class CostModel:
         separate = sum(sum(self._pack_lengths([example], 1)) for example in self._examples)
         return 1 - sum(self._packs) / separate
 
-    def estimate(self) -> Estimate:
+    def estimate(self, least: Work, most: Work) -> Estimate:
+        """Estimates the trial, and a job that does this much work at the trial's speed."""
         if not self._devices.is_available:
             return Estimate("a GPU", self._memory(), None, None)
         on_gpu, scan = self._devices.device.type == "cuda", self._scan
         # Workers on one machine's CPUs divide them, and are no faster together.
         rate = _MATMUL_TIME * self._matmul_throughput() * (self._devices.count if on_gpu else 1)
-        schedule = Schedule(self._spec.train, scan.summary.train_examples)
-        epochs = schedule.steps / schedule.epoch_steps
-        training = self._flops(scan.train, training=True) * epochs
-        evaluation = self._flops(scan.eval, training=False) * len(schedule.stops)
+        plan = scan.summary.plan(self._spec)
+        step = self._flops(scan.train, training=True) / plan.epoch_steps / rate
+        evaluation, reference = self._flops(scan.eval, training=False) / rate, 0.0
         if self._spec.task_definition.precomputes_reference:
-            evaluation += self._flops(scan.train, training=False) * min(1, epochs)
+            reference = self._flops(scan.train, training=False) * min(1, plan.steps / plan.epoch_steps) / rate
+        low, high = (work.steps * step + work.evaluations * evaluation + reference for work in (least, most))
+        trial = plan.steps * step, len(plan.schedule().stops) * evaluation + reference
         name = torch.cuda.get_device_name() if on_gpu else counted(torch.get_num_threads(), "CPU")
-        return Estimate(name, self._memory(), training / rate, evaluation / rate)
+        return Estimate(name, self._memory(), *trial, (low, high))
 
     def _memory(self) -> int:
         """Returns a worker's peak bytes, which it reaches in the largest micro-batch."""

@@ -27,7 +27,6 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _ROWS = 2000
 _IMAGE_ROWS = 32  # each is decoded and processed
-_FEW_ROWS = 1000  # which get more than one epoch
 _LONGEST = 2**15
 
 _TEMPLATE = """\
@@ -46,13 +45,12 @@ lora:
   alpha: {lora.alpha}
 
 train:
-  lr: {lr}
+  lr: {train.lr}  # or a number, such as 2e-4
   batch_size: {train.batch_size}  # rows in a step, whatever the hardware
-  epochs: {train.epochs}
+  epochs: {train.epochs}  # until the held-out score stops improving; or a number
 
-# To search for the best rank, alpha and learning rate:
-# sweep:
-#   trials: 8
+# To search for the best learning rate, length and rank, in about twice the time:
+# sweep: {{}}
 """
 
 
@@ -83,13 +81,13 @@ def write_initial_spec(data: str, model: str | None, target: Path | None) -> tup
     spec, sources = with_images(spec, sources)
     fitted, rows = _fit(spec, sources)
     settings |= fitted
-    train = Train() if rows >= _FEW_ROWS else Train(epochs=3, batch_size=min(16, max(1, rows // 10)))
+    train = Train(batch_size=min(Train().batch_size, max(1, rows // 10)))
     sections = {name: _section(settings, name) for name in ("model", "data")}
     task = "" if spec.has_default_task else f"task: {spec.task}\n\n"
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with target.open("x", encoding="utf-8") as file:
-            file.write(_TEMPLATE.format(**sections, task=task, lora=Lora(), lr=spec.train.lr, train=train))
+            file.write(_TEMPLATE.format(**sections, task=task, lora=Lora(), train=train))
     except OSError as error:
         cause = f"{target} cannot be written ({error.strerror})"
         raise InputError(f"{cause}. Name another file with --output.") from None
@@ -103,8 +101,7 @@ def _detect(spec: Spec, may_change_model: bool) -> tuple[Spec, list[Source], dic
         return spec, find_sources(spec.data, spec.dataset_type), {}
     except UnknownColumns as unknown:
         if not spec.dataset_type.takes_pairs and has_pairs(unknown.names):
-            tree = spec.model_dump(include={"model", "data"})  # so that the learning rate follows the task
-            spec, sources, found = _detect(load_spec(tree, {"task": DPO.name}), may_change_model)
+            spec, sources, found = _detect(load_spec(spec, {"task": DPO.name}), may_change_model)
             task = _Setting(DPO.name, "the rows are pairs of a better and a worse answer", is_new=True)
             return spec, sources, {"task": task} | found
         columns = unknown.guess

@@ -51,16 +51,21 @@ class Plan:
     steps: tuple[int, int]
     parameters: int  # of the base model
     trainable: tuple[int, int]
+    lr: float | None  # None if it is searched
+    total_steps: tuple[int, int]  # the least and the most, of the whole job
+    is_adaptive: bool  # whether held-out scores decide a trial's length
+    is_race: bool  # whether `trials` is only the most
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """The cost of the most expensive trial. There are no times for a device that this machine lacks."""
+    """The cost of the most expensive trial, and of the job. Times need a device that this machine has."""
 
     device: str
     memory_bytes: int  # of one worker
     training_seconds: float | None
     evaluation_seconds: float | None
+    total_seconds: tuple[float, float] | None = None  # the least and the most, of the whole job on one group
 
 
 @dataclass(frozen=True)
@@ -142,19 +147,26 @@ def _length_lines(lengths: Lengths, bar: str) -> list[str]:
 
 
 def _plan_lines(plan: Plan) -> list[str]:
-    trials = f"{counted(plan.trials, 'trial')} of {_span(plan.steps)} step{'s' if plan.steps[1] > 1 else ''}."
-    return [trials, f"{_span(plan.trainable)} trainable parameters, on a model of {plan.parameters:,}."]
+    trials = f"{counted(plan.trials, 'trial')} of {_span(plan.steps)} step{'s' if plan.steps[1] > 1 else ''}"
+    if plan.is_race and plan.trials > 1:
+        trials = f"Up to {trials}, most of them set aside early"
+    lines = [f"{trials}, at a learning rate of {plan.lr:g}." if plan.lr else f"{trials}."]
+    if plan.is_adaptive:
+        lines.append("A trial decays its rate and ends once its held-out score stops improving.")
+    if plan.trials > 1:
+        lines.append(f"{_span(plan.total_steps)} steps in all.")
+    return [*lines, f"{_span(plan.trainable)} trainable parameters, on a model of {plan.parameters:,}."]
 
 
 def _estimate_lines(estimate: Estimate, trials: int) -> list[str]:
     memory = f"Memory: {text.size(estimate.memory_bytes)} for each worker."
     training, evaluation = estimate.training_seconds, estimate.evaluation_seconds
-    if training is None or evaluation is None:
+    if training is None or evaluation is None or estimate.total_seconds is None:
         return [memory, "Time: unknown, since this machine has no GPU to measure."]
-    time = f"Time: {text.duration(training)} to train and {text.duration(evaluation)} to evaluate"
-    if trials > 1:
-        time += f" a trial; {text.duration(trials * (training + evaluation))} for all, in turn and to the end"
-    return [memory, f"{time}.", "Start-up and generated answers come on top."]
+    total = " to ".join(dict.fromkeys(map(text.duration, estimate.total_seconds)))
+    trial = f"{text.duration(training)} to train and {text.duration(evaluation)} to evaluate"
+    time = f"Time: {total} for the whole job{', on one group' if trials > 1 else ''}."
+    return [memory, time, f"The longest trial takes {trial}.", "Start-up and generated answers come on top."]
 
 
 def _span(ends: tuple[int, int]) -> str:

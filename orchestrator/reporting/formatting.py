@@ -38,6 +38,11 @@ def format_score(score: float | None) -> str:
     return f"{score:z.4f}" if abs(score) < 1e4 else f"{score:.2e}"
 
 
+def status_label(status: str) -> str:
+    """A stopped trial has not lost to the finished ones: it had fewer steps."""
+    return "set aside" if status == "stopped" else status
+
+
 def score_label(name: str) -> str:
     return "eval loss" if name == LOSS else name
 

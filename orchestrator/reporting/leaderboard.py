@@ -36,7 +36,8 @@ def leaderboard(run: RunResult) -> tuple[list[str], list[LeaderboardRow]]:
 
     rows = []
     for trial in run.ranked():
-        status = label = run.status if trial.status == "running" else trial.status
+        status = run.status if trial.status == "running" else trial.status
+        label = formatting.status_label(status)
         if is_best := trial == run.best and len(run.trials) > 1:
             label += ", best"
         elif trial.gap and trial.gap.tied:
@@ -55,11 +56,16 @@ def verdict(run: RunResult) -> list[str]:
         lines.append("sweep.max_time ended the sweep. Raise it and run again to go on.")
     best, smallest = run.best, run.smallest_tied
     if best is None or best.eval_loss is None:
-        return lines
+        return lines + run.findings
     for name in score_names(run):
         change = f"{format_score(scores_of(run.base)[name])} → {format_score(scores_of(best)[name])}"
         label = "loss" if name == LOSS else name
         lines.append(f"Held-out {label}: {change} on {counted(run.data.eval_rows, 'row')}")
+    lines += run.findings
+    if any(trial.status == "stopped" and trial != best for trial in run.trials):
+        lines.append(
+            "A trial that was set aside had fewer steps, so its score is not what it could have reached."
+        )
     if smallest and any(trial.gap for trial in run.trials):
         lines.append("Gaps are 95% intervals. A trial whose gap includes 0 is tied with the best.")
         if smallest.id == best.id:

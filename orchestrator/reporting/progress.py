@@ -31,15 +31,22 @@ class TrialProgress:
     loss: float | None
     score: float | None  # on the metric that trials are ranked by
     tokens_per_second: float | None
-    step_seconds: float | None
 
     @property
     def speed(self) -> str:
         return f"{self.tokens_per_second:,.0f}" if self.tokens_per_second else "–"
 
+
+@dataclass(frozen=True)
+class SweepProgress:
+    trials: list[TrialProgress]
+    planned: int  # trials, with those to come
+    metric: str = LOSS
+    seconds_left: float | None = None  # at most, for the whole job
+
     @property
     def time_left(self) -> str:
-        return duration((self.steps - self.step) * self.step_seconds) if self.step_seconds else "–"
+        return "" if self.seconds_left is None else f"up to {duration(self.seconds_left)} left"
 
 
 class JobProgress:
@@ -48,9 +55,7 @@ class JobProgress:
     def __init__(self, prefix: str, log: Callable[[str], None], live: bool) -> None:
         self._prefix, self._log, self._live = prefix, log, live
         self.current_stage = ""
-        self._rows: list[TrialProgress] = []
-        self._planned = 0
-        self._metric = LOSS
+        self._sweep = SweepProgress([], 0)
         self._noted: set[str] = set()
         self._printed: dict[str, tuple[float, TrialProgress]] = {}
 
@@ -69,40 +74,43 @@ class JobProgress:
             self._noted.add(message)
             self._log(self._prefix + message)
 
-    def trials(self, rows: list[TrialProgress], planned: int, metric: str) -> None:
-        resumed = not self._planned  # the first call has only the rows of an earlier attempt
-        self._rows, self._planned, self._metric = rows, planned, metric
+    def trials(self, sweep: SweepProgress) -> None:
+        resumed = not self._sweep.planned  # the first call has only the rows of an earlier attempt
+        self._sweep = sweep
         if self._live:
             return
-        for row in rows:
+        for row in sweep.trials:
             printed_at, last = self._printed.setdefault(row.id, (time.monotonic(), row))
             overdue = row.step != last.step and time.monotonic() - printed_at > _LOG_INTERVAL_SECONDS
             new_and_scored = last is row and row.score is not None and not resumed
             if overdue or new_and_scored or (row.status, row.score) != (last.status, last.score):
                 self._printed[row.id] = time.monotonic(), row
-                self._log(self._prefix + _plain_row(row, metric))
+                self._log(self._prefix + _plain_row(row, sweep))
 
     def table(self, max_rows: int) -> list[RenderableType]:
-        rows, metric = self._rows, self._metric
+        rows, metric = self._sweep.trials, self._sweep.metric
         keys = formatting.searched_keys(row.params for row in rows)
-        headers = ["trial", *keys.values(), "progress", "loss", score_label(metric), "tok/s", "left"]
+        headers = ["trial", *keys.values(), "progress", "loss", score_label(metric), "tok/s"]
         table = formatting.plain_table(*headers, left=("trial", "progress"))
         visible = {row.id for row in sorted(rows, key=lambda row: row.status == "running")[-max_rows:]}
         for row in (row for row in rows if row.id in visible):
             running = row.status == "running"
+            label = formatting.status_label(row.status)
             filled = _BAR_WIDTH * row.step // row.steps
             bar = Text.assemble(("━" * filled, "cyan"), ("─" * (_BAR_WIDTH - filled), "dim"))
-            state = bar if running else Text(row.status.ljust(_BAR_WIDTH), STATUS_STYLES[row.status])
+            state = bar if running else Text(label.ljust(_BAR_WIDTH), STATUS_STYLES[row.status])
             params = [format_param(row.params.get(key, "–")) for key in keys]
             progress = Text.assemble(state, f" {row.step}/{row.steps}")
             scores = map(format_score, (row.loss, row.score))
-            table.add_row(row.id, *params, progress, *scores, row.speed, row.time_left if running else "")
+            table.add_row(row.id, *params, progress, *scores, row.speed)
         return ["", table, ""] if rows else []
 
     def headline(self) -> Text:
-        ended = sum(row.status != "running" for row in self._rows)
-        count = f"  {ended} of {self._planned} trials ended" if self._rows and self._planned > 1 else ""
-        return Text.assemble(printable(self._prefix + self.current_stage), (count, "dim"))
+        sweep = self._sweep
+        running = [str(number) for number, row in enumerate(sweep.trials, 1) if row.status == "running"]
+        parts = [f"trial {', '.join(running)} of {sweep.planned}"] if sweep.planned > 1 else []
+        state = ", ".join(filter(None, [*parts, sweep.time_left])) if running else ""
+        return Text.assemble(printable(self._prefix + self.current_stage), (state and f"  {state}", "dim"))
 
 
 class Progress:
@@ -150,8 +158,9 @@ class Progress:
         return Group(*parts, self._spinner)
 
 
-def _plain_row(row: TrialProgress, metric: str) -> str:
+def _plain_row(row: TrialProgress, sweep: SweepProgress) -> str:
     params = "".join(f" {key}={format_param(setting)}" for key, setting in row.params.items())
-    state = f"{row.time_left} left" if row.status == "running" else row.status
-    scores = formatting.scores_line({"loss": row.loss, metric: row.score})
-    return f"{row.id}{params}: step {row.step}/{row.steps}, {scores}, {row.speed} tokens/s, {state}"
+    place = f" ({sweep.trials.index(row) + 1} of {sweep.planned})" if sweep.planned > 1 else ""
+    state = (sweep.time_left if row.status == "running" else "") or formatting.status_label(row.status)
+    scores = formatting.scores_line({"loss": row.loss, sweep.metric: row.score})
+    return f"{row.id}{place}{params}: step {row.step}/{row.steps}, {scores}, {row.speed} tokens/s, {state}"

@@ -3,11 +3,13 @@
 import importlib.util
 from pathlib import Path
 
+from pydantic import ValidationError
+
 from orchestrator.dataprep.image_detection import images_digest
 from orchestrator.specs.errors import shown
 from workers.data.sources import Source
 from workers.sections import Params
-from workers.spec import Spec, flatten
+from workers.spec import Spec, flatten, value_at
 from workers.storage import Folder, digest, file_digest, folder_digest, is_remote
 
 Digests = dict[str, str]  # of the files that a spec names, by spec key
@@ -63,6 +65,19 @@ def base_key(pinned: Spec, contents: Digests) -> str:
     """Returns a key that is equal for jobs that load the same base model in the same way."""
     keys = {"name", "init", "revision", "dtype", "quantization", "dropout", "trust_remote_code"}
     return digest([pinned.model.model_dump(include=keys), contents.get("model.name"), bool(pinned.vision)])
+
+
+def with_stored_defaults(spec: Spec, stored: Params) -> Spec:
+    """Gives the keys that the spec leaves out the values that they got when a stored run began."""
+    tree = spec.model_dump()
+    for key in spec.defaults.keys() & stored.keys():
+        section, _, leaf = key.rpartition(".")
+        # Not `assign`, which would let a stored default push out an alternative that the user has set since.
+        (value_at(tree, section) if section else tree)[leaf] = stored[key]
+    try:
+        return Spec.model_validate(tree)
+    except ValidationError:  # they conflict with the keys that are set, so this is another run
+        return spec
 
 
 def differences(old: Spec, old_contents: Digests, new: Spec, new_contents: Digests) -> list[str]:

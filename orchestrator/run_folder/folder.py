@@ -1,23 +1,25 @@
 """The run folder: finding the one that a spec belongs to, and opening it later."""
 
-import io
 import os
 import uuid
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from orchestrator.filenames import IDENTITY, LOG, RESULT, SPEC, is_folder_of
-from orchestrator.run_folder.fingerprint import differences
+from orchestrator.run_folder import migrations
+from orchestrator.run_folder.fingerprint import differences, with_stored_defaults
 from orchestrator.run_folder.lock import CANCEL, LOCK_FILES, peek_lock
 from orchestrator.run_folder.result import RESULT_FORMAT, RunResult, run_from_dict
 from orchestrator.specs import default_output
-from orchestrator.specs.yaml_file import yaml
+from orchestrator.specs.yaml_file import yaml_text
 from workers.errors import InputError, nearest
+from workers.sections import Params
 from workers.spec import Spec
 from workers.storage import Folder, info, is_folder, is_remote
 
-FORMAT = 1  # of run.json
+FORMAT = 2  # of run.json
 
 
 @dataclass(frozen=True)
@@ -27,25 +29,27 @@ class Identity:
     id: str
     commit: str | None  # of a Hub model; a resumed run stays on it
     contents: dict[str, str]
+    defaults: Params  # the keys that the spec left out when the run began, with the values that they got
+
+
+def _read_run(folder: Folder) -> dict[str, Any]:
+    return migrations.run_file(folder.read_json(IDENTITY, FORMAT))
 
 
 def read_spec(folder: Folder) -> Spec:
     """Reads the spec in run.json, with `output` where the folder is now. Users may edit spec.yaml."""
-    stored = folder.read_json(IDENTITY, FORMAT)["spec"]
-    return Spec.model_validate(stored | {"output": folder.parent.path})
+    return Spec.model_validate(_read_run(folder)["spec"] | {"output": folder.parent.path})
 
 
 def read_identity(folder: Folder) -> Identity | None:
     if not folder.has(IDENTITY):
         return None
-    stored = folder.read_json(IDENTITY, FORMAT)
-    return Identity(stored["id"], stored["commit"], stored["contents"])
+    stored = _read_run(folder)
+    return Identity(stored["id"], stored["commit"], stored["contents"], stored["defaults"])
 
 
 def spec_text(spec: Spec) -> str:
-    text = io.StringIO()
-    yaml().dump(spec.model_dump(), text)
-    return text.getvalue()
+    return yaml_text(spec.model_dump())
 
 
 def write_spec(folder: Folder, identity: Identity, spec: Spec) -> None:
@@ -55,13 +59,13 @@ def write_spec(folder: Folder, identity: Identity, spec: Spec) -> None:
 
 def start_run(folder: Folder, spec: Spec, commit: str | None, contents: dict[str, str]) -> Identity:
     """Binds the folder to this spec. A run that has started already keeps its identity."""
-    identity = read_identity(folder) or Identity(uuid.uuid4().hex, commit, contents)
+    identity = read_identity(folder) or Identity(uuid.uuid4().hex, commit, contents, spec.defaults)
     write_spec(folder, identity, spec)
     return identity
 
 
-def choose_folder(spec: Spec, contents: dict[str, str]) -> tuple[Folder, str | None]:
-    """Returns the folder of this spec's run, and a note if that is a new one because the spec changed."""
+def choose_folder(spec: Spec, contents: dict[str, str]) -> tuple[Folder, Spec, str | None]:
+    """Returns the folder of this spec's run, the spec with that run's defaults, and a note on either."""
     output = Folder(spec.output)
     names = sorted((n for n in output.names() if is_folder_of(n, spec.name)), key=lambda n: (len(n), n))
     closest: tuple[Folder, list[str]] | None = None
@@ -71,18 +75,25 @@ def choose_folder(spec: Spec, contents: dict[str, str]) -> tuple[Folder, str | N
         stored = read_spec(folder)
         if spec.name not in (stored.name, folder.name):  # another job, whose own name ends in a number
             continue
-        if not (found := differences(stored, identity.contents, spec, contents)):
-            return folder, None
+        resumed = with_stored_defaults(spec, identity.defaults)
+        if not (found := differences(stored, identity.contents, resumed, contents)):
+            return folder, resumed, _kept_defaults_note(folder, spec, resumed, contents)
         if stored.name == spec.name and (closest is None or len(found) <= len(closest[1])):
             closest = folder, found
     candidates = (output / (spec.name if number == 1 else f"{spec.name}-{number}") for number in count(1))
     free = next(folder for folder in candidates if _is_free(folder))
     if closest is None:
-        return free, None
+        return free, spec, None
     change = f"{closest[0].path} is a different run: {'; '.join(closest[1])}"
     if spec.on_change == "error":
         raise InputError(f"{change}. Undo that, choose another name, or set on_change: new.")
-    return free, f"{change}. Starting {free.name}."
+    return free, spec, f"{change}. Starting {free.name}."
+
+
+def _kept_defaults_note(folder: Folder, spec: Spec, resumed: Spec, contents: dict[str, str]) -> str | None:
+    if not differences(resumed, contents, spec, contents):
+        return None
+    return f"{folder.path} keeps the defaults that it began with. For today's, choose another name."
 
 
 def _is_free(folder: Folder) -> bool:

@@ -1,15 +1,17 @@
 """The record of a run's decisions and results: a file per event, written before the event is acted on."""
 
 import threading
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from workers.contract.plan import Plan
 from workers.contract.protocol import StepRecord, kept_record
+from workers.contract.schedule import Schedule
 from workers.sections import Params
 from workers.spec import Spec
 from workers.storage import Folder
 
-FORMAT = 1
+FORMAT = 2
 _REPORTED_FIELDS = ("status", "error", "parameters", "cut_short")
 
 
@@ -21,7 +23,12 @@ class TrialState:
     history: list[StepRecord] = field(default_factory=list)
     error: str | None = None
     parameters: int | None = None  # in its published weights
-    cut_short: bool = False  # stopped by the time budget, and not for its score
+    cut_short: bool = False  # stopped or shortened by the time budget, and not for its score
+    schedule: Schedule | None = None  # None in format 1, whose specs fix it
+    pause_at: int | None = None  # the step at which it is to be set aside
+
+    def schedule_in(self, job: Plan) -> Schedule:
+        return self.schedule or job.for_trial(self.params).schedule()
 
     def scores(self, spec: Spec) -> dict[str, float]:
         """Returns the scores of the evaluation that the trial keeps; empty before the first."""
@@ -62,19 +69,29 @@ class Journal:
     def record_baseline(self, scores: dict[str, float | None]) -> None:
         self._record("baseline", scores=scores)
 
-    def record_suggestion(self, params: Params) -> TrialState:
+    def record_suggestion(
+        self, params: Params, schedule: Schedule | None = None, pause_at: int | None = None
+    ) -> TrialState:
         trial = f"t{len(self.trials) + 1:03d}"
-        self._record("suggested", trial=trial, params=params)
+        course = {"schedule": schedule and asdict(schedule), "pause_at": pause_at}
+        self._record("suggested", trial=trial, params=params, **course)
         return self.trials[trial]
 
     def record_report(self, state: TrialState) -> None:
         """Records a segment's steps and the decision that follows from them, as one event."""
         steps = state.history[len(self.trials[state.id].history) :]
         fields = {name: getattr(state, name) for name in _REPORTED_FIELDS}
-        self._record("reported", trial=state.id, steps=steps, **fields)
+        self._record("reported", trial=state.id, steps=steps, **fields, **self._new_schedule(state))
 
-    def record_reopening(self, trial: str) -> None:
-        self._record("reopened", trial=trial)
+    def record_reopening(self, state: TrialState) -> TrialState:
+        """Records that an ended trial is to go on, as `state` says."""
+        course = {"pause_at": state.pause_at, "cut_short": state.cut_short} | self._new_schedule(state)
+        self._record("reopened", trial=state.id, **course)
+        return self.trials[state.id]
+
+    def _new_schedule(self, state: TrialState) -> dict[str, Any]:
+        is_new = state.schedule != self.trials[state.id].schedule
+        return {"schedule": asdict(state.schedule)} if is_new and state.schedule else {}
 
     def record_samples(self, trial: str | None, samples: list[dict[str, str]]) -> None:
         self._record("answered", trial=trial, samples=samples)
@@ -91,18 +108,24 @@ class Journal:
             case "baseline":
                 self.baseline = event["scores"]
             case "suggested":
-                self.trials = self.trials | {event["trial"]: TrialState(event["trial"], event["params"])}
+                self._update(TrialState(event["trial"], event["params"]), event)
             case "reported":
                 state = self.trials[event["trial"]]
-                history = state.history + event["steps"]
-                state = replace(state, history=history, **{name: event[name] for name in _REPORTED_FIELDS})
-                self.trials = self.trials | {state.id: state}
+                self._update(replace(state, history=state.history + event["steps"]), event)
                 if event["steps"]:
-                    self.reports = [*self.reports, (state.id, len(history))]
+                    self.reports = [*self.reports, (state.id, len(state.history) + len(event["steps"]))]
             case "reopened":
                 state = self.trials[event["trial"]]
-                reopened = TrialState(state.id, state.params, history=state.history)
-                self.trials = self.trials | {state.id: reopened}
+                self._update(
+                    replace(state, status="running", error=None, parameters=None, cut_short=False), event
+                )
                 self.samples = {trial: rows for trial, rows in self.samples.items() if trial != state.id}
             case "answered":
                 self.samples = self.samples | {event["trial"]: event["samples"]}
+
+    def _update(self, state: TrialState, event: dict[str, Any]) -> None:
+        """Stores a trial's state, with those of its fields that the event has."""
+        fields = {name: event[name] for name in (*_REPORTED_FIELDS, "pause_at") if name in event}
+        if event.get("schedule"):
+            fields["schedule"] = Schedule(**event["schedule"])
+        self.trials = self.trials | {state.id: replace(state, **fields)}

@@ -8,7 +8,7 @@ from orchestrator.dataprep.cache import DataSummary
 from workers.sections import LOSS
 from workers.spec import Goal
 
-RESULT_FORMAT = 1
+RESULT_FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,7 @@ class Trial:
     error: str | None
     parameters: int | None = None  # in the saved weights
     gap: ScoreDifference | None = None
+    lr: float | None = None  # at its peak
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,7 @@ class RunResult:
     smallest_tied: Trial | None = None  # the winner, unless a smaller trial is tied with it
     out_of_time: bool = False
     registered_model: str | None = None
+    findings: list[str] = field(default_factory=list)  # what was chosen and why, once it has finished
 
     @property
     def name(self) -> str:

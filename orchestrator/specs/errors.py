@@ -99,7 +99,7 @@ def _example(key: str) -> str:
     default = fields()[key].default if key in fields() else None
     if key in _EXAMPLES:
         return f"For example, {key.rpartition('.')[2]}: {_EXAMPLES[key]}"
-    if key in ("sweep.metric", "train.lr"):
+    if key == "sweep.metric":
         return "Leave it out for the task's default."
     if isinstance(default, str | int | float | list):
         return f"Leave it out for the default, {shown(default)}."

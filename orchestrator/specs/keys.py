@@ -46,10 +46,15 @@ def fields(entries: bool = False) -> dict[str, FieldInfo]:
     return dict([*_walk(Spec, ""), *in_entries])
 
 
+@cache
+def leaves() -> list[str]:
+    """The keys that are not sections."""
+    return [key for key in fields() if not any(other.startswith(f"{key}.") for other in fields())]
+
+
 def searchable() -> list[str]:
-    keys = [key for key in fields() if key.startswith(("lora.", "train.", "objective."))]
-    leaves = [key for key in keys if not any(other.startswith(f"{key}.") for other in keys)]
-    return [key for key in leaves if key not in _NOT_SEARCHABLE]
+    keys = [key for key in leaves() if key.startswith(("lora.", "train.", "objective."))]
+    return [key for key in keys if key not in _NOT_SEARCHABLE]
 
 
 def holds_text(key: str) -> bool:

@@ -11,12 +11,23 @@ from orchestrator.filenames import IDENTITY, RESULT, SPEC, is_folder_of
 from orchestrator.specs.adapter import inherit_from_adapter
 from orchestrator.specs.document import Document, anchored, plain
 from orchestrator.specs.errors import explain
+from orchestrator.specs.keys import leaves
 from orchestrator.specs.rules import check_rules
 from orchestrator.specs.rules.uris import check_uris
 from orchestrator.specs.search_space import default_space
 from orchestrator.specs.yaml_file import check_size, read_document
 from workers.sections import TEMPLATES
-from workers.spec import PATH_KEYS, PRETRAINED_KEYS, Spec, assign, drop_alternatives, value_at
+from workers.sections.sweep import default_search
+from workers.spec import (
+    PATH_KEYS,
+    PRETRAINED_KEYS,
+    Spec,
+    assign,
+    drop_alternatives,
+    lookup,
+    value_at,
+    without,
+)
 
 SpecLike = str | os.PathLike[str] | Mapping[str, Any] | Spec
 # Half of one of these and half of another would make a mapping that nobody wrote.
@@ -33,7 +44,9 @@ def load_spec(spec: SpecLike, overrides: Mapping[str, Any] | None = None) -> Spe
     name = None
     check_size("The spec", [spec, overrides])
     if isinstance(spec, Spec | Mapping):
-        document = Document(spec.model_dump() if isinstance(spec, Spec) else plain(spec))
+        document = Document(
+            without(spec.model_dump(), spec.defaults) if isinstance(spec, Spec) else plain(spec)
+        )
     else:
         path = Path(spec).expanduser()
         document, name = _read(path), path.stem
@@ -53,13 +66,19 @@ def load_spec(spec: SpecLike, overrides: Mapping[str, Any] | None = None) -> Spe
     document.override(overrides)
     _anchor_paths(document.tree, Path.cwd())
     document.raise_first(check_uris(document.tree))
-    _fill_in(document, name, keeps_default_space)
+    _fill_in(document, name)
+    left_out = [key for key in leaves() if not lookup(document.tree, key)]
+    if isinstance(sweep := document.tree.get("sweep"), dict):
+        sweep.setdefault("search", default_search(sweep))
+        if keeps_default_space or sweep.get("space") is None:
+            sweep["space"] = default_space(document.tree) | (sweep.get("space") or {})
     try:
         resolved = Spec.model_validate(document.tree)
     except ValidationError as error:
         raise document.error(*explain(error)) from None
     check_rules(resolved, document)
-    return resolved
+    tree = resolved.model_dump(mode="json")
+    return resolved.marking_defaults({key: value for key in left_out for value in lookup(tree, key)})
 
 
 def default_output() -> str:
@@ -109,8 +128,8 @@ def _is_path(key: str, value: Any, base: Path) -> bool:
     return True
 
 
-def _fill_in(document: Document, name: str | None, keeps_default_space: bool) -> None:
-    """Fills in the keys that come from files, from the environment or from the default search space."""
+def _fill_in(document: Document, name: str | None) -> None:
+    """Fills in the keys that come from files or from the environment."""
     tree = document.tree
     if isinstance(value_at(tree, "model.adapter"), str):
         inherit_from_adapter(document)
@@ -121,8 +140,6 @@ def _fill_in(document: Document, name: str | None, keeps_default_space: bool) ->
             assign(tree, "model.name", str(Path(model, "model")))
     if isinstance(run := value_at(tree, "model.tokenizer"), str) and Path(run, RESULT).exists():
         assign(tree, "model.tokenizer", str(Path(run, "model" if Path(run, "model").is_dir() else "adapter")))
-    if isinstance(sweep := tree.get("sweep"), dict) and (keeps_default_space or sweep.get("space") is None):
-        sweep["space"] = default_space(tree) | (sweep.get("space") or {})
     for key, default in {"name": (name or "").lstrip(".") or "run", "output": default_output()}.items():
         if tree.get(key) is None:
             tree[key] = default

@@ -14,7 +14,7 @@ def spec_schema() -> dict[str, Any]:
     schema = Spec.model_json_schema()
     sections = schema["$defs"]
     # Any key may come from the spec that this one extends.
-    for section in (schema, *(sections[name] for name in ("Init", "Data", "Sweep", "Metric", "Reward"))):
+    for section in (schema, *(sections[name] for name in ("Init", "Data", "Metric", "Reward"))):
         del section["required"]
     schema |= {"title": "LoRA Orchestrator job", "description": "See docs/spec.md."}
     schema |= {"if": {"required": ["extends"]}, "else": {"required": ["model", "data"]}}

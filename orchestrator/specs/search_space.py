@@ -18,8 +18,11 @@ def default_space(tree: dict[str, Any]) -> dict[str, Any]:
     space: dict[str, Any] = {}
     if isinstance(lora, dict) and not value_at(tree, "model.adapter"):
         space["lora.r"] = [4, 16, 64]
-        if lora.get("alpha_ratio") is None and "lora.alpha_ratio" not in (tree["sweep"].get("space") or {}):
-            space["lora.alpha"] = [16, 32]
+    if tree["sweep"]["search"] == "auto":  # which finds its own learning rates, and may look beyond 64
+        return {key: [*ranks, 128] for key, ranks in space.items()}
+    has_ratio = value_at(tree, "lora.alpha_ratio") or "lora.alpha_ratio" in (tree["sweep"].get("space") or {})
+    if space and not has_ratio:
+        space["lora.alpha"] = [16, 32]
     usual = _FULL_LRS if lora is None and not has_random_weights(tree) else _LORA_LRS
     lrs = [float(f"{lr * written_task(tree).lr_scale:.3g}") for lr in usual]
     space["train.lr"] = lrs if tree["sweep"].get("search") == "grid" else {"log": [lrs[0], lrs[-1]]}

@@ -1,5 +1,6 @@
 """Parses specs and overrides as YAML 1.2, of which JSON is a subset, within the limits on their size."""
 
+import io
 import json
 import re
 from collections.abc import Mapping
@@ -22,6 +23,12 @@ def yaml() -> YAML:
     parser.default_flow_style = False
     parser.representer.sort_base_mapping_type_on_output = False
     return parser
+
+
+def yaml_text(tree: dict[str, Any]) -> str:
+    text = io.StringIO()
+    yaml().dump(tree, text)
+    return text.getvalue()
 
 
 def read_document(path: Path, needs: str = "model.name and data.train") -> Document:

@@ -1,4 +1,4 @@
-"""Decides, after each segment, whether a trial has finished, diverged, failed or is stopped by ASHA."""
+"""Decides, after each segment, whether a trial goes on, decays, is set aside or has ended."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from orchestrator.run_folder.journal import Journal, TrialState
+from orchestrator.sweep.plateau import should_decay
+from workers.contract.plan import Plan
 from workers.contract.protocol import WorkResult, has_diverged
-from workers.contract.schedule import Schedule
-from workers.spec import Spec
 
 Bracket = tuple[float, int | None]  # the fraction of training done, and at the first rung the LoRA rank
 
@@ -17,27 +17,35 @@ _PROGRESS_BINS = 20
 
 
 class EarlyStopper:
-    """ASHA with a reduction factor of 2. It replays the journal, so a resumed sweep keeps its rungs."""
+    """Its ASHA has a reduction factor of 2. It replays the journal, so a resumed sweep keeps its rungs."""
 
-    def __init__(self, spec: Spec, rows: int, journal: Journal) -> None:
-        self._spec, self._rows = spec, rows
+    def __init__(self, job: Plan, journal: Journal) -> None:
+        self._job, self._spec = job, job.spec
         self._rewards: dict[Bracket, dict[str, float]] = defaultdict(dict)  # by trial; higher is better
         for trial, steps in journal.reports:
             state = journal.trials[trial]
-            self.decide(state, WorkResult(history=state.history[:steps]))
+            if steps < state.schedule_in(job).steps and not has_diverged(state.history[steps - 1]):
+                self._is_below_median(replace(state, history=state.history[:steps]))
 
-    def schedule(self, state: TrialState) -> Schedule:
-        return Schedule(self._spec.with_params(state.params).train, self._rows)
-
-    def decide(self, state: TrialState, result: WorkResult) -> TrialState:
+    def decide(self, state: TrialState, result: WorkResult, out_of_time: bool = False) -> TrialState:
         if result.error:
             return replace(state, status="failed", error=str(result.error))
         state = replace(state, history=result.history)
         if has_diverged(state.history[-1]):
             return replace(state, status="diverged")
-        if len(state.history) == self.schedule(state).steps:
+        schedule, step = state.schedule_in(self._job), len(state.history)
+        if should_decay(self._job.for_trial(state.params), state.history):
+            schedule = schedule.decaying_after(step)
+        if out_of_time and state.pause_at is None and schedule.is_flexible and step < schedule.decay_start:
+            schedule, state = schedule.decaying_after(step), replace(state, cut_short=True)
+        state = replace(state, schedule=schedule)
+        if step == schedule.steps:
             return replace(state, status="finished")
-        return replace(state, status="stopped" if self._is_below_median(state) else "running")
+        if step >= (state.pause_at or schedule.steps) or self._is_below_median(state):
+            return replace(state, status="stopped")
+        if out_of_time and not schedule.is_winding_down(step):
+            return replace(state, status="stopped", cut_short=True)
+        return replace(state, status="running")
 
     def _is_below_median(self, state: TrialState) -> bool:
         """Enters the trial in its bracket, once, and compares it with those that came before."""
@@ -53,12 +61,15 @@ class EarlyStopper:
 
     def _bracket(self, state: TrialState) -> Bracket | None:
         """Returns a key for the trials that this one competes with at this step; None if it is no rung."""
-        schedule, step = self.schedule(state), len(state.history)
+        schedule, step = state.schedule_in(self._job), len(state.history)
         rung_steps = [min(end for end in schedule.stops if end >= rung * schedule.steps) for rung in _RUNGS]
         if step not in rung_steps:
             return None
         progress = _RUNGS[rung_steps.index(step)]
-        if schedule.train.eval_every is not None:  # the user's evaluations may fall anywhere after a rung
+        if self._spec.train.eval_every not in (
+            "auto",
+            None,
+        ):  # the user's evaluations may fall anywhere after a rung
             progress = round(_PROGRESS_BINS * step / schedule.steps) / _PROGRESS_BINS
         # Early losses hardly differ by LoRA rank, so at the first rung a trial meets only its own rank.
         lora = self._spec.with_params(state.params).lora

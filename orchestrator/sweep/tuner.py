@@ -8,7 +8,7 @@ import json
 import tempfile
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import ray
@@ -22,18 +22,19 @@ from orchestrator.cluster.ray_compat import NotCheckpointed
 from orchestrator.run_folder.journal import Journal, TrialState
 from orchestrator.run_folder.time_budget import TimeBudget
 from orchestrator.sweep.early_stopping import EarlyStopper
-from orchestrator.sweep.search import propose
-from workers.contract.protocol import Segment, WorkResult
+from orchestrator.sweep.planner import next_trials
+from workers.contract.plan import Plan
+from workers.contract.protocol import Segment
+from workers.contract.schedule import Schedule
 from workers.contract.work_queue import WorkQueue
 from workers.runtime.ray_entry import DispatcherClient, QueueClient
-from workers.spec import Spec
 
 _REGISTRY_LOCK = threading.Lock()
 
 
 @dataclass(frozen=True)
 class SweepRun:
-    spec: Spec
+    plan: Plan
     journal: Journal
     stopper: EarlyStopper
     allocation: JobAllocation
@@ -48,11 +49,13 @@ class _SegmentSubmitter(tune.Trainable):
         self.reset_config(config)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
-        self._stops = iter(new_config["stops"])
+        self._schedule = Schedule(**json.loads(new_config["schedule"]))
+        self._stops = (stop for stop in self._schedule.stops if stop > new_config["done"])
         return True
 
     def step(self) -> dict[str, Any]:
-        segment = Segment(self.config["trial"], json.loads(self.config["params"]), next(self._stops))
+        params = json.loads(self.config["params"])
+        segment = Segment(self.config["trial"], params, next(self._stops), self._schedule)
         dispatcher = DispatcherClient(name := self.config["dispatcher"], ray.get_actor(name))
         return {"segment": QueueClient(dispatcher, self.config["queue"]).run(segment)}
 
@@ -74,36 +77,41 @@ class _Silent(tune.ProgressReporter):
 
 
 class _JournalSearcher(NotCheckpointed, Searcher):
-    """Resumes unfinished trials and then proposes new ones, one for each group that the job has just now."""
+    """Resumes unfinished trials and then asks for more, one for each group that the job has just now."""
 
     def __init__(self, sweep: SweepRun) -> None:
         super().__init__()
         self._sweep = sweep
-        self._unfinished = [state for state in sweep.journal.trials.values() if state.status == "running"]
-        self._running: set[str] = set()
+        self._running: dict[str, str] = {}  # our ids, by Tune's
+        self._lost: set[str] = set()  # to an error inside Tune, which would only happen again
 
     def suggest(self, trial_id: str) -> Any:
         queue = self._sweep.allocation.queue
         if len(self._running) >= max(1, self._sweep.allocation.working):
             return None
         if not (queue.call(WorkQueue.is_open) and (state := self._next_trial())):
-            return Searcher.FINISHED
-        self._running.add(trial_id)
-        stops = [stop for stop in self._sweep.stopper.schedule(state).stops if stop > len(state.history)]
-        address = {"dispatcher": queue.dispatcher.name, "queue": queue.key}
-        return address | {"trial": state.id, "params": json.dumps(state.params), "stops": stops}
+            return None if self._running else Searcher.FINISHED  # a result may call for another trial
+        self._running[trial_id] = state.id
+        schedule = json.dumps(asdict(state.schedule_in(self._sweep.plan)))
+        trial = {"trial": state.id, "params": json.dumps(state.params), "schedule": schedule}
+        return trial | {"done": len(state.history), "dispatcher": queue.dispatcher.name, "queue": queue.key}
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
-        self._running.discard(trial_id)
+        if (trial := self._running.pop(trial_id, None)) and error:
+            self._lost.add(trial)
 
     def _next_trial(self) -> TrialState | None:
-        if self._unfinished:
-            return self._unfinished.pop(0)
-        states = list(self._sweep.journal.trials.values())
-        if self._sweep.budget.is_up and states:
-            return None
-        params = propose(self._sweep.spec, states)
-        return None if params is None else self._sweep.journal.record_suggestion(params)
+        sweep, journal = self._sweep, self._sweep.journal
+        states, taken = list(journal.trials.values()), {*self._running.values(), *self._lost}
+        for state in states:
+            if state.status == "running" and state.id not in taken:
+                return state
+        for state in next_trials(sweep.plan, states, sweep.budget.is_up, sweep.allocation.working):
+            if not state.id:
+                return journal.record_suggestion(state.params, state.schedule, state.pause_at)
+            if state.id not in taken:
+                return journal.record_reopening(state)
+        return None
 
 
 class _JournalScheduler(NotCheckpointed, FIFOScheduler):
@@ -114,16 +122,17 @@ class _JournalScheduler(NotCheckpointed, FIFOScheduler):
         self._sweep = sweep
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
-        segment: WorkResult = result["segment"]
+        sweep, segment = self._sweep, result["segment"]
         if segment.abandoned:
             return TrialScheduler.STOP
-        state = self._sweep.stopper.decide(self._sweep.journal.trials[trial.config["trial"]], segment)
-        if state.status == "running" and self._sweep.budget.is_up:
-            state = replace(state, status="stopped", cut_short=True)
+        before = sweep.journal.trials[trial.config["trial"]]
+        state = sweep.stopper.decide(before, segment, sweep.budget.is_up)
         if state.status != "running":
-            state = self._sweep.publish(state)  # first, so that an ended trial in the journal has its files
-        self._sweep.journal.record_report(state)
-        return TrialScheduler.CONTINUE if state.status == "running" else TrialScheduler.STOP
+            state = sweep.publish(state)  # first, so that an ended trial in the journal has its files
+        sweep.journal.record_report(state)
+        # With a new schedule, the searcher hands the trial to Tune again.
+        goes_on = state.status == "running" and state.schedule == before.schedule_in(sweep.plan)
+        return TrialScheduler.CONTINUE if goes_on else TrialScheduler.STOP
 
 
 def run_sweep(sweep: SweepRun) -> None:

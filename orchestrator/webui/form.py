@@ -17,7 +17,6 @@ from workers.sections import TEMPLATES, Data
 FORMATS = {"prompt": "a prompt and answer", "messages": "a chat", "text": "plain text"}
 OWN_TEMPLATE = "the model's own"
 NO_IMAGES = "(none)"
-TRIALS = 8
 
 
 @dataclass(frozen=True)
@@ -46,8 +45,8 @@ class Form:
     search: bool
     rank: int | None
     alpha: float | None
-    learning_rate: float | None
-    epochs: float | None
+    learning_rate: str  # a number, or empty for auto
+    epochs: str
     batch_size: int | None
     max_rows: int | None
     name: str
@@ -83,13 +82,13 @@ def spec_tree(form: Form, policy: PathPolicy, keep_upload: bool = False) -> dict
         model["chat_template"] = form.template
     name = (form.name or "").strip() or file.name.partition(".")[0][:80] or "run"
     tree = {"name": name, "output": str(policy.output), "model": model, "data": data}
-    train = {"epochs": _positive("Epochs", form.epochs)}
+    train = {"epochs": _number_or_auto("Epochs", form.epochs)}
     train["batch_size"] = _positive("Batch size", form.batch_size)
     if form.search:
-        tree |= {"train": train, "sweep": {"trials": TRIALS}}
+        tree |= {"train": train, "sweep": {}}
     else:
         lora = {"r": _positive("Rank", form.rank), "alpha": _positive("Alpha", form.alpha)}
-        tree |= {"lora": lora, "train": {"lr": _positive("Learning rate", form.learning_rate)} | train}
+        tree |= {"lora": lora, "train": {"lr": _number_or_auto("Learning rate", form.learning_rate)} | train}
     spec, sources = resolve_sources(load_spec(tree))
     for place, image in named_images(spec, sources[0]) if spec.vision else []:
         policy.check_image(image, f"{file.name} {place}")
@@ -108,6 +107,15 @@ def _columns(form: Form, found: ColumnMapping) -> dict[str, str]:
         raise InputError("The answer needs a column of its own. Choose one.")
     columns = {shape: first, "completion": answer, "image": image}
     return {role: name for role, name in columns.items() if name}
+
+
+def _number_or_auto(label: str, text: str | None) -> float | str:
+    if (written := (text or "").strip()).lower() in ("", "auto"):
+        return "auto"
+    try:
+        return _positive(label, int(written) if written.isdecimal() else float(written))
+    except ValueError:
+        raise InputError(f'{label} is "{written}". Give a number above 0, such as 0.5, or auto.') from None
 
 
 def _positive(label: str, number: float | None) -> float:

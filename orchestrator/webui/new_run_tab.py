@@ -11,7 +11,7 @@ from orchestrator.preflight.init_spec import DEFAULT_MODEL, DEFAULT_VISION_MODEL
 from orchestrator.preflight.preview import preview
 from orchestrator.specs import load_spec
 from orchestrator.webui import panels
-from orchestrator.webui.form import FORMATS, NO_IMAGES, OWN_TEMPLATE, TRIALS, Form, find_mapping, spec_tree
+from orchestrator.webui.form import FORMATS, NO_IMAGES, OWN_TEMPLATE, Form, find_mapping, spec_tree
 from orchestrator.webui.panels import Updates
 from orchestrator.webui.path_policy import PathPolicy
 from orchestrator.webui.run_processes import RunProcesses
@@ -56,14 +56,14 @@ class NewRunTab:
 
     def _lay_out_training(self) -> None:
         fields, lora, train = self._fields, Lora(), Train()
-        hint = f"Tries {TRIALS} settings of rank, alpha and learning rate"
+        hint = "Finds the learning rate and the rank, in about twice the time"
         fields["search"] = gr.Checkbox(label="Search for me", info=hint)
         with gr.Row():
             fields["rank"] = gr.Number(lora.r, label="Rank", precision=0, min_width=90)
             fields["alpha"] = gr.Number(lora.alpha, label="Alpha", min_width=90)
-            fields["learning_rate"] = gr.Number(train.lr, label="Learning rate", step=1e-5, min_width=90)
+            fields["learning_rate"] = gr.Textbox(train.lr, label="Learning rate", min_width=90)
         with gr.Row():
-            fields["epochs"] = gr.Number(train.epochs, label="Epochs", min_width=90)
+            fields["epochs"] = gr.Textbox(train.epochs, label="Epochs", min_width=90)
             fields["batch_size"] = gr.Number(train.batch_size, label="Batch size", precision=0, min_width=90)
             fields["max_rows"] = gr.Number(0, label="Row limit (0: all)", precision=0, min_width=90)
         fields["name"] = gr.Textbox(label="Name", placeholder="The data file's")

@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 
 from tests.support import tiny
 from workers.contract.checkpoint import OPTIMIZER, SCORED_ROWS, WEIGHTS, Checkpoints
+from workers.contract.plan import Plan
 from workers.contract.protocol import Segment, WorkerJob
-from workers.contract.schedule import Schedule
 from workers.data.readers import Record
 from workers.data.shards import write_split
 from workers.data.shards.blocks import join_into_blocks
@@ -35,6 +35,7 @@ DEFAULTS = {
     "train.clip": 0.3,
     "train.weight_decay": 0.1,
     "train.keep_checkpoints": 20,
+    "train.eval_every": None,
 }
 
 
@@ -86,7 +87,7 @@ class Listener:
 
 def train(job, worker=None, trial="t", params=None):
     """Runs a whole trial as one segment, and returns its history."""
-    steps = Schedule(job.spec.with_params(params or {}).train, job.train.rows).steps
+    steps = Plan(job.spec.with_params(params or {}), job.train.rows, job.eval.rows).steps
     return (worker or Worker(job, Listener())).do(Segment(trial, params or {}, steps)).history
 
 

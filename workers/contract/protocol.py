@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol
 
+from workers.contract.schedule import Schedule
 from workers.data.shards import Split
 from workers.errors import OrchestratorError
 from workers.secrets import WorkerEnv
@@ -45,6 +46,7 @@ class Segment:
     trial: str
     params: Params
     until: int
+    schedule: Schedule | None = None  # by default the one that the spec begins with
 
 
 @dataclass(frozen=True)

@@ -1,52 +1,59 @@
-"""A trial's length, learning rates and evaluation steps: pure functions of its spec and row count."""
+"""A trial's length, learning rates and evaluation steps, as numbers. `plan.py` makes them from a spec."""
 
 import math
 from dataclasses import dataclass
 from typing import Literal
 
-from workers.sections import Train
+from workers.sections import Params
 
-_DEFAULT_EVALUATIONS = 4
+DECAY_RATIO = 0.5  # a flexible schedule's decay steps, for each step before them
 
 
 @dataclass(frozen=True)
 class Schedule:
-    train: Train
-    rows: int
+    """The rate warms up, stays at its peak for `stable_steps`, and then decays."""
 
-    @property
-    def epoch_steps(self) -> int:
-        return math.ceil(self.rows / self.train.batch_size)
-
-    @property
-    def steps(self) -> int:
-        return self.train.max_steps or max(1, _ceil(self.train.epochs * self.epoch_steps))
-
-    @property
-    def stops(self) -> list[int]:
-        """The steps at which a segment ends, with an evaluation and a checkpoint."""
-        if every := self._interval(self.train.eval_every):
-            return [*range(every, self.steps, every), self.steps]
-        quarters = range(1, _DEFAULT_EVALUATIONS + 1)
-        return sorted({math.ceil(self.steps * quarter / _DEFAULT_EVALUATIONS) for quarter in quarters})
-
-    def wants_checkpoint(self, step: int) -> bool:
-        every = self._interval(self.train.checkpoint_every)
-        return every is not None and step % every == 0
+    peak_lr: float
+    steps: int
+    warmup_steps: int
+    stable_steps: int
+    decay_steps: int
+    decay: Literal["cosine", "linear", "constant"]
+    stops: list[int]  # the steps at which a segment ends, with an evaluation and a checkpoint
+    is_flexible: bool = False  # whether the decay may be brought forward
 
     def lr(self, step: int) -> float:
         """The learning rate of step `step` (from 1). It is never 0, so no step is wasted."""
-        warmup = self.train.warmup_steps or _ceil((self.train.warmup_ratio or 0) * self.steps)
-        if step <= warmup:
-            return self.train.lr * step / warmup
-        progress = (step - 1 - warmup) / (self.steps - warmup)
+        if step <= self.warmup_steps:
+            return self.peak_lr * step / self.warmup_steps
+        progress = min(max(0, step - 1 - self.decay_start), self.decay_steps - 1) / self.decay_steps
         factors = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
-        return self.train.lr * factors[self.train.schedule]
+        return self.peak_lr * factors[self.decay]
 
-    def _interval(self, every: int | Literal["epoch"] | None) -> int | None:
-        return self.epoch_steps if every == "epoch" else every
+    @property
+    def decay_start(self) -> int:
+        return self.warmup_steps + self.stable_steps
 
+    def is_winding_down(self, done: int) -> bool:
+        """Whether only a flexible schedule's decay is left after `done` steps. No time budget cuts that."""
+        return self.is_flexible and done >= self.decay_start
 
-def _ceil(value: float) -> int:
-    """Rounds up, but not for floating-point noise: 0.07 × 100 is 7."""
-    return math.ceil(round(value, 9))
+    def decaying_after(self, step: int) -> "Schedule":
+        """Brings the decay forward. The steps up to `step` keep their rates, so they need no repeating."""
+        if not self.is_flexible or step >= self.decay_start:
+            return self
+        warmup, decay_steps = min(step, self.warmup_steps), math.ceil(DECAY_RATIO * step)
+        steps = min(self.steps, step if self.decay == "constant" else step + decay_steps)
+        stops = [*(stop for stop in self.stops if stop < steps), steps]
+        return Schedule(self.lr(step), steps, warmup, step - warmup, decay_steps, self.decay, stops, True)
+
+    def lasting(self, steps: int, done: int) -> "Schedule":
+        """Brings the decay forward to end by step `steps`, or as soon as it can after step `done`."""
+        start = steps if self.decay == "constant" else int(steps / (1 + DECAY_RATIO))
+        return self.decaying_after(max(1, start, done))
+
+    def settings(self, last_step: int) -> Params:
+        """The spec keys of a run that takes these steps as far as `last_step`, and keeps that one."""
+        keys = {"lr": self.peak_lr, "max_steps": last_step, "schedule": self.decay, "select": "last"}
+        keys |= {name: getattr(self, name) for name in ("warmup_steps", "stable_steps", "decay_steps")}
+        return {f"train.{key}": value for key, value in keys.items()}

@@ -146,9 +146,9 @@ def make_optimizer(model: nn.Module, train: Train) -> torch.optim.Optimizer:
     vectors = [p for p in trainable if len(full_shape(p)) <= 1]  # biases and norms, which do not decay
     decays = [(matrices, train.weight_decay), (vectors, 0.0)]
     groups = [{"params": params, "weight_decay": decay} for params, decay in decays if params]
-    betas = (train.betas[0], train.betas[1])
+    lr, betas = 0.0, (train.betas[0], train.betas[1])  # each step sets its own rate
     if train.optimizer == "adamw":
-        return torch.optim.AdamW(groups, train.lr, betas, fused=True)
+        return torch.optim.AdamW(groups, lr, betas, fused=True)
     from workers.compat.bitsandbytes import EightBitAdamW
 
-    return EightBitAdamW(model, groups, train.lr, betas, paged=train.optimizer == "paged_adamw_8bit")
+    return EightBitAdamW(model, groups, lr, betas, paged=train.optimizer == "paged_adamw_8bit")

@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 from functools import partial
 
+from workers.contract.plan import Plan
 from workers.contract.protocol import Channel, MicroBatchLimits, WorkerJob
 from workers.data.shards.order import step_positions
 from workers.engine import Engine, OptimizerState, Strategy
@@ -80,9 +81,13 @@ class JobContext:
             engine.close()
             self.base.detach_adapter(engine.model)
 
+    def plan(self, spec: Spec) -> Plan:
+        return Plan(spec, self.train.rows, self.eval.rows)
+
     def reference_model(self, spec: Spec, until: int | None = None) -> ReferenceModel:
         """Offers the reference model to a trial that is about to train to step `until`, or to its end."""
-        rows = {self.eval: range(self.eval.rows), self.train: trained_positions(spec, self.train.rows, until)}
+        trained = trained_positions(spec, self.train.rows, until or self.plan(spec).steps)
+        rows = {self.eval: range(self.eval.rows), self.train: trained}
         return ReferenceModel(self.ranks, rows, partial(self.load, self.spec), note=self.channel.note)
 
     def _describe(self, config: ForwardConfig, reason: str, limits: MicroBatchLimits) -> str:

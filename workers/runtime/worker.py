@@ -75,7 +75,8 @@ def _train_segment(job: JobContext, segment: Segment) -> WorkResult:
     else:
         job.trial = None
     job.trial = job.trial or _build_trial(job, segment)
-    result = train_until(job.trial, segment.until, job.train, job.evaluator, job.channel)
+    schedule = segment.schedule or job.plan(job.trial.spec).schedule()
+    result = train_until(job.trial, schedule, segment.until, job.train, job.evaluator, job.channel)
     if has_diverged(result.history[-1]):
         job.trial = None
     return result

@@ -8,6 +8,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from workers.sections.base import Count, Fraction, Positive, Section, Seed, Text, Texts, as_list
 
 HUB = "hf://datasets/"
+# Fewer held-out rows cannot rank trials, and more add little but time. The share comes before both.
+_FEWEST_HELD_OUT, _MOST_HELD_OUT, MAX_HELD_OUT_SHARE = 128, 1000, 0.25
 
 
 class _Roles(Section):
@@ -90,7 +92,7 @@ _Written = Text | Entry | _Listed
 class Data(Section):
     train: Annotated[Text | _Listed, BeforeValidator(_with_entries, _Written)]
     eval: Annotated[Text | _Listed | None, BeforeValidator(_with_entries, _Written | None)] = None
-    eval_fraction: Fraction = 0.05
+    eval_fraction: Fraction | Literal["auto"] = "auto"
     columns: Columns | None = None
     format: Format | None = None
     system: Text | None = None
@@ -105,7 +107,13 @@ class Data(Section):
 
     @property
     def evaluated(self) -> bool:
-        return self.eval is not None or self.eval_fraction > 0
+        return self.eval is not None or self.eval_fraction != 0
+
+    def held_out_fraction(self, rows: int) -> float:
+        """The fraction to hold out of this many rows. `auto` is 5%, within the limits above."""
+        if self.eval_fraction != "auto":
+            return self.eval_fraction
+        return min(MAX_HELD_OUT_SHARE, min(max(0.05 * rows, _FEWEST_HELD_OUT), _MOST_HELD_OUT) / rows)
 
     def entries(self, split: str) -> list[Entry]:
         """The entries of `train` or of `eval`, however they were written."""

@@ -11,7 +11,8 @@ from workers.sections.evaluation import LOSS
 
 Params = dict[str, Any]  # dotted key → value
 
-DEFAULT_TRIALS = 16
+DEFAULT_TRIALS, AUTO_TRIALS = 16, 8
+RANK, LR = "lora.r", "train.lr"
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _SPAN = r"(\d+(?:\.\d+)?) ?([smhd]) ?"
 
@@ -59,20 +60,44 @@ def _seconds(duration: str) -> float:
     return sum(float(number) * _UNITS[unit] for number, unit in re.findall(_SPAN, duration))
 
 
+def default_search(written: dict[str, Any]) -> str:
+    """A space or a scheduler that the user gives is searched with TPE."""
+    return "auto" if written.get("space") is None and written.get("scheduler") is None else "tpe"
+
+
 class Sweep(Section):
-    space: Annotated[dict[str, Domain], Field(min_length=1)]
+    space: dict[str, Domain] = {}
     trials: Count | None = None
-    search: Literal["tpe", "random", "grid"] = "tpe"
-    scheduler: Literal["asha", "none"] = "asha"
+    search: Literal["auto", "tpe", "random", "grid"] = "auto"
+    scheduler: Literal["asha", "none"] | None = None
     metric: Text = LOSS
     mode: Literal["min", "max"] | None = None
     max_time: Annotated[str, BeforeValidator(_duration)] | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_defaults(cls, written: Any) -> Any:
+        if not isinstance(written, dict):
+            return written
+        written = {"search": default_search(written)} | written
+        if written["search"] != "auto" and written.get("scheduler") is None:
+            written["scheduler"] = "asha"
+        return written
+
     @model_validator(mode="after")
-    def _grid_is_finite(self) -> Self:
-        for key in self.space:
+    def _keys_fit_the_search(self) -> Self:
+        if self.search == "auto" and self.scheduler:
+            raise ValueError(
+                "has search: auto, which pauses trials itself. Remove scheduler, or set search: tpe"
+            )
+        if self.search != "auto" and not self.space:
+            raise ValueError("has an empty space. Name a key in it, such as {train.lr: [1e-4, 1e-3]}")
+        for key, domain in self.space.items():
             if self.search == "grid" and self.choices(key) is None:
                 raise ValueError(f"is a grid, but {key} is a range. List its values, or set search: tpe")
+            if self.search == "auto" and not (key == RANK and isinstance(domain, list)):
+                fix = f"To search {key} as written, set search: tpe"
+                raise ValueError(f"has search: auto, whose space is only a list for {RANK}. {fix}")
         return self
 
     def choices(self, key: str) -> list[Any] | range | None:
@@ -88,12 +113,14 @@ class Sweep(Section):
 
 
 def trial_limit(sweep: Sweep) -> float:
-    return sweep.trials or (math.inf if sweep.search == "grid" else DEFAULT_TRIALS)
+    return sweep.trials or {"auto": AUTO_TRIALS, "grid": math.inf}.get(sweep.search, DEFAULT_TRIALS)
 
 
 def trial_count(sweep: Sweep | None) -> int:
-    """The number of trials to run: 1 without a sweep, and no more than a finite space has."""
+    """The most trials to run: 1 without a sweep, and no more than a finite space has."""
     if not sweep:
         return 1
+    if sweep.search == "auto":
+        return int(trial_limit(sweep))
     sizes = [math.inf if values is None else len(values) for values in map(sweep.choices, sweep.space)]
     return int(min(trial_limit(sweep), math.prod(sizes)))

@@ -53,19 +53,21 @@ class Lora(Section):
 class Train(Section):
     mutually_exclusive = ("warmup_ratio", "warmup_steps")
 
-    lr: Positive = 2e-4
+    lr: Positive | Literal["auto"] = "auto"
     batch_size: Count = 16
-    epochs: Count | Positive = 1
+    epochs: Count | Positive | Literal["auto"] = "auto"
     max_steps: Count | None = None
     optimizer: Literal["adamw", "adamw_8bit", "paged_adamw_8bit"] = "adamw"
     betas: Annotated[list[Fraction], Field(min_length=2, max_length=2)] = [0.9, 0.999]
     weight_decay: NonNegative = 0.0
-    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    schedule: Literal["auto", "cosine", "linear", "constant"] = "auto"
     warmup_ratio: Annotated[float, Field(ge=0, le=1)] | None = 0.03
     warmup_steps: Natural | None = None
+    stable_steps: Natural = 0
+    decay_steps: Count | None = None
     clip: NonNegative = 1.0
     seed: Seed = 0
-    eval_every: Count | Literal["epoch"] | None = None
+    eval_every: Count | Literal["auto", "epoch"] | None = "auto"
     select: Literal["best", "last"] = "best"
     checkpoint_every: Count | Literal["epoch"] | None = None
     keep_checkpoints: Count = 2

@@ -23,9 +23,9 @@ class TaskDefinition:
     defaults: Callable[[Mapping[str, Any]], dict[str, Any]] = lambda _: {}  # given the section as written
     check_keys: Callable[[Any, Sweep | None], Faults] = lambda *_: iter(())  # given the validated sections
 
-    # The default learning rate, as a multiple of supervised LoRA's: for an adapter, and for full weights.
-    lr_scale: float = 1
-    full_lr_scale: float = 1
+    max_lr: float = 1e-3  # that `train.lr: auto` gives an adapter in a short run
+    max_epochs: float = 8  # of `train.epochs: auto`
+    lr_scale: float = 1  # of the default space's learning rates
     needs_trained_model: bool = False  # so it refuses to start from random weights
     precomputes_reference: bool = False  # the reference model's logprobs of the data, once for all trials
 

@@ -37,21 +37,28 @@ class ActiveTrial:
 
 
 def train_until(
-    trial: ActiveTrial, until: int, train: SplitReader, evaluator: Evaluator, channel: Channel
+    trial: ActiveTrial,
+    schedule: Schedule,
+    until: int,
+    train: SplitReader,
+    evaluator: Evaluator,
+    channel: Channel,
 ) -> WorkResult:
     ranks = trial.runner.ranks
-    schedule = Schedule(trial.spec.train, train.rows)
     eval_steps = set(schedule.stops)
-    saves_by_clock = trial.spec.train.checkpoint_every is None
+    every = trial.spec.train.checkpoint_every
+    save_every = math.ceil(train.rows / trial.spec.train.batch_size) if every == "epoch" else every
     saved_at = time.monotonic()
     for step in range(len(trial.history) + 1, until + 1):
         record = _train_step(trial, step, schedule, train)
         trial.history.append(record)
         if has_diverged(record):
             break
-        overdue = saves_by_clock and time.monotonic() - saved_at > CHECKPOINT_SECONDS
+        is_due = step % save_every == 0 if save_every else time.monotonic() - saved_at > CHECKPOINT_SECONDS
         command = channel.report(trial.id, record) if ranks.is_main else None
-        command, overdue = ranks.broadcast((command, overdue))
+        command, is_due = ranks.broadcast((command, is_due))
+        if command == "wrap up" and schedule.is_winding_down(step - 1):
+            command = "continue"
 
         scored_rows = None
         if (step in eval_steps or command == "wrap up") and evaluator.rows:
@@ -59,7 +66,7 @@ def train_until(
             record |= scores
             if has_diverged(record):
                 break
-        if step in eval_steps or schedule.wants_checkpoint(step) or overdue or command != "continue":
+        if step in eval_steps or is_due or command != "continue":
             _save_checkpoint(trial, scored_rows)
             saved_at = time.monotonic()
         if command != "continue":
@@ -81,10 +88,9 @@ def _train_step(trial: ActiveTrial, step: int, schedule: Schedule, train: SplitR
     return {name: value if math.isfinite(value) else None for name, value in record.items()}
 
 
-def trained_positions(spec: Spec, rows: int, until: int | None) -> Iterable[int]:
-    """Lists the rows that a trial trains on up to step `until`, or to its end."""
-    schedule = Schedule(spec.train, rows)
-    if (steps := until or schedule.steps) >= schedule.epoch_steps:
+def trained_positions(spec: Spec, rows: int, steps: int) -> Iterable[int]:
+    """Lists the rows that a trial trains on in its first steps."""
+    if steps * spec.train.batch_size >= rows:
         return range(rows)
     return (position for step in range(1, steps + 1) for position in _positions(spec, rows, step))
 

@@ -41,7 +41,8 @@ class HookRunner:
         return self
 
     def follow(self, requests: list[Request]) -> None:
-        self._requests = requests
+        """Takes up each job's spec as it will run, which may be a copy of the one that was given."""
+        self._requests, self._pending = requests, [request.spec for request in requests]
 
     def leave_running(self, spec: Spec) -> None:
         """Calls off the pauses of a run that another driver has, since they would kill it."""

@@ -122,7 +122,19 @@ def test_steps_and_parameters_are_those_of_the_trial(tiny, tmp_path, settings):
 
 def test_a_sweep_has_its_least_and_its_most(check):
     plan = check(rows(40), "sweep={search: grid, space: {lora.r: [2, 8], train.batch_size: [2, 19]}}")["plan"]
-    assert (plan["trials"], plan["steps"], plan["trainable"][1]) == (4, [2, 19], 4 * plan["trainable"][0])
+    # Three epochs of 30 rows. ASHA may stop all but one trial at a quarter.
+    assert (plan["trials"], plan["steps"], plan["trainable"][1]) == (4, [6, 45], 4 * plan["trainable"][0])
+    assert (plan["total_steps"], plan["is_adaptive"]) == ([6 + 3 * 2, 4 * 45], False)
+
+
+def test_the_default_run_and_search_have_a_least_and_a_most_time(check):
+    plain, swept = check(rows(400)), check(rows(400), "sweep={}")
+    assert (plain["data"]["eval_rows"], plain["plan"]["lr"], swept["plan"]["lr"]) == (100, 1e-3, None)
+    assert plain["plan"]["steps"] == plain["plan"]["total_steps"] == [113, 152]
+    least, most = swept["plan"]["total_steps"]
+    assert least == 113 + 3 * 25 and 2 * 152 > most > least
+    for report in (plain, swept):
+        assert 0 < report["estimate"]["total_seconds"][0] < report["estimate"]["total_seconds"][1]
 
 
 def test_a_model_too_large_for_the_machine_is_a_problem_without_its_weights(check, tiny, tmp_path):

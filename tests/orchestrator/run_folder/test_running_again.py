@@ -1,5 +1,6 @@
 """Which run folder a spec belongs to, and which shards."""
 
+import json
 import os
 import shutil
 
@@ -13,6 +14,7 @@ from orchestrator.run_folder.folder import choose_folder, start_run
 from orchestrator.run_folder.lock import lock_run
 from tests.support import tiny as tiny_data
 from workers.data.sources import find_sources
+from workers.spec import assign
 from workers.storage import Folder
 
 SWEEP = {"space": {"lora.r": [4, 8]}}
@@ -31,7 +33,7 @@ def contents(spec):
 
 def start(spec, overrides=None):
     spec = orc.load_spec(spec, overrides)
-    folder, note = choose_folder(spec, contents(spec))
+    folder, spec, note = choose_folder(spec, contents(spec))
     if not folder.has("run.json"):
         start_run(folder, spec, None, contents(spec))
     return folder.name, note
@@ -80,6 +82,54 @@ def test_any_other_change_starts_a_new_run_and_says_what_differs(spec, overrides
     assert (start(spec, overrides), start(spec)) == (("job-2", None), ("job", None))
 
 
+def resolved(spec, overrides=None):
+    spec = orc.load_spec(spec, overrides)
+    folder, spec, _ = choose_folder(spec, contents(spec))
+    return folder.name, spec
+
+
+def store_as_begun_with(run_file, values, format_=2):
+    """Rewrites run.json as a release with other defaults would have written it."""
+    stored = json.loads(run_file.read_text()) | {"format": format_}
+    for key, value in values.items():
+        assign(stored["spec"], key, value)
+    stored["defaults"] |= values
+    if format_ == 1:
+        del (
+            stored["defaults"],
+            stored["spec"]["train"]["stable_steps"],
+            stored["spec"]["train"]["decay_steps"],
+        )
+    run_file.write_text(json.dumps(stored))
+
+
+def test_a_run_keeps_any_default_that_it_began_with_and_a_given_value_is_obeyed(spec, tmp_path):
+    start(spec)
+    store_as_begun_with(tmp_path / "runs/job/run.json", {"train.batch_size": 5, "lora.alpha": 9})
+    name, resumed = resolved(spec, {"sweep.trials": 3})
+    assert (name, resumed.train.batch_size, resumed.lora.alpha, resumed.sweep.trials) == ("job", 5, 9, 3)
+    assert "keeps the defaults that it began with" in start(spec)[1]
+    for given in ({"train.batch_size": 16}, {"lora.alpha_ratio": 2}, {"train.seed": 1}):
+        name, new = resolved(spec, given)
+        assert (name, new.train.batch_size, new.lora.effective_alpha) == ("job-2", 16, 32)
+
+
+def test_a_value_that_is_set_on_a_copy_of_a_spec_is_no_default(spec):
+    copy = spec.model_copy(update={"train": spec.train.model_copy(update={"batch_size": 3})})
+    assert orc.load_spec(copy).train.batch_size == 3
+
+
+def test_a_default_sweep_of_format_1_goes_on_under_its_own_search(spec, tmp_path):
+    start(spec := orc.load_spec(spec, {"sweep": {}}))
+    space = {"lora.r": [4, 16, 64], "lora.alpha": [16, 32], "train.lr": {"log": [1e-4, 3e-3]}}
+    old = {"sweep.search": "tpe", "sweep.scheduler": "asha", "sweep.space": space, "data.eval_fraction": 0.05}
+    old |= {"train.lr": 2e-4, "train.epochs": 1, "train.schedule": "cosine", "train.eval_every": None}
+    store_as_begun_with(tmp_path / "runs/job/run.json", old, format_=1)
+    assert resolved(spec, {"sweep.trials": 20}) == ("job", spec.with_params(old | {"sweep.trials": 20}))
+    name, new = resolved(spec, {"train.epochs": "auto"})
+    assert (name, new) == ("job-2", spec)
+
+
 def test_changed_data_is_a_different_run(spec, tmp_path):
     start(spec)
     change_one_character(tmp_path / "train.csv")
@@ -104,7 +154,7 @@ def test_a_moved_runs_own_spec_resumes_it_where_it_is_now(spec, tmp_path, name):
     start(spec)
     moved = shutil.move(tmp_path / "runs/job", tmp_path / "elsewhere" / name)
     own = orc.load_spec(moved / "spec.yaml")
-    assert choose_folder(own, contents(own)) == (Folder(str(moved)), None)
+    assert choose_folder(own, contents(own)) == (Folder(str(moved)), own, None)
 
 
 def test_a_job_whose_name_ends_in_a_number_keeps_its_folder_to_itself(spec):
@@ -128,11 +178,11 @@ def test_someone_elses_folder_is_never_taken(spec, tmp_path):
 
 
 def test_a_second_driver_is_refused_until_the_first_has_gone(spec):
-    folder, _ = choose_folder(spec, contents(spec))
+    folder, _, _ = choose_folder(spec, contents(spec))
     with lock_run(folder), pytest.raises(orc.RunError, match="another process"), lock_run(folder):
         pass
     with lock_run(folder):
-        assert choose_folder(spec, contents(spec)) == (folder, None)
+        assert choose_folder(spec, contents(spec)) == (folder, spec, None)
 
 
 def test_a_job_refused_before_training_leaves_no_run_behind(spec, tmp_path):

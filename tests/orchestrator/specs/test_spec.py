@@ -24,7 +24,7 @@ def load(tmp_path):
 
 def test_a_model_and_data_are_enough(load):
     spec = load()
-    assert (spec.name, spec.lora.r, spec.lora.alpha, spec.train.lr, spec.sweep) == ("job", 16, 32, 2e-4, None)
+    assert (spec.name, spec.lora.r, spec.lora.alpha, spec.train.lr, spec.sweep) == ("job", 16, 32, "auto", None)
     assert orc.load_spec({"model": {"name": "org/model"}, "data": {"train": "a.csv"}}).name == "model"
     assert orc.load_spec(spec) == spec
 
@@ -98,7 +98,7 @@ def test_an_override_reaches_a_searched_key(load):
 
 
 def test_an_override_widens_the_default_space(load):
-    default = load("sweep: {}").sweep.space
+    default = load("sweep: {search: tpe}").sweep.space
     assert load("sweep: {}", "sweep.space.lora.r=[4, 128]").sweep.space == default | {"lora.r": [4, 128]}
     by_ratio = load("sweep: {}", "sweep.space.lora.alpha_ratio=[1, 2]")
     assert list(by_ratio.sweep.space) == ["lora.r", "train.lr", "lora.alpha_ratio"]
@@ -131,7 +131,7 @@ def test_paths_follow_the_file_and_overrides_the_current_folder(load, tmp_path, 
         ("train: {lr: -1}", "train.lr is -1, but must be greater than 0"),
         ("train: {lr: .nan}", "train.lr .* must be a finite number"),
         ("train: {batch_size: true}", "train.batch_size is true, but must be a whole number"),
-        ("train: {eval_every: often}", "must be a whole number or 'epoch'"),
+        ("train: {eval_every: often}", "must be a whole number or 'auto' or 'epoch'"),
         ("train: {betas: [0.9, 2]}", "train.betas has 2, but must be less than 1"),
         (
             "train:\n  batchsize: 4",
@@ -193,7 +193,10 @@ def test_paths_follow_the_file_and_overrides_the_current_folder(load, tmp_path, 
         ("extends: base.yaml", "line 5: extends names .*base.yaml, which is not a file"),
         ("extends: job.yaml", "leads back here"),
         ("extends: [a.yaml]", "the path of one spec"),
-        ("sweep: {space: {}}", "sweep.space is {}"),
+        ("sweep: {space: {}}", "sweep has an empty space"),
+        ("sweep: {search: auto, scheduler: asha}", "Remove scheduler, or set search: tpe"),
+        ("sweep: {search: auto, space: {train.lr: [1e-3]}}", "whose space is only a list for lora.r"),
+        ("train: {epochs: 3, lr: fast}", "must be a number or 'auto'"),
         (
             "sweep:\n  space:\n    lora.rr: [1]",
             r"line 7: .*lora.rr cannot be searched. Did you mean lora.r\?",

@@ -20,15 +20,22 @@ from orchestrator.sweep.early_stopping import EarlyStopper
 from orchestrator.sweep.search import propose
 from tests.support import tiny as tiny_data
 from workers.contract.checkpoint import WEIGHTS, Checkpoints
+from workers.contract.plan import Plan
 from workers.contract.protocol import WorkResult
 from workers.storage import Folder
 
+TPE = {"search": "tpe"}
 RATES = {"train.lr": {"log": [1e-6, 1.0]}}
 
 
 def spec_with(sweep, **train):
     return orc.load_spec(
-        {"model": {"name": "org/m"}, "data": {"train": "a.csv"}, "train": train, "sweep": sweep}
+        {
+            "model": {"name": "org/m"},
+            "data": {"train": "a.csv"},
+            "train": {"epochs": 1} | train,
+            "sweep": sweep,
+        }
     )
 
 
@@ -76,10 +83,10 @@ def test_a_restarted_search_suggests_what_an_unbroken_one_would(search):
 
 
 def test_widening_the_space_adds_only_what_is_new():
-    before = explore(spec_with({"space": {"lora.r": [4]}, "search": "grid"}))
-    wider = spec_with({"space": {"lora.r": [4, 8], "train.lr": [2e-4, 1e-3]}, "search": "grid"})
+    before = explore(spec_with({"space": {"lora.r": [4]}, "search": "grid"}, lr=2e-4))
+    wider = spec_with({"space": {"lora.r": [4, 8], "train.lr": [2e-4, 1e-3]}, "search": "grid"}, lr=2e-4)
     added = [tuple(trial.params.values()) for trial in explore(wider, earlier=before)[1:]]
-    assert added == [(4, 1e-3), (8, 2e-4), (8, 1e-3)]  # the first trial had the default learning rate
+    assert added == [(4, 1e-3), (8, 2e-4), (8, 1e-3)]  # the first trial had the spec's learning rate
 
 
 def test_an_alpha_is_the_same_configuration_as_its_ratio():
@@ -103,10 +110,10 @@ def test_asha_stops_a_trial_that_is_behind_and_remembers_its_rungs_after_a_resta
 ):
     spec, folder = spec_with({"space": RATES, "scheduler": scheduler}, max_steps=4), Folder(str(tmp_path))
     journal = Journal(folder)
-    assert play(EarlyStopper(spec, 100, journal), journal, [2, 1.5, 1.2, 1]).status == "finished"
+    assert play(EarlyStopper(Plan(spec, 100, 1), journal), journal, [2, 1.5, 1.2, 1]).status == "finished"
 
     journal = Journal(folder)
-    stopper = EarlyStopper(spec, 100, journal)
+    stopper = EarlyStopper(Plan(spec, 100, 1), journal)
     behind = play(stopper, journal, [3, 2, 1, 0.5])
     assert (behind.status, len(behind.history)) == expected
     assert play(stopper, journal, [1, 0.9, 0.8, 0.7]).status == "finished"
@@ -116,7 +123,9 @@ def test_asha_stops_a_trial_that_is_behind_and_remembers_its_rungs_after_a_resta
 @pytest.mark.parametrize("seed", range(20))
 def test_every_decision_is_that_of_tunes_asha(tmp_path, seed):
     chance = random.Random(seed)
-    stopper = EarlyStopper(spec_with({"space": RATES}, max_steps=4), 100, Journal(Folder(str(tmp_path))))
+    stopper = EarlyStopper(
+        Plan(spec_with({"space": RATES}, max_steps=4), 100, 1), Journal(Folder(str(tmp_path)))
+    )
     asha = ASHAScheduler("step", "eval_loss", "min", max_t=4, grace_period=1, reduction_factor=2)
     # Twentieths give exact ties, and medians that depend on how they are rounded.
     losses = {str(trial): [chance.randrange(1, 20) / 20 for _ in range(2)] for trial in range(25)}
@@ -133,7 +142,7 @@ def test_every_decision_is_that_of_tunes_asha(tmp_path, seed):
 
 def test_the_first_rung_never_sets_one_rank_against_another(tmp_path):
     journal = Journal(Folder(str(tmp_path)))
-    stopper = EarlyStopper(spec_with({}, max_steps=4), 100, journal)
+    stopper = EarlyStopper(Plan(spec_with(TPE, max_steps=4), 100, 1), journal)
 
     def steps(rank, *eval_losses):
         return len(play(stopper, journal, eval_losses, {"lora.r": rank}).history)
@@ -144,10 +153,10 @@ def test_the_first_rung_never_sets_one_rank_against_another(tmp_path):
     assert steps(16, 3, 2, 1, 0.5) == 2  # the second rung compares all ranks
 
 
-def run_through(stopper, journal, params, loss_at):
+def run_through(job, stopper, journal, params, loss_at):
     """Plays a trial whose loss is a function of the fraction of its steps that is done."""
     state = journal.record_suggestion(params)
-    schedule = stopper.schedule(state)
+    schedule = state.schedule_in(job)
     steps = [{"step": step, "loss": 1.0} for step in range(1, schedule.steps + 1)]
     for stop in schedule.stops:
         if state.status == "running":
@@ -158,31 +167,36 @@ def run_through(stopper, journal, params, loss_at):
 
 def test_trials_of_different_lengths_are_compared_at_equal_progress(tmp_path):
     journal = Journal(Folder(str(tmp_path)))
-    stopper = EarlyStopper(spec_with({}), 160, journal)
-    assert run_through(stopper, journal, {"train.batch_size": 20}, lambda done: 2 - done) == ("finished", 8)
+    stopper = EarlyStopper(job := Plan(spec_with(TPE), 160, 1), journal)
+    assert run_through(job, stopper, journal, {"train.batch_size": 20}, lambda done: 2 - done) == (
+        "finished",
+        8,
+    )
     # At equal steps, both of these would be far behind.
-    assert run_through(stopper, journal, {"train.batch_size": 2}, lambda done: 1.9 - done) == (
+    assert run_through(job, stopper, journal, {"train.batch_size": 2}, lambda done: 1.9 - done) == (
         "finished",
         80,
     )
-    assert run_through(stopper, journal, {"train.epochs": 4}, lambda done: 2.1 - done) == ("stopped", 10)
+    assert run_through(job, stopper, journal, {"train.epochs": 4}, lambda done: 2.1 - done) == ("stopped", 10)
 
 
 def test_with_the_users_own_evaluations_only_equal_progress_is_compared(tmp_path):
     journal = Journal(Folder(str(tmp_path)))
-    stopper = EarlyStopper(spec_with({}, eval_every=9), 100, journal)
+    stopper = EarlyStopper(job := Plan(spec_with(TPE, eval_every=9), 100, 1), journal)
     for steps, offset, status in ((20, 0, "finished"), (36, 0, "finished"), (72, 0.1, "stopped")):
-        found, _ = run_through(stopper, journal, {"train.max_steps": steps}, lambda s, o=offset: 2 - s + o)
+        found, _ = run_through(
+            job, stopper, journal, {"train.max_steps": steps}, lambda s, o=offset: 2 - s + o
+        )
         assert found == status  # the first is compared at 45%, and the others at 25%
 
 
 def test_a_task_metric_ranks_stops_and_selects_with_the_loss_breaking_ties(tmp_path):
     spec = orc.load_spec(
-        spec_with({}, max_steps=4), {"eval.metrics": ["exact_match"], "sweep.metric": "exact_match"}
+        spec_with(TPE, max_steps=4), {"eval.metrics": ["exact_match"], "sweep.metric": "exact_match"}
     )
     folder = Folder(str(tmp_path))
     journal = Journal(folder)
-    stopper = EarlyStopper(spec, 100, journal)
+    stopper = EarlyStopper(Plan(spec, 100, 1), journal)
     for losses, matches in (
         ([1, 1, 1, 1], [0.2, 0.5, 0.6, 0.4]),
         ([0.1] * 4, [0.1] * 4),
@@ -213,8 +227,8 @@ def test_a_task_metric_ranks_stops_and_selects_with_the_loss_breaking_ties(tmp_p
         ({"lora": None}, ["train.lr"]),
     ],
 )
-def test_an_empty_sweep_searches_what_suits_the_job(overrides, keys):
-    spec = orc.load_spec({"model": {"name": "org/m"}, "data": {"train": "a.csv"}, "sweep": {}}, overrides)
+def test_the_default_space_suits_the_job(overrides, keys):
+    spec = orc.load_spec({"model": {"name": "org/m"}, "data": {"train": "a.csv"}, "sweep": TPE}, overrides)
     assert list(propose(spec, [])) == keys
     assert (max(trial.params["train.lr"] for trial in explore(spec)) > 3e-4) == bool(spec.lora)
 
@@ -244,7 +258,7 @@ def test_the_winner_has_the_best_kept_score_and_the_weights_that_earned_it(
     spec = spec_with({"space": RATES, "scheduler": "none"}, max_steps=2, select=select)
     folder = Folder(str(tmp_path))
     journal = Journal(folder)
-    stopper = EarlyStopper(spec, 100, journal)
+    stopper = EarlyStopper(Plan(spec, 100, 1), journal)
     for eval_losses in ([None], [0.5, 0.9], [0.7, 0.6], [0.1, None]):
         state = play(stopper, journal, eval_losses)
         for done in (1, 2):

@@ -22,7 +22,7 @@ from tests.support.tiny_vision import noise
 FORM = Form(
     **{"model": "team/base", "upload": None, "path": "rows.csv", "system": "", "template": OWN_TEMPLATE},
     **{"shape": "prompt", "first": "text", "answer": "label", "image": None, "search": False, "name": ""},
-    **{"rank": 4, "alpha": 8, "learning_rate": 1e-3, "epochs": 1, "batch_size": 2, "max_rows": 0},
+    **{"rank": 4, "alpha": 8, "learning_rate": "1e-3", "epochs": "1", "batch_size": 2, "max_rows": 0},
 )
 # Of the installed Gradio's routes, by method.
 OPEN_ROUTES = {

@@ -6,13 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from workers.contract.schedule import Schedule
 from workers.data.example import Example, ImageFile, TokenSequence
 from workers.data.packing.micro_batches import computed_tokens, micro_batches, split_across_ranks
 from workers.data.packing.pack import make_pack
 from workers.data.shards import SHARD_ROWS, SplitReader, write_split
 from workers.data.shards.order import step_positions
-from workers.sections import Train
 from workers.storage import Folder
 
 
@@ -140,25 +138,3 @@ def test_an_example_comes_back_whole_from_its_shard(tmp_path):
         [b"one"],
         [b"one", b"two"],
     ]
-
-
-@pytest.mark.parametrize(
-    ("shape", "rates"),
-    [("constant", [1, 1, 1, 1]), ("linear", [1, 0.75, 0.5, 0.25]), ("cosine", [1, 0.853553, 0.5, 0.146447])],
-)
-def test_the_learning_rate_warms_up_and_then_follows_the_schedule(shape, rates):
-    schedule = Schedule(Train(lr=1, max_steps=6, warmup_steps=2, schedule=shape), rows=100)
-    assert [schedule.lr(step) for step in range(1, 7)] == pytest.approx([0.5, 1, *rates], abs=1e-6)
-
-
-@pytest.mark.parametrize(
-    ("settings", "stops"),
-    [
-        ({}, [2, 4, 6, 7]),
-        ({"epochs": 0.25}, [1, 2]),
-        ({"epochs": 2, "eval_every": "epoch"}, [7, 14]),
-        ({"epochs": 9, "max_steps": 10, "eval_every": 4}, [4, 8, 10]),
-    ],
-)
-def test_a_trial_is_evaluated_a_few_times_and_at_its_end(settings, stops):
-    assert Schedule(Train(**settings), rows=100).stops == stops

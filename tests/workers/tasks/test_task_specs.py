@@ -7,6 +7,7 @@ import pytest
 import transformers
 
 import orchestrator as orc
+from workers.contract.plan import Plan
 from orchestrator.dataprep.cache import DataSummary
 from orchestrator.dataprep.inputs import check_settings
 from orchestrator.results import Run
@@ -26,18 +27,18 @@ def load(overrides):
 @pytest.mark.parametrize(
     ("overrides", "lr", "metric", "beta"),
     [
-        ({}, 2e-4, "eval_loss", None),
-        ({"lora": None}, 2e-4, "eval_loss", None),
-        ({"task": "pretrain"}, 2e-4, "eval_loss", None),
+        ({}, 1e-3, "eval_loss", None),
+        ({"lora": None}, 1e-4, "eval_loss", None),
+        ({"task": "pretrain"}, 1e-3, "eval_loss", None),
         (NEW, 1e-3, "eval_loss", None),
-        ({"task": "dpo"}, 2e-5, "reward_accuracy", 0.1),
-        ({"task": "dpo", "lora": None}, 2e-6, "reward_accuracy", 0.1),
-        (GRPO, 2e-5, "reward", 0),
+        ({"task": "dpo"}, 5e-5, "reward_accuracy", 0.1),
+        ({"task": "dpo", "lora": None}, 5e-6, "reward_accuracy", 0.1),
+        (GRPO, 5e-5, "reward", 0),
     ],
 )
 def test_defaults_follow_the_task(overrides, lr, metric, beta):
-    spec, swept = load(overrides), load(overrides | {"sweep": {}})
-    assert (spec.train.lr, spec.goal.metric, swept.sweep.metric, spec.objective.beta) == (
+    spec, swept = load(overrides), load(overrides | {"sweep": {"search": "tpe"}})
+    assert (Plan(spec, 100, 10).lr, spec.goal.metric, swept.sweep.metric, spec.objective.beta) == (
         lr,
         metric,
         metric,

@@ -1,0 +1,97 @@
+"""What a job trains next, and how much it has left, whichever search it has."""
+
+import math
+from dataclasses import dataclass, replace
+
+from orchestrator.run_folder.journal import TrialState
+from orchestrator.sweep.plateau import earliest_decay
+from orchestrator.sweep.race import Race
+from orchestrator.sweep.search import propose
+from workers.contract.plan import Plan
+from workers.sections.sweep import trial_count
+
+
+@dataclass(frozen=True)
+class Work:
+    steps: int
+    evaluations: int  # with the starting model's
+
+
+def is_race(job: Plan) -> bool:
+    return job.spec.sweep is not None and job.spec.sweep.search == "auto"
+
+
+def next_trials(job: Plan, trials: list[TrialState], out_of_time: bool, groups: int = 1) -> list[TrialState]:
+    """Returns the trials to start, which have no id yet, and the ended ones to take up again."""
+    if out_of_time and trials:
+        return _wind_down(job, trials) if is_race(job) else []
+    if is_race(job):
+        return Race(job, trials).next_trials(groups)
+    params = propose(job.spec, trials)
+    return [] if params is None else [TrialState("", params, schedule=job.for_trial(params).schedule())]
+
+
+def _wind_down(job: Plan, trials: list[TrialState]) -> list[TrialState]:
+    """Decays the leader of a race that time has cut off, so that the winner is fit for use."""
+    paused = [trial for trial in trials if trial.status == "stopped"]
+    if not paused or any(trial.status in ("running", "finished") for trial in trials):
+        return []
+    leader = min(paused, key=lambda trial: (-len(trial.history), job.spec.goal.cost(trial.scores(job.spec))))
+    done = len(leader.history)
+    schedule = leader.schedule_in(job).decaying_after(done)
+    if not (schedule.is_flexible and done < schedule.steps):
+        return []
+    return [replace(leader, schedule=schedule, pause_at=None, cut_short=True)]
+
+
+def trials_left(job: Plan, trials: list[TrialState], out_of_time: bool, groups: int) -> int:
+    """Counts the trials that could train now, or will as soon as the race is decided."""
+    running = sum(trial.status == "running" for trial in trials)
+    if out_of_time:
+        return running
+    if not is_race(job):
+        return running + max(0, trial_count(job.spec.sweep) - len(trials))
+    is_racing = all(trial.pause_at for trial in trials)
+    return groups if is_racing else running + len(next_trials(job, trials, False, groups))
+
+
+def expected_trials(job: Plan, trials: list[TrialState]) -> int:
+    count = trial_count(job.spec.sweep)
+    if job.spec.sweep and is_race(job) and not job.spec.sweep.trials:
+        count = len(Race(job, []).racers)
+    return max(count, len(trials))
+
+
+def least_work(job: Plan, shortest: Plan) -> Work:
+    """The job's work if every trial ends as early as it can, without diverging or running out of time."""
+    schedule = shortest.schedule()
+    whole = schedule.decaying_after(earliest_decay(shortest))
+    others, stop = trial_count(job.spec.sweep) - 1, whole.steps
+    if is_race(job):
+        race = Race(job, [])
+        others, stop = min(others, len(race.racers) - 1), race.rung
+    elif job.spec.sweep and job.spec.sweep.scheduler == "asha":
+        stop = next(stop for stop in schedule.stops if 4 * stop >= schedule.steps)
+    evaluations = 1 + len(whole.stops) + others * (schedule.stops.index(stop) + 1 if others else 0)
+    return Work(whole.steps + others * stop, evaluations)
+
+
+def most_work(job: Plan, longest: Plan) -> Work:
+    """The job's work on one group if no trial ends early."""
+    schedule = longest.schedule()
+    trials = Race(job, []).most_trials() if is_race(job) else trial_count(job.spec.sweep)
+    return Work(math.ceil(trials * schedule.steps), 1 + math.ceil(trials * len(schedule.stops)))
+
+
+def steps_left(job: Plan, trials: list[TrialState], done: dict[str, int]) -> int:
+    """The most steps that are left. `done` has each trial's steps, which may be ahead of the journal."""
+    planned = [trial.schedule_in(job).steps for trial in trials]
+    running = sum(
+        max(0, (trial.pause_at or steps) - done[trial.id])
+        for trial, steps in zip(trials, planned, strict=True)
+        if trial.status == "running"
+    )
+    if is_race(job):
+        return max(running, most_work(job, job).steps - sum(done.values()))
+    unstarted = max(0, trial_count(job.spec.sweep) - len(trials))
+    return running + unstarted * sum(planned) // max(1, len(planned))

@@ -1,0 +1,43 @@
+"""Whether a trial's held-out scores still improve by a worthwhile amount."""
+
+from workers.contract.plan import Plan
+from workers.contract.protocol import StepRecord
+from workers.contract.schedule import DECAY_RATIO
+from workers.sections import LOSS
+from workers.spec import Goal
+
+WORTHWHILE = 0.05  # of the score
+# At a constant rate, scores jump by a tenth from one evaluation to the next, and stall for a few before they
+# fall again. So the comparison is with the run as it was at a third of its steps.
+_LOOK_BACK = 3
+
+
+def has_plateaued(goal: Goal, history: list[StepRecord]) -> bool:
+    """Whether neither the goal nor the loss has gained: a metric often stays at 0 while the loss falls."""
+    scored = [record for record in history if record.get(LOSS) is not None]
+    early = [record for record in scored if record["step"] * _LOOK_BACK <= len(history)]
+    if not early:
+        return False
+    for name, sign in {LOSS: 1, goal.metric: goal.sign}.items():
+        before, now = (min(sign * record[name] for record in records) for records in (early, scored))
+        if before - now > WORTHWHILE * abs(before):
+            return False
+    return True
+
+
+def should_decay(trial: Plan, history: list[StepRecord]) -> bool:
+    return (
+        trial.is_adaptive and _sees_every_row(trial, len(history)) and has_plateaued(trial.spec.goal, history)
+    )
+
+
+def earliest_decay(trial: Plan) -> int:
+    """Returns the first step after which a trial's scores may start its decay."""
+    stops = trial.schedule().stops
+    possible = (stop for stop in stops if stop >= _LOOK_BACK * stops[0] and _sees_every_row(trial, stop))
+    return next(possible, stops[-1]) if trial.is_adaptive else stops[-1]
+
+
+def _sees_every_row(trial: Plan, step: int) -> bool:
+    decay = 0 if trial.spec.train.schedule == "constant" else DECAY_RATIO * step
+    return step + decay >= trial.epoch_steps
