@@ -86,6 +86,7 @@ def write_task(folder: Path, data: Path, steps: int) -> None:
         "lr": LR,
         "schedule": "constant",
         "warmup_ratio": 0,
+        "epochs": 1,
         "eval_every": "epoch",
     }
     spec = {

@@ -26,8 +26,12 @@ WORKS: dict[str, dict[str, Any]] = {
 
 
 def compare(model: str, file: Path, data: dict[str, Any], folder: Path) -> str:
-    spec = {"model": {"name": model}, "data": data | {"train": str(file)}, "eval": {"samples": 0}}
-    (folder / "job.json").write_text(json.dumps(spec | {"output": "runs"}))
+    spec = {
+        "model": {"name": model},
+        "data": data | {"train": str(file), "eval_fraction": 0.05},
+        "eval": {"samples": 0},
+    }
+    (folder / "job.json").write_text(json.dumps(spec | {"output": "runs", "train": {"epochs": 1}}))
     program = [sys.executable, "-m", "orchestrator"]
     estimate = json.loads(subprocess.check_output([*program, "check", "job.json", "--json"], cwd=folder))
     seconds, memory = (estimate["estimate"][name] for name in ("training_seconds", "memory_bytes"))

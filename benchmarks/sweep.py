@@ -1,6 +1,6 @@
 """Measures what a sweep costs beyond its training steps, and whether the worker's memory grows.
 
-It runs `orchestrator run` on a tiny random model, with the default search and MLflow on SQLite. From the
+It runs `orchestrator run` on a tiny random model, with TPE and MLflow on SQLite. From the
 project's root:
 
     python -m benchmarks.sweep
@@ -36,7 +36,7 @@ def write_job(folder: Path, trials: int, scheduler: str) -> None:
     spec = {
         "model": {"name": "./model"},
         "data": {"train": "rows.csv", "eval_fraction": 0.2},
-        "train": {"batch_size": 10},
+        "train": {"batch_size": 10, "epochs": 1},
         "sweep": {"trials": trials, "scheduler": scheduler},
         "eval": {"samples": 0},
     }

@@ -48,7 +48,13 @@ def write_task(folder: Path, data: Path, steps: int) -> None:
     spec = {
         "model": {"name": MODEL},
         "data": {"train": "train.csv", "eval": "eval.csv", "shuffle": False},
-        "train": {"batch_size": BATCH_SIZE, "schedule": "constant", "warmup_ratio": 0, "select": "last"},
+        "train": {
+            "batch_size": BATCH_SIZE,
+            "epochs": 1,
+            "schedule": "constant",
+            "warmup_ratio": 0,
+            "select": "last",
+        },
         "sweep": {"search": "grid", "space": {"lora.r": RANKS, "train.lr": LEARNING_RATES}},
         "eval": {"samples": 0},
         "compute": {"device": "cpu"},

@@ -9,17 +9,8 @@ data:
   columns: {prompt: text, completion: category}
   system: Name the intent.
   max_rows: 360
-  eval_fraction: 0.111
 
-train:
-  batch_size: 8
-
-sweep:
-  space:
-    lora.r: [4, 16, 64]
-    lora.alpha: [16, 32]
-    train.lr: {log: [2e-4, 3e-3]}
-  trials: 6
+sweep: {}
 
 eval:
   generation: {max_new_tokens: 24}

@@ -8,13 +8,11 @@ model:
 data:
   train: orders.jsonl
   system: Confirm the order.
-  eval_fraction: 0.25
 
 objective:
   beta: 0.1
 
 train:
-  lr: 1e-4
   batch_size: 4
 
 eval:

@@ -12,7 +12,7 @@ data:
 
 train:
   batch_size: 4
-  eval_every: epoch
+  epochs: 1   # to keep the example short
 
 eval:
   generation: {max_new_tokens: 80}

@@ -10,9 +10,8 @@ vision:
   max_pixels: 262144   # one tile of 512 × 512
 
 train:
-  lr: 1e-3
   batch_size: 4
-  eval_every: epoch
+  epochs: 1   # to keep the example short
 
 eval:
   metrics: [table]

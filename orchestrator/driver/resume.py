@@ -7,6 +7,8 @@ from orchestrator.run_folder.folder import read_identity, read_result, read_spec
 from orchestrator.run_folder.journal import Journal, TrialState
 from orchestrator.run_folder.time_budget import TimeBudget
 from orchestrator.sweep.planner import next_trials
+from workers.contract.checkpoint import Checkpoints
+from workers.contract.protocol import StepRecord
 from workers.sections.sweep import trial_limit
 from workers.spec import Spec
 from workers.storage import Folder
@@ -30,6 +32,15 @@ def finished_result(request: Request, note: Note) -> Run | None:
         note(f"To search the changed space, set sweep.trials above {len(trials)}.")
     write_spec(folder, identity, spec)
     return Recorder(folder, identity.id, spec, result.data, journal, note).finish("finished")
+
+
+def take_over_hurried_trial(folder: Folder, journal: Journal, new: TrialState) -> list[StepRecord]:
+    """Gives a new trial the steps that its settings had before a time budget made them decay early."""
+    hurried = [trial for trial in journal.trials.values() if trial.cut_short and trial.params == new.params]
+    if not (hurried and (schedule := hurried[-1].schedule)):
+        return []
+    source, target = (Checkpoints(folder / "trials" / trial.id) for trial in (hurried[-1], new))
+    return target.copy_from(source, schedule.decay_start)
 
 
 def trials_to_reopen(folder: Folder, spec: Spec, journal: Journal, budget: TimeBudget) -> list[TrialState]:

@@ -55,7 +55,7 @@ class Race:
 
         schedule = job.schedule()
         self._stops = schedule.stops
-        self.rung = next(stop for stop in schedule.stops if stop >= min(_RUNG_STEPS, schedule.steps / 4))
+        self.rung = next(stop for stop in schedule.stops if stop >= min(_RUNG_STEPS, schedule.steps / 7))
         self._budget = _BUDGET * job.steps
         # Three rates at a high rank, which usually wins, and the prior's rate at the rank below.
         rates = [replace(self._first, doublings=doublings) for doublings in (1, -1) if self._searches_lr]

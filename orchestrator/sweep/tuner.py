@@ -24,7 +24,7 @@ from orchestrator.run_folder.time_budget import TimeBudget
 from orchestrator.sweep.early_stopping import EarlyStopper
 from orchestrator.sweep.planner import next_trials
 from workers.contract.plan import Plan
-from workers.contract.protocol import Segment
+from workers.contract.protocol import Segment, StepRecord, WorkResult
 from workers.contract.schedule import Schedule
 from workers.contract.work_queue import WorkQueue
 from workers.runtime.ray_entry import DispatcherClient, QueueClient
@@ -40,6 +40,15 @@ class SweepRun:
     allocation: JobAllocation
     budget: TimeBudget
     publish: Callable[[TrialState], TrialState]  # writes an ended trial's files
+    take_over: Callable[[TrialState], list[StepRecord]]  # gives a new trial the steps that another has done
+
+    def record(self, state: TrialState, result: WorkResult) -> TrialState:
+        """Decides on a trial's new steps, and records both."""
+        state = self.stopper.decide(state, result, self.budget.is_up)
+        if state.status != "running":
+            state = self.publish(state)  # first, so that an ended trial in the journal has its files
+        self.journal.record_report(state)
+        return state
 
 
 class _SegmentSubmitter(tune.Trainable):
@@ -108,7 +117,10 @@ class _JournalSearcher(NotCheckpointed, Searcher):
                 return state
         for state in next_trials(sweep.plan, states, sweep.budget.is_up, sweep.allocation.working):
             if not state.id:
-                return journal.record_suggestion(state.params, state.schedule, state.pause_at)
+                new = journal.record_suggestion(state.params, state.schedule, state.pause_at)
+                if history := sweep.take_over(new):
+                    sweep.record(new, WorkResult(history=history))
+                return self._next_trial()
             if state.id not in taken:
                 return journal.record_reopening(state)
         return None
@@ -126,10 +138,7 @@ class _JournalScheduler(NotCheckpointed, FIFOScheduler):
         if segment.abandoned:
             return TrialScheduler.STOP
         before = sweep.journal.trials[trial.config["trial"]]
-        state = sweep.stopper.decide(before, segment, sweep.budget.is_up)
-        if state.status != "running":
-            state = sweep.publish(state)  # first, so that an ended trial in the journal has its files
-        sweep.journal.record_report(state)
+        state = sweep.record(before, segment)
         # With a new schedule, the searcher hands the trial to Tune again.
         goes_on = state.status == "running" and state.schedule == before.schedule_in(sweep.plan)
         return TrialScheduler.CONTINUE if goes_on else TrialScheduler.STOP

@@ -82,7 +82,8 @@ class Mirror:
 
     def _sync_trial(self, run: RunResult, trial: Trial, parent_id: str, records: list[StepRecord]) -> None:
         tags = {_TRIAL_TAG: trial.id, "mlflow.parentRunId": parent_id}
-        child = self._open(run, trial.id, f"{run.name}/{trial.id}", tags, trial.params)
+        params = ({"train.lr": trial.lr} if trial.lr else {}) | trial.params
+        child = self._open(run, trial.id, f"{run.name}/{trial.id}", tags, params)
         state = f"{trial.status} at step {trial.steps}"
         if trial.status != "running" and child.tags.get(_SENT_TAG) == state:
             return

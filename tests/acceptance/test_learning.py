@@ -42,7 +42,7 @@ def test_a_new_model_beats_a_unigram_model_on_shakespeare(public, tmp_path):
 
 def test_dpo_raises_held_out_accuracy_on_public_pairs(public, tmp_path):
     data = {"train": public / "preferences/pairs.jsonl", "max_length": 400, "eval_fraction": 0.4}
-    done = run("dpo", tmp_path, {"data": data, "train.select": "last", "train.eval_every": "epoch"})
+    done = run("dpo", tmp_path, {"data": data, "train.lr": 1e-4, "train.epochs": 1})
     print(done.data, done, sep="\n")
     assert orc.evaluate(done).scores["reward_accuracy"].change.low > 0
 

@@ -43,15 +43,15 @@ def assert_plain_peft_agrees(run, scratch):
 
 def test_the_quickstart_learns_its_task(tmp_path):
     run = run_command(tmp_path, ROOT / "configs/quickstart.yaml")
-    assert len(run.trials) == 3 and run.best.eval_loss < run.base.eval_loss / 2
-    assert [list(json.loads(sample.after)) for sample in run.samples] == [["task", "when"]] * 3
+    assert len(run.samples) == 3 and run.best.eval_loss < run.base.eval_loss / 20
+    assert [sample.after for sample in run.samples] == [sample.reference for sample in run.samples]
     assert_plain_peft_agrees(run, tmp_path)
 
 
-def test_a_sweep_on_banking77_halves_the_held_out_loss(public, tmp_path):
+def test_a_sweep_on_banking77_cuts_the_held_out_loss_to_a_fifth(public, tmp_path):
     data = public / "banking77/train.csv"
     run = run_command(tmp_path, ROOT / "configs/banking77.yaml", f"data.train={data}")
-    assert len(run.trials) == 6 and run.best.eval_loss < run.base.eval_loss / 2
+    assert len(run.trials) >= 4 and run.best.eval_loss < run.base.eval_loss / 5
     assert_plain_peft_agrees(run, tmp_path)
     client = MlflowClient(f"sqlite:///{tmp_path}/runs/mlflow.db")
     for trial in run.trials:

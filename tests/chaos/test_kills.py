@@ -1,16 +1,20 @@
 """Seeded kills of workers, nodes and the driver. CHAOS_SEED chooses their order and their moments."""
 
+import json
 import os
 import random
 import time
 from collections import Counter
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
 
 import orchestrator as orc
+from orchestrator.reporting.leaderboard import leaderboard
 from tests.integration.replay import metrics
+from tests.support import tiny as tiny_data
 from tests.support.clusters import Cluster
 from tests.support.commands import eventually, is_alive
 from tests.support.local import without_times
@@ -112,3 +116,29 @@ def test_no_kill_loses_a_run_or_changes_an_adapter(store, workers, bucket, s3, w
     for trial in disturbed.trials:
         assert without_times(metrics(disturbed, trial)) == without_times(metrics(undisturbed, trial))
     assert counts["that left half a checkpoint"]
+
+
+def test_the_default_search_killed_at_three_random_moments_ends_as_an_unbroken_one(tiny, command, tmp_path):
+    data = {"train": tiny_data.write_jsonl(tmp_path / "rows.jsonl", tiny_data.rows(200))}
+    spec = {"output": "runs", "model": {"name": tiny()}, "data": data, "lora": {"dropout": 0.1}, "sweep": {}}
+    (job := tmp_path / "job.json").write_text(json.dumps(spec | {"train": {"batch_size": 4}}))
+    command("run", job, "name=unbroken").finish()
+    unbroken, journal = orc.open_run(tmp_path / "runs/unbroken"), tmp_path / "runs/job/journal"
+
+    chance, events = random.Random(SEED), len(list(Path(unbroken.path, "journal").iterdir()))
+    moments = sorted(chance.sample(range(2, events - 3), 3))
+    for moment in moments:
+        driver = command("run", job)
+        driver.until(lambda moment=moment: len(list(journal.glob("*.json"))) >= moment)
+        time.sleep(chance.uniform(0, 0.5))
+        for process in driver.family():
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        driver.process.wait()
+        assert orc.open_run(journal.parent).status == "interrupted"
+    command("run", job).finish()
+
+    print(f"\nSeed {SEED}: killed after events {moments} of {events}")
+    broken = orc.open_run(journal.parent)
+    assert leaderboard(broken) == leaderboard(unbroken) and broken.findings == unbroken.findings
+    assert adapters(broken) == adapters(unbroken)

@@ -35,7 +35,7 @@ def swept(cluster, write_job, tmp_path_factory):
     job = write_job(
         tmp_path_factory.mktemp("sweep"),
         lora={"dropout": 0.1},
-        train={"batch_size": 3, "epochs": 2, "clip": 0},
+        train={"batch_size": 3, "epochs": 2, "clip": 0, "eval_every": None},
         sweep={"space": SPACE, "search": "grid", "trials": 3},
         compute={"cpus_per_worker": 1, "groups": 1},
         tracking={"tags": {"team": "support"}},
@@ -88,7 +88,7 @@ def test_plain_peft_in_a_fresh_process_gets_the_reported_loss(swept, tmp_path):
 def test_the_run_folder_is_as_documented(swept):
     spec, run, _, _ = swept
     result = json.loads(Path(run.path, "result.json").read_text())
-    assert result == run.to_dict() and result["format"] == 1
+    assert result == run.to_dict() and result["format"] == 2
     assert orc.load_spec(Path(run.path, "spec.yaml")) == spec
     saved = {file.name for file in Path(run.path, "adapter").iterdir()}
     assert saved >= {"adapter_config.json", "tokenizer.json", "chat_template.jinja", "README.md"}

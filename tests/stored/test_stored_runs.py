@@ -52,10 +52,13 @@ def read_json(file):
     return json.loads(file.read_text())
 
 
-def without_locations(result):
-    if isinstance(result, dict):
-        return {key: without_locations(value) for key, value in result.items() if key != "path"}
-    return list(map(without_locations, result)) if isinstance(result, list) else result
+def as_stored(result, stored):
+    """The result without the fields that later formats have added."""
+    if isinstance(stored, dict):
+        return {key: as_stored(result[key], stored[key]) for key in stored if key not in ("path", "format")}
+    if isinstance(stored, list):
+        return [as_stored(*pair) for pair in zip(result, stored, strict=True)]
+    return result
 
 
 def contents(folder):
@@ -66,7 +69,8 @@ def contents(folder):
 def test_a_run_opens_answers_and_exports(stored, name):
     run = orc.open_run(stored / "runs" / name)
     assert run.status == name
-    assert without_locations(run.to_dict()) == without_locations(read_json(Path(run.path, "result.json")))
+    written = read_json(Path(run.path, "result.json"))
+    assert as_stored(run.to_dict(), written) == as_stored(written, written)
     assert run.best.id in run.report().read_text()
     assert orc.evaluate(run).scores["eval_loss"].tuned.value == pytest.approx(run.best.eval_loss, rel=1e-5)
     scored = pq.read_table(Path(run.best.path).with_name("eval.parquet")).to_pydict()
@@ -78,7 +82,7 @@ def test_a_finished_runs_spec_finds_it_and_its_journal_gives_the_same_result(sto
     folder = stored / "runs/finished"
     written, winner = read_json(folder / "result.json"), contents(folder / "adapter")
     run = orc.run(stored / "finished.json")
-    assert run.path == str(folder) and without_locations(run.to_dict()) == without_locations(written)
+    assert run.path == str(folder) and as_stored(run.to_dict(), written) == as_stored(written, written)
     assert contents(folder / "adapter") == winner
     assert run.generate(run.samples[0].prompt) == run.samples[0].after
 

@@ -68,9 +68,20 @@ class Checkpoints:
             note(f"The checkpoint at step {step} cannot be used: {damage}. Going back to before it.")
         return None
 
-    def prune(self, step: int, keep: int) -> None:
-        """Keeps the newest checkpoints up to `step`, and the ones that hold their kept weights."""
-        wanted = [earlier for earlier in self.steps() if earlier <= step][-keep:]
+    def copy_from(self, other: "Checkpoints", until: int) -> list[StepRecord]:
+        """Copies another trial's newest checkpoint up to step `until`, and returns its history, if any."""
+        if not (newest := other.newest(until, lambda _: None)):
+            return []
+        step = len(newest.history)
+        for needed in sorted({step, other._manifest(step)["kept_step"] or step}):
+            with self.at(needed).staged(_MANIFEST) as stage:
+                other.at(needed).copy_to(stage)
+        return newest.history
+
+    def prune(self, step: int, keep: int, also: int | None = None) -> None:
+        """Keeps the newest checkpoints up to `step` and the one at `also`, with their kept weights."""
+        saved = [earlier for earlier in self.steps() if earlier <= step]
+        wanted = saved[-keep:] + ([also] if also in saved else [])
         pinned = {self._manifest(newest).get("kept_step") for newest in wanted}
         for old in set(self.steps()) - set(wanted) - pinned:
             self.at(old).delete()

@@ -48,6 +48,8 @@ def train_until(
     eval_steps = set(schedule.stops)
     every = trial.spec.train.checkpoint_every
     save_every = math.ceil(train.rows / trial.spec.train.batch_size) if every == "epoch" else every
+    # Where a time budget began the decay, if it did. With more time, training goes on from there.
+    cut_at = schedule.decay_start if schedule.is_flexible and schedule.decay_start not in eval_steps else None
     saved_at = time.monotonic()
     for step in range(len(trial.history) + 1, until + 1):
         record = _train_step(trial, step, schedule, train)
@@ -67,7 +69,7 @@ def train_until(
             if has_diverged(record):
                 break
         if step in eval_steps or is_due or command != "continue":
-            _save_checkpoint(trial, scored_rows)
+            _save_checkpoint(trial, scored_rows, cut_at)
             saved_at = time.monotonic()
         if command != "continue":
             return WorkResult(history=list(trial.history), abandoned=command == "stop" and step < until)
@@ -99,7 +101,7 @@ def _positions(spec: Spec, rows: int, step: int) -> list[int]:
     return step_positions(step, rows, spec.train.batch_size, spec.train.seed if spec.data.shuffle else None)
 
 
-def _save_checkpoint(trial: ActiveTrial, scored_rows: pa.Table | None) -> None:
+def _save_checkpoint(trial: ActiveTrial, scored_rows: pa.Table | None, also_keep: int | None) -> None:
     engine = trial.runner.engine
     weights = gather_weights(engine.model, engine.gather)
     moments = engine.gather_moments()
@@ -112,4 +114,4 @@ def _save_checkpoint(trial: ActiveTrial, scored_rows: pa.Table | None) -> None:
         save_file(moments, folder / OPTIMIZER)
         if scored_rows is not None:
             pq.write_table(scored_rows, folder / SCORED_ROWS)
-    trial.checkpoints.prune(len(trial.history), trial.spec.train.keep_checkpoints)
+    trial.checkpoints.prune(len(trial.history), trial.spec.train.keep_checkpoints, also_keep)

@@ -24,7 +24,13 @@ def load(tmp_path):
 
 def test_a_model_and_data_are_enough(load):
     spec = load()
-    assert (spec.name, spec.lora.r, spec.lora.alpha, spec.train.lr, spec.sweep) == ("job", 16, 32, "auto", None)
+    assert (spec.name, spec.lora.r, spec.lora.alpha, spec.train.lr, spec.sweep) == (
+        "job",
+        16,
+        32,
+        "auto",
+        None,
+    )
     assert orc.load_spec({"model": {"name": "org/model"}, "data": {"train": "a.csv"}}).name == "model"
     assert orc.load_spec(spec) == spec
 

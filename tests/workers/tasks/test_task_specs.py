@@ -7,7 +7,6 @@ import pytest
 import transformers
 
 import orchestrator as orc
-from workers.contract.plan import Plan
 from orchestrator.dataprep.cache import DataSummary
 from orchestrator.dataprep.inputs import check_settings
 from orchestrator.results import Run
@@ -15,6 +14,7 @@ from orchestrator.run_folder.fingerprint import content_digests, differences
 from orchestrator.run_folder.result import Scores, Trial
 from tests.support import local
 from tests.support.tasks import SIZES
+from workers.contract.plan import Plan
 
 GRPO = {"task": "grpo", "objective.rewards": ["exact_match"]}
 NEW = {"task": "pretrain", "model": {"tokenizer": "a/b", "init": {"architecture": "llama"}}}
