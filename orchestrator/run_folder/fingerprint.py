@@ -70,14 +70,30 @@ def base_key(pinned: Spec, contents: Digests) -> str:
 def with_stored_defaults(spec: Spec, stored: Params) -> Spec:
     """Gives the keys that the spec leaves out the values that they got when a stored run began."""
     tree = spec.model_dump()
-    for key in spec.defaults.keys() & stored.keys():
+    stored_here = {key: stored[key] for key in spec.defaults.keys() & stored.keys()}
+    if "sweep.space" not in spec.defaults and stored_here.get("sweep.search") == "auto":
+        stored_here = _without(stored_here, ("sweep.search", "sweep.scheduler"))  # which follow a given space
+    for key, value in stored_here.items():
         section, _, leaf = key.rpartition(".")
         # Not `assign`, which would let a stored default push out an alternative that the user has set since.
-        (value_at(tree, section) if section else tree)[leaf] = stored[key]
+        (value_at(tree, section) if section else tree)[leaf] = value
     try:
-        return Spec.model_validate(tree)
+        return Spec.model_validate(tree).marking_defaults(spec.defaults | stored_here)
     except ValidationError:  # they conflict with the keys that are set, so this is another run
         return spec
+
+
+def with_search_of(old: Spec, old_defaults: Params, new: Spec) -> Spec:
+    """Lets a run that began with the default search be extended by a space, though that calls for TPE."""
+    if (
+        old.sweep
+        and new.sweep
+        and old_defaults.get("sweep.search") == "auto"
+        and "sweep.search" in new.defaults
+    ):
+        search = new.sweep.model_dump(include={"search", "scheduler", "space"})
+        return old.with_params({f"sweep.{key}": value for key, value in search.items()})
+    return old
 
 
 def differences(old: Spec, old_contents: Digests, new: Spec, new_contents: Digests) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from orchestrator.filenames import IDENTITY, LOG, RESULT, SPEC, is_folder_of
 from orchestrator.run_folder import migrations
-from orchestrator.run_folder.fingerprint import differences, with_stored_defaults
+from orchestrator.run_folder.fingerprint import differences, with_search_of, with_stored_defaults
 from orchestrator.run_folder.lock import CANCEL, LOCK_FILES, peek_lock
 from orchestrator.run_folder.result import RESULT_FORMAT, RunResult, run_from_dict
 from orchestrator.specs import default_output
@@ -76,6 +76,7 @@ def choose_folder(spec: Spec, contents: dict[str, str]) -> tuple[Folder, Spec, s
         if spec.name not in (stored.name, folder.name):  # another job, whose own name ends in a number
             continue
         resumed = with_stored_defaults(spec, identity.defaults)
+        stored = with_search_of(stored, identity.defaults, resumed)
         if not (found := differences(stored, identity.contents, resumed, contents)):
             return folder, resumed, _kept_defaults_note(folder, spec, resumed, contents)
         if stored.name == spec.name and (closest is None or len(found) <= len(closest[1])):

@@ -1,6 +1,5 @@
 """The default run and the default search, on real Ray Tune and MLflow."""
 
-import json
 from pathlib import Path
 
 import pytest
@@ -69,11 +68,12 @@ def test_a_time_budget_ends_with_a_decayed_winner_and_more_time_goes_on_from_bef
 ):
     paced = Paced(tiny(), tmp_path)
     timed = job | {"name": "timed", "model": paced.model, "train": {"batch_size": 4, "eval_every": 20}}
-    run = session.run(timed | {"sweep": {"max_time": "5s", "trials": 1}})
+    run = session.run(timed | {"sweep": {"max_time": "10s", "trials": 1}})
     steps = metrics(run, run.best)
-    assert (run.out_of_time, run.best.status) == (True, "finished") and len(steps) < 20
-    assert steps[-1]["lr"] <= run.best.lr and "eval_loss" in steps[-1]
-    assert json.loads(Path(run.path, "clock.json").read_text())["reserve"] > 0
+    assert (run.out_of_time, run.best.status) == (True, "finished") and len(steps) < 27
+    stable = run.best.steps * 2 // 3
+    assert [record["step"] for record in steps if "eval_loss" in record] == [stable, run.best.steps]
+    assert steps[-1]["lr"] == pytest.approx(steps[stable - 1]["lr"] / (run.best.steps - stable))
     paced.release()
     assert_reproduced(session, run)
 

@@ -30,7 +30,7 @@ def spec(tiny, tmp_path):
         tree = {"name": name, "output": tmp_path / "runs", "model": {"name": tiny()}}
         tree["data"] = {"train": write_jsonl(tmp_path / f"{name}.jsonl", rows), "eval_fraction": 0.3}
         tree |= {"compute": {"cpus_per_worker": 1}, "eval": {"generation": {"max_new_tokens": 7}}}
-        return orc.load_spec(tree, {"train.batch_size": 4, "train.lr": 0.01} | overrides)
+        return orc.load_spec(tree, {"train": {"batch_size": 4, "lr": 0.01, "epochs": 1}} | overrides)
 
     return spec
 

@@ -48,7 +48,7 @@ def session(cluster):
 def base(write_job, tmp_path_factory):
     return write_job(
         tmp_path_factory.mktemp("session"),
-        train={"batch_size": 3, "lr": 1e-2},
+        train={"batch_size": 3, "lr": 1e-2, "epochs": 1},
         compute={"cpus_per_worker": 1},
     )
 
@@ -166,7 +166,7 @@ def test_a_full_disk_ends_the_run_and_costs_no_trial(session, spec, small_disk, 
 
 
 def test_a_time_budget_ends_with_the_best_so_far_and_more_time_goes_on(session, spec, tmp_path):
-    budget = ENDLESS | {"sweep.max_time": "1s", "compute.groups": 1}
+    budget = ENDLESS | {"sweep.search": "tpe", "sweep.max_time": "1s", "compute.groups": 1}
     run = session.run(spec(budget))
     assert (run.status, run.out_of_time, [t.status for t in run.trials]) == ("finished", True, ["stopped"])
     assert run.best.eval_loss == metrics(run, run.best)[-1]["eval_loss"]

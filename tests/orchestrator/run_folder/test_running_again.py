@@ -114,6 +114,15 @@ def test_a_run_keeps_any_default_that_it_began_with_and_a_given_value_is_obeyed(
         assert (name, new.train.batch_size, new.lora.effective_alpha) == ("job-2", 16, 32)
 
 
+def test_the_default_search_is_extended_by_a_space_but_not_by_another_search(spec):
+    start(spec := orc.load_spec(spec, {"sweep": {}}))
+    name, wider = resolved(spec, {"sweep.space.lora.r": [8, 128]})
+    assert (name, wider.sweep.search, wider.sweep.space["lora.r"]) == ("job", "tpe", [8, 128])
+    assert resolved(spec, {"sweep.search": "tpe"})[0] == "job-2"
+    start_run(Folder(spec.output) / name, wider, None, contents(wider))
+    assert resolved(spec) == ("job", spec)
+
+
 def test_a_value_that_is_set_on_a_copy_of_a_spec_is_no_default(spec):
     copy = spec.model_copy(update={"train": spec.train.model_copy(update={"batch_size": 3})})
     assert orc.load_spec(copy).train.batch_size == 3
