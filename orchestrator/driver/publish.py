@@ -127,4 +127,5 @@ def _trial(run: Folder, job: Plan, state: TrialState) -> Trial:
         error=state.error,
         parameters=state.parameters,
         lr=state.schedule_in(job).peak_lr,
+        cut_short=state.cut_short,
     )

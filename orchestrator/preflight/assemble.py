@@ -10,13 +10,13 @@ from orchestrator.dataprep.inputs import check_references, check_settings, open_
 from orchestrator.dataprep.scan import Scan
 from orchestrator.hub.pushing import check_before_training
 from orchestrator.preflight.estimate import CostModel, meta_model, min_max_trials
-from orchestrator.preflight.report import Check, Drop, Estimate, Lengths, Plan, Problem, Tokens
+from orchestrator.preflight.report import Check, Drop, Estimate, Lengths, Problem, Tokens, Trials
 from orchestrator.preflight.special_tokens import SpecialTokenChecker
 from orchestrator.reporting.console import source_lines
 from orchestrator.sweep.planner import is_race, least_work, most_work
 from orchestrator.sweep.plateau import earliest_decay
 from orchestrator.text import counted, size
-from workers.contract import plan as planning
+from workers.contract.plan import Plan
 from workers.data.sources import Source
 from workers.sections.sweep import LR, trial_count
 from workers.spec import Spec
@@ -46,7 +46,7 @@ def assemble(spec: Spec, sources: list[Source]) -> Check:
     )
     least, most = least_work(job, shortest), most_work(job, longest)
     searches_lr = spec.sweep and (LR in spec.sweep.space or (is_race(job) and spec.train.lr == "auto"))
-    plan = Plan(
+    plan = Trials(
         trials=trial_count(spec.sweep),
         steps=(shortest.schedule().decaying_after(earliest_decay(shortest)).steps, longest.steps),
         parameters=total,
@@ -81,7 +81,7 @@ def assemble(spec: Spec, sources: list[Source]) -> Check:
     )
 
 
-def _at_batch_size_of(job: planning.Plan, trial: Spec, opposite: Spec) -> planning.Plan:
+def _at_batch_size_of(job: Plan, trial: Spec, opposite: Spec) -> Plan:
     """Plans a trial at the opposite trial's batch size, since larger batches make fewer steps."""
     return replace(job, spec=trial).for_trial({"train.batch_size": opposite.train.batch_size})
 
@@ -127,7 +127,7 @@ def _costly_evaluation(spec: Spec, estimate: Estimate, scan: Scan) -> Iterator[P
         yield Problem("evaluation", f"Scoring {rows} will take {share:.0%} of a trial's time. {fix}.")
 
 
-def _shortfalls(scan: Scan, plan: Plan, memory: int, capacity: float) -> Iterator[Problem]:
+def _shortfalls(scan: Scan, plan: Trials, memory: int, capacity: float) -> Iterator[Problem]:
     long = scan.summary.dropped.get("overlong", 0) + scan.summary.truncated
     if long > _MANY_DROPS * len(scan.lengths):
         cause = f"{long / len(scan.lengths):.0%} of the rows are over the length limit"

@@ -41,7 +41,7 @@ data:
   # max_rows: 200  # for a quick first try
 
 lora:
-  r: {lora.r}  # the adapter's rank: more can learn more, and makes a larger file
+  # r: {lora.r}  # the adapter's rank: more can learn more, and makes a larger file
   alpha: {lora.alpha}
 
 train:

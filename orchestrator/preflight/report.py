@@ -44,7 +44,7 @@ class Tokens:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Trials:
     """The trials and their sizes. A pair is the minimum and the maximum over the trials."""
 
     trials: int
@@ -85,7 +85,7 @@ class Check:
     notes: list[str]
     lengths: Lengths
     tokens: Tokens
-    plan: Plan
+    plan: Trials
     estimate: Estimate
     problems: list[Problem]
     error: str | None
@@ -146,7 +146,7 @@ def _length_lines(lengths: Lengths, bar: str) -> list[str]:
     return [*lines, f"Median {lengths.median:,}, longest {lengths.longest:,}, limit {lengths.limit:,}."]
 
 
-def _plan_lines(plan: Plan) -> list[str]:
+def _plan_lines(plan: Trials) -> list[str]:
     trials = f"{counted(plan.trials, 'trial')} of {_span(plan.steps)} step{'s' if plan.steps[1] > 1 else ''}"
     if plan.is_race and plan.trials > 1:
         trials = f"Up to {trials}, most of them set aside early"

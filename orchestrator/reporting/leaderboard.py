@@ -37,7 +37,7 @@ def leaderboard(run: RunResult) -> tuple[list[str], list[LeaderboardRow]]:
     rows = []
     for trial in run.ranked():
         status = run.status if trial.status == "running" else trial.status
-        label = formatting.status_label(status)
+        label = "cut short" if trial.cut_short else formatting.status_label(status)
         if is_best := trial == run.best and len(run.trials) > 1:
             label += ", best"
         elif trial.gap and trial.gap.tied:
@@ -62,9 +62,9 @@ def verdict(run: RunResult) -> list[str]:
         label = "loss" if name == LOSS else name
         lines.append(f"Held-out {label}: {change} on {counted(run.data.eval_rows, 'row')}")
     lines += run.findings
-    if any(trial.status == "stopped" and trial != best for trial in run.trials):
+    if any((trial.status == "stopped" or trial.cut_short) and trial != best for trial in run.trials):
         lines.append(
-            "A trial that was set aside had fewer steps, so its score is not what it could have reached."
+            "Trials that ended early had fewer steps, so their scores are not what they could reach."
         )
     if smallest and any(trial.gap for trial in run.trials):
         lines.append("Gaps are 95% intervals. A trial whose gap includes 0 is tied with the best.")

@@ -7,6 +7,7 @@ from pydantic import ValidationError
 
 from orchestrator.dataprep.image_detection import images_digest
 from orchestrator.specs.errors import shown
+from orchestrator.specs.search_space import default_space
 from workers.data.sources import Source
 from workers.sections import Params
 from workers.spec import Spec, flatten, value_at
@@ -77,6 +78,8 @@ def with_stored_defaults(spec: Spec, stored: Params) -> Spec:
         section, _, leaf = key.rpartition(".")
         # Not `assign`, which would let a stored default push out an alternative that the user has set since.
         (value_at(tree, section) if section else tree)[leaf] = value
+    if spec.sweep and "sweep.space" in spec.defaults.keys() - stored.keys():  # which follows the search
+        tree["sweep"]["space"] = stored_here["sweep.space"] = default_space(tree)
     try:
         return Spec.model_validate(tree).marking_defaults(spec.defaults | stored_here)
     except ValidationError:  # they conflict with the keys that are set, so this is another run

@@ -53,6 +53,7 @@ class Trial:
     parameters: int | None = None  # in the saved weights
     gap: ScoreDifference | None = None
     lr: float | None = None  # at its peak
+    cut_short: bool = False  # by sweep.max_time
 
 
 @dataclass(frozen=True)

@@ -17,25 +17,26 @@ class TimeBudget:
         self._limit = spec.sweep.max_seconds if spec.sweep else math.inf
         stored = run.read_json(_FILE, FORMAT) if run.has(_FILE) else {"seconds": 0.0}
         self.seconds: float = stored["seconds"]
-        self._saved, self._reserve = self.seconds, stored.get("reserve", 0.0)
+        self._saved = self.seconds
+        self._spent_limit: float = stored.get("spent_limit", 0.0)  # the last one that ran out
         self._running_since: float | None = None
 
     @property
     def is_up(self) -> bool:
-        """Whether the saved time leaves no more than the reserve. A later start will then agree."""
-        return bool(self._saved + self._reserve >= self._limit)
+        """Whether the saved time has used up the limit. A later start will then agree."""
+        return self._limit <= max(self._saved, self._spent_limit)
 
     @property
     def seconds_left(self) -> float:
         return max(0, self._limit - self.seconds)
 
     def tick(self, running: bool, reserve: float = 0.0) -> None:
-        """Spends time. `reserve` is how long the trials would need from here to end well."""
+        """Spends time. It is up once no more than `reserve` is left, which the trials need to end well."""
         now = time.monotonic()
         self.seconds += now - (self._running_since or now)
         self._running_since = now if running else None
-        reserve = self._reserve if self.is_up else reserve
-        due = not running or (not self.is_up and self.seconds + reserve >= self._limit)
-        if self.seconds - self._saved > (0 if due else _SAVE_SECONDS):
-            self._run.write_json(_FILE, {"format": FORMAT, "seconds": self.seconds, "reserve": reserve})
-            self._saved, self._reserve = self.seconds, reserve
+        runs_out = not self.is_up and self.seconds + reserve >= self._limit
+        if self.seconds - self._saved > (0 if runs_out or not running else _SAVE_SECONDS):
+            spent = self._limit if runs_out else self._spent_limit
+            self._run.write_json(_FILE, {"format": FORMAT, "seconds": self.seconds, "spent_limit": spent})
+            self._saved, self._spent_limit = self.seconds, spent

@@ -26,7 +26,8 @@ def with_gaps(run: RunResult) -> RunResult:
     scored = {id_ for id_, folder in folders.items() if folder.has(SCORED_ROWS)}  # some may have been deleted
     if best is None or best.id not in scored:
         return run
-    others = [trial for trial in run.trials if trial.status == "finished" and trial.id in scored - {best.id}]
+    whole = [trial for trial in run.trials if trial.status == "finished" and not trial.cut_short]
+    others = [trial for trial in whole if trial.id in scored - {best.id}]
     found = gaps([read_table(folders[trial.id], SCORED_ROWS) for trial in (best, *others)], run.metric)
     by_id = {trial.id: gap for trial, gap in zip(others, found, strict=False)}
     trials = [replace(trial, gap=by_id.get(trial.id)) for trial in run.trials]

@@ -24,7 +24,10 @@ class EarlyStopper:
         self._rewards: dict[Bracket, dict[str, float]] = defaultdict(dict)  # by trial; higher is better
         for trial, steps in journal.reports:
             state = journal.trials[trial]
-            if steps < state.schedule_in(job).steps and not has_diverged(state.history[steps - 1]):
+            schedule = state.schedule_in(job)  # a flexible one is the default search's, and has other rungs
+            if steps < schedule.steps and not (
+                schedule.is_flexible or has_diverged(state.history[steps - 1])
+            ):
                 self._is_below_median(replace(state, history=state.history[:steps]))
 
     def decide(self, state: TrialState, result: WorkResult, out_of_time: bool = False) -> TrialState:
@@ -34,7 +37,7 @@ class EarlyStopper:
         if has_diverged(state.history[-1]):
             return replace(state, status="diverged")
         schedule, step = state.schedule_in(self._job), len(state.history)
-        if should_decay(self._job.for_trial(state.params), state.history):
+        if schedule.is_flexible and should_decay(self._job.for_trial(state.params), state.history):
             schedule = schedule.decaying_after(step)
         if out_of_time and state.pause_at is None and schedule.is_flexible and step < schedule.decay_start:
             schedule, state = schedule.decaying_after(step), replace(state, cut_short=True)
@@ -66,10 +69,8 @@ class EarlyStopper:
         if step not in rung_steps:
             return None
         progress = _RUNGS[rung_steps.index(step)]
-        if self._spec.train.eval_every not in (
-            "auto",
-            None,
-        ):  # the user's evaluations may fall anywhere after a rung
+        # The user's evaluations may fall anywhere after a rung.
+        if self._spec.train.eval_every not in ("auto", None):
             progress = round(_PROGRESS_BINS * step / schedule.steps) / _PROGRESS_BINS
         # Early losses hardly differ by LoRA rank, so at the first rung a trial meets only its own rank.
         lora = self._spec.with_params(state.params).lora

@@ -3,8 +3,8 @@
 from statistics import fmean
 
 from orchestrator.run_folder.journal import TrialState
-from orchestrator.sweep.planner import is_race
-from orchestrator.sweep.plateau import has_plateaued, should_decay
+from orchestrator.sweep.planner import is_race, next_trials
+from orchestrator.sweep.plateau import WORTHWHILE, has_plateaued, should_decay
 from orchestrator.sweep.race import STEPS
 from orchestrator.text import counted
 from workers.contract.plan import Plan
@@ -44,8 +44,10 @@ def _searched(job: Plan, trials: list[TrialState]) -> list[str]:
     tried = [f"rates from {rates[0]:g} to {rates[-1]:g}"] if len(rates) > 1 else []
     tried += [f"ranks {', '.join(map(str, ranks))}"] if len(ranks) > 1 else []
     fixed = [] if job.spec.train.lr == "auto" else ["train.lr is set, so no other rate was tried."]
-    more = f"To search further, set sweep.trials above {len(trials)} and run again."
-    return [f"The search tried {' and '.join(tried)}. {more}", *fixed] if tried else fixed
+    lines = [f"The search tried {' and '.join(tried)}."] if tried else []
+    if next_trials(job.for_trial({"sweep.trials": len(trials) + 1}), trials, out_of_time=False):
+        fixed.append(f"To search further, set sweep.trials above {len(trials)} and run again.")
+    return [" ".join(lines + fixed)] if lines or fixed else []
 
 
 def _ending(job: Plan, winner: TrialState) -> str:
@@ -60,10 +62,10 @@ def _ending(job: Plan, winner: TrialState) -> str:
     elif given:
         reason = "that is the length that was asked for"
     elif steps < trial.steps and should_decay(trial, winner.history[: schedule.decay_start]):
-        reason = "the held-out score had stopped improving"
+        reason = "the held-out score had stopped improving by much"
     elif steps < trial.steps:
         reason = "the search had no more steps to give it"
-    elif trial.is_adaptive:
+    elif schedule.is_flexible:
         reason = "that is the most that train.epochs: auto gives this many rows"
     else:
         reason = "that is the fixed length that train.epochs: auto gives this job"
@@ -82,8 +84,9 @@ def _advice(trial: Plan, winner: TrialState) -> str:
     if repeats_rows and is_comparable and training_loss < _MEMORISED * history[-1][LOSS]:
         return "It fits the training rows far better than new ones, so more rows would help most."
     if peaked or has_plateaued(spec.goal, history):
+        course = "passed its best" if peaked else f"gained under {WORTHWHILE:.0%} in the last two thirds"
         rows = "; more rows probably would" if repeats_rows else ""
-        return f"The held-out score had levelled off, so more steps would probably not help{rows}."
+        return f"The held-out score had {course}, so more steps would probably not help{rows}."
     if sum(LOSS in record for record in history) < 2:
         return "It was scored only at its end. To see whether more steps would help, set train.eval_every."
     fix = "raise sweep.max_time" if winner.cut_short else f"try train.max_steps: {2 * len(history)}"

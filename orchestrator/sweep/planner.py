@@ -70,6 +70,8 @@ def least_work(job: Plan, shortest: Plan) -> Work:
     if is_race(job):
         race = Race(job, [])
         others, stop = min(others, len(race.racers) - 1), race.rung
+        if job.is_adaptive:
+            whole = whole.lasting(race.fewest_steps(job.steps), done=race.rung)
     elif job.spec.sweep and job.spec.sweep.scheduler == "asha":
         stop = next(stop for stop in schedule.stops if 4 * stop >= schedule.steps)
     evaluations = 1 + len(whole.stops) + others * (schedule.stops.index(stop) + 1 if others else 0)

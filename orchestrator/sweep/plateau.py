@@ -26,18 +26,17 @@ def has_plateaued(goal: Goal, history: list[StepRecord]) -> bool:
 
 
 def should_decay(trial: Plan, history: list[StepRecord]) -> bool:
-    return (
-        trial.is_adaptive and _sees_every_row(trial, len(history)) and has_plateaued(trial.spec.goal, history)
-    )
+    return trial.is_adaptive and _may_decay(trial, len(history)) and has_plateaued(trial.spec.goal, history)
 
 
 def earliest_decay(trial: Plan) -> int:
     """Returns the first step after which a trial's scores may start its decay."""
     stops = trial.schedule().stops
-    possible = (stop for stop in stops if stop >= _LOOK_BACK * stops[0] and _sees_every_row(trial, stop))
+    possible = (stop for stop in stops if stop >= _LOOK_BACK * stops[0] and _may_decay(trial, stop))
     return next(possible, stops[-1]) if trial.is_adaptive else stops[-1]
 
 
-def _sees_every_row(trial: Plan, step: int) -> bool:
+def _may_decay(trial: Plan, step: int) -> bool:
+    """Whether the warmup is over, and a decay from here would end with every row seen."""
     decay = 0 if trial.spec.train.schedule == "constant" else DECAY_RATIO * step
-    return step + decay >= trial.epoch_steps
+    return step >= trial.schedule().warmup_steps and step + decay >= trial.epoch_steps

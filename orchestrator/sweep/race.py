@@ -12,10 +12,12 @@ from orchestrator.run_folder.journal import TrialState
 from orchestrator.sweep.plateau import has_plateaued
 from workers.contract.plan import Plan, rounded
 from workers.contract.protocol import StepRecord, has_diverged, kept_record
+from workers.contract.schedule import DECAY_RATIO
 from workers.sections import LOSS, Params
 from workers.sections.sweep import LR, RANK, trial_count
 
 STEPS = "train.max_steps"
+# A stored run is replayed with these. If they change, it needs its old ones, as from a migration.
 _RUNG_STEPS = 20  # fewer do not rank rates that are a factor of two apart
 _RACE_RANK = 64
 _MAX_DOUBLINGS = 4  # of the rate, either way from the prior
@@ -56,6 +58,8 @@ class Race:
         schedule = job.schedule()
         self._stops = schedule.stops
         self.rung = next(stop for stop in schedule.stops if stop >= min(_RUNG_STEPS, schedule.steps / 7))
+        # Generating answers comes on top, or a task metric would leave the leader few steps.
+        self._evaluation = job.eval_rows / job.spec.train.batch_size
         self._budget = _BUDGET * job.steps
         # Three rates at a high rank, which usually wins, and the prior's rate at the rank below.
         rates = [replace(self._first, doublings=doublings) for doublings in (1, -1) if self._searches_lr]
@@ -81,8 +85,13 @@ class Race:
         if self._sweep.trials and limit > len(self.racers):
             return limit
         racers = min(limit, len(self.racers) + (_MAX_DOUBLINGS - 1 if self._searches_lr else 0))
-        leader = _SHORTEST if self._job.is_adaptive else 1
+        leader = self.fewest_steps(self._job.steps) / self._job.steps if self._job.is_adaptive else 1
         return min(limit, max(self._budget / whole, leader + racers * self._price(self.rung) / whole))
+
+    def fewest_steps(self, wanted: int) -> int:
+        """The steps below which the budget cuts no trial. They hold an epoch, and the warmup with its decay."""
+        needed = max(self._job.epoch_steps, (1 + DECAY_RATIO) * self._job.schedule().warmup_steps)
+        return min(wanted, int(max(_SHORTEST * wanted, needed + 2)))  # 2 for the rounding of the decay
 
     def _stages(self) -> Iterator[_Stage]:
         """Yields each stage, and is resumed only once that has been trained."""
@@ -118,7 +127,7 @@ class Race:
         for point in (point for point in neighbours if self._admitted([point])):
             wanted = point.steps or len(trial.history)  # as long as the best, for a fair comparison
             steps = wanted if len(self._paid) < (self._sweep.trials or 0) else self._affordable(point, wanted)
-            if steps >= wanted * (_SHORTEST if self._can_shorten(point) else 1):
+            if steps >= (self.fewest_steps(wanted) if self._can_shorten(point) else wanted):
                 spares = [other for other in neighbours if other.steps == best.steps and other != point]
                 return _Stage([point], None, steps, spares)
         return None
@@ -128,12 +137,12 @@ class Race:
             return None
         leader, whole = standings[0], self._job.steps
         spares = [*self._promising(self._other_rates(leader, 1)), *self._other_ranks(leader)]
-        return _Stage([leader], None, max(self._affordable(leader, whole), int(_SHORTEST * whole)), spares)
+        return _Stage([leader], None, max(self._affordable(leader, whole), self.fewest_steps(whole)), spares)
 
     def _affordable(self, point: _Point, steps: int) -> int:
         """Returns as many of these steps as the budget can pay for."""
         others = sum(self._price(paid) for other, paid in self._paid.items() if other != point)
-        left = self._budget - self._job.evaluation_cost - others
+        left = self._budget - self._evaluation - others
         return bisect_right(range(1, steps + 1), left, key=self._price)
 
     def _can_shorten(self, point: _Point) -> bool:
@@ -164,9 +173,10 @@ class Race:
         """Orders points by how their rates did in the race, without those that were far behind."""
         raced = [point for point in self._paid if point.rank == self._first.rank and point.steps is None]
         standings = self._standings(raced)
-        losses = {point.doublings: self._kept(self._history(point)[: self.rung])[LOSS] for point in standings}
-        lowest = min(losses.values(), default=0)
-        close = [rate for rate, loss in losses.items() if loss - lowest <= _HOPELESS * abs(lowest)]
+        if standings and self._job.spec.goal.metric == LOSS:
+            losses = [self._kept(self._history(point)[: self.rung])[LOSS] for point in standings]
+            standings = standings[: bisect_right(losses, losses[0] + _HOPELESS * abs(losses[0]))]
+        close = [point.doublings for point in standings]
         unraced = [point for point in points if all(point.doublings != other.doublings for other in raced)]
         return [point for rate in close for point in points if point.doublings == rate] + unraced
 
@@ -188,7 +198,7 @@ class Race:
     def _price(self, steps: int) -> float:
         """What a trial of this length costs with its evaluations, in training steps."""
         evaluations = sum(stop < steps for stop in self._stops) + 1 if steps else 0
-        return steps + evaluations * self._job.evaluation_cost
+        return steps + evaluations * self._evaluation
 
     def _admitted(self, points: list[_Point]) -> list[_Point]:
         """Drops the new trials for which sweep.trials leaves no room."""

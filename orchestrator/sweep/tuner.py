@@ -139,8 +139,11 @@ class _JournalScheduler(NotCheckpointed, FIFOScheduler):
             return TrialScheduler.STOP
         before = sweep.journal.trials[trial.config["trial"]]
         state = sweep.record(before, segment)
-        # With a new schedule, the searcher hands the trial to Tune again.
-        goes_on = state.status == "running" and state.schedule == before.schedule_in(sweep.plan)
+        # Tune's trial has the stops that it began with. If they no longer hold, the searcher starts another.
+        schedule = before.schedule_in(sweep.plan)
+        goes_on = (
+            state.status == "running" and state.schedule == schedule and len(state.history) in schedule.stops
+        )
         return TrialScheduler.CONTINUE if goes_on else TrialScheduler.STOP
 
 

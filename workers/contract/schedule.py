@@ -49,8 +49,8 @@ class Schedule:
 
     def lasting(self, steps: int, done: int) -> "Schedule":
         """Brings the decay forward to end by step `steps`, or as soon as it can after step `done`."""
-        start = steps if self.decay == "constant" else int(steps / (1 + DECAY_RATIO))
-        return self.decaying_after(max(1, start, done))
+        start = max(steps, done + 1) if self.decay == "constant" else int(steps / (1 + DECAY_RATIO))
+        return self.decaying_after(max(1, start, done, self.warmup_steps))
 
     def settings(self, last_step: int) -> Params:
         """The spec keys of a run that takes these steps as far as `last_step`, and keeps that one."""

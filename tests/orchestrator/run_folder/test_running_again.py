@@ -123,6 +123,12 @@ def test_the_default_search_is_extended_by_a_space_but_not_by_another_search(spe
     assert resolved(spec) == ("job", spec)
 
 
+def test_a_run_whose_space_is_removed_goes_on_with_the_default_space_of_its_search(spec):
+    start(spec)
+    name, resumed = resolved(spec, {"sweep": {}})
+    assert (name, resumed.sweep) == ("job", orc.load_spec(spec, {"sweep": {"search": "tpe"}}).sweep)
+
+
 def test_a_value_that_is_set_on_a_copy_of_a_spec_is_no_default(spec):
     copy = spec.model_copy(update={"train": spec.train.model_copy(update={"batch_size": 3})})
     assert orc.load_spec(copy).train.batch_size == 3

@@ -7,6 +7,7 @@ import pytest
 
 import orchestrator as orc
 from orchestrator.run_folder.journal import Journal
+from orchestrator.run_folder.time_budget import TimeBudget
 from orchestrator.sweep.early_stopping import EarlyStopper
 from orchestrator.sweep.findings import findings
 from orchestrator.sweep.planner import least_work, most_work, next_trials
@@ -185,6 +186,44 @@ def test_trials_caps_the_search_and_raising_it_extends_it(tmp_path, trials):
     assert len(extended.trials) > trials or trials == 7
     for before, after in zip(first.trials, extended.trials, strict=False):
         assert after.history[: len(before.history)] == before.history
+
+
+@pytest.mark.parametrize("scores", [learning(), learning(4e-3), flat])
+@pytest.mark.parametrize(
+    ("rows", "eval_rows", "sections"),
+    [
+        (640, 128, {"train": {"schedule": "constant", "eval_every": 200}}),
+        (640, 128, {"train": {"warmup_steps": 200}}),
+        (300, 100, {"eval": {"metrics": ["exact_match"]}}),
+        (70_000, 1000, {"train": {"batch_size": 128, "eval_every": None}}),
+    ],
+    ids=str,
+)
+def test_the_budget_cuts_no_warmup_and_no_first_epoch(tmp_path, rows, eval_rows, sections, scores):
+    job = job_with(rows, eval_rows, **sections)
+    player = Player(tmp_path, job, lambda *point: scores(*point) | {"exact_match": 0}).play()
+    assert least_work(job, job).steps <= player.steps <= most_work(job, job).steps
+    for trial in (trial for trial in player.trials if trial.status == "finished"):
+        assert len(trial.history) >= job.epoch_steps and trial.schedule.peak_lr == trial.params["train.lr"]
+
+
+def test_a_given_rank_is_kept(tmp_path):
+    trials = Player(tmp_path, job_with(lora={"r": 8}), learning()).play().trials
+    assert [list(trial.params) for trial in trials] == [["train.lr"]] * 3
+
+
+def test_time_that_was_reserved_for_a_decay_is_not_counted_twice(tmp_path):
+    def budget(max_time):
+        return TimeBudget(Folder(str(tmp_path)), job_with(sweep={"max_time": max_time}).spec)
+
+    spent = budget("60m")
+    spent.seconds = 2400
+    spent.tick(True, reserve=1100)
+    assert not spent.is_up
+    spent.tick(True, reserve=1200)
+    spent.seconds = 3590
+    spent.tick(False)
+    assert spent.is_up and budget("60m").is_up and not budget("70m").is_up
 
 
 def test_a_given_rate_length_and_list_of_ranks_are_kept(tmp_path):
