@@ -89,7 +89,7 @@ class Race:
         return min(limit, max(self._budget / whole, leader + racers * self._price(self.rung) / whole))
 
     def fewest_steps(self, wanted: int) -> int:
-        """The steps below which the budget cuts no trial. They hold an epoch, and the warmup with its decay."""
+        """The steps below which the budget cuts no trial. They hold an epoch, and the warmup and a decay."""
         needed = max(self._job.epoch_steps, (1 + DECAY_RATIO) * self._job.schedule().warmup_steps)
         return min(wanted, int(max(_SHORTEST * wanted, needed + 2)))  # 2 for the rounding of the decay
 
@@ -109,12 +109,12 @@ class Race:
 
     def _beyond_the_edge(self) -> list[_Point]:
         """Returns the next rate outwards, if the best at the rung is the highest or the lowest so far."""
-        rates = [point for point in self._paid if point.rank == self._first.rank]
-        diverged = [point for point in rates if has_diverged((self._history(point) or [{}])[-1])]
-        lowest = sorted(diverged, key=lambda point: point.doublings)
-        if not (self._searches_lr and (ranked := self._standings(rates) or lowest)):
+        raced = list(self._paid)
+        diverged = [point for point in raced if has_diverged((self._history(point) or [{}])[-1])]
+        if not (ranked := self._standings(raced) or sorted(diverged, key=lambda point: point.doublings)):
             return []
-        return [point for point in self._other_rates(ranked[0], 1) if point not in rates]
+        rates = {point.doublings for point in raced}
+        return [point for point in self._other_rates(ranked[0], 1) if point.doublings not in rates]
 
     def _next_whole_trial(self, tried: list[_Point]) -> _Stage | None:
         finished = [point for point in tried if (trial := self._trial(point)) and trial.status == "finished"]
