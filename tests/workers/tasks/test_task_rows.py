@@ -147,7 +147,7 @@ def test_a_document_is_kept_whole_and_check_counts_its_blocks(invoke, show):
         ).stdout
     )
     blocks = -(-(sum(len(document["input_ids"]) for (document,) in documents) - 1) // 31)
-    assert (found["data"]["train_blocks"], found["plan"]["steps"][0]) == (blocks, -(-blocks // 2))
+    assert (found["data"]["train_blocks"], found["plan"]["steps"][0]) == (blocks, 3 * -(-blocks // 2))
     assert (found["data"]["dropped"], found["lengths"]["longest"]) == ({}, 32)
 
 
@@ -193,5 +193,5 @@ def test_init_writes_a_dpo_spec_for_pairs(tiny, tmp_path):
     rows = write_jsonl(tmp_path / "pairs.jsonl", [PAIRS["openai"]])
     path, notes = write_initial_spec(rows, tiny(), tmp_path / "job.yaml")
     spec = orc.load_spec(path)
-    assert (spec.task, spec.train.lr, orc.check(spec).data.train_rows) == ("dpo", 2e-5, 1)
+    assert (spec.task, (found := orc.check(spec)).plan.lr, found.data.train_rows) == ("dpo", 5e-5, 1)
     assert any("task is dpo" in note for note in notes)
