@@ -67,7 +67,7 @@ def test_several_jobs_share_the_groups_and_one_failure_stops_no_other(session, b
     broken = tiny_data.break_training(tiny(), tmp_path / "broken")
     jobs = {
         "a": {"model": {"name": broken, "trust_remote_code": True}},
-        "b": {"sweep": {"trials": 4}},
+        "b": {"sweep": {"search": "tpe", "trials": 4}},
         "c": {"lora": {"r": 2}},
         "d": {"model": {"name": tiny("qwen3")}},
     }

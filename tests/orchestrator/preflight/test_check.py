@@ -132,7 +132,8 @@ def test_the_default_run_and_search_have_a_least_and_a_most_time(check):
     assert (plain["data"]["eval_rows"], plain["plan"]["lr"], swept["plan"]["lr"]) == (100, 1e-3, None)
     assert plain["plan"]["steps"] == plain["plan"]["total_steps"] == [113, 152]
     least, most = swept["plan"]["total_steps"]
-    assert least == 113 + 3 * 25 and 2 * 152 > most > least
+    # Three trials are set aside at step 25, and the budget may cut the leader to 60%.
+    assert least == 90 + 3 * 25 and 2 * 152 > most > least
     for report in (plain, swept):
         assert 0 < report["estimate"]["total_seconds"][0] < report["estimate"]["total_seconds"][1]
 

@@ -55,7 +55,11 @@ def test_the_form_makes_a_spec_of_only_what_was_chosen(policy, tmp_path):
     assert (spec.name, spec.lora.r, spec.train.lr, spec.data.max_rows) == ("rows", 4, 1e-3, 9)
     assert spec.data.columns.named == {"prompt": "text", "completion": "label"}
     searched = orc.load_spec(spec_tree(replace(FORM, search=True, rank=None), policy))
-    assert {"lora.r", "train.lr"} <= searched.sweep.space.keys()
+    assert (searched.sweep.search, searched.train.lr, list(searched.sweep.space)) == (
+        "auto",
+        "auto",
+        ["lora.r"],
+    )
     (tmp_path / "inside/alpaca.csv").write_text("instruction,input,output\na,b,c\n")
     found = find_mapping(tmp_path / "inside/alpaca.csv")
     alpaca = replace(FORM, path="alpaca.csv", first=found.first, answer=found.answer)
