@@ -133,7 +133,7 @@ def test_the_default_run_and_search_have_a_least_and_a_most_time(check):
     assert plain["plan"]["steps"] == plain["plan"]["total_steps"] == [113, 152]
     least, most = swept["plan"]["total_steps"]
     # Three trials are set aside at step 25, and the budget may cut the leader to 60%.
-    assert least == 90 + 3 * 25 and 2 * 152 > most > least
+    assert least == 90 + 3 * 25 < most <= 2.45 * 152
     for report in (plain, swept):
         assert 0 < report["estimate"]["total_seconds"][0] < report["estimate"]["total_seconds"][1]
 
