@@ -9,7 +9,6 @@ data:
 
 train:
   batch_size: 4
-  epochs: 4   # to keep it short; without this, a trial finds its own length
 
 sweep: {}
 
