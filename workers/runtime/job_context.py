@@ -43,7 +43,7 @@ class JobContext:
         self.engine: Engine | None = None  # of the loaded model
         self.trial: ActiveTrial | None = None  # that the loaded model belongs to
         self.limits: MicroBatchLimits | None = None  # for the next model, in place of an estimate
-        self._forward_config: ForwardConfig | None = None  # probed once, on the first model
+        self._forward_config: ForwardConfig | None = None  # probed once, on the starting model
 
         if job.base not in bases:
             bases.clear()
@@ -59,6 +59,8 @@ class JobContext:
 
     def load(self, spec: Spec, weights: str | None = None, state: OptimizerState | None = None) -> StepRunner:
         """Replaces the loaded model, and its trial, with a fresh one, so that nothing carries over."""
+        if self._forward_config is None and (weights or spec != self.spec):
+            self.load(self.spec)  # rounding depends on the weights, so every start probes the same ones
         self.unload()
         # Initialised in partitions, random weights would depend on the number of workers.
         is_random = spec.has_random_weights and not weights

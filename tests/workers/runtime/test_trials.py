@@ -10,6 +10,7 @@ from tests.support import tiny as tiny_data
 from tests.support.local import Listener, column, identical, make_job, tensors, weights_folder, without_times
 from workers.contract.checkpoint import Checkpoints
 from workers.contract.protocol import Baseline, GenerateSamples, Segment, has_diverged
+from workers.runtime import job_context
 from workers.runtime.worker import Worker
 from workers.step.memory import exempt_imports_from_collection
 
@@ -67,6 +68,21 @@ def test_a_trial_stopped_inside_its_second_epoch_resumes_bit_for_bit(tiny, tmp_p
     assert without_times(history) == without_times(expected)
     assert identical(tensors(weights_folder(job)), tensors(weights_folder(unbroken)))
     assert column(history, "tokens")[:3] != column(history, "tokens")[3:6]  # each epoch has its own order
+
+
+def test_a_resumed_worker_probes_the_starting_weights(tiny, tmp_path, monkeypatch):
+    """Trained weights round differently, so a probe of them could choose another packing."""
+    probed, choose = [], job_context.choose_forward_config
+
+    def watched(engine, *settings):
+        probed.append([parameter.sum().item() for parameter in engine.model.parameters()])
+        return choose(engine, *settings)
+
+    monkeypatch.setattr(job_context, "choose_forward_config", watched)
+    job = make_job(tiny(), tmp_path)
+    for until in (1, 2):
+        Worker(job, Listener()).do(Segment("t", {}, until))
+    assert probed[0] == probed[1]
 
 
 @pytest.mark.slow
