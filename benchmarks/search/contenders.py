@@ -77,7 +77,9 @@ class Bench:
         assert data and run.best and run.best.eval_loss and run.best.path
         readers = (SplitReader(split) for split in (data.train, data.eval))
         epoch, held_out = (sum(map(len, reader.take(range(reader.rows)))) for reader in readers)
-        steps = [record for trial in Journal(Folder(run.path)).trials.values() for record in trial.history]
+        records = [record for trial in Journal(Folder(run.path)).trials.values() for record in trial.history]
+        # A step that one trial took over from another has the same time, and was trained once.
+        steps = {(record["step"], record["seconds"]): record for record in records}.values()
         trained = sum(record["tokens"] for record in steps) / epoch
         scored = (1 + sum(LOSS in record for record in steps)) * held_out / epoch
         seconds = json.loads(Path(run.path, "clock.json").read_text())["seconds"]

@@ -17,7 +17,7 @@ from orchestrator.dataprep.inputs import Inputs
 from orchestrator.driver.publish import publish_trial
 from orchestrator.driver.recorder import Recorder
 from orchestrator.driver.request import Request, RunOutcome
-from orchestrator.driver.resume import take_over_hurried_trial, trials_to_reopen
+from orchestrator.driver.resume import take_over_steps, trials_to_reopen
 from orchestrator.driver.step_sink import StepSink
 from orchestrator.inference.load import write_settings
 from orchestrator.reporting.formatting import scores_line
@@ -142,7 +142,7 @@ class JobRunner:
         self._stage = "Training"
         publish = partial(publish_trial, self.request.folder, spec, self.inputs.processor)
         stopper = EarlyStopper(self._plan, journal)
-        take_over = partial(take_over_hurried_trial, self.request.folder, journal)
+        take_over = partial(take_over_steps, self.request.folder, journal)
         run_sweep(SweepRun(self._plan, journal, stopper, self.allocation, self._budget, publish, take_over))
         if not queue.call(WorkQueue.is_open):
             return

@@ -98,8 +98,8 @@ def publish_winners_spec(run: Folder, spec: Spec, data: DataSummary, winner: Tri
 
 def summarize(run: Folder, spec: Spec, data: DataSummary, journal: Journal) -> RunResult:
     """Builds the result so far from the journal, with the status `running` and no MLflow ids."""
-    base = _scores(journal.baseline or {})
-    trials = [_trial(run, data.plan(spec), state) for state in journal.trials.values()]
+    base, job = _scores(journal.baseline or {}), data.plan(spec)
+    trials = [_trial(run, job, state) for state in journal.trials.values()]
     result = RunResult(run.path, "running", data, base, trials, metric=spec.goal.metric, mode=spec.goal.mode)
     if not (best := next(filter(can_win, result.ranked()), None)):
         return result

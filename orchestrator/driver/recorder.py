@@ -43,8 +43,9 @@ class Recorder:
     def finish(self, status: str, error: str | None = None, steps: Steps | None = None) -> Run:
         """Stores the final result, and only then waits for MLflow. `steps` defaults to the journal's."""
         trials, job = list(self._journal.trials.values()), self._data.plan(self._spec)
-        incomplete = any(trial.cut_short for trial in trials) or bool(next_trials(job, trials, False))
-        out_of_time = incomplete and TimeBudget(self._folder, self._spec).is_up
+        out_of_time = TimeBudget(self._folder, self._spec).is_up and (
+            any(trial.cut_short for trial in trials) or bool(next_trials(job, trials, out_of_time=False))
+        )
         result = with_gaps(replace(self.result(), status=status, error=error, out_of_time=out_of_time))
         publish_winner(self._folder, self._spec, result)
         if result.best and status == "finished":

@@ -7,6 +7,7 @@ from orchestrator.run_folder.folder import read_identity, read_result, read_spec
 from orchestrator.run_folder.journal import Journal, TrialState
 from orchestrator.run_folder.time_budget import TimeBudget
 from orchestrator.sweep.planner import next_trials
+from orchestrator.sweep.race import shared_start
 from workers.contract.checkpoint import Checkpoints
 from workers.contract.protocol import StepRecord
 from workers.sections.sweep import trial_limit
@@ -34,13 +35,13 @@ def finished_result(request: Request, note: Note) -> Run | None:
     return Recorder(folder, identity.id, spec, result.data, journal, note).finish("finished")
 
 
-def take_over_hurried_trial(folder: Folder, journal: Journal, new: TrialState) -> list[StepRecord]:
-    """Gives a new trial the steps that its settings had before a time budget made them decay early."""
-    hurried = [trial for trial in journal.trials.values() if trial.cut_short and trial.params == new.params]
-    if not (hurried and (schedule := hurried[-1].schedule)):
+def take_over_steps(folder: Folder, journal: Journal, new: TrialState) -> list[StepRecord]:
+    """Gives a new trial the checkpoint of one that began with the same steps, and returns those steps."""
+    if not (shared := shared_start(list(journal.trials.values()), new)):
         return []
-    source, target = (Checkpoints(folder / "trials" / trial.id) for trial in (hurried[-1], new))
-    return target.copy_from(source, schedule.decay_start)
+    earlier, steps = shared
+    source, target = (Checkpoints(folder / "trials" / trial.id) for trial in (earlier, new))
+    return target.copy_from(source, steps)
 
 
 def trials_to_reopen(folder: Folder, spec: Spec, journal: Journal, budget: TimeBudget) -> list[TrialState]:

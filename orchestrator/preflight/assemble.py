@@ -14,7 +14,7 @@ from orchestrator.preflight.report import Check, Drop, Estimate, Lengths, Proble
 from orchestrator.preflight.special_tokens import SpecialTokenChecker
 from orchestrator.reporting.console import source_lines
 from orchestrator.sweep.planner import is_race, least_work, most_work
-from orchestrator.sweep.plateau import earliest_decay
+from orchestrator.sweep.plateau import shortest_schedule
 from orchestrator.text import counted, size
 from workers.contract.plan import Plan
 from workers.data.sources import Source
@@ -48,7 +48,7 @@ def assemble(spec: Spec, sources: list[Source]) -> Check:
     searches_lr = spec.sweep and (LR in spec.sweep.space or (is_race(job) and spec.train.lr == "auto"))
     plan = Trials(
         trials=trial_count(spec.sweep),
-        steps=(shortest.schedule().decaying_after(earliest_decay(shortest)).steps, longest.steps),
+        steps=(shortest_schedule(shortest).steps, longest.steps),
         parameters=total,
         trainable=(min(trainable), max(trainable)),
         lr=None if searches_lr or shortest.lr != longest.lr else longest.lr,

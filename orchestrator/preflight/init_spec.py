@@ -49,7 +49,7 @@ train:
   batch_size: {train.batch_size}  # rows in a step, whatever the hardware
   epochs: {train.epochs}  # until the held-out score stops improving; or a number
 
-# To search for the best learning rate, length and rank, in about twice the time:
+# To search for the best learning rate, length and rank, which takes two to three times as long:
 # sweep: {{}}
 """
 

@@ -70,18 +70,18 @@ def base_key(pinned: Spec, contents: Digests) -> str:
 
 def with_stored_defaults(spec: Spec, stored: Params) -> Spec:
     """Gives the keys that the spec leaves out the values that they got when a stored run began."""
-    tree = spec.model_dump()
-    stored_here = {key: stored[key] for key in spec.defaults.keys() & stored.keys()}
-    if "sweep.space" not in spec.defaults and stored_here.get("sweep.search") == "auto":
+    tree, defaults = spec.model_dump(), spec.defaults
+    stored_here = {key: stored[key] for key in defaults.keys() & stored.keys()}
+    if "sweep.space" not in defaults and stored_here.get("sweep.search") == "auto":
         stored_here = _without(stored_here, ("sweep.search", "sweep.scheduler"))  # which follow a given space
     for key, value in stored_here.items():
         section, _, leaf = key.rpartition(".")
         # Not `assign`, which would let a stored default push out an alternative that the user has set since.
         (value_at(tree, section) if section else tree)[leaf] = value
-    if spec.sweep and "sweep.space" in spec.defaults.keys() - stored.keys():  # which follows the search
+    if spec.sweep and "sweep.space" in defaults.keys() - stored.keys():  # which follows the search
         tree["sweep"]["space"] = stored_here["sweep.space"] = default_space(tree)
     try:
-        return Spec.model_validate(tree).marking_defaults(spec.defaults | stored_here)
+        return Spec.model_validate(tree).marking_defaults(defaults | stored_here)
     except ValidationError:  # they conflict with the keys that are set, so this is another run
         return spec
 

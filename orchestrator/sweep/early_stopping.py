@@ -12,7 +12,7 @@ from workers.contract.protocol import WorkResult, has_diverged
 
 Bracket = tuple[float, int | None]  # the fraction of training done, and at the first rung the LoRA rank
 
-_RUNGS = (0.25, 0.5)  # as fractions of a trial's own length
+RUNGS = (0.25, 0.5)  # as fractions of a trial's own length
 _PROGRESS_BINS = 20
 
 
@@ -65,10 +65,10 @@ class EarlyStopper:
     def _bracket(self, state: TrialState) -> Bracket | None:
         """Returns a key for the trials that this one competes with at this step; None if it is no rung."""
         schedule, step = state.schedule_in(self._job), len(state.history)
-        rung_steps = [min(end for end in schedule.stops if end >= rung * schedule.steps) for rung in _RUNGS]
+        rung_steps = [min(end for end in schedule.stops if end >= rung * schedule.steps) for rung in RUNGS]
         if step not in rung_steps:
             return None
-        progress = _RUNGS[rung_steps.index(step)]
+        progress = RUNGS[rung_steps.index(step)]
         # The user's evaluations may fall anywhere after a rung.
         if self._spec.train.eval_every not in ("auto", None):
             progress = round(_PROGRESS_BINS * step / schedule.steps) / _PROGRESS_BINS

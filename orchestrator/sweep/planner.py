@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass, replace
 
 from orchestrator.run_folder.journal import TrialState
-from orchestrator.sweep.plateau import earliest_decay
+from orchestrator.sweep.early_stopping import RUNGS
+from orchestrator.sweep.plateau import shortest_schedule
 from orchestrator.sweep.race import Race
 from orchestrator.sweep.search import propose
 from workers.contract.plan import Plan
@@ -64,8 +65,7 @@ def expected_trials(job: Plan, trials: list[TrialState]) -> int:
 
 def least_work(job: Plan, shortest: Plan) -> Work:
     """The job's work if every trial ends as early as it can, without diverging or running out of time."""
-    schedule = shortest.schedule()
-    whole = schedule.decaying_after(earliest_decay(shortest))
+    schedule, whole = shortest.schedule(), shortest_schedule(shortest)
     others, stop = trial_count(job.spec.sweep) - 1, whole.steps
     if is_race(job):
         race = Race(job, [])
@@ -73,7 +73,7 @@ def least_work(job: Plan, shortest: Plan) -> Work:
         if job.is_adaptive:
             whole = whole.lasting(race.fewest_steps(job.steps), done=race.rung)
     elif job.spec.sweep and job.spec.sweep.scheduler == "asha":
-        stop = next(stop for stop in schedule.stops if 4 * stop >= schedule.steps)
+        stop = next(stop for stop in schedule.stops if stop >= RUNGS[0] * schedule.steps)
     evaluations = 1 + len(whole.stops) + others * (schedule.stops.index(stop) + 1 if others else 0)
     return Work(whole.steps + others * stop, evaluations)
 

@@ -2,7 +2,7 @@
 
 from workers.contract.plan import Plan
 from workers.contract.protocol import StepRecord
-from workers.contract.schedule import DECAY_RATIO
+from workers.contract.schedule import DECAY_RATIO, Schedule
 from workers.sections import LOSS
 from workers.spec import Goal
 
@@ -29,11 +29,12 @@ def should_decay(trial: Plan, history: list[StepRecord]) -> bool:
     return trial.is_adaptive and _may_decay(trial, len(history)) and has_plateaued(trial.spec.goal, history)
 
 
-def earliest_decay(trial: Plan) -> int:
-    """Returns the first step after which a trial's scores may start its decay."""
-    stops = trial.schedule().stops
+def shortest_schedule(trial: Plan) -> Schedule:
+    """Returns the trial's schedule if its scores start the decay as early as they can."""
+    schedule = trial.schedule()
+    stops = schedule.stops if trial.is_adaptive else []
     possible = (stop for stop in stops if stop >= _LOOK_BACK * stops[0] and _may_decay(trial, stop))
-    return next(possible, stops[-1]) if trial.is_adaptive else stops[-1]
+    return schedule.decaying_after(next(possible, schedule.steps))
 
 
 def _may_decay(trial: Plan, step: int) -> bool:

@@ -7,12 +7,13 @@ waits for all the results that it rests on, so neither a kill nor their order ch
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 
 from orchestrator.run_folder.journal import TrialState
 from orchestrator.sweep.plateau import has_plateaued
 from workers.contract.plan import Plan, rounded
 from workers.contract.protocol import StepRecord, has_diverged, kept_record
-from workers.contract.schedule import DECAY_RATIO
+from workers.contract.schedule import DECAY_RATIO, Schedule
 from workers.sections import LOSS, Params
 from workers.sections.sweep import LR, RANK, trial_count
 
@@ -24,13 +25,14 @@ _MAX_DOUBLINGS = 4  # of the rate, either way from the prior
 _HOPELESS = 0.25  # a loss this far above the best one at the rung
 _BUDGET = 2.45  # times the steps of the longest trial, with evaluations counted as steps
 _SHORTEST = 0.6  # of the steps that a trial should have, if the budget is short
+_SHORT_DECAY_RATIO = 0.25  # from a trial's best step, since further steps overfit
 
 
 @dataclass(frozen=True)
 class _Point:
     doublings: float  # of the prior's rate
     rank: int | None
-    steps: int | None = None  # in place of the length that the trial would find itself
+    decay_start: int | None = None  # in place of the one that the trial would find itself
 
 
 @dataclass(frozen=True)
@@ -54,9 +56,9 @@ class Race:
         usual = [rank for rank in self._ranks if rank <= _RACE_RANK] or self._ranks[:1]
         self._first = _Point(0, max(usual, default=None))
         self._paid: dict[_Point, int] = {}  # the steps that the replay has come across so far
+        self._params = cache(self._params_of)
 
-        schedule = job.schedule()
-        self._stops = schedule.stops
+        self._schedule = schedule = job.schedule()
         self.rung = next(stop for stop in schedule.stops if stop >= min(_RUNG_STEPS, schedule.steps / 7))
         # Generating answers comes on top, or a task metric would leave the leader few steps.
         self._evaluation = job.eval_rows / job.spec.train.batch_size
@@ -90,7 +92,7 @@ class Race:
 
     def fewest_steps(self, wanted: int) -> int:
         """The steps below which the budget cuts no trial. They hold an epoch, and the warmup and a decay."""
-        needed = max(self._job.epoch_steps, (1 + DECAY_RATIO) * self._job.schedule().warmup_steps)
+        needed = max(self._job.epoch_steps, (1 + DECAY_RATIO) * self._schedule.warmup_steps)
         return min(wanted, int(max(_SHORTEST * wanted, needed + 2)))  # 2 for the rounding of the decay
 
     def _stages(self) -> Iterator[_Stage]:
@@ -125,11 +127,11 @@ class Race:
         assert trial
         neighbours = [point for point in self._neighbours(best, trial) if point not in tried]
         for point in (point for point in neighbours if self._admitted([point])):
-            wanted = point.steps or len(trial.history)  # as long as the best, for a fair comparison
+            wanted = self._fixed_steps(point) or len(trial.history)  # the best's, for a fair comparison
             steps = wanted if len(self._paid) < (self._sweep.trials or 0) else self._affordable(point, wanted)
             if steps >= (self.fewest_steps(wanted) if self._can_shorten(point) else wanted):
-                spares = [other for other in neighbours if other.steps == best.steps and other != point]
-                return _Stage([point], None, steps, spares)
+                spares = [other for other in neighbours if other.decay_start == best.decay_start]
+                return _Stage([point], None, steps, [other for other in spares if other != point])
         return None
 
     def _leader(self, tried: list[_Point]) -> _Stage | None:
@@ -141,23 +143,31 @@ class Race:
 
     def _affordable(self, point: _Point, steps: int) -> int:
         """Returns as many of these steps as the budget can pay for."""
-        others = sum(self._price(paid) for other, paid in self._paid.items() if other != point)
-        left = self._budget - self._evaluation - others
-        return bisect_right(range(1, steps + 1), left, key=self._price)
+        spent = sum(self._price_of(other, paid) for other, paid in self._paid.items() if other != point)
+        left = self._budget - self._evaluation - spent
+        return bisect_right(range(1, steps + 1), left, key=partial(self._price_of, point))
 
     def _can_shorten(self, point: _Point) -> bool:
-        return self._job.is_adaptive and point.steps is None
+        return self._job.is_adaptive and point.decay_start is None
 
     def _neighbours(self, best: _Point, trial: TrialState) -> list[_Point]:
         """Lists what is worth trying beside a finished trial, the most promising first."""
         nearby = [*self._promising(self._other_rates(best, 1)), *self._other_ranks(best)]
-        if self._job.is_adaptive and best.steps is None:
-            stable = trial.history[: trial.schedule_in(self._job).decay_start]
-            if trial.kept_step(self._job.spec) != len(trial.history):  # it overfitted before its decay
-                nearby.insert(0, replace(best, steps=trial.kept_step(self._job.spec)))
-            elif has_plateaued(self._job.spec.goal, stable):
-                nearby.append(replace(best, steps=len(stable)))
+        stable = trial.history[: trial.schedule_in(self._job).decay_start]
+        if shorter := self._decaying_at_the_peak(best, stable):
+            if self._shared_steps(shorter):  # it overfitted, and its best weights have had no decay
+                nearby.insert(0, shorter)
+            elif shorter.decay_start != len(stable) and has_plateaued(self._job.spec.goal, stable):
+                nearby.append(shorter)
         return nearby + self._other_rates(best, 0.5)
+
+    def _decaying_at_the_peak(self, point: _Point, stable: list[StepRecord]) -> _Point | None:
+        """Moves the decay to the best of the steps before it, if that cuts no warmup and no first epoch."""
+        peak = kept_record(stable, self._job.spec)
+        if not (peak and self._can_shorten(point)) or self._schedule.decay == "constant":
+            return None
+        is_late_enough = peak["step"] >= max(self._schedule.warmup_steps, self._job.epoch_steps)
+        return replace(point, decay_start=peak["step"]) if is_late_enough else None
 
     def _other_rates(self, point: _Point, doublings: float) -> list[_Point]:
         others = (point.doublings + doublings, point.doublings - doublings) if self._searches_lr else ()
@@ -171,7 +181,7 @@ class Race:
 
     def _promising(self, points: list[_Point]) -> list[_Point]:
         """Orders points by how their rates did in the race, without those that were far behind."""
-        raced = [point for point in self._paid if point.rank == self._first.rank and point.steps is None]
+        raced = [point for point in self._paid if point.rank == self._first.rank and not point.decay_start]
         standings = self._standings(raced)
         if standings and self._job.spec.goal.metric == LOSS:
             losses = [self._kept(self._history(point)[: self.rung])[LOSS] for point in standings]
@@ -197,8 +207,26 @@ class Race:
 
     def _price(self, steps: int) -> float:
         """What a trial of this length costs with its evaluations, in training steps."""
-        evaluations = sum(stop < steps for stop in self._stops) + 1 if steps else 0
+        evaluations = sum(stop < steps for stop in self._schedule.stops) + 1 if steps else 0
         return steps + evaluations * self._evaluation
+
+    def _price_of(self, point: _Point, steps: int) -> float:
+        return self._price(steps) - self._price(self._shared_steps(point))
+
+    def _shared_steps(self, point: _Point) -> int:
+        """The steps that a point does not train, since a longer trial keeps its checkpoint there."""
+        longer = replace(point, decay_start=None)
+        paid = self._history(longer)[: self._paid.get(longer, 0)]
+        kept = kept_record(paid, self._job.spec)
+        return kept["step"] if kept and kept["step"] == point.decay_start else 0
+
+    def _fixed_steps(self, point: _Point) -> int | None:
+        return point.decay_start and self._decayed(self._schedule, point).steps
+
+    def _decayed(self, schedule: Schedule, point: _Point) -> Schedule:
+        if point.decay_start is None:
+            return schedule
+        return schedule.decaying_after(point.decay_start, _SHORT_DECAY_RATIO)
 
     def _admitted(self, points: list[_Point]) -> list[_Point]:
         """Drops the new trials for which sweep.trials leaves no room."""
@@ -206,7 +234,7 @@ class Race:
         beyond = [point for point in points if not self._trial(point)][room:]
         return [point for point in points if point not in beyond]
 
-    def _params(self, point: _Point) -> Params:
+    def _params_of(self, point: _Point) -> Params:
         params: Params = {RANK: point.rank} if point.rank else {}
         if self._searches_lr:
             first: Params = {RANK: self._first.rank} if self._first.rank else {}
@@ -215,7 +243,7 @@ class Race:
             params[LR] = rounded(
                 (self._prior or self._job.for_trial(first).lr) * by_rank * 2**point.doublings
             )
-        return params | ({STEPS: point.steps} if point.steps else {})
+        return params | ({STEPS: self._fixed_steps(point)} if point.decay_start else {})
 
     def _trial(self, point: _Point) -> TrialState | None:
         params = self._params(point)
@@ -236,11 +264,18 @@ class Race:
 
     def _as_wanted(self, point: _Point, stage: _Stage) -> TrialState:
         trial = self._trial(point) or TrialState("", self._params(point))
-        schedule = trial.schedule_in(self._job)
-        if point.steps:  # it is scored where the other trials were
-            schedule = replace(
-                schedule, stops=[*(stop for stop in self._stops if stop < point.steps), point.steps]
-            )
+        whole = self._job.for_trial(self._params(replace(point, decay_start=None))).schedule()
+        schedule = trial.schedule or self._decayed(whole, point)
         if stage.steps and stage.steps < schedule.steps and self._can_shorten(point):
             schedule = schedule.lasting(stage.steps, done=len(trial.history))
         return replace(trial, schedule=schedule, pause_at=stage.pause_at, cut_short=False)
+
+
+def shared_start(trials: list[TrialState], new: TrialState) -> tuple[TrialState, int] | None:
+    """Finds an ended trial that differs from a new one only in its decay, and the steps that they share."""
+    longer = {key: value for key, value in new.params.items() if key != STEPS}
+    for trial in reversed(trials):
+        is_alike = trial.status != "running" and trial.params in (new.params, longer)
+        if is_alike and trial.schedule and new.schedule and new.schedule.is_flexible:
+            return trial, min(trial.schedule.decay_start, new.schedule.decay_start)
+    return None

@@ -56,7 +56,7 @@ class NewRunTab:
 
     def _lay_out_training(self) -> None:
         fields, lora, train = self._fields, Lora(), Train()
-        hint = "Finds the learning rate and the rank, in about twice the time"
+        hint = "Finds the learning rate and the rank. It takes two to three times as long."
         fields["search"] = gr.Checkbox(label="Search for me", info=hint)
         with gr.Row():
             fields["rank"] = gr.Number(lora.r, label="Rank", precision=0, min_width=90)

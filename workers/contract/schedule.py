@@ -38,11 +38,11 @@ class Schedule:
         """Whether only a flexible schedule's decay is left after `done` steps. No time budget cuts that."""
         return self.is_flexible and done >= self.decay_start
 
-    def decaying_after(self, step: int) -> "Schedule":
+    def decaying_after(self, step: int, ratio: float = DECAY_RATIO) -> "Schedule":
         """Brings the decay forward. The steps up to `step` keep their rates, so they need no repeating."""
         if not self.is_flexible or step >= self.decay_start:
             return self
-        warmup, decay_steps = min(step, self.warmup_steps), math.ceil(DECAY_RATIO * step)
+        warmup, decay_steps = min(step, self.warmup_steps), math.ceil(ratio * step)
         steps = min(self.steps, step if self.decay == "constant" else step + decay_steps)
         stops = [*(stop for stop in self.stops if stop < steps), steps]
         return Schedule(self.lr(step), steps, warmup, step - warmup, decay_steps, self.decay, stops, True)

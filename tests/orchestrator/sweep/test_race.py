@@ -2,6 +2,7 @@
 
 import math
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -11,6 +12,7 @@ from orchestrator.run_folder.time_budget import TimeBudget
 from orchestrator.sweep.early_stopping import EarlyStopper
 from orchestrator.sweep.findings import findings
 from orchestrator.sweep.planner import least_work, most_work, next_trials
+from orchestrator.sweep.race import shared_start
 from workers.contract.plan import Plan
 from workers.contract.protocol import WorkResult
 from workers.storage import Folder
@@ -41,7 +43,7 @@ class Player:
         self.job, self.scores, self.groups, self.chance = job, scores, groups, random.Random(seed)
         self.journal = Journal(Folder(str(folder)))
         self.stopper = EarlyStopper(job, self.journal)
-        self.busy = []
+        self.busy, self.taken_over = [], []
 
     @property
     def trials(self):
@@ -67,8 +69,15 @@ class Player:
             if wanted[0].id:
                 self.journal.record_reopening(wanted[0])
             else:
-                self.journal.record_suggestion(wanted[0].params, wanted[0].schedule, wanted[0].pause_at)
+                new = self.journal.record_suggestion(wanted[0].params, wanted[0].schedule, wanted[0].pause_at)
+                self.take_over(new)
         return running
+
+    def take_over(self, new):
+        earlier, steps = shared_start(self.trials, new) or (None, 0)
+        if earlier and earlier.kept_step(self.job.spec) == steps:  # the one checkpoint that is always there
+            self.taken_over += earlier.history[:steps]
+            self.journal.record_report(self.stopper.decide(new, WorkResult(history=earlier.history[:steps])))
 
     @property
     def winner(self):
@@ -77,11 +86,12 @@ class Player:
 
     @property
     def steps(self):
-        return sum(len(trial.history) for trial in self.trials)
+        return sum(len(trial.history) for trial in self.trials) - len(self.taken_over)
 
     @property
     def epochs(self):
         evaluations = 1 + sum("eval_loss" in record for trial in self.trials for record in trial.history)
+        evaluations -= sum("eval_loss" in record for record in self.taken_over)
         return self.steps / self.job.epoch_steps + evaluations * self.job.eval_rows / self.job.train_rows
 
     @property
@@ -136,10 +146,21 @@ def test_the_search_costs_what_check_says_and_about_a_tenth_of_a_grid(
     assert len({trial.params["lora.r"] for trial in player.trials}) > 1
 
 
-def test_a_leader_that_overfits_is_tried_again_with_a_decay_that_ends_at_its_best(tmp_path):
-    trials = Player(tmp_path, job_with(), learning(overfits_after=64)).play().trials
-    assert trials[0].kept_step(job_with().spec) == 64
-    assert trials[4].params == trials[0].params | {"train.max_steps": 64} and trials[4].status == "finished"
+@pytest.mark.parametrize(("rows", "eval_rows", "best", "steps"), [(640, 128, 64, 80), (300, 100, 75, 94)])
+def test_a_leader_that_overfits_is_decayed_from_its_best_step(tmp_path, rows, eval_rows, best, steps):
+    job = job_with(rows, eval_rows)
+    player = Player(tmp_path, job, learning(best_lr=5e-4, overfits_after=best)).play()
+    leader, decayed = player.trials[2], next(t for t in player.trials if "train.max_steps" in t.params)
+    assert leader.kept_step(job.spec) == len(player.taken_over) == best
+    assert decayed.params == leader.params | {"train.max_steps": steps}
+    rates = [[trial.schedule.lr(step) for step in range(1, best + 1)] for trial in (leader, decayed)]
+    assert rates[0] == rates[1] and decayed.schedule.lr(steps) < rates[0][-1] / 10
+
+
+def test_a_searched_length_takes_over_no_steps(tmp_path):
+    job = job_with(sweep={"search": "grid", "space": {"train.max_steps": [8, 4]}})
+    first, second = Player(tmp_path, job, learning()).play().trials
+    assert shared_start([replace(first, params={})], second) is None
 
 
 def test_the_sweeps_metric_decides_the_race(tmp_path):
