@@ -2,14 +2,18 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cache
+from itertools import islice, product
 
 from orchestrator.run_folder.journal import TrialState
 from orchestrator.sweep.early_stopping import RUNGS
 from orchestrator.sweep.plateau import shortest_schedule
 from orchestrator.sweep.race import Race
-from orchestrator.sweep.search import propose
+from orchestrator.sweep.search import grid, propose
 from workers.contract.plan import Plan
 from workers.sections.sweep import trial_count
+
+_LENGTH_KEYS = ("train.epochs", "train.max_steps", "train.batch_size")
 
 
 @dataclass(frozen=True)
@@ -87,13 +91,28 @@ def most_work(job: Plan, longest: Plan) -> Work:
 
 def steps_left(job: Plan, trials: list[TrialState], done: dict[str, int]) -> int:
     """The most steps that are left. `done` has each trial's steps, which may be ahead of the journal."""
-    planned = [trial.schedule_in(job).steps for trial in trials]
     running = sum(
-        max(0, (trial.pause_at or steps) - done[trial.id])
-        for trial, steps in zip(trials, planned, strict=True)
+        max(0, (trial.pause_at or trial.schedule_in(job).steps) - done[trial.id])
+        for trial in trials
         if trial.status == "running"
     )
     if is_race(job):
         return max(running, most_work(job, job).steps - sum(done.values()))
-    unstarted = max(0, trial_count(job.spec.sweep) - len(trials))
-    return running + unstarted * sum(planned) // max(1, len(planned))
+    return running + _unstarted_steps(job, len(trials))
+
+
+def _unstarted_steps(job: Plan, started: int) -> int:
+    """A grid's trials are known beforehand. Any other search may pick the longest each time."""
+    if not (sweep := job.spec.sweep):
+        return 0 if started else job.steps
+    keys, count = [key for key in sweep.space if key in _LENGTH_KEYS], trial_count(sweep)
+
+    @cache
+    def steps(*values: float) -> int:
+        return job.for_trial(dict(zip(keys, values, strict=True))).steps
+
+    if sweep.search == "grid":
+        return sum(steps(*(params[key] for key in keys)) for params in islice(grid(sweep), started, count))
+    domains = (sweep.space[key] for key in keys)
+    ends = (domain if isinstance(domain, list) else [domain.low, domain.high] for domain in domains)
+    return max(0, count - started) * max(steps(*values) for values in product(*ends))

@@ -43,9 +43,13 @@ def _settings(spec: Spec, params: Params) -> Params:
     return settings
 
 
-def _grid(spec: Spec, sweep: Sweep, trials: list[TrialState]) -> Iterator[Params]:
+def grid(sweep: Sweep) -> Iterator[Params]:
     for values in itertools.product(*(sweep.choices(key) or [] for key in sweep.space)):
         yield dict(zip(sweep.space, values, strict=True))
+
+
+def _grid(spec: Spec, sweep: Sweep, trials: list[TrialState]) -> Iterator[Params]:
+    return grid(sweep)
 
 
 def _random(spec: Spec, sweep: Sweep, trials: list[TrialState]) -> Iterator[Params]:
@@ -53,7 +57,7 @@ def _random(spec: Spec, sweep: Sweep, trials: list[TrialState]) -> Iterator[Para
 
     for draw in range(_RANDOM_DRAWS):
         yield _ask(spec, sweep, [], RandomSampler(seed=_seed(spec, len(trials), draw)))
-    yield from _grid(spec, sweep, trials)
+    yield from grid(sweep)
 
 
 def _tpe(spec: Spec, sweep: Sweep, trials: list[TrialState]) -> Iterator[Params]:

@@ -11,7 +11,7 @@ from orchestrator.run_folder.journal import Journal
 from orchestrator.run_folder.time_budget import TimeBudget
 from orchestrator.sweep.early_stopping import EarlyStopper
 from orchestrator.sweep.findings import findings
-from orchestrator.sweep.planner import least_work, most_work, next_trials
+from orchestrator.sweep.planner import least_work, most_work, next_trials, steps_left
 from orchestrator.sweep.race import shared_start
 from workers.contract.plan import Plan
 from workers.contract.protocol import WorkResult
@@ -155,6 +155,14 @@ def test_a_leader_that_overfits_is_decayed_from_its_best_step(tmp_path, rows, ev
     assert decayed.params == leader.params | {"train.max_steps": steps}
     rates = [[trial.schedule.lr(step) for step in range(1, best + 1)] for trial in (leader, decayed)]
     assert rates[0] == rates[1] and decayed.schedule.lr(steps) < rates[0][-1] / 10
+
+
+@pytest.mark.parametrize(("search", "left"), [("grid", 40 + 2 * 320), ("random", 3 * 320)])
+def test_the_steps_left_count_the_longer_trials_that_are_still_to_come(tmp_path, search, left):
+    space = {"train.epochs": [1, 8], "lora.r": [4, 16]}
+    job = job_with(sweep={"search": search, "scheduler": "none", "space": space})
+    first = Player(tmp_path, job, learning()).play().trials[0]
+    assert steps_left(job, [first], {first.id: len(first.history)}) == left
 
 
 def test_a_searched_length_takes_over_no_steps(tmp_path):
