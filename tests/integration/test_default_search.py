@@ -1,5 +1,6 @@
 """The default run and the default search, on real Ray Tune and MLflow."""
 
+import math
 from pathlib import Path
 
 import pytest
@@ -60,6 +61,22 @@ def test_a_run_that_learns_nothing_decays_early_and_its_spec_gives_the_same_adap
     rates = local.column(metrics(run, run.best), "lr")
     assert len(rates) == 27 < 8 * 5 and rates[17] == 1e-6 > 5 * rates[-1]
     assert "had stopped improving" in repr(run)
+    assert_reproduced(session, run)
+
+
+def test_a_leader_that_overfits_is_decayed_from_its_best_checkpoint(session, job, tmp_path):
+    # Learning which words occur helps on these rows, and learning their order does harm.
+    rows = tiny_data.rows(6, start=26)
+    backwards = [row | {"completion": " ".join(reversed(row["completion"].split()))} for row in rows]
+    changes = {"name": "overfit", "data.eval": tiny_data.write_jsonl(tmp_path / "eval.jsonl", backwards)}
+    changes |= {"train.lr": 2e-3, "train.batch_size": 8}
+    changes |= {"sweep": {"search": "auto", "space": {"lora.r": [64]}, "trials": 2}}
+    run = session.run(orc.load_spec(job, changes))
+    leader, decayed = (metrics(run, trial) for trial in run.trials)
+    best = min(leader, key=lambda record: record.get("eval_loss", math.inf))["step"]
+    assert decayed[:best] == leader[:best]  # their times too, so they were not trained again
+    assert best < len(decayed) < len(leader) and decayed[-1]["lr"] < decayed[best - 1]["lr"]
+    assert run.best.id == "t002"
     assert_reproduced(session, run)
 
 
