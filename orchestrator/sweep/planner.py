@@ -85,8 +85,10 @@ def least_work(job: Plan, shortest: Plan) -> Work:
 def most_work(job: Plan, longest: Plan) -> Work:
     """The job's work on one group if no trial ends early."""
     schedule = longest.schedule()
-    trials = Race(job, []).most_trials() if is_race(job) else trial_count(job.spec.sweep)
-    return Work(math.ceil(trials * schedule.steps), 1 + math.ceil(trials * len(schedule.stops)))
+    race = Race(job, []) if is_race(job) else None
+    trials = race.most_trials() if race else trial_count(job.spec.sweep)
+    set_aside = race.most_racers() - 1 if race else 0  # each after few steps, but a whole evaluation
+    return Work(math.ceil(trials * schedule.steps), 1 + set_aside + math.ceil(trials * len(schedule.stops)))
 
 
 def steps_left(job: Plan, trials: list[TrialState], done: dict[str, int]) -> int:

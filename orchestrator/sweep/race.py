@@ -11,7 +11,7 @@ from functools import cache, partial
 
 from orchestrator.run_folder.journal import TrialState
 from orchestrator.sweep.plateau import has_plateaued
-from workers.contract.plan import Plan, rounded
+from workers.contract.plan import RUNG_STEPS, Plan, rounded
 from workers.contract.protocol import StepRecord, has_diverged, kept_record
 from workers.contract.schedule import DECAY_RATIO, Schedule
 from workers.sections import LOSS, Params
@@ -19,11 +19,11 @@ from workers.sections.sweep import LR, RANK, trial_count
 
 STEPS = "train.max_steps"
 # A stored run is replayed with these. If they change, it needs its old ones, as from a migration.
-_RUNG_STEPS = 20  # fewer do not rank rates that are a factor of two apart
 _RACE_RANK = 64
 _MAX_DOUBLINGS = 4  # of the rate, either way from the prior
 _HOPELESS = 0.25  # a loss this far above the best one at the rung
 _BUDGET = 2.45  # times the steps of the longest trial, with evaluations counted as steps
+_COSTLIEST_EVALUATION = 1 / 24  # of the steps: a quarter of the rows, beside 8 epochs of the others
 _SHORTEST = 0.6  # of the steps that a trial should have, if the budget is short
 _SHORT_DECAY_RATIO = 0.25  # from a trial's best step, since further steps overfit
 
@@ -59,9 +59,11 @@ class Race:
         self._params = cache(self._params_of)
 
         self._schedule = schedule = job.schedule()
-        self.rung = next(stop for stop in schedule.stops if stop >= min(_RUNG_STEPS, schedule.steps / 7))
-        # Generating answers comes on top, or a task metric would leave the leader few steps.
+        self.rung = next(stop for stop in schedule.stops if stop >= min(RUNG_STEPS, schedule.steps / 7))
+        # Generating answers and a large data.eval come on top, or they would leave the leader few steps.
         self._evaluation = job.eval_rows / job.spec.train.batch_size
+        if job.is_adaptive:
+            self._evaluation = min(self._evaluation, _COSTLIEST_EVALUATION * job.steps)
         self._budget = _BUDGET * job.steps
         # Three rates at a high rank, which usually wins, and the prior's rate at the rank below.
         rates = [replace(self._first, doublings=doublings) for doublings in (1, -1) if self._searches_lr]
@@ -86,9 +88,13 @@ class Race:
         limit, whole = trial_count(self._sweep), self._price(self._job.steps)
         if self._sweep.trials and limit > len(self.racers):
             return limit
-        racers = min(limit, len(self.racers) + (_MAX_DOUBLINGS - 1 if self._searches_lr else 0))
         leader = self.fewest_steps(self._job.steps) / self._job.steps if self._job.is_adaptive else 1
-        return min(limit, max(self._budget / whole, leader + racers * self._price(self.rung) / whole))
+        race = self.most_racers() * self._price(self.rung) / whole
+        return min(limit, max(self._budget / whole, leader + race))
+
+    def most_racers(self) -> int:
+        beyond_the_edge = _MAX_DOUBLINGS - 1 if self._searches_lr else 0
+        return min(trial_count(self._sweep), len(self.racers) + beyond_the_edge)
 
     def fewest_steps(self, wanted: int) -> int:
         """The steps below which the budget cuts no trial. They hold an epoch, and the warmup and a decay."""

@@ -89,10 +89,13 @@ class Player:
         return sum(len(trial.history) for trial in self.trials) - len(self.taken_over)
 
     @property
-    def epochs(self):
+    def evaluations(self):
         evaluations = 1 + sum("eval_loss" in record for trial in self.trials for record in trial.history)
-        evaluations -= sum("eval_loss" in record for record in self.taken_over)
-        return self.steps / self.job.epoch_steps + evaluations * self.job.eval_rows / self.job.train_rows
+        return evaluations - sum("eval_loss" in record for record in self.taken_over)
+
+    @property
+    def epochs(self):
+        return self.steps / self.job.epoch_steps + self.evaluations * self.job.eval_rows / self.job.train_rows
 
     @property
     def said(self):
@@ -142,8 +145,17 @@ def test_the_search_costs_what_check_says_and_about_a_tenth_of_a_grid(
     job = job_with(rows, eval_rows)
     player = Player(tmp_path, job, scores).play()
     assert least_work(job, job).steps <= player.steps <= most_work(job, job).steps
+    assert least_work(job, job).evaluations <= player.evaluations <= most_work(job, job).evaluations
     assert player.epochs <= limit
     assert len({trial.params["lora.r"] for trial in player.trials}) > 1
+
+
+@pytest.mark.parametrize(("rows", "eval_rows"), [(300, 500), (640, 400), (640, 3080), (10_000, 3080)])
+def test_a_large_held_out_set_leaves_the_leader_a_plain_runs_steps(tmp_path, rows, eval_rows):
+    job = job_with(rows, eval_rows)
+    player = Player(tmp_path, job, learning()).play()
+    assert len(player.winner.history) == job_with(rows, eval_rows, sweep=None).steps
+    assert player.steps <= most_work(job, job).steps and player.evaluations <= most_work(job, job).evaluations
 
 
 @pytest.mark.parametrize(("rows", "eval_rows", "best", "steps"), [(640, 128, 64, 80), (300, 100, 75, 94)])
