@@ -56,6 +56,8 @@ def explain(error: ValidationError) -> tuple[str, str]:
         return key, f"{key} {first['ctx']['error']}."
     # Of a union's options, the one that got past the type check has the rule that matters.
     options = [finding for finding in findings if _key(finding) == key]
+    if any("constrained-float" in finding["loc"] for finding in options):  # whose rule covers whole numbers
+        options = [finding for finding in options if "constrained-int" not in finding["loc"]]
     own = [finding for finding in options if not finding["type"].endswith("_type")][:2] or options
     if all(finding["type"] == "literal_error" for finding in own):
         own = options

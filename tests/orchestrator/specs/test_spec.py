@@ -135,6 +135,7 @@ def test_paths_follow_the_file_and_overrides_the_current_folder(load, tmp_path, 
     [
         ("train:\n  lr: fast", r'job.yaml line 6: train.lr is "fast", but must be a number'),
         ("train: {lr: -1}", "train.lr is -1, but must be greater than 0"),
+        ("train: {epochs: 0}", r"train.epochs is 0, but must be greater than 0 or 'auto'\. "),
         ("train: {lr: .nan}", "train.lr .* must be a finite number"),
         ("train: {batch_size: true}", "train.batch_size is true, but must be a whole number"),
         ("train: {eval_every: often}", "must be a whole number or 'auto' or 'epoch'"),
