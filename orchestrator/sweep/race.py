@@ -131,7 +131,7 @@ class Race:
         best = min(finished, key=lambda point: self._cost(self._history(point)))
         trial = self._trial(best)
         assert trial
-        neighbours = [point for point in self._neighbours(best, trial) if point not in tried]
+        neighbours = [point for point in dict.fromkeys(self._neighbours(best, trial)) if point not in tried]
         for point in (point for point in neighbours if self._admitted([point])):
             wanted = self._fixed_steps(point) or len(trial.history)  # the best's, for a fair comparison
             steps = wanted if len(self._paid) < (self._sweep.trials or 0) else self._affordable(point, wanted)
@@ -159,6 +159,8 @@ class Race:
     def _neighbours(self, best: _Point, trial: TrialState) -> list[_Point]:
         """Lists what is worth trying beside a finished trial, the most promising first."""
         nearby = [*self._promising(self._other_rates(best, 1)), *self._other_ranks(best)]
+        if best.rank != self._first.rank:  # early curves say little about the rank
+            nearby = [*self._standings(self._rate_racers())[:1], *nearby]
         stable = trial.history[: trial.schedule_in(self._job).decay_start]
         if shorter := self._decaying_at_the_peak(best, stable):
             if self._shared_steps(shorter):  # it overfitted, and its best weights have had no decay
@@ -187,14 +189,16 @@ class Race:
 
     def _promising(self, points: list[_Point]) -> list[_Point]:
         """Orders points by how their rates did in the race, without those that were far behind."""
-        raced = [point for point in self._paid if point.rank == self._first.rank and not point.decay_start]
-        standings = self._standings(raced)
+        raced, standings = self._rate_racers(), self._standings(self._rate_racers())
         if standings and self._job.spec.goal.metric == LOSS:
             losses = [self._kept(self._history(point)[: self.rung])[LOSS] for point in standings]
             standings = standings[: bisect_right(losses, losses[0] + _HOPELESS * abs(losses[0]))]
         close = [point.doublings for point in standings]
         unraced = [point for point in points if all(point.doublings != other.doublings for other in raced)]
         return [point for rate in close for point in points if point.doublings == rate] + unraced
+
+    def _rate_racers(self) -> list[_Point]:
+        return [point for point in self._paid if point.rank == self._first.rank and not point.decay_start]
 
     def _standings(self, points: list[_Point]) -> list[_Point]:
         """Orders the points that reached the rung by their scores there."""

@@ -137,6 +137,16 @@ def test_the_search_finds_the_rate_even_beyond_its_first_three(tmp_path, best_lr
     assert winner.params["train.lr"] == pytest.approx(best_lr, rel=0.1)
 
 
+def test_a_high_rank_that_starts_slowly_still_gets_its_turn(tmp_path):
+    def scores(params, step):
+        slow_start = 0.3 - min(step, 100) / 200 if params["lora.r"] == 64 else 0
+        return {"eval_loss": learning()(params, step)["eval_loss"] + slow_start}
+
+    player = Player(tmp_path, job_with(), scores).play()
+    assert max(player.trials, key=lambda trial: len(trial.history)).params["lora.r"] == 16
+    assert (player.winner.status, player.winner.params["lora.r"]) == ("finished", 64)
+
+
 @pytest.mark.parametrize(("rows", "eval_rows", "limit"), [(300, 100, 20), (640, 128, 20), (3800, 200, 5)])
 @pytest.mark.parametrize("scores", [learning(), learning(4e-3), learning(overfits_after=30), flat])
 def test_the_search_costs_what_check_says_and_about_a_tenth_of_a_grid(
