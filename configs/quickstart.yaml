@@ -10,7 +10,8 @@ data:
 train:
   batch_size: 4
 
-sweep: {}
+sweep:
+  trials: 3  # keeps it short. With `sweep: {}`, the search goes on until its budget is spent.
 
 eval:
   generation: {max_new_tokens: 32}
