@@ -33,6 +33,7 @@ class Task:
     eval_rows: int  # as many as the default hold-out takes from all the rows
     points: tuple[tuple[int, int, float], ...] = ()  # (epochs, rank, rate), in place of the whole grid
     against_tpe: bool = False
+    dtype: str = "fp32"
 
     def settings(self, data: Path, folder: Path) -> dict[str, Any]:
         """Writes the sample into `folder`, one row for each prompt, and returns the keys that name it."""
@@ -45,15 +46,16 @@ class Task:
             lines = [json.dumps({"prompt": f"{prompt}\n", "completion": reply}) for prompt, reply in rows]
             (folder / f"{name}.jsonl").write_text("\n".join(lines), encoding="utf-8")
         files = {f"data.{name}": str(folder / f"{name}.jsonl") for name in ("train", "eval")}
-        return {"model.name": self.model} | files
+        return {"model.name": self.model, "model.dtype": self.dtype} | files
 
 
 _BANKING = ("banking77/train.csv", _columns("text", "category"))
-_E2E = ("e2e/devset.csv", _columns("mr", "ref"))
+_ARITHMETIC = ("gsm8k/train.jsonl", _calculations)
+_SMOL_POINTS = ((3, 16, 1e-3), (3, 64, 5e-4), (3, 64, 2e-3), (8, 64, 5e-4))
 TASKS = {
     "banking77": Task(PYTHIA, *_BANKING, 640, 128, against_tpe=True),
-    "e2e": Task(PYTHIA, *_E2E, 300, 100, against_tpe=True),
-    "arithmetic": Task(PYTHIA, "gsm8k/train.jsonl", _calculations, 512, 128),
+    "e2e": Task(PYTHIA, "e2e/devset.csv", _columns("mr", "ref"), 300, 100),
+    "arithmetic": Task(PYTHIA, *_ARITHMETIC, 512, 128, against_tpe=True),
     "banking77-large": Task(PYTHIA, *_BANKING, 3800, 200, ((1, 16, 1e-3), (3, 64, 5e-4), (3, 64, 1e-3))),
-    "e2e-smol": Task(SMOL, *_E2E, 300, 100, ((3, 16, 1e-3), (3, 64, 5e-4), (3, 64, 2e-3), (8, 64, 5e-4))),
+    "arithmetic-smol": Task(SMOL, *_ARITHMETIC, 512, 128, _SMOL_POINTS, dtype="bf16"),
 }
