@@ -13,6 +13,7 @@ from orchestrator.preflight.estimate import CostModel, meta_model, min_max_trial
 from orchestrator.preflight.report import Check, Drop, Estimate, Lengths, Problem, Tokens, Trials
 from orchestrator.preflight.special_tokens import SpecialTokenChecker
 from orchestrator.reporting.console import source_lines
+from orchestrator.run_folder.folder import as_it_would_resume
 from orchestrator.sweep.planner import is_race, least_work, most_work
 from orchestrator.sweep.plateau import shortest_schedule
 from orchestrator.text import counted, size
@@ -28,6 +29,7 @@ _NOTICEABLE_SECONDS = 30
 
 
 def assemble(spec: Spec, sources: list[Source]) -> Check:
+    spec, kept_defaults = as_it_would_resume(spec, sources)
     inputs = open_inputs(spec)
     check_settings(inputs.spec)
     check_references(inputs, sources)
@@ -59,6 +61,8 @@ def assemble(spec: Spec, sources: list[Source]) -> Check:
     cost = CostModel(costliest, model, scan)
     estimate, notes = cost.estimate(least, most), source_lines(sources)
     problems = [*_repeats(scan), *special_tokens.problems(), *_costly_evaluation(spec, estimate, scan)]
+    if kept_defaults:
+        notes.append(kept_defaults)
     if spec.vision:
         parts = ", ".join(f"{part}: {mode}" for part, mode in spec.modes.items())
         trained = "the parts that model.adapter has" if spec.model.adapter else parts

@@ -9,11 +9,17 @@ from typing import Any
 
 from orchestrator.filenames import IDENTITY, LOG, RESULT, SPEC, is_folder_of
 from orchestrator.run_folder import migrations
-from orchestrator.run_folder.fingerprint import differences, with_search_of, with_stored_defaults
+from orchestrator.run_folder.fingerprint import (
+    content_digests,
+    differences,
+    with_search_of,
+    with_stored_defaults,
+)
 from orchestrator.run_folder.lock import CANCEL, LOCK_FILES, peek_lock
 from orchestrator.run_folder.result import RESULT_FORMAT, RunResult, run_from_dict
 from orchestrator.specs import default_output
 from orchestrator.specs.yaml_file import yaml_text
+from workers.data.sources import Source
 from workers.errors import InputError, nearest
 from workers.sections import Params
 from workers.spec import Spec
@@ -89,6 +95,16 @@ def choose_folder(spec: Spec, contents: dict[str, str]) -> tuple[Folder, Spec, s
     if spec.on_change == "error":
         raise InputError(f"{change}. Undo that, choose another name, or set on_change: new.")
     return free, spec, f"{change}. Starting {free.name}."
+
+
+def as_it_would_resume(spec: Spec, sources: list[Source]) -> tuple[Spec, str | None]:
+    """Returns the spec with the defaults of its run on this machine, if any, and a note if those differ."""
+    output = Folder(spec.output)
+    if output.is_remote or not any(is_folder_of(name, spec.name) for name in output.names()):
+        return spec, None  # which spares reading a model's weights for their digest
+    contents = content_digests(spec, sources)
+    folder, resumed, _ = choose_folder(spec.model_copy(update={"on_change": "new"}), contents)
+    return resumed, _kept_defaults_note(folder, spec, resumed, contents)
 
 
 def _kept_defaults_note(folder: Folder, spec: Spec, resumed: Spec, contents: dict[str, str]) -> str | None:

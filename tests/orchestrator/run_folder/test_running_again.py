@@ -103,6 +103,16 @@ def store_as_begun_with(run_file, values, format_=2):
     run_file.write_text(json.dumps(stored))
 
 
+def test_check_plans_with_the_defaults_that_the_run_would_keep(spec, tmp_path):
+    (tmp_path / "train.csv").write_text("prompt,completion\n" + "".join(f"q{n},a\n" for n in range(40)))
+    spec = orc.load_spec(spec, {"train.epochs": 1, "data.eval_fraction": 0.25})
+    start(spec)
+    store_as_begun_with(tmp_path / "runs/job/run.json", {"train.batch_size": 5})
+    stored, new = orc.check(spec), orc.check(orc.load_spec(spec, {"train.seed": 1, "on_change": "error"}))
+    assert (stored.plan.steps, new.plan.steps) == ((6, 6), (2, 2))
+    assert "keeps the defaults" in " ".join(stored.notes) and not new.notes
+
+
 def test_a_run_keeps_any_default_that_it_began_with_and_a_given_value_is_obeyed(spec, tmp_path):
     start(spec)
     store_as_begun_with(tmp_path / "runs/job/run.json", {"train.batch_size": 5, "lora.alpha": 9})
