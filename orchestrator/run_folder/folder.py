@@ -70,12 +70,50 @@ def start_run(folder: Folder, spec: Spec, commit: str | None, contents: dict[str
     return identity
 
 
+@dataclass(frozen=True)
+class _Comparison:
+    """A stored run beside a spec that has its name."""
+
+    folder: Folder
+    spec: Spec  # with the defaults that the run began with
+    differences: list[str]
+    note: str | None  # if those defaults are not today's
+
+
 def choose_folder(spec: Spec, contents: dict[str, str]) -> tuple[Folder, Spec, str | None]:
     """Returns the folder of this spec's run, the spec with that run's defaults, and a note on either."""
+    closest = _closest_run(spec, contents)
+    if closest and not closest.differences:
+        return closest.folder, closest.spec, closest.note
     output = Folder(spec.output)
-    names = sorted((n for n in output.names() if is_folder_of(n, spec.name)), key=lambda n: (len(n), n))
-    closest: tuple[Folder, list[str]] | None = None
-    for folder in (output / name for name in names):
+    candidates = (output / (spec.name if number == 1 else f"{spec.name}-{number}") for number in count(1))
+    free = next(folder for folder in candidates if _is_free(folder))
+    if closest is None:
+        return free, spec, None
+    change = f"{closest.folder.path} is a different run: {'; '.join(closest.differences)}"
+    if spec.on_change == "error":
+        raise InputError(f"{change}. Undo that, choose another name, or set on_change: new.")
+    return free, spec, f"{change}. Starting {free.name}."
+
+
+def as_it_would_resume(spec: Spec, sources: list[Source]) -> tuple[Spec, str | None]:
+    """Returns the spec with the defaults of its run on this machine, if any, and a note if those differ."""
+    if is_remote(spec.output) or not _folders_named_for(spec):
+        return spec, None  # which spares reading a model's weights for their digest
+    closest = _closest_run(spec, content_digests(spec, sources))
+    return (closest.spec, closest.note) if closest and not closest.differences else (spec, None)
+
+
+def _folders_named_for(spec: Spec) -> list[Folder]:
+    output = Folder(spec.output)
+    names = (name for name in output.names() if is_folder_of(name, spec.name))
+    return [output / name for name in sorted(names, key=lambda name: (len(name), name))]
+
+
+def _closest_run(spec: Spec, contents: dict[str, str]) -> _Comparison | None:
+    """Finds the spec's own run, or else the latest of those that differ from it least."""
+    closest = None
+    for folder in _folders_named_for(spec):
         if not (identity := read_identity(folder)):
             continue
         stored = read_spec(folder)
@@ -84,33 +122,12 @@ def choose_folder(spec: Spec, contents: dict[str, str]) -> tuple[Folder, Spec, s
         resumed = with_stored_defaults(spec, identity.defaults)
         stored = with_search_of(stored, identity.defaults, resumed)
         if not (found := differences(stored, identity.contents, resumed, contents)):
-            return folder, resumed, _kept_defaults_note(folder, spec, resumed, contents)
-        if stored.name == spec.name and (closest is None or len(found) <= len(closest[1])):
-            closest = folder, found
-    candidates = (output / (spec.name if number == 1 else f"{spec.name}-{number}") for number in count(1))
-    free = next(folder for folder in candidates if _is_free(folder))
-    if closest is None:
-        return free, spec, None
-    change = f"{closest[0].path} is a different run: {'; '.join(closest[1])}"
-    if spec.on_change == "error":
-        raise InputError(f"{change}. Undo that, choose another name, or set on_change: new.")
-    return free, spec, f"{change}. Starting {free.name}."
-
-
-def as_it_would_resume(spec: Spec, sources: list[Source]) -> tuple[Spec, str | None]:
-    """Returns the spec with the defaults of its run on this machine, if any, and a note if those differ."""
-    output = Folder(spec.output)
-    if output.is_remote or not any(is_folder_of(name, spec.name) for name in output.names()):
-        return spec, None  # which spares reading a model's weights for their digest
-    contents = content_digests(spec, sources)
-    folder, resumed, _ = choose_folder(spec.model_copy(update={"on_change": "new"}), contents)
-    return resumed, _kept_defaults_note(folder, spec, resumed, contents)
-
-
-def _kept_defaults_note(folder: Folder, spec: Spec, resumed: Spec, contents: dict[str, str]) -> str | None:
-    if not differences(resumed, contents, spec, contents):
-        return None
-    return f"{folder.path} keeps the defaults that it began with. For today's, choose another name."
+            note = f"{folder.path} keeps the defaults that it began with. For today's, choose another name."
+            is_outdated = differences(resumed, contents, spec, contents)
+            return _Comparison(folder, resumed, [], note if is_outdated else None)
+        if stored.name == spec.name and (closest is None or len(found) <= len(closest.differences)):
+            closest = _Comparison(folder, resumed, found, None)
+    return closest
 
 
 def _is_free(folder: Folder) -> bool:

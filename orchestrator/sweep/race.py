@@ -189,7 +189,8 @@ class Race:
 
     def _promising(self, points: list[_Point]) -> list[_Point]:
         """Orders points by how their rates did in the race, without those that were far behind."""
-        raced, standings = self._rate_racers(), self._standings(self._rate_racers())
+        raced = self._rate_racers()
+        standings = self._standings(raced)
         if standings and self._job.spec.goal.metric == LOSS:
             losses = [self._kept(self._history(point)[: self.rung])[LOSS] for point in standings]
             standings = standings[: bisect_right(losses, losses[0] + _HOPELESS * abs(losses[0]))]
