@@ -8,7 +8,7 @@ model:
 data:
   train: larger.csv
   system: Be brief.
-  eval_fraction: 0.33
+  eval_fraction: 0.33   # 40 rows, since rewards are noisy
 
 objective:
   num_generations: 8
@@ -18,7 +18,7 @@ objective:
   generation: {temperature: 1.0, max_new_tokens: 8}
 
 train:
-  lr: 5e-4
+  lr: 5e-4   # ten times the automatic rate, so that 20 steps are enough
   batch_size: 4
   eval_every: 10
   select: last

@@ -18,9 +18,9 @@ data:
   train: input.txt
 
 train:
-  lr: 3e-3
+  lr: 3e-3   # so small a model takes more than the automatic rate
   batch_size: 16
-  epochs: 2
+  epochs: 2   # to keep the example short
 
 eval:
   generation: {max_new_tokens: 60}

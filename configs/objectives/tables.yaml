@@ -16,7 +16,7 @@ objective:
   generation: {max_new_tokens: 40}
 
 train:
-  lr: 2e-3
   batch_size: 4
+  epochs: 2   # to keep the example short, since each step generates
+  lr: 2e-3   # twice the automatic rate, for so few steps
   eval_every: epoch
-  epochs: 2
