@@ -10,6 +10,7 @@ from orchestrator.specs.errors import shown
 from orchestrator.specs.search_space import default_space
 from workers.data.sources import Source
 from workers.sections import Params
+from workers.sections.sweep import RANK
 from workers.spec import Spec, flatten, value_at
 from workers.storage import Folder, digest, file_digest, folder_digest, is_remote
 
@@ -97,6 +98,14 @@ def with_search_of(old: Spec, old_defaults: Params, new: Spec) -> Spec:
         search = new.sweep.model_dump(include={"search", "scheduler", "space"})
         return old.with_params({f"sweep.{key}": value for key, value in search.items()})
     return old
+
+
+def rank_differences(old_defaults: Params, new: Spec) -> list[str]:
+    """The default search keeps a rank that is given, so giving even the default rank makes another run."""
+    if not (new.sweep and new.sweep.search == "auto" and "sweep.space" in old_defaults.keys() & new.defaults):
+        return []
+    was, is_now = ("searched" if RANK in defaults else "given" for defaults in (old_defaults, new.defaults))
+    return [] if was == is_now else [f"{RANK} was {was} and is now {is_now}"]
 
 
 def differences(old: Spec, old_contents: Digests, new: Spec, new_contents: Digests) -> list[str]:

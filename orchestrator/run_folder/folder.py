@@ -12,6 +12,7 @@ from orchestrator.run_folder import migrations
 from orchestrator.run_folder.fingerprint import (
     content_digests,
     differences,
+    rank_differences,
     with_search_of,
     with_stored_defaults,
 )
@@ -121,7 +122,8 @@ def _closest_run(spec: Spec, contents: dict[str, str]) -> _Comparison | None:
             continue
         resumed = with_stored_defaults(spec, identity.defaults)
         stored = with_search_of(stored, identity.defaults, resumed)
-        if not (found := differences(stored, identity.contents, resumed, contents)):
+        found = differences(stored, identity.contents, resumed, contents)
+        if not (found := found or rank_differences(identity.defaults, resumed)):
             note = f"{folder.path} keeps the defaults that it began with. For today's, choose another name."
             is_outdated = differences(resumed, contents, spec, contents)
             return _Comparison(folder, resumed, [], note if is_outdated else None)

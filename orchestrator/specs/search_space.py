@@ -19,8 +19,7 @@ def default_space(tree: dict[str, Any]) -> dict[str, Any]:
     if isinstance(lora, dict) and not value_at(tree, "model.adapter"):
         space["lora.r"] = [4, 16, 64]
     if tree["sweep"]["search"] == "auto":  # which finds its own learning rates, and may look beyond 64
-        keeps_rank = value_at(tree, "lora.r") is not None and value_at(tree, "train.lr") in (None, "auto")
-        return {key: [*ranks, 128] for key, ranks in space.items() if not keeps_rank}
+        return {key: [*ranks, 128] for key, ranks in space.items() if value_at(tree, key) is None}
     has_ratio = value_at(tree, "lora.alpha_ratio") or "lora.alpha_ratio" in (tree["sweep"].get("space") or {})
     if space and not has_ratio:
         space["lora.alpha"] = [16, 32]

@@ -133,6 +133,15 @@ def test_the_default_search_is_extended_by_a_space_but_not_by_another_search(spe
     assert resolved(spec) == ("job", spec)
 
 
+@pytest.mark.parametrize("sweep", [{}, {"search": "auto"}])
+@pytest.mark.parametrize(("first", "second"), [({}, {"lora.r": 16}), ({"lora.r": 16}, {})])
+def test_giving_the_default_rank_makes_another_default_search(spec, sweep, first, second):
+    start(spec := orc.load_spec(spec, {"sweep": sweep}), first)
+    assert resolved(spec, first)[0] == "job"
+    name, other = resolved(spec, second)
+    assert (name, "lora.r" in other.sweep.space) == ("job-2", not second)
+
+
 def test_a_run_whose_space_is_removed_goes_on_with_the_default_space_of_its_search(spec):
     start(spec)
     name, resumed = resolved(spec, {"sweep": {}})
