@@ -51,7 +51,7 @@ class Recorder:
         if result.best and status == "finished":
             winner = self._journal.trials[result.best.id]
             publish_winners_spec(self._folder, self._spec, self._data, winner)
-            result = replace(result, findings=findings(job, trials, winner))
+            result = replace(result, findings=findings(job, trials, winner, out_of_time))
         self._write(result)
         model = self.tracker.finish(result, steps or {trial.id: trial.history for trial in trials})
         return Run.of(self._write(replace(self._with_mlflow_ids(result), registered_model=model)))

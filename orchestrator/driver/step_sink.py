@@ -8,7 +8,7 @@ from orchestrator.hub.metrics import MetricsUploader
 from orchestrator.reporting.progress import JobProgress, SweepProgress, TrialProgress
 from orchestrator.run_folder.journal import Journal, TrialState
 from orchestrator.run_folder.live_metrics import LiveMetrics
-from orchestrator.sweep.planner import expected_trials, steps_left
+from orchestrator.sweep.planner import is_race, steps_left, trial_limit
 from workers.contract.plan import Plan
 from workers.contract.protocol import StepRecord, Steps
 from workers.storage import Folder
@@ -37,8 +37,9 @@ class StepSink:
         if reported and not self._first_step:
             self._first_step = time.monotonic(), sum(done.values())
         left = self._seconds_left(states, done)
-        planned, metric = expected_trials(self._job, states), self._job.spec.goal.metric
-        self._progress.trials(SweepProgress(rows, planned, metric, left and min(left, max_seconds)))
+        planned, metric = max(trial_limit(self._job), len(rows)), self._job.spec.goal.metric
+        left = left and min(left, max_seconds)
+        self._progress.trials(SweepProgress(rows, planned, metric, left, may_run_fewer=is_race(self._job)))
         has_finished = any(state.status == "finished" for state in states)
         unfinished = ("running",) if has_finished else ("running", "stopped")
         self.seconds_to_decay = max(

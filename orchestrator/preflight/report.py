@@ -149,9 +149,9 @@ def _length_lines(lengths: Lengths, bar: str) -> list[str]:
 def _plan_lines(plan: Trials) -> list[str]:
     trials = f"{counted(plan.trials, 'trial')} of {_span(plan.steps)} step{'s' if plan.steps[1] > 1 else ''}"
     if plan.is_race and plan.trials > 1:
-        trials = f"Up to {trials}, most of them set aside early"
+        trials = f"Up to {trials}{', most of them set aside early' if plan.trials > 2 else ''}"
     lines = [f"{trials}, at a learning rate of {plan.lr:g}." if plan.lr else f"{trials}."]
-    if plan.is_adaptive:
+    if plan.is_adaptive and plan.steps[0] < plan.steps[1]:
         lines.append("A trial decays its rate and ends once its held-out score stops improving.")
     if plan.trials > 1:
         lines.append(f"{_span(plan.total_steps)} steps in all.")

@@ -48,7 +48,8 @@ def training_facts(trained: Spec, result: RunResult, trial: Trial) -> Facts:
             facts["Variant"] = lora.variant
     if trained.model.quantization:
         facts["Base weights in training"] = trained.model.quantization
-    facts |= {"Learning rate": trial.lr or trained.train.lr, "Batch size": trained.train.batch_size}
+    facts["Learning rate"] = f"{trial.lr:g}" if trial.lr else trained.train.lr
+    facts["Batch size"] = trained.train.batch_size
     if task.has_eval_loss and trial.eval_loss is not None and base.eval_loss is not None:
         facts["Held-out loss"] = f"{base.eval_loss:.4f} before, {trial.eval_loss:.4f} after"
     for name, before in base.metrics.items():

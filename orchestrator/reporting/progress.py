@@ -43,6 +43,11 @@ class SweepProgress:
     planned: int  # trials, with those to come
     metric: str = LOSS
     seconds_left: float | None = None  # at most, for the whole job
+    may_run_fewer: bool = False  # trials than are planned
+
+    @property
+    def of_total(self) -> str:
+        return f"of up to {self.planned}" if self.may_run_fewer else f"of {self.planned}"
 
     @property
     def time_left(self) -> str:
@@ -108,7 +113,7 @@ class JobProgress:
     def headline(self) -> Text:
         sweep = self._sweep
         running = [str(number) for number, row in enumerate(sweep.trials, 1) if row.status == "running"]
-        parts = [f"trial {', '.join(running)} of {sweep.planned}"] if sweep.planned > 1 else []
+        parts = [f"trial {', '.join(running)} {sweep.of_total}"] if sweep.planned > 1 else []
         state = ", ".join(filter(None, [*parts, sweep.time_left])) if running else ""
         return Text.assemble(printable(self._prefix + self.current_stage), (state and f"  {state}", "dim"))
 
@@ -160,7 +165,7 @@ class Progress:
 
 def _plain_row(row: TrialProgress, sweep: SweepProgress) -> str:
     params = "".join(f" {key}={format_param(setting)}" for key, setting in row.params.items())
-    place = f" ({sweep.trials.index(row) + 1} of {sweep.planned})" if sweep.planned > 1 else ""
+    place = f" ({sweep.trials.index(row) + 1} {sweep.of_total})" if sweep.planned > 1 else ""
     state = (sweep.time_left if row.status == "running" else "") or formatting.status_label(row.status)
     scores = formatting.scores_line({"loss": row.loss, sweep.metric: row.score})
     return f"{row.id}{place}{params}: step {row.step}/{row.steps}, {scores}, {row.speed} tokens/s, {state}"

@@ -1,5 +1,6 @@
 """What a finished run found, in plain words: its settings, why it ended, and what would improve it."""
 
+from dataclasses import replace
 from statistics import fmean
 
 from orchestrator.run_folder.journal import TrialState
@@ -9,15 +10,19 @@ from orchestrator.sweep.race import STEPS
 from orchestrator.text import counted
 from workers.contract.plan import Plan
 from workers.sections import LOSS
+from workers.sections.sweep import LR, RANK
 
 _MEMORISED = 0.5  # a training loss below this share of the held-out one
 _LAST_STEPS = 10
 
 
-def findings(job: Plan, trials: list[TrialState], winner: TrialState) -> list[str]:
-    trial = job.for_trial(winner.params)
-    lines = [_settings(job, winner), *_searched(job, trials), _ending(job, winner)]
-    return [*lines, _advice(trial, winner)] if job.eval_rows else lines
+def findings(job: Plan, trials: list[TrialState], winner: TrialState, out_of_time: bool) -> list[str]:
+    # A trial that is set aside and still wins was waiting for its turn when time ran out.
+    if out_of_time and winner.status == "stopped" and is_race(job):
+        winner = replace(winner, cut_short=True)
+    searched = _searched(job, trials, winner, out_of_time) if is_race(job) else ""
+    advice = _advice(job, winner) if job.eval_rows else ""
+    return [line for line in (_settings(job, winner), searched, _ending(job, winner), advice) if line]
 
 
 def _epochs(trial: Plan, steps: int) -> str:
@@ -33,21 +38,31 @@ def _settings(job: Plan, winner: TrialState) -> str:
     trial, steps = job.for_trial(winner.params), winner.kept_step(job.spec) or len(winner.history)
     rank = f" and rank {trial.spec.lora.r}" if trial.spec.lora else ""
     length = f"{counted(steps, 'step')} ({_epochs(trial, steps)})"
-    return f"The weights are from {length}, at a learning rate of {winner.schedule_in(job).peak_lr:g}{rank}."
+    lr, planned = winner.schedule_in(job).peak_lr, trial.spec.train.lr
+    warmup = "" if planned in ("auto", lr) else f" (its warmup to {planned:g} was cut short)"
+    return f"The weights are from {length}, at a learning rate of {lr:g}{warmup}{rank}."
 
 
-def _searched(job: Plan, trials: list[TrialState]) -> list[str]:
-    if not (job.spec.sweep and is_race(job)):
-        return []
-    rates = sorted({trial.schedule_in(job).peak_lr for trial in trials})
-    ranks = sorted({lora.r for trial in trials if (lora := job.for_trial(trial.params).spec.lora)})
-    tried = [f"rates from {rates[0]:g} to {rates[-1]:g}"] if len(rates) > 1 else []
-    tried += [f"ranks {', '.join(map(str, ranks))}"] if len(ranks) > 1 else []
-    fixed = [] if job.spec.train.lr == "auto" else ["train.lr is set, so no other rate was tried."]
-    lines = [f"The search tried {' and '.join(tried)}."] if tried else []
-    if next_trials(job.for_trial({"sweep.trials": len(trials) + 1}), trials, out_of_time=False):
-        fixed.append(f"To search further, set sweep.trials above {len(trials)} and run again.")
-    return [" ".join(lines + fixed)] if lines or fixed else []
+def _searched(job: Plan, trials: list[TrialState], winner: TrialState, out_of_time: bool) -> str:
+    rates, ranks = (sorted({t.params[key] for t in trials if key in t.params}) for key in (LR, RANK))
+    tried, edges = [], []
+    if len(rates) > 1:
+        tried.append(f"rates from {rates[0]:g} to {rates[-1]:g}")
+        ends = {rates[0]: "the lowest rate", rates[-1]: "the highest rate"}
+        edges.append(ends.get(winner.params.get(LR)))
+    if len(ranks) > 1:
+        tried.append(f"ranks {', '.join(map(str, ranks))}")
+        edges.append("the highest rank" if winner.params.get(RANK) == ranks[-1] else None)
+    sentences = [f"The search tried {' and '.join(tried)}."] if tried else []
+    if any(edges):
+        sentences.append(f"The winner has {' and '.join(filter(None, edges))} of those.")
+    if job.spec.train.lr != "auto":
+        sentences.append("train.lr is set, so no other rate was tried.")
+    if out_of_time:
+        sentences.append("To search further, raise sweep.max_time and run again.")
+    elif next_trials(job.for_trial({"sweep.trials": len(trials) + 1}), trials, out_of_time=False):
+        sentences.append(f"To search further, set sweep.trials above {len(trials)} and run again.")
+    return " ".join(sentences)
 
 
 def _ending(job: Plan, winner: TrialState) -> str:
@@ -72,9 +87,9 @@ def _ending(job: Plan, winner: TrialState) -> str:
     return f"Training ended at step {steps:,}, since {reason}."
 
 
-def _advice(trial: Plan, winner: TrialState) -> str:
+def _advice(job: Plan, winner: TrialState) -> str:
+    trial = job.for_trial(winner.params)
     spec, history = trial.spec, winner.history
-    peaked = winner.kept_step(spec) != len(history)
     # Only a plain likelihood is the same measure in training and on the held-out rows.
     is_comparable = spec.task_definition.has_eval_loss and not (
         spec.objective.label_smoothing or spec.objective.focal_gamma or spec.objective.rewards
@@ -83,11 +98,15 @@ def _advice(trial: Plan, winner: TrialState) -> str:
     repeats_rows = len(history) > trial.epoch_steps
     if repeats_rows and is_comparable and training_loss < _MEMORISED * history[-1][LOSS]:
         return "It fits the training rows far better than new ones, so more rows would help most."
-    if peaked or has_plateaued(spec.goal, history):
-        course = "passed its best" if peaked else f"gained under {WORTHWHILE:.0%} in the last two thirds"
-        rows = "; more rows probably would" if repeats_rows else ""
-        return f"The held-out score had {course}, so more steps would probably not help{rows}."
-    if sum(LOSS in record for record in history) < 2:
+    scored = [record for record in history if record.get(LOSS) is not None]
+    no_help = f"so more steps would probably not help{'; more rows probably would' if repeats_rows else ''}"
+    if is_race(job) and STEPS in winner.params:
+        return f"That longer trial did no better, {no_help}."
+    if len(scored) < 2:
         return "It was scored only at its end. To see whether more steps would help, set train.eval_every."
+    if min(scored, key=spec.goal.cost) is not scored[-1]:
+        return f"The held-out score had passed its best, {no_help}."
+    if has_plateaued(spec.goal, history, since=scored[0]["step"]):
+        return f"The held-out score had levelled off, with a gain of under {WORTHWHILE:.0%}, {no_help}."
     fix = "raise sweep.max_time" if winner.cut_short else f"try train.max_steps: {2 * len(history)}"
     return f"The held-out score was still improving, so more steps would probably help: {fix}."

@@ -60,11 +60,8 @@ def trials_left(job: Plan, trials: list[TrialState], out_of_time: bool, groups: 
     return groups if is_racing else running + len(next_trials(job, trials, False, groups))
 
 
-def expected_trials(job: Plan, trials: list[TrialState]) -> int:
-    count = trial_count(job.spec.sweep)
-    if job.spec.sweep and is_race(job) and not job.spec.sweep.trials:
-        count = len(Race(job, []).racers)
-    return max(count, len(trials))
+def trial_limit(job: Plan) -> int:
+    return Race(job, []).trial_limit() if is_race(job) else trial_count(job.spec.sweep)
 
 
 def least_work(job: Plan, shortest: Plan) -> Work:
@@ -74,7 +71,7 @@ def least_work(job: Plan, shortest: Plan) -> Work:
     if is_race(job):
         race = Race(job, [])
         others, stop = min(others, len(race.racers) - 1), race.rung
-        if job.is_adaptive:
+        if job.is_adaptive and others:
             whole = whole.lasting(race.fewest_steps(job.steps), done=race.rung)
     elif job.spec.sweep and job.spec.sweep.scheduler == "asha":
         stop = next(stop for stop in schedule.stops if stop >= RUNGS[0] * schedule.steps)

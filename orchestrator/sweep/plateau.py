@@ -12,10 +12,13 @@ WORTHWHILE = 0.05  # of the score
 _LOOK_BACK = 3
 
 
-def has_plateaued(goal: Goal, history: list[StepRecord]) -> bool:
-    """Whether neither the goal nor the loss has gained: a metric often stays at 0 while the loss falls."""
+def has_plateaued(goal: Goal, history: list[StepRecord], since: int = 0) -> bool:
+    """Whether neither the goal nor the loss has gained since a third of the steps, or a later step `since`.
+
+    Either counts, because a metric often stays at 0 while the loss falls.
+    """
     scored = [record for record in history if record.get(LOSS) is not None]
-    early = [record for record in scored if record["step"] * _LOOK_BACK <= len(history)]
+    early = [record for record in scored if record["step"] <= max(since, len(history) // _LOOK_BACK)]
     if not early:
         return False
     for name, sign in {LOSS: 1, goal.metric: goal.sign}.items():

@@ -11,7 +11,7 @@ from functools import cache, partial
 
 from orchestrator.run_folder.journal import TrialState
 from orchestrator.sweep.plateau import has_plateaued
-from workers.contract.plan import RUNG_STEPS, Plan, rounded
+from workers.contract.plan import Plan, rounded
 from workers.contract.protocol import StepRecord, has_diverged, kept_record
 from workers.contract.schedule import DECAY_RATIO, Schedule
 from workers.sections import LOSS, Params
@@ -20,6 +20,7 @@ from workers.sections.sweep import LR, RANK, trial_count
 STEPS = "train.max_steps"
 # A stored run is replayed with these. If they change, it needs its old ones, as from a migration.
 _RACE_RANK = 64
+_RUNG_STEPS = 20  # fewer do not rank rates that are a factor of two apart
 _MAX_DOUBLINGS = 4  # of the rate, either way from the prior
 _HOPELESS = 0.25  # a loss this far above the best one at the rung
 _BUDGET = 2.45  # times the steps of the longest trial, with evaluations counted as steps
@@ -59,8 +60,10 @@ class Race:
         self._params = cache(self._params_of)
 
         self._schedule = schedule = job.schedule()
-        self.rung = next(stop for stop in schedule.stops if stop >= min(RUNG_STEPS, schedule.steps / 7))
-        # Generating answers and a large data.eval come on top, or they would leave the leader few steps.
+        self.rung = next(stop for stop in schedule.stops if stop >= min(_RUNG_STEPS, schedule.steps / 7))
+        # Generating answers, a large data.eval and a given train.eval_every come on top, or they would leave
+        # the leader few steps.
+        self._priced_stops = job.for_trial({"train.eval_every": "auto"}).schedule().stops
         self._evaluation = job.eval_rows / job.spec.train.batch_size
         if job.is_adaptive:
             self._evaluation = min(self._evaluation, _COSTLIEST_EVALUATION * job.steps)
@@ -83,9 +86,16 @@ class Race:
                 return [self._as_wanted(point, stage) for point in points if self._is_open(point)]
         return []
 
+    def trial_limit(self) -> int:
+        """With one rate and one rank, only an earlier decay is left to try."""
+        limit = trial_count(self._sweep)
+        if self._searches_lr or len(self._ranks) > 1:
+            return limit
+        return min(limit, 2 if self._job.is_adaptive else 1)
+
     def most_trials(self) -> float:
         """The most that the search can cost on one group, in whole trials."""
-        limit, whole = trial_count(self._sweep), self._price(self._job.steps)
+        limit, whole = self.trial_limit(), self._price(self._job.steps)
         if self._sweep.trials and limit > len(self.racers):
             return limit
         leader = self.fewest_steps(self._job.steps) / self._job.steps if self._job.is_adaptive else 1
@@ -105,7 +115,8 @@ class Race:
         """Yields each stage, and is resumed only once that has been trained."""
         points = self.racers
         while points := self._admitted(points):
-            yield _Stage(points, pause_at=self.rung)
+            further = [other for point in points for other in self._unraced_rates(point) if self._paid]
+            yield _Stage(points, pause_at=self.rung, spares=further)
             self._paid |= dict.fromkeys(points, self.rung)
             points = self._beyond_the_edge()
 
@@ -121,8 +132,11 @@ class Race:
         diverged = [point for point in raced if has_diverged((self._history(point) or [{}])[-1])]
         if not (ranked := self._standings(raced) or sorted(diverged, key=lambda point: point.doublings)):
             return []
-        rates = {point.doublings for point in raced}
-        return [point for point in self._other_rates(ranked[0], 1) if point.doublings not in rates]
+        return self._unraced_rates(ranked[0])
+
+    def _unraced_rates(self, point: _Point) -> list[_Point]:
+        raced = {other.doublings for other in self._paid}
+        return [other for other in self._other_rates(point, 1) if other.doublings not in raced]
 
     def _next_whole_trial(self, tried: list[_Point]) -> _Stage | None:
         finished = [point for point in tried if (trial := self._trial(point)) and trial.status == "finished"]
@@ -218,7 +232,7 @@ class Race:
 
     def _price(self, steps: int) -> float:
         """What a trial of this length costs with its evaluations, in training steps."""
-        evaluations = sum(stop < steps for stop in self._schedule.stops) + 1 if steps else 0
+        evaluations = sum(stop < steps for stop in self._priced_stops) + 1 if steps else 0
         return steps + evaluations * self._evaluation
 
     def _price_of(self, point: _Point, steps: int) -> float:

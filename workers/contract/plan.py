@@ -22,8 +22,6 @@ _TRAINING_PER_EVALUATION = 4  # in rows, so that evaluation is a fifth of all
 _GENERATION_COST = 3  # of a row that is also answered, in rows that are only scored
 _FIXED_EVALUATIONS = 4
 _SHORTEST_INTERVAL = 1 / 15  # of the steps
-_LONGEST_RACE = 1 / 5  # of the steps, or too few would be left for its leader
-RUNG_STEPS = 20  # fewer do not rank rates that are a factor of two apart
 
 
 @dataclass(frozen=True)
@@ -108,10 +106,10 @@ class Plan:
             return range(interval, steps, interval)
         affordable = max(1, _ceil(_TRAINING_PER_EVALUATION * self.evaluation_cost))
         if every == "auto" and is_flexible:  # early scores decide the most, and those of the decay nothing
-            interval = max(1, min(max(affordable, _ceil(steps * _SHORTEST_INTERVAL)), decay_start // 2))
-            is_too_late = sweep and interval > max(_LONGEST_RACE * steps, 2 * RUNG_STEPS)
-            early = [interval // 2, interval] if is_too_late else [interval]
-            return [*early, 2 * interval, *range(3 * interval, decay_start + 1, 2 * interval)]
+            interval = max(affordable, _ceil(steps * _SHORTEST_INTERVAL))
+            if interval > (latest := max(1, math.ceil(decay_start / 4))):
+                return [latest, 3 * latest]  # the fewest that can show a plateau before the decay
+            return [interval, 2 * interval, *range(3 * interval, decay_start + 1, 2 * interval)]
         count = _FIXED_EVALUATIONS
         if every == "auto" and not (sweep and sweep.scheduler == "asha"):  # whose rungs are quarters
             count = min(count, max(1, steps // affordable))

@@ -11,7 +11,7 @@ from orchestrator.run_folder.journal import Journal
 from orchestrator.run_folder.time_budget import TimeBudget
 from orchestrator.sweep.early_stopping import EarlyStopper
 from orchestrator.sweep.findings import findings
-from orchestrator.sweep.planner import least_work, most_work, next_trials, steps_left
+from orchestrator.sweep.planner import least_work, most_work, next_trials, steps_left, trial_limit
 from orchestrator.sweep.race import shared_start
 from workers.contract.plan import Plan
 from workers.contract.protocol import WorkResult
@@ -50,6 +50,7 @@ class Player:
         return list(self.journal.trials.values())
 
     def play(self, segments=10**6, out_of_time=False):
+        self.out_of_time = out_of_time
         for _ in range(segments):
             if not (running := self.fill(out_of_time)):
                 break
@@ -99,7 +100,7 @@ class Player:
 
     @property
     def said(self):
-        return " ".join(findings(self.job, self.trials, self.winner))
+        return " ".join(findings(self.job, self.trials, self.winner, self.out_of_time))
 
 
 def test_a_plain_run_goes_on_while_it_improves_and_decays_once_it_does_not(tmp_path):
@@ -261,6 +262,72 @@ def test_the_budget_cuts_no_warmup_and_no_first_epoch(tmp_path, rows, eval_rows,
 def test_a_given_rank_is_kept(tmp_path):
     trials = Player(tmp_path, job_with(lora={"r": 8}), learning()).play().trials
     assert [list(trial.params) for trial in trials] == [["train.lr"]] * 3
+
+
+@pytest.mark.parametrize(("train", "limit"), [({}, 2), ({"epochs": 2}, 1)])
+def test_a_given_rank_and_rate_leave_only_the_length_to_search(tmp_path, train, limit):
+    job = job_with(lora={"r": 8}, train={"lr": 1e-4} | train)
+    player = Player(tmp_path, job, learning(overfits_after=64)).play()
+    assert len(player.trials) == trial_limit(job) == limit
+    assert "0.0001 and rank 8" in player.said
+    assert least_work(job, job).steps <= player.steps <= most_work(job, job).steps <= limit * job.steps
+
+
+@pytest.mark.parametrize(("rows", "eval_rows"), [(36, 12), (872, 128), (19_000, 1000)])
+def test_a_run_that_generates_answers_can_still_end_early(tmp_path, rows, eval_rows):
+    job = job_with(rows, eval_rows, sweep=None, eval={"metrics": ["exact_match"]})
+    player = Player(tmp_path, job, lambda _, step: {"eval_loss": step, "exact_match": 0}).play()
+    assert player.steps <= 0.8 * job.steps and "stopped improving" in player.said
+
+
+@pytest.mark.parametrize("every", [1, 5, 20])
+def test_the_users_own_evaluations_cost_the_search_no_steps(tmp_path, every):
+    player = Player(tmp_path, job_with(train={"eval_every": every}), learning()).play()
+    whole = [len(trial.history) for trial in player.trials if trial.status == "finished"]
+    assert len(whole) == 2 and max(whole) == 313
+
+
+def test_a_spare_group_races_the_next_rate_beyond_the_edge(tmp_path):
+    player = Player(tmp_path, job_with(), learning(4e-3), groups=4).play(segments=4)
+    assert [trial.params["train.lr"] for trial in player.fill(False)] == [0.0038, 0.0075]
+
+
+def worsening(params, step):
+    """Overfits after 64 steps, unless the rate decays from there."""
+    return learning(overfits_after=math.inf if "train.max_steps" in params else 64)(params, step)
+
+
+@pytest.mark.parametrize(
+    ("sections", "scores", "reason"),
+    [
+        ({}, worsening, "That longer trial did no better"),
+        ({"sweep": None, "train": {"select": "last", "epochs": 8}}, worsening, "passed its best"),
+        ({"sweep": None, "train": {"epochs": 2}}, flat, "levelled off"),
+    ],
+)
+def test_more_steps_are_not_advised_against_the_evidence(tmp_path, sections, scores, reason):
+    said = Player(tmp_path, job_with(**sections), scores).play().said
+    assert reason in said and "would probably not help" in said
+
+
+def test_the_summary_says_if_the_winner_is_at_an_edge(tmp_path):
+    inside, high = (
+        Player(tmp_path / str(lr), job_with(sweep={"trials": 4}), learning(lr)).play() for lr in (1e-3, 4e-3)
+    )
+    assert "The winner has the highest rank of those." in inside.said
+    assert "The winner has the highest rate and the highest rank of those." in high.said
+
+
+def test_a_race_that_time_cut_off_says_so_and_asks_for_time(tmp_path):
+    job = job_with(train={"schedule": "cosine"})
+    said = Player(tmp_path, job, learning()).play(segments=2).play(out_of_time=True).said
+    assert "since time ran out" in said and "raise sweep.max_time" in said and "sweep.trials" not in said
+
+
+def test_a_warmup_that_time_cut_off_names_both_rates(tmp_path):
+    job = job_with(train={"warmup_steps": 128})
+    said = Player(tmp_path, job, learning()).play(segments=1).play(out_of_time=True).said
+    assert "rate of 0.000235 (its warmup to 0.00094 was cut short)" in said
 
 
 def test_time_that_was_reserved_for_a_decay_is_not_counted_twice(tmp_path):
