@@ -54,7 +54,7 @@ _ARITHMETIC = ("gsm8k/train.jsonl", _calculations)
 _SMOL_POINTS = ((3, 16, 1e-3), (3, 64, 5e-4), (3, 64, 2e-3), (8, 64, 5e-4))
 TASKS = {
     "banking77": Task(PYTHIA, *_BANKING, 640, 128, against_tpe=True),
-    "e2e": Task(PYTHIA, "e2e/devset.csv", _columns("mr", "ref"), 300, 100),
+    "e2e": Task(PYTHIA, "e2e/devset.csv", _columns("mr", "ref"), 300, 100, against_tpe=True),
     "arithmetic": Task(PYTHIA, *_ARITHMETIC, 512, 128, against_tpe=True),
     "banking77-large": Task(PYTHIA, *_BANKING, 3800, 200, ((1, 16, 1e-3), (3, 64, 5e-4), (3, 64, 1e-3))),
     "arithmetic-smol": Task(SMOL, *_ARITHMETIC, 512, 128, _SMOL_POINTS, dtype="bf16"),
