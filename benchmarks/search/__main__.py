@@ -15,7 +15,7 @@ from pathlib import Path
 import orchestrator as orc
 from benchmarks.search.contenders import Bench, Measured
 from benchmarks.search.report import Results, report
-from benchmarks.search.tasks import TASKS
+from benchmarks.search.tasks import SEEDS, TASKS
 
 CONTENDERS = ("plain", "sweep", "grid", "first-release", "tpe")
 TPE_COMPUTE = 3  # times that of the default search with the same seed
@@ -32,7 +32,7 @@ def measure(bench: Bench, contenders: list[str], file: Path) -> None:
     def tpe(seed: int) -> Measured:
         return bench.tpe(seed, TPE_COMPUTE * read_results(file)[bench.name, f"sweep-seed{seed}"].epochs)
 
-    seeds = range(3 if bench.task.against_tpe else 1)
+    seeds = range(SEEDS if bench.task.against_tpe else 1)
     runs = {"plain": bench.plain, "grid": bench.grid, "first-release": bench.first_release}
     runs |= {f"sweep-seed{seed}": partial(bench.sweep, seed) for seed in seeds}
     runs |= {f"tpe-seed{seed}": partial(tpe, seed) for seed in seeds if bench.task.against_tpe}

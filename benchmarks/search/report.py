@@ -5,7 +5,7 @@ from statistics import median
 import pyarrow as pa
 
 from benchmarks.search.contenders import Measured
-from benchmarks.search.tasks import TASKS
+from benchmarks.search.tasks import SEEDS, TASKS
 from orchestrator.sweep.bootstrap import gaps
 from workers.sections import LOSS
 
@@ -19,22 +19,35 @@ def report(results: Results) -> str:
     rows = [
         _row(results[task, name], results) for task in TASKS for name in _SHOWN if (task, name) in results
     ]
-    seeds = []
-    for task in TASKS:
-        for name in ("sweep", "tpe"):
-            runs = [found for (of, run), found in results.items() if of == task and run.startswith(name)]
-            if TASKS[task].against_tpe and runs:
-                losses = [run.loss for run in sorted(runs, key=lambda run: run.contender)]
-                cells = [task, name, ", ".join(f"{loss:.3f}" for loss in losses), f"{median(losses):.3f}"]
-                seeds.append([*cells, f"{median(run.epochs for run in runs):.1f}"])
-    return f"{_table(headings, rows)}\n\n{_table('Task | Search | Loss by seed | Median | Epochs', seeds)}"
+    seeds = [row for task in TASKS for row in _rows_by_seed(task, results)]
+    by_seed = "Task | Search | Loss by seed | Median | Gap to TPE | Epochs"
+    return f"{_table(headings, rows)}\n\n{_table(by_seed, seeds)}"
+
+
+def _rows_by_seed(task: str, results: Results) -> list[list[str]]:
+    """Has a row for each search that has all its seeds. The gap is between the two median runs."""
+    rows, reference = [], None
+    for name in ("tpe", "sweep"):
+        keys = [(task, f"{name}-seed{seed}") for seed in range(SEEDS)]
+        if all(key in results for key in keys):
+            runs = [results[key] for key in keys]
+            middle = sorted(runs, key=lambda run: run.loss)[SEEDS // 2]
+            losses = ", ".join(f"{run.loss:.3f}" for run in runs)
+            epochs = f"{median(run.epochs for run in runs):.1f}"
+            rows.append([task, name, losses, f"{middle.loss:.3f}", _gap(middle, reference), epochs])
+            reference = middle
+    return rows
+
+
+def _gap(found: Measured, reference: Measured | None) -> str:
+    if reference is None or reference is found:
+        return ""
+    (interval,) = gaps([_scored_rows(reference), _scored_rows(found)], LOSS)
+    return f"{interval.mean:+.3f} ({interval.low:+.3f} to {interval.high:+.3f})"
 
 
 def _row(found: Measured, results: Results) -> list[str]:
-    gap = ""
-    if (grid := results.get((found.task, "grid"))) and grid is not found:
-        (interval,) = gaps([_scored_rows(grid), _scored_rows(found)], LOSS)
-        gap = f"{interval.mean:+.3f} ({interval.low:+.3f} to {interval.high:+.3f})"
+    gap = _gap(found, results.get((found.task, "grid")))
     costs = [
         f"{found.epochs:.1f}",
         f"{found.evaluation_epochs / found.epochs:.0%}",

@@ -12,6 +12,7 @@ from typing import Any
 from benchmarks.works import SMOL, existing
 
 PYTHIA = "EleutherAI/pythia-70m"
+SEEDS = 3  # for the comparison with TPE
 Pairs = Callable[[dict[str, str]], Iterable[tuple[str, str]]]  # the prompts and completions in a file's row
 
 
