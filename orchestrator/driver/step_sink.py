@@ -8,7 +8,7 @@ from orchestrator.hub.metrics import MetricsUploader
 from orchestrator.reporting.progress import JobProgress, SweepProgress, TrialProgress
 from orchestrator.run_folder.journal import Journal, TrialState
 from orchestrator.run_folder.live_metrics import LiveMetrics
-from orchestrator.sweep.planner import is_race, steps_left, trial_limit
+from orchestrator.sweep.planner import is_race, max_trials, steps_left
 from workers.contract.plan import Plan
 from workers.contract.protocol import StepRecord, Steps
 from workers.storage import Folder
@@ -19,6 +19,7 @@ _RECENT_STEPS = 10  # that a trial's speed is averaged over
 class StepSink:
     def __init__(self, run: Folder, job: Plan, journal: Journal, progress: JobProgress) -> None:
         self._job, self._journal, self._progress = job, journal, progress
+        self._max_trials = max_trials(job)
         self._file = LiveMetrics(run)
         self._uploader = MetricsUploader(job.spec.hub, progress.note)
         self._reported: dict[str, dict[int, StepRecord]] = defaultdict(dict)  # by trial and step
@@ -37,7 +38,7 @@ class StepSink:
         if reported and not self._first_step:
             self._first_step = time.monotonic(), sum(done.values())
         left = self._seconds_left(states, done)
-        planned, metric = max(trial_limit(self._job), len(rows)), self._job.spec.goal.metric
+        planned, metric = max(self._max_trials, len(rows)), self._job.spec.goal.metric
         left = left and min(left, max_seconds)
         self._progress.trials(SweepProgress(rows, planned, metric, left, may_run_fewer=is_race(self._job)))
         has_finished = any(state.status == "finished" for state in states)

@@ -14,7 +14,7 @@ from orchestrator.preflight.report import Check, Drop, Estimate, Lengths, Proble
 from orchestrator.preflight.special_tokens import SpecialTokenChecker
 from orchestrator.reporting.console import source_lines
 from orchestrator.run_folder.folder import as_it_would_resume
-from orchestrator.sweep.planner import is_race, least_work, most_work, trial_limit
+from orchestrator.sweep.planner import is_race, least_work, max_trials, most_work
 from orchestrator.sweep.plateau import shortest_schedule
 from orchestrator.text import counted, size
 from workers.contract.plan import Plan
@@ -49,7 +49,7 @@ def assemble(spec: Spec, sources: list[Source]) -> Check:
     least, most = least_work(job, shortest), most_work(job, longest)
     searches_lr = spec.sweep and (LR in spec.sweep.space or (is_race(job) and spec.train.lr == "auto"))
     plan = Trials(
-        trials=trial_limit(job),
+        trials=max_trials(job),
         steps=(shortest_schedule(shortest).steps, longest.steps),
         parameters=total,
         trainable=(min(trainable), max(trainable)),

@@ -60,8 +60,8 @@ def trials_left(job: Plan, trials: list[TrialState], out_of_time: bool, groups: 
     return groups if is_racing else running + len(next_trials(job, trials, False, groups))
 
 
-def trial_limit(job: Plan) -> int:
-    return Race(job, []).trial_limit() if is_race(job) else trial_count(job.spec.sweep)
+def max_trials(job: Plan) -> int:
+    return Race(job, []).max_trials() if is_race(job) else trial_count(job.spec.sweep)
 
 
 def least_work(job: Plan, shortest: Plan) -> Work:

@@ -86,7 +86,7 @@ class Race:
                 return [self._as_wanted(point, stage) for point in points if self._is_open(point)]
         return []
 
-    def trial_limit(self) -> int:
+    def max_trials(self) -> int:
         """With one rate and one rank, only an earlier decay is left to try."""
         limit = trial_count(self._sweep)
         if self._searches_lr or len(self._ranks) > 1:
@@ -95,7 +95,7 @@ class Race:
 
     def most_trials(self) -> float:
         """The most that the search can cost on one group, in whole trials."""
-        limit, whole = self.trial_limit(), self._price(self._job.steps)
+        limit, whole = self.max_trials(), self._price(self._job.steps)
         if self._sweep.trials and limit > len(self.racers):
             return limit
         leader = self.fewest_steps(self._job.steps) / self._job.steps if self._job.is_adaptive else 1

@@ -11,7 +11,7 @@ from orchestrator.run_folder.journal import Journal
 from orchestrator.run_folder.time_budget import TimeBudget
 from orchestrator.sweep.early_stopping import EarlyStopper
 from orchestrator.sweep.findings import findings
-from orchestrator.sweep.planner import least_work, most_work, next_trials, steps_left, trial_limit
+from orchestrator.sweep.planner import least_work, max_trials, most_work, next_trials, steps_left
 from orchestrator.sweep.race import shared_start
 from workers.contract.plan import Plan
 from workers.contract.protocol import WorkResult
@@ -268,7 +268,7 @@ def test_a_given_rank_is_kept(tmp_path):
 def test_a_given_rank_and_rate_leave_only_the_length_to_search(tmp_path, train, limit):
     job = job_with(lora={"r": 8}, train={"lr": 1e-4} | train)
     player = Player(tmp_path, job, learning(overfits_after=64)).play()
-    assert len(player.trials) == trial_limit(job) == limit
+    assert len(player.trials) == max_trials(job) == limit
     assert "0.0001 and rank 8" in player.said
     assert least_work(job, job).steps <= player.steps <= most_work(job, job).steps <= limit * job.steps
 
