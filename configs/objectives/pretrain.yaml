@@ -18,7 +18,7 @@ data:
   train: input.txt
 
 train:
-  lr: 3e-3   # so small a model takes more than the automatic rate
+  lr: 3e-3   # three times the automatic rate, for so short a run
   batch_size: 16
   epochs: 2   # to keep the example short
 
