@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+import uuid
 from collections.abc import Callable
 from functools import lru_cache, partial, wraps
 from pathlib import Path
@@ -27,6 +28,7 @@ class RunsTab:
         self._policy, self._processes = policy, processes
         self._model = lru_cache(maxsize=1)(lambda path, steps: open_model(path))
         self._shown = gr.State({})  # what this tab shows, so that only what has changed is sent
+        self._refresh_request = gr.State()  # a new value refreshes the tab before the timer does
         with gr.Row(elem_classes="beside"):
             self._choice = gr.Dropdown([], label="Run", interactive=True, allow_custom_value=True, scale=4)
             self._cancel = gr.Button("Cancel", variant="stop", visible=False)
@@ -42,8 +44,7 @@ class RunsTab:
         self._optional = [self._cancel, self._resume, self._model_panel, self._images]
         self._panels = {"status": self._status, "log": self._log, "spec": self._spec}
         self._per_run = [self._message, self._base, self._tuned, self._file, self._generated, self._exported]
-        live = [*self._panels.values(), self._curves, *self._optional]
-        self.outputs = [self._choice, self._shown, *live, *self._per_run]
+        self.outputs = [self._choice, self._refresh_request, *self._per_run]
 
     def _lay_out_model_panel(self) -> None:
         with gr.Row(elem_classes="beside"):
@@ -68,7 +69,11 @@ class RunsTab:
 
     def bind_events(self) -> None:
         choice, quiet = self._choice, {"show_progress": "hidden"}
-        gr.Timer(_POLL_SECONDS).tick(self._refresh, [choice, self._shown], self.outputs, **quiet)
+        # Only this event writes the live panels, and the browser runs it one call at a time. With a second
+        # writer, the browser could apply updates in another order than `_shown` records, and stay wrong.
+        due = [gr.Timer(_POLL_SECONDS).tick, self._refresh_request.change]
+        live = [choice, self._shown, *self._panels.values(), self._curves, *self._optional]
+        gr.on(due, self._refresh, [choice, self._shown], live, trigger_mode="always_last", **quiet)
         choice.input(self.show, choice, self.outputs, **quiet)
         cancel = _showing_errors(self._message, self._on_cancel)
         self._cancel.click(cancel, choice, self.outputs, concurrency_limit=None, **quiet)
@@ -87,9 +92,11 @@ class RunsTab:
         """Selects a run, and clears what belonged to the last one."""
         cleared = dict.fromkeys(self._per_run, "") | {self._file: gr.update(value=None, visible=False)}
         choice = gr.update(choices=self._processes.names(), value=name)
-        return cleared | self._refresh(name, {}) | {self._choice: choice}
+        return cleared | {self._choice: choice, self._refresh_request: uuid.uuid4().hex}
 
     def _refresh(self, name: str | None, shown: dict[str, Any]) -> Updates:
+        if name != shown.get("name"):
+            shown = {}
         names = self._processes.names()
         try:
             current = self._processes.read(name)
@@ -100,7 +107,8 @@ class RunsTab:
             damage = f"{name} is damaged, and cannot be shown ({first_line(error)})."
             text = str(error) if isinstance(error, OrchestratorError) else damage
             status = panels.message(text if names else "There are no runs yet. Start one under New run.")
-        now: dict[str, Any] = {"names": names, "status": status, "log": current.log, "spec": current.spec}
+        now: dict[str, Any] = {"name": name, "names": names, "status": status}
+        now |= {"log": current.log, "spec": current.spec}
         can_cancel = current.status in ("starting", "running")
         now["visible"] = (can_cancel, current.can_resume, bool(current.weights), current.takes_images)
         changed = {key for key in now if now[key] != shown.get(key)}

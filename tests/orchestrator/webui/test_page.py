@@ -169,6 +169,16 @@ def test_a_route_or_a_websocket_that_gradio_adds_later_is_closed(policy, is_guar
             pass
 
 
+@pytest.mark.slow
+def test_a_runs_live_panels_have_one_writer_whose_calls_cannot_overlap(policy):
+    with orc.ui(port=free_port()) as page:
+        config = requests.get(f"{page.url}/config").json()
+    ids = {component["props"].get("elem_id"): component["id"] for component in config["components"]}
+    for panel in ("status", "log", "spec", "images"):
+        writers = [event for event in config["dependencies"] if ids[panel] in event["outputs"]]
+        assert [event["trigger_mode"] for event in writers] == ["always_last"], panel
+
+
 def test_a_hub_model_cannot_take_a_file_of_the_servers_for_its_vocabulary(policy, tiny, hub, tmp_path):
     settings = {"tokenizer_class": "BertTokenizer", "vocab": str(tmp_path / "outside/rows.csv")}
     files = {
