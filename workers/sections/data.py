@@ -1,5 +1,6 @@
 """The `data` section."""
 
+import codecs
 from string import Formatter
 from typing import Annotated, Any, Literal, Self
 
@@ -89,10 +90,20 @@ _Listed = Annotated[list[Text | Entry], Field(min_length=1)]
 _Written = Text | Entry | _Listed
 
 
+def _encoding(name: str) -> str:
+    """Returns Python's own name for it, so that windows-1252 and cp1252 are one setting."""
+    try:
+        "".encode(name)  # which refuses codecs that are not for text, such as zlib
+    except (LookupError, ValueError):
+        raise ValueError("is not a known encoding. Name one such as cp1252, cp1250 or shift_jis") from None
+    return codecs.lookup(name).name
+
+
 class Data(Section):
     train: Annotated[Text | _Listed, BeforeValidator(_with_entries, _Written)]
     eval: Annotated[Text | _Listed | None, BeforeValidator(_with_entries, _Written | None)] = None
     eval_fraction: Fraction | Literal["auto"] = "auto"
+    encoding: Annotated[Text, AfterValidator(_encoding)] | None = None
     columns: Columns | None = None
     format: Format | None = None
     system: Text | None = None
@@ -100,6 +111,7 @@ class Data(Section):
     max_length: Annotated[int, Field(ge=2)] = 2048
     overlong: Literal["drop", "truncate", "error"] = "drop"
     bad_rows: Literal["error", "skip"] = "error"
+    special_tokens: Literal["bad_row", "allow"] = "bad_row"
     max_rows: Count | None = None
     max_eval_rows: Count | None = None
     shuffle: bool = True

@@ -21,6 +21,7 @@ class ReaderOptions:
     # Whether these are the columns that are wanted, given some of the cells below them.
     is_header: Callable[[list[str], list[str]], bool] = lambda *_: False
     sheet: str | None = None
+    encoding: str | None = None  # of text files that are not Unicode
     note: Callable[[str], None] = lambda _: None  # is told of each choice made, such as "is read as…"
 
 

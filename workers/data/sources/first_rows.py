@@ -1,0 +1,85 @@
+"""Opens a data file: its first rows decide which columns are used."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+
+from workers.data.example import BadRow
+from workers.data.formats.column_names import has_pairs, usual_image_column
+from workers.data.formats.columns import ColumnConfig, choose_columns, used_columns
+from workers.data.formats.conversations import Row
+from workers.data.formats.dataset_type import DatasetType
+from workers.data.formats.messages import chat_in
+from workers.data.readers import TABLES, ReaderOptions, Record, kind_of, read
+from workers.data.sources.source import Source
+from workers.errors import InputError
+from workers.sections import Columns, Data, Entry
+
+_ROWS_TO_TRY = 1000
+_CHARACTERS_TO_TRY = 1 << 19  # within one read of the file
+
+
+def open_source(
+    path: str, data: Data, entry: Entry, key: str, dataset_type: DatasetType, notes: list[str]
+) -> Source:
+    section, where = (entry, key) if entry.columns or entry.format else (data, "data")
+    config = ColumnConfig(section.columns, section.format, where, kind_of(path) in TABLES, dataset_type)
+    options = ReaderOptions(
+        config.fits, entry.sheet, data.encoding, lambda words: notes.append(f"{path} {words}.")
+    )
+    records = read(path, options)
+    row = _first_row(path, records, config, data.bad_rows)
+    names = list(row) if config.is_table else list(dict.fromkeys([*row, *_later_names(records)]))
+    chats = [name for name, cell in row.items() if chat_in(cell, False) or chat_in(cell, True)]
+    columns, formats = choose_columns(path, list(row), config, names, chats)
+    columns = _without_false_matches(columns, row, config)
+    for role in config.columns.named if config.columns else ():
+        if (name := columns.named[role]) not in names:
+            notes.append(f'{path} has no "{name}" in its first rows. Check {config.key}.columns.{role}.')
+    used = used_columns(columns, formats)
+    unused = tuple(name for name in names if name not in used)
+    if dataset_type.is_supervised and has_pairs(list(unused)):
+        notes.append(f"{path} has preference pairs. To learn from them, set task: dpo.")
+    return Source(path, columns, unused, key == "data.eval", formats, config, entry, encoding=data.encoding)
+
+
+def _without_false_matches(columns: Columns, row: Row, config: ColumnConfig) -> Columns:
+    """Unmaps a column that is called history or functions, but holds ordinary text."""
+    for role in {"history", "tools"} - set(config.columns.named if config.columns else ()):
+        cell = row.get(name := getattr(columns, role))
+        if name != "tools" and isinstance(cell, str) and cell.strip()[:1] not in "[{":
+            columns = columns.model_copy(update={role: None})
+    return columns
+
+
+def _first_row(path: str, records: Iterator[Record], config: ColumnConfig, bad_rows: str) -> Row:
+    """Returns the first row whose columns can be mapped to roles."""
+    row_error = ""
+    column_error: InputError | None = None
+    for index, record in enumerate(records):
+        try:
+            row = record.parse()
+            choose_columns(path, list(row), config, image=usual_image_column(row))
+        except BadRow as bad:
+            if not (row_error or column_error):
+                row_error = f"{path} {record.place}: {bad.cause}. {bad.fix}."
+        except InputError as error:  # in JSON, it may be only this row that lacks a column
+            column_error = column_error or error
+            if config.is_table or index >= _ROWS_TO_TRY:
+                break
+        else:
+            return row
+    if column_error and not (row_error and bad_rows == "error"):
+        raise column_error
+    raise InputError(row_error or f"{path} has no rows. Add some, or take the file out of the spec.")
+
+
+def _later_names(records: Iterator[Record]) -> Iterator[str]:
+    """Yields the column names of the next rows, since in JSON any row may add some."""
+    characters = 0
+    with suppress(InputError):  # which is reported when the rows are read
+        for record in islice(records, _ROWS_TO_TRY):
+            with suppress(BadRow):
+                yield from record.parse()
+            if (characters := characters + len(record.text)) > _CHARACTERS_TO_TRY:
+                return
