@@ -12,6 +12,7 @@ from orchestrator.results import Run
 from orchestrator.run_folder.lock import Cancelled
 from workers.errors import InputError, OrchestratorError
 
+NOT_PUBLISHED = 3  # the run is finished, but a push or a registration failed
 INTERRUPTED = 130
 
 
@@ -21,7 +22,11 @@ def exit_code(outcomes: Sequence[RunOutcome]) -> int:
         return 1
     if any(isinstance(error, InputError) for error in errors):
         return 2
-    return INTERRUPTED if errors else 0
+    if errors:
+        return INTERRUPTED
+    if any(isinstance(outcome, Run) and outcome.publish_errors for outcome in outcomes):
+        return NOT_PUBLISHED
+    return 0
 
 
 def _as_dict(name: str, outcome: RunOutcome) -> dict[str, Any]:

@@ -75,6 +75,9 @@ class RunResult:
     out_of_time: bool = False
     registered_model: str | None = None
     findings: list[str] = field(default_factory=list)  # what was chosen and why, once it has finished
+    start: Scores | None = None  # of `model.adapter`, if the run began from one; `base` is without it
+    # Why what the spec asked for after training was not done, by its key: `hub.repo` or `tracking.register`.
+    publish_errors: dict[str, str] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -114,6 +117,7 @@ def run_from_dict(content: dict[str, Any], path: str) -> RunResult:
     parsed = {name: value for name, value in content.items() if name != "format"}
     parsed |= {name: trial(content[name]) for name in ("best", "smallest_tied") if content[name]}
     parsed.update(path=path, data=DataSummary(**content["data"]), base=Scores(**content["base"]))
+    parsed["start"] = Scores(**content["start"]) if content.get("start") else None
     parsed["trials"] = [trial(values) for values in content["trials"]]
     parsed["samples"] = [Sample(**values) for values in content["samples"]]
     return RunResult(**parsed)

@@ -70,6 +70,8 @@ class Mirror:
         for trial in run.trials:
             self._sync_trial(run, trial, parent.id, steps.get(trial.id, []))
         self._log(parent, _points(scores_of(run.base), "base_", 0))
+        if run.start:
+            self._log(parent, _points(scores_of(run.start), "start_", 0))
         if run.status != "running" and run.best:
             self._log(parent, _points(scores_of(run.best), "best_", sum(trial.steps for trial in run.trials)))
             self._tag(parent, {"best_trial": run.best.id, "best_run_id": self._stored[run.best.id].id})
