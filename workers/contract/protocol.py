@@ -36,7 +36,9 @@ class WorkerJob:
 
 @dataclass(frozen=True)
 class Baseline:
-    """A work item: evaluate the model that every trial starts from."""
+    """A work item: evaluate the model that every trial starts from, or its base without `model.adapter`."""
+
+    without_adapter: bool = False
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,10 @@ class RestartSmaller(Exception):
         self.limits, self.change = limits, change
 
 
+class Abandoned(Exception):
+    """The run is stopping, and a metric that the ranks were waiting for has not returned."""
+
+
 class Channel(Protocol):
     """A group's connection to the driver. Only rank 0 reports."""
 
@@ -105,6 +111,9 @@ class Channel(Protocol):
 
     def report(self, trial: str, record: StepRecord) -> StepCommand:
         """Reports a finished step, and returns what the trial is to do next."""
+
+    def waiting_for(self, what: str | None) -> StepCommand:
+        """Says whose code the group is in, or with None that it has left it. Returns what to do."""
 
 
 def has_diverged(record: StepRecord) -> bool:
