@@ -9,8 +9,10 @@ from typing import Any
 
 from workers import limits
 from workers.data.example import BadRow
+from workers.data.readers.written_numbers import WrittenFloat as WrittenFloat
 from workers.errors import InputError, first_line
 
+REPEATED_HEADER = "repeated_header"  # a drop reason that stops no job, since joined files have such rows
 TOO_DEEP = f"nested more than {limits.DEPTH} levels deep"
 _TOOL_KEYS = ("tools", "functions", "tool_calls", "function_call", "function", "parameters")
 _IMAGE_START = re.compile(rb"\x89PNG|\xff\xd8\xff|RIFF....WEBP|GIF8[79]a|BM....\0\0|II\*\0|MM\0\*", re.DOTALL)
@@ -25,16 +27,11 @@ class ReaderOptions:
     note: Callable[[str], None] = lambda _: None  # is told of each choice made, such as "is read as…"
 
 
-class WrittenFloat(float):
-    """A JSON number that remembers its spelling, so that 1.10 does not become 1.1."""
-
-    def __init__(self, text: str) -> None:
-        self.text = text
-
-
 # NaN is how pandas writes an empty cell.
 _DECODER = json.JSONDecoder(
-    parse_float=WrittenFloat, parse_constant=lambda text: None if text == "NaN" else WrittenFloat(text)
+    parse_float=WrittenFloat,
+    parse_int=lambda text: WrittenFloat(text) if text == "-0" else int(text),
+    parse_constant=lambda text: None if text == "NaN" else WrittenFloat(text),
 )
 
 
@@ -47,6 +44,8 @@ class Record:
     problem: str = ""  # why the reader could not make a row of it
 
     def parse(self) -> dict[str, Any]:
+        if self.problem == REPEATED_HEADER:
+            raise BadRow(REPEATED_HEADER, "the row repeats the header", "Remove it")
         if self.problem:
             raise BadRow("malformed", self.problem, "Put quotes around cells that contain the separator")
         try:
