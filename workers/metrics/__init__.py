@@ -3,14 +3,12 @@
 import json
 import re
 from collections.abc import Callable
-from decimal import Decimal
 from typing import Any
+
+from workers.metrics.numbers import last_number
 
 # fn(prompts, completions, **columns), where `references` is one of the columns.
 MetricFunction = Callable[..., Any]
-
-# A minus sign counts unless it follows a word or a bracket, as in "10-3".
-_NUMBER = re.compile(r"(?:(?<![\w)])(-)[$€£]?)?((?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
 
 
 def exact_match(prompts: list[str], completions: list[str], references: list[str]) -> list[bool]:
@@ -18,7 +16,7 @@ def exact_match(prompts: list[str], completions: list[str], references: list[str
 
 
 def numeric_match(prompts: list[str], completions: list[str], references: list[str]) -> list[bool]:
-    pairs = zip(map(_last_number, completions), map(_last_number, references), strict=True)
+    pairs = zip(map(last_number, completions), map(last_number, references), strict=True)
     return [found is not None and found == wanted for found, wanted in pairs]
 
 
@@ -42,11 +40,6 @@ def table(
 # Higher is better for all of these. An entry in a spec may set a keyword-only parameter.
 _BUILT_IN: list[MetricFunction] = [exact_match, numeric_match, valid_json, regex, table]
 METRICS = {function.__name__: function for function in _BUILT_IN}
-
-
-def _last_number(text: str) -> Decimal | None:
-    numbers = _NUMBER.findall(text.replace("\N{MINUS SIGN}", "-"))
-    return Decimal("".join(numbers[-1]).replace(",", "")) if numbers else None
 
 
 def _is_json(text: str) -> bool:
