@@ -15,7 +15,8 @@ from workers.storage import Folder
 if TYPE_CHECKING:
     import pandas
 
-_COMPARED_SECTIONS = {"model", "data", "lora", "train"}
+# These cannot change a winner's weights or scores. Of a sweep, the winner's own values are compared.
+_UNCOMPARED = {"name", "output", "on_change", "compute", "sweep", "tracking", "hub", "hooks"}
 _GAP_COLUMNS = {"gap_low": "low", "gap_high": "high", "tied": "tied"}
 
 
@@ -48,15 +49,17 @@ def compare(runs: Iterable[RunResult | str | os.PathLike[str]]) -> "pandas.DataF
         if not isinstance(run, RunResult):  # such as the error that run_all gives for a job that failed
             raise InputError(f"compare takes runs and their folders, and was given {run!r}. Leave it out.")
     specs = [read_spec(Folder(run.path)).with_params(run.best.params if run.best else {}) for run in results]
-    settings = [flatten(spec.model_dump(include=_COMPARED_SECTIONS)) for spec in specs]
+    settings = [flatten(spec.model_dump(exclude=_UNCOMPARED)) for spec in specs]
     keys = dict.fromkeys(key for flat in settings for key in flat)
     differing = [key for key in keys if any(flat.get(key) != settings[0].get(key) for flat in settings)]
     names = dict.fromkeys(name for run in results for name in score_names(run))
+    start_names = names if any(run.start for run in results) else {}
     return pandas.DataFrame(
         {"run": run.name, "status": run.status, "trials": len(run.trials)}
         | {"best": run.best.id if run.best else None}
         | {name: scores_of(run.best).get(name) if run.best else None for name in names}
         | {f"base_{name}": scores_of(run.base).get(name) for name in names}
+        | {f"start_{name}": scores_of(run.start).get(name) if run.start else None for name in start_names}
         | {key: flat.get(key) for key in differing}
         | {"parameters": run.best.parameters if run.best else None, "data": run.data.fingerprint[:8]}
         for run, flat in zip(results, settings, strict=True)
