@@ -29,7 +29,8 @@ RunLike = RunResult | str | os.PathLike[str]
 Overrides = Mapping[str, Any]
 
 ADAPTER_CONFIG = "adapter_config.json"
-_DATA_KEYS = ("columns", "format", "system", "train_on", "max_length", "overlong", "bad_rows")
+_READING_KEYS = ("encoding", "columns", "format", "system")
+_DATA_KEYS = (*_READING_KEYS, "train_on", "max_length", "overlong", "bad_rows", "special_tokens")
 _SCORING_KEYS = ("eval.metrics", "eval.generation", "objective.rewards")
 _COMPUTE_KEYS = ("device", "packing", "micro_batch_tokens", "activation_checkpointing")
 _RUNTIME_KEYS = ("model.dtype", "model.quantization", *(f"compute.{key}" for key in _COMPUTE_KEYS))

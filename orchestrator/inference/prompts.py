@@ -14,6 +14,7 @@ from workers.data.formats.columns import ColumnConfig, choose_columns, used_colu
 from workers.data.formats.conversations import ANSWER_COLUMN, Conversation, Formats, Row, read_prompt
 from workers.data.formats.messages import chat_in, is_transcript
 from workers.data.readers import kind_of, read
+from workers.data.readers.record import REPEATED_HEADER
 from workers.data.sources import files_of
 from workers.errors import InputError
 from workers.sections import HUB, Columns, Data, Entry
@@ -43,6 +44,8 @@ def read_prompts(
     for file in files_of("--file", Entry(path=path), []):
         folder = None if path.startswith(HUB) else file.rpartition("/")[0]
         for record in read(file):
+            if record.problem == REPEATED_HEADER:
+                continue
             place = f"{file} {record.place}"
             try:
                 row = record.parse()

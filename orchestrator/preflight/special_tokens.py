@@ -1,40 +1,41 @@
 """Finds special tokens where they do harm: in a row's text, or in a template that the model never learned."""
 
-import re
 from collections.abc import Iterator
 
 from transformers import PreTrainedTokenizerBase
 
 from orchestrator.preflight.report import Problem
 from orchestrator.text import counted
-from workers.data.formats.conversations import texts_of
 from workers.data.tokenize.encode import Kept
+from workers.data.tokenize.turn_markers import USUAL_MARKERS, TurnMarkers, strings_in
 from workers.model.pretrained import load_tokenizer
 from workers.model.special_tokens import get_trained_tokens
 from workers.sections import TEMPLATES, Model
 
-_USUAL = r"<\|\w+\|>|\[/?INST\]|<(?:start|end)_of_turn>|<<SYS>>"
-
 
 class SpecialTokenChecker:
-    """Looks for this model's special tokens and other models'. Those in model.special_tokens are allowed."""
+    """Looks for other models' chat markers. A row with this model's own is a bad row, or they are meant."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, model: Model) -> None:
         self._tokenizer, self._model = tokenizer, model
-        special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-        self._pattern = re.compile("|".join([_USUAL, *map(re.escape, filter(str.strip, special))]))
-        self._allowed = {token for token in model.special_tokens if token not in str(tokenizer.chat_template)}
+        self._own = {*tokenizer.get_added_vocab(), *TurnMarkers(tokenizer).markers}
         self._rows, self._first = 0, ""
 
     def check_row(self, row: Kept, place: str) -> None:
-        text = "\n".join(texts_of(row.content))
-        if found := [token for token in self._pattern.findall(text) if token not in self._allowed]:
-            self._rows += 1
-            self._first = self._first or f"{found[0]} at {place}"
+        if marker := self.marker_in(row):
+            self.note(marker, place)
+
+    def marker_in(self, row: Kept) -> str | None:
+        found = USUAL_MARKERS.findall("\n".join(strings_in(row.content)))
+        return next((marker for marker in found if marker not in self._own), None)
+
+    def note(self, marker: str, place: str) -> None:
+        self._rows += 1
+        self._first = self._first or f"{marker} at {place}"
 
     def problems(self) -> Iterator[Problem]:
         if self._rows:
-            cause = f"Chat markers are inside the text of {counted(self._rows, 'row')}, first {self._first}"
+            cause = f"Another model's chat markers are in {counted(self._rows, 'row')}, first {self._first}"
             yield Problem("markers", f"{cause}. The template adds its own, so take them out.", self._rows)
         if unlearned := self._unlearned():
             cause = f"The template writes {', '.join(unlearned)}, which the model's own does not"
@@ -50,5 +51,5 @@ class SpecialTokenChecker:
         known = {*get_trained_tokens(self._tokenizer), own.bos_token, own.eos_token}
         template = str(self._tokenizer.chat_template)
         added = [token for token in own.get_added_vocab() if token.strip() and token in template]
-        written = dict.fromkeys(re.findall(_USUAL, template) + added)
+        written = dict.fromkeys(USUAL_MARKERS.findall(template) + added)
         return [token for token in written if token not in known and token not in str(own.chat_template)]

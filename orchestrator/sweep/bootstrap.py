@@ -53,10 +53,11 @@ def unit_totals(tables: list[pa.Table], metric: str) -> tuple[Floats, Floats]:
 
     Rows with the same prompt are correlated, so they are resampled as one unit.
     """
+    total, size = score_columns(tables[0].column_names, metric)
+    tables = [table.filter(table[total].is_valid()) for table in tables]  # a cut prompt has no metrics
     prompts = tables[0]["prompt"].to_pylist()
     units: dict[str | int, int] = {}
     unit = [units.setdefault(prompt or row, len(units)) for row, prompt in enumerate(prompts)]
-    total, size = score_columns(tables[0].column_names, metric)
     totals = np.stack([np.bincount(unit, table[total].to_numpy()) for table in tables], 1)
     return totals, np.bincount(unit, tables[0][size].to_numpy() if size else None)
 

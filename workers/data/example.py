@@ -38,7 +38,7 @@ class ImageFile:
 class TokenSequence:
     ids: NDArray[np.int32]
     weights: NDArray[np.float32]  # the loss weight of predicting each token, so the first is always 0
-    reply_start: int = 0  # where the last reply begins; 0 for plain text
+    reply_start: int = 0  # where the last reply begins, even if that was truncated; 0 for plain text
     temperature: float = 1.0  # at which its logprobs are computed
     images: tuple[ImageFile, ...] = ()  # that its image tokens stand for, in order
 
@@ -84,8 +84,11 @@ class Example:
 
 def truncate(sequences: Iterable[TokenSequence], length: int) -> list[TokenSequence]:
     """Cuts each sequence to `length` tokens, and drops those that are left with no target."""
-    cut = (replace(whole, ids=whole.ids[:length], weights=whole.weights[:length]) for whole in sequences)
-    return [sequence for sequence in cut if sequence.weights.any()]
+    cut = [replace(whole, ids=whole.ids[:length], weights=whole.weights[:length]) for whole in sequences]
+    left = [sequence for sequence in cut if sequence.weights.any()]
+    if left and left[-1] is not cut[-1]:  # or an earlier reply would pass for the row's last
+        left[-1] = replace(left[-1], reply_start=cut[-1].reply_start)
+    return left
 
 
 class BadRow(Exception):

@@ -1,14 +1,17 @@
 """Completions for a job's examples, generated across its ranks, and their metrics and rewards."""
 
+import operator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 
 from transformers import PreTrainedTokenizerBase
 
-from workers.contract.protocol import RestartSmaller
+from workers.contract.protocol import Abandoned, RestartSmaller
 from workers.data.example import Example, TokenSequence
 from workers.data.formats.conversations import Conversation
 from workers.data.images.processor import ImageProcessor
+from workers.data.tokenize.encode import is_answerable
 from workers.data.tokenize.render import Renderer
 from workers.engine.ranks import Ranks
 from workers.errors import InputError
@@ -20,14 +23,17 @@ from workers.model.vision.processors import load_image_processor
 from workers.spec import Spec
 from workers.step.runner import StepRunner
 
+Scores = dict[str, list[float]]
+
 _MICRO_BATCHES = 8  # generation keeps no activations, so a batch has room for this many micro-batches
 
 
 class Generator:
     """Serves all of a job's trials. Every rank must make the same calls, and gets the same results."""
 
-    def __init__(self, spec: Spec) -> None:
-        self._spec = spec
+    def __init__(self, spec: Spec, watch: Callable[[Callable[[], Scores]], Scores] = operator.call) -> None:
+        """`watch` makes each call to the metrics, and may raise `Abandoned` in place of waiting for it."""
+        self._spec, self._watch = spec, watch
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -37,6 +43,9 @@ class Generator:
     def image_processor(self) -> ImageProcessor | None:
         vision = self._spec.vision
         return load_image_processor(self._spec.model, vision, self.tokenizer) if vision else None
+
+    def is_answerable(self, example: Example) -> bool:
+        return is_answerable(example, self._spec.dataset_type)
 
     def prompt_sequence(self, example: Example) -> TokenSequence:
         """The example's sequence that begins with the prompt to complete."""
@@ -84,14 +93,15 @@ class Generator:
 
     def score(
         self, ranks: Ranks, examples: list[Example], completions: list[Completion], only_rewards: bool = False
-    ) -> dict[str, list[float]]:
+    ) -> Scores:
         """Scores on the main rank alone, since a user's function may be costly, or not repeatable."""
         scores, failure = {}, None
         try:
             if ranks.is_main:
                 texts = [completion.text for completion in completions]
-                scores = self._metrics.scores(examples, texts, only_rewards)
-        except InputError as error:
+                # The user's file is loaded inside the watched call too.
+                scores = self._watch(lambda: self._metrics.scores(examples, texts, only_rewards))
+        except (InputError, Abandoned) as error:
             failure = error
         scores, failure = ranks.broadcast((scores, failure))
         if failure:
@@ -103,6 +113,8 @@ class Generator:
         ids, start = sequence.ids.tolist(), sequence.reply_start
         if self._spec.dataset_type.is_prompt_only:
             prefix = self._usual_prefix
+        elif ids[-1] not in self._stop_ids:  # truncated, so its tokens do not show where its text begins
+            prefix = "" if example.reply.startswith(self._usual_prefix) else self._usual_prefix
         else:
             prefix = template_prefix(self.tokenizer, ids[start:], example.reply)
         return Prompt(ids[:start], sequence.images, prefix, seed)

@@ -75,14 +75,16 @@ class SelfCriticalObjective(CrossEntropyObjective):
 
     def prepare_batch(self, examples: list[Example], runner: StepRunner, seed: int) -> StepBatch:
         supervised = super().prepare_batch(examples, runner, seed)
-        completions, rewards = self._sampler.sample(examples, runner, seed)
-        greedy_rewards = self._sampler.sample(examples, runner, None)[1][REWARD]
+        denominators = supervised.denominators | {"loss_self_critical": len(examples)}
+        if not (asked := list(filter(self._generator.is_answerable, examples))):
+            return replace(supervised, denominators=denominators, sums=self._sums)
+        completions, rewards = self._sampler.sample(asked, runner, seed)
+        greedy_rewards = self._sampler.sample(asked, runner, None)[1][REWARD]
         rollouts = [
             Example((self._sampler.rollout(completion, (reward - baseline) / len(completion.ids)),))
             for completion, reward, baseline in zip(completions, rewards[REWARD], greedy_rewards, strict=True)
             if reward != baseline
         ]
-        denominators = supervised.denominators | {"loss_self_critical": len(examples)}
         metrics = rollout_metrics(completions, rewards | {"greedy_reward": greedy_rewards})
         singles = supervised.examples + rollouts
         return StepBatch(singles, denominators, self._sums, supervised.with_mean, metrics)

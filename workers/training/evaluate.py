@@ -2,12 +2,14 @@
 
 import math
 from functools import cache, partial
+from itertools import compress
 
 import pyarrow as pa
 
 from workers.contract.checkpoint import score_columns
 from workers.data.example import Example
 from workers.data.shards import SplitReader
+from workers.errors import InputError
 from workers.generation.generator import Generator
 from workers.objectives import Objective, ScoreColumns
 from workers.sections import LOSS
@@ -25,7 +27,10 @@ class Evaluator:
         self.rows = reader.rows
 
     def evaluate(self, runner: StepRunner, objective: Objective) -> tuple[dict[str, float | None], pa.Table]:
-        """Returns the scores by name, and a table with a row per example. A non-finite loss is None."""
+        """Returns the scores by name, and a table with a row per example. A non-finite loss is None.
+
+        A row that was truncated before its last reply has a loss, and nulls for its metrics.
+        """
         tables = []
         for start in range(0, self.rows, _ROWS_AT_ONCE):
             examples = self._reader.take(range(start, min(start + _ROWS_AT_ONCE, self.rows)))
@@ -34,15 +39,19 @@ class Evaluator:
             if not math.isfinite(sum(map(sum, losses.values()))):
                 return {LOSS: None}, pa.table({})
             tables.append(pa.table({"prompt": [example.prompt for example in examples]} | losses | metrics()))
-        table = pa.concat_tables(tables)
+        table = pa.concat_tables(tables, promote_options="default")
+        if self._spec.metrics and "answer" not in table.column_names:
+            raise InputError(
+                f"{self._spec.metrics[0].key}: every held-out row is truncated before its last reply, "
+                "so there is no prompt to answer. Raise data.max_length."
+            )
         return {name: _mean(table, name) for name in self._spec.score_names}, table
 
     def samples(self, runner: StepRunner) -> list[dict[str, str]]:
         """Generates completions of the first few distinct prompts."""
         settings, by_prompt = self._spec.eval, {}
         for example in self._reader.take(range(min(self.rows, max(_ROWS_AT_ONCE, settings.samples)))):
-            sequence = self._generator.prompt_sequence(example)
-            if 0 < sequence.reply_start <= len(sequence):  # plain text has no prompt, and a cut row only part
+            if self._generator.is_answerable(example):
                 by_prompt[example.prompt] = example
         examples = list(by_prompt.values())[: settings.samples]
         completions = self._generator.generate(runner, examples, settings.generation.max_new_tokens)
@@ -52,14 +61,18 @@ class Evaluator:
         ]
 
     def _metrics(self, runner: StepRunner, examples: list[Example]) -> ScoreColumns:
-        if not self._spec.metrics:
+        is_asked = list(map(self._generator.is_answerable, examples))
+        if not (self._spec.metrics and (asked := list(compress(examples, is_asked)))):
             return {}
-        completions = self._generator.generate(runner, examples, self._spec.eval.generation.max_new_tokens)
+        completions = self._generator.generate(runner, asked, self._spec.eval.generation.max_new_tokens)
         answers = [completion.text for completion in completions]
-        scores = self._generator.score(runner.ranks, examples, completions)
-        return {"reference": [example.reply for example in examples], "answer": answers, **scores}
+        scores = self._generator.score(runner.ranks, asked, completions)
+        columns: ScoreColumns = {"reference": [example.reply for example in asked], "answer": answers}
+        remaining = {name: iter(values) for name, values in (columns | scores).items()}
+        return {name: [next(remaining[name]) if has else None for has in is_asked] for name in remaining}
 
 
 def _mean(table: pa.Table, name: str) -> float:
     total, size = score_columns(table.column_names, name)
-    return math.fsum(table[total].to_pylist()) / (sum(table[size].to_pylist()) if size else len(table))
+    values = table[total].drop_null().to_pylist()
+    return math.fsum(values) / (sum(table[size].to_pylist()) if size else len(values))

@@ -1,6 +1,5 @@
 """Finds out what a chat template does, by probing it with made-up conversations."""
 
-import json
 import os
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -10,13 +9,13 @@ from jinja2 import TemplateSyntaxError
 from workers.data.example import BadRow
 from workers.data.formats.image_cells import in_parts
 from workers.data.formats.messages import Message, Tool
+from workers.data.readers.written_numbers import mask_numbers, restore_numbers, to_json
 from workers.errors import InputError, first_line
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _FIX = "Set model.chat_template: chatml, which shows it"
-_LINKS = ("tool_call_id", "name")  # of a tool's result to its call, which their order also gives
 _QUESTION, _REPLY = {"role": "user", "content": "Question"}, {"role": "assistant", "content": "Reply0"}
 _ID = "call00000"  # some templates insist on nine letters or digits
 
@@ -70,12 +69,31 @@ class ChatTemplate:
         prompt, whole = self.apply([_QUESTION], [], True), self.apply([_QUESTION, _REPLY], [])
         return prompt[len(os.path.commonprefix([prompt, whole])) :]  # noqa: RUF071
 
+    @cached_property
+    def frames(self) -> tuple[str, str]:
+        """What it writes around the messages of an ordinary chat, and around a call and its result."""
+        system, chat = {"role": "system", "content": "Rules"}, [_QUESTION, _REPLY, _QUESTION, _REPLY]
+        result = {"role": "tool", "content": "Result", "tool_call_id": _ID, "name": "Called"}
+
+        def shown(messages: list[Message], as_prompt: bool = False) -> str:
+            try:
+                return self.apply(messages, [], as_prompt)
+            except BadRow:
+                return ""
+
+        before = [system] if shown([system, *chat]) else []
+        return shown(before + chat) + shown([*before, _QUESTION], True), shown([_QUESTION, _CALLING, result])
+
     def check_it_shows(self, messages: list[Message], tools: list[Tool]) -> None:
         """Refuses a conversation of which any part would not reach the model."""
         structure = tuple(
             (turn["role"], bool(turn["content"]), len(turn.get("tool_calls", ())), *turn) for turn in messages
         )
-        if (structure, bool(tools)) in self._checked:
+        # A speaker's name tells the model nothing unless its role has another.
+        speakers = {(turn["role"], turn["name"]) for turn in messages if "name" in turn}
+        roles = [role for role, _ in speakers if role != "tool"]
+        shared_roles = frozenset(role for role in roles if roles.count(role) > 1)
+        if (checked := (structure, bool(tools), shared_roles)) in self._checked:
             return
         probe = [_probe_message(index, message) for index, message in enumerate(messages)]
         offered = [_TOOL] if tools else []
@@ -88,13 +106,15 @@ class ChatTemplate:
                 raise BadRow("template", "the chat template leaves out a call to a tool", _FIX)
             if message["content"] not in text:
                 raise BadRow("template", f"the chat template leaves out the {message['role']} message", _FIX)
-            usual = ("role", "content", "tool_calls", *(_LINKS if message["role"] == "tool" else ()))
+            usual = ["role", "content", "tool_calls"]
+            usual += [] if message["role"] in shared_roles else ["name"]
+            usual += ["tool_call_id"] if message["role"] == "tool" else []  # their order links them too
             for key in (key for key in message if key not in usual):
                 # Some templates show a reply's reasoning only while it is the newest.
-                if message[key] not in text + self.apply(probe[: index + 1], offered):
+                if message[key] not in text and message[key] not in self.apply(probe[: index + 1], offered):
                     cause = f'message {index + 1} has "{key}", which the chat template leaves out'
                     raise BadRow("unsupported", cause, "Remove it, or put it in the content")
-        self._checked.add((structure, bool(tools)))
+        self._checked.add(checked)
 
     @cached_property
     def _needs_parts(self) -> bool:
@@ -126,10 +146,10 @@ class ChatTemplate:
 
     def _apply(self, messages: list[Message], tools: list[Tool], as_prompt: bool) -> str:
         options = self._tokenizer.init_kwargs.get("chat_template_kwargs", {})
-        options = options | {"tools": tools} if tools else options
+        options = options | {"tools": mask_numbers(tools)} if tools else options
         try:
             text = self._tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=as_prompt, **options
+                mask_numbers(messages), tokenize=False, add_generation_prompt=as_prompt, **options
             )
         except TemplateSyntaxError as error:
             cause = f"line {error.lineno}: {first_line(error)}"
@@ -137,7 +157,11 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and may raise anything
             cause = f"the chat template refuses this conversation ({first_line(error)})"
             raise BadRow("template", cause, "Change the row, or set model.chat_template: chatml") from None
-        return str(text)
+        return restore_numbers(str(text))
+
+
+def is_only_text(message: Message) -> bool:
+    return message.keys() <= {"role", "content", "name"}
 
 
 def _with_parts(message: Message, images: bool) -> Message:
@@ -160,5 +184,5 @@ def _restyled(message: Message, arguments_as_text: bool, empty_as_none: bool) ->
     if arguments_as_text:
         calls = [call | {"function": dict(call["function"])} for call in calls]
         for call in calls:
-            call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+            call["function"]["arguments"] = to_json(call["function"]["arguments"])
     return message | {"tool_calls": calls, "content": message["content"] or (None if empty_as_none else "")}

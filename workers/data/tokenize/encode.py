@@ -1,7 +1,9 @@
 """Encodes each record as an example, a counted drop, or an error."""
 
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import PurePath
 from typing import TYPE_CHECKING
 
@@ -14,8 +16,10 @@ from workers.data.formats.image_cells import SLOT
 from workers.data.images.decode import ImageRef, Unreachable
 from workers.data.images.processor import ImageProcessor
 from workers.data.readers import Record
+from workers.data.readers.record import REPEATED_HEADER
 from workers.data.sources import Source
 from workers.data.tokenize.render import Renderer
+from workers.data.tokenize.turn_markers import TurnMarkers, strings_in
 from workers.errors import InputError
 from workers.sections import Data
 from workers.storage import hashed
@@ -25,6 +29,8 @@ if TYPE_CHECKING:
 
 _CONTEXT = "the model's context"
 _TARGET_ROLES = ("completion", *PAIR_NAMES)
+# A row with more characters is tokenized only as far as the limit, since each costs about 300 bytes.
+_HUGE = 2**18
 
 
 @dataclass(frozen=True)
@@ -33,7 +39,8 @@ class Kept:
     group: int  # a seeded hash of the prompt or its first image, which decides what is held out
     truncated: bool
     content: Conversation | str
-    length: int  # of its longest sequence, before any truncation
+    length: int  # of its longest sequence, before any truncation; estimated for a huge row
+    is_answerable: bool
 
 
 @dataclass(frozen=True)
@@ -69,23 +76,27 @@ class Encoder:
             row = record.parse()
             source = source.for_row(row)
             self._check_no_late_image(row, source)
-            content, sequences, reply = self._render(row, source)
+            contents = self._read(row, source)
+            content, characters = contents[0], max(sum(map(len, strings_in(part))) for part in contents)
+            is_huge = characters > _HUGE and not self.block_length
+            sequences, reply = self._render(contents, source, self.limit if is_huge else None)
         except Unreachable as outage:
             raise InputError(f"{place}: {outage}") from None
         except BadRow as bad:
-            if self.data.bad_rows == "error":
+            if self.data.bad_rows == "error" and bad.reason != REPEATED_HEADER:
                 raise InputError(f"{place}: {bad.cause}. {bad.fix}, or set data.bad_rows: skip.") from None
             return Dropped(bad.reason, f"{place}: {bad.cause}")
 
         longest = max(len(sequence) for sequence in sequences)
         if is_long := longest > self.limit and not self.block_length:
             limit = "data.max_length" if self.limit == self.data.max_length else _CONTEXT
-            cause = f"{place}: {longest} tokens, but {limit} is {self.limit}"
+            longest = self._estimate_length(sequences, characters) if is_huge else longest
+            cause = f"{place}: {'about ' if is_huge else ''}{longest} tokens, but {limit} is {self.limit}"
             if self.data.overlong == "error":
                 raise InputError(f"{cause}. Shorten the row, or set data.overlong: drop or truncate.")
-            if self.data.overlong == "drop":
+            if self.data.overlong != "truncate":
                 return Dropped("overlong", cause, longest)
-            if sequences[-1].images:
+            if isinstance(content, Conversation) and content.images:
                 return Dropped("overlong", f"{cause}, and a row with an image is never cut", longest)
             if not (sequences := self._truncate(sequences)):
                 return Dropped("overlong", f"{cause}, and truncating leaves nothing to train", longest)
@@ -100,27 +111,48 @@ class Encoder:
         )
         opening = [content] if isinstance(content, str) else content.opening
         group = hashed(self.data.seed, [image.name for image in sequences[-1].images[:1]] or opening)
-        return Kept(example, group, is_long, content, longest)
+        return Kept(example, group, is_long, content, longest, is_answerable(example, self.dataset_type))
 
-    def _render(self, row: Row, source: Source) -> tuple[Conversation | str, list[TokenSequence], str]:
-        """Returns the row's first conversation or its text, all its sequences, and its reference reply."""
+    @cached_property
+    def _markers(self) -> TurnMarkers:
+        return TurnMarkers(self.tokenizer)
+
+    def _read(self, row: Row, source: Source) -> Sequence[Conversation | str]:
         contents = self.dataset_type.read_row(row, source.columns, source.formats, self.data.system)
         first = contents[0]
         if self.data.train_on == "all" and isinstance(first, Conversation) and first.is_weighted:
             cause = 'a reply has the "weight" 0, but data.train_on: all trains every token'
             raise BadRow("unsupported", cause, "Remove one of them")
-        rendered = []
+        for content in contents if self.data.special_tokens == "bad_row" else ():
+            self._markers.check(content)
+        return contents
+
+    def _render(
+        self, contents: Sequence[Conversation | str], source: Source, limit: int | None
+    ) -> tuple[list[TokenSequence], str]:
+        """Returns all the row's sequences, and its reference reply."""
+        first, rendered = contents[0], []
         for content in contents:
             if isinstance(content, Conversation) and content.images:
                 content = replace(content, folder=source.folder)
-            rendered.append(self._renderer.render(content))
-        sequences = self.dataset_type.finish_sequences([sequence for part in rendered for sequence in part])
+            rendered.append(self._renderer.render(content, limit))
+        sequences = [sequence for part in rendered for sequence in part]
+        try:
+            sequences = self.dataset_type.finish_sequences(sequences)
+        except BadRow:
+            if not limit or max(map(len, sequences)) <= limit:  # else the cut may be the cause
+                raise
         if isinstance(first, str) or not first.has_reference:
-            return first, sequences, ""
+            return sequences, ""
         if "tool_calls" in first.messages[-1]:  # as the template writes them, which is how a model answers
             last = rendered[0][-1]
-            return first, sequences, str(self.tokenizer.decode(last.ids[last.reply_start : -1].tolist()))
-        return first, sequences, first.messages[-1]["content"]
+            return sequences, str(self.tokenizer.decode(last.ids[last.reply_start : -1].tolist()))
+        return sequences, first.messages[-1]["content"]
+
+    def _estimate_length(self, starts: list[TokenSequence], characters: int) -> int:
+        """Assumes that a row's tokens are as long throughout as at its start."""
+        ids = max(starts, key=len).ids.tolist()
+        return max(len(ids), len(ids) * characters // len(self.tokenizer.decode(ids)))
 
     def _check_no_late_image(self, row: Row, source: Source) -> None:
         """Refuses an image column that the first rows lack, since no note has said that it is left out."""
@@ -137,6 +169,12 @@ class Encoder:
             return self.dataset_type.finish_sequences(left) if left else []
         except BadRow:
             return []
+
+
+def is_answerable(example: Example, dataset_type: DatasetType) -> bool:
+    """Whether it has a whole prompt. Plain text has none, and a row cut before its last reply only part."""
+    sequence = example.sequences[dataset_type.prompt_index]
+    return dataset_type.is_prompt_only or 0 < sequence.reply_start < len(sequence)
 
 
 def labelled_prompt(content: Conversation) -> str:

@@ -5,11 +5,10 @@ generation prompt for the messages before it, then whatever the template adds fo
 its stop token. Replies whose contexts extend one another share a sequence.
 """
 
-import os
+from collections.abc import Iterable, Iterator
 from functools import cached_property
+from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple
-
-from PIL.Image import Image
 
 from workers.data.example import BadRow, ImageFile, TokenSequence
 from workers.data.formats.conversations import Conversation, texts_of
@@ -17,17 +16,27 @@ from workers.data.formats.image_cells import SLOT
 from workers.data.formats.messages import Message, Tool
 from workers.data.images.decode import ImageRef
 from workers.data.images.processor import ImageProcessor
-from workers.data.tokenize.chat_template import ChatTemplate
+from workers.data.tokenize.chat_template import ChatTemplate, is_only_text
+from workers.data.tokenize.turns import TurnText, render_turns
 from workers.errors import InputError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 
+_UNSETTLED_TOKENS = 256  # before a cut in a text, which the rest of it might have changed
+
+
 class _Turn(NamedTuple):
     prompt: list[int]
     reply: list[int]
     images: tuple[ImageFile, ...] = ()
+
+
+class _Split(NamedTuple):
+    prompt: list[int]
+    reply: list[int]
+    is_clean: bool  # together, they are the ids of the joined text
 
 
 class Renderer:
@@ -37,74 +46,81 @@ class Renderer:
         self._tokenizer, self._template = tokenizer, ChatTemplate(tokenizer)
         self._train_on, self._image_processor = train_on, processor
 
-    def render(self, content: Conversation | str) -> list[TokenSequence]:
+    def render(self, content: Conversation | str, limit: int | None = None) -> list[TokenSequence]:
+        """With a `limit`, a longer sequence is right only up to it, and later turns may be missing."""
         processor = self._image_processor
         for token in (processor.placeholder, processor.image_token) if processor else ():
             if any(token in text for text in texts_of(content)):
                 raise BadRow("image", f"the text has {token}, with no image for it", "Add one, or remove it")
         if isinstance(content, str):
-            ids = self._with_stop(self._with_bos(self._encode(content)))
+            ids = self._with_stop(self._with_bos(self._encode(self._cut(TurnText("", content), limit).reply)))
             return [TokenSequence.of(ids, [1.0] * len(ids))]
         messages, tools = content.messages, content.tools
         if content.images and not processor:
             cause = "the row has an image, and this job is of text alone"
             raise BadRow("unsupported", cause, "Name a vision-language model and set vision: {}")
         if not self._tokenizer.chat_template:
-            return self._merge([self._turn_without_template(messages, tools)])
+            return self._merge([self._turn_without_template(messages, tools, limit)])
         self._template.check_it_shows(messages, tools)
-        replies = content.replies if self._train_on == "assistant" else content.replies[-1:]
-        images = [ImageRef(written, content.folder).open() for written in content.images]
-        return self._merge([self._chat_turn(messages[: index + 1], tools, images) for index in replies])
+        return self._merge(self._chat_turns(content, limit))
 
-    def _merge(self, turns: list[_Turn]) -> list[TokenSequence]:
-        sequences: list[TokenSequence] = []
-        for prompt, reply, images in turns:
-            weights = [float(self._train_on == "all")] * len(prompt)
-            if sequences and prompt[: len(sequences[-1])] == sequences[-1].ids.tolist():
-                earlier = sequences.pop()
-                weights[: len(earlier)] = earlier.weights.tolist()
-            weights += [1.0] * len(reply)
-            sequences.append(TokenSequence.of(prompt + reply, weights, len(prompt), images))
-        return sequences
+    def _merge(self, turns: Iterable[_Turn]) -> list[TokenSequence]:
+        merged: list[tuple[list[int], list[float], _Turn]] = []
+        for turn in turns:
+            weights: list[float] = []
+            if merged and turn.prompt[: len(merged[-1][0])] == merged[-1][0]:
+                weights = merged.pop()[1]
+            weights += [float(self._train_on == "all")] * (len(turn.prompt) - len(weights))
+            weights += [1.0] * len(turn.reply)
+            merged.append((turn.prompt + turn.reply, weights, turn))
+        return [
+            TokenSequence.of(ids, weights, len(last.prompt), last.images) for ids, weights, last in merged
+        ]
 
-    def _turn_without_template(self, messages: list[Message], tools: list[Tool]) -> _Turn:
-        if tools or [(turn["role"], len(turn)) for turn in messages] != [("user", 2), ("assistant", 2)]:
+    def _turn_without_template(self, messages: list[Message], tools: list[Tool], limit: int | None) -> _Turn:
+        roles = [turn["role"] for turn in messages]
+        if tools or roles != ["user", "assistant"] or not all(map(is_only_text, messages)):
             cause = "there is no chat template, so a system prompt, tools or a longer conversation"
             fix = "Set it to chatml, or use an instruction-tuned model"
             raise InputError(f"model.chat_template: {cause} cannot be shown. {fix}.")
-        prompt, reply = self._split(messages[0]["content"], messages[1]["content"])
+        prompt, reply, _ = self._split(*self._cut(TurnText(*(turn["content"] for turn in messages)), limit))
         return _Turn(self._with_bos(prompt), self._with_stop(reply))
 
-    def _chat_turn(
-        self, messages: list[Message], tools: list[Tool], images: list[tuple[ImageFile, Image]]
-    ) -> _Turn:
-        template, has_images = self._template, bool(images)
-        prompt = template.apply(messages[:-1], tools, True, has_images)
-        whole = template.apply(messages, tools, False, has_images)
-        stop, tail = template.closing
-        is_only_text = len(messages[-1]) == 2
-        start = prompt
-        if not (is_only_text or whole.startswith(prompt)):
-            start = prompt.removesuffix(template.forced_opening)
-        if whole.startswith(start):
-            reply = whole[len(start) :]
-            reply = reply.removesuffix(tail) if reply.endswith(stop + tail) else reply.rstrip()
-        elif is_only_text:
-            # The generation prompt starts the reply itself, as with a forced "<think>".
-            forced = prompt[len(os.path.commonprefix([prompt, whole])) :]  # noqa: RUF071
-            reply = messages[-1]["content"].removeprefix(forced) + stop
-        else:
-            cause = f"the chat template rewrites what is before message {len(messages)} once that is added"
-            raise BadRow("template", cause, "Set model.chat_template: chatml")
-        prompt_ids, reply_ids = self._split(prompt, reply)
-        images = images[: sum(message["content"].count(SLOT) for message in messages)]
-        if images and self._image_processor:
-            if prompt.count(self._image_processor.placeholder) != len(images):
+    def _chat_turns(self, chat: Conversation, limit: int | None) -> Iterator[_Turn]:
+        replies = chat.replies if self._train_on == "assistant" else chat.replies[-1:]
+        processor, opened = (
+            self._image_processor,
+            [ImageRef(name, chat.folder).open() for name in chat.images],
+        )
+        slots = list(accumulate(message["content"].count(SLOT) for message in chat.messages))
+        before, earlier = "", _Turn([], [])  # the last turn's text, if the next may go on from its ids
+        for index, whole in zip(replies, render_turns(self._template, chat, replies), strict=True):
+            images = opened[: slots[index]]
+            files = tuple(file for file, _ in images)
+            if images and processor and whole.prompt.count(processor.placeholder) != len(images):
                 raise BadRow("template", "the chat template leaves out an image", "Use the model's own")
-            prompt_ids = self._image_processor.ids(prompt, [decoded for _, decoded in images])
-        return _Turn(prompt_ids, self._with_stop(reply_ids), tuple(file for file, _ in images))
+            text = self._cut(whole, limit)
+            if len(text.prompt) < len(whole.prompt):  # so no reply from here on is within the limit
+                yield _Turn(self._encode(text.prompt), self._with_stop([]), files)
+                return
+            split = self._split_after(before, earlier, text) if len(files) == len(earlier.images) else None
+            prompt, reply, is_clean = split or self._split(*text)
+            if images and processor and not split:
+                prompt = processor.ids(text.prompt, [decoded for _, decoded in images])
+            yield (earlier := _Turn(prompt, self._with_stop(reply), files))
+            before = "".join(text) if is_clean and reply == earlier.reply else ""
 
-    def _split(self, prompt: str, reply: str) -> tuple[list[int], list[int]]:
+    def _split_after(self, before: str, earlier: _Turn, text: TurnText) -> _Split | None:
+        """Tokenizes only what follows the earlier turn, since no token reaches across its stop token."""
+        if not (before and text.prompt.startswith(before)):
+            return None
+        stop = str(self._tokenizer.convert_ids_to_tokens(earlier.reply[-1]))
+        rest = self._split(stop + text.prompt[len(before) :], text.reply)
+        if not before.endswith(stop) or rest.prompt[:1] != earlier.reply[-1:]:
+            return None
+        return rest._replace(prompt=earlier.prompt + earlier.reply + rest.prompt[1:])
+
+    def _split(self, prompt: str, reply: str) -> _Split:
         """Tokenizes so that the prompt keeps the ids it has alone, even if a token would span the join."""
         prompt_ids = self._encode(prompt)
         # Encoded alone, a reply may gain a leading space, so it goes behind something that will not merge.
@@ -112,8 +128,18 @@ class Renderer:
             anchor_ids = prompt_ids if anchor is prompt else self._encode(anchor)
             joined = self._encode(anchor + reply)
             if joined[: len(anchor_ids)] == anchor_ids:
-                return prompt_ids, joined[len(anchor_ids) :]
-        return prompt_ids, self._encode(reply)
+                return _Split(prompt_ids, joined[len(anchor_ids) :], anchor is prompt)
+        return _Split(prompt_ids, self._encode(reply), False)
+
+    def _cut(self, text: TurnText, limit: int | None) -> TurnText:
+        """Shortens the text to a start that still has more than `limit` tokens, if it has one."""
+        if limit is None:
+            return text
+        whole, wanted = "".join(text), limit + _UNSETTLED_TOKENS
+        size = 4 * wanted
+        while size < len(whole) and len(self._encode(whole[:size])) <= wanted:
+            size *= 2
+        return TurnText(text.prompt[:size], whole[len(text.prompt) : size])
 
     def _encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
