@@ -11,6 +11,9 @@ from urllib.parse import unquote, urlsplit
 import yaml
 
 WRITER, READER = "hf_planted_writer", "hf_planted_reader"
+# Fine-grained tokens, and what each may do in the repositories of `me`.
+FINE_WRITER, FINE_READER = "hf_planted_fine_writer", "hf_planted_fine_reader"
+_PERMISSIONS = {FINE_WRITER: ["repo.content.read", "repo.write"], FINE_READER: ["repo.content.read"]}
 _REPO = r"(?P<repo>[^/]+/[^/]+)"
 
 
@@ -20,6 +23,8 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.commits = {}  # by repository and revision: the commit's id and its files
         self.tokens = {}  # of private repositories
+        self.gated = {}  # by repository: why its files are refused
+        self.titles = {}  # by repository and file: of the last commit that changed it
         self.paths = []
         self.messages = []  # of the commits that were pushed
         self.large = {}  # by SHA-256
@@ -33,8 +38,10 @@ class Hub(ThreadingHTTPServer):
         self.shutdown()
         self.server_close()
 
-    def commit(self, repository, files):
+    def commit(self, repository, files, title="Upload folder using huggingface_hub"):
         files = {name: data.encode() if isinstance(data, str) else data for name, data in files.items()}
+        before = self.commits.get((repository, "main"), (None, {}))[1]
+        self.titles |= {(repository, name): title for name in files if files[name] != before.get(name)}
         sha = hashlib.sha1(repr(files).encode()).hexdigest()
         self.commits[repository, "main"] = self.commits[repository, sha] = sha, files
         return sha
@@ -62,7 +69,8 @@ class _Handler(BaseHTTPRequestHandler):
             rf"/api/models/{_REPO}/commit/main": self.take_commit,
             rf"/{_REPO}\.git/info/lfs/objects/batch": self.batch,
             r"/large": self.take_large,
-            rf"/api/models/{_REPO}/tree/(?P<revision>\w+)(?:/.*)?": self.tree,
+            rf"/api/models/{_REPO}/auth-check/write": self.may_write,
+            rf"/api/(?:datasets|models)/{_REPO}/tree/(?P<revision>\w+)(?:/.*)?": self.tree,
             rf"/api/(?:datasets|models)/{_REPO}(?:/revision/(?P<revision>.+))?": self.about,
             rf"(?:/datasets)?/{_REPO}/resolve/(?P<revision>\w+)/(?P<name>.+)": self.download,
         }
@@ -78,16 +86,25 @@ class _Handler(BaseHTTPRequestHandler):
 
     def find(self, repo, revision):
         self.sha, self.files = self.server.commits.get((repo, revision or "main"), (None, None))
-        return self.sha and self.server.tokens.get(repo, self.token) == self.token
+        owners = self.server.tokens.get(repo, self.token)
+        return self.sha and (self.token == owners or (owners == WRITER and self.token in _PERMISSIONS))
 
     def whoami(self):
-        role = {WRITER: "write", READER: "read"}.get(self.token)
-        return 200 if role else 401, {"name": "me", "orgs": [], "auth": {"accessToken": {"role": role}}}
+        token = {"role": {WRITER: "write", READER: "read"}.get(self.token)}
+        if self.token in _PERMISSIONS:
+            scope = {"entity": {"type": "user", "name": "me"}, "permissions": _PERMISSIONS[self.token]}
+            token = {"role": "fineGrained", "fineGrained": {"global": [], "scoped": [scope]}}
+        return 200 if token["role"] else 401, {"name": "me", "orgs": [], "auth": {"accessToken": token}}
+
+    def may_write(self, repo):
+        if self.token in (WRITER, FINE_WRITER):
+            return 200, {}
+        return 403, {}, {"X-Error-Message": "This token has no write permission here"}
 
     def create(self):
         request = json.loads(self.body)
         repo = f"{request['organization']}/{request['name']}"
-        if self.token != WRITER:
+        if self.token not in (WRITER, FINE_WRITER):
             return 403, {}
         if not (exists := (repo, "main") in self.server.commits):
             self.server.commit(repo, {".gitattributes": ""})
@@ -95,7 +112,7 @@ class _Handler(BaseHTTPRequestHandler):
         return 409 if exists else 200, {"url": f"{self.server.url}/{repo}"}
 
     def validate(self):
-        header = yaml.safe_load(json.loads(self.body)["content"].split("---")[1])
+        header = yaml.safe_load(json.loads(self.body)["content"].split("---\n")[1])
         return 400 if header.get("base_model", "").startswith("/") else 200, {}
 
     def preupload(self, repo):
@@ -115,7 +132,7 @@ class _Handler(BaseHTTPRequestHandler):
         return 200, {}
 
     def take_commit(self, repo):
-        if status := 403 if self.token != WRITER else self.server.on_commit():
+        if status := 403 if self.token not in (WRITER, FINE_WRITER) else self.server.on_commit():
             return status, {}
         files, (header, *lines) = dict(self.files), map(json.loads, self.body.splitlines())
         for kind, value in ((line["key"], line["value"]) for line in lines):
@@ -127,24 +144,32 @@ class _Handler(BaseHTTPRequestHandler):
                     self.server.large[value["oid"]] if is_large else base64.b64decode(value["content"])
                 )
         self.server.messages.append(header["value"]["summary"])
-        sha = self.server.commit(repo, files)
+        sha = self.server.commit(repo, files, self.server.messages[-1])
         return 200, {"commitUrl": f"{self.server.url}/{repo}/commit/{sha}", "commitOid": sha}
 
     def tree(self, repo):
         sizes = {name: len(content) for name, content in self.files.items() if self.path.count("/") == 6}
+        commit = {"id": self.sha, "date": "2026-01-01T00:00:00.000Z"}
         return 200, [
             {"type": "file", "path": name, "size": size, "oid": _object_id(name, self.files[name])}
+            | {"lastCommit": commit | {"title": self.server.titles[repo, name]}}
             for name, size in sizes.items()
         ]
 
     def about(self, repo):
         about = {"id": repo, "sha": self.sha, "private": repo in self.server.tokens}
         about["siblings"] = [{"rfilename": name} for name in self.files]
-        if "README.md" in self.files:
+        for entry in about["siblings"]:
+            if (name := entry["rfilename"]).endswith(".safetensors") and "blobs=" in self.path:
+                content = self.files[name]
+                entry["lfs"] = {"size": len(content), "sha256": _object_id(name, content), "pointerSize": 130}
+        if self.files.get("README.md", b"").startswith(b"---"):
             about["cardData"] = next(yaml.safe_load_all(self.files["README.md"]))
         return 200, about
 
     def download(self, repo, name):
+        if repo in self.server.gated:
+            return 403, {}, {"X-Error-Code": "GatedRepo", "X-Error-Message": self.server.gated[repo]}
         if name not in self.files:
             return 404, {}, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": self.sha}
         return 200, self.files[name], {"X-Repo-Commit": self.sha, "ETag": _object_id(name, self.files[name])}

@@ -15,6 +15,7 @@ class Receiver(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.calls, self.statuses, self.answer = [], {}, {}
+        self.headers = {}  # of every answer
         self.closing = threading.Event()
 
     def __enter__(self):
@@ -39,7 +40,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.server.closing.wait()
             return
         self.send_response(status)
-        self.send_header("Location", "/elsewhere")
+        for name, value in ({"Location": "/elsewhere"} | self.server.headers).items():
+            self.send_header(name, value)
         self.end_headers()
         self.wfile.write(json.dumps(self.server.answer).encode())
 
