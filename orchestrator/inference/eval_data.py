@@ -27,7 +27,7 @@ from workers.data.example import Example, truncate
 from workers.data.shards import SplitReader, write_split
 from workers.data.shards.blocks import join_into_blocks
 from workers.data.sources import Source, find_sources
-from workers.data.tokenize.encode import Encoder, Kept, all_dropped_error
+from workers.data.tokenize.encode import Encoder, Kept, all_dropped_error, is_answerable
 from workers.errors import InputError
 from workers.sections import Data, Entry
 from workers.spec import Spec
@@ -40,17 +40,17 @@ _BY_KEY = attrgetter("key")
 class EvalData:
     """Examples in shards, truncated to `length`, and their totals."""
 
-    def __init__(self, folder: Folder, examples: Iterable[Example], length: int | None) -> None:
+    def __init__(self, folder: Folder, examples: Iterable[Example], length: int | None, spec: Spec) -> None:
         self.has_images = False
-        self.longest = self.tokens = self.truncated = self.dropped = 0
-        self.split = write_split(folder, self._within(examples, length))
+        self.longest = self.tokens = self.truncated = self.dropped = self.unscored = 0
+        self.split = write_split(folder, self._within(examples, length, spec))
         self.reader = SplitReader(self.split)
 
     def with_vision(self, spec: Spec) -> Spec:
         """Adds a `vision` section if needed, since a model trained on text may be scored on images."""
         return spec.with_params({"vision": {}}) if self.has_images and not spec.vision else spec
 
-    def _within(self, examples: Iterable[Example], length: int | None) -> Iterator[Example]:
+    def _within(self, examples: Iterable[Example], length: int | None, spec: Spec) -> Iterator[Example]:
         for whole in examples:
             example = replace(whole, sequences=tuple(truncate(whole.sequences, length))) if length else whole
             is_truncated = len(example) < len(whole)
@@ -59,6 +59,7 @@ class EvalData:
                 continue
             self.has_images |= example.has_images
             self.truncated += is_truncated
+            self.unscored += bool(spec.metrics) and not is_answerable(example, spec.dataset_type)
             self.longest = max(self.longest, *map(len, example.sequences))
             self.tokens += example.trained_tokens
             yield example
@@ -87,7 +88,7 @@ def open_eval_data(
             examples, unused = _file_examples(model, spec, max_rows, counts)
         if only_chosen and spec.dataset_type.sequence_names:
             examples = (replace(example, sequences=example.sequences[:1]) for example in examples)
-        found, dropped = EvalData(Folder(scratch) / "rows", examples, length), counts.dropped
+        found, dropped = EvalData(Folder(scratch) / "rows", examples, length, spec), counts.dropped
         if dropped and sum(dropped.values()) == counts.statuses.total():
             raise all_dropped_error("--data", counts.drops[0][1])
         if not found.split.rows:
@@ -95,7 +96,7 @@ def open_eval_data(
         if found.dropped:
             dropped["overlong"] = dropped.get("overlong", 0) + found.dropped
         truncated = max(counts.statuses["truncated"], found.truncated)
-        yield found, Rows(name, found.split.rows, found.tokens, dropped, truncated, unused)
+        yield found, Rows(name, found.split.rows, found.tokens, dropped, truncated, unused, found.unscored)
 
 
 def held_out_examples(origin: SourceRun, spec: Spec, max_rows: int | None) -> Iterator[Example]:

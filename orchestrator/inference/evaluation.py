@@ -1,4 +1,4 @@
-"""`eval`: the tuned model and its base on the same rows, with a paired bootstrap."""
+"""`eval`: the tuned model, its base and any starting adapter on the same rows, with a paired bootstrap."""
 
 import gc
 from collections.abc import Callable, Mapping
@@ -28,41 +28,47 @@ def compare_with_base(
     source: ModelSource, spec: Spec, data: Any, max_rows: int | None, overrides: Mapping[str, Any]
 ) -> Evaluation:
     MetricSet(spec.metrics)  # so that a faulty metric is reported before any model loads
+    # The first is the model before training, which is the reference model of the others.
+    candidates = {"start": source.start_spec(overrides), "base": source.base_spec(overrides), "tuned": spec}
+    models = {name: model_spec for name, model_spec in candidates.items() if model_spec}
     with open_eval_data(source, spec, data, max_rows) as (eval_data, rows):
         reader = open_split(spec.task_definition, eval_data.split, eval_data.split.folder / "reference")
 
-        def score_rows(model_spec: Spec, is_base: bool) -> pa.Table:
+        def score_rows(name: str) -> pa.Table:
+            is_reference = name != "tuned" and name == next(iter(models))
             gc.collect()  # the last model's hooks hold it in a cycle
             generator = Generator(eval_data.with_vision(spec))
-            model_spec = eval_data.with_vision(model_spec)
+            model_spec = eval_data.with_vision(models[name])
             runner = in_process_runner(model_spec, eval_data.longest, generator.image_processor)
-            objective = make_objective(spec, generator, is_baseline=is_base)
-            if is_base:  # which is also the tuned model's reference model
+            objective = make_objective(spec, generator, is_baseline=is_reference)
+            if is_reference:
                 objective.setup(ReferenceModel(runner.ranks, {reader: range(reader.rows)}, lambda: runner))
             scores, table = Evaluator(spec, reader, generator).evaluate(runner, objective)
             if scores[LOSS] is None:
-                name = "base" if is_base else "tuned"
                 raise RunError(f"The {name} model's loss is not finite. Try model.dtype=fp32.")
             return table
 
-        tables = [score_rows(base, is_base=True)] if (base := source.base_spec(overrides)) else []
-        tables.insert(0, score_rows(spec, is_base=False))
+        tables = {name: score_rows(name) for name in models}
     scores = {LOSS: _score(tables, LOSS)} if spec.task_definition.has_eval_loss else {}
-    if "nll" in tables[0].column_names:
+    if "nll" in tables["tuned"].column_names:
         scores["perplexity"] = _score(tables, LOSS, lambda loss: np.exp(np.minimum(loss, MAX_LOSS)))
     scores |= {name: _score(tables, name) for name in spec.score_names if name != LOSS}
     return Evaluation(source.name, rows, scores)
 
 
-def _score(tables: list[pa.Table], metric: str, scale: Callable[[Floats], Floats] = np.asarray) -> Score:
-    """Scores the tuned model, and the base if there is a second table. Row 0 is the point estimate."""
-    totals, sizes = unit_totals(tables, metric)
+def _score(tables: dict[str, pa.Table], metric: str, scale: Callable[[Floats], Floats] = np.asarray) -> Score:
+    """Scores each model, and the tuned one's change from the others. Row 0 is the point estimate."""
+    totals, sizes = unit_totals(list(tables.values()), metric)
     scores = scale(np.vstack([totals.sum(0) / sizes.sum(), resampled(totals, sizes)]))
+    columns = dict(zip(tables, scores.T, strict=True))
 
     def interval(column: Floats) -> Interval:
         low, high = np.percentile(column[1:], INTERVAL).tolist() if len(sizes) > 1 else (None, None)
         return Interval(float(column[0]), low, high)
 
-    if len(tables) == 1:
-        return Score(interval(scores[:, 0]), None, None)
-    return Score(interval(scores[:, 0]), interval(scores[:, 1]), interval(scores[:, 0] - scores[:, 1]))
+    def with_change(name: str) -> tuple[Interval | None, Interval | None]:
+        if name not in columns:
+            return None, None
+        return interval(columns[name]), interval(columns["tuned"] - columns[name])
+
+    return Score(interval(columns["tuned"]), *with_change("base"), *with_change("start"))

@@ -74,7 +74,7 @@ class ModelSource:
 
     @property
     def base_model(self) -> Model:
-        """The model that training began from, as far as that is known."""
+        """The model that was fine-tuned, as far as that is known."""
         return self.origin.spec.model if self.origin else self.model
 
     @property
@@ -110,20 +110,39 @@ class ModelSource:
         return spec
 
     def base_spec(self, overrides: Overrides) -> Spec | None:
-        """The job whose step 0 is the model before training, or None if that model is not known."""
-        changes = {key: value for key, value in overrides.items() if key in _RUNTIME_KEYS}
-        if self.origin:
-            spec = self.origin.spec.model_copy(update={"compute": Compute()})
-            if spec.model.init:  # its tokenizer may be gone
-                changes["model.tokenizer"] = self.weights
-            if spec.model.chat_template not in (None, "none", *TEMPLATES):  # and so may the user's file
-                changes["model.chat_template"] = f"{self.weights}/chat_template.jinja"
-            return spec.with_params(changes)
+        """The job whose step 0 is the base model, with no trained adapter, or None if that is not known."""
+        if self.origin and not self.origin.spec.model.adapter:
+            return self._as_begun(self.origin, overrides)
         if not self.is_adapter:
             return None
         added = get_trained_tokens(_read_json(Path(self.weights, "tokenizer_config.json")))
-        changes |= {"model.adapter": None, "lora": {}, "model.special_tokens": added}
-        return self.eval_spec(None, {}).with_params(changes)
+        changes = {"model.adapter": None, "lora": {}, "model.special_tokens": added}
+        if self.origin:
+            return self._as_begun(self.origin, overrides).with_params(changes | {"model.tokenizer": self.weights})
+        return self.eval_spec(None, {}).with_params(_runtime_changes(overrides) | changes)
+
+    def start_spec(self, overrides: Overrides) -> Spec | None:
+        """The job whose step 0 is the adapter that the run began from, if it began from one."""
+        if not (self.origin and (adapter := self.origin.spec.model.adapter)):
+            return None
+        if not Folder(adapter).has(ADAPTER_CONFIG):
+            raise InputError(
+                f"{self.name} began from {adapter}, which is gone. Put it back, or export the run and "
+                "score that against the base."
+            )
+        return self._as_begun(self.origin, overrides)
+
+    def _as_begun(self, origin: SourceRun, overrides: Overrides) -> Spec:
+        spec, changes = origin.spec.model_copy(update={"compute": Compute()}), _runtime_changes(overrides)
+        if spec.model.init:  # its tokenizer may be gone
+            changes["model.tokenizer"] = self.weights
+        if spec.model.chat_template not in (None, "none", *TEMPLATES):  # and so may the user's file
+            changes["model.chat_template"] = f"{self.weights}/chat_template.jinja"
+        return spec.with_params(changes)
+
+
+def _runtime_changes(overrides: Overrides) -> dict[str, Any]:
+    return {key: value for key, value in overrides.items() if key in _RUNTIME_KEYS}
 
 
 def _trained_sections(trained: Spec, overrides: Overrides, with_metrics: bool) -> dict[str, Any]:

@@ -28,6 +28,8 @@ class Score:
     tuned: Interval
     base: Interval | None
     change: Interval | None
+    start: Interval | None = None  # of `model.adapter`, if the run began from one
+    change_from_start: Interval | None = None
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Rows:
     dropped: dict[str, int]  # by reason
     truncated: int
     unused: int  # beyond the sample
+    unscored: int = 0  # by task metrics, since truncation left no whole prompt
 
 
 class _Report(ABC):
@@ -60,8 +63,11 @@ class Evaluation(_Report):
     def _lines(self) -> list[str]:
         has_base = all(score.base for score in self.scores.values())
         table = [["", "base", "tuned", "change"] if has_base else ["", "score"]]
+        if any(score.start for score in self.scores.values()):
+            table = [["", "base", "start", "tuned", "change from base", "change from start"]]
         for name, score in self.scores.items():
-            cells = [_interval(score.base), _interval(score.tuned), _interval(score.change, "+")]
+            cells = [_interval(value) for value in (score.base, score.start, score.tuned)]
+            cells += [_interval(change, "+") for change in (score.change, score.change_from_start)]
             table.append([score_label(name), *filter(None, cells)])
         note = "In brackets are 95% intervals."
         if next(iter(self.scores.values())).tuned.low is None:
@@ -149,6 +155,8 @@ def _left_out(data: Rows) -> list[str]:
     lines = [f"Dropped {counted(count, 'row')} ({reason})." for reason, count in data.dropped.items()]
     if data.truncated:
         lines.append(f"Truncated {counted(data.truncated, 'row')} to the length limit.")
+    if data.unscored:
+        lines.append(f"Task metrics leave out {counted(data.unscored, 'row')}, cut before the last reply.")
     if data.unused:
         lines.append(f"The sample leaves out {counted(data.unused, 'row')}.")
     return lines
