@@ -118,7 +118,9 @@ class ModelSource:
         added = get_trained_tokens(_read_json(Path(self.weights, "tokenizer_config.json")))
         changes = {"model.adapter": None, "lora": {}, "model.special_tokens": added}
         if self.origin:
-            return self._as_begun(self.origin, overrides).with_params(changes | {"model.tokenizer": self.weights})
+            return self._as_begun(self.origin, overrides).with_params(
+                changes | {"model.tokenizer": self.weights}
+            )
         return self.eval_spec(None, {}).with_params(_runtime_changes(overrides) | changes)
 
     def start_spec(self, overrides: Overrides) -> Spec | None:
