@@ -1,9 +1,9 @@
 """Folders on a disk or in S3, whose files appear whole or not at all."""
 
-import functools
 import json
 import os
 import shutil
+import sys
 import tempfile
 import uuid
 from collections.abc import Iterator
@@ -19,7 +19,8 @@ from workers.errors import InputError, StoreError, first_line
 from workers.storage import s3
 
 PARTIAL = ".partial-"
-_copy = functools.partial(fs.copy_files, chunk_size=2**23, use_threads=False)
+_CHUNK_BYTES = 10 * 2**20  # one part of an upload
+_PARTS_IN_FLIGHT = 4
 
 
 def is_remote(path: str) -> bool:
@@ -33,15 +34,24 @@ def _filesystem(path: str) -> Iterator[tuple[fs.FileSystem, str]]:
         yield fs.LocalFileSystem(), path
         return
     inner = path.removeprefix(s3.SCHEME)
-    system = None
+    system, earlier = None, sys.exception()
     try:
         yield (system := s3.client(inner.partition("/")[0])), inner
-    except (OSError, ValueError) as error:
-        if system and "AWS Error" not in str(error):
+    except Exception as error:
+        if not (fault := _failed_request(error, earlier) if system else error):
             raise
-        cause = f"{path} cannot be reached ({first_line(error).rpartition('AWS Error ')[2]})"
+        cause = f"{path} cannot be reached ({first_line(fault).rpartition('AWS Error ')[2]})"
         resumes = "A run goes on from its last checkpoint when it is started again"
         raise StoreError(f"{cause}. Check the bucket, the keys and AWS_ENDPOINT_URL. {resumes}.") from None
+
+
+def _failed_request(error: BaseException | None, earlier: BaseException | None) -> BaseException | None:
+    """Finds the store's own error behind one such as zipfile's, which takes a failed read for a bad file."""
+    while error and error is not earlier and not isinstance(error, StoreError):
+        if "AWS Error" in str(error):
+            return error
+        error = error.__context__
+    return None
 
 
 def info(path: str) -> fs.FileInfo:
@@ -207,7 +217,9 @@ class Folder:
     def copy_to(self, local: Path) -> None:
         local.mkdir(parents=True, exist_ok=True)
         with _filesystem(self.path) as (system, inner):
-            _copy(inner, str(local), system, fs.LocalFileSystem())
+            fs.copy_files(
+                inner, str(local), system, fs.LocalFileSystem(), chunk_size=_CHUNK_BYTES, use_threads=False
+            )
 
     def _check_fence(self) -> None:
         if self.fence and exists(self.fence):
@@ -221,8 +233,19 @@ class Folder:
                 self.remove(seal)
             self.delete()
         for file in sorted(files_under(stage), key=lambda file: file == stage / str(seal)):
-            with _filesystem(self.file(file.relative_to(stage).as_posix())) as (system, inner):
-                _copy(str(file), inner, fs.LocalFileSystem(), system)
+            _upload(file, self.file(file.relative_to(stage).as_posix()))
+
+
+def _upload(file: Path, uri: str) -> None:
+    with (
+        file.open("rb") as source,
+        _filesystem(uri) as (system, key),
+        system.open_output_stream(key, None) as target,
+    ):
+        for number, chunk in enumerate(iter(lambda: source.read(_CHUNK_BYTES), b""), 1):
+            target.write(chunk)
+            if number % _PARTS_IN_FLIGHT == 0:
+                target.flush()  # or Arrow would queue the whole file in memory
 
 
 def files_under(folder: Path) -> list[Path]:
