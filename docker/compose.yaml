@@ -3,7 +3,7 @@ name: lora-orchestrator
 
 x-ours: &ours
   image: lora-orchestrator:cpu
-  build: {context: .., dockerfile: docker/Dockerfile, target: cpu}
+  pull_policy: never # the head builds it, and no registry has it
   init: true
 
 x-token: &token
@@ -17,6 +17,7 @@ x-keys: &keys
 services:
   head:
     <<: *ours
+    build: {context: .., dockerfile: docker/Dockerfile, target: cpu}
     command: ray start --block --head --num-cpus=0 --port=6379 --dashboard-host=head
     environment:
       <<: [*token, *keys]

@@ -4,11 +4,21 @@ kind: RayJob
 metadata:
   name: lora-orchestrator
 spec:
-  entrypoint: exec python -m orchestrator run /job/job.yaml
+  entrypoint: exec python -m orchestrator.jobs.kuberay /job/job.yaml
   runtimeEnvYAML: |
     env_vars: {RAY_JOB_STOP_WAIT_TIME_S: "600"}
-  backoffLimit: 2 # each retry resumes
+  backoffLimit: 2 # each retry resumes; the entry point keeps a cancelled or refused job from being retried
   shutdownAfterJobFinishes: true
+  submitterPodTemplate: # KubeRay adds the command and the cluster's token
+    spec:
+      restartPolicy: Never
+      securityContext: &user {runAsNonRoot: true, runAsUser: 1000}
+      containers:
+        - name: submitter
+          image: &image registry.example.com/lora-orchestrator:cuda
+          resources:
+            requests: {cpu: 500m, memory: 512Mi}
+            limits: {cpu: "1", memory: 1Gi}
   rayClusterSpec:
     rayVersion: "2.61.0"
     authOptions: {mode: token}
@@ -17,10 +27,10 @@ spec:
       rayStartParams: {num-cpus: "0"}
       template:
         spec:
-          securityContext: &user {runAsNonRoot: true, runAsUser: 1000}
+          securityContext: *user
           containers:
             - name: head
-              image: &image registry.example.com/lora-orchestrator:cuda
+              image: *image
               envFrom:
                 - secretRef: {name: lora-orchestrator}
               resources:

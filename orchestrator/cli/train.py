@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -13,6 +14,7 @@ from orchestrator.cli.common import Json, exit_codes, print_report, spinner
 from orchestrator.driver.outcomes import exit_code, print_outcomes
 from orchestrator.filenames import IDENTITY
 from orchestrator.jobs.client import follow, submit_all
+from orchestrator.jobs.outputs import check_output
 from orchestrator.specs import list_specs, parse_overrides
 from workers.errors import InputError
 
@@ -41,13 +43,17 @@ def run_command(
         if not paths:
             raise InputError("There is no spec among the arguments. Name a YAML or JSON file first.")
         overrides = parse_overrides([word for word in arguments if Path(word) not in paths])
-        specs = [orchestrator.load_spec(path, overrides) for path in list_specs(paths)]
+        files = list_specs(paths)
+        specs = [orchestrator.load_spec(file, overrides) for file in files]
         several = len(paths) > 1 or (paths[0].is_dir() and not (paths[0] / IDENTITY).exists())
         if submit:
+            for file in files:
+                check_output(file, overrides)
             job = submit_all(specs, submit, runtime_env)
+            which = shlex.join(["--address", job.url, job.id])
             print(f"Submitted {job.id}.{'' if no_wait else ' Ctrl-C leaves it running.'}", file=sys.stderr)
-            print(f"Follow it with: ray job logs -f --address {job.url} {job.id}", file=sys.stderr)
-            print(f"Stop it with: ray job stop --address {job.url} {job.id}", file=sys.stderr)
+            print(f"Follow it with: ray job logs -f {which}", file=sys.stderr)
+            print(f"Stop it with: ray job stop {which}", file=sys.stderr)
             if no_wait:
                 print(json.dumps({"id": job.id, "url": job.url}) if as_json else job.id)
                 return

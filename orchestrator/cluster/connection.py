@@ -2,6 +2,7 @@
 
 import os
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -24,6 +25,7 @@ T = TypeVar("T")
 _SPARE = "orchestrator_spare_cpu"
 _RAY_THREAD = "orchestrator-ray"
 _THREAD_END_SECONDS = 30
+_MAX_TEMP_DIR_BYTES = 39  # Ray adds up to 64 for a socket's path, which may have 103 on macOS
 _LO = "lo0" if sys.platform == "darwin" else "lo"  # the loopback interface
 _PRIVATE_ENV = {"RAY_USAGE_STATS_ENABLED": "0", "GLOO_SOCKET_IFNAME": _LO, "NCCL_SOCKET_IFNAME": _LO}
 _CPU_QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])  # cgroup v2, and v1
@@ -33,6 +35,8 @@ _CPU_QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us
 def connect(address: str | None) -> Iterator[None]:
     """Uses this process's connection if it has one; else `address`, RAY_ADDRESS or a private cluster."""
     with temporary_env(ray_compat.LEAN_ENV), ExitStack() as stack:
+        if os.environ.get("RAY_ADDRESS", "").startswith(("http://", "https://")):  # it is for `ray job`
+            stack.enter_context(temporary_env({"RAY_ADDRESS": ""}))
         if not ray.is_initialized():
             _connect(stack, address or os.environ.get("RAY_ADDRESS") or "local")
         yield
@@ -42,11 +46,17 @@ def _connect(stack: ExitStack, address: str) -> None:
     if address == "local":
         return stack.enter_context(private_cluster(spare_cpu=True))
     if "://" in address:
-        raise InputError(f"address: {address} is a URL. Give the head's host:port, from one of its nodes.")
+        fix = "Give the head's host:port, from one of its nodes, or use --submit with the dashboard's URL"
+        raise InputError(f"address or RAY_ADDRESS: {redact(address)} is a URL. {fix}.")
     try:
         return stack.enter_context(_connection(address))
     except (ConnectionError, ValueError) as error:
         raise InputError(f"address: no Ray cluster at {address} ({first_line(error)}). Check it.") from None
+    except RuntimeError as error:
+        if not (versions := ray_compat.mismatched_versions(error)):
+            raise
+        cause = "the cluster at {} runs {}, and this process {}".format(address, *versions)
+        raise InputError(f"address: {cause}. Install the same versions on both.") from None
 
 
 @contextmanager
@@ -58,9 +68,27 @@ def private_cluster(cpus: int | None = None, spare_cpu: bool = False) -> Iterato
     spare = {_SPARE: 1.0} if spare_cpu else {}
     cpus = (cpus or usable_cpus()) + len(spare)
     with temporary_env(_PRIVATE_ENV), ray_compat.loopback_only(), ExitStack() as stack:
+        options = {"num_cpus": cpus, "resources": spare, "_temp_dir": stack.enter_context(ray_temp_dir())}
         with ray_compat.no_dashboard_process():
-            stack.enter_context(_connection("local", num_cpus=cpus, resources=spare, include_dashboard=False))
+            stack.enter_context(_connection("local", include_dashboard=False, **options))
         yield
+
+
+@contextmanager
+def ray_temp_dir() -> Iterator[str]:
+    """Makes a folder for a private cluster's session, and removes it afterwards.
+
+    Where its path is too long for a socket, this yields a link in /tmp, so that the files stay on its disk.
+    """
+    parent = Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()).absolute()
+    parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="ray-", dir=parent, ignore_cleanup_errors=True) as folder:
+        if len(os.fsencode(folder)) <= _MAX_TEMP_DIR_BYTES:
+            yield folder
+            return
+        with tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp") as short:
+            (link := Path(short, "link")).symlink_to(folder)
+            yield str(link)
 
 
 def usable_cpus(cgroup: Path = Path("/sys/fs/cgroup")) -> int:

@@ -3,9 +3,10 @@
 import os
 import uuid
 
-from huggingface_hub import get_token
+from huggingface_hub import constants, get_token
 
 from orchestrator.cluster import connection as cluster
+from workers.compat.huggingface_hub import HubWorkerEnv
 from workers.errors import InputError, StoreError, unseen_output
 from workers.secrets import WorkerEnv
 from workers.spec import PRETRAINED_KEYS, Spec
@@ -20,8 +21,11 @@ def worker_env_for(spec: Spec) -> WorkerEnv:
         if os.environ.get(s3.KEYS[0]):  # keys go together
             variables |= {name: os.environ.get(name) for name in s3.KEYS}
     names = (spec.model_files.get(key, "/") for key in PRETRAINED_KEYS)
-    if not all(name.startswith("/") for name in names) and (token := get_token()):
-        variables["HF_TOKEN"] = token
+    uses_hub = not all(name.startswith("/") for name in names)
+    if uses_hub and ((token := get_token()) or os.environ.get("HF_ENDPOINT")):
+        # Either alone would send one Hub's token to another.
+        endpoint = os.environ.get("HF_ENDPOINT") or constants.ENDPOINT
+        return HubWorkerEnv(variables | {"HF_TOKEN": token, "HF_ENDPOINT": endpoint})
     return WorkerEnv(variables)
 
 

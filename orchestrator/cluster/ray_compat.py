@@ -1,7 +1,10 @@
 """Every use of Ray's internals, none of which has a public equivalent. Each has a test of its own."""
 
+import io
+import json
 import logging
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -11,6 +14,7 @@ import psutil
 import ray
 from ray._private import ray_constants, services, state
 from ray.exceptions import ActorHandleNotFoundError
+from ray.job_submission import JobSubmissionClient
 
 from orchestrator.process import temporary_env
 
@@ -78,6 +82,12 @@ class NoCleanerWithoutDashboard:
         return [callback for callback in callbacks if "PlacementGroupCleaner" not in type(callback).__name__]
 
 
+def mismatched_versions(error: Exception) -> list[str]:
+    """Reads the cluster's versions and this process's from `ray.init`'s error. Empty if it is another."""
+    found = re.findall(r"Ray: (\S+)\s+Python: (\S+)", str(error))
+    return [f"Ray {ray_version} on Python {python_version}" for ray_version, python_version in found]
+
+
 def is_worker_death(error: BaseException) -> bool:
     return bool(getattr(error, "health_check_failure", None))
 
@@ -90,6 +100,28 @@ class NotCheckpointed:
 
     def save(self, checkpoint_path: str) -> None:
         pass
+
+
+class JobClient(JobSubmissionClient):
+    """Ray's client with a timeout, without which a request on a stalled connection never ends."""
+
+    def __init__(self, address: str, timeout: float, **options: Any) -> None:
+        self.timeout = timeout
+        super().__init__(address, **options)
+
+    @property
+    def ray_version(self) -> str:
+        """The cluster's."""
+        return str(self._server_ray_version)
+
+    def _do_request(self, method: str, endpoint: str, *, data: Any = None, **options: Any) -> Any:
+        body: Any = data and io.BytesIO(data)  # the timeout is then for each block of an upload, not for all
+        return super()._do_request(method, endpoint, data=body, timeout=self.timeout, **options)
+
+
+def own_submission_id() -> str:
+    """Returns the id of the Ray job whose entry point this process is, with no connection to the cluster."""
+    return str(json.loads(os.environ["RAY_JOB_CONFIG_JSON_ENV_VAR"])["metadata"]["job_submission_id"])
 
 
 def quiet_job_uploads() -> None:

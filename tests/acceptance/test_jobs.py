@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from mlflow import MlflowClient
+from ray.job_submission import JobSubmissionClient
 from typer.testing import CliRunner
 
 import orchestrator as orc
@@ -151,6 +152,26 @@ def test_a_job_is_submitted_stopped_reattached_and_resumed(nodes, bucket, write_
     assert (run.name, run.best.steps, run.best.metrics) == (name, 400, {"seven": 7})
 
 
+def test_kuberays_entry_point_ends_a_cancelled_or_refused_job_as_stopped(nodes, bucket, write_job, tmp_path):
+    """KubeRay retries the jobs that Ray calls FAILED, and no others."""
+    client = JobSubmissionClient(nodes.url, headers={"Authorization": f"Bearer {TOKEN}"})
+
+    def start(**sections):
+        file = write_job(tmp_path, **{"output": f"{bucket}/runs"} | sections)
+        return client.submit_job(entrypoint=f"exec python -m orchestrator.jobs.kuberay {file}")
+
+    def ending(job):
+        eventually(lambda: client.get_job_status(job).is_terminal(), pause=0.5)
+        return client.get_job_status(job)
+
+    typo = start(trian={})
+    assert ending(typo) == "STOPPED" and "Did you mean train" in client.get_job_logs(typo)
+    assert ending(start(output="s3://no-such-bucket/runs")) == "FAILED"
+    long = start(train={"max_steps": 10**5, "checkpoint_every": 10})
+    eventually(lambda: saved(f"{bucket}/runs/job") or client.get_job_status(long).is_terminal(), pause=0.5)
+    assert orc.cancel(f"{bucket}/runs/job") and ending(long) == "STOPPED"
+
+
 def test_an_output_that_a_node_does_not_see_is_refused_before_training(nodes, write_job, tmp_path):
     job = orc.submit(write_job(tmp_path, output=str(nodes.private / "runs")), url=nodes.url)
     with pytest.raises(orc.InputError, match=r"output: the node 127\.0\.0\.\d .* does not see .* Name s3://"):
@@ -159,7 +180,8 @@ def test_an_output_that_a_node_does_not_see_is_refused_before_training(nodes, wr
 
 
 def test_a_wrong_token_and_a_wrong_id_are_named(nodes, write_job, command, tmp_path):
-    refused = command("run", write_job(tmp_path), "--submit", nodes.url, RAY_AUTH_TOKEN="another").finish(2)
+    job = write_job(tmp_path, output="s3://bucket/runs")
+    refused = command("run", job, "--submit", nodes.url, RAY_AUTH_TOKEN="another").finish(2)
     assert "wants another token" in refused.stderr and "Traceback" not in refused.stderr
     with pytest.raises(orc.InputError, match="has no such job"):
         orc.open_job("nothing", url=nodes.url)

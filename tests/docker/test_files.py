@@ -11,7 +11,13 @@ import ray
 from orchestrator.specs.yaml_file import yaml
 
 DOCKER = Path(__file__).parents[2] / "docker"
-JOB = yaml().load((DOCKER / "rayjob.yaml").read_text())["spec"]["rayClusterSpec"]
+JOB = yaml().load((DOCKER / "rayjob.yaml").read_text())["spec"]
+CLUSTER = JOB["rayClusterSpec"]
+PODS = {
+    "submitter": JOB["submitterPodTemplate"]["spec"],
+    "head": CLUSTER["headGroupSpec"]["template"]["spec"],
+    "worker": CLUSTER["workerGroupSpecs"][0]["template"]["spec"],
+}
 
 
 def test_hadolint_has_no_complaint():
@@ -26,12 +32,12 @@ def test_compose_publishes_on_loopback_and_gives_workers_no_keys():
     assert set(services["worker"]["environment"]) == {"RAY_AUTH_MODE", "RAY_AUTH_TOKEN"}
 
 
-@pytest.mark.parametrize("group", [JOB["headGroupSpec"], *JOB["workerGroupSpecs"]], ids=["head", "worker"])
-def test_each_pod_fits_the_kubernetes_schema(group, tmp_path):
+@pytest.mark.parametrize("name", PODS)
+def test_each_pod_fits_the_kubernetes_schema(name, tmp_path):
     def fits(spec):
         pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "pod"}, "spec": spec}
         (tmp_path / "pod.json").write_text(json.dumps(pod))
         return subprocess.call(["kubernetes-validate", "--strict", tmp_path / "pod.json"]) == 0
 
-    assert fits(group["template"]["spec"]) and not fits(group["template"]["spec"] | {"volums": []})
-    assert JOB["rayVersion"] == ray.__version__
+    assert fits(PODS[name]) and not fits(PODS[name] | {"volums": []})
+    assert CLUSTER["rayVersion"] == ray.__version__

@@ -10,6 +10,8 @@ from workers.secrets import redact
     [
         ("at https://me:p@ss@host:80/a and more", "at https://me:***@host:80/a and more"),
         ("mysql://db/runs?user=me&password=abc&ssl=1", "mysql://db/runs?user=me&password=***&ssl=1"),
+        ("git+https://abcd@host/a.git@v1", "git+https://***@host/a.git@v1"),
+        ("https://host/a?v=1&X-Amz-Signature=abc", "https://host/a?v=1&X-Amz-Signature=***"),
         ("Bearer planted-hub-token.", "Bearer ***."),
         ("http://host:80/a@b and models:/a@champion", "http://host:80/a@b and models:/a@champion"),
     ],

@@ -1,15 +1,19 @@
 """Rules for where a run's results go: `output`, `tracking` and `hub`."""
 
+import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 from orchestrator.specs.rules.uris import check_uris
 from workers.secrets import has_password
 from workers.sections import Hub
 from workers.spec import Spec
+from workers.storage import is_remote
 from workers.tasks.base import Faults
 
 _RAY_WORKING_DIR = "/runtime_resources/working_dir_files/"  # Ray's private layout, which a test checks
+_IN_A_RAY_JOB = "RAY_JOB_CONFIG_JSON_ENV_VAR"  # which Ray Jobs sets for a driver
 _VANISHES = "is in Ray's copy of the working folder, which vanishes with the job"
 
 
@@ -38,6 +42,27 @@ def check_outputs(spec: Spec) -> Faults:
         yield "tracking.alias", "names a registered version. Set tracking.register"
     if alias and not re.fullmatch(r"(?i)(?!latest$|v\d+$)[\w-]+", alias):
         yield "tracking.alias", "is one that MLflow refuses. Use a word such as champion"
+    if _IN_A_RAY_JOB in os.environ:
+        yield from check_registry_outlasts_node(spec, os.environ)
+
+
+def check_registry_outlasts_node(spec: Spec, variables: Mapping[str, str]) -> Faults:
+    """For a job on a cluster. A registered model needs both the registry and the tracking store's files."""
+    default = "" if is_remote(spec.output) else spec.output
+    store = spec.tracking.uri or variables.get("MLFLOW_TRACKING_URI") or default
+    stores = (store, variables.get("MLFLOW_REGISTRY_URI") or store)
+    if spec.tracking.register and not all(_outlasts_node(uri, spec.output) for uri in stores):
+        cause = "would register the model on the head node's own disk, where it is lost with the node"
+        fix = "Set tracking.uri to an MLflow server, or MLFLOW_TRACKING_URI both here and on the head"
+        yield "tracking.register", f"{cause}. {fix}"
+
+
+def _outlasts_node(uri: str, output: str) -> bool:
+    """Whether a store is a server, or lies under the same top folder as an output that every node mounts."""
+    if re.match(r"(?!sqlite|file:)[\w+-]+://|databricks", uri):
+        return True
+    path = re.sub(r"^(sqlite[^:]*:///|file:(//)?)", "", uri)
+    return path.startswith("/") and Path(path).parts[:2] == Path(output).parts[:2]
 
 
 def _is_tag_name(name: str) -> bool:

@@ -9,7 +9,6 @@ import json
 import logging
 import pickle
 import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
@@ -22,6 +21,7 @@ from ray.util import placement_group, remove_placement_group
 import orchestrator as orc
 from orchestrator.cluster import connection, ray_compat
 from tests.support.commands import eventually
+from tests.support.job_server import JobServer
 
 
 def source(module):
@@ -85,19 +85,17 @@ def test_the_loggers_that_are_quieted_exist(name):
 
 
 def test_an_unknown_job_is_told_from_an_outage():
-    class JobServer(BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.send_response(200 if self.path == "/api/version" else 404)
-            self.end_headers()
-            self.wfile.write(json.dumps({"ray_version": ray.__version__}).encode())
+    with JobServer() as server, pytest.raises(orc.InputError, match="has no such job"):
+        orc.open_job("missing", url=server.url)
 
-    with HTTPServer(("127.0.0.1", 0), JobServer) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            with pytest.raises(orc.InputError, match="has no such job"):
-                orc.open_job("missing", url=f"http://127.0.0.1:{server.server_port}")
-        finally:
-            server.shutdown()
+
+def test_a_jobs_driver_is_told_its_submission_id(monkeypatch):
+    from ray._private.runtime_env.constants import RAY_JOB_CONFIG_JSON_ENV_VAR
+    from ray.dashboard.modules.job.common import JOB_ID_METADATA_KEY
+
+    monkeypatch.setenv(RAY_JOB_CONFIG_JSON_ENV_VAR, json.dumps({"metadata": {JOB_ID_METADATA_KEY: "mine"}}))
+    assert ray_compat.own_submission_id() == "mine"
+    assert '"metadata": self._metadata' in source("dashboard/modules/job/job_supervisor.py")
 
 
 @pytest.mark.slow

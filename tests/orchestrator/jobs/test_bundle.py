@@ -74,8 +74,9 @@ def test_large_files_and_the_clusters_own_stay_where_they_are(write_job, tmp_pat
     ],
 )
 def test_a_submission_that_cannot_work_says_why(write_job, tmp_path, options, message):
+    job = write_job(tmp_path, output="s3://bucket/runs")
     with pytest.raises(orc.OrchestratorError, match=message):
-        orc.submit(write_job(tmp_path), **{"url": f"http://127.0.0.1:{free_port()}"} | options)
+        orc.submit(job, **{"url": f"http://127.0.0.1:{free_port()}"} | options)
 
 
 @pytest.mark.parametrize("flags", [["--no-wait"], ["--runtime-env=a"], ["--submit=a", "--address=b"]])

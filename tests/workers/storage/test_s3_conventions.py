@@ -23,18 +23,19 @@ class Store(BaseHTTPRequestHandler):
     """Has one object, `file`, and throws uploads away."""
 
     def do_GET(self):
-        size = int(self.headers["Content-Length"] or 0)
         if "partNumber" in self.path:
             time.sleep(0.1)  # slower than the disk, as a network is
             self.server.memory.append(pa.total_allocated_bytes())
-        body = self.rfile.read(size)
+        self.rfile.read(int(self.headers["Content-Length"] or 0))
+        while self.headers["Transfer-Encoding"] and self.rfile.read(int(self.rfile.readline(), 16) + 2)[2:]:
+            pass
         if f"/{self.server.region}/s3/" not in self.headers["Authorization"]:
             return self.answer(301, headers={"x-amz-bucket-region": self.server.region})
         if self.command == "POST":
             root = f"{'Complete' if 'uploadId' in self.path else 'Initiate'}MultipartUploadResult"
             return self.answer(200, f"<{root}><UploadId>id</UploadId><ETag>tag</ETag></{root}>".encode())
         if self.command == "PUT":
-            self.server.parts.append(len(body))
+            self.server.parts.append(int(self.headers["X-Amz-Decoded-Content-Length"]))
             return self.answer(200, headers={"ETag": "tag"})
         if "list-type" in self.path:
             return self.answer(200, b"<ListBucketResult></ListBucketResult>")
