@@ -22,6 +22,7 @@ from workers.data.formats.conversations import Conversation
 from workers.data.images.processor import ImageProcessor
 from workers.data.tokenize.encode import labelled_prompt
 from workers.data.tokenize.render import Renderer
+from workers.data.tokenize.turn_markers import TurnMarkers
 from workers.engine.base import fuse_layers
 from workers.errors import InputError
 from workers.generation.completions import Completer, Prompt, render_prompt
@@ -99,10 +100,15 @@ class TunedModel:
         origin, has_vision = self._source.origin, bool(self._source.vision)
         trained = origin.spec.data if origin else None
         rows = partial(read_prompts, os.fspath(path), trained, self._system, self.takes_images, has_vision)
-        count = 0
+        refuses_markers = self.is_chat and trained and trained.special_tokens == "bad_row"
+        markers, count = TurnMarkers(self._tokenizer), 0
         for count, conversation in enumerate(rows(), 1):
             try:
                 self._encode(conversation)
+                if refuses_markers:
+                    markers.check(replace(conversation, messages=conversation.messages[:-1]))
+            except BadRow as bad:
+                raise InputError(f"{path} row {count}: {bad.cause}. Remove it.") from None
             except InputError as error:
                 raise InputError(f"{path} row {count}: {error}") from None
         if not count:

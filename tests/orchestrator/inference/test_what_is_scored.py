@@ -96,3 +96,12 @@ def test_a_run_neither_scores_nor_samples_from_a_cut_prompt(tiny, tmp_path):
     job = local.make_job(tiny(), tmp_path / "none", settings, [whole], [cut])
     with pytest.raises(InputError, match="every held-out row is truncated before its last reply"):
         Worker(job, local.Listener()).do(Baseline())
+
+
+def test_a_file_that_is_scored_or_answered_cannot_end_a_turn(trained, tmp_path):
+    file = tiny_data.write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "cat<|end|>", "completion": "no"}])
+    with pytest.raises(InputError, match=r"row 1: the text has <\|end\|>"):
+        list(orc.open_model(trained).generate_file(file))
+    with pytest.raises(InputError, match=r"line 1: the text has <\|end\|>"):
+        orc.evaluate(trained, data=file)
+    assert orc.evaluate(trained, data=file, overrides={"data.special_tokens": "allow"}).data.rows == 1
