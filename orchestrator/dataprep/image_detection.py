@@ -29,9 +29,9 @@ def with_images(spec: Spec, sources: list[Source]) -> tuple[Spec, list[Source]]:
         return spec, sources
     found = []
     for source in sources:
-        if not (source.config.columns or source.is_plain_text or image_column(list(source.unused))):
-            refuse_unnamed_images(source.path, next(_first_rows(source), {}), source.unused)
-        if not (source.columns.image or source.is_plain_text):
+        if not (source.config.lists_columns or source.is_plain_text or image_column(list(source.unused))):
+            refuse_unnamed_images(source.path, next(first_rows(source), {}), source.unused)
+        if not (source.columns.image or source.is_plain_text or image_column([*source.config.ignored])):
             unused = tuple(name for name in source.unused if not image_column([name]))
             source = replace(source, finds_images=True, unused=unused)
         found.append(source)
@@ -52,15 +52,15 @@ def refuse_unnamed_images(place: str, row: dict[str, Any], unused: Iterable[str]
     """Refuses a row whose images are in an unused column, under a name that is not recognised."""
     if not HAS_PART.search(json.dumps(row, default=str)):
         for name in (name for name in unused if looks_like_images(row.get(name), or_any_url=False)):
-            fix = 'Call it "image", or say which columns count in data.columns'
+            fix = "Name it in data.columns.image, or list it in data.ignore_columns"
             raise InputError(f'{place}: column "{name}" seems to hold images, and would be left out. {fix}.')
 
 
 def _has_images(source: Source) -> bool:
     """Looks for an image column, and for image parts. If the spec lists its columns, no other counts."""
     has_column = bool(source.columns.image)
-    if not (source.config.columns or source.is_plain_text) and image_column(list(source.unused)):
-        has_column = any(usual_image_column(row) in source.unused for row in _first_rows(source))
+    if not (source.config.lists_columns or source.is_plain_text) and image_column(list(source.unused)):
+        has_column = any(usual_image_column(row) in source.unused for row in first_rows(source))
     records = _first_records(source) if source.columns.messages or source.columns.tools else ()
     return has_column or any(HAS_PART.search(record.text) for record in records)
 
@@ -70,7 +70,7 @@ def _first_records(source: Source) -> Iterator[Record]:
         yield from islice(source.records(), _ROWS_TO_TRY)
 
 
-def _first_rows(source: Source) -> Iterator[dict[str, Any]]:
+def first_rows(source: Source) -> Iterator[dict[str, Any]]:
     for record in _first_records(source):
         with suppress(BadRow):
             yield record.parse()

@@ -5,29 +5,31 @@ import os
 import re
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from orchestrator.dataprep.image_detection import have_images, takes_images, with_images
+from orchestrator.dataprep.image_detection import have_images, with_images
 from orchestrator.dataprep.rows import encode_records, read_sources
+from orchestrator.dataprep.sources import resolve_sources
+from orchestrator.preflight.column_guess import Setting, guess_mapping, guess_other_columns
 from orchestrator.reporting.console import source_lines
 from orchestrator.run_folder.folder import expanded
 from orchestrator.specs import load_spec
 from orchestrator.specs.yaml_file import yaml
 from orchestrator.text import printable
-from workers.data.formats.column_names import has_pairs
-from workers.data.formats.columns import UnknownColumns
-from workers.data.sources import Source, find_sources
+from workers.data.formats.conversations import MARKED_BAD
+from workers.data.readers.record import REPEATED_HEADER
+from workers.data.sources import Source
 from workers.data.tokenize.encode import Dropped, Kept, all_dropped_error
 from workers.errors import InputError
 from workers.sections import Lora, Train
 from workers.spec import Spec
-from workers.tasks.dpo import DPO
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _ROWS = 2000
 _IMAGE_ROWS = 32  # each is decoded and processed
 _LONGEST = 2**15
+_NO_ERRORS = ("overlong", MARKED_BAD, REPEATED_HEADER)  # reasons for a drop that do not stop a run
 
 _TEMPLATE = """\
 # `orchestrator preview` shows what this trains on, `check` what it costs, and `run` trains it.
@@ -54,15 +56,12 @@ train:
 """
 
 
-class _Setting(NamedTuple):
-    value: Any
-    comment: str
-    is_new: bool = False  # so it is also printed
-
-
-def write_initial_spec(data: str, model: str | None, target: Path | None) -> tuple[Path, list[str]]:
+def write_initial_spec(
+    data: str, model: str | None, target: Path | None, encoding: str | None = None
+) -> tuple[Path, list[str]]:
     """Writes a new spec file. Returns its path, and the choices in it that the user should look at."""
-    spec = load_spec({"model": {"name": model or DEFAULT_MODEL}, "data": {"train": data, "bad_rows": "skip"}})
+    section = {"train": data, "encoding": encoding, "bad_rows": "skip"}
+    spec = load_spec({"model": {"name": model or DEFAULT_MODEL}, "data": section})
     stem = re.split(r"[.@*?\[]", str(spec.data.train).rpartition("/")[2])[0].strip("-_ ")
     target = expanded(target or f"{stem or 'job'}.yaml")
     if target.suffix.lower() not in (".yaml", ".yml"):
@@ -70,17 +69,21 @@ def write_initial_spec(data: str, model: str | None, target: Path | None) -> tup
     if target.exists():
         raise InputError(f"{target} exists already. Name another file with --output.")
     settings = {
-        "model.name": _Setting(_relative_to(target, str(spec.model.name)), "a Hub id, or a folder"),
-        "data.train": _Setting(_relative_to(target, str(spec.data.train)), "a file, folder, glob or URI"),
+        "model.name": Setting(_relative_to(target, str(spec.model.name)), "a Hub id, or a folder"),
+        "data.train": Setting(_relative_to(target, str(spec.data.train)), "a file, folder, glob or URI"),
     }
-    spec, sources, found = _detect(spec, may_change_model=not model)
+    if encoding:
+        settings["data.encoding"] = Setting(spec.data.encoding, "of the files that are not Unicode")
+    spec, sources, found = guess_mapping(spec, may_change_model=not model)
     settings |= found
     if not model and have_images(sources):
-        settings["model.name"] = _Setting(DEFAULT_VISION_MODEL, "the rows have images", is_new=True)
+        settings["model.name"] = Setting(DEFAULT_VISION_MODEL, "the rows have images", is_new=True)
         spec = spec.with_params({"model.name": DEFAULT_VISION_MODEL})
-    spec, sources = with_images(spec, sources)
-    fitted, rows = _fit(spec, sources)
-    settings |= fitted
+    spec, sources, others = guess_other_columns(with_images(spec, sources)[0], sources)
+    fitted, rows = _fit(*with_images(spec, sources))
+    settings = {
+        key: setting for key, setting in (settings | others | fitted).items() if setting.value is not None
+    }
     train = Train(batch_size=min(Train().batch_size, max(1, rows // 10)))
     sections = {name: _section(settings, name) for name in ("model", "data")}
     task = "" if spec.has_default_task else f"task: {spec.task}\n\n"
@@ -95,24 +98,7 @@ def write_initial_spec(data: str, model: str | None, target: Path | None) -> tup
     return target, source_lines(sources) + new
 
 
-def _detect(spec: Spec, may_change_model: bool) -> tuple[Spec, list[Source], dict[str, _Setting]]:
-    """Opens the data, with the task or the columns that its names call for if the defaults do not fit."""
-    try:
-        return spec, find_sources(spec.data, spec.dataset_type), {}
-    except UnknownColumns as unknown:
-        if not spec.dataset_type.takes_pairs and has_pairs(unknown.names):
-            spec, sources, found = _detect(load_spec(spec, {"task": DPO.name}), may_change_model)
-            task = _Setting(DPO.name, "the rows are pairs of a better and a worse answer", is_new=True)
-            return spec, sources, {"task": task} | found
-        columns = unknown.guess
-        if unknown.vision_guess and (may_change_model or takes_images(spec)):
-            columns = unknown.vision_guess
-        guess = _Setting(columns, f"a guess, from the columns {', '.join(unknown.names)}", is_new=True)
-        spec = spec.with_params({"data.columns": columns})
-        return spec, find_sources(spec.data, spec.dataset_type), {"data.columns": guess}
-
-
-def _fit(spec: Spec, sources: list[Source]) -> tuple[dict[str, _Setting], int]:
+def _fit(spec: Spec, sources: list[Source]) -> tuple[dict[str, Setting], int]:
     """Returns the settings that the first rows call for, and how many of them can be used."""
     settings = {}
     try:
@@ -121,26 +107,47 @@ def _fit(spec: Spec, sources: list[Source]) -> tuple[dict[str, _Setting], int]:
         if not str(error).startswith("model.chat_template"):
             raise
         results = [Dropped("template", "")]
-    if any(isinstance(result, Dropped) and result.reason == "template" for result in results):
-        settings["model.chat_template"] = _Setting("chatml", "the model's own cannot show these rows", True)
-        results = _encode_first_rows(spec.with_params({"model.chat_template": "chatml"}), sources)
+    # A model knows its own template, so a few rows that it cannot show are not worth another.
+    if _are_most(results, "template"):
+        settings["model.chat_template"] = Setting("chatml", "the model's own cannot show most rows", True)
+        spec = spec.with_params({"model.chat_template": "chatml"})
+        results = _encode_first_rows(spec, sources)
+    if (columns := spec.data.columns) and columns.reasoning and _are_most(results, "unsupported"):
+        others = {role: name for role, name in columns.named.items() if role != "reasoning"}
+        ignored = [*spec.data.ignore_columns, columns.reasoning]
+        why = f"{columns.reasoning} seems to hold reasoning, which the chat template cannot show"
+        settings["data.columns"] = Setting(others or None, "a guess", is_new=True)
+        settings["data.ignore_columns"] = Setting(ignored, why, is_new=True)
+        spec = spec.with_params({"data.columns": others or None, "data.ignore_columns": ignored})
+        results = _encode_first_rows(*resolve_sources(spec))
     drops = [result for result in results if isinstance(result, Dropped)]
     if not (kept := [result for result in results if isinstance(result, Kept)]):
         raise all_dropped_error("data.train", drops[0])
+    if bad := [drop for drop in drops if drop.reason not in _NO_ERRORS]:
+        share = f"{len(bad):,} of the first {len(results):,} rows"
+        if len(bad) > len(kept):
+            raise InputError(f"{share} cannot be used. The first is {bad[0].detail}. Correct the rows.")
+        settings["data.bad_rows"] = Setting(
+            "skip", f"some cannot be used ({share}), first {bad[0].detail}", True
+        )
 
     longest = max(result.length for result in kept)
     limit = max(spec.data.max_length, 1 << (longest - 1).bit_length())
-    found = f"the longest of the first {len(kept):,} has {longest:,} tokens"
-    settings["data.max_length"] = _Setting(limit, f"longer rows are dropped, and counted; {found}")
+    if limit > spec.data.max_length:
+        found = f"the longest of the first {len(kept):,} has {longest:,} tokens"
+        settings["data.max_length"] = Setting(limit, f"longer rows are dropped, and counted; {found}")
     if len({result.group for result in kept}) > 1 or len(results) == _ROWS:
-        settings["data.eval_fraction"] = _Setting(spec.data.eval_fraction, "held out, to score the adapter")
+        settings["data.eval_fraction"] = Setting(spec.data.eval_fraction, "held out, to score the adapter")
     else:
         comment = "there is only one prompt, so none can be held out"
-        settings["data.eval_fraction"] = _Setting(0, comment, is_new=True)
-    if bad := [drop for drop in drops if drop.reason != "overlong"]:
-        settings["data.bad_rows"] = _Setting("skip", f"some cannot be used, first {bad[0].detail}", True)
+        settings["data.eval_fraction"] = Setting(0, comment, is_new=True)
     rows = sum(1 for source in sources for _ in islice(source.records(), _ROWS)) if spec.vision else len(kept)
     return settings, rows
+
+
+def _are_most(results: list[Kept | Dropped], reason: str) -> bool:
+    drops = [result for result in results if isinstance(result, Dropped) and result.reason == reason]
+    return len(drops) > sum(isinstance(result, Kept) for result in results)
 
 
 def _encode_first_rows(spec: Spec, sources: list[Source]) -> list[Kept | Dropped]:
@@ -159,7 +166,7 @@ def _relative_to(target: Path, path: str) -> str:
     return os.path.relpath(path, folder)
 
 
-def _section(settings: dict[str, _Setting], section: str) -> str:
+def _section(settings: dict[str, Setting], section: str) -> str:
     return "\n".join(
         f"  {key.partition('.')[2]}: {_as_yaml(value)}  # {' '.join(printable(comment).split())}"
         for key, (value, comment, _) in settings.items()
@@ -171,6 +178,8 @@ def _as_yaml(value: Any) -> str:
     """Writes a value, with quotes only where YAML needs them."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{key}: {_as_yaml(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_as_yaml, value)) + "]"
     if isinstance(value, str) and re.fullmatch(r"[\w./][\w./-]*", value) and yaml().load(value) == value:
         return value
     return json.dumps(value, ensure_ascii=not str(value).isprintable())

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from workers.sections.base import Count, Fraction, Positive, Section, Seed, Text, Texts, as_list
 
 HUB = "hf://datasets/"
+MAX_LENGTH = 2048
 # Fewer held-out rows cannot rank trials, and more add little but time. The share comes before both.
 _FEWEST_HELD_OUT, _MOST_HELD_OUT, MAX_HELD_OUT_SHARE = 128, 1000, 0.25
 
@@ -31,6 +32,8 @@ class Columns(_Roles):
     chosen: Text | None = None
     rejected: Text | None = None
     image: Text | None = None
+    reasoning: Text | None = None
+    label: Text | None = None
 
 
 def _format_string(text: str) -> str:
@@ -106,16 +109,28 @@ class Data(Section):
     encoding: Annotated[Text, AfterValidator(_encoding)] | None = None
     columns: Columns | None = None
     format: Format | None = None
+    ignore_columns: Annotated[list[Text], BeforeValidator(as_list, Text | list[Text])] = Field(default=[])
     system: Text | None = None
     train_on: Literal["assistant", "last", "all"] = "assistant"
-    max_length: Annotated[int, Field(ge=2)] = 2048
-    overlong: Literal["drop", "truncate", "error"] = "drop"
+    max_length: Annotated[int, Field(ge=2)] = MAX_LENGTH
+    overlong: Literal["auto", "drop", "truncate", "error"] = "auto"
     bad_rows: Literal["error", "skip"] = "error"
     special_tokens: Literal["bad_row", "allow"] = "bad_row"
     max_rows: Count | None = None
     max_eval_rows: Count | None = None
     shuffle: bool = True
     seed: Seed = 0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_defaults(cls, tree: Any) -> Any:
+        """A limit that the user chose may drop any share of the rows. A resolved spec has that as `drop`."""
+        return {"overlong": "drop"} | tree if isinstance(tree, dict) and "max_length" in tree else tree
+
+    @property
+    def refuses_many_overlong(self) -> bool:
+        """Whether nothing in the spec says that rows over the limit may be lost."""
+        return self.overlong == "auto" and self.max_length == MAX_LENGTH
 
     @property
     def evaluated(self) -> bool:

@@ -5,11 +5,11 @@ from itertools import takewhile
 
 from workers.data.example import BadRow, TokenSequence
 from workers.data.formats import column_names
-from workers.data.formats.cells import as_json, as_text
+from workers.data.formats.cells import texts_in
 from workers.data.formats.column_names import PAIR_NAMES, PROMPT_NAMES, first_match
 from workers.data.formats.conversations import Conversation, Formats, Row, read_conversation, read_messages
 from workers.data.formats.dataset_type import PROMPT_ROLES, DatasetType
-from workers.data.formats.messages import Message, chat_in, is_transcript
+from workers.data.formats.messages import Message, chat_in, is_transcript, payload_in
 from workers.sections import LOSS, Columns, Sweep
 from workers.sections.base import NonNegative, Section
 from workers.tasks.base import Faults, TaskDefinition
@@ -37,7 +37,8 @@ def read_pair(row: Row, columns: Columns, formats: Formats, system: str | None) 
 def _side(row: Row, name: str, columns: Columns, formats: Formats, system: str | None) -> Conversation:
     prompt_column = columns.prompt or columns.messages
     if is_transcript(row.get(name)):
-        _check_has_prompt(row, name, prompt_column, formats)
+        for column in (prompt_column, columns.input, columns.history):
+            _check_has_prompt(row, name, column, formats)
         whole = Columns(messages=name, system=columns.system, tools=columns.tools, image=columns.image)
         return read_conversation(row, whole, formats, system)
     if not (prompt_column or "prompt" in formats):
@@ -56,13 +57,14 @@ def _check_has_prompt(row: Row, name: str, prompt_column: str | None, formats: F
     if "prompt" in formats:
         cause = f'column "{name}" is a whole conversation, which leaves data.format.prompt no place'
         raise BadRow("unsupported", cause, "Remove that key")
-    whole = read_messages(as_json(row[name], f'column "{name}"'))
+    whole = read_messages(payload_in(row[name])["messages"])
     if before := _messages_in(row, prompt_column):
         before = before[:-1] if before[-1]["role"] == "assistant" else before
         has_it = whole[: len(before)] == before
     else:
-        text = as_text(row.get(prompt_column or ""), f'column "{prompt_column}"').strip()
-        has_it = any(text in message["content"] for message in whole)
+        shown = "".join(message["content"] for message in whole)
+        cell = row.get(prompt_column or "")
+        has_it = all(text in " ".join(shown.split()) for text in texts_in(cell))
     if not has_it:
         cause = f'column "{name}" is a whole conversation, without what is in "{prompt_column}"'
         raise BadRow("malformed", cause, "Begin it with that, or make it the reply alone")

@@ -8,7 +8,7 @@ def check_data(spec: Spec) -> Faults:
     data, dataset_type = spec.data, spec.dataset_type
     if data.train_on != "assistant" and not dataset_type.is_supervised:
         yield "data.train_on", f"has no effect on task: {spec.task}. Remove it"
-    if data.overlong != "drop" and dataset_type.joins_documents:
+    if data.overlong not in ("auto", "drop") and dataset_type.joins_documents:
         reason = "which cuts documents into blocks"
         yield "data.overlong", f"has no effect on task: {spec.task}, {reason}. Remove it"
     if data.overlong == "truncate" and spec.objective.rewards:

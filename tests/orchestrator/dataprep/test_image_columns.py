@@ -29,10 +29,8 @@ def test_each_row_may_spell_its_image_column_in_its_own_way(show, model):
 @pytest.mark.slow
 def test_an_image_after_many_rows_of_text_is_read_or_refused(spec):
     rows = [TEXT] * 1001 + [ROW]
-    assert (
-        "line 1002: the row has an image, and the first rows have none. Set vision"
-        in orc.check(spec(rows)).error
-    )
+    with pytest.raises(orc.InputError, match=r'line 1002: column "image" seems to hold an image.*set vision'):
+        orc.check(spec(rows))
     assert "An epoch has 1 image." in orc.check(spec(rows, {"vision": {}})).notes[-1]
 
 
@@ -42,6 +40,7 @@ def test_a_column_is_for_images_only_if_its_cells_are_and_the_spec_leaves_it_ope
 
     assert reads([ROW]) and reads([ROW], {"data.columns": COLUMNS, "vision": {}})
     assert not reads([ROW | {"image": "ubuntu:22"}]) and not reads([ROW], {"data.columns": COLUMNS})
+    assert not reads([ROW], {"data.ignore_columns": ["image"]})
 
 
 @pytest.mark.parametrize("overrides", [[], ["vision={}"]])

@@ -173,7 +173,6 @@ BAD_ROWS = [
         'rows.csv line 4: column "completion" is empty. Fill it in',
     ),
     ("rows.csv", "prompt,completion\na,b\nc,d,e\n", "line 3: 3 cells, but the header has 2"),
-    ("rows.csv", b"prompt,completion\n\xc3\xa9,b\ncaf\xe9,b\n", 'line 3: column "prompt" is not valid UTF-8'),
     ("rows.jsonl", "{oops\n" + GOOD, "line 1: not valid JSON"),
     ("rows.jsonl", GOOD + "[1]\n", "line 2: the row is not a JSON object"),
     ("rows.jsonl", GOOD + '{"prompt": "a"}', 'line 2: column "completion" is missing'),

@@ -188,9 +188,9 @@ def test_results_follow_the_order_of_their_calls(show):
 
 def test_a_column_that_only_later_rows_have_is_used_or_listed(show, invoke):
     rows = [{"Instruction": "q", "Output": "a"}]
-    rows += [rows[0] | {"Input": "i", "System": "s", "context": "c"}]
+    rows += [rows[0] | {"Input": "i", "System": "s", "topic": "c"}]
     assert show(rows) == show([chat("q", "a"), chat("q\n\ni", "a", system="s")])
-    assert invoke(rows).stderr == "Columns that the model does not see: context.\n"
+    assert invoke(rows).stderr == "Columns that the model does not see: topic.\n"
     done = invoke(rows, "data.columns={prompt: instruction, input: contxt, completion: output}")
     assert 'has no "contxt" in its first rows. Check data.columns.input.' in done.stderr
 

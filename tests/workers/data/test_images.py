@@ -127,8 +127,11 @@ def test_a_later_turn_may_bring_an_image(show, model):
     assert sequence["text"].startswith("<s><|system|>\nsun<|end|>\n<|user|>\none<|vision_start|>")
 
 
-def test_a_text_model_passes_over_a_column_called_image_and_refuses_to_be_shown_one(show, invoke, model):
-    assert texts(show([ROW])) == texts(show([{"prompt": "one", "completion": "cat"}]))
+def test_a_text_model_refuses_images_unless_the_spec_leaves_them_out(show, invoke, model):
+    assert 'column "image" seems to hold an image' in refusal(invoke([ROW]))
+    assert texts(show([ROW], "data.ignore_columns=image")) == texts(
+        show([{"prompt": "one", "completion": "cat"}])
+    )
     assert "takes no images" in refusal(invoke([ROW], "data.columns.image=image"))
     assert "Name a vision-language model" in refusal(invoke([asking({"type": "image", "url": "a.png"}, ONE)]))
 

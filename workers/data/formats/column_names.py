@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from functools import lru_cache
 from typing import Any
 
 from workers.data.formats.image_cells import looks_like_images
@@ -11,14 +12,33 @@ PROMPT_NAMES: tuple[str, ...] = ("prompt", "question", "instruction", "input")
 _PROMPTS = (PROMPT_NAMES, ("query", "problem", "user", "human", "inputs"))
 _ANSWERS = ("completion", "answer", "response", "output")
 _COMPLETIONS = (_ANSWERS, ("reply", "solution", "target", "assistant", "targets"))
-_CHATS = ("conversations", "conversation", "chat", "dialogue")
+CHAT_NAMES = ("messages", "conversations", "contents")
 PAIR_NAMES: dict[str, tuple[str, ...]] = {
     "chosen": ("chosen", "preferred output", "chosen response", "response chosen"),
     "rejected": ("rejected", "non preferred output", "rejected response", "response rejected"),
 }
 IMAGE_NAMES = ("image", "images", "image path", "image url", "img", "picture")
+# The roles that a row may lack, and the names under which they are looked for.
+OPTIONAL_NAMES: dict[str, tuple[str, ...]] = {
+    "system": (
+        "system",
+        "system prompt",
+        "system message",
+        "system instruction",
+        "systeminstruction",
+        "systemprompt",
+        "sys prompt",
+        "instructions",
+    ),
+    "tools": ("tools", "functions", "toolconfig", "tool config"),
+    "history": ("history",),
+    "input": ("input",),
+    "image": IMAGE_NAMES,
+    "reasoning": (),
+    "label": (),
+}
 _METADATA = {"id", "url", "source", "meta", "metadata", "timestamp"}
-_LIKELY_ANSWERS = (*_ANSWERS, *_COMPLETIONS[1], "chosen", "preferred output", "label", "category")
+LIKELY_ANSWERS = (*_ANSWERS, *_COMPLETIONS[1], "chosen", "preferred output", "label", "category")
 _NUMBERING = re.compile(r"(.* )?id|index|column \d+|unnamed: \d+")
 
 
@@ -26,25 +46,22 @@ def detect_supervised(names: list[str], known: set[str]) -> dict[str, str] | Non
     """Finds a column for each role that is not `known` yet. Returns None if in doubt."""
     if known & {"messages", "text"}:
         return {}
-    # A name that is spelt exactly goes before one that only matches.
-    pair = detect_pair([name for name in names if name == _plain(name)], known, rare=False)
-    chat = None if known & {"prompt", "completion"} else first_match(names, "messages")
-    if chat and (chat == "messages" or not pair):
-        return {"messages": chat}
-    if alpaca := _alpaca(names, known):
-        return alpaca
-    if pair is not None:
-        return pair
-    if known & {"prompt", "completion"}:
+    is_alpaca = "prompt" not in known and bool(first_match(names, "instruction"))
+    extra = first_match(names, "input") if is_alpaca else None
+    pair = detect_pair([name for name in names if name != extra], known, rare=False)
+    if not known & {"prompt", "completion"}:
+        # Beside a pair, a column such as "Messages" may be a count.
+        if (chat := first_match(names, *CHAT_NAMES)) and (chat == "messages" or not pair):
+            return {"messages": chat}
+        # Beside any other column, `text` is as likely to be a prompt whose label would be ignored.
+        if (text := first_match(names, "text")) and {plain_name(name) for name in names} <= {
+            *_METADATA,
+            "text",
+        }:
+            return {"text": text}
+    if pair is None:
         return detect_pair(names, known, rare=True)
-    if pair := detect_pair(names, known, rare=False):
-        return pair
-    if chat := first_match(names, *_CHATS):
-        return {"messages": chat}
-    # Beside any other column, `text` is as likely to be a prompt whose label would be ignored.
-    if (text := first_match(names, "text")) and {_plain(name) for name in names if name != text} <= _METADATA:
-        return {"text": text}
-    return detect_pair(names, known, rare=True)
+    return pair | {"input": "input"} if is_alpaca else pair
 
 
 def detect_captioned(names: list[str], known: set[str]) -> dict[str, str] | None:
@@ -64,7 +81,7 @@ def guess_supervised(names: list[str]) -> dict[str, str]:
     texts = text_columns(names)
     if len(texts) == 1:
         return {"text": texts[0]}
-    answer = first_match(texts, *_LIKELY_ANSWERS)
+    answer = first_match(texts, *LIKELY_ANSWERS)
     others = [name for name in texts if name != answer]
     prompt = first_match(others, *_PROMPTS[0], *_PROMPTS[1], "text") or others[0]
     return {"prompt": prompt, "completion": answer or [name for name in others if name != prompt][-1]}
@@ -78,27 +95,19 @@ def text_columns(names: list[str]) -> list[str]:
 def detect_prompt(names: list[str], known: set[str]) -> dict[str, str] | None:
     if (found := detect_supervised(names, known | {"completion"})) is not None:
         return found
-    return {"messages": chat} if (chat := first_match(names, "messages", *_CHATS)) else None
+    return {"messages": chat} if (chat := first_match(names, *CHAT_NAMES)) else None
 
 
 def detect_pair(names: list[str], known: set[str], rare: bool) -> dict[str, str] | None:
     pair = {}
     for role, (usual, rarer) in (("prompt", _PROMPTS), ("completion", _COMPLETIONS)):
         if role not in known:
-            found = [name for name in names if _plain(name) in usual]
-            found = found or [name for name in names if rare and _plain(name) in rarer]
+            found = [name for name in names if plain_name(name) in usual]
+            found = found or [name for name in names if rare and plain_name(name) in rarer]
             if len(found) != 1:
                 return None
             pair[role] = found[0]
     return pair
-
-
-def _alpaca(names: list[str], known: set[str]) -> dict[str, str] | None:
-    instruction, extra = first_match(names, "instruction"), first_match(names, "input")
-    pair = detect_pair([name for name in names if name != extra], known, rare=False)
-    if not (instruction and pair and pair.get("prompt") == instruction):
-        return None
-    return pair | {"input": "input", "history": "history"}
 
 
 def image_column(names: list[str]) -> str | None:
@@ -107,24 +116,25 @@ def image_column(names: list[str]) -> str | None:
 
 def usual_image_column(row: dict[str, Any]) -> str | None:
     """Finds the column that has both a usual name for images, and images in its cell."""
-    named = (name for name in row if _plain(name) in IMAGE_NAMES)
+    named = (name for name in row if plain_name(name) in IMAGE_NAMES)
     return image_column([name for name in named if looks_like_images(row[name])])
 
 
 def is_metadata(name: str) -> bool:
-    return _plain(name) in _METADATA or bool(_NUMBERING.fullmatch(_plain(name)))
+    return plain_name(name) in _METADATA or bool(_NUMBERING.fullmatch(plain_name(name)))
 
 
 def has_pairs(names: list[str]) -> bool:
     return all(first_match(names, *usual) for usual in PAIR_NAMES.values())
 
 
-def _plain(name: str) -> str:
+@lru_cache(maxsize=1024)
+def plain_name(name: str) -> str:
     return re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip(" \ufeff\u200b")
 
 
 def matching_names(names: list[str], wanted: str) -> list[str]:
-    return [wanted] if wanted in names else [name for name in names if _plain(name) == _plain(wanted)]
+    return [wanted] if wanted in names else [name for name in names if plain_name(name) == plain_name(wanted)]
 
 
 def first_match(names: list[str], *wanted: str) -> str | None:

@@ -1,30 +1,24 @@
 """Maps a file's columns to roles: as the spec says, or by their names where there is no doubt."""
 
 import json
-import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from string import Formatter
 
-from workers.data.formats.column_names import IMAGE_NAMES, first_match, has_pairs, matching_names
+from workers.data.formats.column_names import OPTIONAL_NAMES, first_match, matching_names, plain_name
 from workers.data.formats.conversations import Formats
 from workers.data.formats.dataset_type import SUPERVISED, DatasetType
 from workers.errors import InputError, nearest
 from workers.sections import Columns, Format
 
-_OPTIONAL = {
-    "system": ("system",),
-    "tools": ("tools", "functions"),
-    "input": ("input",),
-    "history": ("history",),
-    "image": IMAGE_NAMES,
-}
-
 
 class UnknownColumns(InputError):
+    """The columns' roles are not clear. `open_source` adds the guesses."""
+
     names: list[str]
     guess: dict[str, str]  # a value for data.columns
     vision_guess: dict[str, str] | None  # a better one for a model that takes images
+    is_nested: bool  # the prompts or answers are inside a cell, so no guess is likely to be right
 
 
 @dataclass(frozen=True)
@@ -36,6 +30,16 @@ class ColumnConfig:
     key: str = "data"  # where it says so
     is_table: bool = False  # so a column that the first row lacks is in no row
     dataset_type: DatasetType = SUPERVISED
+    ignored: tuple[str, ...] = ()  # data.ignore_columns
+    first_names: frozenset[str] = frozenset()  # the columns of the file's first rows
+
+    @property
+    def lists_columns(self) -> bool:
+        """Whether the spec names the main columns, so that no system prompt or history is looked for."""
+        return bool(self.columns and self.columns.named.keys() - OPTIONAL_NAMES.keys())
+
+    def ignores(self, name: str) -> bool:
+        return bool(matching_names([*self.ignored], name))
 
     def fits(self, names: list[str], cells_below: list[str]) -> bool:
         """Tells whether a row is the header. A title or a label may be the word "chat" too."""
@@ -52,7 +56,6 @@ def choose_columns(
     config: ColumnConfig,
     later: Collection[str] = (),  # the names in later rows
     chats: Collection[str] = (),  # the columns that hold messages
-    image: str | None = None,  # the one that seems to hold images
 ) -> tuple[Columns, Formats]:
     """Returns the column for each role, and the format strings, with names as the file spells them."""
 
@@ -61,7 +64,7 @@ def choose_columns(
             return matches[0]
         match = next(iter(matches), None) or nearest(name, names)
         fix = f'Did you mean "{match}"?' if match else "Name one of those."
-        raise InputError(f'{path}: {config.key}.{key} "{name}", but the columns are {_listed(names)}. {fix}')
+        raise InputError(f'{path}: {config.key}.{key} "{name}", but the columns are {quoted(names)}. {fix}')
 
     formats = {
         role: tuple(
@@ -72,57 +75,38 @@ def choose_columns(
     }
     roles = {
         role: (first_match([*later], name) or name)
-        if role in _OPTIONAL and not config.is_table and not matching_names(names, name)
+        if role in OPTIONAL_NAMES and not config.is_table and not matching_names(names, name)
         else as_spelt(f"columns.{role} is", name)
         for role, name in (config.columns.named if config.columns else {}).items()
     }
     in_use = {*roles.values(), *(name for pieces in formats.values() for _, name in pieces)}
-    free = [name for name in names if name not in in_use]
+    in_use |= {name for name in (*names, *later) if config.ignores(name)}
+    # "contents" is Gemini's name for messages, and many a table's for text.
+    free = [
+        name for name in names if name not in in_use and (name in chats or plain_name(name) != "contents")
+    ]
     detected = config.dataset_type.detect_columns(free, {*roles, *formats})
     if detected is None:
-        raise _unknown(path, names, config, roles.get("image") or image)
-    optional = [role for role in detected if role in _OPTIONAL]
-    roles = {role: name for role, name in detected.items() if role not in _OPTIONAL} | roles
-    is_detected = not config.columns or set(config.columns.named) == {"image"}
-    if is_detected and "text" not in (*roles, *formats) and "system" not in formats:
-        optional.append("system")
+        raise UnknownColumns(f"{path}: cannot tell which of the columns {quoted(names)} to train on.")
+    optional = [role for role in detected if role in OPTIONAL_NAMES]
+    roles = {role: name for role, name in detected.items() if role not in OPTIONAL_NAMES} | roles
+    if role := config.dataset_type.misfit({*roles, *formats}):
+        cause = f"{config.key}.columns.{role} has no place beside the columns {quoted([*detected.values()])}"
+        raise InputError(f"{path}: {cause}. Remove it.")
+    if not config.lists_columns and "text" not in (*roles, *formats):
+        has_text_prompt = "prompt" in (*roles, *formats) and roles.get("prompt") not in chats
+        optional += ["system", "history"] if has_text_prompt else ["system"]
     if "messages" in roles or any(roles.get(role) in chats for role in ("prompt", "completion", "chosen")):
         optional.append("tools")
+    others = [name for name in (*names, *later) if name not in in_use and name not in roles.values()]
     for role in optional:  # under its usual name if no row so far has it, since a later one may
-        if (name := first_match([*names, *later], *_OPTIONAL[role]) or role) not in in_use:
+        name = first_match(others, *OPTIONAL_NAMES[role]) or role
+        if role not in formats and name not in in_use and not config.ignores(name):
             roles.setdefault(role, name)
     return Columns(**roles), formats
 
 
-def _unknown(path: str, names: list[str], config: ColumnConfig, image: str | None) -> UnknownColumns:
-    def unformatted(guess: dict[str, str]) -> dict[str, str]:
-        formatted = config.format.named if config.format else {}
-        return {role: name for role, name in guess.items() if role not in formatted}
-
-    dataset_type = config.dataset_type
-    guess, vision_guess, other = unformatted(dataset_type.guess_columns(names)), None, ""
-    if dataset_type.is_supervised and matching_names(names, "text") and "text" not in guess:
-        other = ", or {text: text} for plain text"
-    if image and not dataset_type.joins_documents and (rest := [name for name in names if name != image]):
-        roles = dataset_type.guess_columns(rest)
-        guess = unformatted(roles)
-        captioned = {"completion": roles["text"]} if "text" in roles else roles
-        vision_guess = {"image": image} | unformatted(captioned)
-        other = f", or {_as_yaml(vision_guess)} for a vision-language model"
-    if not dataset_type.takes_pairs and has_pairs(names):
-        other = ", or set task: dpo to learn from its pairs"
-    cause = f"cannot tell which of the columns {_listed(names)} to train on"
-    error = UnknownColumns(f"{path}: {cause}. Set {config.key}.columns, such as {_as_yaml(guess)}{other}.")
-    error.names, error.guess, error.vision_guess = names, guess, vision_guess
-    return error
-
-
-def _as_yaml(guess: dict[str, str]) -> str:
-    names = {role: _listed([name]) if re.search(r"\W|^\d", name) else name for role, name in guess.items()}
-    return "{" + ", ".join(f"{role}: {name}" for role, name in names.items()) + "}"
-
-
-def _listed(names: list[str]) -> str:
+def quoted(names: list[str]) -> str:
     return ", ".join(json.dumps(name, ensure_ascii=False) for name in names)
 
 

@@ -1,21 +1,26 @@
 """Turns a row into a conversation or a piece of plain text."""
 
 from dataclasses import dataclass, field, replace
-from itertools import groupby
 from typing import Any
 
 from workers.data.example import BadRow
-from workers.data.formats.cells import as_filled_text, as_json, as_text
-from workers.data.formats.image_cells import SLOT, images_in, place_images
-from workers.data.formats.messages import Message, Tool, chat_in, is_chat, read_message, read_tools
+from workers.data.formats.cells import as_filled_text, as_json, as_text, verdict_in
+from workers.data.formats.column_names import OPTIONAL_NAMES, first_match
+from workers.data.formats.fields import has_content
+from workers.data.formats.image_cells import SLOT, images_in, place_images, refuse_missing_media
+from workers.data.formats.messages import Message, Tool, chat_in, is_chat, payload_in, roles_in, system_in
+from workers.data.formats.tools import read_tools
+from workers.data.formats.turns import Turn, read_turns
 from workers.sections import Columns
 
 ANSWER_COLUMN = "\0answer"  # added to a row that has a prompt and no completion
+MARKED_BAD = "marked_bad"  # the reason for a drop that `data.columns.label` asks for, which is no error
+# Fields of a logged request that gave the model text which the log does not have among its messages.
+_UNREAD_IN_REQUESTS = ("context", "documents", "previous response id", "cachedContent", "cached content")
 
 Row = dict[str, Any]
 FormatTemplate = tuple[tuple[str, str | None], ...]  # of a format string: some text, then a column's name
 Formats = dict[str, FormatTemplate]  # by role
-_ChatTurn = tuple[Message, bool]  # and whether it is trained
 
 
 @dataclass(frozen=True)
@@ -51,21 +56,27 @@ def texts_of(content: Conversation | str) -> list[str]:
 def read_row(row: Row, columns: Columns, formats: Formats, default_system: str | None) -> Conversation | str:
     if "text" in formats or columns.text:
         return _role_text(row, "text", columns, formats)
-    offered = row.get(columns.tools or ""), columns.tools
     column = f'column "{columns.image}"' if columns.image else ""
     listed = images_in(row.get(columns.image), column) if columns.image else []
     if columns.messages:
-        turns = _chat(as_json(_cell(row, columns.messages), f'column "{columns.messages}"'), columns.messages)
+        request = _request(_cell(row, columns.messages), f'column "{columns.messages}"')
+        turns = read_turns(request["messages"])
     else:
-        prompt_chat = chat_in(row.get(columns.prompt), is_reply=False) if columns.prompt else {}
-        offered = (prompt_chat["tools"], columns.prompt) if prompt_chat.get("tools") else offered
-        turns = _history(row, columns.history) + _exchange(row, prompt_chat, columns, formats, bool(listed))
+        request = chat_in(row.get(columns.prompt), is_reply=False) if columns.prompt else {}
+        turns = _exchange(row, request, columns, formats, bool(listed))
+        opening = 1 if turns[0][0]["role"] == "system" else 0
+        turns[opening:opening] = _history(row, columns.history)
+    if name := first_match([key for key in request if has_content(request[key])], *_UNREAD_IN_REQUESTS):
+        raise BadRow(
+            "unsupported", f'the request has "{name}", which cannot be read', "Move it into the messages"
+        )
 
-    system = _format(row, formats["system"]) if "system" in formats else _optional(row, columns.system)
+    systems = [system_in(cell, what) for cell, what in _cells("system", row, columns, request)]
+    systems += [_format(row, formats["system"])] if "system" in formats else []
+    systems = [system for system in systems if system.strip()]
     if turns and turns[0][0]["role"] == "system":
-        if system.strip() and system != turns[0][0]["content"]:
-            raise BadRow("malformed", "the row has two different system prompts", "Keep one")
-    elif content := system if system.strip() else default_system:
+        _only([turns[0][0]["content"], *systems], "system prompts")
+    elif content := _only(systems, "system prompts") or default_system:
         turns.insert(0, ({"role": "system", "content": content}, False))
 
     roles = [message["role"] for message, _ in turns]
@@ -74,7 +85,8 @@ def read_row(row: Row, columns: Columns, formats: Formats, default_system: str |
         if "assistant" in roles[first_user:]:
             raise BadRow("no_reply", 'every reply has the "weight" 0', "Give one the weight 1")
         raise BadRow("no_reply", "no assistant message follows a user message", "Add the reply")
-    tools = read_tools(offered[0], f'column "{offered[1]}"') if offered[1] else []
+    offers = [read_tools(cell, what) for cell, what in _cells("tools", row, columns, request)]
+    tools = _only([offer for offer in offers if offer], "sets of tools") or []
     messages = [message for message, _ in turns]
     images = place_images(messages, listed, column)
     messages = messages[: replies[-1] + 1]  # nothing is learned from what follows the last reply
@@ -82,59 +94,65 @@ def read_row(row: Row, columns: Columns, formats: Formats, default_system: str |
     return Conversation(messages, replies, tools, images[:shown])
 
 
+def _request(cell: Any, what: str) -> dict[str, Any]:
+    """Reads the messages column, which is a list or a whole request."""
+    if (value := as_json(cell, what)) is None:
+        raise BadRow("empty", f"{what} is empty", "Fill it in")
+    if isinstance(value, list):
+        return {"messages": value}
+    if not roles_in(value):
+        raise BadRow("malformed", f"{what} is not a list", 'Write [{"role": …, "content": …}, …]')
+    return payload_in(value)
+
+
+def _cells(role: str, row: Row, columns: Columns, request: dict[str, Any]) -> list[tuple[Any, str]]:
+    """Returns what the row and the request in it have for a role, each with its description."""
+    names = (first_match([*request], usual) for usual in OPTIONAL_NAMES[role]) if len(request) > 1 else ()
+    cells = [(request[name], f'the request\'s "{name}"') for name in names if name]
+    return [*cells, (row.get(name), f'column "{name}"')] if (name := getattr(columns, role)) else cells
+
+
+def _only(values: list[Any], what: str) -> Any:
+    if any(value != values[0] for value in values):
+        raise BadRow("malformed", f"the row has two different {what}", "Keep one")
+    return values[0] if values else None
+
+
 def _exchange(
-    row: Row, prompt_chat: dict[str, Any], columns: Columns, formats: Formats, has_images: bool
-) -> list[_ChatTurn]:
+    row: Row, request: dict[str, Any], columns: Columns, formats: Formats, has_images: bool
+) -> list[Turn]:
     """Reads a prompt and a completion. Either may be messages; only the completion's are trained."""
-    if prompt_chat:
-        turns = [(message, False) for message, _ in _chat(prompt_chat["messages"], columns.prompt)]
+    if request:
+        turns = [(message, False) for message, _ in read_turns(request["messages"])]
     elif not (columns.prompt or "prompt" in formats or has_images):
         raise BadRow("empty", f'column "{columns.image}" is empty, and there is no prompt', "Fill it in")
     else:
         may_be_empty = has_images and "prompt" not in formats
         text = _optional(row, columns.prompt) if may_be_empty else _role_text(row, "prompt", columns, formats)
-        more = _optional(row, columns.input)
-        turns = [({"role": "user", "content": f"{text}\n\n{more}" if more.strip() else text}, False)]
+        turns = [({"role": "user", "content": text}, False)]
+    if (more := _optional(row, columns.input)).strip():
+        if turns[-1][0]["role"] != "user":
+            cause = f'column "{columns.input}" has no message of the user to follow'
+            raise BadRow("malformed", cause, "Move it into the messages")
+        turns[-1][0]["content"] += f"\n\n{more}"
     if columns.completion and (reply := chat_in(row.get(columns.completion), is_reply=True)):
-        return turns + _chat(reply["messages"], columns.completion)
+        return turns + read_turns(reply["messages"])
     return [*turns, ({"role": "assistant", "content": _role_text(row, "completion", columns, formats)}, True)]
 
 
-def _history(row: Row, name: str | None) -> list[_ChatTurn]:
+def _history(row: Row, name: str | None) -> list[Turn]:
     what = f'column "{name}"'
     pairs = (as_json(row.get(name), what) if name else None) or []
+    if isinstance(pairs, list) and pairs and roles_in(pairs):
+        return read_turns(pairs)
     if not (isinstance(pairs, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in pairs)):
-        raise BadRow("malformed", f"{what} is not a list of pairs", 'Write [["question", "answer"], …]')
+        fix = 'Write [["question", "answer"], …], or list it in data.ignore_columns'
+        raise BadRow("malformed", f"{what} is not a list of pairs or of messages", fix)
     return [
         ({"role": role, "content": as_filled_text(text, f"a part of {what}")}, role == "assistant")
         for pair in pairs
         for role, text in zip(("user", "assistant"), pair, strict=True)
     ]
-
-
-def _chat(value: Any, name: str | None) -> list[_ChatTurn]:
-    if value is None:
-        raise BadRow("empty", f'column "{name}" is empty', "Fill it in")
-    if not isinstance(value, list):
-        raise BadRow("malformed", f'column "{name}" is not a list', 'Write [{"role": …, "content": …}, …]')
-    return _in_order_of_calls(_read_each(value))
-
-
-def _read_each(messages: list[Any]) -> list[_ChatTurn]:
-    return [read_message(message, f"message {number}") for number, message in enumerate(messages, 1)]
-
-
-def _in_order_of_calls(turns: list[_ChatTurn]) -> list[_ChatTurn]:
-    """Sorts tool results as their calls are, since most templates link the two by position alone."""
-    ordered: list[_ChatTurn] = []
-    for are_results, run in groupby(turns, key=lambda turn: turn[0]["role"] == "tool"):
-        group = list(run)
-        calls = ordered[-1][0].get("tool_calls", []) if are_results and ordered else []
-        ids = [str(call["id"]) for call in calls if "id" in call]
-        if all(message.get("tool_call_id") in ids for message, _ in group):
-            group.sort(key=lambda turn: ids.index(turn[0]["tool_call_id"]))
-        ordered += group
-    return ordered
 
 
 def _role_text(row: Row, role: str, columns: Columns, formats: Formats) -> str:
@@ -171,9 +189,9 @@ def read_prompt(row: Row, columns: Columns, formats: Formats, system: str | None
     given = as_text(row.get(columns.completion or ""), f'column "{columns.completion}"')
     has_reference = bool(given.strip()) or "completion" in formats
     if columns.messages:
-        messages = as_json(row.get(columns.messages), f'column "{columns.messages}"')
-        if isinstance(messages, list) and messages and read_messages(messages)[-1]["role"] != "assistant":
-            row = row | {columns.messages: messages}
+        request = _request(_cell(row, columns.messages), f'column "{columns.messages}"')
+        if (messages := read_messages(request["messages"])) and messages[-1]["role"] != "assistant":
+            row = row | {columns.messages: request}
             columns = columns.model_copy(update={"prompt": columns.messages, "messages": None})
         else:
             has_reference = True
@@ -185,10 +203,30 @@ def read_prompt(row: Row, columns: Columns, formats: Formats, system: str | None
 
 
 def read_messages(messages: list[Any]) -> list[Message]:
-    return [message for message, _ in _read_each(messages)]
+    return [message for message, _ in read_turns(messages)]
 
 
 def read_conversation(row: Row, columns: Columns, formats: Formats, system: str | None) -> Conversation:
     content = read_row(row, columns, formats, system)
     assert isinstance(content, Conversation)
+    refuse_missing_media(content.messages)
     return content
+
+
+def read_supervised(
+    row: Row, columns: Columns, formats: Formats, system: str | None
+) -> list[Conversation | str]:
+    """Reads a row whose replies are imitated, with the columns that say more of the last one."""
+    if "text" in formats or columns.text:
+        return [read_row(row, columns, formats, system)]
+    if label := _optional(row, columns.label).strip():
+        if (is_good := verdict_in(label)) is None:
+            cause = f'column "{columns.label}" says neither good nor bad'
+            raise BadRow("unsupported", cause, "Write true or false")
+        if not is_good:
+            raise BadRow(MARKED_BAD, f'column "{columns.label}" marks the answer as bad', "Remove the row")
+    conversation = read_conversation(row, columns, formats, system)
+    if (reasoning := _optional(row, columns.reasoning)).strip():
+        reply = conversation.messages[-1]
+        _only([reply.setdefault("reasoning_content", reasoning), reasoning], "texts of reasoning")
+    return [conversation]

@@ -9,9 +9,16 @@ from workers.data.readers.record import image_uri
 
 SLOT = "\ufdd0"  # stands for an image in a message's text; Unicode keeps it for a program's own use
 PARTS = ("image", "image_url", "input_image")
-HAS_PART = re.compile(rf'type\\?": ?\\?"({"|".join(PARTS)})\\?"')  # in a record's text
+# In a record's text: a part with a type, Gemini's with a media type, or Bedrock's with a format.
+HAS_PART = re.compile(
+    rf'type\\?": ?\\?"({"|".join(PARTS)})\\?"|mime_?[tT]ype\\?": ?\\?"image/'
+    r'|"image\\?":\s*\{\s*\\?"(format|source)\\?"'
+)
 _WRITTEN_SLOT = "<image>"  # as in LLaVA's and LLaMA-Factory's data
+# Where data sets put such a mark, unlike a question about the HTML tag of the same name.
+_MEDIA_MARK = re.compile(r"(?m)^<(audio|video)>(?=$|\w|<\1>)|^<image>|<image>$")
 _KEYS = ("bytes", "image", "image_url", "source", "url", "path", "data", "base64")
+_PROVIDER_KEYS = ("fileUri", "file_uri", "s3Location", "uri")
 _BASE64 = re.compile(r"(iVBORw0KGgo|/9j/|R0lGOD|UklGR)[\w+/=\s]{40,}")  # PNG, JPEG, GIF and WebP
 _FILE = re.compile(r"(?is)data:(image/|;).*|.+\.(png|jpe?g|webp|gif|bmp|tiff?)([?#].*)?")
 _URL = re.compile(r"(https?|s3|file)://\S+")
@@ -21,7 +28,7 @@ _ESCAPED_BYTES = re.compile("[\0\udc80-\udcff]")
 def image_in(value: Any, what: str) -> str | None:
     """Returns the path or URI in a cell or a content part, if it has one."""
     while isinstance(value, dict):
-        value = next((value[key] for key in _KEYS if value.get(key)), None)
+        value = next((value[key] for key in _KEYS + _PROVIDER_KEYS if value.get(key)), None)
     if value is None:
         return None
     if not isinstance(value, str):
@@ -78,6 +85,17 @@ def place_images(messages: list[dict[str, Any]], listed: list[str], what: str) -
         raise BadRow("malformed", "a message has U+FDD0, which is not a character", "Remove it")
     remaining = iter(listed)
     return [image or next(remaining) for image in named]
+
+
+def refuse_missing_media(messages: list[dict[str, Any]]) -> None:
+    """Refuses a user's message that still marks the place of an image, audio or video."""
+    for text in (message["content"] for message in messages if message["role"] == "user"):
+        mark = _MEDIA_MARK.search(text) if "<" in text else None
+        if mark and f"</{(kind := mark[0].strip('<>'))}>" not in text:
+            fix = "Only text and images can be trained on, so remove the row"
+            if kind == "image":
+                fix = "Name a vision-language model, and the images' column in data.columns.image"
+            raise BadRow("unsupported", f"a message has <{kind}>, and no {kind} is read for it", fix)
 
 
 def in_parts(text: str, has_images: bool) -> list[dict[str, str]]:

@@ -2,15 +2,18 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 
 from workers.data.example import BadRow
-from workers.data.formats.column_names import has_pairs, usual_image_column
-from workers.data.formats.columns import ColumnConfig, choose_columns, used_columns
+from workers.data.formats.column_names import has_pairs
+from workers.data.formats.columns import ColumnConfig, UnknownColumns, choose_columns, used_columns
 from workers.data.formats.conversations import Row
 from workers.data.formats.dataset_type import DatasetType
-from workers.data.formats.messages import chat_in
+from workers.data.formats.guesses import with_guesses
+from workers.data.formats.messages import chat_in, roles_in
 from workers.data.readers import TABLES, ReaderOptions, Record, kind_of, read
+from workers.data.readers.record import REPEATED_HEADER
 from workers.data.sources.source import Source
 from workers.errors import InputError
 from workers.sections import Columns, Data, Entry
@@ -23,24 +26,29 @@ def open_source(
     path: str, data: Data, entry: Entry, key: str, dataset_type: DatasetType, notes: list[str]
 ) -> Source:
     section, where = (entry, key) if entry.columns or entry.format else (data, "data")
-    config = ColumnConfig(section.columns, section.format, where, kind_of(path) in TABLES, dataset_type)
+    is_table, ignored = kind_of(path) in TABLES, tuple(data.ignore_columns)
+    config = ColumnConfig(section.columns, section.format, where, is_table, dataset_type, ignored)
     options = ReaderOptions(
         config.fits, entry.sheet, data.encoding, lambda words: notes.append(f"{path} {words}.")
     )
     records = read(path, options)
     row = _first_row(path, records, config, data.bad_rows)
     names = list(row) if config.is_table else list(dict.fromkeys([*row, *_later_names(records)]))
-    chats = [name for name, cell in row.items() if chat_in(cell, False) or chat_in(cell, True)]
-    columns, formats = choose_columns(path, list(row), config, names, chats)
+    config = replace(config, first_names=frozenset(names))
+    columns, formats = choose_columns(path, list(row), config, names, _chats(row))
     columns = _without_false_matches(columns, row, config)
     for role in config.columns.named if config.columns else ():
         if (name := columns.named[role]) not in names:
             notes.append(f'{path} has no "{name}" in its first rows. Check {config.key}.columns.{role}.')
     used = used_columns(columns, formats)
-    unused = tuple(name for name in names if name not in used)
+    unused = tuple(name for name in names if name not in used and not config.ignores(name))
     if dataset_type.is_supervised and has_pairs(list(unused)):
         notes.append(f"{path} has preference pairs. To learn from them, set task: dpo.")
     return Source(path, columns, unused, key == "data.eval", formats, config, entry, encoding=data.encoding)
+
+
+def _chats(row: Row) -> list[str]:
+    return [name for name, cell in row.items() if roles_in(cell) or chat_in(cell, is_reply=True)]
 
 
 def _without_false_matches(columns: Columns, row: Row, config: ColumnConfig) -> Columns:
@@ -59,12 +67,15 @@ def _first_row(path: str, records: Iterator[Record], config: ColumnConfig, bad_r
     for index, record in enumerate(records):
         try:
             row = record.parse()
-            choose_columns(path, list(row), config, image=usual_image_column(row))
+            choose_columns(path, list(row), config, chats=_chats(row))
         except BadRow as bad:
-            if not (row_error or column_error):
+            if not (row_error or column_error or bad.reason == REPEATED_HEADER):
                 row_error = f"{path} {record.place}: {bad.cause}. {bad.fix}."
         except InputError as error:  # in JSON, it may be only this row that lacks a column
-            column_error = column_error or error
+            if not column_error:
+                column_error = (
+                    with_guesses(error, row, config) if isinstance(error, UnknownColumns) else error
+                )
             if config.is_table or index >= _ROWS_TO_TRY:
                 break
         else:
