@@ -1,6 +1,8 @@
 """Context managers that change and restore process-wide state: the environment, signals and output."""
 
 import contextlib
+import errno
+import io
 import os
 import signal
 import sys
@@ -8,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from workers.secrets import WorkerEnv
 
@@ -25,19 +27,34 @@ def temporary_env(values: dict[str, str]) -> Iterator[None]:
 
 
 def terminating_like_ctrl_c() -> AbstractContextManager[None]:
-    return _handling({signal.SIGTERM: signal.default_int_handler})
+    return _handling(dict.fromkeys(_ending_signals(), signal.default_int_handler))
 
 
-def keeping_handlers() -> AbstractContextManager[None]:
-    """Restores the SIGTERM handler afterwards, since `ray.init` installs one that exits."""
-    return _handling({signal.SIGTERM: signal.getsignal(signal.SIGTERM)})
+def _ending_signals() -> list[signal.Signals]:
+    """SIGTERM, and the SIGHUP of a closed terminal unless `nohup` has it ignored."""
+    is_ignored = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [signal.SIGTERM] if is_ignored else [signal.SIGTERM, signal.SIGHUP]
+
+
+@contextmanager
+def keeping_handlers() -> Iterator[None]:
+    """Leaves the signals to the driver, across `ray.init`, which installs a SIGTERM handler that exits.
+
+    Ray's processes inherit a blocked SIGHUP, so they outlive the terminal for as long as a checkpoint takes.
+    """
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
+    try:
+        with _handling({signal.SIGTERM: signal.getsignal(signal.SIGTERM)}):
+            yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
 
 @contextmanager
 def first_interrupt_deferred() -> Iterator[threading.Event]:
-    """Makes SIGINT or SIGTERM set the event, and interrupt nothing. A further Ctrl-C is raised as usual.
+    """Makes SIGINT, SIGTERM or SIGHUP set the event, and interrupt nothing. A further Ctrl-C is raised.
 
-    A further SIGTERM is not, since `timeout` and some schedulers send it twice.
+    The other two are not, since `timeout`, shells and some schedulers send them twice.
     """
     interrupted = threading.Event()
 
@@ -46,7 +63,7 @@ def first_interrupt_deferred() -> Iterator[threading.Event]:
             raise KeyboardInterrupt
         interrupted.set()
 
-    with _handling({signal.SIGINT: on_signal, signal.SIGTERM: on_signal}):
+    with _handling(dict.fromkeys([signal.SIGINT, *_ending_signals()], on_signal)):
         yield interrupted
 
 
@@ -61,6 +78,36 @@ def _handling(handlers: dict[signal.Signals, Callable[..., object] | int | None]
         yield
 
 
+class _DiscardingFile(io.FileIO):
+    """Discards what a closed terminal or pipe no longer takes."""
+
+    def write(self, content: Any) -> int:
+        try:
+            return super().write(content)
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EIO):
+                raise
+            return len(content)
+
+
+class _Unbreakable(io.TextIOWrapper):
+    """A copy of a standard stream, whose reader's departure ends no run."""
+
+    def __init__(self, stream: TextIO) -> None:
+        raw = _DiscardingFile(os.dup(stream.fileno()), "w")
+        super().__init__(io.BufferedWriter(raw), stream.encoding, "replace", line_buffering=True)
+
+
+@contextmanager
+def unbreakable_output() -> Iterator[None]:
+    with ExitStack() as stack:
+        if sys.stdout and sys.stdout is sys.__stdout__:
+            stack.enter_context(contextlib.redirect_stdout(stack.enter_context(_Unbreakable(sys.stdout))))
+        if sys.stderr and sys.stderr is sys.__stderr__:
+            stack.enter_context(contextlib.redirect_stderr(stack.enter_context(_Unbreakable(sys.stderr))))
+        yield
+
+
 @contextmanager
 def diverted_output(log_path: Path) -> Iterator[TextIO]:
     """Sends output to a log, and yields the former stderr. Descriptors move too, as Ray writes from C++."""
@@ -69,7 +116,7 @@ def diverted_output(log_path: Path) -> Iterator[TextIO]:
         log = stack.enter_context(log_path.open("a", buffering=1, encoding="utf-8", errors="replace"))
         terminal: TextIO = sys.stderr
         if terminal is sys.__stderr__:  # not so in a notebook
-            terminal = stack.enter_context(os.fdopen(os.dup(2), "w", 1, terminal.encoding, "replace"))
+            terminal = stack.enter_context(_Unbreakable(terminal))
         _flush()
         for descriptor in (1, 2):
             saved = os.dup(descriptor)

@@ -97,8 +97,8 @@ def command(tmp_path):
 
     started = []
 
-    def command(*arguments, **environment):
-        started.append(Command(tmp_path, *arguments, **environment))
+    def command(*arguments, kind=Command, **environment):
+        started.append(kind(tmp_path, *arguments, **environment))
         return started[-1]
 
     yield command

@@ -20,7 +20,7 @@ class RunError(OrchestratorError):
 
 
 class StoreError(RunError):
-    """The disk is full, or the object store does not answer. No trial is to blame."""
+    """The disk is full or failing, or the object store does not answer. No trial is to blame."""
 
 
 def nearest(word: str, candidates: Iterable[str]) -> str | None:
@@ -29,8 +29,13 @@ def nearest(word: str, candidates: Iterable[str]) -> str | None:
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, short enough to quote inside one of ours."""
-    return next(iter(redact(str(error)).strip().splitlines()), type(error).__name__).rstrip(".")
+    """A library's error, short enough to quote inside one of ours, with the Hub's reason if it gave one."""
+    line = next(iter(redact(str(error)).strip().splitlines()), type(error).__name__).rstrip(".")
+    cause: BaseException | None = error
+    while cause and not getattr(cause, "server_message", None):
+        cause = cause.__cause__
+    reason = redact(" ".join(getattr(cause, "server_message", "").split()).rstrip("."))
+    return line if reason in line else f"{line}: {reason}"
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -41,7 +46,11 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def lost_a_peer(error: BaseException) -> bool:
     """Whether a collective operation failed, as it does when another rank dies."""
-    return "gloo" in str(error).lower() or "NCCL" in str(error)
+    # Gloo's errors open with the place in its source. A user's path or text may have either word too.
+    words = r"\[[^\]]*gloo/[\w/]+\.(cc|h):\d+\]|\bGloo connect|NCCL (error|communicator)|Watchdog caught"
+    return type(error).__name__ in ("DistBackendError", "DistNetworkError") or bool(
+        re.search(words, str(error))
+    )
 
 
 def is_disk_full(error: BaseException) -> bool:
@@ -59,6 +68,19 @@ def as_store_error(error: BaseException, output: str) -> StoreError | None:
         return error
     quoted = re.findall(r"StoreError: (.+)", str(error))  # Ray Data and Tune pass on only its text
     return StoreError(quoted[-1]) if quoted else None
+
+
+def as_passing_fault(error: BaseException) -> OrchestratorError | None:
+    """The error to report if a failed read or write lies behind this one. No trial's setting causes that."""
+    cause: BaseException | None = error
+    while cause and not (is_disk_full(cause) or is_out_of_memory(cause) or lost_a_peer(cause)):
+        # Arrow and safetensors have types of their own for a file that is cut off.
+        if isinstance(cause, OSError) or type(cause).__name__ in ("ArrowInvalid", "SafetensorError"):
+            if isinstance(error, OrchestratorError):
+                return error
+            return StoreError(f"A file cannot be read or written ({first_line(cause)}).")
+        cause = cause.__cause__ or cause.__context__
+    return None
 
 
 def unseen_output(node: str, output: str) -> InputError:

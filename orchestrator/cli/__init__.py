@@ -2,7 +2,9 @@
 
 import typer
 
-from orchestrator.cli import inference, preflight, runs, train
+from orchestrator.cli import clean, inference, preflight, runs, train
+from orchestrator.cli.utf8 import use_utf8
+from orchestrator.process import unbreakable_output
 
 _HELP = "Turns a job spec and a data file into the best fine-tuned adapter."
 app = typer.Typer(help=_HELP, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -10,9 +12,10 @@ app = typer.Typer(help=_HELP, no_args_is_help=True, add_completion=False, pretty
 app.command("init")(preflight.init_command)
 app.command("preview")(preflight.preview_command)
 app.command("check")(preflight.check_command)
-app.command("run")(train.run_command)
+app.command("run")(unbreakable_output()(train.run_command))
 app.command("status")(runs.status_command)
 app.command("cancel")(runs.cancel_command)
+app.command("clean")(clean.clean_command)
 app.command("report")(runs.report_command)
 app.command("dashboard")(runs.dashboard_command)
 app.command("eval")(inference.eval_command)
@@ -27,4 +30,5 @@ app.command("doctor")(preflight.doctor_command)
 
 
 def main() -> None:
+    use_utf8()
     app(prog_name="orchestrator")

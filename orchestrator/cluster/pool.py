@@ -20,6 +20,7 @@ from workers.data.shards import Split
 from workers.runtime.ray_entry import DispatcherClient, QueueClient, serve
 
 _SHUTDOWN_SECONDS = 60
+_STUCK_SECONDS = 15  # for a group to leave a metric by itself, which it cannot while that holds the GIL
 _NODE_RETURN_SECONDS = 30  # for a lost node to come back, before its job goes on with fewer workers
 
 
@@ -43,6 +44,9 @@ class JobAllocation:
     def poll(self, trials_left: int) -> QueueStatus:
         status = self.queue.call(WorkQueue.poll, min(max(1, trials_left), self.placement.groups))
         self.wanted, self.working = status.wanted, status.working
+        for wait in status.waits:
+            if not status.is_open and wait.seconds > _STUCK_SECONDS:
+                ray.kill(wait.worker)
         return status
 
     def close(self) -> None:

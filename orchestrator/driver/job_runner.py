@@ -23,12 +23,14 @@ from orchestrator.inference.load import write_settings
 from orchestrator.reporting.formatting import scores_line
 from orchestrator.reporting.progress import JobProgress
 from orchestrator.run_folder.folder import start_run
-from orchestrator.run_folder.journal import Journal
+from orchestrator.run_folder.journal import Journal, TrialState
 from orchestrator.run_folder.lock import CANCEL, Cancelled, cancellation
 from orchestrator.run_folder.result import RunResult, Trial
 from orchestrator.run_folder.time_budget import TimeBudget
 from orchestrator.sweep.early_stopping import EarlyStopper
+from orchestrator.sweep.findings import lost_weights
 from orchestrator.sweep.planner import trials_left
+from orchestrator.sweep.retention import trim_checkpoints
 from orchestrator.sweep.tuner import SweepRun, run_sweep
 from workers.contract.protocol import Baseline, GenerateSamples
 from workers.contract.work_queue import QueueStatus, WorkQueue
@@ -38,6 +40,7 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 TICK_SECONDS = 0.25
+_LONG_WAIT_SECONDS = 5  # for the metrics, after which progress names them
 _REMOTE_CANCEL_SECONDS = 2  # between looks, since an object store charges for each request
 
 
@@ -129,26 +132,45 @@ class JobRunner:
     def _train(self) -> None:
         """Does each part that the journal does not have yet. Returns early if the queue closes."""
         spec, journal, queue = self.inputs.spec, self._journal, self.allocation.queue
-        if journal.baseline is None:
-            self._stage = "Evaluating the model before training"
-            baseline = queue.run(Baseline())
-            if baseline.error:
-                raise baseline.error
-            if baseline.abandoned:
-                return
-            journal.record_baseline(baseline.scores)
-            if baseline.scores:
-                self.progress.note(f"Before training: {scores_line(baseline.scores)}")
+        if journal.baseline is None and not self._evaluate(Baseline(), journal.record_baseline):
+            return
+        lacks_base = spec.model.adapter and journal.base is None
+        if lacks_base and not self._evaluate(Baseline(without_adapter=True), journal.record_base):
+            return
         self._stage = "Training"
-        publish = partial(publish_trial, self.request.folder, spec, self.inputs.processor)
-        stopper = EarlyStopper(self._plan, journal)
-        take_over = partial(take_over_steps, self.request.folder, journal)
-        run_sweep(SweepRun(self._plan, journal, stopper, self.allocation, self._budget, publish, take_over))
+        folder, plan = self.request.folder, self._plan
+        trim, take_over = partial(trim_checkpoints, folder, plan), partial(take_over_steps, folder, journal)
+        stopper = EarlyStopper(plan, journal)
+        run_sweep(
+            SweepRun(plan, journal, stopper, self.allocation, self._budget, self._publish, trim, take_over)
+        )
         if not queue.call(WorkQueue.is_open):
             return
         best = _winner(self._recorder.result())
+        for trial in journal.trials.values():
+            trim(trial, run_is_over=True)
         if spec.eval.samples and self.data.eval.rows:
             self._generate_samples(best)
+
+    def _evaluate(self, item: Baseline, record: Callable[[dict[str, float | None]], None]) -> bool:
+        """Scores an untrained model, and returns whether that was done before the queue closed."""
+        self._stage = "Evaluating the " + ("base model" if item.without_adapter else "model before training")
+        result = self.allocation.queue.run(item)
+        if result.error:
+            raise result.error
+        if not result.abandoned:
+            record(result.scores)
+        if result.scores:
+            label = "Without model.adapter" if item.without_adapter else "Before training"
+            self.progress.note(f"{label}: {scores_line(result.scores)}")
+        return not result.abandoned
+
+    def _publish(self, state: TrialState) -> TrialState:
+        spec = self.inputs.spec
+        published = publish_trial(self.request.folder, spec, self.inputs.processor, state)
+        if published.lost != state.lost:
+            self.progress.note(lost_weights(spec, published))
+        return published
 
     def _generate_samples(self, best: Trial) -> None:
         self._stage = "Generating sample completions"
@@ -186,7 +208,9 @@ class JobRunner:
             self._recorded_version = version
             self._sink.update(status.steps, self._budget.seconds_left)
             self._recorder.update(self._sink.steps)
-        if status.is_open:
+        if long_waits := [wait.what for wait in status.waits if wait.seconds > _LONG_WAIT_SECONDS]:
+            self.progress.stage(f"Waiting for {long_waits[0]} to return")
+        elif status.is_open:
             self.progress.stage(self._stage if status.working else _awaited(self.allocation))
         return status
 
@@ -233,4 +257,6 @@ def user_error(error: Exception, log: Path) -> OrchestratorError:
         return error
     logger.error("The run failed", exc_info=error)
     cause = str(error) if isinstance(error, RunError) else f"{type(error).__name__}: {first_line(error)}"
+    if isinstance(error, OSError):
+        cause += ". No trial has failed, and the same command goes on from the last checkpoint."
     return as_store_error(error, str(log.parent)) or RunError(f"{cause}\nDetails are in {log}.")

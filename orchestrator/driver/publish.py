@@ -18,6 +18,7 @@ from orchestrator.run_folder.result import RunResult, Sample, Scores, Trial, can
 from orchestrator.specs.yaml_file import yaml_text
 from workers.contract.checkpoint import SCORED_ROWS, WEIGHTS, Checkpoints
 from workers.contract.plan import Plan
+from workers.errors import StoreError
 from workers.sections import LOSS
 from workers.spec import Spec, flatten, without
 from workers.storage import Folder
@@ -37,12 +38,27 @@ def weights_name(spec: Spec) -> str:
 def publish_trial(
     run: Folder, spec: Spec, processor: "PreTrainedTokenizerBase | ProcessorMixin", state: TrialState
 ) -> TrialState:
-    """Writes an ended trial's metrics and kept weights, and returns it with their parameter count."""
+    """Writes an ended trial's metrics and kept weights, and returns it with their parameter count.
+
+    If those weights are gone, it keeps the best that are left, with their own scores.
+    """
     folder = run / "trials" / state.id
     folder.write("metrics.jsonl", "".join(json.dumps(record) + "\n" for record in state.history).encode())
     if not (step := _published_step(spec, state)):
         return state
-    checkpoint = Checkpoints(folder).at(step)
+    checkpoints, earlier = Checkpoints(folder), state.published
+    while not checkpoints.has_weights(step):
+        if earlier and earlier.kept_step(spec) == step and (folder / weights_name(spec)).names():
+            return replace(state, parameters=earlier.parameters)
+        state = replace(state, lost=[*state.lost, step])
+        if state.status == "diverged" and not state.kept_step(spec):
+            return state
+        if not (step := state.kept_step(spec)) or step in state.lost:
+            cause = f"{folder.path} has lost its checkpoints"
+            raise StoreError(
+                f"{cause}. The same command goes on from those that are back, or from the start."
+            )
+    checkpoint = checkpoints.at(step)
     if checkpoint.has(SCORED_ROWS):
         folder.write(SCORED_ROWS, checkpoint.read(SCORED_ROWS))
     with (folder / weights_name(spec)).staged() as stage:
@@ -101,11 +117,13 @@ def summarize(run: Folder, spec: Spec, data: DataSummary, journal: Journal) -> R
     base, job = _scores(journal.baseline or {}), data.plan(spec)
     trials = [_trial(run, job, state) for state in journal.trials.values()]
     result = RunResult(run.path, "running", data, base, trials, metric=spec.goal.metric, mode=spec.goal.mode)
+    if spec.model.adapter:
+        result = replace(result, base=_scores(journal.base or {}), start=base)
     if not (best := next(filter(can_win, result.ranked()), None)):
         return result
     pairs = zip(journal.samples.get(None, []), journal.samples.get(best.id, []), strict=False)
     samples = [Sample(old["prompt"], old["reference"], old["answer"], new["answer"]) for old, new in pairs]
-    return replace(result, best=best, samples=samples)
+    return replace(result, best=best, samples=samples[: spec.eval.samples])
 
 
 def _scores(named: dict[str, Any]) -> Scores:

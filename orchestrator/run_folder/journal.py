@@ -12,7 +12,7 @@ from workers.spec import Spec
 from workers.storage import Folder
 
 FORMAT = 2
-_REPORTED_FIELDS = ("status", "error", "parameters", "cut_short")
+_REPORTED_FIELDS = ("status", "error", "parameters", "cut_short", "lost")
 
 
 @dataclass(frozen=True)
@@ -26,13 +26,15 @@ class TrialState:
     cut_short: bool = False  # stopped or shortened by the time budget, and not for its score
     schedule: Schedule | None = None  # None in format 1, whose specs fix it
     pause_at: int | None = None  # the step at which it is to be set aside
+    lost: list[int] = field(default_factory=list)  # steps that it would keep, but whose weights are gone
+    published: "TrialState | None" = field(default=None, compare=False, repr=False)  # as it last ended well
 
     def schedule_in(self, job: Plan) -> Schedule:
         return self.schedule or job.for_trial(self.params).schedule()
 
     def scores(self, spec: Spec) -> dict[str, float]:
         """Returns the scores of the evaluation that the trial keeps; empty before the first."""
-        kept = kept_record(self.history, spec)
+        kept = self._kept(spec)
         return {name: kept[name] for name in spec.score_names} if kept else {}
 
     def cost(self, spec: Spec) -> float | None:
@@ -42,9 +44,12 @@ class TrialState:
 
     def kept_step(self, spec: Spec) -> int | None:
         """Returns the step whose weights the trial keeps: without evaluation, a finished trial's last."""
-        if kept := kept_record(self.history, spec):
+        if kept := self._kept(spec):
             return int(kept["step"])
         return len(self.history) if self.status == "finished" else None
+
+    def _kept(self, spec: Spec) -> StepRecord | None:
+        return kept_record([record for record in self.history if record["step"] not in self.lost], spec)
 
 
 class Journal:
@@ -54,7 +59,8 @@ class Journal:
         self._folder = run / "journal"
         self._lock = threading.Lock()
         self._length = 0
-        self.baseline: dict[str, Any] | None = None
+        self.baseline: dict[str, Any] | None = None  # the starting model's scores
+        self.base: dict[str, Any] | None = None  # those of the model beneath a starting adapter
         self.trials: dict[str, TrialState] = {}
         self.reports: list[tuple[str, int]] = []  # (trial, steps done), in the order they arrived
         self.samples: dict[str | None, list[dict[str, str]]] = {}  # by trial; None is before training
@@ -68,6 +74,9 @@ class Journal:
 
     def record_baseline(self, scores: dict[str, float | None]) -> None:
         self._record("baseline", scores=scores)
+
+    def record_base(self, scores: dict[str, float | None]) -> None:
+        self._record("base", scores=scores)
 
     def record_suggestion(
         self, params: Params, schedule: Schedule | None = None, pause_at: int | None = None
@@ -96,6 +105,10 @@ class Journal:
     def record_samples(self, trial: str | None, samples: list[dict[str, str]]) -> None:
         self._record("answered", trial=trial, samples=samples)
 
+    def record_samples_forgotten(self) -> None:
+        """Records that the samples are to be generated again, since the spec asks for others."""
+        self._record("unanswered")
+
     def _record(self, kind: str, **values: Any) -> None:
         event = {"format": FORMAT, "event": kind, **values}
         with self._lock:
@@ -107,6 +120,8 @@ class Journal:
         match event["event"]:
             case "baseline":
                 self.baseline = event["scores"]
+            case "base":
+                self.base = event["scores"]
             case "suggested":
                 self._update(TrialState(event["trial"], event["params"]), event)
             case "reported":
@@ -116,12 +131,15 @@ class Journal:
                     self.reports = [*self.reports, (state.id, len(state.history) + len(event["steps"]))]
             case "reopened":
                 state = self.trials[event["trial"]]
+                state = replace(state, published=state.published if state.status == "failed" else state)
                 self._update(
                     replace(state, status="running", error=None, parameters=None, cut_short=False), event
                 )
                 self.samples = {trial: rows for trial, rows in self.samples.items() if trial != state.id}
             case "answered":
                 self.samples = self.samples | {event["trial"]: event["samples"]}
+            case "unanswered":
+                self.samples = {}
 
     def _update(self, state: TrialState, event: dict[str, Any]) -> None:
         """Stores a trial's state, with those of its fields that the event has."""

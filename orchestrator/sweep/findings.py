@@ -11,6 +11,7 @@ from orchestrator.text import counted
 from workers.contract.plan import Plan
 from workers.sections import LOSS
 from workers.sections.sweep import LR, RANK
+from workers.spec import Spec
 
 _MEMORISED = 0.5  # a training loss below this share of the held-out one
 _LAST_STEPS = 10
@@ -22,7 +23,17 @@ def findings(job: Plan, trials: list[TrialState], winner: TrialState, out_of_tim
         winner = replace(winner, cut_short=True)
     searched = _searched(job, trials, winner, out_of_time) if is_race(job) else ""
     advice = _advice(job, winner) if job.eval_rows else ""
-    return [line for line in (_settings(job, winner), searched, _ending(job, winner), advice) if line]
+    losses = [lost_weights(job.spec, trial) for trial in trials if trial.lost]
+    return [
+        line for line in (_settings(job, winner), searched, _ending(job, winner), advice, *losses) if line
+    ]
+
+
+def lost_weights(spec: Spec, trial: TrialState) -> str:
+    best, kept = replace(trial, lost=[]), trial.kept_step(spec)
+    score = f"{spec.goal.metric} {best.scores(spec)[spec.goal.metric]:.4g}"
+    cause = f"The checkpoint of {trial.id} at step {best.kept_step(spec)} ({score}) was deleted or damaged"
+    return f"{cause}, so the trial keeps {f'step {kept}' if kept else 'no weights'}."
 
 
 def _epochs(trial: Plan, steps: int) -> str:

@@ -40,6 +40,7 @@ class SweepRun:
     allocation: JobAllocation
     budget: TimeBudget
     publish: Callable[[TrialState], TrialState]  # writes an ended trial's files
+    trim: Callable[[TrialState], None]  # deletes the checkpoints that it then no longer needs
     take_over: Callable[[TrialState], list[StepRecord]]  # gives a new trial the steps that another has done
 
     def record(self, state: TrialState, result: WorkResult) -> TrialState:
@@ -48,6 +49,8 @@ class SweepRun:
         if state.status != "running":
             state = self.publish(state)  # first, so that an ended trial in the journal has its files
         self.journal.record_report(state)
+        if state.status != "running":
+            self.trim(state)
         return state
 
 
@@ -161,4 +164,12 @@ def run_sweep(sweep: SweepRun) -> None:
         run_config = tune.RunConfig(
             name, scratch, verbose=0, progress_reporter=_Silent(), checkpoint_config=no_checkpoint
         )
-        tune.Tuner(registered_trainable(), tune_config=tune_config, run_config=run_config).fit()
+        try:
+            tune.Tuner(registered_trainable(), tune_config=tune_config, run_config=run_config).fit()
+        except tune.TuneError as error:
+            raise _unwrapped(error) from None
+
+
+def _unwrapped(error: BaseException) -> BaseException:
+    """Returns the searcher's or scheduler's own error, which Tune wraps in the text of its traceback."""
+    return _unwrapped(error.__context__) if isinstance(error, tune.TuneError) and error.__context__ else error

@@ -1,6 +1,8 @@
-"""A run that Ctrl-C, a scheduler or `timeout` stops."""
+"""A run that Ctrl-C, a closed terminal, a scheduler or `timeout` stops."""
 
+import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -10,7 +12,7 @@ import pytest
 import orchestrator as orc
 from tests.integration.test_faults import survivor  # noqa: F401 (a fixture)
 from tests.support import tiny as tiny_data
-from tests.support.commands import PATIENCE, eventually, everything_is_free
+from tests.support.commands import PATIENCE, OnTerminal, eventually, everything_is_free, is_alive
 from tests.support.receiver import Receiver
 
 INTERRUPTED_TWICE = """
@@ -56,6 +58,41 @@ def test_sigterm_sent_twice_loses_no_step_and_calls_the_hook(survivor, command):
     assert [call.body["status"] for call in receiver.calls] == ["interrupted"]
     assert orc.open_run(survivor.folder).status == "interrupted"
     assert survivor.saved_step() == len(survivor.logged_steps())
+
+
+def test_a_closed_terminal_loses_no_step_though_ray_runs_on_it_too(survivor, command):  # noqa: F811
+    running = survivor.advance(command, "train.checkpoint_every=7", kind=OnTerminal)
+    family, saved = running.family(), survivor.saved_step()
+    running.until(lambda: len(survivor.logged_steps()) > saved)
+    running.close_terminal()
+    running.finish(130)
+    assert json.loads((survivor.folder / "result.json").read_text())["status"] == "interrupted"
+    assert survivor.saved_step() == len(survivor.logged_steps()) > saved
+    assert eventually(lambda: not any(map(is_alive, family)))
+
+
+def test_a_run_piped_into_head_finishes(write_job, tmp_path):
+    line = f"{shlex.quote(sys.executable)} -m orchestrator run job.json 2>&1 | head -1"
+    write_job(tmp_path)
+    assert subprocess.call(["bash", "-o", "pipefail", "-c", line], cwd=tmp_path) == 0
+    assert orc.open_run(tmp_path / "runs/job").status == "finished"
+
+
+@pytest.mark.parametrize("hang", ["time.sleep(10**6)", "re.match('(a+)+$', 'a' * 99 + 'b')"], ids=["", "GIL"])
+def test_a_metric_that_hangs_is_named_and_cancel_ends_it(hang, write_job, command, tmp_path):
+    source = "import os, re, time\ncalls = []\ndef judge(prompts, completions):\n    calls.append(1)\n"
+    source += f"    if len(calls) == 2 and os.path.exists({str(gate := tmp_path / 'gate')!r}): {hang}\n"
+    (tmp_path / "judge.py").write_text(source + "    return [1] * len(prompts)\n")
+    scoring = {"metrics": [{"function": "judge.py:judge"}], "generation": {"max_new_tokens": 2}}
+    job = write_job(tmp_path, eval=scoring, train={"max_steps": 6, "eval_every": 6})
+    gate.touch()
+    running = command("run", job)
+    running.until(lambda: "Waiting for judge (eval.metrics) to return" in running.stderr)
+    assert (tmp_path / "runs/job/trials/t001/checkpoints/step-000006").exists()
+    assert orc.cancel(tmp_path / "runs/job")
+    running.finish(130)
+    gate.unlink()
+    assert json.loads(command("run", job, "--json").finish().stdout)["best"]["metrics"] == {"judge": 1}
 
 
 @pytest.mark.parametrize("moment", ["runs/job/generation.json", "stuck"], ids=["starting", "training"])

@@ -20,6 +20,7 @@ import orchestrator as orc
 from orchestrator.cli import app
 from orchestrator.dataprep.in_memory import save_rows
 from orchestrator.run_folder.lock import is_locked
+from orchestrator.sweep.tuner import run_sweep
 from tests.integration.replay import alone, assert_mirrored, metrics
 from tests.support import local
 from tests.support import tiny as tiny_data
@@ -163,6 +164,38 @@ def test_a_full_disk_ends_the_run_and_costs_no_trial(session, spec, small_disk, 
     ballast.unlink()
     run = session.run(job)
     assert local.identical(local.tensors(run.best.path), alone(job, {}, tmp_path / "alone", 60)[1])
+
+
+def test_shards_that_cannot_be_read_blame_no_trial(session, spec, tmp_path, monkeypatch, capsys):
+    sweep = {"search": "grid", "scheduler": "none", "space": {"lora.r": [2, 3]}}
+    job = spec({"sweep": sweep, "compute.groups": 1, "compute.max_failures": 1})
+
+    def without_shards(sweep):
+        shards.rename(tmp_path / "away")
+        run_sweep(sweep)
+
+    first = session.run(orc.load_spec(job, {"sweep.trials": 1}))
+    shards = Path(job.output, ".shards", first.data.fingerprint, "train")
+    with monkeypatch.context() as patch, pytest.raises(orc.RunError, match="No trial has failed"):
+        patch.setattr("orchestrator.driver.job_runner.run_sweep", without_shards)
+        session.run(job)
+    assert "cannot be read or written" in capsys.readouterr().err  # at the retry
+    assert [trial.status for trial in orc.open_run(first.path).trials] == ["finished", "running"]
+    (tmp_path / "away").rename(shards)
+    assert [trial.status for trial in session.run(job).trials] == ["finished"] * 2
+
+
+def test_six_finished_trials_leave_their_weights_and_mlflows_copies_and_no_optimizer(session, spec, tmp_path):
+    sweep = {"search": "grid", "scheduler": "none", "space": {"train.lr": [n / 500 for n in range(1, 7)]}}
+    run = session.run(spec({"output": tmp_path, "sweep": sweep, "tracking.register": "six"}))
+    assert [trial.status for trial in run.trials] == ["finished"] * 6 and run.registered_model
+    adapter = Path(run.path, "adapter/adapter_model.safetensors")
+    adapters = sum(file.stat().st_size for file in tmp_path.rglob("*.safetensors")) / adapter.stat().st_size
+    assert 7 <= adapters <= 14
+
+    continued = session.run(spec({"name": "on", "model.adapter": adapter.parent, "train.max_steps": 1}))
+    assert continued.base.eval_loss == pytest.approx(run.base.eval_loss, rel=1e-5)
+    assert continued.start.eval_loss == pytest.approx(run.best.eval_loss, rel=1e-5)
 
 
 def test_a_time_budget_ends_with_the_best_so_far_and_more_time_goes_on(session, spec, tmp_path):
@@ -311,11 +344,11 @@ def test_a_ray_dataset_is_read_in_order(session, spec):
 
 def test_a_run_uploads_metrics_as_it_trains_and_is_pushed_at_its_end(session, spec, hub, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", WRITER)
-    run = session.run(spec({"hub": {"repo": "me/tuned", "metrics": True}}))
+    run = session.run(spec({"hub": {"repo": "me/tuned", "metrics": True, "merge": True}}))
     assert hub.messages == ["Upload metrics", f"Upload {run.name}"]
-    for pushed, own in (("adapter_model.safetensors", "adapter"), ("metrics/t001.jsonl", "trials/t001")):
-        name = "metrics.jsonl" if pushed.startswith("metrics") else pushed
-        assert hub.files("me/tuned")[pushed] == Path(run.path, own, name).read_bytes()
+    pushed = hub.files("me/tuned")
+    assert "model.safetensors" in pushed
+    assert pushed["metrics/t001.jsonl"] == Path(run.path, "trials/t001/metrics.jsonl").read_bytes()
     assert not any(WRITER.encode() in file.read_bytes() for file in files_under(Path(run.path)))
 
 

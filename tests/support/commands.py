@@ -1,11 +1,14 @@
 """Runs the command line as a shell would, and watches processes."""
 
 import os
+import select
+import signal
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import psutil
 
@@ -22,10 +25,11 @@ class Command:
                 [sys.executable, "-m", "orchestrator", *map(str, arguments)],
                 cwd=folder,
                 env=os.environ | environment,
-                stdout=out,
-                stderr=err,
-                start_new_session=True,
+                **self._streams(out, err),
             )
+
+    def _streams(self, out, err):
+        return {"stdout": out, "stderr": err, "start_new_session": True}
 
     @property
     def stdout(self):
@@ -33,7 +37,7 @@ class Command:
 
     @property
     def stderr(self):
-        return self._err.read_text()
+        return self._err.read_text(errors="replace")
 
     def family(self):
         parent = psutil.Process(self.process.pid)
@@ -49,6 +53,33 @@ class Command:
     def finish(self, status=0):
         assert self.process.wait() == status, self.stderr
         return self
+
+
+class OnTerminal(Command):
+    """A command on a terminal of its own. All that it shows is its `stderr`."""
+
+    def __init__(self, *arguments, **environment):
+        self._window, self._tty = os.openpty()
+        super().__init__(*arguments, **environment)
+        os.close(self._tty)
+        self._closing = threading.Event()
+        self._showing = threading.Thread(target=self._show, daemon=True)
+        self._showing.start()
+
+    def _streams(self, out, err):
+        return {"preexec_fn": lambda: os.login_tty(self._tty), "pass_fds": [self._tty]}
+
+    def _show(self):
+        with self._err.open("ab", buffering=0) as shown, suppress(OSError):
+            while not self._closing.is_set():
+                if select.select([self._window], [], [], 0.05)[0]:
+                    shown.write(os.read(self._window, 2**16))
+        os.close(self._window)
+
+    def close_terminal(self):
+        self._closing.set()
+        self._showing.join()
+        os.killpg(self.process.pid, signal.SIGHUP)  # as the shell does, after the system's own
 
 
 def eventually(condition, seconds=PATIENCE, pause=0.05):

@@ -80,6 +80,9 @@ class Listener:
     def note(self, text):
         self.notes.append(text)
 
+    def waiting_for(self, what):
+        return "continue"
+
     def report(self, trial, record):
         self.steps.append(record["step"])
         return self.order if record["step"] == self.stop_at else "continue"

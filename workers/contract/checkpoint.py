@@ -1,8 +1,9 @@
 """A trial's checkpoints. docs/run-folder.md has the format; it holds no pickle and no topology."""
 
+import hashlib
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,7 @@ from workers.contract.protocol import StepRecord
 from workers.sections import LOSS
 from workers.storage import Folder, file_digest, files_under
 
-FORMAT = 1
+FORMAT = 2
 WEIGHTS = "weights"
 OPTIMIZER = "optimizer.safetensors"
 SCORED_ROWS = "eval.parquet"
@@ -55,49 +56,78 @@ class Checkpoints:
             manifest = {"format": FORMAT, "kept_step": kept_step, "loss_scale": loss_scale, "files": files}
             Folder(str(stage)).write_json(_MANIFEST, manifest)
 
+    def add_scores(self, step: int, scores: StepRecord, rows: bytes, kept_step: int | None) -> None:
+        """Adds the evaluation that followed a checkpoint. It counts once the manifest is replaced."""
+        folder = self.at(step)
+        manifest = folder.read_json(_MANIFEST, FORMAT)
+        folder.write(SCORED_ROWS, rows)
+        files = manifest["files"] | {SCORED_ROWS: hashlib.sha256(rows).hexdigest()}
+        added = {"format": FORMAT, "scores": scores, "kept_step": kept_step, "files": files}
+        folder.write_json(_MANIFEST, manifest | added)
+
     def newest(self, until: int, note: Callable[[str], None]) -> Checkpoint | None:
         """Finds the newest intact checkpoint up to step `until`, and notes why it skips any newer one."""
         for step in reversed([step for step in self.steps() if step <= until]):
-            folder = self.at(step)
             if not (damage := self._damage(step)):
-                manifest = folder.read_json(_MANIFEST, FORMAT)
-                if manifest["kept_step"] not in (None, step):
-                    damage = self._damage(manifest["kept_step"])
-                if not damage:
-                    return Checkpoint(folder, json.loads(folder.read(_HISTORY)), manifest["loss_scale"])
+                manifest, history = self._manifest(step), json.loads(self.at(step).read(_HISTORY))
+                history[-1] |= manifest.get("scores", {})
+                return Checkpoint(self.at(step), history, manifest["loss_scale"])
             note(f"The checkpoint at step {step} cannot be used: {damage}. Going back to before it.")
         return None
+
+    def has_weights(self, step: int) -> bool:
+        """Whether the step's weights and scores are intact, whatever has become of its optimizer state."""
+        return not self._damage(step, with_optimizer=False)
+
+    def with_kept(self, steps: Iterable[int]) -> set[int]:
+        """Adds the steps whose weights these checkpoints keep."""
+        return {needed for step in steps for needed in (step, self._manifest(step).get("kept_step") or step)}
 
     def copy_from(self, other: "Checkpoints", until: int) -> list[StepRecord]:
         """Copies another trial's newest checkpoint up to step `until`, and returns its history, if any."""
         if not (newest := other.newest(until, lambda _: None)):
             return []
-        step = len(newest.history)
-        for needed in sorted({step, other._manifest(step)["kept_step"] or step}):
-            with self.at(needed).staged(_MANIFEST) as stage:
-                other.at(needed).copy_to(stage)
+        steps = sorted(other.with_kept([len(newest.history)]))
+        if not all(map(other.has_weights, steps)):
+            return []
+        for step in steps:
+            with self.at(step).staged(_MANIFEST) as stage:
+                other.at(step).copy_to(stage)
         return newest.history
 
-    def prune(self, step: int, keep: int, also: int | None = None) -> None:
-        """Keeps the newest checkpoints up to `step` and the one at `also`, with their kept weights."""
+    def prune(self, step: int, keep: int, also: Iterable[int | None] = ()) -> None:
+        """Keeps the newest checkpoints up to `step` and those in `also`, with their kept weights."""
         saved = [earlier for earlier in self.steps() if earlier <= step]
-        wanted = saved[-keep:] + ([also] if also in saved else [])
-        pinned = {self._manifest(newest).get("kept_step") for newest in wanted}
-        for old in set(self.steps()) - set(wanted) - pinned:
+        self.keep_only(self.with_kept(saved[-keep:] + [other for other in also if other in saved and other]))
+
+    def keep_only(self, steps: set[int]) -> None:
+        for old in set(self.steps()) - steps:
             self.at(old).delete()
         self._folder.delete_unfinished()
 
+    def drop_optimizer(self, step: int) -> None:
+        for name in filter(_is_optimizer, self.at(step).names()):
+            self.at(step).remove(name)
+
     def _manifest(self, step: int) -> dict[str, Any]:
+        """Any error but a missing or cut-off file is the storage's, and is no reason to give up a step."""
         try:
             return self.at(step).read_json(_MANIFEST, FORMAT)
-        except (OSError, ValueError):
+        except (FileNotFoundError, ValueError):
             return {}
 
-    def _damage(self, step: int) -> str | None:
+    def _damage(self, step: int, with_optimizer: bool = True) -> str | None:
         folder = self.at(step)
         if not (manifest := self._manifest(step)):
             return f"{folder.file(_MANIFEST)} is missing or cut off"
         for name, expected in manifest["files"].items():
+            if _is_optimizer(name) and not with_optimizer:
+                continue
             if not folder.has(name) or file_digest(folder.file(name)) != expected:
                 return f"{folder.file(name)} is missing, cut off or changed"
         return None
+
+
+def _is_optimizer(name: str) -> bool:
+    """A large optimizer state has further, numbered files."""
+    return name.startswith(Path(OPTIMIZER).stem)

@@ -1,6 +1,7 @@
 """The queues between trials and worker groups. The dispatcher runs as an actor, but knows nothing of Ray."""
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,6 +22,7 @@ from workers.errors import OrchestratorError, RunError
 
 POLL_SECONDS = 2.0
 _STARTUP = ""  # the key that counts the failures of groups with no work item
+_STORAGE = "storage"  # and that of the storage's faults, which are no item's
 
 
 class Idle(Enum):
@@ -45,6 +47,15 @@ class Lease:
 
 
 @dataclass(frozen=True)
+class Wait:
+    """A group's call into the job's metrics, which has not returned yet."""
+
+    what: str
+    worker: Any  # a handle by which the driver can kill it
+    seconds: float  # since it began, or since the queue closed
+
+
+@dataclass(frozen=True)
 class QueueStatus:
     """A queue's state, with the notes and steps that have arrived since the last poll."""
 
@@ -54,6 +65,7 @@ class QueueStatus:
     wanted: int  # groups that it should have
     is_open: bool
     failure: OrchestratorError | None  # what closed it
+    waits: list[Wait]
 
 
 class _LongPolling:
@@ -92,6 +104,7 @@ class WorkQueue(_LongPolling):
         self._fatal: dict[int, OrchestratorError] = {}
         self._restarting: dict[int, str] = {}  # groups that ran out of memory, each with a note for the user
         self._limits: dict[str, MicroBatchLimits] = {}  # by trial, or by work item
+        self._waits: dict[int, tuple[str, Any, float]] = {}  # by group: what, whose, and since when
         self._notes: list[str] = []
         self._steps: list[tuple[str, StepRecord]] = []
         self._command: StepCommand = "continue"
@@ -119,13 +132,14 @@ class WorkQueue(_LongPolling):
         """Sets how many groups the job has work for, and returns the status. Any more leave once idle."""
         self._wanted = min(wanted, len(self._groups)) if self._startup_fails else wanted
         wanted = self._wanted if self._open else 0
-        status = QueueStatus(self._notes, self._steps, len(self._groups), wanted, self._open, self._failure)
-        self._notes, self._steps = [], []
-        return status
+        waits = [Wait(what, worker, time.monotonic() - since) for what, worker, since in self._waits.values()]
+        notes, steps, self._notes, self._steps = self._notes, self._steps, [], []
+        return QueueStatus(notes, steps, len(self._groups), wanted, self._open, self._failure, waits)
 
     async def group_died(self, group: int, cause: str) -> None:
         """Takes back the group's work item, or fails it if it has been tried often enough."""
         self._groups.pop(group, None)
+        self._waits.pop(group, None)
         item = self._leases.pop(group, None)
         key = repr(item) if item else _STARTUP
         if not (restart_note := self._restarting.pop(group, None)):
@@ -151,6 +165,7 @@ class WorkQueue(_LongPolling):
         """Makes the groups checkpoint and leave. Work items that they have not finished are abandoned."""
         if self._open:
             self._command, self._failure = "stop", failure
+            self._waits = {group: (*wait[:2], time.monotonic()) for group, wait in self._waits.items()}
             self._notify()
 
     async def is_open(self) -> bool:
@@ -186,6 +201,7 @@ class WorkQueue(_LongPolling):
         # A fault of the trial's own would have stopped it at the same step, so progress clears its failures.
         if record["step"] > self._furthest_step[trial]:
             self._furthest_step[trial] = record["step"]
+            self._failures[_STORAGE] = 0
             for item in self._leases.values():
                 if _trial(item) == trial:
                     self._failures[repr(item)] = 0
@@ -193,6 +209,28 @@ class WorkQueue(_LongPolling):
 
     async def note(self, text: str) -> None:
         self._notes.append(text)
+
+    async def waiting_for(self, group: int, what: str | None, worker: Any) -> StepCommand:
+        if what:
+            self._waits.setdefault(group, (what, worker, time.monotonic()))
+        else:
+            self._waits.pop(group, None)
+        return self._command
+
+    async def storage_failed(self, group: int, error: OrchestratorError, restarts: bool) -> None:
+        """Takes the item back without blame. If the fault lasts, the job ends, and can be resumed."""
+        if not (item := self._leases.pop(group, None)):  # another of its ranks has said so
+            return
+        self._waiting.insert(0, item)
+        self._failures[_STORAGE] += 1
+        if restarts:
+            self._restarting[group] = str(error)
+        if self._failures[_STORAGE] > self._max_failures:
+            resumes = "No trial has failed, and the same command goes on from the last checkpoint."
+            await self.close(type(error)(f"{error} {resumes}"))
+        elif not restarts:
+            self._notes.append(f"{error} Starting again from the last checkpoint.")
+        self._notify()
 
     async def complete(self, group: int, result: WorkResult) -> None:
         if item := self._leases.pop(group, None):

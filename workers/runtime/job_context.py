@@ -13,6 +13,7 @@ from workers.model.logprobs import ForwardConfig
 from workers.model.pretrained import load_vocabulary
 from workers.model.weights import BaseModelCache
 from workers.objectives.reference import ReferenceModel, open_split
+from workers.runtime.metric_thread import MetricThread
 from workers.spec import Spec
 from workers.step.images import pack_lengths
 from workers.step.memory import choose_limits, length_bounds, set_activation_checkpointing
@@ -37,7 +38,7 @@ class JobContext:
         cache = Folder(job.trials.parent.path, job.trials.fence) / "reference"
         self.train = open_split(job.spec.task_definition, job.train, cache / "train")
         self.eval = open_split(job.spec.task_definition, job.eval, cache / "eval")
-        self.generator = Generator(job.spec)
+        self.generator = Generator(job.spec, MetricThread(job.spec, channel, self.ranks.device))
         self.evaluator = Evaluator(job.spec, self.eval, self.generator)
 
         self.engine: Engine | None = None  # of the loaded model

@@ -1,6 +1,7 @@
 """The function that a TorchTrainer runs on every worker, and the typed client of the queue that feeds it."""
 
 import logging
+import time
 import traceback
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -10,7 +11,16 @@ import ray
 from ray.actor import ActorHandle
 
 from workers import errors
-from workers.contract.protocol import RestartSmaller, StepCommand, StepRecord, WorkerJob, WorkItem, WorkResult
+from workers.contract.protocol import (
+    Abandoned,
+    RestartSmaller,
+    Segment,
+    StepCommand,
+    StepRecord,
+    WorkerJob,
+    WorkItem,
+    WorkResult,
+)
 from workers.contract.work_queue import Assignment, Dispatcher, Idle, WorkQueue
 from workers.errors import InputError, OrchestratorError, RunError
 from workers.secrets import redact
@@ -23,6 +33,7 @@ logger = logging.getLogger(__name__)
 
 P = ParamSpec("P")
 T = TypeVar("T")
+_RETRY_SECONDS = 5  # after a fault of the storage
 
 
 @dataclass(frozen=True)
@@ -40,7 +51,7 @@ class DispatcherClient:
 
 @dataclass(frozen=True)
 class QueueClient:
-    """Calls one job's `WorkQueue`, from any process or thread. It is also the workers' `Channel`."""
+    """Calls one job's `WorkQueue`, from any process or thread."""
 
     dispatcher: DispatcherClient
     key: str
@@ -59,8 +70,16 @@ class QueueClient:
     def note(self, text: str) -> None:
         self.call(WorkQueue.note, text)
 
+
+@dataclass(frozen=True)
+class _GroupChannel(QueueClient):
+    group: int
+
     def report(self, trial: str, record: StepRecord) -> StepCommand:
         return self.call(WorkQueue.report, trial, record)
+
+    def waiting_for(self, what: str | None) -> StepCommand:
+        return self.call(WorkQueue.waiting_for, self.group, what, ray.get_runtime_context().current_actor)
 
 
 def serve(dispatcher: DispatcherClient, group: int, assignment: Assignment | None) -> None:
@@ -69,7 +88,7 @@ def serve(dispatcher: DispatcherClient, group: int, assignment: Assignment | Non
 
     worker = None
     while assignment:
-        job, queue = assignment.job, QueueClient(dispatcher, assignment.key)
+        job, queue = assignment.job, _GroupChannel(dispatcher, assignment.key, group)
         job.worker_env.apply()
         try:
             # The driver has checked the nodes that were there at the start. This one may have joined since.
@@ -84,7 +103,8 @@ def serve(dispatcher: DispatcherClient, group: int, assignment: Assignment | Non
                 queue.call(WorkQueue.close, _user_error(error))
             if worker is None or worker.ranks.count > 1:
                 raise
-        _serve_job(worker, job, queue, group)
+        if not _serve_job(worker, job, queue):
+            return
         assignment = _receive(worker, lambda: dispatcher.call(Dispatcher.next_assignment, group))
 
 
@@ -95,27 +115,42 @@ def _receive(worker: "Worker", ask: Callable[[], T | Idle]) -> T | None:
     return None if isinstance(reply, Idle) else reply
 
 
-def _serve_job(worker: "Worker", job: WorkerJob, queue: QueueClient, group: int) -> None:
+def _serve_job(worker: "Worker", job: WorkerJob, queue: _GroupChannel) -> bool:
+    """Returns whether the group is fit for another job, which it is not if a metric still runs in it."""
+    group, is_fit = queue.group, True
     if not job.train.rows and (with_data := _receive(worker, lambda: queue.call(WorkQueue.wait_for_data))):
         worker.take(with_data, queue)
     while lease := _receive(worker, lambda: queue.call(WorkQueue.lease, group)):
         try:
             result = worker.do(lease.item, lease.limits)
+        except Abandoned:
+            result, is_fit = WorkResult(abandoned=True), False
         except RestartSmaller as restart:
             queue.call(WorkQueue.lower_limits, group, restart.limits, restart.change)
             raise
         except Exception as error:
+            # Other ranks may be waiting for this one, and only a restart of the group frees them.
+            restarts = worker.ranks.count > 1
+            # Before any trial, an input that cannot be read is simply wrong.
+            is_bad_input = isinstance(error, InputError) and not isinstance(lease.item, Segment)
+            if not is_bad_input and (fault := errors.as_passing_fault(error)):
+                logger.error("A work item failed", exc_info=error)
+                queue.call(WorkQueue.storage_failed, group, fault, restarts)
+                if restarts:
+                    raise
+                time.sleep(_RETRY_SECONDS)
+                continue
             if store_error := errors.as_store_error(error, job.spec.output):  # every trial would meet it
                 logger.error("A work item failed", exc_info=error)
                 queue.call(WorkQueue.close, store_error)
-            # Other ranks may be waiting for this one, and only a restart of the group frees them.
-            if worker.ranks.count > 1 and not isinstance(error, InputError):
+            if restarts and not isinstance(error, InputError):
                 if errors.is_out_of_memory(error):
                     queue.call(WorkQueue.mark_fatal, group, _user_error(error))
                 raise
             result = WorkResult(abandoned=True) if store_error else WorkResult(error=_user_error(error))
         if worker.ranks.is_main:
             queue.call(WorkQueue.complete, group, result)
+    return is_fit
 
 
 def _user_error(error: Exception) -> OrchestratorError:

@@ -53,11 +53,7 @@ class Worker:
         try:
             match item:
                 case Baseline():
-                    runner = job.load(job.spec)
-                    objective = make_objective(job.spec, job.generator, is_baseline=True)
-                    objective.setup(replace(job.reference_model(job.spec), load=lambda: runner))
-                    scores = job.evaluator.evaluate(runner, objective)[0] if job.eval.rows else {}
-                    return WorkResult(scores=scores)
+                    return WorkResult(scores=_baseline_scores(job, item))
                 case Segment():
                     return _train_segment(job, item)
                 case GenerateSamples():
@@ -66,6 +62,17 @@ class Worker:
         except BaseException:
             job.trial = None  # it may be half-way through a step
             raise
+
+
+def _baseline_scores(job: JobContext, baseline: Baseline) -> dict[str, float | None]:
+    objective = make_objective(job.spec, job.generator, is_baseline=not baseline.without_adapter)
+    if baseline.without_adapter:  # measured as a trial is, against the starting model as any reference
+        objective.setup(job.reference_model(job.spec))
+        runner = job.load(job.spec.with_params({"model.adapter": None}))  # a new adapter changes nothing
+    else:
+        runner = job.load(job.spec)
+        objective.setup(replace(job.reference_model(job.spec), load=lambda: runner))
+    return job.evaluator.evaluate(runner, objective)[0] if job.eval.rows else {}
 
 
 def _train_segment(job: JobContext, segment: Segment) -> WorkResult:

@@ -1,21 +1,22 @@
 """The training loop: one trial, from wherever it stands to the end of a segment."""
 
+import io
 import math
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-import pyarrow as pa
 import pyarrow.parquet as pq
 from safetensors.torch import save_file
 
-from workers.contract.checkpoint import OPTIMIZER, SCORED_ROWS, WEIGHTS, Checkpoints
-from workers.contract.protocol import Channel, StepRecord, WorkResult, has_diverged, kept_record
+from workers.contract.checkpoint import OPTIMIZER, WEIGHTS, Checkpoints
+from workers.contract.protocol import Abandoned, Channel, StepRecord, WorkResult, has_diverged, kept_record
 from workers.contract.schedule import Schedule
 from workers.data.shards import SplitReader
 from workers.data.shards.order import step_positions
 from workers.model.weights import gather_weights, save_weights
 from workers.objectives import Objective
+from workers.sections import LOSS
 from workers.spec import Spec
 from workers.step.runner import StepRunner
 from workers.storage import hashed
@@ -44,36 +45,38 @@ def train_until(
     evaluator: Evaluator,
     channel: Channel,
 ) -> WorkResult:
-    ranks = trial.runner.ranks
+    """Checkpoints before each evaluation, which may be long or never end. Resumes with one that is due."""
+    ranks, history = trial.runner.ranks, trial.history
     eval_steps = set(schedule.stops)
     every = trial.spec.train.checkpoint_every
     save_every = math.ceil(train.rows / trial.spec.train.batch_size) if every == "epoch" else every
     # Where a time budget began the decay, if it did. With more time, training goes on from there.
     cut_at = schedule.decay_start if schedule.is_flexible and schedule.decay_start not in eval_steps else None
-    saved_at = time.monotonic()
-    for step in range(len(trial.history) + 1, until + 1):
-        record = _train_step(trial, step, schedule, train)
-        trial.history.append(record)
-        if has_diverged(record):
+    if len(history) in eval_steps and evaluator.rows and LOSS not in history[-1]:
+        _evaluate(trial, evaluator)
+    saved_at, command = time.monotonic(), "continue"
+    while len(history) < until and command == "continue" and not (history and has_diverged(history[-1])):
+        step = len(history) + 1
+        try:
+            history.append(_train_step(trial, step, schedule, train))
+        except Abandoned:  # while rollouts were scored, so the weights are still those of the last step
+            if step > 1 and ranks.broadcast(ranks.is_main and step - 1 not in trial.checkpoints.steps()):
+                _save_checkpoint(trial)
+            raise
+        if has_diverged(history[-1]):
             break
         is_due = step % save_every == 0 if save_every else time.monotonic() - saved_at > CHECKPOINT_SECONDS
-        command = channel.report(trial.id, record) if ranks.is_main else None
+        command = channel.report(trial.id, history[-1]) if ranks.is_main else "continue"
         command, is_due = ranks.broadcast((command, is_due))
         if command == "wrap up" and schedule.is_winding_down(step - 1):
             command = "continue"
-
-        scored_rows = None
-        if (step in eval_steps or command == "wrap up") and evaluator.rows:
-            scores, scored_rows = evaluator.evaluate(trial.runner, trial.objective)
-            record |= scores
-            if has_diverged(record):
-                break
         if step in eval_steps or is_due or command != "continue":
-            _save_checkpoint(trial, scored_rows, cut_at)
+            _save_checkpoint(trial)
+            if (step in eval_steps or command == "wrap up") and command != "stop" and evaluator.rows:
+                _evaluate(trial, evaluator)
+            _prune_checkpoints(trial, cut_at)
             saved_at = time.monotonic()
-        if command != "continue":
-            return WorkResult(history=list(trial.history), abandoned=command == "stop" and step < until)
-    return WorkResult(history=list(trial.history))
+    return WorkResult(history=list(history), abandoned=command == "stop")
 
 
 def _train_step(trial: ActiveTrial, step: int, schedule: Schedule, train: SplitReader) -> StepRecord:
@@ -101,17 +104,33 @@ def _positions(spec: Spec, rows: int, step: int) -> list[int]:
     return step_positions(step, rows, spec.train.batch_size, spec.train.seed if spec.data.shuffle else None)
 
 
-def _save_checkpoint(trial: ActiveTrial, scored_rows: pa.Table | None, also_keep: int | None) -> None:
-    engine = trial.runner.engine
+def _evaluate(trial: ActiveTrial, evaluator: Evaluator) -> None:
+    """Scores the last step, and adds that to its record and its checkpoint."""
+    scores, rows = evaluator.evaluate(trial.runner, trial.objective)
+    trial.history[-1] |= scores
+    if trial.runner.ranks.is_main and not has_diverged(scores):
+        pq.write_table(rows, content := io.BytesIO())
+        kept_step = _kept_step(trial.history, trial.spec)
+        trial.checkpoints.add_scores(len(trial.history), scores, content.getvalue(), kept_step)
+
+
+def _kept_step(history: list[StepRecord], spec: Spec) -> int | None:
+    kept = kept_record(history, spec)
+    return kept["step"] if kept else None
+
+
+def _save_checkpoint(trial: ActiveTrial) -> None:
+    engine, history = trial.runner.engine, trial.history
     weights = gather_weights(engine.model, engine.gather)
     moments = engine.gather_moments()
-    if not engine.ranks.is_main:
-        return
-    kept = kept_record(trial.history, trial.spec)
-    kept_step = kept["step"] if kept else None
-    with trial.checkpoints.writing(trial.history, kept_step, engine.loss_scale) as folder:
-        save_weights(engine.model, weights, folder / WEIGHTS)
-        save_file(moments, folder / OPTIMIZER)
-        if scored_rows is not None:
-            pq.write_table(scored_rows, folder / SCORED_ROWS)
-    trial.checkpoints.prune(len(trial.history), trial.spec.train.keep_checkpoints, also_keep)
+    if engine.ranks.is_main:
+        with trial.checkpoints.writing(history, _kept_step(history, trial.spec), engine.loss_scale) as folder:
+            save_weights(engine.model, weights, folder / WEIGHTS)
+            save_file(moments, folder / OPTIMIZER)
+
+
+def _prune_checkpoints(trial: ActiveTrial, cut_at: int | None) -> None:
+    if trial.runner.ranks.is_main:
+        saved = set(trial.checkpoints.steps())  # the best of these stands in, if the kept one is lost
+        best_left = _kept_step([record for record in trial.history if record["step"] in saved], trial.spec)
+        trial.checkpoints.prune(len(trial.history), trial.spec.train.keep_checkpoints, [cut_at, best_left])

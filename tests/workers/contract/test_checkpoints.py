@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from workers.contract.checkpoint import Checkpoints
+from workers.contract.checkpoint import FORMAT, Checkpoints
 from workers.errors import InputError
 from workers.storage import Folder
 
@@ -33,18 +33,30 @@ def test_pruning_spares_the_newest_and_the_kept_weights(checkpoints):
     assert checkpoints.steps() == [2, 4, 5]
 
 
-def test_a_checkpoint_whose_kept_weights_are_damaged_is_passed_over(checkpoints):
+def test_damaged_kept_weights_cost_no_later_step_and_are_not_taken_over(checkpoints, tmp_path):
     for step, kept_step in ((1, 1), (2, 2), (3, 2)):
         save(checkpoints, step, kept_step)
-    assert len(checkpoints.newest(9, print).history) == 3
+    assert len(Checkpoints(Folder(str(tmp_path / "before"))).copy_from(checkpoints, 9)) == 3
     Path(checkpoints.at(2).file("tensors")).write_text("of step X")  # the same size
-    notes = []
-    assert len(checkpoints.newest(9, notes.append).history) == 1
-    assert len(notes) == 2
+    assert len(checkpoints.newest(9, pytest.fail).history) == 3
+    assert [checkpoints.has_weights(step) for step in (1, 2, 3)] == [True, False, True]
+    assert Checkpoints(Folder(str(tmp_path / "after"))).copy_from(checkpoints, 9) == []
+
+
+def test_a_manifest_that_cannot_be_read_just_now_is_not_taken_for_damage(checkpoints):
+    for step in (1, 2):
+        save(checkpoints, step, kept_step=1)
+    manifest = Path(checkpoints.at(2).file("manifest.json"))
+    manifest.unlink()
+    manifest.symlink_to(manifest)  # which fails as a lost mount does, and for root too
+    for act in (lambda: checkpoints.newest(9, print), lambda: checkpoints.prune(2, keep=1)):
+        with pytest.raises(OSError):
+            act()
+    assert checkpoints.steps() == [1, 2]
 
 
 def test_a_checkpoint_from_a_later_release_is_refused_and_not_passed_over(checkpoints):
     save(checkpoints, 1)
-    Path(checkpoints.at(1).file("manifest.json")).write_text(json.dumps({"format": 2}))
+    Path(checkpoints.at(1).file("manifest.json")).write_text(json.dumps({"format": FORMAT + 1}))
     with pytest.raises(InputError, match="Upgrade"):
         checkpoints.newest(1, print)

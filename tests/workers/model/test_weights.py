@@ -94,6 +94,12 @@ def test_training_starts_from_the_given_adapter(tiny, tmp_path, earlier):
     assert json.loads((weights_folder(job) / "adapter_config.json").read_text())["r"] == 3
 
 
+def test_the_base_beneath_a_starting_adapter_is_scored_as_the_base_alone(tiny, tmp_path, earlier):
+    alone = Worker(make_job(tiny(), tmp_path / "alone"), Listener()).do(Baseline()).scores
+    worker = Worker(make_job(tiny(), tmp_path / "on", {"model.adapter": str(earlier[1])}), Listener())
+    assert worker.do(Baseline(without_adapter=True)).scores == alone != worker.do(Baseline()).scores
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
