@@ -1,17 +1,26 @@
 """Opens and checks everything a job needs but the weights, before any cluster starts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
+from orchestrator.dataprep.commits import with_commits
 from orchestrator.dataprep.rows import encode_records, read_source
-from workers.data.sources import Source
+from workers.data.sources import Commits, Source
 from workers.data.tokenize.encode import Encoder, Kept
 from workers.errors import InputError
 from workers.generation.metric_set import MetricSet
-from workers.model.pretrained import context_length, find_commit, load_config, load_tokenizer, load_vocabulary
+from workers.model.pretrained import (
+    context_length,
+    find_commit,
+    find_other_commits,
+    load_config,
+    load_tokenizer,
+    load_vocabulary,
+)
 from workers.model.vision.processors import load_image_processor, supports_images
+from workers.sections.revisions import REVISION_KEYS
 from workers.spec import Spec
 
 _ROWS_TO_TRY = 100
@@ -20,10 +29,11 @@ _IMAGE_ROWS = 8  # each is decoded and processed
 
 @dataclass(frozen=True)
 class Inputs:
-    spec: Spec  # with model.revision pinned to the commit
+    spec: Spec  # with the model, its tokenizer and its encoder pinned to their commits
     tokenizer: PreTrainedTokenizerBase
     encoder: Encoder
     hidden_size: int
+    commits: Commits = field(default_factory=dict)  # of the tokenizer and the encoder
 
     @property
     def processor(self) -> PreTrainedTokenizerBase | ProcessorMixin:
@@ -33,6 +43,10 @@ class Inputs:
 
 def open_inputs(spec: Spec, commit: str | None = None) -> Inputs:
     spec = spec.with_params({"model.revision": commit or find_commit(spec.model)})
+    commits = find_other_commits(
+        {key: name for key, name in spec.model_files.items() if key in REVISION_KEYS}
+    )
+    spec = with_commits(spec, commits)
     config, tokenizer = load_config(spec.model), load_tokenizer(spec.model)
     size = getattr(config.get_text_config(), "vocab_size", None)
     if spec.model.tokenizer and size and len(tokenizer) > size:  # noqa: SIM102
@@ -45,7 +59,7 @@ def open_inputs(spec: Spec, commit: str | None = None) -> Inputs:
     context = context_length(config)
     images_are_off = not image_processor and supports_images(spec.model, config)
     encoder = Encoder(tokenizer, spec.data, context, spec.dataset_type, image_processor, images_are_off)
-    return Inputs(spec, tokenizer, encoder, getattr(config.get_text_config(), "hidden_size", 0))
+    return Inputs(spec, tokenizer, encoder, getattr(config.get_text_config(), "hidden_size", 0), commits)
 
 
 def check_early(inputs: Inputs, sources: list[Source]) -> None:

@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from orchestrator.dataprep.image_detection import refuse_unreached_parts
-from orchestrator.dataprep.sources import resolve_run_sources
 from orchestrator.results import Run
-from orchestrator.run_folder.fingerprint import content_digests, has_training_images
+from orchestrator.run_folder.fingerprint import has_training_images
 from orchestrator.run_folder.folder import choose_folder
 from orchestrator.run_folder.s3_lease import fenced
+from orchestrator.run_folder.stored_data import resolve_data
 from workers.data.sources import Source
 from workers.errors import InputError, OrchestratorError
 from workers.spec import Spec
@@ -25,6 +25,7 @@ class Request:
     contents: dict[str, str]  # digests of its files, by spec key
     folder: Folder
     note: str | None  # why this is a new run beside an old one of the same name, or has an old one's defaults
+    refusal: InputError | None = None  # to raise if the run has work left
 
 
 def make_requests(specs: list[Spec]) -> list[Request]:
@@ -32,14 +33,13 @@ def make_requests(specs: list[Spec]) -> list[Request]:
     requests: dict[Folder, Request] = {}
     for given in specs:
         with naming_errors(given, len(specs) > 1):
-            spec, sources = resolve_run_sources(given)
-            contents = content_digests(spec, sources)
-            if not has_training_images(contents):
-                refuse_unreached_parts(spec)
-            folder, spec, note = choose_folder(spec, contents)
+            data = resolve_data(given)
+            if not has_training_images(data.contents):
+                refuse_unreached_parts(data.spec)
+            folder, spec, note = choose_folder(data.spec, data.contents)
             if folder in requests:
                 raise InputError(f"two specs would both run in {folder.path}. Give each its own name.")
-            requests[folder] = Request(spec, sources, contents, fenced(folder), note)
+            requests[folder] = Request(spec, data.sources, data.contents, fenced(folder), note, data.refusal)
     return list(requests.values())
 
 

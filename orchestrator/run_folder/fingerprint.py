@@ -6,6 +6,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from orchestrator.dataprep.image_detection import images_digest
+from orchestrator.run_folder.free_keys import free_keys
 from orchestrator.specs.errors import shown
 from orchestrator.specs.search_space import default_space
 from workers.data.sources import Source
@@ -16,23 +17,26 @@ from workers.storage import Folder, digest, file_digest, folder_digest, is_remot
 
 Digests = dict[str, str]  # of the files that a spec names, by spec key
 
-# Keys that may change without making it a different run.
-_NAMING = ("name", "output", "on_change")
-_FREE = ("compute", "tracking", "hub", "hooks", "train.checkpoint_every", "train.keep_checkpoints")
-_EXTENDING = ("sweep.trials", "sweep.space", "sweep.max_time")
-_IGNORED = _NAMING + _FREE + _EXTENDING
-_ENTRIES, _IMAGES = ".entries", ".images"
+_ENTRIES, IMAGES, LABELS = ".entries", ".images", ".labels"
 
 
-def content_digests(spec: Spec, sources: list[Source]) -> Digests:
+def data_digests(spec: Spec, sources: list[Source]) -> Digests:
+    """Digests the data files, their entries' settings, their labels' names and their images."""
     contents = {}
     for key, held_out in (("data.train", False), ("data.eval", True)):
         if own := [source for source in sources if source.held_out == held_out]:
             contents[key] = digest([file_digest(source.path) for source in own])
         if any(settings := [source.own_settings for source in own]):
             contents[key + _ENTRIES] = digest(settings)
+        if any(labels := [source.labels for source in own]):
+            contents[key + LABELS] = digest(labels)
         if spec.vision and (images := images_digest(spec, own)):
-            contents[key + _IMAGES] = images
+            contents[key + IMAGES] = images
+    return contents
+
+
+def content_digests(spec: Spec, sources: list[Source]) -> Digests:
+    contents = data_digests(spec, sources)
     for key, name in spec.model_files.items():
         if (path := Path(name)).is_absolute() and path.exists():
             contents[key] = folder_digest(path) if path.is_dir() else file_digest(path)
@@ -60,7 +64,7 @@ def _code_digest(place: str) -> str:
 
 
 def has_training_images(contents: Digests) -> bool:
-    return f"data.train{_IMAGES}" in contents
+    return f"data.train{IMAGES}" in contents
 
 
 def base_key(pinned: Spec, contents: Digests) -> str:
@@ -108,9 +112,12 @@ def rank_differences(old_defaults: Params, new: Spec) -> list[str]:
     return [] if was == is_now else [f"{RANK} was {was} and is now {is_now}"]
 
 
-def differences(old: Spec, old_contents: Digests, new: Spec, new_contents: Digests) -> list[str]:
-    """Lists the reasons why `new` is not the run that `old` started. Empty if it is."""
-    before, after = (_without(flatten(spec.model_dump(mode="json")), _IGNORED) for spec in (old, new))
+def differences(
+    old: Spec, old_contents: Digests, new: Spec, new_contents: Digests, idle: tuple[str, ...] = ()
+) -> list[str]:
+    """Lists the reasons why `new` is not the run that `old` started. `idle` keys are none, in this run."""
+    ignored = free_keys(old, new) + idle
+    before, after = (_without(flatten(spec.model_dump(mode="json")), ignored) for spec in (old, new))
     before, after = before | old_contents, after | new_contents
     found = []
     for section in ("lora", "vision", "sweep"):
@@ -122,8 +129,9 @@ def differences(old: Spec, old_contents: Digests, new: Spec, new_contents: Diges
             continue
         if key.endswith(_ENTRIES):
             found.append(f"the settings inside {key.removesuffix(_ENTRIES)} changed")
-        elif key.endswith(_IMAGES):
-            found.append(f"the images of {key.removesuffix(_IMAGES)} changed")
+        elif key.endswith((IMAGES, LABELS)):
+            data, _, part = key.rpartition(".")
+            found.append(f"the {part} of {data} changed")
         elif key in old_contents or key in new_contents:
             found.append(f"the contents of {key} changed")
         else:

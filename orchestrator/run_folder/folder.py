@@ -2,25 +2,29 @@
 
 import os
 import uuid
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+from orchestrator.dataprep.commits import with_commits
 from orchestrator.filenames import IDENTITY, LOG, RESULT, SPEC, is_folder_of
 from orchestrator.run_folder import migrations
 from orchestrator.run_folder.fingerprint import (
+    LABELS,
     content_digests,
     differences,
     rank_differences,
     with_search_of,
     with_stored_defaults,
 )
+from orchestrator.run_folder.free_keys import idle_keys
 from orchestrator.run_folder.lock import CANCEL, LOCK_FILES, peek_lock
 from orchestrator.run_folder.result import RESULT_FORMAT, RunResult, run_from_dict
 from orchestrator.specs import default_output
 from orchestrator.specs.yaml_file import yaml_text
-from workers.data.sources import Source
+from workers.data.sources import Commits, Source
 from workers.errors import InputError, nearest
 from workers.sections import Params
 from workers.spec import Spec
@@ -37,6 +41,12 @@ class Identity:
     commit: str | None  # of a Hub model; a resumed run stays on it
     contents: dict[str, str]
     defaults: Params  # the keys that the spec left out when the run began, with the values that they got
+    commits: Commits = field(default_factory=dict)  # of its Hub data sets, tokenizer and encoder; likewise
+    first_format: int = FORMAT  # that of the release that began it
+
+    def pinned(self, spec: Spec) -> Spec:
+        """Holds all that the spec takes from the Hub to the commits that the run began on."""
+        return with_commits(spec, self.commits).with_params({"model.revision": self.commit})
 
 
 def _read_run(folder: Folder) -> dict[str, Any]:
@@ -52,7 +62,7 @@ def read_identity(folder: Folder) -> Identity | None:
     if not folder.has(IDENTITY):
         return None
     stored = _read_run(folder)
-    return Identity(stored["id"], stored["commit"], stored["contents"], stored["defaults"])
+    return Identity(**{each.name: stored[each.name] for each in fields(Identity) if each.name in stored})
 
 
 def spec_text(spec: Spec) -> str:
@@ -64,34 +74,64 @@ def write_spec(folder: Folder, identity: Identity, spec: Spec) -> None:
     folder.write(SPEC, spec_text(spec).encode())
 
 
-def start_run(folder: Folder, spec: Spec, commit: str | None, contents: dict[str, str]) -> Identity:
+def start_run(
+    folder: Folder, spec: Spec, commit: str | None, contents: dict[str, str], commits: Commits | None = None
+) -> Identity:
     """Binds the folder to this spec. A run that has started already keeps its identity."""
     identity = read_identity(folder) or Identity(uuid.uuid4().hex, commit, contents, spec.defaults)
+    identity = replace(identity, commits=(commits or {}) | identity.commits)
     write_spec(folder, identity, spec)
     return identity
 
 
 @dataclass(frozen=True)
-class _Comparison:
+class StoredRun:
     """A stored run beside a spec that has its name."""
 
     folder: Folder
-    spec: Spec  # with the defaults that the run began with
-    differences: list[str]
-    note: str | None  # if those defaults are not today's
+    identity: Identity
+    stored: Spec
+    spec: Spec  # the other, with the defaults that the run began with
+
+    def differences(self, contents: dict[str, str]) -> list[str]:
+        """Lists the reasons why the spec, with files of these contents, is not this run."""
+        began, result = self.identity, read_result(self.folder)
+        old = with_search_of(self.stored, began.defaults, self.spec)
+        idle = idle_keys(old, began.defaults, result.data if result else None, self.spec)
+        if began.first_format == 1:  # which read no card's labels
+            contents = {key: value for key, value in contents.items() if not key.endswith(LABELS)}
+        old, new = (self._on_its_commits(spec) for spec in (old, self.spec))
+        found = differences(old, began.contents, new, contents, idle)
+        return found or rank_differences(began.defaults, self.spec)
+
+    def _on_its_commits(self, spec: Spec) -> Spec:
+        """Spells out the commits, so that naming the one that the run is on anyway is no change."""
+        spec, commit = with_commits(spec, self.identity.commits), self.identity.commit
+        began_with = self.identity.defaults.get("model.revision", self.stored.model.revision)
+        is_as_begun = spec.model.revision in (began_with, self.stored.model.revision)
+        return spec.with_params({"model.revision": commit}) if commit and is_as_begun else spec
+
+    def note(self, given: Spec) -> str | None:
+        """Says in what the run departs from the spec as it was given."""
+        notes = []
+        if differences(self.spec, {}, given, {}):
+            notes.append("keeps the defaults that it began with. For today's, choose another name.")
+        if given.data.encoding and not self.stored.data.encoding:
+            notes.append("began without data.encoding, and keeps the text that it read then.")
+        return " ".join(f"{self.folder.path} {note}" for note in notes) or None
 
 
 def choose_folder(spec: Spec, contents: dict[str, str]) -> tuple[Folder, Spec, str | None]:
     """Returns the folder of this spec's run, the spec with that run's defaults, and a note on either."""
-    closest = _closest_run(spec, contents)
-    if closest and not closest.differences:
-        return closest.folder, closest.spec, closest.note
+    closest, changes = _closest_run(spec, contents)
+    if closest and not changes:
+        return closest.folder, closest.spec, closest.note(spec)
     output = Folder(spec.output)
     candidates = (output / (spec.name if number == 1 else f"{spec.name}-{number}") for number in count(1))
     free = next(folder for folder in candidates if _is_free(folder))
     if closest is None:
         return free, spec, None
-    change = f"{closest.folder.path} is a different run: {'; '.join(closest.differences)}"
+    change = f"{closest.folder.path} is a different run: {'; '.join(changes)}"
     if spec.on_change == "error":
         raise InputError(f"{change}. Undo that, choose another name, or set on_change: new.")
     return free, spec, f"{change}. Starting {free.name}."
@@ -101,8 +141,8 @@ def as_it_would_resume(spec: Spec, sources: list[Source]) -> tuple[Spec, str | N
     """Returns the spec with the defaults of its run on this machine, if any, and a note if those differ."""
     if is_remote(spec.output) or not _folders_named_for(spec):
         return spec, None  # which spares reading a model's weights for their digest
-    closest = _closest_run(spec, content_digests(spec, sources))
-    return (closest.spec, closest.note) if closest and not closest.differences else (spec, None)
+    closest, changes = _closest_run(spec, content_digests(spec, sources))
+    return (closest.spec, closest.note(spec)) if closest and not changes else (spec, None)
 
 
 def _folders_named_for(spec: Spec) -> list[Folder]:
@@ -111,25 +151,24 @@ def _folders_named_for(spec: Spec) -> list[Folder]:
     return [output / name for name in sorted(names, key=lambda name: (len(name), name))]
 
 
-def _closest_run(spec: Spec, contents: dict[str, str]) -> _Comparison | None:
-    """Finds the spec's own run, or else the latest of those that differ from it least."""
-    closest = None
+def stored_runs(spec: Spec) -> Iterator[StoredRun]:
+    """Yields the runs that have the spec's name, oldest first."""
     for folder in _folders_named_for(spec):
-        if not (identity := read_identity(folder)):
-            continue
-        stored = read_spec(folder)
-        if spec.name not in (stored.name, folder.name):  # another job, whose own name ends in a number
-            continue
-        resumed = with_stored_defaults(spec, identity.defaults)
-        stored = with_search_of(stored, identity.defaults, resumed)
-        found = differences(stored, identity.contents, resumed, contents)
-        if not (found := found or rank_differences(identity.defaults, resumed)):
-            note = f"{folder.path} keeps the defaults that it began with. For today's, choose another name."
-            is_outdated = differences(resumed, contents, spec, contents)
-            return _Comparison(folder, resumed, [], note if is_outdated else None)
-        if stored.name == spec.name and (closest is None or len(found) <= len(closest.differences)):
-            closest = _Comparison(folder, resumed, found, None)
-    return closest
+        if identity := read_identity(folder):
+            stored = read_spec(folder)
+            if spec.name in (stored.name, folder.name):  # and not another job, whose name ends in a number
+                yield StoredRun(folder, identity, stored, with_stored_defaults(spec, identity.defaults))
+
+
+def _closest_run(spec: Spec, contents: dict[str, str]) -> tuple[StoredRun | None, list[str]]:
+    """Finds the spec's own run, or else the latest of those that differ least, with its differences."""
+    closest, fewest = None, list[str]()
+    for run in stored_runs(spec):
+        if not (found := run.differences(contents)):
+            return run, []
+        if run.stored.name == spec.name and (closest is None or len(found) <= len(fewest)):
+            closest, fewest = run, found
+    return closest, fewest
 
 
 def _is_free(folder: Folder) -> bool:
@@ -141,7 +180,13 @@ def _is_free(folder: Folder) -> bool:
 
 
 def read_result(folder: Folder) -> RunResult | None:
-    return run_from_dict(folder.read_json(RESULT, RESULT_FORMAT), folder.path) if folder.has(RESULT) else None
+    def has_adapter() -> bool:
+        return folder.has(IDENTITY) and bool(_read_run(folder)["spec"]["model"]["adapter"])
+
+    if not folder.has(RESULT):
+        return None
+    content = migrations.result_file(folder.read_json(RESULT, RESULT_FORMAT), has_adapter)
+    return run_from_dict(content, folder.path)
 
 
 def expanded(path: str | os.PathLike[str]) -> Path:

@@ -5,6 +5,7 @@ Each has a tiny model and its rows, an MLflow store, and two sweeps of two trial
 release got by resuming that one.
 """
 
+import hashlib
 import json
 import shutil
 import sqlite3
@@ -17,9 +18,11 @@ import pyarrow.parquet as pq
 import pytest
 
 import orchestrator as orc
+from orchestrator.driver.request import make_requests
+from orchestrator.run_folder.folder import read_spec
 from tests.integration.replay import assert_mirrored, metrics
 from tests.support import local
-from workers.storage import Folder
+from workers.storage import Folder, digest
 
 pytestmark = pytest.mark.slow
 
@@ -127,3 +130,75 @@ def test_an_earlier_checkpoint_trains_on_to_the_same_losses(stored):
     history = local.train(job, local.Worker(job, listener), run.best.id, run.best.params)
     assert listener.steps == [5, 6]
     local.assert_same_training(history, metrics(run, run.best))
+
+
+def as_begun_on(stored, content):
+    """Makes it as if both runs had read this training file, and got their shards from it."""
+    (stored / "train.jsonl").write_bytes(content)
+    for file in stored.glob("runs/*/run.json"):
+        run = read_json(file)
+        run["contents"]["data.train"] = digest([hashlib.sha256(content).hexdigest()])
+        file.write_text(json.dumps(run))
+
+
+def folder_of(stored, name, overrides=None):
+    return make_requests([orc.load_spec(stored / f"{name}.json", overrides)])[0].folder.name
+
+
+def test_a_run_on_a_legacy_encoding_is_the_same_run_once_that_is_given(stored):
+    as_begun_on(stored, '{"prompt": "Où est ma clé ?", "completion": "À côté"}\n'.encode("cp1252"))
+    with pytest.raises(orc.InputError, match=r"data\.encoding"):
+        orc.run(stored / "finished.json")
+    assert folder_of(stored, "interrupted", {"data.encoding": "cp1252"}) == "interrupted"
+    run = orc.run(orc.load_spec(stored / "finished.json", {"data.encoding": "cp1252"}))
+    assert (run.name, run.status) == ("finished", "finished")
+    assert folder_of(stored, "finished", {"data.encoding": "windows-1252"}) == "finished"
+    assert folder_of(stored, "finished", {"data.encoding": "cp1250"}) == "finished-2"
+
+
+def test_a_run_keeps_the_special_tokens_in_its_rows_unless_it_is_told_otherwise(stored):
+    assert read_spec(Folder(f"{stored}/runs/finished")).data.special_tokens == "allow"
+    (request,) = make_requests([orc.load_spec(stored / "interrupted.json")])
+    assert (request.folder.name, request.spec.data.special_tokens) == ("interrupted", "allow")
+    assert folder_of(stored, "interrupted", {"data.special_tokens": "allow"}) == "interrupted"
+    assert folder_of(stored, "interrupted", {"data.special_tokens": "bad_row"}) == "interrupted-2"
+
+
+def test_a_run_whose_files_would_now_be_refused_goes_on_from_its_shards(stored, session):
+    as_begun_on(stored, b'{"front": "one", "back": "two"}\n')
+    with pytest.raises(orc.InputError, match=r"data\.columns"):
+        folder_of(stored, "interrupted", {"train.seed": 1})
+    settings = read_json(stored / "runs/interrupted/generation.json")
+    run, expected = session.run(stored / "interrupted.json"), read_json(stored / "expected/resumed.json")
+    assert run.name == "interrupted"
+    assert run.best.eval_loss == pytest.approx(expected["best"]["eval_loss"], rel=1e-5)
+    assert read_json(stored / "runs/interrupted/generation.json")["chat"] == settings["chat"]
+
+    shutil.rmtree(stored / "runs/.shards")
+    assert session.run(stored / "finished.json").name == "finished"
+    with pytest.raises(orc.InputError, match=r"shards of .* are gone"):
+        session.run(orc.load_spec(stored / "finished.json", {"sweep.space.train.lr": [0.001, 0.01, 0.02]}))
+
+
+def test_a_finished_run_gets_more_samples_without_training(stored, session):
+    def with_samples(count):
+        return session.run(orc.load_spec(stored / "finished.json", {"eval.samples": count}))
+
+    before, trials = orc.open_run(stored / "runs/finished"), contents(stored / "runs/finished/trials")
+    more = with_samples(4)
+    assert (more.path, more.status, len(more.samples)) == (before.path, "finished", 4)
+    assert more.samples[:3] == before.samples and more.trials == before.trials
+    assert contents(stored / "runs/finished/trials").items() <= trials.items()
+    journal = contents(stored / "runs/finished/journal")
+    assert with_samples(1).samples == more.samples[:1] and with_samples(4).samples == more.samples
+    assert contents(stored / "runs/finished/journal") == journal
+
+
+def test_the_scores_of_a_starting_adapter_are_not_shown_as_the_bases(stored):
+    plain, file = orc.open_run(stored / "runs/finished"), stored / "runs/finished/run.json"
+    assert plain.start is None and plain.base.eval_loss
+    identity = read_json(file)
+    identity["spec"]["model"]["adapter"] = f"{stored}/runs/interrupted/adapter"
+    file.write_text(json.dumps(identity))
+    continued = orc.open_run(plain.path)
+    assert (continued.start, continued.base.eval_loss, continued.base.metrics) == (plain.base, None, {})

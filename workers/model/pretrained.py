@@ -7,14 +7,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download, try_to_load_from_cache
-from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub import HfApi, hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import EntryNotFoundError, RevisionResolutionError
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
 from workers.errors import InputError, first_line
 from workers.model.from_scratch import new_config
 from workers.model.special_tokens import Vocabulary, add_image_token, configure_tokenizer
 from workers.sections import TEMPLATES, Model, Vision
+from workers.sections.revisions import is_hub_id, split_revision
 from workers.storage import Folder, is_remote
 
 
@@ -23,7 +24,7 @@ def explain_load_errors(key: str, name: str) -> Iterator[None]:
     """Turns a failure to load `name` into an `InputError` about the spec key."""
     try:
         yield
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RevisionResolutionError) as error:
         if "trust_remote_code" in str(error):
             fix = "If you trust its code, set model.trust_remote_code: true, or add --trust-remote-code"
         elif Path(name).is_dir():
@@ -48,6 +49,17 @@ def find_commit(model_spec: Model) -> str | None:
         return None
     with explain_load_errors("model.name", model_spec.name):
         return Path(hf_hub_download(model_spec.name, "config.json", revision=model_spec.revision)).parent.name
+
+
+def find_other_commits(names: dict[str, str]) -> dict[str, str]:
+    """The commits that these Hub ids stand for now, by id. `names` has ids and folders, by spec key."""
+    commits = {}
+    for key, name in names.items():
+        if is_hub_id(name):
+            repo, revision = split_revision(name)
+            with explain_load_errors(key, name):
+                commits[name] = HfApi().resolve_revision(repo, revision=revision).resolved
+    return commits
 
 
 def load_config(model_spec: Model) -> PreTrainedConfig:
@@ -86,7 +98,7 @@ def load_vocabulary(model_spec: Model) -> Vocabulary:
 def _load_both(model_spec: Model, has_processor: bool = False) -> tuple[PreTrainedTokenizerBase, Vocabulary]:
     key, name, revision = "model.name", str(model_spec.name), model_spec.revision
     if model_spec.tokenizer:
-        key, name, revision = "model.tokenizer", model_spec.tokenizer, None
+        key, (name, revision) = "model.tokenizer", split_revision(model_spec.tokenizer)
     elif model_spec.adapter and Folder(model_spec.adapter).has("tokenizer_config.json"):
         key, name, revision = "model.adapter", model_spec.adapter, None
     if not (is_remote(name) or Path(name).is_dir()):

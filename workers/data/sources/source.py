@@ -7,7 +7,8 @@ from typing import Any
 from workers.data.formats.column_names import image_column
 from workers.data.formats.columns import ColumnConfig, used_columns
 from workers.data.formats.conversations import Formats, Row
-from workers.data.readers import ReaderOptions, Record, kind_of, read
+from workers.data.readers import TABLES, ReaderOptions, Record, kind_of, read
+from workers.data.sources.labels import Labels, with_label_names
 from workers.sections import HUB, Columns, Entry
 from workers.storage import info
 
@@ -25,6 +26,10 @@ class Source:
     notes: tuple[str, ...] = ()  # on choices made in reading it
     finds_images: bool = False  # in each row, under any usual name
     encoding: str | None = None  # data.encoding
+    labels: Labels = field(default_factory=dict)  # from its data set's card
+    commits: dict[str, str] = field(
+        default_factory=dict
+    )  # of its data set on the Hub, by the spec's name for it
 
     @property
     def size(self) -> int:
@@ -39,6 +44,10 @@ class Source:
     @property
     def is_plain_text(self) -> bool:
         return bool(self.columns.text or "text" in self.formats)
+
+    @property
+    def sheet(self) -> str | None:
+        return self.entry.sheet if self.entry else None
 
     @property
     def share(self) -> float | None:
@@ -61,8 +70,11 @@ class Source:
         return replace(self, columns=self.columns.model_copy(update={"image": name})) if name else self
 
     def records(self) -> Iterator[Record]:
-        sheet = self.entry.sheet if self.entry else None
-        return read(self.path, ReaderOptions(self.config.fits, sheet, self.encoding))
+        records = read(self.path, ReaderOptions(self.config.fits, self.sheet, self.encoding))
+        if not self.labels:
+            return records
+        is_table = kind_of(self.path) in TABLES
+        return (with_label_names(record, self.labels, is_table) for record in records)
 
     def count_rows(self) -> int:
         return sum(1 for _ in self.records())

@@ -1,5 +1,7 @@
 """Builds a standard LLaVA model from a vision encoder, a language model and a new connector."""
 
+from typing import Any
+
 import torch
 from PIL import Image
 from transformers import AutoConfig, AutoModel, PreTrainedModel, PreTrainedTokenizerBase
@@ -13,18 +15,20 @@ from workers.model.from_scratch import disable_dropout
 from workers.model.pretrained import explain_load_errors, load_config
 from workers.model.special_tokens import IMAGE_TOKEN, Vocabulary
 from workers.sections import Model
+from workers.sections.revisions import split_revision
 
 
 class LlavaBuilder:
     """Makes the processor and the model for `vision.encoder`. Only `build` loads weights."""
 
     def __init__(self, model_spec: Model, encoder: str) -> None:
-        self._model_spec, self._encoder = model_spec, encoder
+        self._model_spec, (self._encoder, revision) = model_spec, split_revision(encoder)
+        self._options: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
         if hasattr(load_config(model_spec), "vision_config"):
             raise InputError(f"vision.encoder: {model_spec.name} has an encoder already. Remove the key.")
         with explain_load_errors("vision.encoder", encoder):
-            config = AutoConfig.from_pretrained(encoder, trust_remote_code=False)
-            self._image_processor = AutoImageProcessor.from_pretrained(encoder, trust_remote_code=False)
+            config = AutoConfig.from_pretrained(self._encoder, **self._options)
+            self._image_processor = AutoImageProcessor.from_pretrained(self._encoder, **self._options)
         self._config = getattr(config, "vision_config", config)  # CLIP and SigLIP come with a text half
         if not model_spec.dropout:
             disable_dropout(self._config)
@@ -61,7 +65,11 @@ class LlavaBuilder:
         model = self.skeleton(language, tokenizer)
         with explain_load_errors("vision.encoder", self._encoder):
             encoder, report = AutoModel.from_pretrained(
-                self._encoder, config=self._config, dtype=language.dtype, output_loading_info=True
+                self._encoder,
+                config=self._config,
+                dtype=language.dtype,
+                output_loading_info=True,
+                **self._options,
             )
         if missing := sorted(name for name in report["missing_keys"] if "pooler" not in name):
             raise InputError(f"vision.encoder: {self._encoder} lacks {missing[0]}. Name a complete model.")
