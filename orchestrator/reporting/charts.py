@@ -81,8 +81,11 @@ def _plot_curves(panel: SubFigure | Figure, run: RunResult) -> None:
     held_out = [name for name in dict.fromkeys([LOSS, run.metric]) if name in score_names(run)]
     names = ["loss", *held_out] if run.data.eval_rows else ["loss"]
     for axes, name in zip(panel.subplots(1, len(names), sharex=True, squeeze=False).flat, names, strict=True):
-        base = scores_of(run.base).get(name)
-        start = [] if base is None else [(0.0, base)]
+        first = scores_of(run.start or run.base).get(name)
+        start = [] if first is None else [(0.0, first)]
+        if run.start and (base := scores_of(run.base).get(name)) is not None:
+            axes.axhline(base, label="base", color="#6c757d", ls="--", lw=1)
+            axes.legend(frameon=False)
         for trial in shown:
             if points := start + _points(histories[trial.id], name):
                 marker = "o" if name != "loss" or len(points) == 1 else None

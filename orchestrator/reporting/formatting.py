@@ -1,6 +1,8 @@
 """Scores, hyperparameters, tables and templates, written the same way in every report."""
 
+import html
 import json
+import re
 from collections.abc import Iterable
 from functools import cache
 from typing import Any
@@ -11,6 +13,8 @@ from rich.table import Table
 from workers.sections import LOSS, REWARD, Params
 
 STATUS_STYLES = {"finished": "green", "stopped": "dim", "diverged": "yellow", "failed": "red"}
+# An underscore inside a word is plain text, and so is a list marker that has no space after it.
+_MARKDOWN = re.compile(r"[\\`*~|$#\[\]]|(?<![^\W_])_|_(?![^\W_])|^[-+](?= )")
 
 
 @cache
@@ -18,7 +22,13 @@ def load_template(name: str, package: str = __package__) -> Template:
     """Loads a file from a package's `templates` folder. Values are escaped if its name ends in .html."""
     loader, escape = PackageLoader(package), select_autoescape()
     environment = Environment(loader=loader, autoescape=escape, undefined=StrictUndefined, trim_blocks=True)
+    environment.filters["markdown"] = markdown_text
     return environment.get_template(name)
+
+
+def markdown_text(value: object) -> str:
+    """Escapes a value so that Markdown shows it as it is, on one line, with no HTML, link or formula."""
+    return html.escape(_MARKDOWN.sub(r"\\\g<0>", " ".join(str(value).split())), quote=False)
 
 
 def plain_table(*headers: str, left: Iterable[str] = ("trial", "status")) -> Table:

@@ -13,17 +13,17 @@ from workers.sections import LOSS
 @dataclass(frozen=True)
 class LeaderboardRow:
     cells: list[str]
-    status: str  # the trial's, or "base"
+    status: str  # the trial's, or "base" for the base model and the starting adapter
     is_best: bool
 
 
 def score_names(run: RunResult) -> list[str]:
     """Lists the scores to show, led by the one that ranks the trials."""
-    return list(dict.fromkeys([run.metric, *formatting.distinct_scores(scores_of(run.base))]))
+    return list(dict.fromkeys([run.metric, *formatting.distinct_scores(scores_of(run.start or run.base))]))
 
 
 def leaderboard(run: RunResult) -> tuple[list[str], list[LeaderboardRow]]:
-    """Returns the headings, and rows for the trials from best to worst and then for the base model."""
+    """Returns the headings, and rows for the trials from best to worst and then for what they began from."""
     keys, names = formatting.searched_keys(trial.params for trial in run.trials), score_names(run)
     headings = ["trial", *keys.values(), "steps", *map(formatting.score_label, names)]
     if has_gaps := any(trial.gap for trial in run.trials):
@@ -44,8 +44,11 @@ def leaderboard(run: RunResult) -> tuple[list[str], list[LeaderboardRow]]:
             label += ", tied"
         settings = [trial.id, *(format_param(trial.params.get(key, "–")) for key in keys), str(trial.steps)]
         rows.append(LeaderboardRow([*settings, *cells(trial, trial.gap), label], status, is_best))
-    base = ["base", *("" for _ in keys), "", *cells(run.base, None), ""]
-    return [*headings, "status"], [*rows, LeaderboardRow(base, "base", is_best=False)]
+    for label, scores in (("start", run.start), ("base", run.base)):
+        if scores:
+            baseline = [label, *("" for _ in keys), "", *cells(scores, None), ""]
+            rows.append(LeaderboardRow(baseline, "base", is_best=False))
+    return [*headings, "status"], rows
 
 
 def verdict(run: RunResult) -> list[str]:
@@ -58,7 +61,10 @@ def verdict(run: RunResult) -> list[str]:
     if best is None or best.eval_loss is None:
         return lines + run.findings
     for name in score_names(run):
-        change = f"{format_score(scores_of(run.base)[name])} → {format_score(scores_of(best)[name])}"
+        base, after = (format_score(scores_of(holder).get(name)) for holder in (run.base, best))
+        change = f"{base} → {after}"
+        if run.start:
+            change = f"base {base}, start {format_score(scores_of(run.start).get(name))} → {after}"
         label = "loss" if name == LOSS else name
         lines.append(f"Held-out {label}: {change} on {counted(run.data.eval_rows, 'row')}")
     lines += run.findings

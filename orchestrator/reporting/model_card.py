@@ -1,16 +1,18 @@
-"""The model card. It has counts, settings and scores, and no row of the data."""
+"""The model card. It has counts, settings and scores, and no row of the data or local path."""
 
 import json
 import re
+from pathlib import Path
 from typing import Any
 
 from orchestrator.filenames import SETTINGS, SETTINGS_FORMAT
 from orchestrator.reporting.formatting import load_template
 from orchestrator.reporting.leaderboard import data_line
 from orchestrator.run_folder.folder import read_identity
-from orchestrator.run_folder.result import RunResult, Trial
+from orchestrator.run_folder.result import RunResult, Scores, Trial, scores_of
+from orchestrator.specs.yaml_file import yaml_text
 from workers.model.special_tokens import get_trained_tokens
-from workers.sections import Model
+from workers.sections import LOSS, Model
 from workers.spec import Spec, flatten
 from workers.storage import Folder
 
@@ -30,7 +32,7 @@ def winners_card(run: Folder, spec: Spec, result: RunResult, best: Trial) -> str
 
 
 def training_facts(trained: Spec, result: RunResult, trial: Trial) -> Facts:
-    task, lora, base = trained.task_definition, trained.lora, result.base
+    task, lora = trained.task_definition, trained.lora
     facts: Facts = {"Data": data_line(result.data), "Trial": f"{trial.id}, {trial.steps} steps"}
     if not trained.has_default_task:
         facts["Task"] = task.name
@@ -41,7 +43,7 @@ def training_facts(trained: Spec, result: RunResult, trial: Trial) -> Facts:
     if trained.vision and not trained.model.adapter:
         facts["Parts"] = ", ".join(f"{part}: {mode}" for part, mode in trained.modes.items())
     if trained.vision and trained.vision.encoder:
-        facts["Vision encoder"] = trained.vision.encoder
+        facts["Vision encoder"] = _public_name(trained.vision.encoder)
     if lora:
         facts |= {"Rank": lora.r, "Alpha": lora.effective_alpha}
         if lora.variant != "lora":
@@ -50,11 +52,24 @@ def training_facts(trained: Spec, result: RunResult, trial: Trial) -> Facts:
         facts["Base weights in training"] = trained.model.quantization
     facts["Learning rate"] = f"{trial.lr:g}" if trial.lr else trained.train.lr
     facts["Batch size"] = trained.train.batch_size
-    if task.has_eval_loss and trial.eval_loss is not None and base.eval_loss is not None:
-        facts["Held-out loss"] = f"{base.eval_loss:.4f} before, {trial.eval_loss:.4f} after"
-    for name, before in base.metrics.items():
-        facts[f"Held-out {name}"] = f"{before:.4f} before, {trial.metrics[name]:.4f} after"
+    stages: dict[str, Scores | Trial] = {"before": result.base, "after": trial}
+    if result.start:
+        stages = {"base": result.base, "starting adapter": result.start, "after": trial}
+    for name, score in scores_of(trial).items():
+        if score is not None and (name != LOSS or task.has_eval_loss):
+            scores = {stage: scores_of(holder).get(name) for stage, holder in stages.items()}
+            shown = [f"{value:.4f} {stage}" for stage, value in scores.items() if value is not None]
+            facts[f"Held-out {'loss' if name == LOSS else name}"] = ", ".join(shown)
     return facts
+
+
+def is_local(name: str) -> bool:
+    """Whether a model's name is a folder and not a Hub id, as `from_pretrained` would take it."""
+    return name.startswith(("/", ".", "~")) or Path(name).is_dir()
+
+
+def _public_name(name: str) -> str:
+    return Path(name).name if is_local(name) else name
 
 
 def render_card(
@@ -71,6 +86,9 @@ def render_card(
     `settings` and `tokenizer` are the contents of generation.json and tokenizer_config.json.
     """
     header = {"title": title, "base_model": base_model, "has_vision": has_vision, "made_with": MADE_WITH}
+    name = base_model.name or ""
+    metadata = yaml_text({"base_model": name}) if name and not is_local(name) else ""
+    header |= {"base_name": _public_name(name), "base_metadata": metadata}
     usage = {"is_adapter": is_adapter, "settings": settings, "tokenizer": tokenizer}
     usage |= {"trained_tokens": get_trained_tokens(tokenizer), "quantization": ""}
     if settings.get("quantization"):
@@ -83,5 +101,6 @@ def render_card(
 
 
 def in_repository(card: str, repo: str) -> str:
-    """Points the card's program at a repository on the Hub."""
+    """Points the card's program at a repository on the Hub, and cuts the paths in an older export's card."""
+    card = re.sub(r"(?m)^(\| (?:Base model|Vision encoder) \| )/.*/", r"\1", card)
     return re.sub(r'(?m)^source = ".*$', f'source = "{repo}"', card)

@@ -1,6 +1,9 @@
 """The leaderboard's verdict, the report and the tables, on a run with made-up losses."""
 
+import ast
+import io
 import pickle
+import shlex
 import shutil
 from dataclasses import replace
 from html.parser import HTMLParser
@@ -9,17 +12,24 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import yaml
+from markdown_it import MarkdownIt
 from typer.testing import CliRunner
 
 import orchestrator as orc
+from orchestrator import text
 from orchestrator.cli import app
 from orchestrator.dataprep.cache import DataSummary
 from orchestrator.driver.publish import summarize
 from orchestrator.filenames import RESULT
+from orchestrator.reporting.console import print_run
 from orchestrator.reporting.formatting import scores_line
-from orchestrator.run_folder.folder import start_run
+from orchestrator.reporting.model_card import render_card, training_facts
+from orchestrator.run_folder.folder import read_spec, start_run
 from orchestrator.run_folder.journal import Journal
+from orchestrator.run_folder.result import Scores
 from orchestrator.sweep.bootstrap import with_gaps
+from workers.sections import Model
 from workers.storage import Folder
 
 HOSTILE = "</dd></svg><script>alert(1)</script><img src=x onerror=alert(1)> $\\bad$ {{ 7 * 7 }}"
@@ -98,6 +108,64 @@ def test_the_report_is_one_file_in_which_users_text_stays_text(run, tmp_path):
     assert page.text.count(HOSTILE) >= 5  # the error, and the four parts of the sample
     for words in ("<b>job", "Training loss", "eval loss by lora.r", "Read 61 rows", "Dropped as empty: 1"):
         assert words in page.text
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "<img src=x> &amp; <!-- a",
+        "![a](b) [c]: d `e` ```python *f* _g_ __h__ ~~i~~ $j$ k_l \\",
+        "a | b #",
+        "- a: 'b' \"c\"\n---\n```\nlicense: mit",
+    ],
+)
+def test_users_text_stays_text_in_the_cards_markdown_yaml_and_python(words):
+    settings = {
+        "chat": True,
+        "system": words,
+        "trust_remote_code": False,
+        "max_new_tokens": 4,
+        "stop_ids": [0],
+    }
+    base, tokenizer = Model(name=words, revision=words), {"chat_template_kwargs": {words: words}}
+    card = render_card(words, base, False, {words: words}, True, settings, tokenizer)
+    header, body = card.removeprefix("---\n").split("\n---\n", 1)
+    assert yaml.safe_load(header) == {
+        "base_model": words,
+        "library_name": "peft",
+        "pipeline_tag": "text-generation",
+    }
+    tokens = MarkdownIt().enable(["table", "strikethrough"]).parse(body)
+    inline = [child for token in tokens for child in token.children or []]
+    assert {child.type for child in inline} == {"text"}
+    assert [child.content for child in inline].count(" ".join(words.split())) == 5
+    (program,) = [token.content for token in tokens if token.type == "fence"]
+    assert [getattr(node, "value", None) for node in ast.walk(ast.parse(program))].count(words) == 3
+
+
+@pytest.mark.parametrize("name", ["my run; echo HI", "$(date)", "it's"])
+def test_the_command_that_resumes_is_quoted_for_the_shell(run, tmp_path, name):
+    print_run(
+        text.console(printed := io.StringIO()), replace(run, path=str(tmp_path / name), status="interrupted")
+    )
+    command = printed.getvalue().partition("To resume: ")[2].strip()
+    assert command == shlex.join(["orchestrator", "run", str(tmp_path / name / "spec.yaml")])
+
+
+def test_a_starting_adapter_is_shown_beside_the_base(run):
+    continued, spec = replace(run, start=Scores(7.0)), read_spec(Folder(run.path))
+    assert [line.split() for line in repr(continued).splitlines() if line.startswith(("start", "base"))] == [
+        ["start", "7.0000"],
+        ["base", "3.0000"],
+    ]
+    assert "Held-out loss: base 3.0000, start 7.0000 → 1.0000" in ParsedHtml(continued._repr_html_()).text
+    facts = training_facts(spec, continued, run.best)
+    assert facts["Held-out loss"] == "3.0000 base, 7.0000 starting adapter, 1.0000 after"
+    (axes,) = [axes for axes in continued.plot().axes if axes.get_title("left") == "Held-out loss"]
+    base, *curves = axes.lines
+    assert (base.get_label(), base.get_ydata()[0]) == ("base", 3)
+    assert {curve.get_ydata()[0] for curve in curves} == {7}
+    assert "start" not in repr(run).partition("failed:")[0]
 
 
 def test_a_run_shows_itself_in_a_notebook(run, monkeypatch):
