@@ -109,9 +109,10 @@ def _use_the_adapter(tab, hub, folder):
     expect(tab.locator("#exported")).to_contain_text("needs a Hugging Face token")
     screenshot(tab, "7-finished")
     field(tab, "Token").fill(WRITER)
+    tab.get_by_label("Merge into the base model").check()
     press(tab, "Push")
     expect(tab.locator("#exported")).to_contain_text("Pushed to")
-    assert "adapter_model.safetensors" in hub.files("me/words")
+    assert "model.safetensors" in hub.files("me/words")
 
 
 def _choose(tab, label, option):

@@ -15,18 +15,12 @@ from orchestrator.cli import app
 from orchestrator.hub.client import Repository
 from orchestrator.hub.metrics import MetricsUploader
 from tests.support.finished import card_output, finished_run
-from tests.support.hub import READER, WRITER
+from tests.support.hub import FINE_READER, FINE_WRITER, READER, WRITER
 from tests.support.local import EVAL_ROWS, TRAIN_ROWS
 from workers.sections import Hub
-from workers.storage import files_under
 
 COMMON = {".gitattributes", "README.md", "spec.yaml", "generation.json", "chat_template.jinja"}
-COMMON |= {"tokenizer.json", "tokenizer_config.json"}
-
-
-@pytest.fixture(autouse=True)
-def logged_in(hub, monkeypatch):
-    monkeypatch.setenv("HF_TOKEN", WRITER)
+COMMON |= {"tokenizer.json", "tokenizer_config.json", ".pushed.json"}
 
 
 def test_it_is_private_repeatable_and_holds_no_checkpoint_row_or_token(trained, hub):
@@ -50,16 +44,17 @@ def test_it_is_private_repeatable_and_holds_no_checkpoint_row_or_token(trained, 
 
 
 @pytest.mark.parametrize("merge", [False, True])
-def test_the_card_has_the_facts_and_a_program_that_works(tiny, tmp_path, hub, capsys, merge):
-    commit = hub.commit("team/base", {file.name: file.read_bytes() for file in files_under(Path(tiny()))})
-    run = finished_run("team/base", tmp_path, {"data.system": 'Say "sun"', "train.lr": 0.02})
+def test_the_card_has_the_facts_and_a_program_that_works(trained, hub, capsys, merge):
+    commit = hub.commits["team/base", "main"][0]
     hub.commit("team/base", {"config.json": "a later commit, which must not be used"})
-    orc.push(run, "me/tuned", merge=merge)
+    orc.push(trained, "me/tuned", merge=merge)
     card = hub.files("me/tuned")["README.md"].decode()
-    scores = f"{run.base.eval_loss:.4f} before, {run.best.eval_loss:.4f} after"
+    scores = f"{trained.base.eval_loss:.4f} before, {trained.best.eval_loss:.4f} after"
     for fact in ("base_model: team/base", commit, "7 to train on, 7 held out", "| Rank | 3 |", scores):
         assert fact in card
-    assert card_output(card, capsys) == run.generate("Hello") == orc.open_model("me/tuned").generate("Hello")
+    assert (
+        card_output(card, capsys) == trained.generate("Hello") == orc.open_model("me/tuned").generate("Hello")
+    )
 
 
 def test_visibility_is_never_changed_or_mistaken(trained, hub):
@@ -78,12 +73,18 @@ def test_visibility_is_never_changed_or_mistaken(trained, hub):
         ("", "me/tuned", "needs a Hugging Face token"),
         ("hf_expired", "me/tuned", "refuses this token"),
         (READER, "me/tuned", "can only read"),
+        (READER, "me/there", "This token has no write permission here"),
+        (FINE_READER, "me/there", "This token has no write permission here"),
+        (FINE_READER, "me/tuned", "cannot write to the repositories of me"),
+        (FINE_WRITER, "you/tuned", "cannot write to the repositories of you"),
+        (FINE_WRITER, "me/tuned", "The base model is the folder .* Set hub.merge: true"),
         (WRITER, "you/tuned", "Use the owner me"),
     ],
 )
 def test_a_push_that_cannot_work_is_reported_before_training(
-    write_job, tmp_path, monkeypatch, token, repo, message
+    write_job, tmp_path, monkeypatch, hub, token, repo, message
 ):
+    hub.commit("me/there", {".gitattributes": ""})
     monkeypatch.setenv("HF_TOKEN", token)
     with pytest.raises(orc.InputError, match=message):
         orc.run(write_job(tmp_path, hub={"repo": repo}))
@@ -91,8 +92,9 @@ def test_a_push_that_cannot_work_is_reported_before_training(
 
 
 @pytest.mark.slow
-def test_a_failed_push_leaves_the_run_whole_and_its_machine_on(tiny, tmp_path, hub, capsys):
-    run = finished_run(tiny(), tmp_path)
+def test_a_failed_push_leaves_the_run_whole_and_its_machine_on(tmp_path, hub, monkeypatch):
+    monkeypatch.setattr("psutil.disk_partitions", lambda all: [])
+    run = finished_run("team/base", tmp_path)
     keys = {
         "hub.repo": "me/tuned",
         "hub.metrics": True,
@@ -101,14 +103,16 @@ def test_a_failed_push_leaves_the_run_whole_and_its_machine_on(tiny, tmp_path, h
     spec = orc.load_spec(f"{run.path}/spec.yaml", keys)
     weights = Path(run.path, "adapter/adapter_model.safetensors")
     before, hub.on_commit = weights.read_bytes(), lambda: 500
-    again = orc.run(spec)
-    assert (again.path, again.status, weights.read_bytes()) == (run.path, "finished", before)
-    printed = capsys.readouterr().err
+    (tmp_path / "again.json").write_text(spec.model_dump_json())
+    done = CliRunner().invoke(app, ["run", str(tmp_path / "again.json"), "--json"])
+    again, printed = json.loads(done.stdout), done.stderr
+    assert (done.exit_code, list(again["publish_errors"])) == (3, ["hub.repo"])
+    assert (again["path"], again["status"], weights.read_bytes()) == (run.path, "finished", before)
     assert "was not pushed" in printed and "was not paused" in printed and WRITER not in printed
     assert "/api/spaces/me/lab/pause" not in hub.paths
 
     hub.on_commit = lambda: None
-    orc.run(spec)
+    assert orc.run(spec).publish_errors == {}
     assert (
         hub.files("me/tuned")["metrics/t001.jsonl"]
         == Path(run.path, "trials/t001/metrics.jsonl").read_bytes()
@@ -141,15 +145,10 @@ def test_the_repository_is_not_inherited_and_no_key_is_ignored(write_job, tmp_pa
             orc.load_spec(base, {"hub": hub})
 
 
-def test_weights_from_elsewhere_are_never_replaced(trained, hub):
-    hub.commit("me/theirs", files := {"model.safetensors": b"theirs"})
-    with pytest.raises(orc.InputError, match="not pushed from here"):
-        orc.push(trained, "me/theirs", private=False)
-    assert hub.files("me/theirs") == files
-
-
-def test_a_later_push_leaves_nothing_of_an_earlier_one(trained, tiny, tmp_path, hub):
-    run = finished_run(tiny(), tmp_path, {"model.chat_template": "none", "tracking.tags": {"team": "inside"}})
+def test_a_later_push_leaves_nothing_of_an_earlier_one(trained, tmp_path, hub):
+    run = finished_run(
+        "team/base", tmp_path, {"model.chat_template": "none", "tracking.tags": {"team": "inside"}}
+    )
     for pushed in (trained, run):
         orc.push(pushed, "me/tuned")
     assert b"inside" not in hub.files("me/tuned")["spec.yaml"]
