@@ -8,6 +8,7 @@ import sys
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -118,8 +119,9 @@ class Session:
             for request in requests:
                 if request.spec.hub.repo and isinstance(finished := outcomes[request.folder], Run):
                     pushed, message = push_at_end(finished, request.spec.hub)
-                    if pushed:
-                        hooks.pushed(request.spec)
+                    if not pushed:
+                        errors = finished.publish_errors | {"hub.repo": message}
+                        outcomes[request.folder] = replace(finished, publish_errors=errors)
                     if self._progress or not pushed:
                         print(printable(message), file=sys.stderr)
         return [outcomes[request.folder] for request in requests]

@@ -1,29 +1,27 @@
-"""The requests that each type of hook makes.
+"""The requests that each type of hook makes. None follows a redirect, which turns a POST into a GET."""
 
-`HfApi` is not used: it has no time-out, takes a redirected pause for a success, and sends nothing under
-HF_HUB_OFFLINE. Nor is `urllib3.Retry`, whose warnings quote the URL's path, which is a webhook's secret.
-"""
-
+import logging
 import os
-import time
 from collections.abc import Callable
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from contextlib import AbstractContextManager
+from typing import Any
+from unittest import mock
 
 import huggingface_hub as hf  # which loads each name at its first use
+from huggingface_hub import constants
 
 from orchestrator.driver.hooks.event import Event
+from orchestrator.hub.client import hub_message
+from orchestrator.text import counted
 from workers.sections import Hook
 
-if TYPE_CHECKING:
-    import requests
-
 TIMEOUT_SECONDS = 10
-RETRY_SECONDS = (1, 4)
+_RETRIES = 2  # of a message. A pause has the Hub client's own number.
+_LONGEST_WAIT_SECONDS = 60  # that a webhook may ask for, while other jobs and the pause wait
 
 
 class HookError(Exception):
-    """A hook's failure, whose message holds no URL and no token."""
+    """A hook's failure, whose message holds no webhook's URL and no token."""
 
 
 def target(hook: Hook) -> str:
@@ -41,60 +39,70 @@ def target(hook: Hook) -> str:
     return str(name)
 
 
-def pause_space(space: str, events: list[Event], log: Callable[[str], None]) -> None:
-    from huggingface_hub import constants
+def post_webhook(url: str, event: Event) -> None:
+    import requests
+    from urllib3 import Retry
 
+    retry = Retry(
+        _RETRIES,
+        allowed_methods=["POST"],
+        status_forcelist=[429, *range(500, 600)],
+        backoff_factor=2,
+        retry_after_max=_LONGEST_WAIT_SECONDS,
+        raise_on_status=False,
+    )
+    # The URL's path is the webhook's secret, and both urllib3's log and requests' errors quote it.
+    with requests.Session() as session, _muted("urllib3.connectionpool"), _muted("urllib3.util.retry"):
+        for scheme in ("http://", "https://"):
+            session.mount(scheme, requests.adapters.HTTPAdapter(max_retries=retry))
+        try:
+            response = session.post(
+                url, json=event.for_webhook(), timeout=TIMEOUT_SECONDS, allow_redirects=False
+            )
+        except requests.RequestException as error:
+            raise HookError(f"the server could not be reached ({type(error).__name__})") from None
+    if response.status_code >= 300:
+        raise HookError(f"the server answered {response.status_code}")
+
+
+def _muted(logger: str) -> AbstractContextManager[object]:
+    return mock.patch.object(logging.getLogger(logger), "disabled", True)
+
+
+def pause_space(space: str, events: list[Event], log: Callable[[str], None]) -> None:
     url = f"{constants.ENDPOINT}/api/spaces/{space}"
-    try:
-        if new_events := [event for event in events if event.is_new]:
-            _open_discussion(url, new_events)
-    except HookError as error:
-        log(f"No note was left on {space}: {error}.")
-    _hub_request("POST", f"{url}/pause")
+    if lines := [event.for_discussion() for event in events if event.is_new]:
+        note = {
+            "title": f"{counted(len(lines), 'run')} ended",
+            "description": "\n\n".join(
+                [*lines, "LoRA Orchestrator is pausing this Space, to stop its billing."]
+            ),
+            "pullRequest": False,
+        }
+        try:
+            _post_to_hub(f"{url}/discussions", json=note, max_retries=_RETRIES)
+        except HookError as error:
+            log(f"No note was left on {space}: {error}.")
+    _post_to_hub(f"{url}/pause")
 
 
 def pause_endpoint(endpoint: str, events: list[Event], log: Callable[[str], None]) -> None:
-    from huggingface_hub import constants
-
-    _hub_request("POST", f"{constants.INFERENCE_ENDPOINTS_ENDPOINT}/endpoint/{endpoint}/pause")
+    _post_to_hub(f"{constants.INFERENCE_ENDPOINTS_ENDPOINT}/endpoint/{endpoint}/pause")
 
 
 PAUSES = {"pause_space": pause_space, "pause_endpoint": pause_endpoint}
 
 
-def _open_discussion(url: str, events: list[Event]) -> None:
-    """Says why the Space is paused. An error may quote the data, so only a private Space is told it."""
-    private = False
-    with suppress(HookError, ValueError):
-        private = _hub_request("GET", url).json().get("private") is True
-    lines = [event.text if private else event.headline for event in events]
-    note = {
-        "title": events[0].headline[:200] if len(events) == 1 else f"{len(events)} runs have ended",
-        "description": "\n\n".join([*lines, "LoRA Orchestrator is pausing this Space, to stop its billing."]),
-        "pullRequest": False,
-    }
-    _hub_request("POST", f"{url}/discussions", json=note)
+def _post_to_hub(url: str, **options: Any) -> None:
+    """Posts with the Hub client's retries, which `HfApi.pause_space` and its like do not use."""
+    from huggingface_hub.utils import build_hf_headers, http_backoff  # type: ignore[attr-defined]
 
-
-def _hub_request(method: str, url: str, **options: Any) -> "requests.Response":
-    return send(method, url, headers={"Authorization": f"Bearer {hf.get_token()}"}, **options)
-
-
-def send(method: str, url: str, **options: Any) -> "requests.Response":
-    import requests
-
-    # A redirected POST arrives as a GET, which would pass for a success.
-    options |= {"timeout": TIMEOUT_SECONDS, "allow_redirects": False}
-    for delay in (0, *RETRY_SECONDS):
-        time.sleep(delay)
-        try:
-            response = requests.request(method, url, **options)
-        except requests.RequestException as error:  # whose own message has the URL
-            cause = f"the server could not be reached ({type(error).__name__})"
-            continue
-        if response.status_code < 300:
-            return response
-        cause = f"the server answered {response.status_code}"
-        if response.status_code < 500 and response.status_code != 429:
-            break
-    raise HookError(cause)
+    options |= {"headers": build_hf_headers(token=True), "timeout": TIMEOUT_SECONDS}
+    try:
+        with mock.patch.object(constants, "HF_HUB_OFFLINE", False):  # an offline machine is billed too
+            response = http_backoff("POST", url, follow_redirects=False, **options)
+        hf.hf_raise_for_status(response)
+    except Exception as error:  # the client passes on the errors of whichever HTTP library it uses
+        raise HookError(hub_message(error, hf.get_token())) from None
+    if not response.is_success:
+        raise HookError(f"the server answered {response.status_code}")

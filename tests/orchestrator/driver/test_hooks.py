@@ -5,18 +5,21 @@ import signal
 import tarfile
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import HfApi, constants
+from markdown_it import MarkdownIt
 from typer.testing import CliRunner
 
 import orchestrator as orc
 from orchestrator.cli import app
 from orchestrator.driver import session as driver
-from orchestrator.driver.hooks import actions
+from orchestrator.driver.hooks import HookRunner, actions, disk
 from orchestrator.run_folder.lock import lock_run
 from tests.support.processes import free_port
 from tests.support.receiver import Receiver
+from workers.errors import StoreError
 from workers.storage import Folder, files_under
 
 SECRET = "planted-7f3a"
@@ -30,11 +33,28 @@ def server(monkeypatch):
     with Receiver() as server:
         monkeypatch.setattr(constants, "ENDPOINT", server.url)
         monkeypatch.setattr(constants, "INFERENCE_ENDPOINTS_ENDPOINT", f"{server.url}/v2")
-        monkeypatch.setattr(actions, "RETRY_SECONDS", (0, 0))
         monkeypatch.setenv("CHAT", f"{server.url}/{SECRET}")
         monkeypatch.setenv("HF_TOKEN", f"hf_{SECRET}")
         monkeypatch.setenv("SPACE_ID", "me/lab")
         yield server
+
+
+@pytest.fixture(autouse=True)
+def waits(monkeypatch):
+    """Lists the seconds that the HTTP libraries would have waited between tries."""
+    seconds = []
+    clock = SimpleNamespace(sleep=seconds.append)
+    monkeypatch.setattr("urllib3.util.retry.time", clock)
+    monkeypatch.setattr("huggingface_hub.utils._http.time", clock)
+    return seconds
+
+
+@pytest.fixture
+def mount(monkeypatch):
+    """mount(folder, "nfs4") makes it seem to be such a file system."""
+    mounts = [SimpleNamespace(mountpoint="/", fstype="overlay")]
+    monkeypatch.setattr("psutil.disk_partitions", lambda all: mounts)
+    return lambda folder, kind: mounts.append(SimpleNamespace(mountpoint=str(folder), fstype=kind))
 
 
 @pytest.fixture
@@ -62,11 +82,13 @@ def paths(server):
 
 
 def test_wrong_data_is_reported_and_then_billing_stops(server, broken_job):
-    error = fail(broken_job(SPACE, WEBHOOK, WEBHOOK | {"when": ["finished"]}))
+    fail(broken_job(SPACE, WEBHOOK, WEBHOOK | {"when": ["finished"]}))
     assert paths(server) == [f"/{SECRET}", NOTE, PAUSE]
-    sent, text = server.calls[0], f"job failed. {error}"
+    sent, error = server.calls[0], "Its spec, data or model was refused."
     facts = {"format": 1, "name": "job", "status": "failed", "path": None, "best": None, "error": error}
-    assert (sent.body, sent.authorization) == (facts | {"text": text, "content": text}, None)
+    facts |= {"mrkdwn": False, "allowed_mentions": {"parse": []}}
+    summaries = dict.fromkeys(("text", "content"), f"job failed. {error}")
+    assert (sent.body, sent.authorization) == (facts | summaries, None)
 
 
 def test_the_hub_is_asked_as_its_own_client_asks(server, broken_job):
@@ -82,11 +104,83 @@ def test_the_hub_is_asked_as_its_own_client_asks(server, broken_job):
     assert ours == server.posts() and len(ours) == 3
 
 
-@pytest.mark.parametrize("private", [True, False])
-def test_only_a_private_space_is_told_the_error(server, broken_job, private):
-    server.answer = {"private": private}
-    error = fail(broken_job(SPACE))
-    assert (error in server.posts()[0].body["description"]) == private
+@pytest.mark.parametrize("kind", [orc.InputError, orc.RunError, StoreError, KeyError])
+def test_an_errors_words_reach_only_the_terminal(server, broken_job, capsys, kind):
+    server.answer = {"private": True}
+    with pytest.raises(kind), HookRunner([orc.load_spec(broken_job(WEBHOOK, SPACE))]):
+        raise kind("line 3: my card ends in 4417")
+    assert paths(server) == [f"/{SECRET}", NOTE, PAUSE] and "card ends" not in repr(server.calls)
+    assert "my card ends in 4417" in capsys.readouterr().err
+
+
+def test_a_runs_name_mentions_nobody_and_is_no_markup(server, broken_job):
+    fail(broken_job(WEBHOOK, SPACE) | {"name": "@here <!channel> [a](b.example) **c**"})
+    message, note, _ = (call.body for call in server.posts())
+    assert message["text"].startswith("@\u200bhere &lt;!channel&gt; [a](b.example) **c** failed.")
+    assert message["content"].startswith(
+        "@\u200bhere \\<!channel\\> \\[a\\](b.example) \\*\\*c\\*\\* failed."
+    )
+    shown = MarkdownIt().render(note["description"])
+    assert shown.startswith("<p>@\u200bhere &lt;!channel&gt; [a](b.example) **c** failed.")
+    assert "here" not in note["title"]
+
+
+@pytest.mark.parametrize(
+    ("hook", "path"), [(WEBHOOK, f"/{SECRET}"), (SPACE, PAUSE), (ENDPOINT, "/v2/endpoint/team/trainer/pause")]
+)
+def test_a_server_that_asks_for_a_wait_gets_it(server, broken_job, waits, capsys, hook, path):
+    server.statuses[path], server.headers = [429], {"Retry-After": "37"}
+    fail(broken_job(hook))
+    assert paths(server)[-2:] == [path, path] and len(waits) == 1 and 37 <= waits[0] <= 38
+    assert "billed" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("hook", [SPACE, ENDPOINT, SPACE | {"when": ["interrupted"]}])
+def test_a_pause_that_would_erase_the_result_is_refused(server, write_job, tmp_path, mount, hook):
+    with pytest.raises(orc.InputError, match=r"a pause erases this machine's disk.*Set hub\.repo"):
+        orc.run(write_job(tmp_path, hooks=[hook]))
+    assert server.calls == [] and not (tmp_path / "runs").exists()
+
+
+def test_a_job_without_the_hook_is_not_erased_by_anothers(server, write_job, tmp_path, mount):
+    mount(tmp_path / "volume", "nfs4")
+    plain = orc.load_spec(write_job(tmp_path))
+    pausing = orc.load_spec(plain, {"name": "other", "output": tmp_path / "volume", "hooks": [SPACE]})
+    with pytest.raises(orc.InputError, match="job would be only there"):
+        orc.run_all([pausing, plain])
+    assert server.calls == []
+
+
+def test_only_s3_and_attached_volumes_outlast_the_machine(tmp_path, mount):
+    for folder, kind in {"/data": "xfs", "/mnt/a": "fuse.hf", "/mnt/b": "nfs4", "/mnt/b/c": "tmpfs"}.items():
+        mount(folder, kind)
+    mount("/scratch", "ext4")
+    (tmp_path / "link").symlink_to("/mnt/b")
+    lasting = ["s3://b/runs", "/data/runs", "/mnt/a", "/mnt/b/runs", str(tmp_path / "link/runs")]
+    erased = ["/app/runs", "/database", "/mnt/b/c/runs", "/scratch/runs", str(tmp_path)]
+    assert list(filter(disk.outlasts_machine, lasting + erased)) == lasting
+
+
+@pytest.mark.parametrize("error", [orc.RunError("It broke."), KeyboardInterrupt()])
+@pytest.mark.parametrize("on_volume", [False, True])
+def test_a_run_that_ends_early_keeps_the_machine_that_has_its_checkpoints(
+    server, finished, mount, capsys, error, on_volume
+):
+    if on_volume:
+        mount(finished.parent, "nfs4")
+    hook = SPACE | {"when": ["failed", "interrupted"]}
+    spec = orc.load_spec(finished, {"hooks": [hook], "hub.repo": "me/tuned"})
+    with pytest.raises(type(error)), HookRunner([spec]):
+        raise error
+    assert (PAUSE in paths(server)) == on_volume
+    assert ("still billed: its disk has the only copy of" in capsys.readouterr().err) != on_volume
+
+
+def test_an_earlier_run_that_is_only_on_the_disk_is_named_at_the_start(server, finished, mount):
+    spec = orc.load_spec(finished, {"name": "later", "hooks": [SPACE], "hub.repo": "me/tuned"})
+    with pytest.raises(orc.InputError, match=r"has the only copy of .*/runs/finished\."):
+        orc.run(spec)
+    assert server.calls == []
 
 
 @pytest.mark.parametrize(
@@ -113,11 +207,15 @@ def test_no_failure_hides_the_result_holds_up_the_pause_or_shows_a_secret(
     monkeypatch.setenv("CHAT", f"http://me:{SECRET}@127.0.0.1:{free_port()}/{SECRET}")
     monkeypatch.setattr(actions, "TIMEOUT_SECONDS", 0.3)
     server.statuses = {NOTE: [None] * 3, PAUSE: [403] * 3}
+    server.headers = {"X-Error-Message": f"hf_{SECRET} cannot manage this Space"}
+    caplog.set_level("DEBUG", "urllib3")
     fail(broken_job(WEBHOOK, SPACE, ENDPOINT))
     printed = capsys.readouterr().err + caplog.text
     assert "The webhook hook failed: the server could not be reached" in printed and SECRET not in printed
     assert "No note was left on me/lab" in printed
-    assert "me/lab was not paused, and is still billed: the server answered 403." in printed
+    assert (
+        "me/lab was not paused, and is still billed: 403 Forbidden: *** cannot manage this Space" in printed
+    )
     assert paths(server)[-1] == "/v2/endpoint/team/trainer/pause"
 
 
@@ -147,7 +245,10 @@ def test_several_jobs_each_report_and_pause_once(server, broken_job):
     with pytest.raises(orc.InputError):
         orc.run_all([broken_job(SPACE, WEBHOOK) | {"name": name} for name in "ab"])
     assert paths(server) == [f"/{SECRET}"] * 2 + [NOTE, PAUSE]
-    assert server.posts()[2].body["description"].startswith("a failed.\n\nb failed.")
+    assert [line[:9] for line in server.posts()[2].body["description"].split("\n\n")[:2]] == [
+        "a failed.",
+        "b failed.",
+    ]
 
 
 def test_sigterm_before_training_is_an_interruption(server, broken_job, monkeypatch):
@@ -159,7 +260,8 @@ def test_sigterm_before_training_is_an_interruption(server, broken_job, monkeypa
     assert signal.getsignal(signal.SIGTERM) == before
 
 
-def test_a_run_that_another_process_has_is_not_paused_by_any_job(server, finished):
+def test_a_run_that_another_process_has_is_not_paused_by_any_job(server, finished, mount):
+    mount(finished.parent, "nfs4")
     held = orc.load_spec(finished, {"hooks": [WEBHOOK, SPACE]})
     unwritable = orc.load_spec(held, {"name": "other", "output": finished / "runs"})
     with lock_run(Folder(str(finished.parent / "runs/finished"))):
@@ -180,7 +282,8 @@ def test_a_pause_that_is_answered_with_sigterm_hides_nothing(broken_job, monkeyp
 
 
 @pytest.mark.slow
-def test_a_run_that_had_finished_only_pauses_and_stores_no_secret(server, finished):
+def test_a_run_that_had_finished_only_pauses_and_stores_no_secret(server, finished, mount):
+    mount(finished.parent, "nfs4")
     done = CliRunner().invoke(app, ["run", str(finished), f"hooks={json.dumps([WEBHOOK, SPACE])}", "--json"])
     assert (done.exit_code, json.loads(done.stdout)["path"]) == (0, str(finished.parent / "runs/finished"))
     assert paths(server) == [PAUSE] and done.stderr.endswith("Pausing me/lab.\n")
