@@ -21,7 +21,7 @@ from orchestrator.dataprep.inputs import open_inputs
 from orchestrator.dataprep.row_counts import SPLIT_COLUMNS, RowCounts
 from orchestrator.inference.model_source import ModelSource, SourceRun
 from orchestrator.inference.reports import Rows
-from orchestrator.run_folder.fingerprint import content_digests
+from orchestrator.run_folder.fingerprint import LABELS, data_digests
 from orchestrator.run_folder.folder import read_identity
 from workers.data.example import Example, truncate
 from workers.data.shards import SplitReader, write_split
@@ -113,8 +113,10 @@ def held_out_examples(origin: SourceRun, spec: Spec, max_rows: int | None) -> It
     except InputError as error:
         raise InputError(f"{gone} its data cannot be read. Name a file with --data. {error}") from None
     spec = spec.model_copy(update={"data": trained.data, "task": trained.task})
-    identity, now = read_identity(Folder(origin.run.path)), content_digests(spec, sources)
-    if not identity or any(identity.contents.get(key) != now[key] for key in now if key.startswith("data.")):
+    identity, now = read_identity(Folder(origin.run.path)), data_digests(spec, sources)
+    if identity and identity.first_format == 1:  # which did not record the names of labels
+        now = {key: value for key, value in now.items() if not key.endswith(LABELS)}
+    if not identity or any(identity.contents.get(key) != now[key] for key in now):
         raise InputError(f"{gone} its data has changed. Name a file with --data.")
 
     # One pass over all rows repeats the run's split, and a second fetches the held-out ones.

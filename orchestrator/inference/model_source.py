@@ -29,7 +29,7 @@ RunLike = RunResult | str | os.PathLike[str]
 Overrides = Mapping[str, Any]
 
 ADAPTER_CONFIG = "adapter_config.json"
-_READING_KEYS = ("encoding", "columns", "format", "system")
+_READING_KEYS = ("encoding", "columns", "ignore_columns", "format", "system")
 _DATA_KEYS = (*_READING_KEYS, "train_on", "max_length", "overlong", "bad_rows", "special_tokens")
 _SCORING_KEYS = ("eval.metrics", "eval.generation", "objective.rewards")
 _COMPUTE_KEYS = ("device", "packing", "micro_batch_tokens", "activation_checkpointing")
@@ -52,7 +52,7 @@ class SavedSettings(BaseModel):
 class SourceRun:
     run: RunResult
     trial: Trial
-    spec: Spec  # the trial's, with model.revision pinned
+    spec: Spec  # the trial's, with its Hub commits pinned
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ class ModelSource:
         if not self.is_adapter:
             return None
         added = get_trained_tokens(_read_json(Path(self.weights, "tokenizer_config.json")))
-        changes = {"model.adapter": None, "lora": {}, "model.special_tokens": added}
+        changes: dict[str, Any] = {"model.adapter": None, "lora": {}, "model.special_tokens": added}
         if self.origin:
             return self._as_begun(self.origin, overrides).with_params(
                 changes | {"model.tokenizer": self.weights}
@@ -209,9 +209,8 @@ def _origin(run: RunResult, trial: Trial | None = None) -> SourceRun:
     if trial is None or trial.path is None:
         raise InputError(f"{run.path} has no trained weights yet. Run it to the end first.")
     folder = Folder(run.path)
-    identity = read_identity(folder)
-    pinned = {"model.revision": identity.commit if identity else None}
-    return SourceRun(run, trial, read_spec(folder).with_params(trial.params | pinned))
+    identity, spec = read_identity(folder), read_spec(folder)
+    return SourceRun(run, trial, (identity.pinned(spec) if identity else spec).with_params(trial.params))
 
 
 def _origin_of(weights: Folder) -> SourceRun | None:

@@ -12,12 +12,14 @@ from workers.data.example import BadRow
 from workers.data.formats.column_names import image_column, is_metadata, usual_image_column
 from workers.data.formats.columns import ColumnConfig, choose_columns, used_columns
 from workers.data.formats.conversations import ANSWER_COLUMN, Conversation, Formats, Row, read_prompt
+from workers.data.formats.left_out import refuse_left_out
 from workers.data.formats.messages import chat_in, is_transcript
 from workers.data.readers import kind_of, read
 from workers.data.readers.record import REPEATED_HEADER
 from workers.data.sources import files_of
 from workers.errors import InputError
 from workers.sections import HUB, Columns, Data, Entry
+from workers.tasks.grpo import PROMPT_ONLY
 
 
 def conversation_of(prompt: Any, system: str | None, images: Any = ()) -> Conversation:
@@ -31,7 +33,7 @@ def conversation_of(prompt: Any, system: str | None, images: Any = ()) -> Conver
     if images and isinstance(prompt, list) and prompt == [{"role": "user", "content": ""}]:
         row = {"messages": [{"role": "user", "content": [{"type": "image"}] * len(images)}]}
     try:
-        columns = Columns(messages="messages", tools="tools", image="images")
+        columns = Columns(messages="messages", system="system", tools="tools", image="images")
         return _read_conversation(as_cell({"images": list(images)} | row), columns, {}, system)
     except BadRow as bad:
         raise InputError(f"The prompt cannot be used: {bad.cause}. {bad.fix}.") from None
@@ -49,15 +51,25 @@ def read_prompts(
             place = f"{file} {record.place}"
             try:
                 row = record.parse()
+                config = _prompt_config(row, trained)
+                row = {name: cell for name, cell in row.items() if not config.ignores(name)}
                 if kind_of(file) == ".txt":
                     yield from (conversation_of(line, system) for line in row["text"].split("\n"))
                     continue
                 columns, formats = _prompt_columns(place, row, trained)
                 if not columns.image and (expects_images or (takes_images and usual_image_column(row))):
                     columns = _with_image(place, row, columns, formats)
+                refuse_left_out(place, row, columns, formats, config)
                 yield replace(_read_conversation(row, columns, formats, system), folder=folder)
             except BadRow as bad:
                 raise InputError(f"{place}: {bad.cause}. {bad.fix}.") from None
+
+
+def _prompt_config(row: Row, trained: Data | None) -> ColumnConfig:
+    """Lets a file of prompts leave out the columns that the run's spec did."""
+    mapping = column_mappings(trained)[0] if trained else {}
+    ignored = tuple(trained.ignore_columns) if trained else ()
+    return ColumnConfig(**mapping, dataset_type=PROMPT_ONLY, ignored=ignored, first_names=frozenset(row))
 
 
 def _with_image(place: str, row: Row, columns: Columns, formats: Formats) -> Columns:

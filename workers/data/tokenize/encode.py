@@ -8,11 +8,11 @@ from pathlib import PurePath
 from typing import TYPE_CHECKING
 
 from workers.data.example import BadRow, Example, TokenSequence, truncate
-from workers.data.formats.column_names import PAIR_NAMES, usual_image_column
-from workers.data.formats.columns import used_columns
-from workers.data.formats.conversations import Conversation, Row
+from workers.data.formats.column_names import PAIR_NAMES
+from workers.data.formats.conversations import MARKED_BAD, Conversation, Row
 from workers.data.formats.dataset_type import SUPERVISED, DatasetType
 from workers.data.formats.image_cells import SLOT
+from workers.data.formats.left_out import refuse_left_out
 from workers.data.images.decode import ImageRef, Unreachable
 from workers.data.images.processor import ImageProcessor
 from workers.data.readers import Record
@@ -75,7 +75,7 @@ class Encoder:
         try:
             row = record.parse()
             source = source.for_row(row)
-            self._check_no_late_image(row, source)
+            refuse_left_out(place, row, source.columns, source.formats, source.config)
             contents = self._read(row, source)
             content, characters = contents[0], max(sum(map(len, strings_in(part))) for part in contents)
             is_huge = characters > _HUGE and not self.block_length
@@ -83,7 +83,7 @@ class Encoder:
         except Unreachable as outage:
             raise InputError(f"{place}: {outage}") from None
         except BadRow as bad:
-            if self.data.bad_rows == "error" and bad.reason != REPEATED_HEADER:
+            if self.data.bad_rows == "error" and bad.reason not in (REPEATED_HEADER, MARKED_BAD):
                 raise InputError(f"{place}: {bad.cause}. {bad.fix}, or set data.bad_rows: skip.") from None
             return Dropped(bad.reason, f"{place}: {bad.cause}")
 
@@ -153,14 +153,6 @@ class Encoder:
         """Assumes that a row's tokens are as long throughout as at its start."""
         ids = max(starts, key=len).ids.tolist()
         return max(len(ids), len(ids) * characters // len(self.tokenizer.decode(ids)))
-
-    def _check_no_late_image(self, row: Row, source: Source) -> None:
-        """Refuses an image column that the first rows lack, since no note has said that it is left out."""
-        if not self.images_are_off or source.config.columns or source.is_plain_text:
-            return
-        name = usual_image_column(row)
-        if name and name not in (*source.unused, *used_columns(source.columns, source.formats)):
-            raise BadRow("image", "the row has an image, and the first rows have none", "Set vision: {}")
 
     def _truncate(self, sequences: list[TokenSequence]) -> list[TokenSequence]:
         """Returns what is left to train. A pair needs both sequences, and a difference between them."""
