@@ -21,6 +21,9 @@ def finished_run(model, folder, settings=None, train=local.TRAIN_ROWS, held_out=
     settings = {"eval.generation.max_new_tokens": 6} | (settings or {})
     data = {"train": tiny.write_jsonl(folder / "train.jsonl", train)}
     data["eval"] = tiny.write_jsonl(folder / "eval.jsonl", held_out)
+    if held_out == train:  # a blank line makes it another file, since a copy would not be trained on
+        with open(data["eval"], "a") as file:  # noqa: PTH123
+            file.write("\n")
     tree = {"name": "job", "output": folder / "runs", "model": {"name": model}, "data": data}
     spec = orc.load_spec(tree, local.DEFAULTS | settings)
     (request,), inputs = make_requests([spec]), open_inputs(spec)

@@ -56,9 +56,9 @@ def test_a_file_of_the_same_size_is_not_taken_for_the_held_out_one(folder):
     assert trained(folder, folder / "b.jsonl")[0] == ["a.jsonl", "kept.jsonl"]
 
 
-def test_a_held_out_table_is_not_trained_on_in_another_format(folder):
-    (folder / "kept.csv").write_text("prompt,completion\nq,kept.jsonl\n")
-    assert trained(folder, folder / "kept.csv")[0] == ["a.jsonl", "b.jsonl"]
+def test_a_held_out_table_is_not_trained_on_in_another_format(tmp_path, folder):
+    (tmp_path / "kept.csv").write_text("prompt,completion\nq,kept.jsonl\n")
+    assert trained(folder, tmp_path / "kept.csv")[0] == ["a.jsonl", "b.jsonl"]
 
 
 def test_training_on_nothing_but_held_out_files_is_refused(folder):

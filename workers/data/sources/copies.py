@@ -32,7 +32,7 @@ def held_out_among(train: list[Source], held_out: list[Source]) -> list[bool]:
     by_size, by_stem, digest = defaultdict(list), defaultdict(list), cache(file_digest)
     for source in held_out:
         by_size[info(source.path).size].append(source)
-        by_stem[_stem(source.path)].append(source.path)
+        by_stem[_stem(_name(source.path))].append(source.path)
 
     def is_held_out(source: Source) -> bool:
         path = source.path
@@ -40,7 +40,8 @@ def held_out_among(train: list[Source], held_out: list[Source]) -> list[bool]:
             for other in by_size[info(path).size]:
                 if _may_share_a_sheet(source, other) and digest(path) == digest(other.path):
                     return True
-        return any(other != path and _begin_alike(path, other) for other in by_stem[_stem(path)])
+        namesakes = (other for other in by_stem[_stem(_name(path))] if _name(other) != _name(path))
+        return any(_begin_alike(path, other) for other in namesakes)
 
     return [is_held_out(source) for source in train]
 
@@ -53,6 +54,10 @@ def _may_share_a_sheet(one: Source, other: Source) -> bool:
 def _preference(file: str) -> tuple[int, int]:
     kind = kind_of(file)
     return _PREFERRED.index(kind) if kind in _PREFERRED else len(_PREFERRED), len(file)
+
+
+def _name(file: str) -> str:
+    return file.rpartition("/")[2]
 
 
 def _stem(file: str) -> str:
