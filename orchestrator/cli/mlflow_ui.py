@@ -14,7 +14,7 @@ from pathlib import Path
 from orchestrator.filenames import IDENTITY
 from orchestrator.run_folder.folder import folder_at, read_spec
 from orchestrator.specs import default_output
-from orchestrator.tracking import OFFLINE, tracking_uri
+from orchestrator.tracking import OFFLINE, find_artifacts, tracking_uri
 from workers.errors import InputError, RunError
 from workers.secrets import redact
 from workers.storage import Folder, exists, is_folder
@@ -28,9 +28,10 @@ def find_store(path: str | None) -> str:
     if path and not (folder.is_remote or exists(folder.path)):
         folder = Folder(default_output()) / path
     if is_folder(folder.path) and folder.has(IDENTITY):
-        uri = tracking_uri(read_spec(folder).tracking.uri, folder.parent.path)
+        configured, output = read_spec(folder).tracking.uri, folder.parent.path
     else:
-        uri = tracking_uri(None, folder.path)
+        configured, output = None, folder.path
+    find_artifacts(uri := tracking_uri(configured, output), output)
     if uri.startswith("sqlite:///") and not Path(uri.removeprefix("sqlite:///")).is_file():
         raise InputError(f"{folder.path} has no MLflow store. Run a job, or name a run or a folder of runs.")
     return uri

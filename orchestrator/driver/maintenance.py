@@ -3,7 +3,7 @@
 import os
 
 from orchestrator.driver.recorder import Recorder
-from orchestrator.filenames import LOG
+from orchestrator.filenames import IDENTITY, LOG
 from orchestrator.process import diverted_output
 from orchestrator.reporting.progress import Progress
 from orchestrator.results import Run, open_run
@@ -11,7 +11,7 @@ from orchestrator.run_folder.folder import find_run, read_identity, read_spec
 from orchestrator.run_folder.journal import Journal
 from orchestrator.run_folder.lock import ask_to_stop, try_lock
 from orchestrator.run_folder.s3_lease import fenced
-from orchestrator.tracking import impatient_client, is_behind
+from orchestrator.tracking import find_artifacts, impatient_client, is_behind, tracking_uri
 from workers.storage import Folder
 
 
@@ -27,6 +27,9 @@ def caught_up(path: str) -> Run:
     """Opens a run. If its driver has gone and left MLflow behind, sends the rest first."""
     run = open_run(path)
     folder = fenced(Folder(run.path), visitor=True)
+    if not folder.is_remote and folder.has(IDENTITY):
+        spec = read_spec(folder)
+        find_artifacts(tracking_uri(spec.tracking.uri, spec.output), spec.output)
     if not is_behind(folder):
         return run
     with try_lock(folder) as acquired:

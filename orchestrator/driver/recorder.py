@@ -53,8 +53,13 @@ class Recorder:
             publish_winners_spec(self._folder, self._spec, self._data, winner)
             result = replace(result, findings=findings(job, trials, winner, out_of_time))
         self._write(result)
-        model = self.tracker.finish(result, steps or {trial.id: trial.history for trial in trials})
-        return Run.of(self._write(replace(self._with_mlflow_ids(result), registered_model=model)))
+        registration = self.tracker.finish(result, steps or {trial.id: trial.history for trial in trials})
+        result = replace(self._with_mlflow_ids(result), registered_model=registration.uri)
+        if registration.note:
+            result = replace(result, findings=[*result.findings, registration.note])
+        if registration.error:
+            result = replace(result, publish_errors={"tracking.register": registration.error})
+        return Run.of(self._write(result))
 
     def _write(self, result: RunResult) -> RunResult:
         if result != self._written:

@@ -1,6 +1,14 @@
 """Mirrors a run in MLflow. The run folder is the record, and no failure here reaches training."""
 
-from orchestrator.tracking.store import OFFLINE, impatient_client, tracking_uri, try_store
+from orchestrator.tracking.store import OFFLINE, find_artifacts, impatient_client, tracking_uri, try_store
 from orchestrator.tracking.tracker import Tracker, is_behind
 
-__all__ = ["OFFLINE", "Tracker", "impatient_client", "is_behind", "tracking_uri", "try_store"]
+__all__ = [
+    "OFFLINE",
+    "Tracker",
+    "find_artifacts",
+    "impatient_client",
+    "is_behind",
+    "tracking_uri",
+    "try_store",
+]

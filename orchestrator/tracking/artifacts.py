@@ -1,0 +1,49 @@
+"""The files that MLflow gets when a run has ended: its spec, and each trial's weights."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from orchestrator.filenames import SPEC
+from orchestrator.run_folder.folder import spec_text
+from orchestrator.run_folder.result import RunResult, Trial
+from orchestrator.tracking.sync import PARENT, Mirror, trial_state
+from workers.spec import Spec
+from workers.storage import Folder, digest, is_folder
+
+_SENT_TAG = "orchestrator.sent"  # names the spec, or the state of the trial, whose files have all arrived
+
+
+@dataclass(frozen=True)
+class Upload:
+    description: str
+    send: Callable[[], None]
+
+
+def missing_uploads(mirror: Mirror, spec: Spec, run: RunResult) -> list[Upload]:
+    """Lists what MLflow lacks. An interrupted run keeps its weights back, since its trials can go on."""
+    uploads = []
+    text = spec_text(spec)
+    if mirror.tags(PARENT).get(_SENT_TAG) != digest(text):
+        uploads.append(Upload(SPEC, partial(_send_spec, mirror, text)))
+    if run.status == "interrupted":
+        return uploads
+    for trial in run.ranked():
+        if trial.path and mirror.tags(trial.id).get(_SENT_TAG) != trial_state(trial):
+            uploads.append(Upload(f"the weights of {trial.id}", partial(_send_weights, mirror, trial)))
+    return uploads
+
+
+def _send_spec(mirror: Mirror, text: str) -> None:
+    mirror.client.log_text(mirror.ids[PARENT], text, SPEC)
+    mirror.set_tags(PARENT, {_SENT_TAG: digest(text)})
+
+
+def _send_weights(mirror: Mirror, trial: Trial) -> None:
+    assert trial.path
+    if not is_folder(trial.path):  # a loser may have been deleted to make room
+        return
+    with Folder(trial.path).fetched() as weights:
+        mirror.client.log_artifacts(mirror.ids[trial.id], str(weights), Path(trial.path).name)
+    mirror.set_tags(trial.id, {_SENT_TAG: trial_state(trial)})
