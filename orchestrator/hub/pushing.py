@@ -12,7 +12,7 @@ from orchestrator.hub.paths import config_without_paths, spec_without_paths
 from orchestrator.inference import check_dtype
 from orchestrator.inference.model_source import ADAPTER_CONFIG, ModelSource, RunLike, open_source
 from orchestrator.reporting.model_card import in_repository, is_local
-from orchestrator.run_folder.folder import read_result, read_spec
+from orchestrator.run_folder.folder import read_identity, read_result, read_spec
 from orchestrator.run_folder.journal import Journal
 from orchestrator.run_folder.result import RunResult
 from workers.contract.protocol import Steps
@@ -61,8 +61,9 @@ def _push_model(source: ModelSource, repository: Repository, merge: bool, dtype:
             files[name] = config_without_paths((stage / name).read_bytes())
         files[CARD] = in_repository((stage / CARD).read_text("utf-8"), repository.name).encode()
         if origin := source.origin:
-            spec = read_spec(Folder(origin.run.path))
-            files[SPEC] = spec_without_paths(spec.with_params({"model.revision": origin.spec.model.revision}))
+            folder = Folder(origin.run.path)
+            identity, spec = read_identity(folder), read_spec(folder)
+            files[SPEC] = spec_without_paths(identity.pinned(spec) if identity else spec)
         metrics = metric_files(steps)
         if repository.commit(files | metrics, f"Upload {source.name}", "" if metrics else "metrics/.*"):
             print(f"{repository.name} keeps its own {CARD}. The export has this model's.", file=sys.stderr)

@@ -23,7 +23,7 @@ MADE_WITH = "Made with LoRA Orchestrator."
 
 def winners_card(run: Folder, spec: Spec, result: RunResult, best: Trial) -> str:
     identity = read_identity(run)
-    trained = spec.with_params(best.params | {"model.revision": identity.commit if identity else None})
+    trained = (identity.pinned(spec) if identity else spec).with_params(best.params)
     tokenizer = json.loads(Folder(str(best.path)).read("tokenizer_config.json"))
     settings = run.read_json(SETTINGS, SETTINGS_FORMAT)
     facts = training_facts(trained, result, best)

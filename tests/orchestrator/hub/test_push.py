@@ -52,6 +52,7 @@ def test_the_card_has_the_facts_and_a_program_that_works(trained, hub, capsys, m
     scores = f"{trained.base.eval_loss:.4f} before, {trained.best.eval_loss:.4f} after"
     for fact in ("base_model: team/base", commit, "7 to train on, 7 held out", "| Rank | 3 |", scores):
         assert fact in card
+    assert yaml.safe_load(hub.files("me/tuned")["spec.yaml"])["model"]["revision"] == commit
     assert (
         card_output(card, capsys) == trained.generate("Hello") == orc.open_model("me/tuned").generate("Hello")
     )
