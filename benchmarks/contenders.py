@@ -93,6 +93,9 @@ def ours(work: Work, settings: dict[str, Any], on_step: OnStep) -> None:
             on_step(record["loss"])
             return "continue"
 
+        def waiting_for(self, what: str | None) -> StepCommand:
+            return "continue"
+
     train = {"lr": work.lr, "batch_size": work.batch_size, "schedule": "constant", "warmup_ratio": 0}
     train |= {"eval_every": "epoch"}
     with tempfile.TemporaryDirectory() as scratch:

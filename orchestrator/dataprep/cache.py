@@ -5,8 +5,12 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import pyarrow as pa
+
+from orchestrator.dataprep.split import History
+from orchestrator.dataprep.subsample import Numbers
 from workers.contract.plan import Plan
-from workers.data.shards import Split
+from workers.data.shards import Split, read_table, write_table
 from workers.spec import Spec
 from workers.storage import Folder, digest, folder_digest
 
@@ -14,8 +18,9 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 FORMAT = 1  # of the manifest
-_ENCODING_VERSION = 2  # raise this whenever the same input would give other shards
+_ENCODING_VERSION = 3  # raise this whenever the same input would give other shards
 _MANIFEST = "manifest.json"
+_TRAINED = "trained.parquet"  # hashes of the training rows
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,8 @@ class DataSummary:
     fingerprint: str = ""  # of the files' contents, and all that decided their tokens
     train_blocks: int | None = None  # that pretraining cuts the rows into
     eval_blocks: int | None = None
+    overlap: int | None = None  # held-out rows whose prompt is trained on too, if there are any
+    unscored: int | None = None  # held-out rows cut before their last reply, which task metrics leave out
 
     @property
     def train_examples(self) -> int:
@@ -54,37 +61,55 @@ class Prepared:
     summary: DataSummary
     longest: int  # tokens in the longest sequence
     first_drops: dict[str, str]  # reason → place and cause
+    notes: tuple[str, ...] = ()  # on the split
+    split: str = ""  # a digest of which rows are held out; empty in the shards of the first release
 
 
 def fingerprint(
-    spec: Spec, contents: dict[str, str], processor: "PreTrainedTokenizerBase | ProcessorMixin", limit: int
+    spec: Spec,
+    contents: dict[str, str],
+    processor: "PreTrainedTokenizerBase | ProcessorMixin",
+    limit: int,
+    history: History | None = None,
 ) -> str:
     with tempfile.TemporaryDirectory() as saved:
         processor.save_pretrained(saved)  # with its template and the template's options
         processor_digest = folder_digest(Path(saved))
     files = {key: value for key, value in contents.items() if key.startswith("data.")}
     settings = spec.data.model_dump(exclude={"train", "eval"})
-    return digest([_ENCODING_VERSION, files, settings, processor_digest, limit, spec.task])[:32]
+    earlier = (history or History()).fingerprint
+    return digest([_ENCODING_VERSION, files, settings, processor_digest, limit, spec.task, earlier])[:32]
 
 
 class ShardCache:
     def __init__(self, output: str, fingerprint: str) -> None:
         self.folder = Folder(output) / ".shards" / fingerprint
 
-    def describe(self, summary: DataSummary, longest: int, first_drops: dict[str, str]) -> Prepared:
-        train = Split(self.folder / "train", summary.train_examples)
-        held_out = Split(self.folder / "eval", summary.eval_examples)
-        return Prepared(train, held_out, summary, longest, first_drops)
+    def splits(self, summary: DataSummary) -> tuple[Split, Split]:
+        train, held_out = self.folder / "train", self.folder / "eval"
+        return Split(train, summary.train_examples), Split(held_out, summary.eval_examples)
+
+    def write_trained(self, hashes: Numbers) -> None:
+        write_table(self.folder, _TRAINED, pa.table({"hash": hashes}))
+
+    def read_trained(self) -> Numbers:
+        hashes: Numbers = read_table(self.folder, _TRAINED)["hash"].to_numpy()
+        return hashes
 
     def write_manifest(self, prepared: Prepared) -> None:
         """Marks the cache as complete, so it must come after every shard is written."""
-        manifest = {"summary": prepared.summary.to_dict(), "first_drops": prepared.first_drops}
-        self.folder.write_json(_MANIFEST, {"format": FORMAT, "longest": prepared.longest} | manifest)
+        manifest = {name: getattr(prepared, name) for name in ("longest", "first_drops", "notes", "split")}
+        self.folder.write_json(
+            _MANIFEST, {"format": FORMAT, "summary": prepared.summary.to_dict()} | manifest
+        )
 
     def find(self) -> Prepared | None:
         if not self.folder.has(_MANIFEST):
             return None
         manifest = self.folder.read_json(_MANIFEST, FORMAT)
-        summary = DataSummary(**manifest["summary"])
-        prepared = self.describe(summary, manifest["longest"], manifest["first_drops"])
-        return prepared if prepared.train.is_whole() and prepared.eval.is_whole() else None
+        summary, split = DataSummary(**manifest["summary"]), manifest.get("split", "")
+        train, held_out = self.splits(summary)
+        if not (train.is_whole() and held_out.is_whole()) or (split and not self.folder.has(_TRAINED)):
+            return None
+        notes = tuple(manifest.get("notes", ()))
+        return Prepared(train, held_out, summary, manifest["longest"], manifest["first_drops"], notes, split)

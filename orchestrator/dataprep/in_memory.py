@@ -47,7 +47,10 @@ def save_rows(data: Any, output: str, columns: Columns | None = None) -> str:
                 os.fsync(file.fileno())
             if not partial.stat().st_size:
                 raise InputError("data has no rows. Add some.")
-            return str(partial.replace(folder / f"{file_digest(partial)[:16]}.jsonl"))
+            saved = folder / f"{(contents := file_digest(partial))[:16]}.jsonl"
+            if not (saved.exists() and file_digest(saved) == contents):  # another run may be reading it
+                partial.replace(saved)
+            return str(saved)
     except OSError as error:
         raise InputError(f"output: cannot write to {folder} ({error}). Name another folder.") from None
 

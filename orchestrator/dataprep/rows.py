@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from orchestrator.dataprep.prompts import message_hashes, tokens_hash
 from orchestrator.dataprep.subsample import Subsample, order_keys, within_limit
 from workers.data.readers import Record
 from workers.data.sources import Source
 from workers.data.tokenize.encode import Dropped, Encoder, Kept
 from workers.errors import InputError
 from workers.sections import Data
+from workers.storage import hashed
 
 ERROR = "error"  # the drop reason that stands for an `InputError`
 _KEYS_AT_ONCE = 1024
@@ -53,6 +55,19 @@ def read_within_limit(data: Data, sources: list[Source]) -> tuple[Iterator[Keyed
     return read_sources(data, sources, sample), over_limit
 
 
+def blocks(rows: Iterable[KeyedRecord], max_bytes: int, max_rows: int | None) -> Iterator[list[KeyedRecord]]:
+    """Gathers records into the portions that processes work on. A block may span many small files."""
+    block, size = [], 0
+    for keyed in rows:
+        block.append(keyed)
+        size += len(keyed.record.text)
+        if size >= max_bytes or len(block) == max_rows:
+            yield block
+            block, size = [], 0
+    if block:
+        yield block
+
+
 def encode_records(
     encoder: Encoder, sources: list[Source], records: Iterable[KeyedRecord], errors_as_drops: bool = False
 ) -> Iterator[tuple[KeyedRecord, Kept | Dropped]]:
@@ -69,7 +84,19 @@ def index_entry(keyed: KeyedRecord, result: Kept | Dropped) -> dict[str, Any]:
     """Returns what `RowCounts` needs to know of a row."""
     entry = {"source": keyed.source, "row": keyed.row, "key": keyed.key}
     if isinstance(result, Dropped):
-        return entry | {"status": result.reason, "detail": result.detail}
-    status = "truncated" if result.truncated else "kept"
-    longest = max(map(len, result.example.sequences))
-    return entry | {"status": status, "group": result.group, "longest": longest}
+        return entry | {"status": result.reason, "detail": result.detail, "longest": result.length}
+    sequences, messages = result.example.sequences, message_hashes(result)
+    images = [image.name for sequence in sequences for image in sequence.images]
+    unit, _, place = keyed.record.place.rpartition(" ")
+    return entry | {
+        "status": "truncated" if result.truncated else "kept",
+        "unit": unit,
+        "place": int(place),
+        "longest": max(map(len, sequences)),
+        "is_unscored": int(result.truncated and not result.is_answerable),
+        "opening": result.group,
+        "messages": messages,
+        "turns": len(messages),
+        "cells": hashed(keyed.record.text, images),  # which another system prompt or data.format leaves alone
+        "content": tokens_hash((sequence.ids for sequence in sequences), images),
+    }

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from orchestrator.dataprep.split import Layout
-from orchestrator.dataprep.subsample import Flags, Numbers
+from orchestrator.dataprep.subsample import Numbers
 from workers.data.shards import SCHEMA, SHARD_ROWS, Split, read_table, shard_name, to_row
 from workers.data.shards.blocks import blocks_of
 from workers.errors import RunError
@@ -39,7 +39,7 @@ def shard_ranges(train: Split, evaluated: Split, row_bytes: float) -> list[Shard
     ]
 
 
-def write_shards(spills: Folder, layout: Layout, in_eval_file: Flags, task: ShardRange) -> None:
+def write_shards(spills: Folder, layout: Layout, task: ShardRange) -> None:
     """Merges the range's examples from all spill files, and writes its shards."""
     split, held_out, shards = task
     ends = layout.eval_ends if held_out else layout.train_ends
@@ -47,8 +47,8 @@ def write_shards(spills: Folder, layout: Layout, in_eval_file: Flags, task: Shar
     parts = []
     for name in spills.names():
         found = _read_row_groups(spills, name, after, last)
-        keys, groups, source = (found[column].to_numpy() for column in ("key", "group", "source"))
-        in_split = layout.is_held_out(groups, in_eval_file[source]) == held_out
+        keys, source = found["key"].to_numpy(), found["source"].to_numpy()
+        in_split = layout.is_held_out(keys) == held_out
         in_range = (keys > after) & (keys <= last)
         parts.append(found.filter(in_split & in_range & layout.sample.has(source, keys)))
     table = pa.concat_tables(parts).sort_by("key")

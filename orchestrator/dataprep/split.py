@@ -1,34 +1,61 @@
-"""Decides which rows are held out and which are trained on, from two numbers per row.
+"""Decides which rows are held out and which are trained on, from a few numbers per row.
 
-A row's `key` gives its place in the order, and its `group` is a hash of its prompt. Neither depends on
-how the work was scheduled, so neither does the outcome.
+A row's `key` gives its place in the order. Rows that have the same prompt are a group, and groups are held
+out whole, in a seeded order. Nothing depends on how the work was scheduled.
 """
+
+import hashlib
+import math
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from orchestrator.dataprep.subsample import Flags, Numbers, Subsample
+from orchestrator.dataprep.prompts import Prompts
+from orchestrator.dataprep.subsample import Flags, Numbers, Subsample, hash_keys
 from workers.data.shards import SHARD_ROWS
 from workers.errors import InputError
 from workers.sections import Data
 from workers.sections.data import MAX_HELD_OUT_SHARE
+from workers.storage import hashed
+
+_NONE_HELD_OUT = (
+    "so none can be held out. Add {rows}, name a file in data.eval, or set data.eval_fraction: 0."
+)
+
+
+@dataclass(frozen=True)
+class History:
+    """What earlier training requires of a split."""
+
+    trained: Numbers = field(default_factory=lambda: np.empty(0, np.int64))  # see `RowCounts.among`
+    # For a run stored before stock openings were known: the rows that it held out, by first message alone.
+    held_out_by_opening: int | None = None
+
+    @property
+    def fingerprint(self) -> list[object]:
+        return [_digest(self.trained), self.held_out_by_opening]
 
 
 class Layout:
-    """The cut-offs from which any process can tell which shard an example belongs in."""
+    """The keys from which any process can tell which shard an example belongs in."""
 
-    def __init__(self, data: Data, sample: Subsample, keys: Numbers, groups: Numbers, in_eval_file: Flags):
-        """Splits the sampled rows, whose keys and groups these are, into train and eval shards."""
-        self.sample = sample
-        holds_out = data.evaluated and not data.eval
-        self._last_group = _last_held_out_group(groups, data) if holds_out else -1
-        held_out = self.is_held_out(groups, in_eval_file)
-        train, evaluated = np.sort(keys[~held_out]), np.sort(keys[held_out])[: data.max_eval_rows]
-        self.train_ends, self.eval_ends = _shard_ends(train), _shard_ends(evaluated)
+    def __init__(self, sample: Subsample, train: Numbers, held_out: Numbers, max_eval_rows: int | None):
+        self.sample, self._held_out = sample, np.sort(held_out)
+        evaluated = self._held_out[:max_eval_rows]
+        self.train_ends, self.eval_ends = _shard_ends(np.sort(train)), _shard_ends(evaluated)
         self.train_rows, self.eval_rows = len(train), len(evaluated)
-        self.over_eval_limit = int(held_out.sum()) - len(evaluated)
+        self.over_eval_limit = len(held_out) - len(evaluated)
 
-    def is_held_out(self, groups: Numbers, in_eval_file: Flags) -> Flags:
-        return in_eval_file | (groups <= self._last_group)
+    @property
+    def fingerprint(self) -> str:
+        return _digest(self._held_out)
+
+    def is_held_out(self, keys: Numbers) -> Flags:
+        return np.asarray(self._held_out.searchsorted(keys, "right") > self._held_out.searchsorted(keys))
+
+
+def _digest(numbers: Numbers) -> str:
+    return hashlib.sha256(numbers.astype("<i8").tobytes()).hexdigest()
 
 
 def _shard_ends(ordered: Numbers) -> Numbers:
@@ -36,13 +63,50 @@ def _shard_ends(ordered: Numbers) -> Numbers:
     return np.union1d(ordered[SHARD_ROWS - 1 :: SHARD_ROWS], ordered[-1:])
 
 
-def _last_held_out_group(groups: Numbers, data: Data) -> int:
-    """Holds out whole groups, as near to the fraction as they allow, with at least one on each side."""
-    distinct, sizes = np.unique(groups, return_counts=True)
+def hold_out(data: Data, prompts: Prompts, openings: Numbers, used: Flags, trained: Flags) -> Flags:
+    """Holds out as near to the fraction as the groups allow, with at least one group on each side.
+
+    `openings` has the seeded hash of each row's first message. A group with a row that was `trained` on
+    already stays in training, as does a bare stock opening, which other rows train.
+    """
+    distinct, group, sizes = np.unique(prompts.prompt[used], return_inverse=True, return_counts=True)
     if len(distinct) < 2:
-        fix = "Add rows, name a file in data.eval, or set data.eval_fraction: 0"
-        raise InputError(f"data.train has only one distinct prompt, so none can be held out. {fix}.")
-    counts = np.cumsum(sizes[:-1])
-    if data.eval_fraction == "auto":
-        counts = counts[: max(1, (counts <= MAX_HELD_OUT_SHARE * len(groups)).sum())]
-    return int(distinct[np.abs(counts - data.held_out_fraction(len(groups)) * len(groups)).argmin()])
+        raise InputError(f"data.train has only one distinct prompt, {_NONE_HELD_OUT.format(rows='rows')}")
+    draws = np.where(prompts.has_stock_opening, hash_keys(prompts.prompt, hashed(data.seed)) >> 3, openings)
+    places = np.full(len(distinct), draws.max())  # the shift above gives both kinds of draw 60 bits
+    np.minimum.at(places, group, draws[used])
+    order = places.argsort(kind="stable")
+    order = order[~np.isin(order, group[(trained | prompts.is_only_stock)[used]])]
+    if not len(order):
+        cause = "the starting model was trained on all its prompts"
+        raise InputError(f"data.train: {cause}, {_NONE_HELD_OUT.format(rows='new rows')}")
+    rows = int(used.sum())
+    most = int(MAX_HELD_OUT_SHARE * rows) if data.eval_fraction == "auto" else rows - 1
+    chosen = order[_nearest(sizes[order], data.held_out_fraction(rows) * rows, most)]
+    return used & np.isin(prompts.prompt, distinct[chosen])
+
+
+def hold_out_by_opening(openings: Numbers, used: Flags, rows: int) -> Flags:
+    """Repeats the split of a run that grouped rows by their first message, and held out this many."""
+    return used & np.isin(openings, np.sort(openings[used])[:rows])
+
+
+def _nearest(sizes: Numbers, target: float, most: int) -> Flags:
+    """Chooses at least one group. Given its total as the target, as by winner.yaml, it chooses the same."""
+    under = _first_fit(sizes, min(math.floor(target + 1e-6), most))
+    if under.all():
+        return under
+    room = int(sizes[under].sum() + sizes[~under].min())
+    over = _first_fit(sizes, room)
+    is_nearer = abs(sizes[over].sum() - target) < target - sizes[under].sum()
+    return over if not under.any() or (is_nearer and room <= most) else under
+
+
+def _first_fit(sizes: Numbers, room: int) -> Flags:
+    """Takes each group in turn, if there is still room for it."""
+    taken, left = np.full(len(sizes), False), np.arange(len(sizes))
+    while len(left := left[sizes[left] <= room]):
+        fitting = left[sizes[left].cumsum() <= room]
+        taken[fitting] = True
+        room, left = room - int(sizes[fitting].sum()), left[len(fitting) :]
+    return taken

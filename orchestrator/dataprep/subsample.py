@@ -20,10 +20,10 @@ _NO_SHARE, HELD_OUT = -1, -2  # pools of sources, beside the number of each entr
 def order_keys(data: Data, source: int, rows: Numbers) -> Numbers:
     """Returns each row's place in the training order: file order, or a seeded shuffle of it."""
     keys = rows + (source << 40)
-    return _hash_keys(keys, int(digest(data.seed)[:16], 16)) if data.shuffle else keys
+    return hash_keys(keys, int(digest(data.seed)[:16], 16)) if data.shuffle else keys
 
 
-def _hash_keys(keys: Numbers, salt: int) -> Numbers:
+def hash_keys(keys: Numbers, salt: int) -> Numbers:
     """Applies SplitMix64's finaliser."""
     mixed = keys.astype(np.uint64) + np.uint64(salt)
     mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -42,7 +42,7 @@ class Subsample:
         return self.draws(keys) <= self.last_draws[sources]
 
     def draws(self, keys: Numbers) -> Numbers:
-        return _hash_keys(keys, 1) if self.redraws else keys
+        return hash_keys(keys, 1) if self.redraws else keys
 
 
 def within_limit(data: Data, sources: list[Source], counts: list[int]) -> tuple[Subsample, int]:

@@ -12,17 +12,19 @@ from orchestrator.cluster.placement import place
 from orchestrator.cluster.pool import JobAllocation, Pool
 from orchestrator.cluster.ray_compat import autoscales
 from orchestrator.dataprep.cache import Prepared, ShardCache, fingerprint
-from orchestrator.dataprep.inputs import Inputs, check_early, open_inputs
+from orchestrator.dataprep.inputs import Inputs, check_early, check_settings, open_inputs
 from orchestrator.dataprep.pipeline import prepare
+from orchestrator.dataprep.unchanged import unchanged
 from orchestrator.driver.job_runner import TICK_SECONDS, JobRunner, user_error
 from orchestrator.driver.request import Request, RunOutcome, naming_errors
 from orchestrator.driver.shared_pool import shared_pool
 from orchestrator.process import first_interrupt_deferred
-from orchestrator.reporting.console import data_lines
+from orchestrator.reporting.console import data_lines, unscored_lines
 from orchestrator.reporting.progress import Progress
-from orchestrator.run_folder.fingerprint import base_key
+from orchestrator.run_folder.fingerprint import base_key, data_digests
 from orchestrator.run_folder.folder import read_identity, read_result
 from orchestrator.run_folder.lock import check_not_cancelled
+from orchestrator.run_folder.trained_rows import has_same_split, history_notes, history_of
 from workers.contract.protocol import WorkerJob
 from workers.data.shards import Split
 from workers.errors import InputError
@@ -65,9 +67,18 @@ def _open_inputs(request: Request, progress: Progress) -> Inputs:
     if identity := read_identity(request.folder):
         progress.of(request.folder).note(f"Resuming {request.folder.path}.")
     with naming_errors(request.spec, progress.several):
-        inputs = open_inputs(request.spec, identity.commit if identity else None)
-        check_early(inputs, request.sources)
+        inputs = open_inputs(identity.pinned(request.spec) if identity else request.spec)
+        if _stored_shards(request):  # so its files are not read again
+            check_settings(inputs.spec)
+        else:
+            check_early(inputs, request.sources)
     return inputs
+
+
+def _stored_shards(request: Request) -> Prepared | None:
+    """A run stays on the shards that it began with, though a later release may make others of its files."""
+    stored = read_result(request.folder)
+    return ShardCache(request.spec.output, stored.data.fingerprint).find() if stored else None
 
 
 def _add_job(pool: Pool, request: Request, inputs: Inputs, models: int) -> JobAllocation:
@@ -88,27 +99,35 @@ def _find_or_prepare(
     check_not_cancelled(request.folder)
     spec, note = request.spec, progress.of(request.folder).note
     stored = read_result(request.folder)
-    key = fingerprint(spec, request.contents, inputs.processor, inputs.encoder.limit)
-    cache = ShardCache(spec.output, key)
-    data = None
-    if stored and stored.data.fingerprint:
-        # A run stays on the shards that it began with, though a later release may make others of its files.
-        data = ShardCache(spec.output, stored.data.fingerprint).find()
-    if not (data := data or cache.find()):
-        progress.stage("Preparing the data" + (f" of {request.folder.name}" if progress.several else ""))
+    history = history_of(spec, request.folder, stored.data if stored else None)
+    key = fingerprint(spec, request.contents, inputs.processor, inputs.encoder.limit, history)
+    cache, sources = ShardCache(spec.output, key), request.sources
+    if not (data := _stored_shards(request) or cache.find()):
+        stage = "Preparing the data" + (f" of {request.folder.name}" if progress.several else "")
+        progress.stage(stage)
         if not any(node.cpus for node in cluster.nodes()):
             note("Waiting for the cluster to grow: it has no CPU for the data.")
         shared_pool().free_a_cpu()
         before_preparing()
-        data = prepare(spec.data, inputs.encoder, request.sources, cache, worker_env_for(spec))
-    now = data.summary
-    if stored and (stored.data.train_rows, stored.data.eval_rows) != (now.train_rows, now.eval_rows):
+        data = prepare(
+            spec.data,
+            inputs.encoder,
+            sources,
+            cache,
+            worker_env_for(spec),
+            history,
+            reading=unchanged(sources, request.contents, partial(data_digests, spec, sources)),
+            report=lambda message: progress.stage(f"{stage}: {message}"),
+        )
+    if stored and not has_same_split(request.folder, stored.data, data.summary, data.split):
+        before, now = (f"{rows.train_rows:,} + {rows.eval_rows:,}" for rows in (stored.data, data.summary))
         raise InputError(
-            f"{request.folder.path} began with {stored.data.train_rows:,} + {stored.data.eval_rows:,} rows, "
-            f"but its files now give {now.train_rows:,} + {now.eval_rows:,}. "
+            f"{request.folder.path} began with {before} rows, but its files now give "
+            f"{'others' if now == before else now}. "
             "Resume it with the release and tokenizer that began it, or choose another name."
         )
-    for line in data_lines(data.summary, data.first_drops, request.sources):
+    lines = [*data_lines(data.summary, data.first_drops, sources), *unscored_lines(data.summary, spec)]
+    for line in (*lines, *data.notes, *history_notes(spec, history)):
         note(line)
     check_not_cancelled(request.folder)
     return data

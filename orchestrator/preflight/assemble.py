@@ -7,13 +7,17 @@ import numpy as np
 
 from orchestrator.dataprep.image_detection import refuse_unreached_parts
 from orchestrator.dataprep.inputs import check_references, check_settings, open_inputs
+from orchestrator.dataprep.meter import Report
+from orchestrator.dataprep.overlong import MANY_OVERLONG
 from orchestrator.dataprep.scan import Scan
 from orchestrator.hub.pushing import check_before_training
+from orchestrator.preflight.disk import disk_bytes, disk_problems
 from orchestrator.preflight.estimate import CostModel, meta_model, min_max_trials
 from orchestrator.preflight.report import Check, Drop, Estimate, Lengths, Problem, Tokens, Trials
 from orchestrator.preflight.special_tokens import SpecialTokenChecker
-from orchestrator.reporting.console import source_lines
+from orchestrator.reporting.console import source_lines, unscored_lines
 from orchestrator.run_folder.folder import as_it_would_resume
+from orchestrator.run_folder.trained_rows import history_notes, history_of
 from orchestrator.sweep.planner import is_race, least_work, max_trials, most_work
 from orchestrator.sweep.plateau import shortest_schedule
 from orchestrator.text import counted, size
@@ -23,19 +27,19 @@ from workers.sections.sweep import LR
 from workers.spec import Spec
 
 _FEW_STEPS = 10
-_MANY_DROPS = 0.05
 _BINS = 10
 _NOTICEABLE_SECONDS = 30
 
 
-def assemble(spec: Spec, sources: list[Source]) -> Check:
+def assemble(spec: Spec, sources: list[Source], report: Report) -> Check:
     spec, kept_defaults = as_it_would_resume(spec, sources)
     inputs = open_inputs(spec)
     check_settings(inputs.spec)
     check_references(inputs, sources)
     check_before_training(spec)
     special_tokens = SpecialTokenChecker(inputs.tokenizer, inputs.spec.model)
-    scan = Scan(inputs, sources, special_tokens.check_row)
+    history = history_of(spec)
+    scan = Scan(inputs, sources, special_tokens.marker_in, special_tokens.note, history, report)
     if not (images := scan.train_total("images")):
         refuse_unreached_parts(spec)
     cheapest, costliest = min_max_trials(inputs.spec)
@@ -59,8 +63,12 @@ def assemble(spec: Spec, sources: list[Source]) -> Check:
         is_race=is_race(job),
     )
     cost = CostModel(costliest, model, scan)
-    estimate, notes = cost.estimate(least, most), source_lines(sources)
+    disk = disk_bytes(job, total, max(trainable), scan.train_total("tokens"))
+    estimate = cost.estimate(least, most, disk)
+    notes = [*source_lines(sources), *scan.notes, *history_notes(spec, history)]
+    notes += unscored_lines(scan.summary, spec)
     problems = [*_repeats(scan), *special_tokens.problems(), *_costly_evaluation(spec, estimate, scan)]
+    problems += disk_problems(spec.output, disk)
     if kept_defaults:
         notes.append(kept_defaults)
     if spec.vision:
@@ -107,20 +115,14 @@ def _lengths(lengths: np.ndarray, limit: int) -> Lengths:
 
 
 def _repeats(scan: Scan) -> Iterator[Problem]:
-    train, held_out = np.flatnonzero(scan.train), np.flatnonzero(scan.eval)
-    contents, groups = scan.rows["content"], scan.rows["group"]
+    train, contents = np.flatnonzero(scan.train), scan.rows["content"]
     if len(again := np.delete(train, np.unique(contents[train], return_index=True)[1])):
         original = train[np.argmax(contents[train] == contents[again[0]])]
         first = f"first {scan.place(again[0])}, which repeats {scan.place(original)}"
         cause = f"The training rows have {counted(len(again), 'duplicate')}, {first}"
         yield Problem("duplicates", f"{cause}. Remove them, unless they should weigh more.", len(again))
-    if len(leaked := held_out[np.isin(groups[held_out], groups[train])]):
-        twin = train[np.argmax(groups[train] == groups[leaked[0]])]
-        shared = "image or prompt" if scan.encoder.image_processor else "prompt"
-        first = f"first {scan.place(leaked[0])}, at {scan.place(twin)}"
-        cause = f"Training has the {shared} of {counted(len(leaked), 'held-out row')}, {first}"
-        fix = "The scores would flatter the model, so remove them from one side"
-        yield Problem("overlap", f"{cause}. {fix}.", len(leaked))
+    if scan.overlap:
+        yield Problem("overlap", scan.overlap, scan.summary.overlap or 0)
 
 
 def _costly_evaluation(spec: Spec, estimate: Estimate, scan: Scan) -> Iterator[Problem]:
@@ -133,7 +135,7 @@ def _costly_evaluation(spec: Spec, estimate: Estimate, scan: Scan) -> Iterator[P
 
 def _shortfalls(scan: Scan, plan: Trials, memory: int, capacity: float) -> Iterator[Problem]:
     long = scan.summary.dropped.get("overlong", 0) + scan.summary.truncated
-    if long > _MANY_DROPS * len(scan.lengths):
+    if long > MANY_OVERLONG * len(scan.lengths):
         cause = f"{long / len(scan.lengths):.0%} of the rows are over the length limit"
         yield Problem("overlong", f"{cause}. Raise data.max_length, if the model's context allows.", long)
     if plan.steps[1] < _FEW_STEPS:

@@ -105,10 +105,10 @@ class CostModel:
         separate = sum(sum(self._pack_lengths([example], 1)) for example in self._examples)
         return 1 - sum(self._packs) / separate
 
-    def estimate(self, least: Work, most: Work) -> Estimate:
+    def estimate(self, least: Work, most: Work, disk_bytes: int) -> Estimate:
         """Estimates the trial, and a job that does this much work at the trial's speed."""
         if not self._devices.is_available:
-            return Estimate("a GPU", self._memory(), None, None)
+            return Estimate("a GPU", self._memory(), disk_bytes, None, None)
         on_gpu, scan = self._devices.device.type == "cuda", self._scan
         # Workers on one machine's CPUs divide them, and are no faster together.
         rate = _MATMUL_TIME * self._matmul_throughput() * (self._devices.count if on_gpu else 1)
@@ -120,7 +120,7 @@ class CostModel:
         low, high = (work.steps * step + work.evaluations * evaluation + reference for work in (least, most))
         trial = plan.steps * step, len(plan.schedule().stops) * evaluation + reference
         name = torch.cuda.get_device_name() if on_gpu else counted(torch.get_num_threads(), "CPU")
-        return Estimate(name, self._memory(), *trial, (low, high))
+        return Estimate(name, self._memory(), disk_bytes, *trial, (low, high))
 
     def _memory(self) -> int:
         """Returns a worker's peak bytes, which it reaches in the largest micro-batch."""

@@ -63,6 +63,7 @@ class Estimate:
 
     device: str
     memory_bytes: int  # of one worker
+    disk_bytes: int  # the most that the job takes in its output folder
     training_seconds: float | None
     evaluation_seconds: float | None
     total_seconds: tuple[float, float] | None = None  # the least and the most, of the whole job on one group
@@ -159,14 +160,15 @@ def _plan_lines(plan: Trials) -> list[str]:
 
 
 def _estimate_lines(estimate: Estimate, trials: int) -> list[str]:
-    memory = f"Memory: {text.size(estimate.memory_bytes)} for each worker."
+    room = [f"Memory: {text.size(estimate.memory_bytes)} for each worker."]
+    room.append(f"Disk: up to {text.size(estimate.disk_bytes)} in the output folder.")
     training, evaluation = estimate.training_seconds, estimate.evaluation_seconds
     if training is None or evaluation is None or estimate.total_seconds is None:
-        return [memory, "Time: unknown, since this machine has no GPU to measure."]
+        return [*room, "Time: unknown, since this machine has no GPU to measure."]
     total = " to ".join(dict.fromkeys(map(text.duration, estimate.total_seconds)))
     trial = f"{text.duration(training)} to train and {text.duration(evaluation)} to evaluate"
     time = f"Time: {total} for the whole job{', on one group' if trials > 1 else ''}."
-    return [memory, time, f"The longest trial takes {trial}.", "Start-up and generated answers come on top."]
+    return [*room, time, f"The longest trial takes {trial}.", "Start-up and generated answers come on top."]
 
 
 def _span(ends: tuple[int, int]) -> str:

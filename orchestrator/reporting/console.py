@@ -1,6 +1,7 @@
 """Results for the terminal: the data, the leaderboard, sample completions, and lists of runs."""
 
 import io
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from orchestrator.reporting.leaderboard import data_line, leaderboard, verdict
 from orchestrator.run_folder.result import RunResult, scores_of
 from orchestrator.text import UNLIMITED, counted, printable
 from workers.data.sources import Source
+from workers.spec import Spec
 from workers.storage import is_remote
 
 _MAX_CHARS = 200  # of each part of a sample
@@ -29,6 +31,13 @@ def data_lines(data: DataSummary, first_drops: dict[str, str], sources: list[Sou
     if data.truncated:
         lines.append(f"Truncated {counted(data.truncated, 'row')} to the length limit.")
     return lines + source_lines(sources)
+
+
+def unscored_lines(data: DataSummary, spec: Spec) -> list[str]:
+    if not (data.unscored and spec.metrics):
+        return []
+    rows = counted(data.unscored, "held-out row")
+    return [f"Task metrics leave out {rows}, cut before the last reply. Raise data.max_length to score all."]
 
 
 def source_lines(sources: list[Source]) -> list[str]:
@@ -55,7 +64,7 @@ def print_run(console: Console, run: RunResult) -> None:
         console.line()
         _print_trimmed(console, table)
     console.line()
-    for line in verdict(run) + _next_steps(run):
+    for line in verdict(run) + _overlap_lines(run.data) + _next_steps(run):
         console.print(printable(line), soft_wrap=True)
 
 
@@ -63,7 +72,9 @@ def as_text(run: RunResult) -> str:
     console = text.console(buffer := io.StringIO())
     _print_leaderboard(console, run)
     plain = Text.from_ansi(buffer.getvalue()).plain.rstrip()  # Jupyter sets FORCE_COLOR
-    return "\n".join([f"{run.path}  {run.status}", plain, "", *verdict(run)]).strip()
+    return "\n".join(
+        [f"{run.path}  {run.status}", plain, "", *verdict(run), *_overlap_lines(run.data)]
+    ).strip()
 
 
 def _print_leaderboard(console: Console, run: RunResult) -> None:
@@ -86,6 +97,13 @@ def _print_trimmed(console: Console, table: Table) -> None:
         console.print(line, soft_wrap=True)
 
 
+def _overlap_lines(data: DataSummary) -> list[str]:
+    if not data.overlap:
+        return []
+    rows = f"{data.overlap:,} of the {data.eval_rows:,} held-out rows"
+    return [f"These scores flatter the model: {rows} overlap with its training rows."]
+
+
 def _next_steps(run: RunResult) -> list[str]:
     lines = []
     if run.best and run.best.path:
@@ -95,22 +113,23 @@ def _next_steps(run: RunResult) -> list[str]:
     if run.registered_model:
         lines.append(f"Registered as {run.registered_model}")
     if run.status in ("interrupted", "failed"):
-        spec = "SPEC" if is_remote(run.path) else short_path(Path(run.path, "spec.yaml"))
+        spec = "SPEC" if is_remote(run.path) else shlex.quote(str(short_path(Path(run.path, "spec.yaml"))))
         lines.append(f"To resume: orchestrator run {spec}")
     return lines
 
 
 def print_runs(console: Console, runs: Sequence[RunResult]) -> None:
-    headings = ["run", "status", "trials", "metric", "base", "best", "settings"]
+    columns = ["base", "start", "best"] if any(run.start for run in runs) else ["base", "best"]
+    headings = ["run", "status", "trials", "metric", *columns, "settings"]
     table = formatting.plain_table(*headings, left=("run", "status", "metric", "settings"))
     for run in runs:
         status = Text(run.status, formatting.STATUS_STYLES.get(run.status, ""))
         metric = formatting.score_label(run.metric)
-        base = format_score(scores_of(run.base).get(run.metric))
-        best = format_score(scores_of(run.best).get(run.metric) if run.best else None)
+        holders = (getattr(run, column) for column in columns)
+        scores = [format_score(scores_of(holder).get(run.metric) if holder else None) for holder in holders]
         params = run.best.params if run.best else {}
         settings = printable(" ".join(f"{key}={format_param(value)}" for key, value in params.items()))
-        table.add_row(printable(run.name), status, str(len(run.trials)), metric, base, best, settings)
+        table.add_row(printable(run.name), status, str(len(run.trials)), metric, *scores, settings)
     _print_trimmed(console, table)
 
 

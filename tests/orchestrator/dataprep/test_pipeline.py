@@ -95,6 +95,8 @@ def test_a_file_that_breaks_half_way_is_reported(prepared, tmp_path):
 
 
 def test_scratch_files_that_vanish_are_an_error_and_not_fewer_rows(prepared, tmp_path, monkeypatch):
+    monkeypatch.setattr("orchestrator.dataprep.pipeline._BLOCK_BYTES", (200, 200))
+
     def after_a_loss(*arguments):
         next(tmp_path.glob("runs/.shards/*/scratch/records/0-0")).unlink()
         return within_limit(*arguments)

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import jsonschema
 import pytest
@@ -72,7 +73,7 @@ def test_dropped_rows_are_listed_by_reason_with_their_lines(check, invoke):
 
 
 def test_duplicates_overlap_and_special_tokens_are_found_with_their_lines(check, tmp_path):
-    content = [*rows(20), rows(20)[2], {"prompt": "a<|end|>", "completion": "[INST]"}]
+    content = [*rows(20), rows(20)[2], {"prompt": "a", "completion": "[INST]"}]
     held_out = tiny_data.write_jsonl(
         tmp_path / "eval.jsonl", [*rows(3, 100), rows(6)[5] | {"completion": "x"}]
     )
@@ -85,7 +86,7 @@ def test_duplicates_overlap_and_special_tokens_are_found_with_their_lines(check,
     message = {kind: problem["message"].replace(f"{tmp_path}/", "") for kind, problem in found.items()}
     assert "rows.jsonl line 21, which repeats rows.jsonl line 3" in message["duplicates"]
     assert "eval.jsonl line 4, at rows.jsonl line 6" in message["overlap"]
-    assert "<|end|> at rows.jsonl line 22" in message["markers"]
+    assert "[INST] at rows.jsonl line 22" in message["markers"]
 
 
 def test_a_templates_new_special_tokens_are_a_problem_until_they_are_trained(check):
@@ -147,6 +148,15 @@ def test_a_model_too_large_for_the_machine_is_a_problem_without_its_weights(chec
     assert (
         "memory" in problems(report) and report["estimate"]["memory_bytes"] > 4 * report["plan"]["parameters"]
     )
+
+
+def test_disk_grows_with_the_trials_and_is_a_problem_if_it_is_not_free(check, monkeypatch):
+    sweeps = [f"sweep={{search: grid, space: {{train.lr: {rates}}}}}" for rates in ([0.1], [0.1, 0.2, 0.3])]
+    one, three = (check(rows(9), sweep) for sweep in sweeps)
+    weights = 4 * one["plan"]["trainable"][1]
+    assert weights < one["estimate"]["disk_bytes"] <= three["estimate"]["disk_bytes"] - 2 * weights
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=one["estimate"]["disk_bytes"]))
+    assert ["disk" in problems(check(rows(9), sweep)) for sweep in sweeps] == [False, True]
 
 
 @pytest.mark.parametrize(

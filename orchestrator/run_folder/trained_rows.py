@@ -1,0 +1,174 @@
+"""What a run trained on, as hashes, so that a later run or `eval` can tell those rows from new ones.
+
+The record is in the run's folder and beside its weights: it outlasts the shards, and travels with an adapter.
+"""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from orchestrator.dataprep.cache import DataSummary, Prepared, ShardCache
+from orchestrator.dataprep.prompts import hashes_after, tokens_hash
+from orchestrator.dataprep.row_counts import Assignment
+from orchestrator.dataprep.split import History
+from orchestrator.dataprep.subsample import Flags, Numbers
+from orchestrator.filenames import IDENTITY
+from orchestrator.run_folder.folder import read_result, read_spec
+from workers.data.shards import Split, read_table, shard_name, write_table
+from workers.errors import InputError
+from workers.spec import Spec
+from workers.storage import Folder, is_remote
+
+TRAINED_ROWS = ".trained-on.parquet"  # hidden, so that it is no part of an adapter's digest
+_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class _Record:
+    own: Numbers
+    history: History  # that the run's split began from, with all that earlier runs in a chain trained on
+    split: str  # a digest of which rows are held out; empty if the run's release stored none
+
+
+def trained_on(weights: str | None, visited: tuple[Folder, ...] = ()) -> Numbers:
+    """Returns the hashes of all that these weights were trained on here, or none if that is unknown."""
+    record = None
+    if weights and (is_remote(weights) or Path(weights).is_absolute()):  # and no Hub id
+        record = _read(folder := Folder(weights))
+        if not record and (run := _run_of(folder)) and run not in visited:
+            record = _read(run) or _recover(run, (*visited, run))
+    return np.concatenate([record.own, record.history.trained]) if record else History().trained
+
+
+def history_of(spec: Spec, run: Folder | None = None, summary: DataSummary | None = None) -> History:
+    """Returns what a job's split must respect. A run that has begun, and has this summary, keeps its own."""
+    if run and (record := _read(run)):
+        return record.history
+    return _history(spec, summary, ())
+
+
+def history_notes(spec: Spec, history: History) -> list[str]:
+    if spec.model.adapter and spec.data.evaluated and not len(history.trained):
+        return [
+            "model.adapter has no record of its training rows, so they cannot be told from held-out ones."
+        ]
+    return []
+
+
+def has_same_split(run: Folder, before: DataSummary, now: DataSummary, split: str) -> bool:
+    """Whether rows that were prepared again are divided as they were when the run began."""
+    record = _read(run)
+    if record and record.split and record.split != split:
+        return False
+    return (before.train_rows, before.eval_rows) == (now.train_rows, now.eval_rows)
+
+
+def held_out_again(
+    run: Folder, spec: Spec, summary: DataSummary, split: Callable[[History], Assignment]
+) -> Flags | None:
+    """Repeats a run's split. Returns the mask of its evaluated rows, or None if they would be others."""
+    again = split(history_of(spec, run, summary))
+    return again.evaluated if has_same_split(run, summary, again.summary, again.layout.fingerprint) else None
+
+
+def record_trained_rows(run: Folder, spec: Spec, data: Prepared) -> None:
+    """Writes the record of a run that is about to train on this data, unless it has one."""
+    if not run.has(TRAINED_ROWS):
+        stored = read_result(run)
+        _write(run, _Record(_hashes(spec, data), history_of(spec, run, stored and stored.data), data.split))
+
+
+def keep_trained_rows(run: Folder) -> None:
+    """Gives a run of an earlier release its record, which can be made only while its shards are there."""
+    if not run.has(TRAINED_ROWS) and (record := _recover(run, (run,))) and len(record.own):
+        _write(run, record)
+
+
+def copy_trained_rows(run: Folder, weights: Path) -> None:
+    if run.has(TRAINED_ROWS):
+        (weights / TRAINED_ROWS).write_bytes(run.read(TRAINED_ROWS))
+
+
+def _history(spec: Spec, summary: DataSummary | None, visited: tuple[Folder, ...]) -> History:
+    """A run that has a summary and no record is of a release that grouped rows by their first message."""
+    trained = np.union1d(trained_on(spec.model.adapter, visited), trained_on(spec.model.name, visited))
+    return History(
+        trained, summary.eval_rows + summary.unused.get("data.max_eval_rows", 0) if summary else None
+    )
+
+
+def _run_of(weights: Folder) -> Folder | None:
+    """Finds the run whose winner, trial or checkpoint these weights are."""
+    above = weights.parent
+    if weights.name == "weights" and above.parent.name == "checkpoints":
+        above = above.parent.parent
+    elif weights.name not in ("adapter", "model"):
+        return None
+    if above.parent.name == "trials" and not above.has(IDENTITY):
+        above = above.parent.parent
+    return above if above.has(IDENTITY) else None
+
+
+def _recover(run: Folder, visited: tuple[Folder, ...]) -> _Record | None:
+    if not (result := read_result(run)):
+        return None
+    spec = read_spec(run)
+    data = ShardCache(spec.output, result.data.fingerprint).find()
+    return _Record(
+        _hashes(spec, data) if data else History().trained, _history(spec, result.data, visited), ""
+    )
+
+
+def _hashes(spec: Spec, data: Prepared) -> Numbers:
+    if data.split:
+        return ShardCache(spec.output, data.summary.fingerprint).read_trained()
+    found = _of_documents(data.train) if data.summary.train_blocks else _of_examples(data.train, spec)
+    return np.fromiter(found, np.int64)
+
+
+def _of_examples(train: Split, spec: Spec) -> Iterator[int]:
+    """Hashes what the shards of an earlier release have of each row: its tokens, and its last prompt."""
+    preamble = [spec.data.system] if spec.data.system else []
+    for shard in train.shards:
+        table = read_table(train.folder, shard_name(shard))
+        for ids, images in zip(table["tokens"], table["media"].to_pylist(), strict=True):
+            yield tokens_hash([ids.values.to_numpy()], images)
+        yield from hashes_after(preamble, filter(None, table["prompt"].to_pylist()))
+
+
+def _of_documents(train: Split) -> Iterator[int]:
+    """Cuts pretraining's blocks back into documents, at the EOS token that the last one ends with."""
+
+    def blocks(shard: int) -> pa.ChunkedArray:
+        return read_table(train.folder, shard_name(shard))["tokens"]
+
+    eos, pending = blocks(train.shards[-1])[-1][-1].as_py(), blocks(0)[0].values.to_numpy()[:1]
+    for shard in train.shards:
+        ids = np.concatenate([pending, *(block.values.to_numpy()[1:] for block in blocks(shard))])
+        *documents, pending = np.split(ids, np.flatnonzero(ids == eos) + 1)
+        yield from (tokens_hash([document]) for document in documents)
+
+
+def _write(run: Folder, record: _Record) -> None:
+    hashes = np.concatenate([record.own, record.history.trained])
+    facts = {"format": _FORMAT, "own": len(record.own), "split": record.split}
+    facts["held_out_by_opening"] = record.history.held_out_by_opening
+    write_table(run, TRAINED_ROWS, pa.table({"hash": hashes}, metadata={"record": json.dumps(facts)}))
+
+
+def _read(folder: Folder) -> _Record | None:
+    if not folder.has(TRAINED_ROWS):
+        return None
+    try:
+        table = read_table(folder, TRAINED_ROWS)
+    except pa.ArrowInvalid:
+        raise InputError(f"{folder.file(TRAINED_ROWS)} is damaged. Copy it again, or delete it.") from None
+    facts, hashes = json.loads(table.schema.metadata[b"record"]), table["hash"].to_numpy()
+    if facts["format"] > _FORMAT:
+        raise InputError(f"{folder.file(TRAINED_ROWS)} is from a later release. Upgrade lora-orchestrator.")
+    own, earlier = np.split(hashes, [facts["own"]])
+    return _Record(own, History(earlier, facts["held_out_by_opening"]), facts["split"])
