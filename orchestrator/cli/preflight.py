@@ -34,11 +34,17 @@ def init_command(
     model: Annotated[
         str | None, Option(help=f"A Hub id or a folder. By default {DEFAULT_MODEL}, or a vision model.")
     ] = None,
+    encoding: Annotated[
+        str | None, Option(metavar="NAME", help="Of files that are not Unicode, such as cp1252.")
+    ] = None,
 ) -> None:
     """Write a commented spec for this data."""
     with exit_codes():
         quiet_hub()
-        path, notes = write_initial_spec(data, model, output)
+        try:
+            path, notes = write_initial_spec(data, model, output, encoding)
+        except orchestrator.InputError as error:  # there is no spec yet to set the key in
+            raise orchestrator.InputError(str(error).replace("data.encoding", "--encoding")) from None
     steps = [f"  orchestrator {command} {shlex.quote(str(path))}" for command in ("preview", "check", "run")]
     print(printable("\n".join([f"Wrote {path}.", *notes, "Next:", *steps])))
 

@@ -1,6 +1,7 @@
 """A spec's keys before validation, with where each was written. Jobs and tokenizers share this."""
 
 import copy
+import datetime
 import glob
 import os
 from collections.abc import Mapping
@@ -40,12 +41,14 @@ class Document:
 
 
 def plain(value: Any) -> Any:
-    """Copies a value, with Python's paths, tuples and Tune's domains as a file would have them."""
+    """Copies a value, with Python's paths, dates, tuples and Tune's domains as a file would have them."""
     value = from_tune(value)
     if isinstance(value, Mapping):
         return {key: plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
+    if isinstance(value, datetime.date):
+        return value.isoformat()
     return os.fspath(value) if isinstance(value, os.PathLike) else copy.copy(value)
 
 

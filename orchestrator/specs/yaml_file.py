@@ -8,7 +8,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, MappingNode, Node
+from ruamel.yaml import YAML, MappingNode, Node, ScalarNode
+from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import YAMLError
 
 from orchestrator.specs.document import Document
@@ -17,9 +18,20 @@ from workers import limits
 from workers.errors import InputError, first_line
 from workers.storage.encodings import whole_text
 
+_TAGS = "tracking.tags."  # labels, so 1.10 and 007 are no numbers there
+_TEXT, _NULL = "tag:yaml.org,2002:str", "tag:yaml.org,2002:null"
+
+
+class _Constructor(SafeConstructor):
+    """Leaves a date as the text that was written, since YAML 1.2 has no such type."""
+
+
+_Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
+
 
 def yaml() -> YAML:
     parser = YAML(typ="safe", pure=True)  # the C parser is YAML 1.1, where 1e-4 is text and `no` is false
+    parser.Constructor = _Constructor
     parser.default_flow_style = False
     parser.representer.sort_base_mapping_type_on_output = False
     return parser
@@ -48,9 +60,9 @@ def read_document(path: Path, needs: str = "model.name and data.train") -> Docum
         try:
             node = _composed(str(path), text)
         except YAMLError:
-            node = _composed(str(path), text := _without_tabs(text))
+            node = _composed(str(path), _without_tabs(text))
         _record_places(document, node, "")
-        tree = yaml().load(text)
+        tree = _constructed(node, "")
     except (YAMLError, ValueError, TypeError) as error:
         mark = getattr(error, "problem_mark", None)
         place = f"{path} line {mark.line + 1}" if mark else str(path)
@@ -61,7 +73,7 @@ def read_document(path: Path, needs: str = "model.name and data.train") -> Docum
         raise InputError(f"{place}: not valid YAML ({problem}). {fix}.") from None
     if not isinstance(tree, dict):
         raise InputError(f"{path} holds no keys. A spec needs at least {needs}.")
-    document.tree = _as_json(tree)
+    document.tree = tree
     return document
 
 
@@ -76,11 +88,10 @@ def parse_overrides(arguments: list[str]) -> dict[str, Any]:
         if key in overrides:
             raise InputError(f"{key} is overridden twice. Keep one.")
         try:
-            if holds_text(key) and text != "null":
+            if (holds_text(key) or key.startswith(_TAGS)) and text != "null":
                 overrides[key] = text
             else:
-                _composed(f"The value of {key}", text)
-                overrides[key] = yaml().load(text)
+                overrides[key] = _constructed(_composed(f"The value of {key}", text), key)
         except (YAMLError, ValueError, TypeError):
             raise InputError(f'The value in "{argument}" is not valid YAML. Put quotes around it.') from None
     return overrides
@@ -108,8 +119,23 @@ def check_size(place: str, tree: Any) -> None:
         waiting += [(child, depth + 1) for child in children]
 
 
+def _constructed(node: Any, key: str) -> Any:
+    """Returns the value of a key's node, or of the whole spec's if the key is empty."""
+    _keep_tags_as_written(node, key)
+    return None if node is None else _as_json(yaml().constructor.construct_document(node))
+
+
+def _keep_tags_as_written(node: Any, key: str) -> None:
+    for at, (name, value) in enumerate(node.value if isinstance(node, MappingNode) else []):
+        inner = f"{key}.{name.value}".lstrip(".")
+        if inner.startswith(_TAGS) and isinstance(value, ScalarNode) and value.tag != _NULL:
+            node.value[at] = name, ScalarNode(_TEXT, value.value)  # a new node, as an alias may share it
+        elif _TAGS.startswith(inner):
+            _keep_tags_as_written(value, inner)
+
+
 def _as_json(value: Any) -> Any:
-    """Copies a parsed value into JSON's types, so that dates are text again and aliases are written out."""
+    """Copies a parsed value into JSON's types, so that aliases are written out."""
     if isinstance(value, dict):
         return {str(key): _as_json(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -3,7 +3,6 @@
 A searcher with no state of its own knows after a restart all that it knew before.
 """
 
-import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -44,8 +43,13 @@ def _settings(spec: Spec, params: Params) -> Params:
 
 
 def grid(sweep: Sweep) -> Iterator[Params]:
-    for values in itertools.product(*(sweep.choices(key) or [] for key in sweep.space)):
-        yield dict(zip(sweep.space, values, strict=True))
+    """Yields each point, the last key changing fastest. `itertools.product` would store a whole range."""
+
+    def points(keys: list[str]) -> Iterator[Params]:
+        for value in sweep.choices(keys[0]) or []:
+            yield from ({keys[0]: value} | rest for rest in (points(keys[1:]) if keys[1:] else [{}]))
+
+    return points(list(sweep.space))
 
 
 def _grid(spec: Spec, sweep: Sweep, trials: list[TrialState]) -> Iterator[Params]:

@@ -24,6 +24,7 @@ def train_tokenizer(
     seed: int | None = None,
     special_tokens: Sequence[str] | None = None,
     column: str | None = None,
+    encoding: str | None = None,
 ) -> TrainedTokenizer:
     """Trains SentencePiece, and writes a new folder for both that library and `AutoTokenizer`.
 
@@ -37,6 +38,9 @@ def train_tokenizer(
         raise InputError(f"Training a tokenizer needs SentencePiece. {fix}")
     try:
         return _train(config, Path(os.path.realpath(config.output)))
+    except InputError as error:  # the readers name a job's keys
+        message = str(error).replace("data.columns.text is", "column is")
+        raise InputError(message.replace("data.encoding", "--encoding")) from None
     except OSError as error:
         if is_disk_full(error):
             fix = f"Make room for {config.output} and in {tempfile.gettempdir()}"

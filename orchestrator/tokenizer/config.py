@@ -4,9 +4,9 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, ValidationError
+from pydantic import AfterValidator, Field, ValidationError
 
 from orchestrator.run_folder.folder import expanded
 from orchestrator.specs.document import Document, anchored, plain
@@ -14,6 +14,7 @@ from orchestrator.specs.errors import shown
 from orchestrator.specs.yaml_file import read_document
 from workers.errors import InputError, nearest
 from workers.sections.base import Count, Section, Seed, Text, Texts, as_list
+from workers.storage.encodings import codec_name
 from workers.tasks.base import Faults
 
 PAD, BOS, EOS, UNK = RESERVED = ("<pad>", "<s>", "</s>", "<unk>")  # by id
@@ -42,6 +43,9 @@ class TokenizerConfig(Section):
     seed: Seed = Field(0, description="a whole number from 0 to 2^63 - 1")
     special_tokens: list[Text] = Field([], description='a list of texts, such as ["<sep>"]')
     column: Text | None = Field(None, description="a column's name, as text")
+    encoding: Annotated[Text, AfterValidator(codec_name)] | None = Field(
+        None, description="the name of an encoding, such as cp1252"
+    )
 
     @property
     def is_lossless(self) -> bool:

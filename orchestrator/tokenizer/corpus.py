@@ -14,6 +14,7 @@ from workers.data.example import BadRow
 from workers.data.formats.columns import UnknownColumns
 from workers.data.formats.conversations import read_row
 from workers.data.formats.image_cells import SLOT
+from workers.data.readers.record import REPEATED_HEADER
 from workers.data.sources import Source, files_of, find_sources
 from workers.errors import InputError
 from workers.sections import Columns, Data, Entry
@@ -21,7 +22,7 @@ from workers.sections import Columns, Data, Entry
 SENTENCE_CHARACTERS = 1024
 _SAMPLE_ROWS = 500
 _SAMPLE_CHARACTERS = 2000  # of each
-_HARMLESS = ("empty", "no_reply")  # rows that are counted and passed over
+_HARMLESS = ("empty", "no_reply", REPEATED_HEADER)  # rows that are counted and passed over
 _UNLEARNABLE = re.compile("[\0\u2585]")  # the trainer skips any sentence with the second, its own mark
 _LAST_WORD = re.compile(r"(?s).*[^ ](?= )")
 
@@ -56,7 +57,7 @@ def write_corpus(config: TokenizerConfig, file: IO[str]) -> tuple[CorpusSummary,
     notes: list[str] = []
     dropped: Counter[str] = Counter()
     paths = files_of("data", Entry(path=config.data), notes)
-    sources = [_source(path, config.column) for path in paths]
+    sources = [_source(path, config.column, config.encoding) for path in paths]
     rows: Iterator[list[str]] = (row for source in sources for row in _rows(source, dropped))
     unused = 0
     if config.max_rows:
@@ -84,19 +85,18 @@ def write_corpus(config: TokenizerConfig, file: IO[str]) -> tuple[CorpusSummary,
     return CorpusSummary(sample.seen, unused, dict(dropped), characters, notes), texts
 
 
-def _source(path: str, column: str | None) -> Source:
+def _source(path: str, column: str | None, encoding: str | None) -> Source:
     """Opens a file. Unlike a job, it takes a `text` column that has others beside it, as no label is lost."""
     if not column:
         with suppress(InputError):
-            return find_sources(Data(train=path, columns=Columns(text="text")))[0]
+            return find_sources(Data(train=path, columns=Columns(text="text"), encoding=encoding))[0]
     try:
-        return find_sources(Data(train=path, columns=Columns(text=column) if column else None))[0]
+        columns = Columns(text=column) if column else None
+        return find_sources(Data(train=path, columns=columns, encoding=encoding))[0]
     except UnknownColumns as error:
         found = ", ".join(json.dumps(name, ensure_ascii=False) for name in error.names)
         fault = f"cannot tell which of the columns {found} has the text"
         raise InputError(f"{path}: {fault}. Name it with --column.") from None
-    except InputError as error:
-        raise InputError(str(error).replace("data.columns.text is", "column is")) from None
 
 
 def _rows(source: Source, dropped: Counter[str]) -> Iterator[list[str]]:

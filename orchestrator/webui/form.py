@@ -6,6 +6,7 @@ from typing import Any
 
 from orchestrator.dataprep.image_detection import have_images, named_images
 from orchestrator.dataprep.sources import resolve_sources
+from orchestrator.preflight.column_guess import with_other_roles
 from orchestrator.specs import load_spec
 from orchestrator.webui.path_policy import PathPolicy
 from workers.data.formats.column_names import image_column
@@ -13,10 +14,27 @@ from workers.data.formats.columns import UnknownColumns
 from workers.data.sources import find_sources
 from workers.errors import InputError
 from workers.sections import TEMPLATES, Data
+from workers.storage.encodings import codec_name
 
 FORMATS = {"prompt": "a prompt and answer", "messages": "a chat", "text": "plain text"}
 OWN_TEMPLATE = "the model's own"
 NO_IMAGES = "(none)"
+UNICODE = "Unicode"
+ENCODINGS = {
+    UNICODE: "UTF-8 or UTF-16",
+    "cp1252": "Western European",
+    "cp1250": "Central European",
+    "cp1251": "Cyrillic",
+    "cp1253": "Greek",
+    "cp1254": "Turkish",
+    "cp1255": "Hebrew",
+    "cp1256": "Arabic",
+    "cp932": "Japanese, Shift JIS",
+    "gb18030": "Simplified Chinese",
+    "cp950": "Traditional Chinese, Big5",
+    "cp949": "Korean",
+    "mac-roman": "Western European, Mac",
+}
 
 
 @dataclass(frozen=True)
@@ -50,11 +68,22 @@ class Form:
     batch_size: int | None
     max_rows: int | None
     name: str
+    encoding: str | None = UNICODE
 
 
-def find_mapping(file: Path) -> ColumnMapping:
+def chosen_encoding(choice: str | None) -> str | None:
+    """Returns `data.encoding` for what was chosen or typed."""
+    if (name := (choice or "").strip()) in ("", UNICODE):
+        return None
     try:
-        (source,) = find_sources(Data(train=str(file)))
+        return codec_name(name)
+    except ValueError as error:
+        raise InputError(f'Encoding "{name}" {error}.') from None
+
+
+def find_mapping(file: Path, encoding: str | None = None) -> ColumnMapping:
+    try:
+        (source,) = find_sources(Data(train=str(file), encoding=encoding))
     except UnknownColumns as unknown:
         names, roles, is_guess = unknown.names, unknown.vision_guess or unknown.guess, True
         image = roles.get("image")
@@ -72,7 +101,11 @@ def spec_tree(form: Form, policy: PathPolicy, keep_upload: bool = False) -> dict
     file = policy.data_file(form.upload, form.path)
     model = {"name": policy.model(form.model)}
     data: dict[str, Any] = {"train": str(policy.persist(file) if keep_upload else file)}
-    if columns := _columns(form, find_mapping(file)):
+    if encoding := chosen_encoding(form.encoding):
+        data["encoding"] = encoding
+    if columns := _columns(form, find_mapping(file, encoding)):
+        data["columns"] = columns
+    if columns := with_other_roles(Data.model_validate(data)):
         data["columns"] = columns
     if (form.system or "").strip():
         data["system"] = form.system

@@ -11,7 +11,17 @@ from orchestrator.preflight.init_spec import DEFAULT_MODEL, DEFAULT_VISION_MODEL
 from orchestrator.preflight.preview import preview
 from orchestrator.specs import load_spec
 from orchestrator.webui import panels
-from orchestrator.webui.form import FORMATS, NO_IMAGES, OWN_TEMPLATE, Form, find_mapping, spec_tree
+from orchestrator.webui.form import (
+    ENCODINGS,
+    FORMATS,
+    NO_IMAGES,
+    OWN_TEMPLATE,
+    UNICODE,
+    Form,
+    chosen_encoding,
+    find_mapping,
+    spec_tree,
+)
 from orchestrator.webui.panels import Updates
 from orchestrator.webui.path_policy import PathPolicy
 from orchestrator.webui.run_processes import RunProcesses
@@ -43,7 +53,12 @@ class NewRunTab:
         hint = "A Hugging Face id, or a folder on the server"
         fields["model"] = gr.Textbox(DEFAULT_MODEL, label="Model", info=hint)
         fields["upload"] = gr.File(label="Data: CSV, JSON, Parquet, xlsx or text", height=170)
-        fields["path"] = gr.Textbox(label="Or a file on the server", placeholder="data/train.csv")
+        encodings = [(f"{name} ({label})", name) for name, label in ENCODINGS.items()]
+        with gr.Row():
+            fields["path"] = gr.Textbox(label="Or a file on the server", placeholder="data/train.csv")
+            fields["encoding"] = gr.Dropdown(
+                encodings, value=UNICODE, label="Encoding", allow_custom_value=True
+            )
         formats = [(label, key) for key, label in FORMATS.items()]
         fields["shape"] = gr.Radio(formats, value="prompt", label="Each row has")
         with gr.Row():
@@ -82,10 +97,10 @@ class NewRunTab:
                 return self._show_error(error)
             return {self._message: ""} | show_run(name)
 
-        upload, path, last_source = fields["upload"], fields["path"], gr.State()
-        data_changed = [upload.upload, upload.clear, path.blur, path.submit]
+        upload, path, encoding, last_source = fields["upload"], fields["path"], fields["encoding"], gr.State()
+        data_changed = [upload.upload, upload.clear, path.blur, path.submit, encoding.change]
         mapping = [fields["shape"], *columns, *feedback, last_source]
-        gr.on(data_changed, self._read_columns, [upload, path, last_source], mapping, **quiet)
+        gr.on(data_changed, self._read_columns, [upload, path, encoding, last_source], mapping, **quiet)
         fields["shape"].change(self._on_format_change, fields["shape"], columns, **quiet)
         search = fields["search"]
         search.change(lambda on: [gr.update(interactive=not on)] * len(searched), search, searched, **quiet)
@@ -93,15 +108,17 @@ class NewRunTab:
         self._preview_button.click(self._preview, form, feedback, show_progress_on=self._examples)
         self._start_button.click(start, form, [*feedback, *run_outputs], show_progress_on=self._message)
 
-    def _read_columns(self, upload: str | None, path: str, last_source: object) -> tuple[Any, ...]:
+    def _read_columns(
+        self, upload: str | None, path: str, encoding: str, last_source: object
+    ) -> tuple[Any, ...]:
         """Fills in the column mapping when the file changes. Until then, the visitor's choices stand."""
-        if (source := (upload, (path or "").strip())) == (last_source or (None, "")):
+        if (source := (upload, (path or "").strip(), encoding)) == (last_source or (None, "", UNICODE)):
             return (gr.skip(),) * 7
         empty = gr.update(choices=[], value=None)
         try:
-            found = find_mapping(self._policy.data_file(upload, path))
+            found = find_mapping(self._policy.data_file(upload, path), chosen_encoding(encoding))
         except OrchestratorError as error:
-            problem = self._show_error(error)[self._message] if any(source) else ""
+            problem = self._show_error(error)[self._message] if any(source[:2]) else ""
             return gr.skip(), empty, empty, empty, problem, "", source
         first, answer = (gr.update(choices=found.names, value=name) for name in (found.first, found.answer))
         image = gr.update(choices=[NO_IMAGES, *found.names], value=found.image or NO_IMAGES)
@@ -129,4 +146,5 @@ class NewRunTab:
 
     def _show_error(self, error: OrchestratorError) -> Updates:
         text = re.sub(re.escape(str(self._policy.transfers)) + r"/\w+/", "", str(error))
+        text = text.replace("data.encoding", "Encoding")
         return {self._message: panels.message(text, "problem"), self._examples: ""}

@@ -64,6 +64,7 @@ class RunsTab:
                 self._repo = gr.Textbox(label="Repository", placeholder="owner/name")
                 self._token = gr.Textbox(label="Token", type="password", info="By default, the server's")
                 self._public = gr.Checkbox(label="Public")
+                self._merge = gr.Checkbox(label="Merge into the base model")
                 self._push = gr.Button("Push")
         self._exported = gr.HTML(elem_id="exported")
 
@@ -85,7 +86,7 @@ class RunsTab:
         gr.on(triggers, compare, inputs, [self._generated, *answers], show_progress_on=answers, **serial)
         exported = [self._exported, self._file]
         self._download.click(_showing_errors(self._exported, self._on_download), choice, exported, **serial)
-        pushing = [choice, self._repo, self._token, self._public]
+        pushing = [choice, self._repo, self._token, self._public, self._merge]
         self._push.click(_showing_errors(self._exported, self._on_push), pushing, exported, **serial)
 
     def show(self, name: str | None) -> Updates:
@@ -155,10 +156,10 @@ class RunsTab:
             archive = shutil.make_archive(str(folder / run.name), "zip", scratch)
         return {self._file: gr.update(value=archive, visible=True)}
 
-    def _on_push(self, name: str | None, repo: str, token: str, public: bool) -> Updates:
+    def _on_push(self, name: str | None, repo: str, token: str, public: bool, merge: bool) -> Updates:
         if not ((token or "").strip() or get_token()):
             raise InputError("Pushing needs a Hugging Face token with write access. Paste one under Token.")
-        url = push(self._trained(name), (repo or "").strip(), private=not public, token=token)
+        url = push(self._trained(name), (repo or "").strip(), private=not public, merge=merge, token=token)
         return {self._exported: panels.message(f"Pushed to {url}")}
 
 

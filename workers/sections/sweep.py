@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_serializer, model_validator
@@ -35,6 +36,8 @@ class Range(Section):
                     raise ValueError("is a log range, so both ends must be above 0")
                 if scale == "int" and not (isinstance(low, int) and isinstance(high, int)):
                     raise ValueError("is an int range, so both ends must be whole numbers")
+                if scale == "int" and high - low >= sys.maxsize:
+                    raise ValueError("is an int range of 2^63 values or more. Narrow it")
                 number = int if scale == "int" else float
                 return {"scale": scale, "low": number(low), "high": number(high)}
         raise ValueError("must be a list of values, {log: [low, high]}, {uniform: […]} or {int: […]}")

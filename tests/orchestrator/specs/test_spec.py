@@ -45,7 +45,7 @@ def test_scalars_are_yaml_1_2_everywhere(load):
     assert spec.sweep.space["train.clip"].low == 0.1
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_spec_is_read_as_people_save_it(tmp_path, monkeypatch, encoding):
     monkeypatch.setenv("HOME", str(tmp_path))
     text = "model:\r\n\tname:\torg/model\t# base\r\ndata:\r\n\ttrain: ~/données.csv\r\n\teval: été/a.csv\r\n"

@@ -364,3 +364,11 @@ def test_a_missing_extra_is_named(monkeypatch):
 def test_the_command_line_starts_without_either_library():
     code = "import sys, orchestrator.cli; print({'sentencepiece', 'tokenizers', 'torch'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_a_corpus_that_is_not_unicode_needs_its_encoding(tmp_path):
+    (corpus := tmp_path / "old.txt").write_bytes("żółw i źrebię\n".encode("cp1250"))
+    with pytest.raises(orc.InputError, match=r"line 1 is not valid UTF-8.* set --encoding"):
+        orc.train_tokenizer(corpus, output=tmp_path / "out", type="char")
+    orc.train_tokenizer(corpus, output=tmp_path / "out", type="char", encoding="cp1250")
+    assert "ź" in (tmp_path / "out/tokenizer.vocab").read_text("utf-8")

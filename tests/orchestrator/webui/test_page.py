@@ -207,3 +207,18 @@ def test_the_form_finds_images_and_keeps_them_inside_the_folders(policy, seeing,
         file.write_text(f"picture,said\na.png,cat\n{name},dog\n")
         with pytest.raises(orc.InputError, match=r"shown\.csv line 3: the image .* is not a file in"):
             spec_tree(form, policy)
+
+
+def test_the_form_keeps_a_passage_and_a_system_prompt_beside_the_chosen_columns(policy, tmp_path):
+    (tmp_path / "inside/rows.csv").write_text("text,label,context,system\ncat,no,a passage,be brief\n")
+    columns = spec_tree(FORM, policy)["data"]["columns"]
+    assert columns == {"prompt": "text", "completion": "label", "input": "context", "system": "system"}
+
+
+def test_the_form_takes_the_encoding_of_a_file_that_is_not_unicode(policy, tmp_path):
+    (tmp_path / "inside/rows.csv").write_bytes("text,label\nżółw,tak\n".encode("cp1250"))
+    with pytest.raises(orc.InputError, match="line 2 is not valid UTF-8"):
+        spec_tree(FORM, policy)
+    assert spec_tree(replace(FORM, encoding="windows-1250"), policy)["data"]["encoding"] == "cp1250"
+    with pytest.raises(orc.InputError, match='Encoding "zlib" is not a known encoding'):
+        spec_tree(replace(FORM, encoding="zlib"), policy)

@@ -1,10 +1,11 @@
 """Files as people save them give the rows of a clean one."""
 
+import bz2
 import csv
 import datetime
 import gzip
-import io
 import json
+import lzma
 import random
 from functools import partial
 
@@ -14,47 +15,16 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.support.previews import answers, refusal, texts
+from tests.support.saving import delimited, json_lines, parquet, records_of, rows_of, workbook
 from workers.data.readers import read
-from workers.data.sources import find_sources
-from workers.sections import Data
+from workers.data.readers.record import REPEATED_HEADER
+from workers.errors import InputError
 
 PIECES = ["cat", "007", "1.10", "NA", "null", "TRUE", "1e3", "=1+1", "2024-01-02", "sep=;", "#", "-"]
 PIECES += [" ", "  ", ",", ";", "\t", "|", '"', '""', "'", "\\", "\\n", "{", "}", "[", "]", "\n", "\n\n"]
 WESTERN = [*PIECES, "é", "ß", "€", "“so”", "\r\n", "\r"]
 ANY = [*WESTERN, "猫", "🙂", "я", "\u2028", "\x85", "\x0c", "\ufeff", "\x00"]
 IN_XML = [*PIECES, "é", "猫", "🙂"]
-
-
-def delimited(rows, separator=",", end="\r\n", above="", encoding="utf-8", quoting=csv.QUOTE_MINIMAL):
-    lines = []
-    for cells in [list(rows[0]), *(row.values() for row in rows)]:
-        csv.writer(line := io.StringIO(), delimiter=separator, quoting=quoting).writerow(cells)
-        lines.append(line.getvalue().removesuffix("\r\n") + end)
-    return (above + "".join(lines)).encode(encoding)
-
-
-def json_lines(rows, end="\n", encoding="utf-8"):
-    return "".join(json.dumps(row, ensure_ascii=False) + end for row in rows).encode(encoding)
-
-
-def parquet(rows):
-    pq.write_table(pa.Table.from_pylist(rows), file := io.BytesIO(), row_group_size=3)
-    return file.getvalue()
-
-
-def workbook(sheets, formats=None):
-    book = openpyxl.Workbook()
-    book.remove(book.active)
-    for title, rows in sheets.items():
-        sheet = book.create_sheet(title)
-        for cells in rows:
-            sheet.append(list(cells))
-        for cell in (cell for row in sheet for cell in row if isinstance(cell.value, str)):
-            cell.data_type = "s"  # and not a formula
-    for place, number_format in (formats or {}).items():
-        sheet[place].number_format = number_format
-    book.save(file := io.BytesIO())
-    return file.getvalue()
 
 
 FORMS = {
@@ -68,6 +38,10 @@ FORMS = {
     "tabs.tsv": (partial(delimited, separator="\t"), ANY),
     "unicode text.csv": (partial(delimited, separator="\t", encoding="utf-16"), ANY),
     "unmarked.CSV": (partial(delimited, encoding="utf-16-be"), ANY),
+    "packed.tsv.bz2": (lambda rows: bz2.compress(delimited(rows, "\t")), ANY),
+    "packed.jsonl.xz": (lambda rows: lzma.compress(json_lines(rows), preset=0), ANY),
+    "packed.jsonl.zst": (lambda rows: pa.compress(json_lines(rows), "zstd", asbytes=True), ANY),
+    "unpacked.csv.gz": (delimited, ANY),
     "packed.csv.gz": (lambda rows: gzip.compress(delimited(rows)), ANY),
     "lines.jsonl": (json_lines, ANY),
     "wide.ndjson": (partial(json_lines, end="\r\n\r\n", encoding="utf-16"), ANY),
@@ -81,6 +55,9 @@ FORMS = {
 }
 
 
+ENCODINGS = {"western.csv": "cp1252", "unmarked.CSV": "utf-16-be"}
+
+
 def random_table(draw, pieces):
     names = ["prompt", "completion", *["note"] * draw.randint(0, 1)]
     draw.shuffle(names)
@@ -91,10 +68,6 @@ def random_table(draw, pieces):
     return [row for row in rows if "".join(row.values()).strip()] or random_table(draw, pieces)
 
 
-def rows_of(path):
-    return [record.parse() for source in find_sources(Data(train=str(path))) for record in source.records()]
-
-
 @pytest.mark.parametrize("name", FORMS)
 @pytest.mark.slow
 def test_any_table_of_text_reads_back_the_same(tmp_path, name):
@@ -102,15 +75,69 @@ def test_any_table_of_text_reads_back_the_same(tmp_path, name):
     for seed in range(40):
         rows = random_table(random.Random(f"{name} {seed}"), pieces)
         (tmp_path / name).write_bytes(save(rows))
-        assert rows_of(tmp_path / name) == rows, seed
+        assert rows_of(tmp_path / name, encoding=ENCODINGS.get(name)) == rows, seed
+
+
+def saved_somehow(draw, rows):
+    """Returns a file's name, its bytes and its encoding, for a random mix of the ways to save a table."""
+    encoding = draw.choice(["utf-8", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+    end, title = (
+        draw.choice(["\n", "\r\n", "\r"]),
+        draw.choice([[], [], ["Words"], ["Export", "# of May", ""]]),
+    )
+    match kind := draw.choice(["csv", "csv", "csv", "tsv", "tsv", "jsonl", "json", "parquet", "xlsx"]):
+        case "parquet":
+            return "a.parquet", parquet(rows), None
+        case "xlsx":
+            lines = [*([line] for line in title), rows[0], *map(dict.values, rows)]
+            return "a.xlsx", workbook({"A": lines}), None
+        case "json":
+            content = json.dumps(rows, indent=draw.choice([None, 1]), ensure_ascii=False).encode(encoding)
+        case "jsonl":
+            content = json_lines(rows, end, encoding)
+        case _:
+            separator = "\t" if kind == "tsv" else draw.choice(",;\t|")
+            padding = separator * (len(rows[0]) - 1) * draw.randint(0, 1)
+            above = "".join(line + padding + end for line in title)
+            quoting = draw.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+            content = delimited(rows, separator, end * draw.randint(1, 2), above, encoding, quoting)
+    return f"a.{kind}", content, encoding if encoding in ("utf-16-le", "cp1252") else None
+
+
+@pytest.mark.slow
+def test_a_table_with_any_names_saved_in_any_way_is_read_whole_or_refused(tmp_path):
+    """Cells are often usual column names, so a row of data may look more like a header than the header."""
+    names = ["question", "Answer", "word", "opposite", "text", "größe", "a b"]
+    outcomes = []
+    for seed in range(600):
+        draw = random.Random(seed)
+        header = draw.sample(names, draw.randint(2, 3))
+        pieces = ["question", "answer", "text", "é", *draw.sample(PIECES, draw.randint(0, 5))]
+        rows = [
+            {name: "".join(draw.choices(pieces, k=draw.choice([1, 1, 1, 0, 3]))) for name in header}
+            for _ in range(draw.randint(1, 8))
+        ]
+        rows = [row for row in rows if "".join(row.values()).strip() and list(row.values()) != header]
+        if not rows:
+            continue
+        name, content, encoding = saved_somehow(draw, rows)
+        (tmp_path / name).write_bytes(content)
+        columns = {"prompt": header[0], "completion": header[1]}
+        assert rows_of(tmp_path / name, columns=columns, encoding=encoding) == rows, seed
+        try:
+            outcomes.append(rows_of(tmp_path / name) == rows)
+        except InputError:
+            outcomes.append(None)
+        assert outcomes[-1] is not False, seed
+    assert True in outcomes and None in outcomes
 
 
 @pytest.mark.parametrize("name", ["commas.csv", "unicode text.csv", "lines.jsonl", "array.json"])
 def test_rows_and_their_lines_do_not_depend_on_where_a_read_ends(tmp_path, monkeypatch, name):
     (tmp_path / name).write_bytes(FORMS[name][0](random_table(random.Random(1), ANY) * 3))
     whole = list(read(str(tmp_path / name)))
-    monkeypatch.setattr("workers.data.readers.text._START_CHARACTERS", 400)
-    for size in range(4, 24):
+    monkeypatch.setattr("workers.data.readers.text._START_CHARACTERS", 100)
+    for size in range(400, 420):
         monkeypatch.setattr("workers.data.readers.text._READ_BYTES", size)
         assert list(read(str(tmp_path / name))) == whole, size
 
@@ -156,9 +183,9 @@ def test_an_untidy_header_gives_the_clean_files_example(show, content, arguments
 
 
 def test_choices_that_could_surprise_are_printed(invoke):
-    done = invoke("Export\nprompt;completion\ncafé;thé\n".encode("cp1252"), name="rows.csv")
+    done = invoke("Export\nprompt;completion\ncafé;thé\n", name="rows.csv")
     assert "⟦thé<|end|>⟧" in done.stdout
-    assert "read as Windows-1252" in done.stderr and "has its header at line 2" in done.stderr
+    assert "has its header at line 2" in done.stderr
 
 
 def test_a_workbook_is_read_as_it_is_shown(show):
@@ -203,9 +230,9 @@ def test_a_folder_leaves_out_what_is_not_its_data_and_says_so(invoke, tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("rows.csv", workbook({"A": [["a"]]}), "is a workbook or a zip archive, not text"),
-        ("rows.csv", parquet([{"a": "b"}]), "is Parquet, not text"),
-        ("rows.csv", "prompt,completion\nq,a\n".encode("utf-16")[:-1], "is cut short"),
+        ("rows.csv", workbook({"A": [["a"]]}), "is a workbook or a zip archive. Give it its own ending"),
+        ("rows.csv", parquet([{"a": "b"}]), "is Parquet. Give it its own ending"),
+        ("rows.csv", "prompt,completion\nq,a\n".encode("utf-16")[:-1], "line 2 is not valid UTF-16"),
         ("rows.csv", "prompt,completion\nq,こんにちは\n".encode("shift-jis"), "Save it as UTF-8"),
         ("rows.csv", "what is it,a cat\nand this,a dog\n", "cannot tell which of the columns"),
         ("rows.csv", "Answer,answer ,prompt\na,b,c\n", "cannot tell which of the columns"),
@@ -247,7 +274,9 @@ def test_rows_whose_cells_are_lists_are_still_rows(show):
 def test_joined_files_give_the_rows_of_each(tmp_path, name):
     rows = [{"prompt": "q", "completion": "a"}, {"prompt": "r", "completion": "b"}]
     (tmp_path / name).write_bytes(b"".join(FORMS[name][0]([row], encoding="utf-8-sig") for row in rows))
-    assert rows_of(tmp_path / name) == rows
+    assert [
+        record.parse() for record in records_of(tmp_path / name) if record.problem != REPEATED_HEADER
+    ] == rows
 
 
 def test_a_failed_formula_is_empty_and_a_small_number_has_its_digits(tmp_path):

@@ -16,6 +16,7 @@ import pytest
 import orchestrator as orc
 from orchestrator.specs import parse_overrides
 from tests.support.previews import chat, refusal
+from tests.support.saving import workbook
 from workers import limits
 from workers.data.readers import read
 
@@ -82,8 +83,35 @@ def test_a_row_of_a_gigabyte_is_refused_after_a_small_part(tmp_path, monkeypatch
     assert f"{name} line 3: a row has more than 65,536 characters" in said and peak < 10e6
 
 
+@pytest.mark.parametrize(
+    ("name", "before", "row", "after"),
+    [
+        ("a.csv", "prompt,completion\r\n", "q,%s", "\r\nq,a\r\n"),
+        ("b.csv", "prompt,completion\n", 'q,"a\n%s"', ""),
+        ("a.jsonl", '{"text": "a"}\n', '{"text": "%s"}', '\n{"text": "a"}\n'),
+        ("a.json", "[\n", '{"text": "%s"}', ', {"text": "a"}]'),
+        ("a.txt", "a\n", "%s", "\nb\n"),
+    ],
+)
+def test_the_row_limit_is_exact(tmp_path, monkeypatch, name, before, row, after):
+    monkeypatch.setattr(limits, "ROW_CHARACTERS", 1000)
+    filler = "é" * (1000 - len(row % ""))
+    (tmp_path / name).write_bytes((before + row % filler + after).encode())
+    assert any(filler in str(record.parse()) for record in read(str(tmp_path / name)))
+    (tmp_path / name).write_bytes((before + row % f"{filler}x" + after).encode())
+    with pytest.raises(orc.InputError, match="line 2: a row has more than 1,000 characters"):
+        list(read(str(tmp_path / name)))
+
+
+def test_a_workbooks_row_is_limited_over_all_its_cells(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "ROW_CHARACTERS", 20_000)
+    (tmp_path / "a.xlsx").write_bytes(workbook({"A": [["a", "b"], ["x" * 10_000] * 2, ["x" * 10_001] * 2]}))
+    with pytest.raises(orc.InputError, match="row 3: a row has more than 20,000 characters"):
+        list(read(str(tmp_path / "a.xlsx")))
+
+
 def test_a_long_row_of_an_array_is_parsed_only_a_few_times(tmp_path, monkeypatch):
-    monkeypatch.setattr("workers.data.readers.text._READ_BYTES", 2**14)
+    monkeypatch.setattr("workers.data.readers.text._READ_BYTES", 2**16)
     monkeypatch.setattr("workers.data.readers.json_rows._DECODER", decoder := Mock(wraps=json.JSONDecoder()))
     (tmp_path / "a.json").write_text(json.dumps([{"text": "x" * 2**22}]))
     assert len(list(read(str(tmp_path / "a.json")))) == 1 and decoder.raw_decode.call_count < 10

@@ -1,93 +1,83 @@
-"""CSV and TSV. The start of the file decides the separator and where the header is."""
+"""CSV and TSV. The start of the file is read with each separator, and the best table wins.
+
+`csv.Sniffer` goes by counts of characters, which titles and cells of prose defeat.
+"""
 
 import csv
+import math
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
-from itertools import islice
+from collections.abc import Iterator
 from typing import Any
 
 from workers.data.readers import table
 from workers.data.readers.record import ReaderOptions, Record
-from workers.data.readers.table import HEADER_WITHIN, TableRow, filled
-from workers.data.readers.text import TextFile
+from workers.data.readers.table import TableRow
+from workers.data.readers.text import TextFile, without_compression
 from workers.errors import InputError
 
-_SEPARATORS = ",;\t|"
 _NAMES_SEPARATOR = re.compile(r'"?sep=(.)"?[,;\t]*\s*', re.IGNORECASE)  # Excel's first line
 _SAMPLE_LINES = 2000
 
 
-@dataclass(frozen=True)
-class _Dialect:
-    delimiter: str
-    skipinitialspace: bool = False
-    quoting: Any = csv.QUOTE_MINIMAL
+class _Layout:
+    """The start of a file, as one separator splits it."""
+
+    def __init__(self, start: list[str], options: ReaderOptions, **dialect: Any) -> None:
+        self.dialect = dialect
+        rows = table.first_rows(TableRow("", cells) for cells in csv.reader(start, **dialect))
+        self.skip, self.is_wanted = table.find_header(rows, options)
+        self.header, *self.body = [row.cells for row in rows[self.skip :]] or [[]]
+        fitting = 1 + sum(len(cells) == len(self.header) for cells in self.body)
+        self.evenness = fitting / (1 + len(self.body)) if len(self.header) > 1 else 0
 
 
 def read_delimited(text: TextFile, options: ReaderOptions) -> Iterator[Record]:
     csv.field_size_limit(2**31 - 1)
     start, lines = text.first_lines(_SAMPLE_LINES), text.lines()
-    separators = _SEPARATORS if ".tsv" not in text.path.lower()[-7:] else "\t,;|"
+    separators = "\t,;|" if without_compression(text.path).endswith(".tsv") else ",;\t|"
     if start and (named := _NAMES_SEPARATOR.fullmatch(start[0])):
         separators, start, text.line = named[1], start[1:], 2
         next(lines)
-    dialect, skip = _choose(start, separators, options)
-    if dialect.quoting == csv.QUOTE_NONE:
+    layout = _best(
+        [_Layout(start, options, delimiter=mark, quoting=_quoting(start, mark)) for mark in separators]
+    )
+    if layout.dialect["quoting"] == csv.QUOTE_NONE:
         options.note("has quotes inside its cells, so no quote is taken to enclose one")
-    (_, header), *rest = _sample(start, dialect)[skip:] or [("", [])]
-    spaced = [cell.startswith(" ") for cell in header]
-    if dialect.skipinitialspace or (len(header) > 1 and not spaced[0] and all(spaced[1:])):  # typed as `a, b`
-        dialect = replace(dialect, skipinitialspace=True)
+    spaced = [cell.startswith(" ") for cell in layout.header]
+    if len(spaced) > 1 and not spaced[0] and all(spaced[1:]):  # typed as `a, b`
+        layout = _Layout(start, options, **layout.dialect, skipinitialspace=True)
         cause = "has a space after each separator in its header"
         options.note(f"{cause}, so spaces that start a cell are left out")
     # Some programs end each row with a separator, but not the header.
-    ragged = bool(rest) and all(len(cells) == len(header) + 1 and not cells[-1] for _, cells in rest)
-    yield from table.records(text.path, _rows(text, lines, dialect), skip, options, ragged)
+    ragged = bool(layout.body) and all(cells[len(layout.header) :] == [""] for cells in layout.body)
+    yield from table.records(text.path, _rows(text, lines, layout.dialect), layout.skip, options, ragged)
 
 
-def _rows(text: TextFile, lines: Iterable[str], dialect: _Dialect) -> Iterator[TableRow]:
-    reader, first = csv.reader(lines, strict=True, **vars(dialect)), text.line
-    try:
-        for cells in reader:
-            if filled(cells):
-                yield f"line {text.line}", cells
-            text.line = first + reader.line_num
-    except csv.Error as error:
-        fix = "Close the quote, and double any quote inside a quoted cell"
-        raise InputError(f"{text.path} line {text.line}: broken quoting ({error}). {fix}.") from None
+def _best(layouts: list[_Layout]) -> _Layout:
+    """Prefers the wanted columns, unless they are found only inside the rows of a more even table."""
+    layouts = sorted(layouts, key=lambda layout: (-layout.evenness, layout.skip))
+    table_start = layouts[0].skip if layouts[0].evenness > 0.5 else math.inf
+    return next((layout for layout in layouts if layout.is_wanted and layout.skip <= table_start), layouts[0])
 
 
-def _sample(start: list[str], dialect: _Dialect) -> list[TableRow]:
-    rows = (("", cells) for cells in csv.reader(start, **vars(dialect)) if filled(cells))
-    return list(islice(rows, HEADER_WITHIN))
-
-
-def _choose(start: list[str], separators: str, options: ReaderOptions) -> tuple[_Dialect, int]:
-    """Picks the dialect that first finds the wanted columns, or else gives the most even table."""
-    dialects = [_sniff_dialect(start, separator) for separator in separators]
-    samples = {dialect: _sample(start, dialect) for dialect in dialects}
-    wanted = {dialect: table.wanted_header(rows, options) for dialect, rows in samples.items()}
-    if found := [(dialect, at) for dialect, at in wanted.items() if at is not None]:
-        return min(found, key=lambda pair: pair[1])
-
-    def evenness(dialect: _Dialect) -> tuple[float, int]:
-        skip = table.likely_header(samples[dialect])
-        widths = [len(cells) for _, cells in samples[dialect][skip:]]
-        return (widths.count(widths[0]) / len(widths) if widths and widths[0] > 1 else 0), -skip
-
-    best = max(samples, key=evenness)
-    return best, table.likely_header(samples[best])
-
-
-def _sniff_dialect(start: list[str], separator: str) -> _Dialect:
-    plain = _Dialect(separator)
-    rows = [cells for _, cells in _sample(start, plain) if len(cells) > 1]
-    if rows and not rows[0][0].startswith(" ") and all(cells[1].startswith(" ") for cells in rows):
-        return replace(plain, skipinitialspace=True)  # typed as `a, b`, from the header on
+def _quoting(start: list[str], separator: str) -> int:
+    """Tab-separated files often quote nothing, which shows where a cell starts with a quotation."""
     if separator == "\t" and len({line.count("\t") for line in start if line.strip()}) == 1:
         try:
             list(csv.reader(start, delimiter=separator, strict=True))
         except csv.Error:
-            return replace(plain, quoting=csv.QUOTE_NONE)
-    return plain
+            return csv.QUOTE_NONE
+    return csv.QUOTE_MINIMAL
+
+
+def _rows(text: TextFile, lines: Iterator[str], dialect: dict[str, Any]) -> Iterator[TableRow]:
+    reader, first = csv.reader(lines, strict=True, **dialect), text.line
+    try:
+        for cells in reader:
+            yield TableRow(f"line {text.line}", cells)
+            text.line = first + reader.line_num
+            if any(map(str.strip, cells)):
+                text.end_row()
+    except csv.Error as error:
+        fix = "Close the quote, and double any quote inside a quoted cell"
+        raise InputError(f"{text.path} line {text.line}: broken quoting ({error}). {fix}.") from None

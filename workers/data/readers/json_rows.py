@@ -7,8 +7,8 @@ from itertools import chain, islice
 
 from workers import limits
 from workers.data.example import BadRow
-from workers.data.readers.record import TOO_DEEP, ReaderOptions, Record
-from workers.data.readers.text import TextFile
+from workers.data.readers.record import TOO_DEEP, ReaderOptions, Record, too_large
+from workers.data.readers.text import TextFile, without_compression
 from workers.errors import InputError
 
 _NOT_SPACE = re.compile(r"\S|\Z")
@@ -48,7 +48,7 @@ def _has_a_row_per_line(text: TextFile) -> bool:
     whole = [_is_whole(line) for line in lines]
     if len(lines) > 1 and whole[0] and 2 * sum(whole) > len(lines):
         return True
-    named_so = not text.path.lower().removesuffix(".gz").endswith(".json")
+    named_so = not without_compression(text.path).endswith(".json")
     return named_so and not (lines and (lines[0] == "{" or lines[0].startswith("[")))
 
 
@@ -64,6 +64,7 @@ def _lines(text: TextFile) -> Iterator[Record]:
     for line in text.lines():
         if (line := line.removeprefix("\ufeff")).strip():  # each of several joined files may have had one
             yield Record(f"line {text.line}", line)
+            text.end_row()
         text.line += 1
 
 
@@ -97,12 +98,14 @@ class _Cursor:
                     self.take(error.pos - self._at)
                     raise ValueError(error.msg) from None
             else:
+                self._check_size(length)
                 if self._at + length < len(self._buffer) or not self._read_more():
                     return Record(f"line {self._text.line}", self.take(length))
 
     def _read_more(self) -> bool:
         """Doubles the buffer, since a long row is parsed from its start each time."""
         pieces, length = [self._buffer[self._at :]], len(self._buffer) - self._at
+        self._check_size(length)
         enough = min(2 * length, limits.ROW_CHARACTERS)
         for more in self._chunks:
             pieces.append(more)
@@ -111,6 +114,10 @@ class _Cursor:
         if len(pieces) > 1:
             self._buffer, self._at = "".join(pieces), 0
         return len(pieces) > 1
+
+    def _check_size(self, length: int) -> None:
+        if length > limits.ROW_CHARACTERS:
+            raise too_large(f"{self._text.path} line {self._text.line}")
 
 
 def _values(text: TextFile) -> Iterator[Record]:

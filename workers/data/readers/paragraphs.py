@@ -9,11 +9,10 @@ from workers.data.readers.record import ReaderOptions, Record
 from workers.data.readers.text import TextFile
 
 _BLANK_LINE = re.compile(r"\n[^\S\n]*\n")
-_DECIDED_WITHIN = 1 << 16  # characters
 
 
 def read_paragraphs(text: TextFile, options: ReaderOptions) -> Iterator[Record]:
-    by_paragraph = bool(_BLANK_LINE.search(re.sub(r"\r\n?", "\n", text.start[:_DECIDED_WITHIN]).strip()))
+    by_paragraph = bool(_BLANK_LINE.search(re.sub(r"\r\n?", "\n", text.start).strip()))
     options.note(f"is read as a row for each {'paragraph' if by_paragraph else 'line'}")
     pending: list[str] = []
     for number, line in enumerate(chain(text.lines(), [""]), 1):
@@ -22,5 +21,6 @@ def read_paragraphs(text: TextFile, options: ReaderOptions) -> Iterator[Record]:
         if pending and not (by_paragraph and line.strip()):
             yield Record(f"line {text.line}", json.dumps({"text": "\n".join(pending)}))
             pending = []
+            text.end_row()
         if not pending:
             text.line = number + 1

@@ -1,15 +1,19 @@
 """Parquet, a few rows at a time."""
 
 import json
+import re
 from collections.abc import Iterator
-from functools import partial
+from decimal import Decimal
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from workers import limits
 from workers.data.readers.record import ReaderOptions, Record, bytes_as_text, drop_null_tool_keys, too_large
+from workers.data.readers.signatures import PARQUET, START_BYTES, check_signature
+from workers.data.readers.written_numbers import WrittenFloat, to_json
 from workers.errors import InputError, first_line
 from workers.storage import opened
 
@@ -18,20 +22,24 @@ _BYTES_OF_A_CHARACTER = 4  # at most
 
 
 def read_parquet(path: str, options: ReaderOptions) -> Iterator[Record]:
-    to_json = partial(json.dumps, default=_as_text)
     try:
-        with opened(path) as raw, pq.ParquetFile(raw) as file:
-            number, limit = 0, limits.ROW_CHARACTERS
-            for batch in file.iter_batches(batch_size=_rows_at_once(path, file.metadata)):
-                names, columns = batch.schema.names, [_values(column) for column in batch.columns]
-                for cells in zip(*columns, strict=True):
-                    number += 1
-                    row = drop_null_tool_keys(dict(zip(names, cells, strict=True)))
-                    if len(text := to_json(row)) > limit and len(to_json(row, ensure_ascii=False)) > limit:
-                        raise too_large(f"{path} row {number}")
-                    yield Record(f"row {number}", text)
+        with opened(path) as raw:
+            check_signature(path, raw.read(START_BYTES), PARQUET)
+            for number, row in enumerate(_rows(path, pq.ParquetFile(raw)), 1):
+                if len(text := to_json(drop_null_tool_keys(row), _as_text)) > limits.ROW_CHARACTERS:
+                    raise too_large(f"{path} row {number}")
+                yield Record(f"row {number}", text)
     except (pa.ArrowException, UnicodeDecodeError) as error:
         raise InputError(f"{path} is not readable Parquet ({first_line(error)}). Export it again.") from None
+
+
+def _rows(path: str, file: pq.ParquetFile) -> Iterator[dict[str, Any]]:
+    names, features = file.schema_arrow.names, _features(file.schema_arrow)
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise InputError(f'{path}: two columns are named "{twice[0]}". Rename one.')
+    for batch in file.iter_batches(batch_size=_rows_at_once(path, file.metadata)):
+        columns = [_values(batch[name], features.get(name)) for name in names]
+        yield from (dict(zip(names, cells, strict=True)) for cells in zip(*columns, strict=True))
 
 
 def _rows_at_once(path: str, metadata: pq.FileMetaData) -> int:
@@ -45,14 +53,49 @@ def _rows_at_once(path: str, metadata: pq.FileMetaData) -> int:
     return max(1, min(_MAX_BATCH_ROWS, limits.ROW_CHARACTERS // largest))
 
 
-def _values(column: pa.Array) -> list[Any]:
-    if not pa.types.is_float32(column.type):
-        try:
-            return list(column.to_pylist())
-        except OverflowError:  # a date that Python has no room for, such as a database's "infinity"
-            return list(column.cast(pa.string()).to_pylist())
-    # Arrow spells a float32 as it was written, where Python would add digits.
-    return [None if text == "nan" else text for text in column.cast(pa.string()).to_pylist()]
+def _features(schema: pa.Schema) -> dict[str, Any]:
+    """Returns the `datasets` library's description of each column that has class labels in it."""
+    try:
+        features = json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"]
+        return {name: feature for name, feature in features.items() if "ClassLabel" in json.dumps(feature)}
+    except (KeyError, TypeError, ValueError, AttributeError):  # another program wrote the file
+        return {}
+
+
+def _values(column: pa.Array, feature: Any) -> list[Any]:
+    if pa.types.is_float32(column.type):
+        # Arrow spells a float32 as it was written, where Python would add digits.
+        return [None if text == "nan" else text for text in column.cast(pa.string()).to_pylist()]
+    try:
+        values = list(column.to_pylist())
+    except OverflowError:  # a date that Python has no room for, such as a database's "infinity"
+        return list(column.cast(pa.string()).to_pylist())
+    if feature or re.search("float|decimal", str(column.type)):  # a float64 is a "double"
+        return [_as_written(value, column.type, feature) for value in values]
+    return values
+
+
+def _as_written(value: Any, kind: pa.DataType, feature: Any) -> Any:
+    """Gives class labels their names, and short floats and decimals their own digits, at any depth."""
+    if isinstance(feature, list):
+        feature = feature[0]
+    feature = feature if isinstance(feature, dict) else {}
+    if feature.get("_type") in ("List", "LargeList", "Sequence"):
+        return _as_written(value, kind, feature.get("feature"))
+    match value:
+        case list() if not pa.types.is_map(kind) and hasattr(kind, "value_type"):
+            return [_as_written(item, kind.value_type, feature) for item in value]
+        case dict() if pa.types.is_struct(kind):
+            return {key: _as_written(item, kind[key].type, feature.get(key)) for key, item in value.items()}
+        case int() if feature.get("_type") == "ClassLabel" and (names := feature.get("names")):
+            return names[value] if 0 <= value < len(names) else None  # -1 marks a row with no label
+        case float() if pa.types.is_float16(kind):
+            return float(str(np.float16(value)))
+        case float() if pa.types.is_float32(kind):
+            return float(str(np.float32(value)))
+        case Decimal():
+            return WrittenFloat(f"{value:f}")
+    return value
 
 
 def _as_text(value: Any) -> str:

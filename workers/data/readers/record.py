@@ -9,12 +9,13 @@ from typing import Any
 
 from workers import limits
 from workers.data.example import BadRow
-from workers.data.readers.written_numbers import WrittenFloat as WrittenFloat
+from workers.data.readers.written_numbers import WrittenFloat
 from workers.errors import InputError, first_line
 
 REPEATED_HEADER = "repeated_header"  # a drop reason that stops no job, since joined files have such rows
 TOO_DEEP = f"nested more than {limits.DEPTH} levels deep"
-_TOOL_KEYS = ("tools", "functions", "tool_calls", "function_call", "function", "parameters")
+_TOOL_KEYS: tuple[str, ...] = ("tools", "functions", "tool_calls", "function_call", "function", "parameters")
+_TOOL_KEYS += ("toolConfig", "toolUse", "toolResult", "functionCall", "functionResponse", "function_response")
 _IMAGE_START = re.compile(rb"\x89PNG|\xff\xd8\xff|RIFF....WEBP|GIF8[79]a|BM....\0\0|II\*\0|MM\0\*", re.DOTALL)
 
 
@@ -25,6 +26,7 @@ class ReaderOptions:
     sheet: str | None = None
     encoding: str | None = None  # of text files that are not Unicode
     note: Callable[[str], None] = lambda _: None  # is told of each choice made, such as "is read as…"
+    encoding_setting: str = "data.encoding"  # by which the user gives `encoding`
 
 
 # NaN is how pandas writes an empty cell.
@@ -90,6 +92,7 @@ def drop_null_tool_keys(value: Any, in_tools: bool = False) -> Any:
     if isinstance(value, list):
         return [drop_null_tool_keys(item, in_tools) for item in value]
     if isinstance(value, dict):
+        in_tools = in_tools or value.get("type") in ("tool_use", "tool_call")
         kept = (key for key in value if value[key] is not None or not in_tools)
         return {key: drop_null_tool_keys(value[key], in_tools or key in _TOOL_KEYS) for key in kept}
     return value

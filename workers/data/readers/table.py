@@ -3,51 +3,82 @@
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import islice
+from statistics import median_low
+from typing import NamedTuple
 
-from workers.data.readers.record import ReaderOptions, Record
+from workers.data.readers.record import REPEATED_HEADER, ReaderOptions, Record
 from workers.errors import InputError
 
-HEADER_WITHIN = 20  # rows that are not blank
+_HEADER_WITHIN = 20  # rows that are not blank
 
-TableRow = tuple[str, list[str]]  # its place, and its cells
+
+class TableRow(NamedTuple):
+    place: str
+    cells: list[str]
+    follows_blank: bool = False
+
+
+class Header(NamedTuple):
+    at: int  # among the rows that are not blank
+    is_wanted: bool  # it has the columns that the job needs
 
 
 def filled(cells: list[str]) -> list[str]:
     return [cell for cell in cells if cell.strip()]
 
 
-def wanted_header(rows: list[TableRow], options: ReaderOptions) -> int | None:
-    for at, (_, cells) in enumerate(rows):
-        if options.is_header(filled(cells), [cell for _, below in rows[at + 1 :] for cell in below]):
-            return at
-    return None
+def without_blanks(rows: Iterable[TableRow]) -> Iterator[TableRow]:
+    follows_blank = False
+    for place, cells, _ in rows:
+        if is_filled := any(map(str.strip, cells)):
+            yield TableRow(place, cells, follows_blank)
+        follows_blank = not is_filled
 
 
-def likely_header(rows: list[TableRow]) -> int:
-    """Skips title rows, which have one cell. If few rows have more, there is one column and no title."""
-    wide = [at for at, (_, cells) in enumerate(rows) if len(filled(cells)) > 1]
-    return wide[0] if wide and 2 * len(wide) > len(rows) - wide[0] else 0
+def first_rows(rows: Iterable[TableRow]) -> list[TableRow]:
+    return list(islice(without_blanks(rows), _HEADER_WITHIN))
+
+
+def find_header(rows: list[TableRow], options: ReaderOptions) -> Header:
+    """Takes the first full-width row, or a narrower one above it that has the wanted columns."""
+    widths = [max(number for number, cell in enumerate(row.cells, 1) if cell.strip()) for row in rows]
+    wide = [at for at, width in enumerate(widths) if width > 1]
+    is_split = [len(row.cells) > 1 for row in rows[wide[0] :]] if wide else []
+    is_one_column = 2 * sum(is_split) <= len(is_split)  # though some cell may have a separator
+    # The lower rows give the width, since the upper ones may all be titles.
+    full_width = 1 if is_one_column else median_low(widths[at] for at in wide[(len(wide) - 1) // 2 :])
+    full = [at for at, width in enumerate(widths) if width >= full_width]
+    if not full:
+        return Header(0, False)
+    # Width cannot show a title above one column, or one such as "Tickets, May" above two. A gap below it can.
+    is_prose = all(cell.startswith(" ") for cell in filled(rows[full[0]].cells)[1:])
+    last = full[1] if is_prose and len(full) > 1 and rows[full[1]].follows_blank else full[0]
+    for at in sorted(range(last + 1), key=lambda at: widths[at] == 1):  # a title may be "Content" too
+        if options.is_header(filled(rows[at].cells), [cell for row in rows[at + 1 :] for cell in row.cells]):
+            return Header(at, True)
+    return Header(full[0], False)
 
 
 def records(
     path: str, rows: Iterable[TableRow], skip: int, options: ReaderOptions, ragged: bool
 ) -> Iterator[Record]:
     """Yields the rows below the header. If they are `ragged`, empty cells at a row's end mean nothing."""
-    header: list[str] = []
-    for index, (place, cells) in enumerate(rows):
-        if index == skip:
-            header = cells
-            if twice := [name for name, count in Counter(filled(header)).items() if count > 1]:
-                raise InputError(f'{path} {place}: two columns are named "{twice[0]}". Rename one.')
-            if skip:
-                options.note(f"has its header at {place}, and what is above that is left out")
-        elif index > skip and not _repeats(header, cells):
-            if ragged and not filled(cells[len(header) :]):
-                cells = (cells + [""] * len(header))[: len(header)]
-            if len(cells) != len(header):
-                count = f"{len(cells)} cells" if len(cells) > 1 else "1 cell"
-                yield Record(place, "", f"{count}, but the header has {len(header)}")
-                continue
+    table = islice(without_blanks(rows), skip, None)
+    place, header, _ = next(table, TableRow("", []))
+    if twice := [name for name, count in Counter(filled(header)).items() if count > 1]:
+        raise InputError(f'{path} {place}: two columns are named "{twice[0]}". Rename one.')
+    if skip:
+        options.note(f"has its header at {place}, and what is above that is left out")
+    for place, cells, _ in table:
+        if ragged and not filled(cells[len(header) :]):
+            cells = (cells + [""] * len(header))[: len(header)]
+        if _repeats(header, cells):
+            yield Record(place, "", REPEATED_HEADER)
+        elif len(cells) != len(header):
+            count = f"{len(cells)} cells" if len(cells) > 1 else "1 cell"
+            yield Record(place, "", f"{count}, but the header has {len(header)}")
+        else:
             pairs = enumerate(zip(header, cells, strict=True), 1)
             kept = ((number, name, cell) for number, (name, cell) in pairs if name.strip() or cell.strip())
             row = {name if name.strip() else f"column {number}": cell for number, name, cell in kept}
@@ -56,4 +87,6 @@ def records(
 
 def _repeats(header: list[str], cells: list[str]) -> bool:
     """Tells whether a row repeats the header, as in joined files. In a single column, it may be data."""
-    return len(cells) > 1 and cells[1:] == header[1:] and cells[0].removeprefix("\ufeff") == header[0]
+    if len(cells) < 2 or cells[1:] != header[1:]:
+        return False
+    return cells[0] in (header[0], f"\ufeff{header[0]}", f'\ufeff"{header[0]}"')  # with its file's mark

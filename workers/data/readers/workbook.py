@@ -7,13 +7,13 @@ import warnings
 import zipfile
 from collections.abc import Iterator
 from decimal import ROUND_HALF_UP, Context, Decimal
-from itertools import islice
 from typing import IO, Any
 
 from workers import limits
 from workers.data.readers import table
 from workers.data.readers.record import ReaderOptions, Record, too_large
-from workers.data.readers.table import HEADER_WITHIN, TableRow, filled
+from workers.data.readers.signatures import START_BYTES, WORKBOOK, check_signature
+from workers.data.readers.table import TableRow
 from workers.errors import InputError, first_line
 from workers.storage import opened
 
@@ -30,13 +30,13 @@ def read_workbook(path: str, options: ReaderOptions) -> Iterator[Record]:
 
     try:
         with opened(path) as raw:
+            check_signature(path, raw.read(START_BYTES), WORKBOOK)
             _check_sizes(path, file := io.BufferedReader(raw, _READ_BYTES))
             with warnings.catch_warnings(action="ignore"):  # of styles and extensions that it passes over
                 book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
             sheet, start = _choose(path, book, options)
-            skip = table.wanted_header(start, options)
-            skip = table.likely_header(start) if skip is None else skip
-            yield from table.records(path, _rows(sheet), skip, options, ragged=True)
+            skip = table.find_header(start, options).at
+            yield from table.records(path, _rows(path, sheet), skip, options, ragged=True)
     except (zipfile.BadZipFile, KeyError, IndexError, ValueError, TypeError, SyntaxError) as error:
         fix = "Save it as .xlsx, with no password"
         raise InputError(f"{path} is not a readable workbook ({first_line(error)}). {fix}.") from None
@@ -68,11 +68,11 @@ def _choose(path: str, book: Any, options: ReaderOptions) -> tuple[Any, list[Tab
         raise InputError(f'{path} has no sheet "{options.sheet}". Name one of {names}.')
     visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
     sheets = [book[options.sheet]] if options.sheet else visible
-    starts = [(sheet, list(islice(_rows(sheet), HEADER_WITHIN))) for sheet in sheets]
+    starts = [(sheet, table.first_rows(_rows(path, sheet))) for sheet in sheets]
     used = [(sheet, start) for sheet, start in starts if start]
     if len(used) < 2:
         return used[0] if used else (book.worksheets[0], [])
-    fitting = [(sheet, start) for sheet, start in used if table.wanted_header(start, options) is not None]
+    fitting = [(sheet, start) for sheet, start in used if table.find_header(start, options).is_wanted]
     if len(fitting) != 1:
         example = (fitting or used)[0][0].title
         raise InputError(f'{path} has the sheets {names}. Choose one, as in {{path: …, sheet: "{example}"}}.')
@@ -80,11 +80,12 @@ def _choose(path: str, book: Any, options: ReaderOptions) -> tuple[Any, list[Tab
     return fitting[0]
 
 
-def _rows(sheet: Any) -> Iterator[TableRow]:
+def _rows(path: str, sheet: Any) -> Iterator[TableRow]:
     sheet.reset_dimensions()  # some programs declare fewer rows than they write
     for number, row in enumerate(sheet.iter_rows(), 1):
-        if filled(cells := [_shown(cell) for cell in row]):
-            yield f"row {number}", cells
+        if sum(map(len, cells := [_shown(cell) for cell in row])) > limits.ROW_CHARACTERS:
+            raise too_large(f"{path} row {number}")
+        yield TableRow(f"row {number}", cells)
 
 
 def _shown(cell: Any) -> str:

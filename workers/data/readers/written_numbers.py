@@ -3,6 +3,7 @@
 import json
 import re
 import secrets
+from collections.abc import Callable
 from typing import Any
 
 # `json.dumps`, and so a template's `tojson`, cannot be told how to spell a float. A whole number of this form
@@ -19,9 +20,9 @@ class WrittenFloat(float):
         self.text = text
 
 
-def to_json(value: Any) -> str:
+def to_json(value: Any, default: Callable[[Any], Any] | None = None) -> str:
     """Returns JSON text, with each number as it was written."""
-    return restore_numbers(json.dumps(mask_numbers(value), ensure_ascii=False))
+    return restore_numbers(json.dumps(mask_numbers(value), ensure_ascii=False, default=default))
 
 
 def mask_numbers(value: Any) -> Any:
