@@ -28,11 +28,14 @@ def free_keys(old: Spec, new: Spec) -> tuple[str, ...]:
 def idle_keys(old: Spec, old_defaults: Params, rows: DataSummary | None, new: Spec) -> tuple[str, ...]:
     """Lists the keys that make no difference to a stored run, given how it began and what its rows were."""
     has_no_bad_rows = rows is not None and not rows.dropped.keys() - {"overlong"}
+    all_fit = rows is not None and not (rows.truncated or rows.dropped.get("overlong"))
+    enough = min(old.data.max_length, old_defaults.get("data.max_length", old.data.max_length))
     was_strict = "bad_row" in (old.data.special_tokens, old_defaults.get("data.special_tokens"))
     is_idle = {
         "data.encoding": "data.encoding" in old_defaults and new.data.encoding is None,
         "data.bad_rows": has_no_bad_rows,
         "data.special_tokens": has_no_bad_rows and was_strict,
-        "data.overlong": rows is not None and not (rows.truncated or rows.dropped.get("overlong")),
+        "data.overlong": all_fit,
+        "data.max_length": all_fit and new.data.max_length >= enough and not new.dataset_type.joins_documents,
     }
     return tuple(key for key in is_idle if is_idle[key])

@@ -8,9 +8,7 @@ release got by resuming that one.
 import hashlib
 import json
 import shutil
-import sqlite3
 import tarfile
-from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -33,13 +31,8 @@ ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.gz"))
 def stored(request, tmp_path):
     with tarfile.open(request.param) as archive:
         archive.extractall(tmp_path, filter="data")
-    # MLflow keeps absolute paths to its artifacts, and a run keeps one to a base model that is a folder.
+    # A run keeps the absolute path of a base model that is a folder.
     written_at = str(Path(read_json(tmp_path / "runs/finished/run.json")["spec"]["output"]).parent)
-    with closing(sqlite3.connect(tmp_path / "runs/mlflow.db")) as store, store:
-        for table, column in (("experiments", "artifact_location"), ("runs", "artifact_uri")):
-            store.execute(
-                f"UPDATE {table} SET {column} = replace({column}, ?, ?)", (written_at, str(tmp_path))
-            )
     for file in tmp_path.glob("runs/*/run.json"):
         file.write_text(file.read_text().replace(written_at, str(tmp_path)))
     return tmp_path

@@ -64,6 +64,7 @@ def test_a_key_is_free_where_it_cannot_change_a_trial(start, change, free_with, 
     ("change", "dropped"),
     [
         ({"data.overlong": "truncate"}, {"overlong": 3}),
+        ({"data.max_length": 4096}, {"overlong": 3}),
         ({"data.bad_rows": "error"}, {"empty": 3}),
         ({"data.special_tokens": "allow"}, {"unsupported": 3}),
     ],
@@ -75,6 +76,11 @@ def test_a_rule_for_unusable_rows_is_free_if_the_run_had_none(start, change, dro
     assert [start(keys, dropped), start(keys | change)] == ["job", "job-2"]
 
 
+def test_a_lower_length_limit_is_another_run(start):
+    assert [start({}, {}), start({"data.max_length": 8})] == ["job", "job-2"]
+
+
+@pytest.mark.slow
 def test_a_finished_run_has_work_left_only_for_samples_that_it_lacks(trained, tmp_path):
     folder = Path(shutil.copytree(trained.path, tmp_path / "job"))
 

@@ -178,11 +178,12 @@ def test_the_held_out_split_is_taken_out_of_a_glob(hub):
         listed("hf://datasets/me/bare", {"path": "hf://datasets/me/bare", "split": "train"})
 
 
-def test_a_card_names_no_file_outside_its_data_set(hub, tmp_path):
-    (mine := tmp_path / "mine.csv").write_text("prompt,completion\nq,a\n")
-    card = f"---\nconfigs: [{{config_name: default, data_files: [{mine}, ../../mine.csv]}}]\n---\n"
+@pytest.mark.parametrize(("name", "cause"), [("mine.csv", "which its card lists"), ("*.csv", "has no file")])
+def test_a_card_names_no_file_outside_its_data_set(hub, tmp_path, name, cause):
+    (tmp_path / "mine.csv").write_text("prompt,completion\nq,a\n")
+    card = f"---\nconfigs: [{{config_name: default, data_files: ['{tmp_path}/{name}']}}]\n---\n"
     hub.commit("me/set", files("rows.csv") | {"README.md": card})
-    with pytest.raises(orc.InputError, match="has no file of the kinds"):
+    with pytest.raises(orc.InputError, match=cause):
         listed()
 
 

@@ -83,11 +83,20 @@ def test_a_test_file_beside_the_training_file_is_pointed_out_until_it_is_held_ou
 
 
 def test_a_folder_names_the_folders_and_files_that_it_leaves_out_if_they_may_hold_rows(folder):
-    write(folder, "2025/march/c.jsonl", "d.jsonl.7z", "pictures/a.png", "README.md", ".cache/e.jsonl")
+    write(
+        folder,
+        "2025/march/c.jsonl",
+        "d.jsonl.7z",
+        "pictures/a.png",
+        "README.md",
+        ".cache/e.jsonl",
+        "_SUCCESS",
+        "_f.jsonl",
+    )
     names, notes = trained(folder)
     assert names == ["a.jsonl", "b.jsonl", "kept.jsonl"]
     assert "without 2025/. List a folder" in notes and "without d.jsonl.7z. To add" in notes
-    assert notes.count("without") == 2
+    assert "without _f.jsonl. List a file" in notes and notes.count("without") == 3
 
 
 def test_a_glob_names_the_folders_that_it_matches_unless_it_reads_them(folder):

@@ -16,9 +16,9 @@ from workers.storage.s3 import SCHEME
 Note = Callable[[str], None]
 
 KINDS = ", ".join(READERS)
-# Hidden files, Office's lock files, and the notes, code, images and checksums that often lie beside data.
+# Hidden files, markers such as _SUCCESS, Office's lock files, and notes, code, images and checksums.
 _NOT_DATA = re.compile(
-    r"[._]|~\$|(readme|licen[cs]e|notice)((\.\w+)?\.txt)?$"
+    r"\.|__|_[^.]*$|~\$|(readme|licen[cs]e|notice)((\.\w+)?\.txt)?$"
     r"|.*\.(md|py|ipynb|sh|ya?ml|toml|jinja|log|md5|sha\d+|png|jpe?g|webp|gif|bmp|tiff?)$",
     re.IGNORECASE,
 )
@@ -49,9 +49,14 @@ def may_be_data(path: str) -> bool:
 
 def data_among(names: list[str]) -> list[str]:
     """Returns the files that a folder of them stands for."""
-    known = [name for name in names if kind_of(name) and may_be_data(name)]
+    known = [name for name in names if kind_of(name) and may_be_data(name) and not _is_set_aside(name)]
     main = [name for name in known if kind_of(name) not in _SIDE_KINDS]
     return main or [name for name in known if kind_of(name) != ".txt"] or known
+
+
+def _is_set_aside(name: str) -> bool:
+    """Spark and Arrow take a file whose name starts with an underscore for no part of the data."""
+    return name.rpartition("/")[2].startswith("_")
 
 
 def listed(names: list[str]) -> str:

@@ -3,6 +3,7 @@
 It searches empty stand-ins in memory. So it makes no request, and no card can name a file outside its set.
 """
 
+import glob
 import json
 import uuid
 from collections.abc import Iterator
@@ -38,7 +39,11 @@ def choose_files(
     configs, labels = _read_card(place, folder)
     in_folder = [name for name in names if name.startswith(f"{inner}/")]
     if inner:
-        names = [inner] if inner in names else _matching(names, [f"{inner}/**" if in_folder else inner])
+        names = (
+            [inner]
+            if inner in names
+            else _matching(names, [f"{glob.escape(inner)}/**" if in_folder else inner])
+        )
         if not any(map(kind_of, names)):
             raise InputError(f"{place} matches no file of the kinds {KINDS}. Check the path.")
     if inner and not (in_folder or entry.config or entry.split):
@@ -50,6 +55,8 @@ def choose_files(
         left += sorted(set(names).difference(wanted, *splits.values()))
     else:
         name = _config_name(place, configs, entry.config)
+        if not inner:
+            _check_listed(place, configs[name], names)
         splits, strays = _splits_of(configs[name], names)
         chosen, left = _in_one_format(place, _split(key, place, splits, entry))
         left, labels = left + strays, {name: labels.get(name, {})}
@@ -95,6 +102,15 @@ def _config_name(place: str, configs: MetadataConfigs, wanted: str | None) -> An
         fix = f"Write {{path: …, config: …}} with one of: {', '.join(by_text)}"
         raise InputError(f"{place} has {cause}. {fix}.")
     return by_text[name]
+
+
+def _check_listed(place: str, settings: dict[str, Any], names: list[str]) -> None:
+    """Refuses a card that lists a file which is missing, or is elsewhere."""
+    for patterns in sanitize_patterns(settings.get("data_files") or []).values():
+        for path in (_normal(f"{settings.get('data_dir') or ''}/{pattern}") for pattern in patterns):
+            if not (glob.has_magic(path) or path in names):
+                fix = "Write a file or a glob after the data set's name"
+                raise InputError(f"{place} lacks {path}, which its card lists. {fix}.")
 
 
 def _splits_of(settings: dict[str, Any], names: list[str]) -> tuple[Splits, list[str]]:
