@@ -32,7 +32,8 @@ def resolve_data(given: Spec) -> RunData:
         spec, sources = resolve_run_sources(given)
     except InputError as refusal:
         # Giving the encoding keeps the run, and the user should learn that it had been guessed.
-        if "data.encoding" not in str(refusal) and (unopened := _unopened(given, refusal)):
+        lacks_encoding = not given.data.encoding and "data.encoding" in str(refusal)
+        if not lacks_encoding and (unopened := _unopened(given, refusal)):
             return unopened
         raise
     return RunData(spec, sources, content_digests(spec, sources))

@@ -38,7 +38,7 @@ def at_commit(path: str, commits: Commits) -> str:
 def fetch_files(key: str, uri: str, entry: Entry, note: Note, commits: Commits) -> Files:
     """Downloads the files that an entry names, at the commit that `commits` has, or else at the newest."""
     from huggingface_hub import HfApi, get_cached_repo_tree
-    from huggingface_hub.utils import disable_progress_bars
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     from workers.data.sources.hub_splits import CARD_FILES, choose_files
 
