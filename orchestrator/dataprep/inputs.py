@@ -18,6 +18,7 @@ from workers.model.pretrained import (
     load_config,
     load_tokenizer,
     load_vocabulary,
+    refuse_second_encoder,
 )
 from workers.model.vision.processors import load_image_processor, supports_images
 from workers.sections.revisions import REVISION_KEYS
@@ -43,6 +44,8 @@ class Inputs:
 
 def open_inputs(spec: Spec, commit: str | None = None) -> Inputs:
     spec = spec.with_params({"model.revision": commit or find_commit(spec.model)})
+    if spec.vision and spec.vision.encoder:  # before the Hub is asked for one that has no use
+        refuse_second_encoder(spec.model)
     commits = find_other_commits(
         {key: name for key, name in spec.model_files.items() if key in REVISION_KEYS}
     )

@@ -71,6 +71,11 @@ def load_config(model_spec: Model) -> PreTrainedConfig:
         )
 
 
+def refuse_second_encoder(model_spec: Model) -> None:
+    if hasattr(load_config(model_spec), "vision_config"):
+        raise InputError(f"vision.encoder: {model_spec.name} has an encoder already. Remove the key.")
+
+
 def context_length(config: PreTrainedConfig) -> int | None:
     length = getattr(config.get_text_config(), "max_position_embeddings", None)
     return length if length and length > 0 else None

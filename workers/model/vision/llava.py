@@ -12,7 +12,7 @@ from workers.compat.transformers import fill_llava
 from workers.errors import InputError, first_line, is_out_of_memory
 from workers.model.embeddings import resize_embeddings
 from workers.model.from_scratch import disable_dropout
-from workers.model.pretrained import explain_load_errors, load_config
+from workers.model.pretrained import explain_load_errors, refuse_second_encoder
 from workers.model.special_tokens import IMAGE_TOKEN, Vocabulary
 from workers.sections import Model
 from workers.sections.revisions import split_revision
@@ -24,8 +24,7 @@ class LlavaBuilder:
     def __init__(self, model_spec: Model, encoder: str) -> None:
         self._model_spec, (self._encoder, revision) = model_spec, split_revision(encoder)
         self._options: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
-        if hasattr(load_config(model_spec), "vision_config"):
-            raise InputError(f"vision.encoder: {model_spec.name} has an encoder already. Remove the key.")
+        refuse_second_encoder(model_spec)
         with explain_load_errors("vision.encoder", encoder):
             config = AutoConfig.from_pretrained(self._encoder, **self._options)
             self._image_processor = AutoImageProcessor.from_pretrained(self._encoder, **self._options)
