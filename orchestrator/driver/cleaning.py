@@ -14,11 +14,12 @@ from orchestrator.run_folder.folder import find_run, folder_at, read_result, rea
 from orchestrator.run_folder.journal import Journal
 from orchestrator.run_folder.lock import LOCK_FILES, is_locked, try_lock
 from orchestrator.run_folder.s3_lease import fenced
+from orchestrator.run_folder.trained_rows import keep_trained_rows
 from orchestrator.sweep.retention import needed_steps
 from workers.contract.checkpoint import Checkpoints
 from workers.storage import PARTIAL, Folder, is_folder
 
-_SHARDS = ".shards"
+_SHARDS, _PREPARED = ".shards", "prepared data"
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,9 @@ class Cleanup:
         with ExitStack() as locks:
             idle = [run for run in self.runs if locks.enter_context(try_lock(fenced(run, visitor=True)))]
             found = [item for item in self._removable(idle) if item in confirmed]
+            if any(item.kind == _PREPARED for item in found):
+                for run in idle:
+                    keep_trained_rows(run)
             for item in found:
                 Folder(item.path).delete()
         return found
@@ -73,9 +77,7 @@ class Cleanup:
             results = filter(None, map(read_result, everyone))
             needed = {result.data.fingerprint for result in results if result.status != "finished"}
             shards = self.output / _SHARDS
-            found += [
-                (folder, "prepared data") for folder in _folders_in(shards) if folder.name not in needed
-            ]
+            found += [(folder, _PREPARED) for folder in _folders_in(shards) if folder.name not in needed]
         specs = [read_spec(run) for run in everyone if run.has(IDENTITY)]
         starts = [f"{_real(path)}/" for spec in specs for path in spec.model_files.values()]
         return [

@@ -17,7 +17,7 @@ from orchestrator.dataprep.inputs import Inputs
 from orchestrator.driver.publish import publish_trial
 from orchestrator.driver.recorder import Recorder
 from orchestrator.driver.request import Request, RunOutcome
-from orchestrator.driver.resume import take_over_steps, trials_to_reopen
+from orchestrator.driver.resume import forget_stale_samples, take_over_steps, trials_to_reopen
 from orchestrator.driver.step_sink import StepSink
 from orchestrator.inference.load import write_settings
 from orchestrator.reporting.formatting import scores_line
@@ -27,6 +27,7 @@ from orchestrator.run_folder.journal import Journal, TrialState
 from orchestrator.run_folder.lock import CANCEL, Cancelled, cancellation
 from orchestrator.run_folder.result import RunResult, Trial
 from orchestrator.run_folder.time_budget import TimeBudget
+from orchestrator.run_folder.trained_rows import record_trained_rows
 from orchestrator.sweep.early_stopping import EarlyStopper
 from orchestrator.sweep.findings import lost_weights
 from orchestrator.sweep.planner import trials_left
@@ -34,6 +35,7 @@ from orchestrator.sweep.retention import trim_checkpoints
 from orchestrator.sweep.tuner import SweepRun, run_sweep
 from workers.contract.protocol import Baseline, GenerateSamples
 from workers.contract.work_queue import QueueStatus, WorkQueue
+from workers.data.sources import commits_of
 from workers.errors import InputError, OrchestratorError, RunError, as_store_error, first_line
 
 logger = logging.getLogger(__name__)
@@ -89,7 +91,10 @@ class JobRunner:
         self._budget = TimeBudget(folder, spec)
         for trial in trials_to_reopen(folder, spec, self._journal, self._budget):
             self._journal.record_reopening(replace(trial, cut_short=False))
-        identity = start_run(folder, spec, self.inputs.spec.model.revision, self.request.contents)
+        forget_stale_samples(folder, spec, self._journal)
+        commits = commits_of(self.request.sources) | self.inputs.commits
+        identity = start_run(folder, spec, self.inputs.spec.model.revision, self.request.contents, commits)
+        record_trained_rows(folder, spec, self.data)
         write_settings(folder, self.inputs, self.request.sources)
         summary = self.data.summary
         self._plan = summary.plan(spec, self.inputs.hidden_size)

@@ -15,6 +15,7 @@ from orchestrator.run_folder import migrations
 from orchestrator.run_folder.folder import read_identity
 from orchestrator.run_folder.journal import Journal, TrialState
 from orchestrator.run_folder.result import RunResult, Sample, Scores, Trial, can_win
+from orchestrator.run_folder.trained_rows import copy_trained_rows
 from orchestrator.specs.yaml_file import yaml_text
 from workers.contract.checkpoint import SCORED_ROWS, WEIGHTS, Checkpoints
 from workers.contract.plan import Plan
@@ -64,6 +65,7 @@ def publish_trial(
     with (folder / weights_name(spec)).staged() as stage:
         (checkpoint / WEIGHTS).copy_to(stage)
         processor.save_pretrained(stage)
+        copy_trained_rows(run, stage)
         return replace(state, parameters=sum(map(_parameters, stage.glob("*.safetensors"))))
 
 
@@ -99,12 +101,12 @@ def publish_winners_spec(run: Folder, spec: Spec, data: DataSummary, winner: Tri
     trial, step = job.for_trial(winner.params), winner.kept_step(spec) or len(winner.history)
     settings = winner.params | winner.schedule_in(job).settings(step)
     settings |= {"train.epochs": float(f"{step / trial.epoch_steps:.3g}"), "train.eval_every": step}
-    settings |= {"name": f"{run.name[:90]}-winner", "model.revision": identity and identity.commit}
+    settings |= {"name": f"{run.name[:90]}-winner"}
     settings |= {"sweep": None, "hub": {}, "hooks": [], "tracking.register": None, "tracking.alias": None}
     if spec.data.eval_fraction == "auto":
         held_out = 0 if spec.data.eval else data.eval_rows + data.unused.get("data.max_eval_rows", 0)
         settings["data.eval_fraction"] = held_out / (held_out + data.train_rows)
-    tree = spec.with_params(settings).model_dump()
+    tree = (identity.pinned(spec) if identity else spec).with_params(settings).model_dump()
     # What is still automatic follows the machine.
     by_machine = [
         key for key, value in flatten(tree).items() if value == "auto" and key.startswith(_BY_MACHINE)
