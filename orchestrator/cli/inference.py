@@ -41,6 +41,7 @@ def generate_command(
     run: RunOrModel,
     prompt: Annotated[str | None, Argument(metavar="[PROMPT]", help="Without one, a chat.")] = None,
     file: Annotated[str | None, Option(metavar="PROMPTS", help="A text or data file, one to a row.")] = None,
+    encoding: Annotated[str | None, Option(metavar="NAME", help="Of a --file that is not Unicode.")] = None,
     image: Annotated[
         list[str] | None, Option(metavar="PATH", help="An image for the prompt or the chat. Repeatable.")
     ] = None,
@@ -57,6 +58,8 @@ def generate_command(
             raise InputError("--file is empty. Name a file of prompts.")
         if file and prompt is not None:
             raise InputError("There is a prompt and a --file. Keep one.")
+        if encoding is not None and not file:
+            raise InputError("--encoding says how to read a file. Name one with --file, or remove it.")
         if file and image:
             raise InputError("There is an --image and a --file. Name the images in the file.")
         if image:
@@ -64,7 +67,7 @@ def generate_command(
         with spinner("Loading the model"):
             model = open_model(run, trust_remote_code=trust)
         if file:
-            for number, row in enumerate(model.generate_file(file, **options)):
+            for number, row in enumerate(model.generate_file(file, encoding=encoding, **options)):
                 separator = "\n" if number else ""
                 pair = printable(f"{separator}> {row['prompt']}\n{row['answer']}")
                 print(json.dumps(row) if as_json else pair, flush=True)

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from operator import attrgetter
 from typing import Any
@@ -23,6 +24,7 @@ from orchestrator.inference.model_source import ModelSource, SourceRun
 from orchestrator.inference.reports import Rows
 from orchestrator.run_folder.fingerprint import LABELS, data_digests
 from orchestrator.run_folder.folder import read_identity
+from orchestrator.run_folder.trained_rows import held_out_again, trained_on
 from workers.data.example import Example, truncate
 from workers.data.shards import SplitReader, write_split
 from workers.data.shards.blocks import join_into_blocks
@@ -76,7 +78,7 @@ def open_eval_data(
 ) -> Iterator[tuple[EvalData, Rows]]:
     """Yields the examples of `data`, or else the run's held-out ones, and their counts for the report."""
     with tempfile.TemporaryDirectory() as scratch:
-        counts, name = RowCounts(), None
+        counts, name = RowCounts(*SPLIT_COLUMNS), None
         if data is None:
             assert model.origin
             examples = held_out_examples(model.origin, spec, max_rows)
@@ -85,7 +87,7 @@ def open_eval_data(
             name = os.fspath(data) if isinstance(data, str | os.PathLike) else "data"
             if not isinstance(data, str | os.PathLike):
                 spec = spec.with_params({"data.train": save_rows(data, scratch, spec.data.columns)})
-            examples, unused = _file_examples(model, spec, max_rows, counts)
+            examples, unused, sources = _file_examples(model, spec, max_rows, counts)
         if only_chosen and spec.dataset_type.sequence_names:
             examples = (replace(example, sequences=example.sequences[:1]) for example in examples)
         found, dropped = EvalData(Folder(scratch) / "rows", examples, length, spec), counts.dropped
@@ -96,7 +98,18 @@ def open_eval_data(
         if found.dropped:
             dropped["overlong"] = dropped.get("overlong", 0) + found.dropped
         truncated = max(counts.statuses["truncated"], found.truncated)
-        yield found, Rows(name, found.split.rows, found.tokens, dropped, truncated, unused, found.unscored)
+        report = Rows(name, found.split.rows, found.tokens, dropped, truncated, unused, found.unscored)
+        if data is None:
+            assert model.origin
+            report = replace(report, overlap=0 if unused else model.origin.run.data.overlap or 0)
+        elif (
+            seen := counts.among(trained_on(model.origin.trial.path if model.origin else model.weights))
+        ).any():
+            first = counts.place(seen.argmax(), sources)
+            if not isinstance(data, str | os.PathLike):
+                first = first.replace(sources[0].path, "data")
+            report = replace(report, overlap=int(seen.sum()), first_overlap=first)
+        yield found, report
 
 
 def held_out_examples(origin: SourceRun, spec: Spec, max_rows: int | None) -> Iterator[Example]:
@@ -123,7 +136,9 @@ def held_out_examples(origin: SourceRun, spec: Spec, max_rows: int | None) -> It
     encoder, counts = open_inputs(spec).encoder, RowCounts(*SPLIT_COLUMNS)
     records, over_limit = rows.read_within_limit(spec.data, sources)
     deque(_examples(encoder, sources, records, counts), maxlen=0)
-    *_, evaluated = counts.split(spec.data, sources, over_limit, encoder.block_length)
+    split = partial(counts.split, spec.data, sources, over_limit, encoder.block_length)
+    if (evaluated := held_out_again(Folder(origin.run.path), trained, summary, split)) is None:
+        raise InputError(f"{gone} its files now give others. Name a file with --data.")
     wanted = set(np.sort(counts["key"][evaluated])[: None if encoder.block_length else count].tolist())
     found = (keyed for keyed in rows.read_sources(spec.data, sources) if keyed.key in wanted)
     return islice(_examples(encoder, sources, sorted(found, key=_BY_KEY), RowCounts()), count)
@@ -131,18 +146,18 @@ def held_out_examples(origin: SourceRun, spec: Spec, max_rows: int | None) -> It
 
 def _file_examples(
     model: ModelSource, spec: Spec, max_rows: int | None, counts: RowCounts
-) -> tuple[Iterator[Example], int]:
-    """Returns the examples of `data.train`, and the number of rows that `max_rows` leaves unused."""
+) -> tuple[Iterator[Example], int, list[Source]]:
+    """Returns the examples of `data.train`, how many rows `max_rows` leaves unused, and the sources."""
     spec, sources = with_images(spec, _find_with_runs_mapping(model.origin, spec))
     encoder = open_inputs(spec).encoder
     if spec.metrics and (plain := [source.path for source in sources if source.is_plain_text]):
         key = spec.metrics[0].key
         raise InputError(f"{key}: {plain[0]} is plain text, with no prompts to answer. Set it to [].")
     if not max_rows:
-        return _examples(encoder, sources, rows.read_sources(spec.data, sources), counts), 0
+        return _examples(encoder, sources, rows.read_sources(spec.data, sources), counts), 0, sources
     records = heapq.nsmallest(max_rows, rows.read_sources(spec.data, sources), key=_BY_KEY)
     unused = sum(source.count_rows() for source in sources) - len(records)
-    return _examples(encoder, sources, records, counts), unused
+    return _examples(encoder, sources, records, counts), unused, sources
 
 
 def _examples(

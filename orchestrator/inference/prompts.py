@@ -14,11 +14,12 @@ from workers.data.formats.columns import ColumnConfig, choose_columns, used_colu
 from workers.data.formats.conversations import ANSWER_COLUMN, Conversation, Formats, Row, read_prompt
 from workers.data.formats.left_out import refuse_left_out
 from workers.data.formats.messages import chat_in, is_transcript
-from workers.data.readers import kind_of, read
+from workers.data.readers import ReaderOptions, kind_of, read
 from workers.data.readers.record import REPEATED_HEADER
 from workers.data.sources import files_of
 from workers.errors import InputError
 from workers.sections import HUB, Columns, Data, Entry
+from workers.storage.encodings import codec_name
 from workers.tasks.grpo import PROMPT_ONLY
 
 
@@ -40,12 +41,22 @@ def conversation_of(prompt: Any, system: str | None, images: Any = ()) -> Conver
 
 
 def read_prompts(
-    path: str, trained: Data | None, system: str | None, takes_images: bool, expects_images: bool
+    path: str,
+    trained: Data | None,
+    system: str | None,
+    takes_images: bool,
+    expects_images: bool,
+    encoding: str | None,
 ) -> Iterator[Conversation]:
     """Reads a text file's lines, or rows like the run's. A model trained with images `expects_images`."""
+    try:
+        encoding = codec_name(encoding) if encoding is not None else trained.encoding if trained else None
+    except ValueError as error:
+        raise InputError(f'--encoding "{encoding}" {error}.') from None
+    options = ReaderOptions(encoding=encoding, encoding_setting="--encoding")
     for file in files_of("--file", Entry(path=path), []):
         folder = None if path.startswith(HUB) else file.rpartition("/")[0]
-        for record in read(file):
+        for record in read(file, options):
             if record.problem == REPEATED_HEADER:
                 continue
             place = f"{file} {record.place}"

@@ -41,6 +41,8 @@ class Rows:
     truncated: int
     unused: int  # beyond the sample
     unscored: int = 0  # by task metrics, since truncation left no whole prompt
+    overlap: int = 0  # whose prompts the model is known to have been trained on
+    first_overlap: str | None = None  # its place in `source`
 
 
 class _Report(ABC):
@@ -157,6 +159,10 @@ def _left_out(data: Rows) -> list[str]:
         lines.append(f"Truncated {counted(data.truncated, 'row')} to the length limit.")
     if data.unscored:
         lines.append(f"Task metrics leave out {counted(data.unscored, 'row')}, cut before the last reply.")
+    if data.overlap:
+        first = f", first {data.first_overlap}" if data.first_overlap else ""
+        cause = f"the model was trained on the prompts of {data.overlap:,} of these rows{first}"
+        lines.append(f"Overlap: {cause}. The scores flatter it.")
     if data.unused:
         lines.append(f"The sample leaves out {counted(data.unused, 'row')}.")
     return lines

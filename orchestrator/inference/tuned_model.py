@@ -95,11 +95,17 @@ class TunedModel:
         max_new_tokens: int | None = None,
         temperature: float = 0.0,
         base: bool = False,
+        encoding: str | None = None,
     ) -> Iterator[dict[str, str]]:
-        """Yields `prompt` and `answer` for each row, in order, once all rows have been checked."""
+        """Yields `prompt` and `answer` for each row, in order, once all rows have been checked.
+
+        `encoding` is for a file that is not Unicode. The default is the run's `data.encoding`.
+        """
         origin, has_vision = self._source.origin, bool(self._source.vision)
         trained = origin.spec.data if origin else None
-        rows = partial(read_prompts, os.fspath(path), trained, self._system, self.takes_images, has_vision)
+        rows = partial(
+            read_prompts, os.fspath(path), trained, self._system, self.takes_images, has_vision, encoding
+        )
         refuses_markers = self.is_chat and trained and trained.special_tokens == "bad_row"
         markers, count = TurnMarkers(self._tokenizer), 0
         for count, conversation in enumerate(rows(), 1):

@@ -21,10 +21,6 @@ class SpecialTokenChecker:
         self._own = {*tokenizer.get_added_vocab(), *TurnMarkers(tokenizer).markers}
         self._rows, self._first = 0, ""
 
-    def check_row(self, row: Kept, place: str) -> None:
-        if marker := self.marker_in(row):
-            self.note(marker, place)
-
     def marker_in(self, row: Kept) -> str | None:
         found = USUAL_MARKERS.findall("\n".join(strings_in(row.content)))
         return next((marker for marker in found if marker not in self._own), None)

@@ -5,14 +5,18 @@ import json
 import pytest
 
 import orchestrator as orc
+from orchestrator.run_folder.folder import read_spec
+from orchestrator.run_folder.trained_rows import record_trained_rows
 from tests.support import local
 from tests.support import tiny as tiny_data
 from tests.support.finished import finished_run
+from tests.support.preparing import prepare_spec
 from tests.support.previews import THINKING, chat
 from tests.workers.model.test_special_tokens import CHATML
 from workers.contract.protocol import Baseline
 from workers.errors import InputError
 from workers.runtime.worker import Worker
+from workers.storage import Folder
 
 LONG = "cat dog " * 30
 SCORES = """
@@ -105,3 +109,24 @@ def test_a_file_that_is_scored_or_answered_cannot_end_a_turn(trained, tmp_path):
     with pytest.raises(InputError, match=r"line 1: the text has <\|end\|>"):
         orc.evaluate(trained, data=file)
     assert orc.evaluate(trained, data=file, overrides={"data.special_tokens": "allow"}).data.rows == 1
+
+
+def test_a_file_of_prompts_in_another_encoding_is_refused_until_that_is_named(trained, tmp_path):
+    (file := tmp_path / "prompts.txt").write_bytes("příliš žluté".encode("cp1250"))
+    model = orc.open_model(trained)
+    with pytest.raises(InputError, match="set --encoding"):
+        list(model.generate_file(file))
+    with pytest.raises(InputError, match="not a known encoding"):
+        list(model.generate_file(file, encoding="czech"))
+    assert [row["prompt"] for row in model.generate_file(file, encoding="cp1250")] == ["příliš žluté"]
+
+
+def test_rows_that_the_model_was_trained_on_are_counted(tiny, tmp_path):
+    run = finished_run(tiny(), tmp_path)
+    spec = read_spec(Folder(run.path))
+    record_trained_rows(Folder(run.path), spec, prepare_spec(spec))
+    report = orc.evaluate(run, data=[*local.EVAL_ROWS[:2], *local.TRAIN_ROWS[:3]])
+    assert (report.data.overlap, report.data.first_overlap) == (3, "data line 3") and "Overlap" in repr(
+        report
+    )
+    assert "Overlap" not in repr(orc.evaluate(run, data=local.EVAL_ROWS))
