@@ -36,11 +36,13 @@ def guess_mapping(spec: Spec, may_change_model: bool) -> tuple[Spec, list[Source
         return spec, sources, {"task": task} | found
     if not unknown:
         return spec, sources, {}
-    if unknown.is_nested:
-        raise unknown
     columns = unknown.guess
     if unknown.vision_guess and (may_change_model or takes_images(spec)):
         columns = unknown.vision_guess
+    elif unknown.vision_guess and unknown.vision_guess["image"] in columns.values():
+        raise unknown  # a text model would be trained on the images' paths
+    if unknown.is_hopeless:
+        raise unknown
     guess = Setting(columns, f"a guess, from the columns {', '.join(names)}", is_new=True)
     spec = spec.with_params({"data.columns": columns})
     return spec, find_sources(spec.data, spec.dataset_type), {"data.columns": guess}
@@ -65,7 +67,8 @@ def guess_other_columns(spec: Spec, sources: list[Source]) -> tuple[Spec, list[S
 
 def with_other_roles(data: Data) -> dict[str, str]:
     """Returns `data.columns`, with each well-known column that one of its free roles can read."""
-    (source, *_), added = find_sources(data), {}
+    source = find_sources(data)[0]
+    added: dict[str, str] = {}
     for _, name, meaning in _unread([source], has_vision=True):
         if _is_free(source, meaning):
             added.setdefault(str(meaning.role), name)

@@ -18,7 +18,7 @@ class UnknownColumns(InputError):
     names: list[str]
     guess: dict[str, str]  # a value for data.columns
     vision_guess: dict[str, str] | None  # a better one for a model that takes images
-    is_nested: bool  # the prompts or answers are inside a cell, so no guess is likely to be right
+    is_hopeless: bool  # the rows are nested, or are of audio or video, so no guess is likely to be right
 
 
 @dataclass(frozen=True)

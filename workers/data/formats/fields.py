@@ -35,6 +35,8 @@ def fields_of(value: Any) -> Fields:
 
 def take(fields: Fields, *names: str) -> Any:
     """Removes and returns the first of these fields that has content, however its name is spelt."""
+    if not fields:
+        return None
     keys = {folded(key): key for key, value in fields.items() if has_content(value)}
     return next((fields.pop(keys[name]) for name in map(folded, names) if name in keys), None)
 

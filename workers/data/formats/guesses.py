@@ -18,6 +18,7 @@ from workers.data.formats.left_out import (
     HISTORY,
     PASSAGE,
     PROMPT_PART,
+    RECORDING,
     SYSTEM,
     TOOLS,
     left_out,
@@ -41,14 +42,20 @@ def with_guesses(error: UnknownColumns, row: Row, config: ColumnConfig) -> Unkno
     if not dataset_type.takes_pairs and has_pairs(names):
         other = ", or set task: dpo to learn from its pairs"
     advice = f"Set {config.key}.columns, such as {_as_yaml(guess)}{other}."
-    if nested := _nested_column(row, guess):
+    nested = _nested_column(row, guess)
+    recordings = [name for name, meaning in left_out(row, Columns(), {}, config) if meaning is RECORDING]
+    if recordings:
+        advice = (
+            f'Column "{recordings[0]}" seems to hold audio or video, which cannot be trained on. {advice}'
+        )
+    elif nested:
         cause = f'Column "{nested}" has {quoted(_keys_in(row[nested])[:5])} nested inside it'
         advice = f"{cause}. Make them columns, with a row for each example, or set {config.key}.columns."
     elif config.is_table:
         advice += " If those are not the column names, delete the rows above the header."
     unknown = UnknownColumns(f"{error} {advice}")
     unknown.names, unknown.guess, unknown.vision_guess = names, guess, vision_guess
-    unknown.is_nested = bool(nested)
+    unknown.is_hopeless = bool(nested or recordings)
     return unknown
 
 

@@ -9,7 +9,13 @@ from typing import Any
 
 from workers.data.example import BadRow
 from workers.data.formats.cells import as_text, texts_in, verdict_in
-from workers.data.formats.column_names import OPTIONAL_NAMES, is_metadata, plain_name
+from workers.data.formats.column_names import (
+    LIKELY_ANSWERS,
+    OPTIONAL_NAMES,
+    first_match,
+    is_metadata,
+    plain_name,
+)
 from workers.data.formats.columns import ColumnConfig, used_columns
 from workers.data.formats.conversations import Formats, Row
 from workers.data.formats.fields import has_content
@@ -85,7 +91,9 @@ REASONING = Meaning(
     "reasoning",
     r"(.* )?(reasoning|thinking|cot)( (content|trace|trajectory|process))?|thoughts?|think|rationale"
     r"|chain of thought|solution",
-    lambda cell: verdict_in(cell) is None and not _is_number(cell),
+    lambda cell: (
+        not isinstance(cell, dict) and not re.fullmatch(r"[\w.+-]{,12}", str(cell), re.ASCII)
+    ),  # a setting
     is_about_reply=True,
 )
 CALLS = Meaning(
@@ -125,6 +133,12 @@ LINK = Meaning(
     "Write those turns into the row",
     names=r"previous response id|cached ?content",
 )
+TEMPLATE_OPTIONS = Meaning(
+    "options for the chat template",
+    "Set them for all rows in model.chat_template_kwargs",
+    names="chat template kwargs",
+)
+ANSWER = Meaning("an answer to the text", "Set {key}.columns: {{prompt: text, completion: {name}}}")
 IMAGE = Meaning("an image", "Name a vision-language model and set vision: {{}}")
 RECORDING = Meaning(
     "audio or video",
@@ -134,6 +148,7 @@ RECORDING = Meaning(
 )
 
 _NAMED = (
+    TEMPLATE_OPTIONS,
     RECORDING,
     REPLY,
     PAIR,
@@ -183,11 +198,16 @@ def left_out(
     row: Row, columns: Columns, formats: Formats, config: ColumnConfig
 ) -> Iterator[tuple[str, Meaning]]:
     """Yields each unused column whose cell changes the row's meaning, unless the spec ignores it."""
-    if columns.text or "text" in formats:
+    is_plain_text = columns.text or "text" in formats
+    if is_plain_text and (config.lists_columns or formats or not config.dataset_type.is_supervised):
         return
     used = used_columns(columns, formats)
     for name, cell in row.items():
         if name in used or not has_content(cell) or config.ignores(name):
+            continue
+        if is_plain_text:  # by the first row, which had no such column
+            if first_match([name], *LIKELY_ANSWERS):
+                yield name, ANSWER
             continue
         with suppress(BadRow):  # a cell that is not text, and is not needed
             fitting = (

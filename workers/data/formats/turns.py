@@ -145,11 +145,11 @@ def _content(fields: Fields, role: str, what: str) -> Content:
     if isinstance(value, dict) and unread(value).keys() in ({"parts"}, {"role", "parts"}):
         return read_parts(value["parts"], role, what)
     # A tool's result may be any list, and any message may be an object.
-    if is_typed_part(value) or (
-        isinstance(value, list) and (role != "tool" or any(map(is_typed_part, value)))
-    ):
-        return read_parts(value, role, what)
-    return Content(as_text(value, what))
+    if isinstance(value, list):
+        has_parts = role != "tool" or any(map(is_typed_part, value))
+    else:
+        has_parts = role != "tool" and is_typed_part(value)
+    return read_parts(value, role, what) if has_parts else Content(as_text(value, what))
 
 
 def _continues(last: _Draft, draft: _Draft) -> bool:
