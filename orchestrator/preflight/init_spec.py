@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.dataprep.image_detection import have_images, with_images
+from orchestrator.dataprep.prompts import has_several_prompts
 from orchestrator.dataprep.rows import encode_records, read_sources
 from orchestrator.dataprep.sources import resolve_sources
 from orchestrator.preflight.column_guess import Setting, guess_mapping, guess_other_columns
@@ -136,7 +137,7 @@ def _fit(spec: Spec, sources: list[Source]) -> tuple[dict[str, Setting], int]:
     if limit > spec.data.max_length:
         found = f"the longest of the first {len(kept):,} has {longest:,} tokens"
         settings["data.max_length"] = Setting(limit, f"longer rows are dropped, and counted; {found}")
-    if len({result.group for result in kept}) > 1 or len(results) == _ROWS:
+    if has_several_prompts(kept) or len(results) == _ROWS:
         settings["data.eval_fraction"] = Setting(spec.data.eval_fraction, "held out, to score the adapter")
     else:
         comment = "there is only one prompt, so none can be held out"

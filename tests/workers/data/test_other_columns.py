@@ -202,6 +202,11 @@ def test_init_drops_the_answers_marked_bad_and_skips_nothing_else(init):
     assert (spec.data.columns.named, spec.data.bad_rows) == ({"label": "label"}, "error")
 
 
+def test_init_holds_out_chats_that_share_only_a_greeting(init):
+    spec, _ = init([chat("Hello", "Hi", f"Boat {number}?", "a") for number in range(20)])
+    assert spec.data.eval_fraction == "auto"
+
+
 def test_init_finds_pairs_beside_a_conversation(init):
     sides = {"chosen": {"from": "gpt", "value": "yes"}, "rejected": {"from": "gpt", "value": "no"}}
     spec, _ = init([chat("cat") | sides, chat("one", "two", "dog") | sides])
