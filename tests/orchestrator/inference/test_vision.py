@@ -115,7 +115,7 @@ def test_the_next_stage_starts_where_the_run_ended(run, tmp_path):
     second = finished_run(
         base if key == "model.adapter" else str(start), tmp_path, settings, TRAIN_ROWS, EVAL_ROWS
     )
-    assert second.base.eval_loss == pytest.approx(run.best.eval_loss, rel=1e-5)
+    assert (second.start or second.base).eval_loss == pytest.approx(run.best.eval_loss, rel=1e-5)
     assert plain_vision.saved_loss(second.best.path, EVAL_ROWS) == pytest.approx(
         second.best.eval_loss, rel=1e-5
     )

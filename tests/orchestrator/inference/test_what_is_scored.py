@@ -46,6 +46,12 @@ def test_the_base_is_the_base_and_the_starting_adapter_has_a_column(tiny, tmp_pa
     assert (
         loss.start.value == pytest.approx(first.best.eval_loss, rel=1e-5) and loss.start.value < loss.base.low
     )
+    job = local.make_job(
+        tiny(), tmp_path / "job", {"model.adapter": first.best.path}, held_out=local.TRAIN_ROWS
+    )
+    in_a_run = Worker(job, local.Listener()).do(Baseline(without_adapter=True)).scores["eval_loss"]
+    assert loss.base.value == pytest.approx(in_a_run, rel=1e-5)
+    assert orc.compare([first, second])["start_eval_loss"][1] == second.start.eval_loss
     assert settings or loss.base.value == pytest.approx(first.base.eval_loss, rel=1e-5)
     assert loss.change.value == pytest.approx(loss.tuned.value - loss.base.value)
     assert loss.change_from_start.value == pytest.approx(loss.tuned.value - loss.start.value)
