@@ -1,10 +1,11 @@
 """Tells which rows have the same prompt, from a hash of each of their user messages.
 
 A row's prompt is its first user message that is no stock opening. A stock opening, such as a greeting or a
-few-shot example, is one from which many different chats go on.
+few-shot example, is one from which many different chats go on. The usual greetings need only one.
 """
 
 import hashlib
+import re
 from collections.abc import Iterable
 
 import numpy as np
@@ -17,6 +18,11 @@ from workers.storage import hashed
 # A real question may have several follow-ups, so a stock opening leads to more than this share of the chats,
 # within these limits.
 _STOCK_SHARE, _STOCK_LIMITS = 0.05, (8, 50)
+_GREETING = re.compile(
+    r"\W{0,9}(hi+|hello+|hey+|hiya|howdy|greetings|good (morning|afternoon|evening|day)"
+    r"|hola|bonjour|salut|hallo|ciao|ol[aá]|привет|你好|您好|こんにちは|안녕하세요)( there)?\W{0,9}",
+    re.IGNORECASE,
+)
 
 
 def message_hashes(row: Kept) -> list[int]:
@@ -30,9 +36,12 @@ def message_hashes(row: Kept) -> list[int]:
 
 
 def hashes_after(preamble: list[str], messages: Iterable[str]) -> list[int]:
-    """Hashes user messages together with what comes before the first, which is mostly the system prompt."""
+    """Hashes user messages together with what precedes the first, such as the system prompt.
+
+    A greeting's hash is negative.
+    """
     context = hashed(preamble)
-    return [hashed(context, message) for message in messages]
+    return [hashed(context, message) * (-1 if _GREETING.fullmatch(message) else 1) for message in messages]
 
 
 def tokens_hash(ids: Iterable[NDArray[np.int32]], images: Iterable[str] = ()) -> int:
@@ -49,7 +58,10 @@ class Prompts:
         self._prefixes = _prefix_hashes(messages, starts, counts)
         self._whole = self._prefixes[starts + counts - 1]
         stock = np.isin(self._prefixes, self._stock_openings(starts + counts - 1))
-        skipped = np.add.reduceat(stock, starts, dtype=np.int64)  # what precedes a stock opening is one too
+        skipped, rows = np.zeros_like(counts), np.arange(len(counts))
+        while len(rows := rows[stock[starts[rows] + skipped[rows]]]):
+            skipped[rows] += 1
+            rows = rows[skipped[rows] < counts[rows]]
         self.has_stock_opening: Flags = skipped > 0
         self.is_only_stock: Flags = skipped == counts
         self.prompt: Numbers = messages[starts + np.minimum(skipped, counts - 1)]
@@ -80,7 +92,8 @@ class Prompts:
         passed = self._prefixes[goes_on & is_chat.repeat(self._counts)]
         openings, followers = np.unique(passed, return_counts=True)
         chats = is_chat.sum()
-        return openings[followers > max(2, min(chats / 4, np.clip(_STOCK_SHARE * chats, *_STOCK_LIMITS)))]
+        many = max(2, min(chats / 4, np.clip(_STOCK_SHARE * chats, *_STOCK_LIMITS)))
+        return np.concatenate([openings[followers > many], self._prefixes[goes_on & (self._messages < 0)]])
 
 
 def _prefix_hashes(messages: Numbers, starts: Numbers, counts: Numbers) -> Numbers:

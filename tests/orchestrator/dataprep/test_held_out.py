@@ -61,16 +61,20 @@ def as_first_release(run):
 
 
 def test_a_greeting_is_not_the_prompt(begin, spec_of):
-    rows = [chat(number, "Morning" if number < 57 else "Hey", f"{number}?") for number in range(60)]
+    rows = [chat(number, "Morning" if number < 57 else "Hey!", f"{number}?") for number in range(60)]
     run = begin(spec_of(rows, **{"data.eval_fraction": 0.2}))
-    assert 10 <= len(run.held_out) <= 12 and sorted(run.train + run.held_out) == list(range(60))
+    assert len(run.held_out) == 12 and sorted(run.train + run.held_out) == list(range(60))
     assert run.data.summary.overlap is None
     assert orc.check(run.spec).data.eval_rows == len(run.held_out)
 
 
 @pytest.mark.parametrize(
     "opening",
-    [lambda n: ["Hey"], lambda n: ["2 + 2?", "3 + 3?", "4 + 4?"], lambda n: [f"Hey {n % 3}", "I need help"]],
+    [
+        lambda n: ["Ahoy"],
+        lambda n: ["2 + 2?", "3 + 3?", "4 + 4?"],
+        lambda n: [f"Ahoy {n % 3}", "I need help"],
+    ],
     ids=["one greeting", "few-shot examples", "three greetings and a stock phrase"],
 )
 @pytest.mark.parametrize("count", [10, 300])
@@ -82,9 +86,9 @@ def test_stock_openings_of_any_length_leave_the_share_as_asked(opening, count):
 @pytest.mark.parametrize("seed", range(5))
 def test_no_held_out_chat_has_a_question_that_is_trained(seed):
     """Each question comes alone, after two greetings, and with two follow-ups, each cut at every turn."""
-    openings, endings = [(), ("Hey",), ("Morning",)], [(), ("Why?",), ("Why?", "Sure?"), ("How?",)]
+    openings, endings = [(), ("Ahoy",), ("Morning",)], [(), ("Why?",), ("Why?", "Sure?"), ("How?",)]
     chats = [(*first, f"{n}?", *last) for n in range(40) for first in openings for last in endings]
-    held_out = held_out_of([*chats, ("Hey",), ("Morning",)], seed)
+    held_out = held_out_of([*chats, ("Ahoy",), ("Morning",)], seed)
     questions = {message for messages in held_out for message in messages if message[0].isdigit()}
     assert len(questions) == 8 and sorted(held_out) == sorted(row for row in chats if questions & set(row))
 
@@ -111,8 +115,8 @@ def test_the_fraction_that_a_split_came_to_gives_that_split_again(seed):
 
 
 def test_a_run_reports_the_rows_of_its_eval_file_that_it_trains_on(begin, spec_of, tmp_path):
-    rows = [chat(number, "Hey", f"{number}?") for number in range(20)]
-    new = [chat(number, "Hey", f"{number}?") for number in (30, 31)]
+    rows = [chat(number, "Ahoy" if number else "Hi there!", f"{number}?") for number in range(20)]
+    new = [chat(30, "Ahoy", "30?"), chat(31, "Hi there!", "31?")]
     apart = begin(spec_of(rows, **{"data.eval": write_jsonl(tmp_path / "new.jsonl", new)}))
     assert apart.data.summary.overlap is None and "Overlap" not in apart.output
 
@@ -170,7 +174,7 @@ def test_the_rows_of_a_run_with_no_record_are_known_from_its_shards(begin, spec_
 
 
 def test_a_run_whose_shards_are_gone_gets_the_same_split_or_is_refused(begin, spec_of, tmp_path, monkeypatch):
-    run = begin(spec_of([chat(number, "Hey", f"{number}?") for number in range(20)]))
+    run = begin(spec_of([chat(number, "Ahoy", f"{number}?") for number in range(20)]))
     shutil.rmtree(tmp_path / "runs/.shards")
     assert begin(run.spec).held_out == run.held_out
 
@@ -181,7 +185,7 @@ def test_a_run_whose_shards_are_gone_gets_the_same_split_or_is_refused(begin, sp
 
 
 def test_a_run_that_was_split_by_first_messages_is_split_so_again(begin, spec_of, tmp_path, monkeypatch):
-    rows = [chat(number, "Morning" if number < 12 else "Hey", f"{number}?") for number in range(20)]
+    rows = [chat(number, "Morning" if number < 12 else "Ahoy", f"{number}?") for number in range(20)]
     with monkeypatch.context() as earlier:
         earlier.setattr(
             "orchestrator.dataprep.row_counts.hold_out", lambda _, __, first, *___: first == min(first)
