@@ -20,7 +20,7 @@ from workers.model.pretrained import (
     load_vocabulary,
     refuse_second_encoder,
 )
-from workers.model.vision.processors import load_image_processor, supports_images
+from workers.model.vision.processors import load_image_processor
 from workers.sections.revisions import REVISION_KEYS
 from workers.spec import Spec
 
@@ -60,8 +60,7 @@ def open_inputs(spec: Spec, commit: str | None = None) -> Inputs:
         image_processor.check()
         tokenizer = image_processor.processor.tokenizer
     context = context_length(config)
-    images_are_off = not image_processor and supports_images(spec.model, config)
-    encoder = Encoder(tokenizer, spec.data, context, spec.dataset_type, image_processor, images_are_off)
+    encoder = Encoder(tokenizer, spec.data, context, spec.dataset_type, image_processor)
     return Inputs(spec, tokenizer, encoder, getattr(config.get_text_config(), "hidden_size", 0), commits)
 
 

@@ -17,6 +17,7 @@ import pytest
 
 import orchestrator as orc
 from orchestrator.driver.request import make_requests
+from orchestrator.driver.resume import finished_result
 from orchestrator.run_folder.folder import read_spec
 from tests.integration.replay import assert_mirrored, metrics
 from tests.support import local
@@ -177,14 +178,22 @@ def test_a_finished_run_gets_more_samples_without_training(stored, session):
     def with_samples(count):
         return session.run(orc.load_spec(stored / "finished.json", {"eval.samples": count}))
 
-    before, trials = orc.open_run(stored / "runs/finished"), contents(stored / "runs/finished/trials")
-    more = with_samples(4)
+    def trials(run):
+        return [(trial.steps, trial.eval_loss, contents(Path(trial.path))) for trial in run.trials]
+
+    before = orc.open_run(stored / "runs/finished")
+    trained, more = trials(before), with_samples(4)
     assert (more.path, more.status, len(more.samples)) == (before.path, "finished", 4)
-    assert more.samples[:3] == before.samples and more.trials == before.trials
-    assert contents(stored / "runs/finished/trials").items() <= trials.items()
-    journal = contents(stored / "runs/finished/journal")
-    assert with_samples(1).samples == more.samples[:1] and with_samples(4).samples == more.samples
-    assert contents(stored / "runs/finished/journal") == journal
+    assert more.samples[:3] == before.samples and trials(more) == trained
+
+
+def test_fewer_samples_are_taken_from_those_that_a_run_has(stored):
+    folder = stored / "runs/finished"
+    samples, journal = orc.open_run(folder).samples, contents(folder / "journal")
+    for count in (1, 3):
+        (request,) = make_requests([orc.load_spec(stored / "finished.json", {"eval.samples": count})])
+        assert finished_result(request, print).samples == samples[:count]
+    assert len(samples) == 3 and contents(folder / "journal") == journal
 
 
 def test_the_scores_of_a_starting_adapter_are_not_shown_as_the_bases(stored):
