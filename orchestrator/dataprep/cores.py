@@ -41,8 +41,8 @@ def map_on_all_cores(function: Callable[[Item], Result], items: Iterable[Item]) 
                 file.write_bytes(dumps(function))  # once, since a tokenizer takes megabytes
                 options = {"initializer": signal.signal, "initargs": (signal.SIGINT, signal.SIG_IGN)}
                 pool = ProcessPoolExecutor(processes, timeout=_IDLE_SECONDS, env=_ONE_THREAD, **options)
-                stack.callback(pool.shutdown, kill_workers=True)
-                loading = [pool.submit(_preload, file) for _ in range(processes)]
+                stack.callback(_kill, pool, loading, pending)
+                loading += [pool.submit(_preload, file) for _ in range(processes)]
             if not any(future.done() for future in loading):
                 yield function(item)
                 continue
@@ -51,6 +51,13 @@ def map_on_all_cores(function: Callable[[Item], Result], items: Iterable[Item]) 
                 yield pending.popleft().result()
         for future in pending:
             yield future.result()
+
+
+def _kill(pool: ProcessPoolExecutor, *submitted: Iterable[Future[Any]]) -> None:
+    """Waits until the pool has passed on each task, since its thread crashes on one that is still queued."""
+    while not all(future.running() or future.done() for futures in submitted for future in futures):
+        time.sleep(0.01)
+    pool.shutdown(kill_workers=True)
 
 
 @cache

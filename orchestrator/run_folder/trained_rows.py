@@ -79,7 +79,8 @@ def record_trained_rows(run: Folder, spec: Spec, data: Prepared) -> None:
     """Writes the record of a run that is about to train on this data, unless it has one."""
     if not run.has(TRAINED_ROWS):
         stored = read_result(run)
-        _write(run, _Record(_hashes(spec, data), history_of(spec, run, stored and stored.data), data.split))
+        history = history_of(spec, run, stored.data if stored else None)
+        _write(run, _Record(_hashes(spec, data), history, data.split))
 
 
 def keep_trained_rows(run: Folder) -> None:

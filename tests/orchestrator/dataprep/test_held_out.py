@@ -4,6 +4,7 @@ import io
 import json
 import random
 import shutil
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -171,6 +172,18 @@ def test_the_rows_of_a_run_with_no_record_are_known_from_its_shards(begin, spec_
     first.folder.remove(TRAINED_ROWS)
     unknown = begin(spec_of(rows, "fourth", **settings))
     assert unknown.data.summary.eval_rows == 15 and "no record of its training rows" in unknown.output
+
+
+def test_the_rows_of_a_released_run_are_not_held_out_when_it_is_continued(spec_of, tmp_path):
+    with tarfile.open(Path(__file__).parents[2] / "stored/format-1.tar.gz") as archive:
+        archive.extractall(old := tmp_path / "old", filter="data")
+    rows = [*map(json.loads, (old / "train.jsonl").read_text().splitlines()), *numbered([900, 901])]
+    settings = {"model.name": str(old / "model"), "data.eval_fraction": 0.5}
+    assert orc.check(spec_of(rows, **settings)).data.eval_rows > 2
+    assert (
+        orc.check(spec_of(rows, **settings, **{"model.adapter": str(old / "runs/finished")})).data.eval_rows
+        == 2
+    )
 
 
 def test_a_run_whose_shards_are_gone_gets_the_same_split_or_is_refused(begin, spec_of, tmp_path, monkeypatch):
