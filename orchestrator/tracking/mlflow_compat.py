@@ -1,6 +1,6 @@
 """Every use of MLflow's internals. tests/orchestrator/tracking fails if a release changes one."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
@@ -26,7 +26,7 @@ def request_timeout(seconds: int) -> Iterator[None]:
 def _read_timeout_by_thread() -> None:
     from mlflow.environment_variables import MLFLOW_HTTP_REQUEST_TIMEOUT as variable
 
-    read = variable.get
+    read: Callable[[], int] = variable.get
     vars(variable)["get"] = lambda: read() if variable.is_set() else _timeout.get(read())
 
 

@@ -72,7 +72,7 @@ def _find_version(client: "MlflowClient", name: str, run_id: str, best: Trial) -
     is_plain = re.fullmatch(r"[\w.-]+", name)
     for found in client.search_model_versions(f"name = '{name}'" if is_plain else f"run_id = '{run_id}'"):
         is_named = is_plain or found.name == name
-        if is_named and found.run_id == run_id and found.source.endswith(f"/{_artifact_path(best)}"):
+        if is_named and found.run_id == run_id and str(found.source).endswith(f"/{_artifact_path(best)}"):
             return str(found.version)
     return None
 
