@@ -89,6 +89,9 @@ def tokenizer_command(
         list[str] | None, Option(metavar="TOKEN", help="Beside PAD, BOS, EOS and UNK. Repeatable.")
     ] = None,
     column: Annotated[str | None, Option(metavar="NAME", help="The text column; detected if unset.")] = None,
+    encoding: Annotated[
+        str | None, Option(metavar="NAME", help="Of files that are not Unicode, such as cp1252.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Train a SentencePiece tokenizer, in a folder that AutoTokenizer loads too."""
@@ -103,5 +106,6 @@ def tokenizer_command(
             seed=seed,
             special_tokens=special_token or None,
             column=column,
+            encoding=encoding,
         )
     print_report(trained, as_json)
