@@ -21,7 +21,7 @@ _STOP_SECONDS = 60
 
 
 def main(arguments: list[str]) -> int:
-    names = [" ".join(arguments)]
+    names = ["The job"]
     outcomes: list[RunOutcome]
     try:
         files = list_specs(list(map(Path, arguments)))

@@ -42,7 +42,7 @@ def _written_output(spec: SpecLike, overrides: Mapping[str, Any], folder: Path =
         tree, folder = read_document(file).tree, file.parent
     for written, base in ((overrides, Path()), (tree, folder)):
         if "output" in written:
-            return written["output"] and str(written["output"])  # type: ignore[no-any-return]
+            return str(written["output"]) if written["output"] else None
         if written.get("extends") and (output_of_base := _written_output(written["extends"], {}, base)):
             return output_of_base
     return None

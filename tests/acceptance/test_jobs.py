@@ -17,6 +17,7 @@ from tests.integration.replay import alone, assert_mirrored, metrics
 from tests.support import local
 from tests.support.clusters import TOKEN, Cluster
 from tests.support.commands import eventually
+from tests.support.processes import free_port
 from tests.support.servers import S3, Mlflow
 from workers.contract.checkpoint import Checkpoints
 from workers.storage import Folder, files_under
@@ -156,9 +157,10 @@ def test_kuberays_entry_point_ends_a_cancelled_or_refused_job_as_stopped(nodes, 
     """KubeRay retries the jobs that Ray calls FAILED, and no others."""
     client = JobSubmissionClient(nodes.url, headers={"Authorization": f"Bearer {TOKEN}"})
 
-    def start(**sections):
+    def start(variables=None, **sections):
         file = write_job(tmp_path, **{"output": f"{bucket}/runs"} | sections)
-        return client.submit_job(entrypoint=f"exec python -m orchestrator.jobs.kuberay {file}")
+        entrypoint = f"exec python -m orchestrator.jobs.kuberay {file}"
+        return client.submit_job(entrypoint=entrypoint, runtime_env={"env_vars": variables or {}})
 
     def ending(job):
         eventually(lambda: client.get_job_status(job).is_terminal(), pause=0.5)
@@ -166,7 +168,8 @@ def test_kuberays_entry_point_ends_a_cancelled_or_refused_job_as_stopped(nodes, 
 
     typo = start(trian={})
     assert ending(typo) == "STOPPED" and "Did you mean train" in client.get_job_logs(typo)
-    assert ending(start(output="s3://no-such-bucket/runs")) == "FAILED"
+    outage = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{free_port()}", "AWS_MAX_ATTEMPTS": "1"}
+    assert ending(start(outage)) == "FAILED"
     long = start(train={"max_steps": 10**5, "checkpoint_every": 10})
     eventually(lambda: saved(f"{bucket}/runs/job") or client.get_job_status(long).is_terminal(), pause=0.5)
     assert orc.cancel(f"{bucket}/runs/job") and ending(long) == "STOPPED"
