@@ -101,10 +101,12 @@ class _Unbreakable(io.TextIOWrapper):
 @contextmanager
 def unbreakable_output() -> Iterator[None]:
     with ExitStack() as stack:
-        if sys.stdout and sys.stdout is sys.__stdout__:
-            stack.enter_context(contextlib.redirect_stdout(stack.enter_context(_Unbreakable(sys.stdout))))
-        if sys.stderr and sys.stderr is sys.__stderr__:
-            stack.enter_context(contextlib.redirect_stderr(stack.enter_context(_Unbreakable(sys.stderr))))
+        for redirect, stream in (
+            (contextlib.redirect_stdout, sys.stdout),
+            (contextlib.redirect_stderr, sys.stderr),
+        ):
+            if stream in (sys.__stdout__, sys.__stderr__):  # and no caller's own
+                stack.enter_context(redirect(stack.enter_context(_Unbreakable(stream))))
         yield
 
 

@@ -69,7 +69,7 @@ def dashboard_command(
         signal.signal(number, signal.default_int_handler)
     with exit_codes("Stopped."):
         store = mlflow_ui.find_store(folder)
-        if store.startswith(("http://", "https://")):
+        if store.startswith(("http://", "https://", "databricks")):
             print(f"These runs are tracked at {redact(store)}")
             return
         with mlflow_ui.serving(store, port) as server:

@@ -104,7 +104,9 @@ class Session:
 
     def _run_specs(self, specs: list[Spec]) -> list[RunOutcome]:
         with terminating_like_ctrl_c(), HookRunner(specs) as hooks:
-            requests = make_requests(specs)
+            with Progress(sys.stderr, self._progress and sys.stderr.isatty()) as progress:
+                progress.stage("Reading the input files")
+                requests = make_requests(specs)
             hooks.follow(requests)
             for spec in specs:
                 with naming_errors(spec, len(specs) > 1):

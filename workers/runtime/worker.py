@@ -4,7 +4,6 @@ from dataclasses import replace
 from functools import cache, partial
 
 import torch
-from safetensors.torch import load_file
 
 from workers.contract.checkpoint import OPTIMIZER, WEIGHTS, Checkpoints
 from workers.contract.protocol import (
@@ -24,6 +23,7 @@ from workers.model.weights import BaseModelCache
 from workers.objectives import make_objective
 from workers.runtime.job_context import JobContext
 from workers.step.memory import exempt_imports_from_collection, keep_freed_memory
+from workers.storage.tensors import load_shards
 from workers.training.loop import ActiveTrial, train_until
 
 
@@ -111,6 +111,6 @@ def _build_trial(job: JobContext, segment: Segment) -> ActiveTrial:
         return ActiveTrial(segment.trial, spec, load_initial(), objective, checkpoints, [])
     load_initial.cache_clear()  # frees that model before the next one loads
     with saved.folder.fetched() as folder:
-        state = OptimizerState(load_file(folder / OPTIMIZER), len(saved.history), saved.loss_scale)
+        state = OptimizerState(load_shards(folder / OPTIMIZER), len(saved.history), saved.loss_scale)
         runner = job.load(spec, str(folder / WEIGHTS), state)
     return ActiveTrial(segment.trial, spec, runner, objective, checkpoints, saved.history)

@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import pyarrow.parquet as pq
-from safetensors.torch import save_file
 
 from workers.contract.checkpoint import OPTIMIZER, WEIGHTS, Checkpoints
 from workers.contract.protocol import Abandoned, Channel, StepRecord, WorkResult, has_diverged, kept_record
@@ -20,6 +19,7 @@ from workers.sections import LOSS
 from workers.spec import Spec
 from workers.step.runner import StepRunner
 from workers.storage import hashed
+from workers.storage.tensors import save_shards
 from workers.training.evaluate import Evaluator
 
 CHECKPOINT_SECONDS = 600
@@ -126,7 +126,7 @@ def _save_checkpoint(trial: ActiveTrial) -> None:
     if engine.ranks.is_main:
         with trial.checkpoints.writing(history, _kept_step(history, trial.spec), engine.loss_scale) as folder:
             save_weights(engine.model, weights, folder / WEIGHTS)
-            save_file(moments, folder / OPTIMIZER)
+            save_shards(moments, folder / OPTIMIZER)
 
 
 def _prune_checkpoints(trial: ActiveTrial, cut_at: int | None) -> None:

@@ -57,7 +57,6 @@ class Encoder:
     context: int | None  # the model's context length
     dataset_type: DatasetType = SUPERVISED
     image_processor: ImageProcessor | None = None
-    images_are_off: bool = False  # the job is of text alone, on a model that could take images
 
     def __post_init__(self) -> None:
         self._renderer = Renderer(self.tokenizer, self.data.train_on, self.image_processor)
