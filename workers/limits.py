@@ -2,7 +2,7 @@
 
 from typing import Any
 
-ROW_CHARACTERS = 2**24  # decompressed, with any blank lines before the row
+ROW_CHARACTERS = 2**24  # decompressed; in a file of lines, with any blank ones before the row
 WORKBOOK_TEXT_BYTES = 2**30  # a workbook's distinct texts, which are all in memory at once
 IMAGE_BYTES = 2**26
 IMAGE_PIXELS = 80_000_000

@@ -8,7 +8,7 @@ from workers.errors import InputError
 
 UNDECODABLE = "\udcff"  # stands for bytes that the encoding has no character for, so that their line is known
 MARK_ERRORS = "orchestrator.mark"
-codecs.register_error(MARK_ERRORS, lambda error: (UNDECODABLE, error.end))  # type: ignore[attr-defined]
+codecs.register_error(MARK_ERRORS, lambda error: (UNDECODABLE, error.end))
 
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's, with which it starts

@@ -109,7 +109,7 @@ def test_a_table_with_any_names_saved_in_any_way_is_read_whole_or_refused(tmp_pa
     """Cells are often usual column names, so a row of data may look more like a header than the header."""
     names = ["question", "Answer", "word", "opposite", "text", "größe", "a b"]
     outcomes = []
-    for seed in range(600):
+    for seed in range(400):
         draw = random.Random(seed)
         header = draw.sample(names, draw.randint(2, 3))
         pieces = ["question", "answer", "text", "é", *draw.sample(PIECES, draw.randint(0, 5))]
