@@ -54,11 +54,8 @@ class NewRunTab:
         fields["model"] = gr.Textbox(DEFAULT_MODEL, label="Model", info=hint)
         fields["upload"] = gr.File(label="Data: CSV, JSON, Parquet, xlsx or text", height=170)
         encodings = [(f"{name} ({label})", name) for name, label in ENCODINGS.items()]
-        with gr.Row():
-            fields["path"] = gr.Textbox(label="Or a file on the server", placeholder="data/train.csv")
-            fields["encoding"] = gr.Dropdown(
-                encodings, value=UNICODE, label="Encoding", allow_custom_value=True
-            )
+        fields["path"] = gr.Textbox(label="Or a file on the server", placeholder="data/train.csv")
+        fields["encoding"] = gr.Dropdown(encodings, value=UNICODE, label="Encoding", allow_custom_value=True)
         formats = [(label, key) for key, label in FORMATS.items()]
         fields["shape"] = gr.Radio(formats, value="prompt", label="Each row has")
         with gr.Row():
