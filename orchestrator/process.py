@@ -105,7 +105,7 @@ def unbreakable_output() -> Iterator[None]:
             (contextlib.redirect_stdout, sys.stdout),
             (contextlib.redirect_stderr, sys.stderr),
         ):
-            if stream in (sys.__stdout__, sys.__stderr__):  # and no caller's own
+            if stream and stream in (sys.__stdout__, sys.__stderr__):  # and no caller's own
                 stack.enter_context(redirect(stack.enter_context(_Unbreakable(stream))))
         yield
 

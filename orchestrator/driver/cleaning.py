@@ -17,6 +17,8 @@ from orchestrator.run_folder.s3_lease import fenced
 from orchestrator.run_folder.trained_rows import keep_trained_rows
 from orchestrator.sweep.retention import needed_steps
 from workers.contract.checkpoint import Checkpoints
+from workers.errors import InputError
+from workers.spec import Spec
 from workers.storage import PARTIAL, Folder, is_folder
 
 _SHARDS, _PREPARED = ".shards", "prepared data"
@@ -71,6 +73,7 @@ class Cleanup:
 
     def _removable(self, idle: list[Folder]) -> list[Removable]:
         everyone = _runs_in(self.output)
+        specs = [_spec_of(run) for run in everyone if run.has(IDENTITY)]
         found = [item for run in idle for item in _unneeded(run)]
         # A live run may be writing or reading any of the shards, and has not always said which.
         if self.with_shards and set(everyone) <= set(idle):
@@ -78,7 +81,6 @@ class Cleanup:
             needed = {result.data.fingerprint for result in results if result.status != "finished"}
             shards = self.output / _SHARDS
             found += [(folder, _PREPARED) for folder in _folders_in(shards) if folder.name not in needed]
-        specs = [read_spec(run) for run in everyone if run.has(IDENTITY)]
         starts = [f"{_real(path)}/" for spec in specs for path in spec.model_files.values()]
         return [
             Removable(folder.path, kind, sum(entry.size or 0 for entry in folder.entries(recursive=True)))
@@ -90,7 +92,7 @@ class Cleanup:
 def _unneeded(run: Folder) -> Iterator[tuple[Folder, str]]:
     if not (run.has(IDENTITY) and (result := read_result(run))):
         return
-    spec, is_over = read_spec(run), result.status == "finished"
+    spec, is_over = read_spec(run), result.status == "finished" and not result.out_of_time
     if is_over and is_folder((run / "reference").path):
         yield run / "reference", "reference logprobs"
     places = [run]
@@ -108,6 +110,14 @@ def _unneeded(run: Folder) -> Iterator[tuple[Folder, str]]:
         yield from (
             (left, "unfinished write") for left in _folders_in(place) if left.name.startswith(PARTIAL)
         )
+
+
+def _spec_of(run: Folder) -> Spec:
+    try:
+        return read_spec(run)
+    except (KeyError, TypeError, ValueError):
+        cause = f"{run.file(IDENTITY)} is not that of a run, so what its folder needs is unknown"
+        raise InputError(f"{cause}. Move the folder out of {run.parent.path}.") from None
 
 
 def _real(path: str) -> str:

@@ -124,7 +124,9 @@ class JobRunner:
                 time.sleep(TICK_SECONDS)
         except Exception:
             self.allocation.close()
-            wait([training] if training else [])  # nothing may write to the folder once it is unlocked
+            # Nothing may write to the folder once it is unlocked. Polling ends a metric that hangs.
+            while training and wait([training], TICK_SECONDS).not_done:
+                self.allocation.poll(0)
             raise
         self._poll()
         if cancelled:
@@ -153,7 +155,7 @@ class JobRunner:
             return
         best = _winner(self._recorder.result())
         for trial in journal.trials.values():
-            trim(trial, run_is_over=True)
+            trim(trial, run_is_over=not self._budget.is_up)
         if spec.eval.samples and self.data.eval.rows:
             self._generate_samples(best)
 

@@ -33,7 +33,8 @@ class EarlyStopper:
     def decide(self, state: TrialState, result: WorkResult, out_of_time: bool = False) -> TrialState:
         if result.error:
             return replace(state, status="failed", error=str(result.error))
-        state = replace(state, history=result.history)
+        # A trial that lost checkpoints may be behind the journal, whose steps stand.
+        state = replace(state, history=state.history + result.history[len(state.history) :])
         if has_diverged(state.history[-1]):
             return replace(state, status="diverged")
         schedule, step = state.schedule_in(self._job), len(state.history)

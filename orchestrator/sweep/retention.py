@@ -14,9 +14,9 @@ def needed_steps(job: Plan, trial: TrialState, checkpoints: Checkpoints, run_is_
     if trial.status in ("running", "failed"):
         return set(checkpoints.steps())
     schedule, kept = trial.schedule_in(job), trial.kept_step(job.spec)
-    needed = set()
+    needed: set[int] = set()
     if trial.status == "stopped" and (trial.cut_short or is_race(job)):
-        needed.add(len(trial.history))
+        needed.update([step for step in checkpoints.steps() if step <= len(trial.history)][-1:])
     if trial.status == "finished" and trial.cut_short:  # with more time, it goes on from before its decay
         needed |= checkpoints.with_kept([schedule.decay_start])
     # The default search may yet try a decay from the best step, and then takes over the steps up to it.

@@ -23,6 +23,7 @@ from orchestrator.run_folder.journal import Journal, TrialState
 from orchestrator.run_folder.time_budget import TimeBudget
 from orchestrator.sweep.early_stopping import EarlyStopper
 from orchestrator.sweep.planner import next_trials
+from workers.contract.checkpoint import Checkpoints
 from workers.contract.plan import Plan
 from workers.contract.protocol import Segment, StepRecord, WorkResult
 from workers.contract.schedule import Schedule
@@ -104,6 +105,7 @@ class _JournalSearcher(NotCheckpointed, Searcher):
         if not (queue.call(WorkQueue.is_open) and (state := self._next_trial())):
             return None if self._running else Searcher.FINISHED  # a result may call for another trial
         self._running[trial_id] = state.id
+        self._note_lost_steps(state)
         schedule = json.dumps(asdict(state.schedule_in(self._sweep.plan)))
         trial = {"trial": state.id, "params": json.dumps(state.params), "schedule": schedule}
         return trial | {"done": len(state.history), "dispatcher": queue.dispatcher.name, "queue": queue.key}
@@ -111,6 +113,12 @@ class _JournalSearcher(NotCheckpointed, Searcher):
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
         if (trial := self._running.pop(trial_id, None)) and error:
             self._lost.add(trial)
+
+    def _note_lost_steps(self, state: TrialState) -> None:
+        allocation, done = self._sweep.allocation, len(state.history)
+        if done and (saved := max(Checkpoints(allocation.job.trials / state.id).steps(), default=0)) < done:
+            cause = f"The checkpoint of {state.id} at step {done} is gone"
+            allocation.queue.note(f"{cause}, so it trains again from step {saved + 1}.")
 
     def _next_trial(self) -> TrialState | None:
         sweep, journal = self._sweep, self._sweep.journal

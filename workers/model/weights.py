@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model, set_peft_model_state_dict
 from peft.tuners.lora import LoraLayer
+from peft.utils import CONFIG_NAME
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
@@ -92,6 +93,7 @@ def _load_full_model(
 def lora_config(base: PreTrainedModel, spec: Spec, lora: Lora, vocabulary: Vocabulary) -> LoraConfig:
     if adapter := spec.model.adapter:
         with Folder(adapter).fetched() as local:
+            (local / CONFIG_NAME).stat()  # PEFT would hide an outage of the storage in a ValueError
             config = LoraConfig.from_pretrained(str(local))
         config.inference_mode, config.lora_dropout, config.task_type = False, lora.dropout, "CAUSAL_LM"
         config.base_model_name_or_path = config.revision = None

@@ -18,11 +18,12 @@ from orchestrator.inference.load import settings_for
 from orchestrator.run_folder.folder import start_run
 from orchestrator.run_folder.journal import Journal
 from orchestrator.run_folder.lock import lock_run
+from orchestrator.sweep.early_stopping import EarlyStopper
 from orchestrator.sweep.findings import lost_weights
 from orchestrator.sweep.retention import trim_checkpoints
 from tests.support import tiny as tiny_data
 from workers.contract.checkpoint import OPTIMIZER, WEIGHTS, Checkpoints
-from workers.contract.protocol import kept_record
+from workers.contract.protocol import WorkResult, kept_record
 from workers.contract.schedule import Schedule
 from workers.errors import StoreError
 from workers.spec import Spec
@@ -43,7 +44,7 @@ class Played:
         self.plan, self.journal = self.data.plan(self.spec), Journal(self.folder)
         start_run(self.folder, self.spec, None, {})
         self.folder.write_json(SETTINGS, settings_for(self.spec, tiny_data.tokenizer(), is_plain_text=False))
-        (Folder(str(output)) / ".shards" / self.data.fingerprint).write("manifest.json", b"{}")
+        (Folder(str(output)) / ".shards" / self.data.fingerprint).write("shard", b"tokens")
 
     def checkpoints(self, state):
         return Checkpoints(self.folder / "trials" / state.id)
@@ -124,6 +125,17 @@ def test_without_its_best_step_a_trial_keeps_the_next_best_with_that_ones_score(
     )
 
 
+def test_a_trial_that_ends_behind_its_journal_is_scored_and_kept_as_it_is(tmp_path):
+    run = Played(tmp_path, **RACE)
+    run.journal.record_report(state := run.train([0.9, 0.7, 0.1]))
+    run.checkpoints(state).at(3).delete()
+    stopper = EarlyStopper(run.plan, run.journal)
+    state = run.end(stopper.decide(state, WorkResult(history=state.history[:2]), out_of_time=True), "stopped")
+    assert (run.published(state), run.finish().best.eval_loss) == ("step 2", 0.7)
+    trim_checkpoints(run.folder, run.plan, state, run_is_over=True)
+    assert run.checkpoints(state).steps() == [2]
+
+
 def test_checkpoints_that_are_all_out_of_reach_end_no_trial(tmp_path):
     run = Played(tmp_path)
     state = run.train([0.2, 0.1])
@@ -176,6 +188,12 @@ def test_clean_frees_what_no_run_needs_and_nothing_else(crowded, options, answer
     assert files(crowded) == {name: text for name, text in before.items() if not name.startswith(gone)}
     assert orc.open_run(crowded / "done") == result
     assert json.loads(clean(crowded, "--json").stdout) == []
+
+
+def test_clean_names_a_folder_that_it_cannot_read_and_removes_nothing(crowded):
+    Folder(str(crowded / "odd")).write("run.json", b"{}")
+    before, done = files(crowded), CliRunner().invoke(app, ["clean", str(crowded), "--yes"])
+    assert (done.exit_code, files(crowded)) == (2, before) and "odd/run.json is not that of" in done.stderr
 
 
 def test_clean_spares_a_run_that_starts_while_the_list_is_read(crowded):

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from tests.support import local, plain
 from tests.support.local import EVAL_ROWS, Listener, make_job, tensors, weights_folder
 from workers.contract.protocol import Baseline
-from workers.errors import InputError
+from workers.errors import InputError, as_passing_fault
 from workers.model.load import load_model, load_skeleton
 from workers.model.lora_targets import resolve_targets
 from workers.runtime.worker import Worker
@@ -92,6 +92,13 @@ def test_training_starts_from_the_given_adapter(tiny, tmp_path, earlier):
     assert reported < earlier[0]
     assert plain.saved_loss(weights_folder(job), EVAL_ROWS, tiny()) == pytest.approx(reported, rel=1e-5)
     assert json.loads((weights_folder(job) / "adapter_config.json").read_text())["r"] == 3
+
+
+def test_a_starting_adapter_that_is_away_for_a_moment_blames_no_trial(tiny, tmp_path):
+    job = make_job(tiny(), tmp_path, {"model.adapter": str(tmp_path / "unmounted")})
+    with pytest.raises(Exception) as raised:
+        local.train(job)
+    assert as_passing_fault(raised.value)
 
 
 def test_the_base_beneath_a_starting_adapter_is_scored_as_the_base_alone(tiny, tmp_path, earlier):
