@@ -53,7 +53,8 @@ def compare_with_base(
     if "nll" in tables["tuned"].column_names:
         scores["perplexity"] = _score(tables, LOSS, lambda loss: np.exp(np.minimum(loss, MAX_LOSS)))
     scores |= {name: _score(tables, name) for name in spec.score_names if name != LOSS}
-    return Evaluation(source.name, rows, scores)
+    began_from = source.origin.spec.model.adapter if source.origin else None
+    return Evaluation(source.name, rows, scores, missing_start=None if "start" in models else began_from)
 
 
 def _score(tables: dict[str, pa.Table], metric: str, scale: Callable[[Floats], Floats] = np.asarray) -> Score:

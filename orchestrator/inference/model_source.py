@@ -22,7 +22,7 @@ from workers.sections.base import Count, Text
 from workers.sections.evaluation import Generation
 from workers.sections.vision import PROCESSOR_FILE
 from workers.spec import Spec
-from workers.storage import Folder, is_folder
+from workers.storage import Folder, folder_digest, is_folder
 from workers.tasks import DEFAULT_TASK
 
 RunLike = RunResult | str | os.PathLike[str]
@@ -124,14 +124,15 @@ class ModelSource:
         return self.eval_spec(None, {}).with_params(_runtime_changes(overrides) | changes)
 
     def start_spec(self, overrides: Overrides) -> Spec | None:
-        """The job whose step 0 is the adapter that the run began from, if it began from one."""
+        """The job whose step 0 is the adapter that the run began from, if that is still as it was."""
         if not (self.origin and (adapter := self.origin.spec.model.adapter)):
             return None
         if not Folder(adapter).has(ADAPTER_CONFIG):
-            raise InputError(
-                f"{self.name} began from {adapter}, which is gone. Put it back, or export the run and "
-                "score that against the base."
-            )
+            return None
+        identity = read_identity(Folder(self.origin.run.path))
+        with Folder(adapter).fetched() as local:  # an earlier sweep that is extended may get another winner
+            if identity and identity.contents.get("model.adapter") != folder_digest(local):
+                return None
         return self._as_begun(self.origin, overrides)
 
     def _as_begun(self, origin: SourceRun, overrides: Overrides) -> Spec:

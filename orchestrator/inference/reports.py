@@ -61,6 +61,7 @@ class Evaluation(_Report):
     name: str
     data: Rows
     scores: dict[str, Score]  # eval_loss, perplexity, and each task metric
+    missing_start: str | None = None  # the adapter that the run began from, if it is gone or has changed
 
     def _lines(self) -> list[str]:
         has_base = all(score.base for score in self.scores.values())
@@ -76,7 +77,11 @@ class Evaluation(_Report):
             note = "Intervals need two distinct prompts or more."
         elif has_base:
             note += " A change whose interval includes 0 may be noise."
-        return [f"{self.name}, on {_rows(self.data)}", *_left_out(self.data), "", *_aligned(table), "", note]
+        heading = [f"{self.name}, on {_rows(self.data)}", *_left_out(self.data)]
+        if self.missing_start:
+            cause = f"The run began from {self.missing_start}, which is gone or has changed"
+            heading.append(f"{cause}. So `start` is missing, and all is measured against the base.")
+        return [*heading, "", *_aligned(table), "", note]
 
 
 @dataclass(frozen=True, repr=False)

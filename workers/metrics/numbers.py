@@ -4,7 +4,8 @@ import re
 import unicodedata
 from decimal import Context, Decimal, DecimalException, Underflow, localcontext
 
-_GROUPED = r"\d{1,3}(?:,\d{3})+(?!\d)|\d{1,3}(?: \d{3})+(?![\d/])"
+# Thousands are set apart as in 1,200,000, in India's 12,00,000, or in 1 200 000.
+_GROUPED = r"(?:\d{1,3}|\d\d?(?:,\d\d)+(?=,\d{3}(?!,?\d)))(?:,\d{3})+(?!\d)|\d{1,3}(?: \d{3})+(?![\d/])"
 _DECIMAL = rf"(?:(?:{_GROUPED}|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
 _EXPONENT = rf"(?:[({{][-+]?{_DECIMAL}(?:/\d+)?[)}}]|[-+]?{_DECIMAL})"
 _POWER = rf"{_DECIMAL}(?:[eE][-+]?\d+)?(?:(?:\^|\*\*(?=-?\d)){_EXPONENT})?"
@@ -12,9 +13,9 @@ _TERM = rf"{_POWER}(?: ?[x×*·] ?10\^{_EXPONENT})?"
 _NUMBER = re.compile(
     # The power of a unit or a variable, as in "5 m^2", is passed over.
     rf"[^\W\d]\^{_EXPONENT}"
-    # A date, a time, a ratio, a version, a root or a decimal comma has no one value, and is compared as text.
+    # A date, a time, a ratio, a version, a root, a multiple of π or a decimal comma is compared as text.
     r"|(?P<text>\d+-\d\d?-\d+|\d+(?:/\d+){2,}|\d+(?:\.\d+){2,}(?:,\d+)?|\d+(?:\.\d+)?(?::\d+(?:\.\d+)?)+"
-    rf"|-?(?:\d+ ?)?√{_EXPONENT}(?:/\d+)?"
+    rf"|-?(?:{_DECIMAL} ?)?(?:√{_EXPONENT}|(?<![^\W\d])π(?!\w))(?:/\d+)?"
     rf"|(?:(?<![\w)])-)?(?<!\d,)(?!{_GROUPED})\d+(?:\.\d{{3}})?,\d+(?!,?\d))"
     # A minus sign counts unless it follows a word or a bracket, as in "10-3".
     r"|(?:(?<![\w)])(?P<minus>-)[$€£]?)?(?:(?P<whole>\d+) (?=\d+/\d))?"
@@ -25,6 +26,7 @@ _SPELLINGS = [
     (r"[\u00a0\u2009\u202f]|(?<=\d)\\,(?=\d)", " "),
     (r"\{,\}", ","),
     (r"\\times|\\cdot", "×"),
+    (r"\\pi\b", "π"),
     (r"\\sqrt|sqrt(?=\()", "√"),
     (r"(?<=\d)(?=\\[dt]?frac|[¼-¾⅐-⅞])", " "),
     (r"\\[dt]?frac(?:\{((?:[^{}]|\{[^{}]*\})*)\}|(\d))(?:\{([^{}]*)\}|(\d))", r"\1\2/\3\4"),

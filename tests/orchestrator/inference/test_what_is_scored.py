@@ -1,6 +1,8 @@
 """Which models and rows stand behind the scores of `eval`, of a run and of `compare`."""
 
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 
@@ -55,7 +57,23 @@ def test_the_base_is_the_base_and_the_starting_adapter_has_a_column(tiny, tmp_pa
     assert settings or loss.base.value == pytest.approx(first.base.eval_loss, rel=1e-5)
     assert loss.change.value == pytest.approx(loss.tuned.value - loss.base.value)
     assert loss.change_from_start.value == pytest.approx(loss.tuned.value - loss.start.value)
-    assert "change from start" in repr(report)
+    assert "change from start" in repr(report) and report.missing_start is None
+
+
+@pytest.mark.slow
+def test_a_starting_adapter_that_was_replaced_or_deleted_is_named_and_not_scored(tiny, tmp_path):
+    first, second = two_runs(tiny(), tmp_path, {}, local.TRAIN_ROWS[:2])
+    shutil.copy(Path(second.best.path, "adapter_model.safetensors"), first.best.path)
+    replaced = orc.evaluate(second)
+    shutil.rmtree(first.path)
+    report = orc.evaluate(second)
+    assert report == replaced
+    loss = report.scores["eval_loss"]
+    assert (report.missing_start, loss.start) == (first.best.path, None)
+    assert "`start` is missing" in repr(report)
+    assert (loss.base.value, loss.tuned.value) == pytest.approx(
+        (first.base.eval_loss, second.best.eval_loss), rel=1e-5
+    )
 
 
 @pytest.mark.slow
