@@ -63,10 +63,15 @@ class _LoadedMetric:
         lists["references"] = [example.reply for example in examples]
         lists["prompts"] = [example.prompt for example in examples]
         lists["completions"] = list(completions)
+        failure = None
         try:
             scores = list(self._call(copy.deepcopy(lists)))
         except (Exception, SystemExit) as error:  # a reward may run code that the model wrote
-            raise self._failure(error, examples, lists) from None
+            failure = self._failure(error, examples, lists)
+            if _is_outage(error):
+                raise failure from error
+        if failure:  # with no context, since an OSError there would pass for an outage and blame no trial
+            raise failure
         if len(scores) != len(completions):
             raise self._error(f"gave {len(scores)} scores for {len(completions)} answers. Return one each")
         for example, completion, score in zip(examples, completions, scores, strict=True):
@@ -108,6 +113,16 @@ class _LoadedMetric:
 
     def _error(self, problem: str) -> InputError:
         return InputError(f"{self.metric.key}: {self.metric.name} {problem}.")
+
+
+def _is_outage(error: BaseException | None) -> bool:
+    """Whether a service, such as a judge, could not be reached. HTTP clients wrap the system's error."""
+    while error:
+        is_connection = isinstance(error, ConnectionError) or type(error).__name__ == "ConnectionError"
+        if is_connection and not isinstance(error, BrokenPipeError):  # which a program that ended gives
+            return True
+        error = error.__cause__ or error.__context__
+    return False
 
 
 def _is_finite(score: Any) -> bool:
