@@ -164,10 +164,7 @@ def _write(run: Folder, record: _Record) -> None:
 def _read(folder: Folder) -> _Record | None:
     if not folder.has(TRAINED_ROWS):
         return None
-    try:
-        table = read_table(folder, TRAINED_ROWS)
-    except pa.ArrowInvalid:
-        raise InputError(f"{folder.file(TRAINED_ROWS)} is damaged. Copy it again, or delete it.") from None
+    table = read_table(folder, TRAINED_ROWS)
     facts, hashes = json.loads(table.schema.metadata[b"record"]), table["hash"].to_numpy()
     if facts["format"] > _FORMAT:
         raise InputError(f"{folder.file(TRAINED_ROWS)} is from a later release. Upgrade lora-orchestrator.")

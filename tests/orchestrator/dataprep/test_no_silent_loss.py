@@ -13,6 +13,8 @@ from orchestrator.jobs.bundle import Bundle
 from orchestrator.run_folder.folder import spec_text
 from tests.support.preparing import each_in_process, numbered, numbers, prepare_spec
 from tests.support.tiny import write_jsonl
+from workers.data.shards import shard_name
+from workers.errors import StoreError, as_passing_fault
 
 
 @pytest.fixture
@@ -170,3 +172,14 @@ def test_held_out_rows_that_metrics_cannot_score_are_counted(begin, spec_of, tmp
     settings = {"data.eval": held_out, "data.max_length": 48, "data.overlong": "truncate"}
     run = begin(spec_of([chat(1, "?" * 80), chat(2, "dog")], **settings, **{"eval.metrics": ["exact_match"]}))
     assert run.data.summary.unscored == 2 and "Task metrics leave out 2 held-out rows" in run.output
+
+
+def test_a_damaged_shard_is_named_and_made_again_once_it_is_deleted(begin, spec_of):
+    first = begin(spec := spec_of(numbered(range(12))))
+    shard = Path(first.data.train.folder.file(shard_name(0)))
+    shard.write_bytes(shard.read_bytes()[:-9])
+    with pytest.raises(StoreError, match=f"{shard} is damaged") as raised:
+        begin(spec)
+    assert as_passing_fault(raised.value) is raised.value
+    shard.unlink()
+    assert begin(spec).train == first.train

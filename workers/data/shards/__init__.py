@@ -17,6 +17,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from workers.data.example import Example, ImageFile, TokenSequence
+from workers.errors import StoreError
 from workers.storage import Folder
 
 SHARD_ROWS = 1024  # also the block size of an epoch's order, so a change alters every run
@@ -38,7 +39,12 @@ SCHEMA = pa.schema(_COLUMNS)
 
 def read_table(folder: Folder, name: str) -> pa.Table:
     """Reads on this thread: an Arrow thread that holds Python's bytes at exit would abort the process."""
-    return pq.ParquetFile(pa.BufferReader(folder.read(name)), pre_buffer=False).read(use_threads=False)
+    content = pa.BufferReader(folder.read(name))
+    try:
+        return pq.ParquetFile(content, pre_buffer=False).read(use_threads=False)
+    except (pa.ArrowInvalid, OSError) as error:
+        fix = "If this lasts, delete it, and run the same command"
+        raise StoreError(f"{folder.file(name)} is damaged. {fix}.") from error
 
 
 def write_table(folder: Folder, name: str, table: pa.Table) -> None:
