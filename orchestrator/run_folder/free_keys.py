@@ -1,6 +1,9 @@
 """The keys that may change without making another run, since they cannot change a trial."""
 
+from itertools import chain
+
 from orchestrator.dataprep.cache import DataSummary
+from workers.data.formats.column_names import CHAT_NAMES, OPTIONAL_NAMES, PAIR_NAMES, detect_pair, first_match
 from workers.sections import Params
 from workers.spec import Spec
 
@@ -17,12 +20,24 @@ def free_keys(old: Spec, new: Spec) -> tuple[str, ...]:
         "eval.generation": not any(spec.metrics for spec in both),  # without which only samples are generated
         "data.eval_fraction": all(spec.data.eval for spec in both),
         "data.encoding": old.data.encoding is None,  # its files could be read only as they were
+        "data.ignore_columns": _ignore_alike(*({*spec.data.ignore_columns} for spec in both)),
         "data.overlong": {spec.data.overlong for spec in both} <= {"auto", "drop"},
         "train.epochs": all(spec.train.max_steps for spec in both),
         **dict.fromkeys(("train.select", "train.eval_every"), not any(spec.data.evaluated for spec in both)),
         "sweep.mode": old.goal == new.goal,
     }
     return (*_NAMING, *_ALWAYS, *_EXTENDING, *(key for key in is_free if is_free[key]))
+
+
+def _ignore_alike(old: set[str], new: set[str]) -> bool:
+    """Whether one only adds columns that no name would have given a role, which merely lifts a refusal."""
+    return (old <= new or new <= old) and not any(map(_has_a_role, old ^ new))
+
+
+def _has_a_role(name: str) -> bool:
+    others = chain(["text"], CHAT_NAMES, *PAIR_NAMES.values(), *OPTIONAL_NAMES.values())
+    is_in_a_pair = any(detect_pair([name], {known}, rare=True) for known in ("prompt", "completion"))
+    return is_in_a_pair or bool(first_match([name], *others))
 
 
 def idle_keys(old: Spec, old_defaults: Params, rows: DataSummary | None, new: Spec) -> tuple[str, ...]:

@@ -76,6 +76,11 @@ def test_a_rule_for_unusable_rows_is_free_if_the_run_had_none(start, change, dro
     assert [start(keys, dropped), start(keys | change)] == ["job", "job-2"]
 
 
+def test_ignoring_a_column_is_free_unless_its_name_gives_it_a_role(start):
+    names = [[], ["context"], ["context", "Rating"], [], ["System"], ["reply"]]
+    assert [start({"data.ignore_columns": each}) for each in names] == [*["job"] * 4, "job-2", "job-3"]
+
+
 def test_a_lower_length_limit_is_another_run(start):
     assert [start({}, {}), start({"data.max_length": 8})] == ["job", "job-2"]
 
