@@ -102,9 +102,7 @@ def open_eval_data(
         if data is None:
             assert model.origin
             report = replace(report, overlap=0 if unused else model.origin.run.data.overlap or 0)
-        elif (
-            seen := counts.among(trained_on(model.origin.trial.path if model.origin else model.weights))
-        ).any():
+        elif (seen := counts.among(trained_on(model.stored_weights))).any():
             first = counts.place(seen.argmax(), sources)
             if not isinstance(data, str | os.PathLike):
                 first = first.replace(sources[0].path, "data")

@@ -69,6 +69,11 @@ class ModelSource:
         return str(self.model.adapter or self.model.name)
 
     @property
+    def stored_weights(self) -> str:
+        """Where they are kept. For a run in an object store, `weights` is only a copy."""
+        return str(self.origin.trial.path) if self.origin else self.weights
+
+    @property
     def is_adapter(self) -> bool:
         return self.model.adapter is not None
 

@@ -132,9 +132,7 @@ def choose_folder(spec: Spec, contents: dict[str, str]) -> tuple[Folder, Spec, s
     if closest is None:
         return free, spec, None
     change = f"{closest.folder.path} is a different run: {'; '.join(changes)}"
-    if closest.identity.first_format < FORMAT and any(
-        each.startswith("the contents of data") for each in changes
-    ):
+    if closest.identity.first_format < FORMAT and "the contents of data" in change:
         change += " (or this release reads other files of a folder, a glob or a Hub data set)"
     if spec.on_change == "error":
         raise InputError(f"{change}. Undo that, choose another name, or set on_change: new.")

@@ -58,9 +58,8 @@ def _unopened(given: Spec, refusal: InputError) -> RunData | None:
             continue
         sources = list_sources(given.data)
         contents = {key: value for key, value in run.identity.contents.items() if key.endswith(IMAGES)}
-        contents |= data_digests(given.model_copy(update={"vision": None}), sources) | content_digests(
-            given, []
-        )
+        contents |= data_digests(given.model_copy(update={"vision": None}), sources)
+        contents |= content_digests(given, [])  # of the model's files, and the user's code
         if run.differences(contents):
             continue
         if not run.folder.read_json(SETTINGS, SETTINGS_FORMAT)["chat"]:

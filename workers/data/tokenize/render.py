@@ -88,10 +88,8 @@ class Renderer:
 
     def _chat_turns(self, chat: Conversation, limit: int | None) -> Iterator[_Turn]:
         replies = chat.replies if self._train_on == "assistant" else chat.replies[-1:]
-        processor, opened = (
-            self._image_processor,
-            [ImageRef(name, chat.folder).open() for name in chat.images],
-        )
+        processor = self._image_processor
+        opened = [ImageRef(name, chat.folder).open() for name in chat.images]
         slots = list(accumulate(message["content"].count(SLOT) for message in chat.messages))
         before, earlier = "", _Turn([], [])  # the last turn's text, if the next may go on from its ids
         for index, whole in zip(replies, render_turns(self._template, chat, replies), strict=True):
