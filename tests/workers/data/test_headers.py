@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from orchestrator import InputError
+from orchestrator.preflight.init_spec import write_initial_spec
 from tests.support.previews import answers, refusal, texts
 from tests.support.saving import rows_of, workbook
 
@@ -48,6 +50,8 @@ def test_a_name_between_commas_in_a_cell_does_not_make_a_header(invoke):
     [
         ("A\nB\nC\nD\nprompt,completion\nq,a", {"prompt": "q", "completion": "a"}),
         ("Tickets, May\n\nprompt,completion\nq,a", {"prompt": "q", "completion": "a"}),
+        ("Open tickets, May\nprompt,completion\nq,a", {"prompt": "q", "completion": "a"}),
+        ("Tickets, May\nBy Ann, May 3, 2024\n\nprompt,completion\nq,a", {"prompt": "q", "completion": "a"}),
         ("Text;\nprompt;completion\nq;a", {"prompt": "q", "completion": "a"}),
         ("Text\nprompt;completion\nq;a", {"prompt": "q", "completion": "a"}),
         (
@@ -62,6 +66,41 @@ def test_a_name_between_commas_in_a_cell_does_not_make_a_header(invoke):
 def test_titles_are_left_out(tmp_path, content, row):
     (tmp_path / "a.csv").write_text(content)
     assert rows_of(tmp_path / "a.csv") == [row]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "Text\nverb,noun\nask,question"),
+        ("a.csv", "Text,\nverb,noun\nask,question"),
+        ("a.csv", "Text\n\nverb;noun\nask;question"),
+        ("a.tsv", "Text\nverb\tnoun\nask\tquestion"),
+    ],
+)
+def test_a_title_that_is_a_usual_column_name_is_a_title(invoke, name, content):
+    assert '"verb", "noun"' in refusal(invoke(content, "task=pretrain", name=name))
+
+
+@pytest.mark.parametrize("cells", [["a|b", "c|d"], ["a", "b", "c\td", "e\tf"], ["a; b", "c; d"]])
+def test_a_single_column_may_have_other_separators_in_its_cells(tmp_path, cells):
+    (tmp_path / "a.csv").write_text("\n".join(["text", *cells]))
+    assert rows_of(tmp_path / "a.csv") == [{"text": cell} for cell in cells]
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.xlsx"])
+def test_a_title_as_wide_as_the_table_is_refused_as_that(invoke, tiny, tmp_path, name):
+    content = saved(name, ["Saved,2031", "question,answer", "q,a"])
+    for overrides in ([], ["data.columns={prompt: question, completion: answer}"]):
+        assert "2 is meant, delete the rows above it" in refusal(invoke(content, *overrides, name=name))
+    with pytest.raises(InputError, match="2 is meant, delete the rows above it"):
+        write_initial_spec(str(tmp_path / name), tiny(), tmp_path / "new.yaml")
+
+
+def test_init_takes_a_header_of_names_and_points_out_a_row_that_could_be_one(tiny, tmp_path):
+    (tmp_path / "a.csv").write_text("verb,noun\nquestion,answer\nask,reply\n")
+    _, (note,) = write_initial_spec(str(tmp_path / "a.csv"), tiny(), tmp_path / "new.yaml")
+    assert "{prompt: verb, completion: noun}" in note
+    assert "If line 2 is meant" in note
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.xlsx"])

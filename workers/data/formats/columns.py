@@ -19,6 +19,7 @@ class UnknownColumns(InputError):
     guess: dict[str, str]  # a value for data.columns
     vision_guess: dict[str, str] | None  # a better one for a model that takes images
     is_hopeless: bool  # the rows are nested, or are of audio or video, so no guess is likely to be right
+    doubt = ""  # why the names may not be the columns' at all
 
 
 @dataclass(frozen=True)

@@ -51,8 +51,6 @@ def with_guesses(error: UnknownColumns, row: Row, config: ColumnConfig) -> Unkno
     elif nested:
         cause = f'Column "{nested}" has {quoted(_keys_in(row[nested])[:5])} nested inside it'
         advice = f"{cause}. Make them columns, with a row for each example, or set {config.key}.columns."
-    elif config.is_table:
-        advice += " If those are not the column names, delete the rows above the header."
     unknown = UnknownColumns(f"{error} {advice}")
     unknown.names, unknown.guess, unknown.vision_guess = names, guess, vision_guess
     unknown.is_hopeless = bool(nested or recordings)

@@ -29,6 +29,12 @@ class _Layout:
         self.header, *self.body = [row.cells for row in rows[self.skip :]] or [[]]
         fitting = 1 + sum(len(cells) == len(self.header) for cells in self.body)
         self.evenness = fitting / (1 + len(self.body)) if len(self.header) > 1 else 0
+        self.follows_blank = bool(rows) and rows[self.skip].follows_blank
+
+    def is_surely_a_table(self, own_separator: str) -> bool:
+        """Tells a table from a single column whose cells happen to have a semicolon or a pipe."""
+        is_even = self.evenness > 0.5 and len(self.body) >= self.skip and not table.is_prose(self.header)
+        return is_even and (self.follows_blank or self.dialect["delimiter"] in (own_separator, "\t"))
 
 
 def read_delimited(text: TextFile, options: ReaderOptions) -> Iterator[Record]:
@@ -55,7 +61,10 @@ def read_delimited(text: TextFile, options: ReaderOptions) -> Iterator[Record]:
 
 def _best(layouts: list[_Layout]) -> _Layout:
     """Prefers the wanted columns, unless they are found only inside the rows of a more even table."""
+    own_separator = layouts[0].dialect["delimiter"]  # the one that the file's name suggests
     layouts = sorted(layouts, key=lambda layout: (-layout.evenness, layout.skip))
+    if layouts[0].is_surely_a_table(own_separator):  # so a first line such as "Text" is its title
+        layouts = [layout for layout in layouts if len(layout.header) > 1]
     table_start = layouts[0].skip if layouts[0].evenness > 0.5 else math.inf
     return next((layout for layout in layouts if layout.is_wanted and layout.skip <= table_start), layouts[0])
 

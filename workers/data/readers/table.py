@@ -10,7 +10,7 @@ from typing import NamedTuple
 from workers.data.readers.record import REPEATED_HEADER, ReaderOptions, Record
 from workers.errors import InputError
 
-_HEADER_WITHIN = 20  # rows that are not blank
+HEADER_WITHIN = 20  # rows that are not blank
 
 
 class TableRow(NamedTuple):
@@ -37,7 +37,7 @@ def without_blanks(rows: Iterable[TableRow]) -> Iterator[TableRow]:
 
 
 def first_rows(rows: Iterable[TableRow]) -> list[TableRow]:
-    return list(islice(without_blanks(rows), _HEADER_WITHIN))
+    return list(islice(without_blanks(rows), HEADER_WITHIN))
 
 
 def find_header(rows: list[TableRow], options: ReaderOptions) -> Header:
@@ -51,13 +51,29 @@ def find_header(rows: list[TableRow], options: ReaderOptions) -> Header:
     full = [at for at, width in enumerate(widths) if width >= full_width]
     if not full:
         return Header(0, False)
-    # Width cannot show a title above one column, or one such as "Tickets, May" above two. A gap below it can.
-    is_prose = all(cell.startswith(" ") for cell in filled(rows[full[0]].cells)[1:])
-    last = full[1] if is_prose and len(full) > 1 and rows[full[1]].follows_blank else full[0]
-    for at in sorted(range(last + 1), key=lambda at: widths[at] == 1):  # a title may be "Content" too
+    candidates = list(range(_below_titles(rows, full) + 1))
+    if 2 * len(full) > len(rows) and not is_prose(rows[full[0]].cells):
+        candidates = [at for at in candidates if widths[at] > 1]  # a title may be "Text" too
+    for at in sorted(candidates, key=lambda at: widths[at] == 1):
         if options.is_header(filled(rows[at].cells), [cell for row in rows[at + 1 :] for cell in row.cells]):
             return Header(at, True)
     return Header(full[0], False)
+
+
+def is_prose(cells: list[str]) -> bool:
+    """Tells whether each separator in a row is followed by a space, as a comma in a sentence is."""
+    return all(cell.startswith(" ") for cell in filled(cells)[1:])
+
+
+def _below_titles(rows: list[TableRow], full: list[int]) -> int:
+    """Returns the first full-width row below any titles that have a separator, as "May 3, 2024" has."""
+    prose = [at for at in full if is_prose(rows[at].cells)]
+    if prose == full[: len(prose)] != full:  # only the top rows are prose
+        has_phrases = all(any(" " in cell.strip() for cell in rows[at].cells) for at in prose)
+        if has_phrases or rows[full[len(prose)]].follows_blank:
+            return full[len(prose)]
+    is_set_apart = full[0] in prose and len(full) > 1 and rows[full[1]].follows_blank
+    return full[1] if is_set_apart else full[0]
 
 
 def records(

@@ -1,9 +1,10 @@
 """Opens a data file: its first rows decide which columns are used."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 
 from workers.data.example import BadRow
 from workers.data.formats.column_names import has_pairs
@@ -14,12 +15,14 @@ from workers.data.formats.guesses import with_guesses
 from workers.data.formats.messages import chat_in, roles_in
 from workers.data.readers import TABLES, ReaderOptions, Record, kind_of, read
 from workers.data.readers.record import REPEATED_HEADER
+from workers.data.readers.table import HEADER_WITHIN, filled
 from workers.data.sources.source import Source
 from workers.errors import InputError
 from workers.sections import Columns, Data, Entry
 
 _ROWS_TO_TRY = 1000
 _CHARACTERS_TO_TRY = 1 << 19  # within one read of the file
+_NOT_A_NAME = re.compile(r"\s*\d|.*:\s*$")  # as in the titles `Exported,2024` and `By:,Ann`
 
 
 def open_source(
@@ -76,6 +79,9 @@ def _first_row(path: str, records: Iterator[Record], config: ColumnConfig, bad_r
                 column_error = (
                     with_guesses(error, row, config) if isinstance(error, UnknownColumns) else error
                 )
+                if config.is_table:
+                    lower = _lower_header(chain([record], records), config)
+                    column_error = _doubting_header(column_error, list(row), lower)
             if config.is_table or index >= _ROWS_TO_TRY:
                 break
         else:
@@ -83,6 +89,31 @@ def _first_row(path: str, records: Iterator[Record], config: ColumnConfig, bad_r
     if column_error and not (row_error and bad_rows == "error"):
         raise column_error
     raise InputError(row_error or f"{path} has no rows. Add some, or take the file out of the spec.")
+
+
+def _lower_header(records: Iterator[Record], config: ColumnConfig) -> Record | None:
+    """Finds a row near the top whose cells are the names that the header lacks."""
+    with suppress(InputError):  # the first fault is the one to report
+        for record in islice(records, HEADER_WITHIN):
+            with suppress(BadRow):
+                if config.fits(filled(list(record.parse().values())), []):
+                    return record
+    return None
+
+
+def _doubting_header(error: InputError, names: list[str], lower: Record | None) -> InputError:
+    """Says so if the header may be a title. With both signs of that, `init` is left nothing to guess from."""
+    is_odd = any(map(_NOT_A_NAME.match, names))
+    if not (lower or is_odd):
+        return error
+    doubt = "The header is the first row that is as wide as the table. "
+    doubt += (
+        f"If {lower.place} is meant, delete the rows above it" if lower else "If it is a title, delete it"
+    )
+    if not isinstance(error, UnknownColumns) or (lower and is_odd):
+        return InputError(f"{error} {doubt}.")
+    error.args, error.doubt = (f"{error} {doubt}.",), doubt
+    return error
 
 
 def _later_names(records: Iterator[Record]) -> Iterator[str]:
