@@ -69,6 +69,7 @@ class Form:
     max_rows: int | None
     name: str
     encoding: str | None = UNICODE
+    ignored: list[str] | None = None  # data.ignore_columns
 
 
 def chosen_encoding(choice: str | None) -> str | None:
@@ -81,16 +82,16 @@ def chosen_encoding(choice: str | None) -> str | None:
         raise InputError(f'Encoding "{name}" {error}.') from None
 
 
-def find_mapping(file: Path, encoding: str | None = None) -> ColumnMapping:
+def find_mapping(file: Path, encoding: str | None = None, ignored: list[str] | None = None) -> ColumnMapping:
     try:
-        (source,) = find_sources(Data(train=str(file), encoding=encoding))
+        (source,) = find_sources(Data(train=str(file), encoding=encoding, ignore_columns=ignored or []))
     except UnknownColumns as unknown:
         names, roles, is_guess = unknown.names, unknown.vision_guess or unknown.guess, True
         image = roles.get("image")
     else:
         roles, is_guess = source.columns.named, False
         image = image_column(list(source.unused)) if have_images([source]) else None
-        used = [name for role, name in roles.items() if role in (*FORMATS, "completion")]
+        used = [name for name in roles.values() if name in source.config.first_names]
         names = [*used, *source.unused]
     shape = next((role for role in FORMATS if role in roles), "prompt")
     return ColumnMapping(names, shape, roles.get(shape), roles.get("completion"), image, is_guess)
@@ -103,7 +104,9 @@ def spec_tree(form: Form, policy: PathPolicy, keep_upload: bool = False) -> dict
     data: dict[str, Any] = {"train": str(policy.persist(file) if keep_upload else file)}
     if encoding := chosen_encoding(form.encoding):
         data["encoding"] = encoding
-    if columns := _columns(form, find_mapping(file, encoding)):
+    if form.ignored:
+        data["ignore_columns"] = form.ignored
+    if columns := _columns(form, find_mapping(file, encoding, form.ignored)):
         data["columns"] = columns
     if columns := with_other_roles(Data.model_validate(data)):
         data["columns"] = columns

@@ -30,6 +30,7 @@ from workers.sections import TEMPLATES, Lora, Train
 
 _FIRST_LABELS = {"prompt": "Prompt column", "messages": "Chat column", "text": "Text column"}
 _COLUMN_LABELS = {"first": _FIRST_LABELS["prompt"], "answer": "Answer column", "image": "Image column"}
+_IGNORED_LABEL = "Columns to leave out"
 _EXAMPLES = 3
 
 
@@ -61,6 +62,9 @@ class NewRunTab:
         with gr.Row():
             for name, label in _COLUMN_LABELS.items():
                 fields[name] = gr.Dropdown([], label=label, interactive=True, allow_custom_value=True)
+        fields["ignored"] = gr.Dropdown(
+            [], label=_IGNORED_LABEL, multiselect=True, interactive=True, allow_custom_value=True
+        )
         with gr.Accordion("System prompt and template", open=False):
             fields["system"] = gr.Textbox(label="System prompt", lines=2)
             templates = [OWN_TEMPLATE, *TEMPLATES]
@@ -96,7 +100,7 @@ class NewRunTab:
 
         upload, path, encoding, last_source = fields["upload"], fields["path"], fields["encoding"], gr.State()
         data_changed = [upload.upload, upload.clear, path.blur, path.submit, encoding.change]
-        mapping = [fields["shape"], *columns, *feedback, last_source]
+        mapping = [fields["shape"], *columns, fields["ignored"], *feedback, last_source]
         gr.on(data_changed, self._read_columns, [upload, path, encoding, last_source], mapping, **quiet)
         fields["shape"].change(self._on_format_change, fields["shape"], columns, **quiet)
         search = fields["search"]
@@ -110,19 +114,20 @@ class NewRunTab:
     ) -> tuple[Any, ...]:
         """Fills in the column mapping when the file changes. Until then, the visitor's choices stand."""
         if (source := (upload, (path or "").strip(), encoding)) == (last_source or (None, "", UNICODE)):
-            return (gr.skip(),) * 7
+            return (gr.skip(),) * 8
         empty = gr.update(choices=[], value=None)
         try:
             found = find_mapping(self._policy.data_file(upload, path), chosen_encoding(encoding))
         except OrchestratorError as error:
             problem = self._show_error(error)[self._message] if any(source[:2]) else ""
-            return gr.skip(), empty, empty, empty, problem, "", source
+            return gr.skip(), empty, empty, empty, gr.update(choices=[], value=[]), problem, "", source
         first, answer = (gr.update(choices=found.names, value=name) for name in (found.first, found.answer))
         image = gr.update(choices=[NO_IMAGES, *found.names], value=found.image or NO_IMAGES)
         text = f"The columns are {'a guess' if found.is_guess else 'chosen by name'}. Check with Preview."
         if found.image:
             text += f" Images need a vision-language model, such as {DEFAULT_VISION_MODEL}."
-        return found.shape, first, answer, image, panels.message(text), "", source
+        ignored = gr.update(choices=found.names, value=[])
+        return found.shape, first, answer, image, ignored, panels.message(text), "", source
 
     def _on_format_change(self, shape: str) -> tuple[Any, ...]:
         shown = (gr.update(visible=on) for on in (shape == "prompt", shape != "text"))
@@ -143,5 +148,5 @@ class NewRunTab:
 
     def _show_error(self, error: OrchestratorError) -> Updates:
         text = re.sub(re.escape(str(self._policy.transfers)) + r"/\w+/", "", str(error))
-        text = text.replace("data.encoding", "Encoding")
+        text = text.replace("data.encoding", "Encoding").replace("data.ignore_columns", _IGNORED_LABEL)
         return {self._message: panels.message(text, "problem"), self._examples: ""}

@@ -215,6 +215,13 @@ def test_the_form_keeps_a_passage_and_a_system_prompt_beside_the_chosen_columns(
     assert columns == {"prompt": "text", "completion": "label", "input": "context", "system": "system"}
 
 
+def test_the_form_leaves_out_the_columns_that_the_visitor_chooses(policy, tmp_path):
+    (file := tmp_path / "inside/rows.csv").write_text("prompt,answer,context,system\ncat,no,a passage,crm\n")
+    assert find_mapping(file).names == ["prompt", "answer", "system", "context"]
+    form = replace(FORM, first="prompt", answer="answer", ignored=["context", "system"])
+    assert spec_tree(form, policy)["data"] == {"train": str(file), "ignore_columns": ["context", "system"]}
+
+
 def test_the_form_takes_the_encoding_of_a_file_that_is_not_unicode(policy, tmp_path):
     (tmp_path / "inside/rows.csv").write_bytes("text,label\nżółw,tak\n".encode("cp1250"))
     with pytest.raises(orc.InputError, match="line 2 is not valid UTF-8"):
