@@ -1,12 +1,12 @@
 """The `data` section."""
 
-import codecs
 from string import Formatter
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from workers.sections.base import Count, Fraction, Positive, Section, Seed, Text, Texts, as_list
+from workers.storage.encodings import codec_name
 
 HUB = "hf://datasets/"
 MAX_LENGTH = 2048
@@ -93,20 +93,11 @@ _Listed = Annotated[list[Text | Entry], Field(min_length=1)]
 _Written = Text | Entry | _Listed
 
 
-def _encoding(name: str) -> str:
-    """Returns Python's own name for it, so that windows-1252 and cp1252 are one setting."""
-    try:
-        "".encode(name)  # which refuses codecs that are not for text, such as zlib
-    except (LookupError, ValueError):
-        raise ValueError("is not a known encoding. Name one such as cp1252, cp1250 or shift_jis") from None
-    return codecs.lookup(name).name
-
-
 class Data(Section):
     train: Annotated[Text | _Listed, BeforeValidator(_with_entries, _Written)]
     eval: Annotated[Text | _Listed | None, BeforeValidator(_with_entries, _Written | None)] = None
     eval_fraction: Fraction | Literal["auto"] = "auto"
-    encoding: Annotated[Text, AfterValidator(_encoding)] | None = None
+    encoding: Annotated[Text, AfterValidator(codec_name)] | None = None
     columns: Columns | None = None
     format: Format | None = None
     ignore_columns: Annotated[list[Text], BeforeValidator(as_list, Text | list[Text])] = Field(default=[])

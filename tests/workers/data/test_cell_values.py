@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.support.previews import answers, refusal
+from tests.support.previews import answers, refusal, texts
 from tests.support.saving import rows_of
 
 NUMBERS = '{"cost": 2.50, "deep": [[1e400, -0, 1E-7, 0.1000000000000000000001]], "plain": [0.5, 3, "2.50"]}'
@@ -25,6 +25,23 @@ def test_numbers_in_a_tool_call_are_as_written(show, arguments):
     reply = f'{{"role": "assistant", "tool_calls": [{call}]}}'
     row = f'{{"messages": [{{"role": "user", "content": "q"}}, {reply}]}}'
     assert NUMBERS in answers(show(row, "model.chat_template=chatml"))[0]
+
+
+@pytest.mark.parametrize("fields", ['"completion": "a", "completion": "b"', '"completion": {"n": 1, "n": 2}'])
+def test_a_key_with_two_values_makes_a_bad_row(invoke, show, fields):
+    content = f'{{"prompt": "q", "completion": "c", "completion": "c"}}\n{{"prompt": "r", {fields}}}'
+    assert "line 2: an object has the key" in refusal(invoke(content))
+    assert answers(show(content, "data.bad_rows=skip")) == ["c"]
+
+
+def test_records_that_only_share_keys_with_a_chat_log_stay_as_written(show):
+    records = [
+        '{"model": "K2", "input": "230 V"}',
+        '[{"parts": ["bolt"]}]',
+        '[{"type": "text", "name": "to"}]',
+    ]
+    shown = texts(show([{"prompt": record, "completion": record} for record in records]))
+    assert [text.count(record) for text, record in zip(shown, records, strict=True)] == [2, 2, 2]
 
 
 def test_parquets_short_floats_and_decimals_keep_their_digits_at_any_depth(show, tmp_path):

@@ -54,10 +54,8 @@ def detect_supervised(names: list[str], known: set[str]) -> dict[str, str] | Non
         if (chat := first_match(names, *CHAT_NAMES)) and (chat == "messages" or not pair):
             return {"messages": chat}
         # Beside any other column, `text` is as likely to be a prompt whose label would be ignored.
-        if (text := first_match(names, "text")) and {plain_name(name) for name in names} <= {
-            *_METADATA,
-            "text",
-        }:
+        is_alone = {plain_name(name) for name in names} <= {*_METADATA, "text"}
+        if is_alone and (text := first_match(names, "text")):
             return {"text": text}
     if pair is None:
         return detect_pair(names, known, rare=True)

@@ -47,6 +47,11 @@ def _is_number(cell: Any) -> bool:
     return bool(re.fullmatch(r"\s*[-+]?\.?\d[\d.,/e+-]*\s*", as_text(cell, "")))
 
 
+def _is_setting(cell: Any) -> bool:
+    """As in `reasoning: high`, or `thinking: {"budget_tokens": 1024}`."""
+    return isinstance(cell, dict) or bool(re.fullmatch(r"[\w.+-]{,12}", str(cell), re.ASCII))
+
+
 _SET = "Set {key}.columns.%s: {name}"
 SYSTEM = Meaning("a system prompt", _SET % "system", "system", "|".join(OPTIONAL_NAMES["system"]))
 TOOLS = Meaning(
@@ -91,9 +96,7 @@ REASONING = Meaning(
     "reasoning",
     r"(.* )?(reasoning|thinking|cot)( (content|trace|trajectory|process))?|thoughts?|think|rationale"
     r"|chain of thought|solution",
-    lambda cell: (
-        not isinstance(cell, dict) and not re.fullmatch(r"[\w.+-]{,12}", str(cell), re.ASCII)
-    ),  # a setting
+    lambda cell: not _is_setting(cell),
     is_about_reply=True,
 )
 CALLS = Meaning(

@@ -6,7 +6,7 @@ from typing import Any
 from workers.data.example import BadRow
 from workers.data.formats.cells import as_json, as_text
 from workers.data.formats.fields import fields_of, unread
-from workers.data.formats.parts import is_typed_part
+from workers.data.formats.parts import is_keyed_part, is_typed_part
 from workers.data.formats.turns import read_turns, role_of
 
 # role and content; also tool_calls, whose arguments are an object, and any other text that it came with.
@@ -16,7 +16,10 @@ Tool = dict[str, Any]
 
 _STARTS_AS_JSON = re.compile(r'[\s\[]*\{\s*"')
 _BODIES = ("body", "inputBodyJson", "outputBodyJson")  # as in OpenAI's batches and Bedrock's invocation logs
-_PART_KEYS = {"text", "value", "thinking", "name", "input", "image", "image_url", "url", "source"}
+_REQUEST_KEYS = ("messages", "contents", "input")
+_RESPONSE_KEYS = ("choices", "candidates", "output")
+_OPENAI_MODEL = re.compile(r"(ft:)?(gpt-|o\d)")
+_PART_KEYS = {"text", "value", "thinking", "image", "image_url", "url", "source"}
 
 
 def parsed(cell: Any) -> Any:
@@ -35,23 +38,29 @@ def payload_in(cell: Any) -> dict[str, Any]:
     """Returns the `messages` that a cell would hold, with the other fields of a request that has them."""
     cell = parsed(cell)
     fields = fields_of(cell)
-    if key := next((key for key in _BODIES if isinstance(fields.get(key), dict)), None):
-        return payload_in(fields[key])
-    if "model" in fields and isinstance(fields.get("input"), str):
+    if body := next((key for key in _BODIES if isinstance(fields.get(key), dict)), None):
+        cell = fields = fields_of(fields[body])
+    if isinstance(fields.get("input"), str) and (body or _is_responses_request(fields)):
         fields["input"] = [{"role": "user", "content": fields["input"]}]
-    if key := next((key for key in ("messages", "contents", "input") if key in fields), None):
+    if key := next((key for key in _REQUEST_KEYS if key in fields), None):
         cell = fields.pop(key)
     else:  # a response repeats its request's settings, so only its messages are wanted
-        lists = (
-            fields[key] for key in ("choices", "candidates", "output") if isinstance(fields.get(key), list)
-        )
-        cell, fields = next(lists, cell), {}
+        replies = (fields[key] for key in _RESPONSE_KEYS if isinstance(fields.get(key), list))
+        cell, fields = next(replies, cell), {}
     messages = cell if isinstance(cell, list) else [cell]
-    if all(isinstance(fields_of(message).get("parts"), list | dict) for message in messages) and (
-        key or isinstance(cell, list)
-    ):  # Gemini's default role
-        messages = [{"role": "user"} | fields_of(message) for message in messages]
+    if (key or isinstance(cell, list)) and all(map(_has_gemini_parts, messages)):
+        messages = [{"role": "user"} | fields_of(message) for message in messages]  # its default role
     return fields | {"messages": messages}
+
+
+def _is_responses_request(fields: dict[str, Any]) -> bool:
+    """A product's record may have a "model" and an "input" too."""
+    return "model" in fields and ("instructions" in fields or bool(_OPENAI_MODEL.match(str(fields["model"]))))
+
+
+def _has_gemini_parts(message: Any) -> bool:
+    parts = fields_of(message).get("parts")
+    return any(map(is_keyed_part, parts if isinstance(parts, list) else [parts]))
 
 
 def chat_in(cell: Any, is_reply: bool) -> dict[str, Any]:
@@ -75,7 +84,10 @@ def _are_parts(value: Any) -> bool:
     """Tells content parts from other objects that have a "type", which a model may be taught to write."""
     items = value if isinstance(value, list) else []
     has_text = any(fields_of(item).get("type") in ("text", "input_text", "tool_use") for item in items)
-    return has_text and all(is_typed_part(item) and unread(item).keys() <= _PART_KEYS for item in items)
+    return has_text and all(
+        is_typed_part(item) and (item["type"] == "tool_use" or unread(item).keys() <= _PART_KEYS)
+        for item in items
+    )
 
 
 def roles_in(cell: Any) -> list[str]:

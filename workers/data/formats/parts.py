@@ -44,6 +44,11 @@ def is_typed_part(value: Any) -> bool:
     return isinstance(value, dict) and folded(str(value.get("type"))) in _KINDS
 
 
+def is_keyed_part(value: Any) -> bool:
+    """Gemini's and Bedrock's parts have no "type", but a key that says what they are."""
+    return any(folded(key) in _KINDS for key in fields_of(value))
+
+
 def read_parts(parts: Any, role: str, what: str) -> Content:
     content = Content()
     for part in parts if isinstance(parts, list) else [parts]:
@@ -68,9 +73,8 @@ def read_parts(parts: Any, role: str, what: str) -> Content:
             content.text += SLOT
             content.images.append(_image(fields, f"an image in {what}"))
         elif kind == "call":
-            content.calls += read_calls(
-                fields["value"] if fields.keys() == {"type", "value"} else [fields], what
-            )
+            is_wrapped = fields.keys() == {"type", "value"}
+            content.calls += read_calls(fields["value"] if is_wrapped else [fields], what)
         else:
             content.results.append(_result(fields, f"a result in {what}"))
     return content
@@ -131,9 +135,7 @@ def _result(fields: Fields, what: str) -> dict[str, Any]:
     }
     if (response := take(fields, "response")) is not None:
         text = as_text(_unwrapped_response(response), what)
-    elif isinstance(value := take(fields, "content", "output", "result", "value"), list) and _are_parts(
-        value
-    ):
+    elif _are_parts(value := take(fields, "content", "output", "result", "value")):
         inner = read_parts(value, "tool", what)
         if inner.results:
             raise BadRow("malformed", f"{what} has another inside it", "Put them side by side")
@@ -146,10 +148,10 @@ def _result(fields: Fields, what: str) -> dict[str, Any]:
     }
 
 
-def _are_parts(items: list[Any]) -> bool:
+def _are_parts(value: Any) -> bool:
     """Tells a result's parts from a result that is a list. Bedrock's parts are objects of one key."""
-    keyed = [next(iter(fields)) for fields in map(fields_of, items) if len(fields) == 1]
-    return any(map(is_typed_part, items)) or any(folded(key) in _KINDS for key in keyed)
+    items = value if isinstance(value, list) else []
+    return any(is_typed_part(item) or (is_keyed_part(item) and len(fields_of(item)) == 1) for item in items)
 
 
 def _unwrapped_response(response: Any) -> Any:

@@ -85,12 +85,11 @@ def read_turns(messages: list[Any]) -> list[Turn]:
 
 def _draft(written: Any, what: str) -> _Draft:
     fields = fields_of(_unwrapped(written))
-    fields = fields_of(take(fields, "additional_kwargs")) | {
-        k: v for k, v in fields.items() if has_content(v)
-    }
-    name = take(fields, "role", "from") or (
-        "user" if "parts" in fields else None
-    )  # which is Gemini's default
+    extra = fields_of(take(fields, "additional_kwargs"))  # LangChain's
+    fields = extra | {key: value for key, value in fields.items() if has_content(value)}
+    name = take(fields, "role", "from")
+    if name is None and "parts" in fields:
+        name = "user"  # which is Gemini's default
     if name is None:
         kind = f', of type "{as_text(fields["type"], what)}",' if "type" in fields else ""
         raise BadRow("malformed", f"{what}{kind} has no role", 'Write it as {"role": …, "content": …}')

@@ -29,8 +29,17 @@ class ReaderOptions:
     encoding_setting: str = "data.encoding"  # by which the user gives `encoding`
 
 
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Refuses a key with two values, of which `json` would keep only the last."""
+    fields = dict(pairs)
+    if len(fields) < len(pairs) and (twice := [key for key, value in pairs if value != fields[key]]):
+        raise BadRow("malformed", f"an object has the key {json.dumps(twice[0])} twice", "Keep one")
+    return fields
+
+
 # NaN is how pandas writes an empty cell.
 _DECODER = json.JSONDecoder(
+    object_pairs_hook=_object,
     parse_float=WrittenFloat,
     parse_int=lambda text: WrittenFloat(text) if text == "-0" else int(text),
     parse_constant=lambda text: None if text == "NaN" else WrittenFloat(text),

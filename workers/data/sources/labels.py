@@ -16,9 +16,8 @@ def with_label_names(record: Record, labels: Labels, is_table: bool) -> Record:
         text = to_json(_named(record.parse(), labels, is_table))
     except BadRow:  # which is reported with its row
         return record
-    return replace(
-        record, text=text.encode(errors="backslashreplace").decode()
-    )  # as JSON has a lone surrogate
+    # A lone surrogate goes back to its JSON escape, so that the text can be stored.
+    return replace(record, text=text.encode(errors="backslashreplace").decode())
 
 
 def _named(cell: Any, names: Labels | list[str] | None, is_table: bool) -> Any:

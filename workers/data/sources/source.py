@@ -27,9 +27,7 @@ class Source:
     finds_images: bool = False  # in each row, under any usual name
     encoding: str | None = None  # data.encoding
     labels: Labels = field(default_factory=dict)  # from its data set's card
-    commits: dict[str, str] = field(
-        default_factory=dict
-    )  # of its data set on the Hub, by the spec's name for it
+    commits: dict[str, str] = field(default_factory=dict)  # of its Hub data set, by the spec's name for it
 
     @property
     def size(self) -> int:
