@@ -1,7 +1,10 @@
 """Keeps a run's lasting record in step with its journal: result.json, the winner and MLflow."""
 
+import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from orchestrator.dataprep.cache import DataSummary
 from orchestrator.driver.publish import publish_winner, publish_winners_spec, summarize
@@ -9,14 +12,17 @@ from orchestrator.filenames import RESULT
 from orchestrator.results import Run
 from orchestrator.run_folder.folder import read_result
 from orchestrator.run_folder.journal import Journal
+from orchestrator.run_folder.lock import CANCEL
 from orchestrator.run_folder.result import RunResult
 from orchestrator.run_folder.time_budget import TimeBudget
 from orchestrator.sweep.bootstrap import with_gaps
 from orchestrator.sweep.findings import findings
 from orchestrator.sweep.planner import next_trials
 from orchestrator.tracking import Tracker
+from orchestrator.tracking.registry import registered_before
 from orchestrator.tracking.sync import PARENT
 from workers.contract.protocol import Steps
+from workers.errors import StoreError
 from workers.spec import Spec
 from workers.storage import Folder
 
@@ -30,17 +36,26 @@ class Recorder:
         self, folder: Folder, run_id: str, spec: Spec, data: DataSummary, journal: Journal, note: Note
     ) -> None:
         self._folder, self._spec, self._data, self._journal = folder, spec, data, journal
-        self._written = read_result(folder)
-        self.tracker = Tracker(folder, spec, run_id, self._written, note)
+        self._earlier = self._written = read_result(folder)
+        self._was_cancelled = folder.has(CANCEL)  # which stays until a driver locks the folder
+        self.tracker = Tracker(folder, spec, run_id, self._earlier, note)
 
     def result(self) -> RunResult:
-        return self._with_mlflow_ids(summarize(self._folder, self._spec, self._data, self._journal))
+        result = self._with_mlflow_ids(summarize(self._folder, self._spec, self._data, self._journal))
+        version = registered_before(self._earlier, self._spec.tracking.register, result.best)
+        return replace(result, registered_model=version)  # which an outage must not make it forget
 
     def update(self, steps: Callable[[], Steps]) -> None:
         result = self._write(self.result())  # before the steps are read, so that they cover all that it names
         self.tracker.sync_soon(result, steps())
 
-    def finish(self, status: str, error: str | None = None, steps: Steps | None = None) -> Run:
+    def finish(
+        self,
+        status: str,
+        error: str | None = None,
+        steps: Steps | None = None,
+        interrupted: threading.Event | None = None,
+    ) -> Run:
         """Stores the final result, and only then waits for MLflow. `steps` defaults to the journal's."""
         trials, job = list(self._journal.trials.values()), self._data.plan(self._spec)
         out_of_time = TimeBudget(self._folder, self._spec).is_up and (
@@ -53,13 +68,22 @@ class Recorder:
             publish_winners_spec(self._folder, self._spec, self._data, winner)
             result = replace(result, findings=findings(job, trials, winner, out_of_time))
         self._write(result)
-        registration = self.tracker.finish(result, steps or {trial.id: trial.history for trial in trials})
-        result = replace(self._with_mlflow_ids(result), registered_model=registration.uri)
+        steps = steps or {trial.id: trial.history for trial in trials}
+        registration = self.tracker.finish(result, steps, partial(self._must_stop, interrupted))
+        result = self._with_mlflow_ids(
+            replace(result, registered_model=registration.uri or result.registered_model)
+        )
         if registration.note:
             result = replace(result, findings=[*result.findings, registration.note])
         if registration.error:
             result = replace(result, publish_errors={"tracking.register": registration.error})
         return Run.of(self._write(result))
+
+    def _must_stop(self, interrupted: threading.Event | None) -> bool:
+        with suppress(StoreError):
+            if not self._was_cancelled and self._folder.has(CANCEL):
+                return True
+        return bool(interrupted and interrupted.is_set())
 
     def _write(self, result: RunResult) -> RunResult:
         if result != self._written:

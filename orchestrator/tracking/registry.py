@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 
 from orchestrator.filenames import SETTINGS
 from orchestrator.run_folder.result import RunResult, Trial
-from orchestrator.tracking.alias import TRAINED_TAG, Alias, trained_at
+from orchestrator.run_folder.trained_rows import TRAINED_ROWS
+from orchestrator.tracking.alias import Candidate
 from orchestrator.tracking.sync import Mirror
 from workers.spec import Spec
 from workers.storage import Folder
@@ -24,7 +25,7 @@ _REQUIREMENTS = ("mlflow", "torch", "transformers", "peft")
 
 @dataclass(frozen=True)
 class Registration:
-    """How registering went. All is None if none was due."""
+    """How registering went. It has neither a URI nor an error if none was due."""
 
     uri: str | None = None
     note: str | None = None  # why the version did not get its alias
@@ -40,26 +41,26 @@ def register(
     """
     assert run.best and spec.tracking.register
     name, best, run_id = spec.tracking.register, run.best, mirror.ids[run.best.id]
-    alias = Alias(mirror, name, spec.tracking.alias, best) if spec.tracking.alias else None
+    candidate, alias = Candidate(mirror, spec, run, best), spec.tracking.alias
     if not (version := _find_version(mirror.client, name, run_id, best)):
-        registered_under = _registered_under(earlier, name, best)
-        is_late = is_late or bool(registered_under)
-        if alias and (alias.decision or registered_under == run_id):
-            alias.give_up_for_deleted_version()
-        version = _create_version(mirror.client, name, run_id, run.path, best)
+        before = earlier.best if earlier and registered_before(earlier, name, best) else None
+        is_late = is_late or before is not None
+        if alias and (candidate.decision or (before and before.mlflow_run_id == run_id)):
+            candidate.give_up_for_deleted_version()
+        version = _create_version(mirror.client, name, run_id, candidate)
     note = None
-    if alias and (reason := alias.offer(version, run, is_late)):
-        note = f"Version {version} of {name} did not get the alias {alias.name}: {reason}."
+    if alias and (reason := candidate.offer_alias(version, is_late)):
+        note = f"Version {version} of {name} did not get the alias {alias}: {reason}."
     return Registration(f"models:/{name}/{version}", note)
 
 
-def _registered_under(earlier: RunResult | None, name: str, best: Trial) -> str | None:
-    """Returns the MLflow run under which this winner has had a version of that name, if any."""
-    if not (earlier and earlier.best and str(earlier.registered_model).startswith(f"models:/{name}/")):
+def registered_before(earlier: RunResult | None, name: str | None, best: Trial | None) -> str | None:
+    """Returns the URI of the version of that name that an earlier result gives for this winner, if any."""
+    if not (
+        earlier and earlier.best and best and (earlier.best.id, earlier.best.steps) == (best.id, best.steps)
+    ):
         return None
-    return (
-        earlier.best.mlflow_run_id if (earlier.best.id, earlier.best.steps) == (best.id, best.steps) else None
-    )
+    return earlier.registered_model if str(earlier.registered_model).startswith(f"models:/{name}/") else None
 
 
 def _artifact_path(best: Trial) -> str:
@@ -77,9 +78,10 @@ def _find_version(client: "MlflowClient", name: str, run_id: str, best: Trial) -
     return None
 
 
-def _create_version(client: "MlflowClient", name: str, run_id: str, run_folder: str, best: Trial) -> str:
+def _create_version(client: "MlflowClient", name: str, run_id: str, candidate: Candidate) -> str:
     from mlflow.exceptions import MlflowException
 
+    best, run_folder = candidate.winner, candidate.run.path
     try:
         client.create_registered_model(name)
     except MlflowException as error:
@@ -88,9 +90,7 @@ def _create_version(client: "MlflowClient", name: str, run_id: str, run_folder: 
     with tempfile.TemporaryDirectory() as scratch:
         client.log_artifacts(run_id, _save_model(Path(scratch), run_folder, best), _artifact_path(best))
     source = f"{client.get_run(run_id).info.artifact_uri}/{_artifact_path(best)}"
-    return str(
-        client.create_model_version(name, source, run_id, {TRAINED_TAG: str(trained_at(best))}).version
-    )
+    return str(client.create_model_version(name, source, run_id, candidate.version_tags).version)
 
 
 def _save_model(scratch: Path, run_folder: str, best: Trial) -> str:
@@ -99,6 +99,7 @@ def _save_model(scratch: Path, run_folder: str, best: Trial) -> str:
     from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 
     Folder(str(best.path)).copy_to(weights := scratch / "weights")
+    (weights / TRAINED_ROWS).unlink(missing_ok=True)  # hashes of the training prompts
     (weights / SETTINGS).write_bytes(Folder(run_folder).read(SETTINGS))
     code = scratch / f"{_MODULE}.py"
     code.write_bytes(resources.files("workers.model").joinpath("standalone.py").read_bytes())

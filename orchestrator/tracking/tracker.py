@@ -1,12 +1,16 @@
 """Syncs a run's numbers to MLflow in the background, and sends its files once the run has ended."""
 
 import logging
+import math
 import os
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from functools import partial
+from typing import TypeVar
 
 from orchestrator.run_folder.folder import read_spec
 from orchestrator.run_folder.result import RunResult
@@ -23,11 +27,14 @@ from workers.storage import Folder, digest
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 _SYNC_SECONDS = 3.0
 _RETRY_SECONDS = 10.0
 _UPLOAD_SECONDS = 900  # of silence: a server answers only once it has passed the file on to its own store
 _FAILING_SECONDS = 60.0  # once failed uploads have taken this long, the rest are left for another time
 _ANNOUNCE_SECONDS = 5.0
+_STOP_CHECK_SECONDS = 2.0  # since an object store charges for each look at a run's cancel file
 _BEHIND = ".mlflow-behind"  # holds a digest of the store's address, which may have a password in it
 
 
@@ -44,6 +51,10 @@ def is_behind(folder: Folder) -> bool:
 def _store_digest(spec: Spec) -> bytes:
     """Leaves out the default store's path, which changes when the output folder is moved."""
     return digest(named_store(spec.tracking.uri)).encode()
+
+
+class _Stopped(Exception):
+    """The run was told to stop while a file was on its way."""
 
 
 class Tracker:
@@ -77,8 +88,13 @@ class Tracker:
     def sync_soon(self, run: RunResult, steps: Steps) -> None:
         self._latest = run, steps
 
-    def finish(self, run: RunResult, steps: Steps) -> Registration:
-        """Waits for a last sync, or for one failure. Only then registers the winner, and sends the files."""
+    def finish(
+        self, run: RunResult, steps: Steps, must_stop: Callable[[], bool] = lambda: False
+    ) -> Registration:
+        """Waits for a last sync, or for one failure. Only then registers the winner, and sends the files.
+
+        Once `must_stop` returns true, it waits for no file. MLflow is then left marked as behind.
+        """
         self._latest = run, steps
         self._finishing.set()
         if self._thread:
@@ -86,9 +102,9 @@ class Tracker:
         else:
             self._mark_behind()
             self._keep_syncing()  # which makes one attempt, since the run is finishing
-        with request_timeout(REQUEST_SECONDS if run.status == "interrupted" else _UPLOAD_SECONDS):
-            registration = self._register(run)
-            has_files = self._send_files(run)
+        if run.status == "interrupted":  # it was told to stop already, and has only its spec to send
+            must_stop = partial(_is_past, time.monotonic() + REQUEST_SECONDS)
+        registration, has_files = self._register(run, must_stop), self._send_files(run, must_stop)
         if has_files and not registration.error:
             if self._failure:
                 self._tell("MLflow has caught up.")
@@ -130,14 +146,16 @@ class Tracker:
             return False
         return True
 
-    def _register(self, run: RunResult) -> Registration:
+    def _register(self, run: RunResult, must_stop: Callable[[], bool]) -> Registration:
         if not (self._spec.tracking.register and run.status == "finished" and run.best):
             return Registration()
         cause = self._failure
         if self._mirror:
+            send = partial(register, self._mirror, self._spec, run, self._earlier, self._is_late)
             try:
-                with self._announcing("the model to register"):
-                    return register(self._mirror, self._spec, run, self._earlier, self._is_late)
+                return self._upload("the model to register", send, must_stop)
+            except _Stopped:
+                cause = "the run was stopped"
             except Exception as error:
                 cause = _logged_cause(error)
         message = (
@@ -146,7 +164,7 @@ class Tracker:
         self._tell(message)
         return Registration(error=message)
 
-    def _send_files(self, run: RunResult) -> bool:
+    def _send_files(self, run: RunResult, must_stop: Callable[[], bool]) -> bool:
         """Returns whether MLflow has them all. One that it refuses holds back no other."""
         if not self._mirror:
             return False
@@ -154,8 +172,10 @@ class Tracker:
         for upload in missing_uploads(self._mirror, self._spec, run):
             started = time.monotonic()
             try:
-                with self._announcing(upload.description):
-                    upload.send()
+                self._upload(upload.description, upload.send, must_stop)
+            except _Stopped:
+                causes.append(f"{upload.description} (the run was stopped)")
+                break
             except Exception as error:
                 causes.append(f"{upload.description} ({_logged_cause(error)})")
                 if (wasted := wasted + time.monotonic() - started) > _FAILING_SECONDS:
@@ -167,14 +187,32 @@ class Tracker:
             )
         return not causes
 
-    @contextmanager
-    def _announcing(self, description: str) -> Iterator[None]:
-        timer = threading.Timer(_ANNOUNCE_SECONDS, self._tell, [f"Sending {description} to MLflow."])
-        timer.start()
-        try:
-            yield
-        finally:
-            timer.cancel()
+    def _upload(self, description: str, send: Callable[[], T], must_stop: Callable[[], bool]) -> T:
+        """Calls `send` on a daemon thread, since nothing can end one of MLflow's requests early."""
+        sent: Future[T] = Future()
+
+        def call() -> None:
+            try:
+                with request_timeout(_UPLOAD_SECONDS):
+                    sent.set_result(send())
+            except BaseException as error:
+                sent.set_exception(error)
+
+        if must_stop():
+            raise _Stopped
+        threading.Thread(target=call, name="tracking upload", daemon=True).start()
+        announce_at = time.monotonic() + _ANNOUNCE_SECONDS
+        while not wait([sent], _STOP_CHECK_SECONDS).done:
+            if must_stop():
+                raise _Stopped
+            if time.monotonic() > announce_at:
+                announce_at = math.inf
+                self._tell(f"Sending {description} to MLflow.")
+        return sent.result()
+
+
+def _is_past(deadline: float) -> bool:
+    return time.monotonic() > deadline
 
 
 def _logged_cause(error: Exception) -> str:

@@ -1,5 +1,6 @@
 """What a pause would erase: runs that are on this machine's own disk, and have not been pushed."""
 
+import os
 import re
 from pathlib import Path
 
@@ -8,7 +9,10 @@ import psutil
 from orchestrator.driver.request import Request
 from orchestrator.filenames import IDENTITY
 from orchestrator.hub.pushing import is_pushed
+from orchestrator.tracking import tracking_uri
+from orchestrator.tracking.relocation import database_file
 from workers.errors import InputError
+from workers.spec import Spec
 from workers.storage import Folder, is_remote
 
 _SPACE_STORAGE = "/data"  # where a Space mounts its persistent storage
@@ -25,6 +29,15 @@ def outlasts_machine(output: str) -> bool:
     return mount == _SPACE_STORAGE or bool(mount != "/" and re.fullmatch(_NETWORK_FILE_SYSTEMS, types[mount]))
 
 
+def _registry_outlasts_machine(spec: Spec) -> bool:
+    """A SQLite store needs its own file, and the artifacts that it has in the output's local folder."""
+    files = [database_file(tracking_uri(spec.tracking.uri, spec.output))]
+    if files[0]:
+        files.append(Folder(spec.output).on_disk)
+    files.append(database_file(os.environ.get("MLFLOW_REGISTRY_URI", "")))
+    return all(outlasts_machine(str(file)) for file in files if file)
+
+
 def only_copies(outputs: set[str]) -> list[str]:
     """Lists the run folders in these outputs whose trained weights would go with the machine."""
     erased = [Path(output) for output in outputs if not outlasts_machine(output)]
@@ -39,6 +52,11 @@ def check_nothing_is_erased(requests: list[Request]) -> None:
             raise InputError(
                 f"hooks: a pause erases this machine's disk, and {spec.name} would be only there, in "
                 f"{spec.output}. Set hub.repo, or set output to s3://bucket/prefix or an attached volume."
+            )
+        if spec.tracking.register and not _registry_outlasts_machine(spec):
+            raise InputError(
+                f"hooks: a pause erases this machine's disk, where {spec.name} would be registered. "
+                "Set tracking.uri to an MLflow server, or remove tracking.register."
             )
     pending = {request.folder.path for request in requests}
     for run in only_copies({request.spec.output for request in requests}):

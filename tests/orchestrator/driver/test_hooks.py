@@ -16,6 +16,7 @@ import orchestrator as orc
 from orchestrator.cli import app
 from orchestrator.driver import session as driver
 from orchestrator.driver.hooks import HookRunner, actions, disk
+from orchestrator.driver.request import make_requests
 from orchestrator.run_folder.lock import lock_run
 from tests.support.processes import free_port
 from tests.support.receiver import Receiver
@@ -149,6 +150,22 @@ def test_a_job_without_the_hook_is_not_erased_by_anothers(server, write_job, tmp
     with pytest.raises(orc.InputError, match="job would be only there"):
         orc.run_all([pausing, plain])
     assert server.calls == []
+
+
+def test_a_pause_that_would_erase_a_registered_model_is_refused(write_job, tmp_path, mount):
+    def check(settings):
+        spec = orc.load_spec(
+            write_job(tmp_path), {"hub.repo": "me/tuned", "tracking.register": "m"} | settings
+        )
+        disk.check_nothing_is_erased(make_requests([spec]))
+
+    mount(volume := tmp_path / "volume", "nfs4")
+    check({"output": volume})
+    check({"tracking.uri": "http://mlflow:5000"})
+    own_disk, attached = (f"sqlite:///{folder}/mlflow.db" for folder in (tmp_path, volume))
+    for settings in ({}, {"tracking.uri": attached}, {"output": volume, "tracking.uri": own_disk}):
+        with pytest.raises(orc.InputError, match="where job would be registered"):
+            check(settings)
 
 
 def test_only_s3_and_attached_volumes_outlast_the_machine(tmp_path, mount):

@@ -1,16 +1,22 @@
 """Which registered version has the alias."""
 
+import json
 import sqlite3
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 import orchestrator as orc
+from orchestrator.dataprep.cache import Prepared, ShardCache
 from orchestrator.driver.maintenance import caught_up
 from orchestrator.run_folder.journal import Journal
-from orchestrator.run_folder.result import Scores
-from orchestrator.tracking.alias import worse_than_at_start
+from orchestrator.run_folder.result import Scores, scores_of
+from orchestrator.tracking.alias import worse_than
+from orchestrator.tracking.score_tags import score_tags
+from workers.data.example import Example, TokenSequence
+from workers.data.shards import write_split
 from workers.storage import Folder
 
 pytestmark = pytest.mark.slow
@@ -23,24 +29,80 @@ def champion(client):
     return version and client.get_model_version("helper", version).run_id
 
 
+def row(prompt, ids, untrained=1):
+    weights = [0.0] * untrained + [1.0] * (len(ids) - untrained)
+    return Example((TokenSequence.of(ids, weights),), prompt, "a reply", origin=f"line {len(ids)}")
+
+
+ROWS = [row("one", [1, 2, 3]), row("two", [1, 4])]
+
+
+def hold_out(spec, rows):
+    """Gives a finished run shards with these held-out rows, and returns its result."""
+    file, cache = Path(spec.output, spec.name, "result.json"), ShardCache(spec.output, spec.name)
+    result = json.loads(file.read_text())
+    result["data"]["fingerprint"] = spec.name
+    file.write_text(json.dumps(result))
+    run, held_out = orc.open_run(file.parent), write_split(cache.folder / "eval", rows)
+    counts = replace(run.data, train_rows=0, eval_rows=len(rows))
+    cache.write_manifest(Prepared(held_out, held_out, counts, 0, {}))
+    return run
+
+
+def test_scores_compare_only_if_they_measured_the_same(finished):
+    spec = finished("job")
+
+    def tags(rows, pattern="a"):
+        run = hold_out(spec, rows)
+        run = replace(run, best=replace(run.best, metrics={"regex": 0.5}))
+        return set(score_tags(orc.load_spec(spec, {"eval.metrics": [{"pattern": pattern}]}), run).items())
+
+    def shared(*other):
+        return {name for name, _ in tags(ROWS) & tags(*other)}
+
+    assert shared(ROWS[::-1]) == {"eval_loss", "regex"}
+    assert shared([ROWS[0], row("two", [1, 9, 9, 4], untrained=3)]) == {
+        "eval_loss",
+        "regex",
+    }  # a system prompt
+    assert shared([ROWS[0], row("two", [1, 5])]) == {"regex"}  # another tokenizer
+    assert shared(ROWS, "b") == {"eval_loss"}
+    assert shared(ROWS[:1]) == shared([ROWS[0], row("three", [1, 4])]) == set()
+
+
+def test_a_winner_that_is_worse_than_the_holder_on_the_same_rows_leaves_it_the_alias(
+    trained, finished, client, output
+):
+    def run(name, loss, rows=ROWS):
+        hold_out(spec := finished(name, CHAMPION), rows)
+        for event in (output / name / "journal").iterdir():
+            event.write_text(event.read_text().replace(repr(trained.best.eval_loss), repr(loss)))
+        return orc.run(spec)
+
+    first, worse = run("first", 0.2), run("worse", 0.3)
+    assert champion(client) == first.best.mlflow_run_id
+    assert "worse than version 1 on the same held-out rows (eval_loss 0.3 against 0.2)" in worse.findings[-1]
+    assert run("better", 0.1).best.mlflow_run_id == champion(client)
+    assert run("other-rows", 0.4, ROWS[:1]).best.mlflow_run_id == champion(client)
+
+
 @pytest.mark.parametrize(
-    ("goal", "base", "start", "end", "is_worse"),
+    ("goal", "other", "end", "is_worse"),
     [
-        (("eval_loss", "min"), Scores(2.0), None, Scores(2.1), True),
-        (("eval_loss", "min"), Scores(2.0), None, Scores(2.0), False),
-        (("eval_loss", "min"), Scores(2.0), Scores(1.0), Scores(1.5), True),
-        (("eval_loss", "min"), Scores(2.0), Scores(9.0), Scores(3.0), False),
-        (("eval_loss", "min"), Scores(None), None, Scores(None), False),
-        (("f1", "max"), Scores(2.0, {"f1": 0.5}), None, Scores(1.0, {"f1": 0.4}), True),
-        (("f1", "max"), Scores(2.0, {"f1": 0.5}), None, Scores(3.0, {"f1": 0.6}), False),
-        (("f1", "max"), Scores(2.0, {"f1": 0.0}), None, Scores(3.0, {"f1": 0.0}), True),
-        (("f1", "max"), Scores(None, {"f1": 0.5}), None, Scores(None, {"f1": 0.4}), True),
+        (("eval_loss", "min"), Scores(2.0), Scores(2.1), True),
+        (("eval_loss", "min"), Scores(2.0), Scores(2.0), False),
+        (("f1", "max"), Scores(2.0), Scores(3.0, {"f1": 0.0}), False),
+        (("eval_loss", "min"), Scores(None), Scores(None), False),
+        (("f1", "max"), Scores(2.0, {"f1": 0.5}), Scores(1.0, {"f1": 0.4}), True),
+        (("f1", "max"), Scores(2.0, {"f1": 0.5}), Scores(3.0, {"f1": 0.6}), False),
+        (("f1", "max"), Scores(2.0, {"f1": 0.0}), Scores(3.0, {"f1": 0.0}), True),
+        (("f1", "max"), Scores(None, {"f1": 0.5}), Scores(None, {"f1": 0.4}), True),
     ],
 )
-def test_worse_means_by_the_runs_own_goal_against_where_it_began(trained, goal, base, start, end, is_worse):
+def test_worse_means_by_the_runs_own_goal(trained, goal, other, end, is_worse):
     best = replace(trained.best, eval_loss=end.eval_loss, metrics=end.metrics)
-    run = replace(trained, metric=goal[0], mode=goal[1], base=base, start=start, best=best)
-    assert bool(worse_than_at_start(run)) == is_worse
+    run = replace(trained, metric=goal[0], mode=goal[1], best=best)
+    assert bool(worse_than(scores_of(other), run)) == is_worse
 
 
 def test_a_run_that_ends_worse_than_it_began_is_registered_without_the_alias(finished, client, output):
@@ -50,6 +112,13 @@ def test_a_run_that_ends_worse_than_it_began_is_registered_without_the_alias(fin
     assert (bad.registered_model, bad.publish_errors) == ("models:/helper/2", {})
     assert champion(client) == good.best.mlflow_run_id
     assert "did not get the alias champion: it is worse" in repr(orc.open_run(bad.path)).replace("\n", " ")
+
+
+def test_an_outage_does_not_make_a_run_forget_its_version(finished, monkeypatch):
+    orc.run(spec := finished("job", CHAMPION))
+    monkeypatch.setenv("MLFLOW_REGISTRY_URI", "nowhere://")
+    run = orc.run(spec)
+    assert run.publish_errors and orc.open_run(run.path).registered_model == "models:/helper/1"
 
 
 @pytest.mark.parametrize("release", ["this", "earlier"])

@@ -15,6 +15,7 @@ from orchestrator.cli import app
 from orchestrator.driver.maintenance import caught_up
 from orchestrator.driver.outcomes import exit_code
 from orchestrator.jobs.result_line import as_line, from_log
+from orchestrator.run_folder.lock import CANCEL
 from orchestrator.run_folder.result import Scores
 from orchestrator.tracking import Tracker, impatient_client, is_behind, tracker
 from orchestrator.tracking.sync import PARENT
@@ -84,14 +85,40 @@ def test_every_number_arrives_before_any_file_and_a_refused_one_holds_back_no_ot
 
 
 def test_an_upload_may_take_longer_than_another_request(finished, output, proxy, monkeypatch):
-    monkeypatch.setattr(tracker, "REQUEST_SECONDS", 0.2)
+    monkeypatch.setattr(tracker, "_STOP_CHECK_SECONDS", 0.01)
     proxy.answer = lambda path: time.sleep(0.5 if path.endswith("spec.yaml") else 0) or 200
     spec, folder = finished("job"), Folder(f"{output}/job")
     run = orc.open_run(folder.path)
-    Tracker(folder, spec, "id", None, print).finish(replace(run, status="interrupted"), {})
+    with monkeypatch.context() as impatient:
+        impatient.setattr(tracker, "_UPLOAD_SECONDS", 0.2)
+        Tracker(folder, spec, "id", None, print).finish(run, {})
+    assert is_behind(folder)
+    monkeypatch.setattr(tracker, "REQUEST_SECONDS", 0.2)
+    Tracker(folder, spec, "other", None, print).finish(replace(run, status="interrupted"), {})
     assert is_behind(folder)  # since Ctrl-C waits no longer for a file than for a metric
     Tracker(folder, spec, "id", None, print).finish(run, {})
     assert not is_behind(folder)
+
+
+def test_cancel_waits_for_no_upload_and_status_sends_the_rest(finished, output, proxy, monkeypatch):
+    monkeypatch.setattr(tracker, "_STOP_CHECK_SECONDS", 0.01)
+    spec, folder, returned = (
+        finished("job", {"tracking.register": "m"}),
+        Folder(f"{output}/job"),
+        threading.Event(),
+    )
+
+    def cancel_and_stall(path):
+        folder.write(CANCEL, b"")
+        returned.wait(60)
+        return 413
+
+    proxy.answer = cancel_and_stall
+    run = orc.run(spec)
+    returned.set()
+    assert run.status == "finished" and "was stopped" in run.publish_errors["tracking.register"]
+    proxy.answer = lambda path: 200
+    assert caught_up(run.path).registered_model == "models:/m/1" and not is_behind(folder)
 
 
 def test_weights_are_sent_once_though_a_trial_is_set_aside_and_goes_on(finished, client, output, proxy):

@@ -103,7 +103,7 @@ def test_mlflows_variables_name_the_registry_and_the_experiment(
     own = orc.run(finished("own", {"tracking.experiment": "mine"}))
     monkeypatch.delenv("MLFLOW_EXPERIMENT_NAME")
     assert orc.run(spec) == run
-    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", client.create_experiment("numbered"))
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", client.create_experiment("numbered", str(tmp_path / "files")))
     elsewhere = orc.run(finished("elsewhere"))  # the id is of the store that the environment names
     monkeypatch.setenv("MLFLOW_TRACKING_URI", client.tracking_uri)
     by_id = orc.run(finished("by-id"))
