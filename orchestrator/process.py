@@ -100,13 +100,13 @@ class _Unbreakable(io.TextIOWrapper):
 
 @contextmanager
 def unbreakable_output() -> Iterator[None]:
+    """Replaces the process's own standard streams, and not those that a caller has put in their place."""
+    stdout, stderr = sys.__stdout__, sys.__stderr__
     with ExitStack() as stack:
-        for redirect, stream in (
-            (contextlib.redirect_stdout, sys.stdout),
-            (contextlib.redirect_stderr, sys.stderr),
-        ):
-            if stream and stream in (sys.__stdout__, sys.__stderr__):  # and no caller's own
-                stack.enter_context(redirect(stack.enter_context(_Unbreakable(stream))))
+        if stdout and sys.stdout is stdout:
+            stack.enter_context(contextlib.redirect_stdout(stack.enter_context(_Unbreakable(stdout))))
+        if stderr and sys.stderr is stderr:
+            stack.enter_context(contextlib.redirect_stderr(stack.enter_context(_Unbreakable(stderr))))
         yield
 
 
