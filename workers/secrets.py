@@ -5,12 +5,16 @@ import re
 from dataclasses import dataclass, field
 
 _NAMES = re.compile(
+    r"(?!MLFLOW_TRACKING_AUTH$)"  # which names a plugin
     r"(.*(TOKEN|SECRETS?|PASSWORD|PASSWD|PASSPHRASE|APIKEY|CREDENTIALS?|CONNECTION_STRING)"
     r"|.+_(KEY|PASS|PWD|PAT|AUTH|HEADERS))(_?\d+|_(VALUE|JSON|B64|BASE64|READ|WRITE|DEV|PROD))?",
     re.IGNORECASE,
 )
 # Under such a name, a switch, a file's path or a tokenizer's token is still no secret.
 _HARMLESS = re.compile(r"(?i:|0|1|true|false|yes|no|on|off)|<.*>|~?(/[\w.-]+)+\.\w+|\$\{\w+\}")
+# With such a word elsewhere in its name, as in API_KEY_OPENAI or TOKEN_LIMIT, the value's look decides.
+_WORDS = re.compile(r"(^|_)(TOKENS?|SECRETS?|PASSWORD|(API)?KEYS?)(_|$)", re.IGNORECASE)
+_RANDOM_TEXT = re.compile(r"(?=.*\d)\w[\w+/=,-]{15,}")
 _NO_PLACEHOLDER = r"(?!\$\{\w+\}(?:[@&;:\s]|$))"  # Ray and pip fill in ${NAME} from the node's environment
 _IN_A_URI = re.compile(
     rf"(://[^/:\s]*:){_NO_PLACEHOLDER}[^/\s]+(?=@)"
@@ -49,7 +53,9 @@ def redact(text: str) -> str:
 
 def is_secret(name: str, value: str) -> bool:
     """Whether a setting is a secret, by its name or by the form of a well-known service's tokens."""
-    return bool((_NAMES.fullmatch(name) and not _HARMLESS.fullmatch(value)) or _WELL_KNOWN.search(value))
+    if _NAMES.fullmatch(name) and not _HARMLESS.fullmatch(value):
+        return True
+    return bool((_WORDS.search(name) and _RANDOM_TEXT.fullmatch(value)) or _WELL_KNOWN.search(value))
 
 
 def has_password(uri: str) -> bool:

@@ -1,6 +1,7 @@
 """The runtime environment of a submitted job. Ray stores and lists it, so it may hold no secret."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -55,3 +56,5 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, str]]:
             yield from _leaves(name, item)
     else:
         yield name, str(value)
+        # Variables among a command's words. Capitals tell them from a requirement such as tiktoken=0.9.
+        yield from re.findall(r"\b([A-Z][A-Z0-9_]*)=(?!=)(\S+)", str(value))

@@ -89,6 +89,9 @@ NAMES = "DATABRICKS_TOKEN OPENAI_API_KEY WANDB_API_KEY github_token PGPASSWORD A
     [
         *({"env_vars": {name: "planted"}} for name in NAMES.split()),
         {"env_vars": {"AWS_SECRET_ACCESS_KEY": "/planted/by/chance"}},
+        {"env_vars": {"API_KEY_JUDGE": "planted-8f3a9c2e71b4"}},
+        {"container": {"image": "mine", "run_options": ["--env", "DATABRICKS_TOKEN=planted"]}},
+        {"py_executable": "env OPENAI_API_KEY=planted python"},
         {"env_vars": {"JUDGE": "sk-planted" + "x" * 30}},
         {"env_vars": {"PIP_INDEX_URL": "https://me@corp.example:planted@host/simple"}},
         {"pip": ["git+https://planted@host/a.git@v1"]},
@@ -112,11 +115,16 @@ def test_settings_that_only_look_like_secrets_pass():
         "TOKENIZERS_PARALLELISM": "false",
         "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",
         "MAX_NEW_TOKENS": "512",
+        "SECRET_NAME": "team-store-2",
+        "MLFLOW_TRACKING_AUTH": "kubernetes",
+        "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
         "AWS_WEB_IDENTITY_TOKEN_FILE": "/var/run/token",
         "GOOGLE_APPLICATION_CREDENTIALS": "/etc/gcp/key.json",
         "MLFLOW_TRACKING_URI": "postgresql://me@db/runs",
     }
     pip = ["git+ssh://git@host/a.git@v1", "git+https://host/a.git@v1", "git+https://${GH_TOKEN}@host/b.git"]
+    pip.append("tiktoken==0.9")
+    load_runtime_env({"conda": {"dependencies": ["tiktoken=0.9"]}}, [])
     loaded = load_runtime_env({"env_vars": variables, "pip": pip}, [])
     assert loaded["pip"] == pip and loaded["env_vars"].items() > variables.items()
 
