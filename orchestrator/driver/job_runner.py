@@ -74,11 +74,11 @@ class JobRunner:
             except Exception as error:
                 failure = user_error(error, self.log)
                 if isinstance(error, Cancelled) or interrupted.is_set():
-                    self._finish("interrupted")
+                    self._finish(interrupted, "interrupted")
                 else:
-                    self._finish("failed", str(failure))
+                    self._finish(interrupted, "failed", str(failure))
                 return failure
-            return self._finish("finished")
+            return self._finish(interrupted, "finished")
         except Exception as error:
             return user_error(error, self.log)
         finally:
@@ -102,8 +102,8 @@ class JobRunner:
         self._recorder = Recorder(folder, identity.id, spec, summary, self._journal, self.progress.note)
         self._recorder.tracker.start()
 
-    def _finish(self, status: str, error: str | None = None) -> RunOutcome:
-        run = self._recorder.finish(status, error, self._sink.steps())
+    def _finish(self, interrupted: threading.Event, status: str, error: str | None = None) -> RunOutcome:
+        run = self._recorder.finish(status, error, self._sink.steps(), interrupted)
         self._sink.finish(status)
         return run
 

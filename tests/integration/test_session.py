@@ -229,10 +229,11 @@ def test_the_users_metric_picks_the_winner_which_is_registered_and_answers(sessi
     assert run.generate(prompts) == answers
     assert run.generate([{"role": "user", "content": prompts[0]}]) == run.generate(prompts[0]) == answers[0]
     assert run.registered_model == session.run(job).registered_model == "models:/tiny/1"
-    newer = session.run(orc.load_spec(job, {"name": "newer", "sweep.trials": 1}))
+    newer = session.run(orc.load_spec(job, {"name": "newer", "sweep.space": {"train.lr": [other.lr]}}))
     assert (newer.registered_model, session.run(job).registered_model) == ("models:/tiny/2", "models:/tiny/1")
     client = MlflowClient(*[f"sqlite:///{job.output}/mlflow.db"] * 2)
-    assert client.get_model_version_by_alias("tiny", "champion").run_id == newer.best.mlflow_run_id
+    assert client.get_model_version_by_alias("tiny", "champion").run_id == run.best.mlflow_run_id
+    assert "did not get the alias champion: it is worse than" in newer.findings[-1]
     script = (
         "import json, sys; sys.modules.update(orchestrator=None, workers=None); import mlflow, pandas;"
         "model, prompts = mlflow.pyfunc.load_model('models:/tiny/1'), sys.argv[1:];"
