@@ -43,7 +43,8 @@ def guess_mapping(spec: Spec, may_change_model: bool) -> tuple[Spec, list[Source
         raise unknown  # a text model would be trained on the images' paths
     if unknown.is_hopeless:
         raise unknown
-    guess = Setting(columns, f"a guess, from the columns {', '.join(names)}", is_new=True)
+    why = f"a guess, from the columns {', '.join(names)}"
+    guess = Setting(columns, f"{why}. {unknown.doubt}" if unknown.doubt else why, is_new=True)
     spec = spec.with_params({"data.columns": columns})
     return spec, find_sources(spec.data, spec.dataset_type), {"data.columns": guess}
 

@@ -100,6 +100,7 @@ def test_init_takes_a_header_of_names_though_a_row_could_be_one(tiny, tmp_path):
     (tmp_path / "a.csv").write_text("verb,noun\nquestion,answer\nask,reply\n")
     _, (note,) = write_initial_spec(str(tmp_path / "a.csv"), tiny(), tmp_path / "new.yaml")
     assert "{prompt: verb, completion: noun}" in note
+    assert "If line 2 is meant" in note
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.xlsx"])
