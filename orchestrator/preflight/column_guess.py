@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 from orchestrator.dataprep.image_detection import first_rows, takes_images
 from orchestrator.specs import load_spec
-from workers.data.formats import left_out as known
 from workers.data.formats.column_names import OPTIONAL_NAMES, has_pairs
 from workers.data.formats.columns import UnknownColumns
-from workers.data.formats.left_out import Meaning, left_out, left_out_error
+from workers.data.formats.left_out import left_out, left_out_error
+from workers.data.formats.meanings import IMAGE, RECORDING, REPLY, Meaning
 from workers.data.sources import Source, find_sources
 from workers.sections import Data
 from workers.spec import Spec
@@ -80,7 +80,7 @@ def _unread(sources: list[Source], has_vision: bool) -> Iterator[tuple[Source, s
     for source in sources[:_FILES]:
         for row in first_rows(source) if source.unused else ():
             for name, meaning in left_out(row, source.columns, source.formats, source.config):
-                if not (has_vision and meaning is known.IMAGE):
+                if not (has_vision and meaning is IMAGE):
                     yield source, name, meaning
 
 
@@ -94,11 +94,11 @@ def _is_free(source: Source, meaning: Meaning) -> bool:
 
 def _changes_for(data: Data, source: Source, name: str, meaning: Meaning) -> dict[str, Any]:
     named, found = data.columns.named if data.columns else {}, source.columns
-    if meaning is known.RECORDING or (meaning is known.IMAGE and not source.config.lists_columns):
+    if meaning is RECORDING or (meaning is IMAGE and not source.config.lists_columns):
         raise left_out_error(source.path, name, meaning, found, source.config)
     if _is_free(source, meaning) and meaning.role not in named:
         return {"data.columns": named | {str(meaning.role): name}}
-    if meaning is known.REPLY:
+    if meaning is REPLY:
         optional = {role: column for role, column in named.items() if role in OPTIONAL_NAMES}
         return {"data.columns": {"prompt": found.messages, "completion": name} | optional}
     if meaning.role == "input" and not found.messages and (found.prompt or data.format):

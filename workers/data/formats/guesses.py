@@ -13,7 +13,8 @@ from workers.data.formats.column_names import (
 )
 from workers.data.formats.columns import ColumnConfig, UnknownColumns, quoted
 from workers.data.formats.conversations import Row
-from workers.data.formats.left_out import (
+from workers.data.formats.left_out import left_out
+from workers.data.formats.meanings import (
     CHAT,
     HISTORY,
     PASSAGE,
@@ -21,7 +22,6 @@ from workers.data.formats.left_out import (
     RECORDING,
     SYSTEM,
     TOOLS,
-    left_out,
     meanings_of,
 )
 from workers.data.formats.messages import roles_in
