@@ -16,6 +16,7 @@ def test_every_example_spec_is_valid(path):
 
 
 def test_the_reference_has_exactly_the_keys_that_a_spec_accepts():
-    documented = set(re.findall(r"^\| `([a-z_.]+)` \|", (ROOT / "docs/spec.md").read_text(), re.MULTILINE))
+    reference = (ROOT / "docs/spec.md").read_text().partition("## Running again")[0]
+    documented = set(re.findall(r"^\| `([a-z_.]+)` \|", reference, re.MULTILINE))
     leaves = {key for key in fields() if not any(other.startswith(f"{key}.") for other in fields())}
     assert documented == leaves | {"extends"}

@@ -30,7 +30,7 @@ from orchestrator.run_folder.time_budget import TimeBudget
 from orchestrator.run_folder.trained_rows import record_trained_rows
 from orchestrator.sweep.early_stopping import EarlyStopper
 from orchestrator.sweep.findings import lost_weights
-from orchestrator.sweep.planner import trials_left
+from orchestrator.sweep.planner import is_race, trials_left
 from orchestrator.sweep.retention import trim_checkpoints
 from orchestrator.sweep.tuner import SweepRun, run_sweep
 from workers.contract.protocol import Baseline, GenerateSamples
@@ -154,8 +154,9 @@ class JobRunner:
         if not queue.call(WorkQueue.is_open):
             return
         best = _winner(self._recorder.result())
-        for trial in journal.trials.values():
-            trim(trial, run_is_over=not self._budget.is_up)
+        if is_race(plan) and not self._budget.is_up:
+            for trial in journal.trials.values():
+                trim(trial, run_is_over=True)
         if spec.eval.samples and self.data.eval.rows:
             self._generate_samples(best)
 

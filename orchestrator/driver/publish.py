@@ -103,6 +103,8 @@ def publish_winners_spec(run: Folder, spec: Spec, data: DataSummary, winner: Tri
     settings |= {"train.epochs": float(f"{step / trial.epoch_steps:.3g}"), "train.eval_every": step}
     settings |= {"name": f"{run.name[:90]}-winner"}
     settings |= {"sweep": None, "hub": {}, "hooks": [], "tracking.register": None, "tracking.alias": None}
+    if spec.data.overlong == "auto":
+        settings["data.overlong"] = "drop"
     if spec.data.eval_fraction == "auto":
         held_out = 0 if spec.data.eval else data.eval_rows + data.unused.get("data.max_eval_rows", 0)
         settings["data.eval_fraction"] = held_out / (held_out + data.train_rows)

@@ -3,8 +3,9 @@
 Sessions share them, because Ray allows a process one connection, and two pools would starve each other.
 """
 
+import os
 import threading
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -37,7 +38,8 @@ class SharedPool:
         del self._sessions[token]
         with self.run_lock:
             if self._log and not self._sessions:
-                with diverted_output(self._log) if self._log.parent.is_dir() else nullcontext():
+                # Ray prints what it has held back, which is no use to anyone if the log's folder has gone.
+                with diverted_output(self._log if os.access(self._log, os.W_OK) else Path(os.devnull)):
                     self.stop()
 
     def start(self, address: str | None, log: Path) -> "Pool":

@@ -60,7 +60,8 @@ def test_a_tokenizer_a_new_model_and_the_jobs_that_start_from_it(session, spec, 
     following = session.run(spec("more", rows, tasks.PRETRAIN | {"model.name": run.path}))
     assert following.base.eval_loss == pytest.approx(run.best.eval_loss, rel=1e-5)
     last = session.run(spec("last", rows, tasks.PRETRAIN | {"model": {"adapter": following.path}}))
-    assert last.base.eval_loss == pytest.approx(following.best.eval_loss, rel=1e-5)
+    assert last.start.eval_loss == pytest.approx(following.best.eval_loss, rel=1e-5)
+    assert last.base.eval_loss == pytest.approx(run.best.eval_loss, rel=1e-5)
 
     assert list(assert_eval_agrees(run)) == ["eval_loss", "perplexity"]
     assert orc.benchmark(run, only="perplexity").loss == pytest.approx(run.best.eval_loss, rel=1e-5)

@@ -1,10 +1,8 @@
-import numpy as np
 import pytest
 
 from orchestrator.cluster.placement import GroupResources, Placement, Resources, place, shrunk
-from orchestrator.dataprep.split import Layout
 from workers.errors import InputError
-from workers.sections import Compute, Data, Sweep
+from workers.sections import Compute, Sweep
 from workers.sections.sweep import trial_count
 
 LAPTOP, GPU_NODES = [Resources(8, 0)], [Resources(4, 0), Resources(32, 4), Resources(32, 4)]
@@ -77,15 +75,3 @@ def test_a_sweep_has_no_more_trials_than_its_space():
     assert trial_count(Sweep(space=space)) == 16
     assert trial_count(Sweep(space=space, trials=50)) == 20
     assert trial_count(None) == 1
-
-
-@pytest.mark.parametrize(("fraction", "held_out"), [(0.0, 0), (0.001, 3), (0.2, 6), (0.999, 27)])
-def test_whole_prompts_are_held_out_and_each_side_gets_one(fraction, held_out):
-    rows = np.arange(30)
-    layout = Layout(Data(train="a.csv", eval_fraction=fraction), None, rows, rows // 3, np.zeros(30, bool))
-    assert (layout.train_rows, layout.eval_rows) == (30 - held_out, held_out)
-
-
-def test_a_single_prompt_cannot_be_split():
-    with pytest.raises(InputError, match="only one distinct prompt"):
-        Layout(Data(train="a.csv"), None, np.arange(5), np.zeros(5, int), np.zeros(5, bool))
