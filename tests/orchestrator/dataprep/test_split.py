@@ -8,8 +8,8 @@ from workers.sections import Data
 
 
 def held_out_of(groups, **settings):
-    none = np.zeros(len(groups), bool)
-    return hold_out(Data(train="a.csv", **settings), Prompts(groups, none, none), groups, ~none, none)
+    prompts, none = Prompts(groups, np.ones_like(groups)), np.zeros(len(groups), bool)
+    return hold_out(Data(train="a.csv", **settings), prompts, groups, ~none, none)
 
 
 @pytest.mark.parametrize(("fraction", "rows"), [(0.001, 3), (0.2, 6), (0.999, 27)])
