@@ -90,7 +90,8 @@ def test_a_submitted_sweep_outlives_a_node_and_equals_an_undisturbed_one(
 
     def progressed():
         assert (status := submitted.status()) in ("pending", "running"), (status, submitted.logs())
-        return saved(folder, "t001") and saved(folder, "t002") and len(nodes.workers()) == 2
+        training = [trial for trial in (Folder(folder) / "trials").names() if saved(folder, trial)]
+        return len(training) == len(nodes.workers()) == 2  # an ended trial has no checkpoint
 
     assert submit("sweep", "--no-wait").returncode == 0
     submitted = orc.open_job("sweep", url=nodes.url)
