@@ -26,6 +26,8 @@ def duration(seconds: float) -> str:
 
 
 def size(num_bytes: float) -> str:
+    if num_bytes < 1e5:
+        return f"{num_bytes / 1e3:.1f} kB"
     if num_bytes < 1e8:
         return f"{num_bytes / 1e6:.1f} MB"
     return f"{num_bytes / 1e9:,.1f} GB"

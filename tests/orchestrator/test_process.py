@@ -41,3 +41,8 @@ def test_a_closed_terminal_asks_for_a_stop_except_under_nohup(handler, stops):
         assert interrupted.is_set() == stops
     finally:
         signal.signal(signal.SIGHUP, before)
+
+
+def test_the_hub_client_reads_its_settings_only_after_a_command_has_turned_its_telemetry_off():
+    code = "import sys, orchestrator.cli; print('huggingface_hub.constants' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

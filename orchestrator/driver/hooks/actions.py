@@ -8,7 +8,6 @@ from typing import Any
 from unittest import mock
 
 import huggingface_hub as hf  # which loads each name at its first use
-from huggingface_hub import constants
 
 from orchestrator.driver.hooks.event import Event
 from orchestrator.hub.client import hub_message
@@ -70,6 +69,8 @@ def _muted(logger: str) -> AbstractContextManager[object]:
 
 
 def pause_space(space: str, events: list[Event], log: Callable[[str], None]) -> None:
+    from huggingface_hub import constants  # which reads the environment, once a command has set it
+
     url = f"{constants.ENDPOINT}/api/spaces/{space}"
     if lines := [event.for_discussion() for event in events if event.is_new]:
         note = {
@@ -87,6 +88,8 @@ def pause_space(space: str, events: list[Event], log: Callable[[str], None]) -> 
 
 
 def pause_endpoint(endpoint: str, events: list[Event], log: Callable[[str], None]) -> None:
+    from huggingface_hub import constants
+
     _post_to_hub(f"{constants.INFERENCE_ENDPOINTS_ENDPOINT}/endpoint/{endpoint}/pause")
 
 
@@ -95,6 +98,7 @@ PAUSES = {"pause_space": pause_space, "pause_endpoint": pause_endpoint}
 
 def _post_to_hub(url: str, **options: Any) -> None:
     """Posts with the Hub client's retries, which `HfApi.pause_space` and its like do not use."""
+    from huggingface_hub import constants
     from huggingface_hub.utils import build_hf_headers, http_backoff  # type: ignore[attr-defined]
 
     options |= {"headers": build_hf_headers(token=True), "timeout": TIMEOUT_SECONDS}
