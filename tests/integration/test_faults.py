@@ -41,6 +41,7 @@ class Survivor:
             compute={"cpus_per_worker": 1},
         )
         self.folder = home / "runs/job"
+        self.ending = []  # processes
 
     def saved_step(self):
         return max(Checkpoints(Folder(str(self.folder / "trials/t001"))).steps(), default=0)
@@ -64,7 +65,8 @@ class Survivor:
 
 @pytest.fixture(scope="module")
 def survivor(cluster, tiny, write_job, tmp_path_factory):
-    return Survivor(tiny(), write_job, tmp_path_factory.mktemp("survivor"))
+    yield (survivor := Survivor(tiny(), write_job, tmp_path_factory.mktemp("survivor")))
+    assert eventually(lambda: not any(map(is_alive, survivor.ending)))
 
 
 def test_a_private_cluster_stays_on_loopback_and_ends_with_a_killed_driver(survivor, command, tmp_path):
@@ -81,7 +83,10 @@ def test_a_private_cluster_stays_on_loopback_and_ends_with_a_killed_driver(survi
     dashboard = Path(ray.__file__).parent / "dashboard/dashboard.py"  # which would query cloud metadata
     assert dashboard.is_file() and not any("dashboard/dashboard.py" in name for name in names)
     assert not (tmp_path / "home/ray_bootstrap_config.yaml").exists()
-    assert eventually(lambda: not any(map(is_alive, family)))
+    # Ray's two agents take a minute to end, so they are awaited once the other tests have run.
+    agents = [process for process, name in zip(family, names, strict=True) if name.strip().endswith("Agent")]
+    survivor.ending += agents
+    assert eventually(lambda: not any(is_alive(process) for process in family if process not in agents))
 
     assert survivor.mlflow_statuses() == ["RUNNING"] * 2
     (shown,) = json.loads(command("status", survivor.folder, "--json").finish().stdout)
