@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 FORMAT = 1  # of the manifest
 _ENCODING_VERSION = 3  # raise this whenever the same input would give other shards
+SHARDS = ".shards"  # in the output folder
 _MANIFEST = "manifest.json"
 _TRAINED = "trained.parquet"  # hashes of the training rows
 
@@ -83,7 +84,7 @@ def fingerprint(
 
 class ShardCache:
     def __init__(self, output: str, fingerprint: str) -> None:
-        self.folder = Folder(output) / ".shards" / fingerprint
+        self.folder = Folder(output) / SHARDS / fingerprint
 
     def splits(self, summary: DataSummary) -> tuple[Split, Split]:
         train, held_out = self.folder / "train", self.folder / "eval"

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 
+from orchestrator.dataprep.cache import SHARDS
 from orchestrator.driver.publish import weights_name
 from orchestrator.filenames import IDENTITY
 from orchestrator.run_folder.folder import find_run, folder_at, read_result, read_spec
@@ -21,7 +22,7 @@ from workers.errors import InputError
 from workers.spec import Spec
 from workers.storage import PARTIAL, Folder, is_folder
 
-_SHARDS, _PREPARED = ".shards", "prepared data"
+_PREPARED = "prepared data"
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ class Cleanup:
         if self.with_shards and set(everyone) <= set(idle):
             results = filter(None, map(read_result, everyone))
             needed = {result.data.fingerprint for result in results if result.status != "finished"}
-            shards = self.output / _SHARDS
+            shards = self.output / SHARDS
             found += [(folder, _PREPARED) for folder in _folders_in(shards) if folder.name not in needed]
         starts = [f"{_real(path)}/" for spec in specs for path in spec.model_files.values()]
         return [
@@ -95,11 +96,11 @@ def _unneeded(run: Folder) -> Iterator[tuple[Folder, str]]:
     spec, is_over = read_spec(run), result.status == "finished" and not result.out_of_time
     if is_over and is_folder((run / "reference").path):
         yield run / "reference", "reference logprobs"
-    places = [run]
+    places, plan = [run], result.data.plan(spec)
     for trial in Journal(run).trials.values():
         folder = run / "trials" / trial.id
         checkpoints = Checkpoints(folder)
-        needed = needed_steps(result.data.plan(spec), trial, checkpoints, is_over)
+        needed = needed_steps(plan, trial, checkpoints, is_over)
         if not (folder / weights_name(spec)).names():  # so a checkpoint has the only copy
             needed.add(trial.kept_step(spec) or 0)
         yield from (
