@@ -11,6 +11,7 @@ import huggingface_hub as hf  # which loads each name at its first use
 
 from orchestrator.filenames import CARD, SETTINGS
 from orchestrator.reporting.model_card import MADE_WITH
+from workers.storage import file_digest
 
 Digests = dict[str, str]  # by file name
 
@@ -35,10 +36,7 @@ _OLD_CARD = (
 
 
 def digest_of(content: Path | bytes) -> str:
-    if isinstance(content, bytes):
-        return hashlib.sha256(content).hexdigest()
-    with content.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return hashlib.sha256(content).hexdigest() if isinstance(content, bytes) else file_digest(content)
 
 
 def manifest_of(digests: Digests) -> bytes:
