@@ -20,7 +20,7 @@ from workers.errors import InputError, RunError, is_out_of_memory
 from workers.generation.generator import Generator
 from workers.model.load import DTYPES
 from workers.model.pretrained import context_length, load_config
-from workers.model.standalone import generate
+from workers.model.standalone.generation import generate
 from workers.objectives import Objective, make_objective
 from workers.runtime.in_process import in_process_runner
 from workers.spec import Spec

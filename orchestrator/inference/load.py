@@ -18,7 +18,8 @@ from workers.data.tokenize.render import Renderer
 from workers.errors import InputError, first_line, is_out_of_memory
 from workers.model.load import load_settings
 from workers.model.pretrained import load_config, load_tokenizer
-from workers.model.standalone import Settings, UnusableModel, load_saved
+from workers.model.standalone import Settings
+from workers.model.standalone.loading import UnusableModel, load_saved
 from workers.model.vision.processors import load_image_processor
 from workers.sections import Model, Vision
 from workers.spec import Spec

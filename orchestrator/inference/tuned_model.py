@@ -26,9 +26,10 @@ from workers.data.tokenize.turn_markers import TurnMarkers
 from workers.engine.base import fuse_layers
 from workers.errors import InputError
 from workers.generation.completions import Completer, Prompt, render_prompt
-from workers.model import standalone
 from workers.model.load import choose_dtype
 from workers.model.pretrained import context_length
+from workers.model.standalone.generation import decode_completion
+from workers.model.standalone.prompts import encode_plain_prompt, is_conversation, list_prompts
 from workers.model.vision.processors import load_image_processor, supports_images
 from workers.runtime.in_process import local_device
 from workers.sections import Compute, Vision
@@ -70,16 +71,16 @@ class TunedModel:
         uses the base model instead. `on_text` is given each piece of the completion as it is made.
         """
         encoded = self._encode(conversation_of(prompt, self._system, images))
-        decode = partial(standalone.decode_completion, self._tokenizer, stop_ids=self._stop_ids, prefix="")
+        decode = partial(decode_completion, self._tokenizer, stop_ids=self._stop_ids, prefix="")
         streamer = _Streamer(decode, encoded.reply_prefix, on_text) if on_text else None
         return self._complete([encoded], max_new_tokens, temperature, base, streamer=streamer)[0]
 
     def generate_greedy(self, prompt: Any, images: Sequence[Any], limit: int | None) -> str | list[str]:
         """Completes one prompt, or several in batches, for `Run.generate`."""
-        if isinstance(prompt, str) or standalone.is_conversation(prompt):
+        if isinstance(prompt, str) or is_conversation(prompt):
             return self.generate(prompt, images=images, max_new_tokens=limit)
         try:
-            prompts = standalone.list_prompts(prompt)
+            prompts = list_prompts(prompt)
         except ValueError as error:
             raise InputError(f"generate: {error}") from None
         if images and (not isinstance(images, list | tuple) or len(images) != len(prompts)):
@@ -148,7 +149,7 @@ class TunedModel:
         elif conversation.tools or conversation.images or len(conversation.messages) > 2:
             raise InputError("This model was trained without a chat template. Give it one text.")
         else:
-            ids = standalone.encode_plain_prompt(self._tokenizer, conversation.prompt, renderer.bos)
+            ids = encode_plain_prompt(self._tokenizer, conversation.prompt, renderer.bos)
             prompt = Prompt(ids)
         if (length := len(prompt.ids)) >= (context := context_length(self._model.config) or math.inf):
             raise InputError(f"The prompt has {length:,} tokens, but the context is {context:,}. Shorten it.")

@@ -92,7 +92,7 @@ def render_card(
     usage = {"is_adapter": is_adapter, "settings": settings, "tokenizer": tokenizer}
     usage |= {"trained_tokens": get_trained_tokens(tokenizer), "quantization": ""}
     if settings.get("quantization"):
-        from workers.model.standalone import QUANTIZATION  # loads torch, which the driver can do without
+        from workers.model.standalone.quantization import QUANTIZATION  # loads torch, so only on demand
 
         keywords = QUANTIZATION.get(settings["quantization"], {}).items()
         usage["quantization"] = ", ".join(f"{key}={value!r}" for key, value in keywords).replace("'", '"')

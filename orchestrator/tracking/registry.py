@@ -1,5 +1,6 @@
 """Registers a run's winner as a model that answers through `mlflow.pyfunc`, without this package."""
 
+import hashlib
 import json
 import re
 import tempfile
@@ -19,7 +20,6 @@ from workers.storage import Folder
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
-_MODULE = "lora_pyfunc"  # not an earlier copy's name, since a process imports each name only once
 _REQUIREMENTS = ("mlflow", "torch", "transformers", "peft")
 
 
@@ -93,6 +93,17 @@ def _create_version(client: "MlflowClient", name: str, run_id: str, candidate: C
     return str(client.create_model_version(name, source, run_id, candidate.version_tags).version)
 
 
+def _copy_code(scratch: Path) -> Path:
+    """Copies the standalone package, named after its contents: a process imports each name only once."""
+    files = resources.files("workers.model.standalone").iterdir()
+    sources = {file.name: file.read_bytes() for file in files if file.name.endswith(".py")}
+    digest = hashlib.sha256(repr(sorted(sources.items())).encode()).hexdigest()
+    (package := scratch / f"lora_pyfunc_{digest[:12]}").mkdir()
+    for name, source in sources.items():
+        (package / name).write_bytes(source)
+    return package
+
+
 def _save_model(scratch: Path, run_folder: str, best: Trial) -> str:
     from mlflow import pyfunc
     from mlflow.models import ModelSignature
@@ -101,14 +112,13 @@ def _save_model(scratch: Path, run_folder: str, best: Trial) -> str:
     Folder(str(best.path)).copy_to(weights := scratch / "weights")
     (weights / TRAINED_ROWS).unlink(missing_ok=True)  # hashes of the training prompts
     (weights / SETTINGS).write_bytes(Folder(run_folder).read(SETTINGS))
-    code = scratch / f"{_MODULE}.py"
-    code.write_bytes(resources.files("workers.model").joinpath("standalone.py").read_bytes())
+    code = _copy_code(scratch)
     quantized = json.loads((weights / SETTINGS).read_bytes()).get("quantization")
     needed = [*_REQUIREMENTS, "bitsandbytes"] if quantized else _REQUIREMENTS
     params = ParamSchema([ParamSpec("max_new_tokens", "long", 0)])
     pyfunc.save_model(
         str(scratch / "model"),
-        loader_module=_MODULE,
+        loader_module=f"{code.name}.pyfunc",
         data_path=str(weights),
         code_paths=[str(code)],
         pip_requirements=[f"{name}=={metadata.version(name).partition('+')[0]}" for name in needed],

@@ -13,7 +13,9 @@ from workers.data.formats.conversations import Conversation
 from workers.data.images.processor import ImageProcessor
 from workers.data.tokenize.render import Renderer
 from workers.errors import is_out_of_memory
-from workers.model import standalone
+from workers.model.standalone import generation
+from workers.model.standalone.generation import BATCH_TOKENS, decode_completion, plan_batches
+from workers.model.standalone.prompts import PLACEHOLDER_REPLY, template_prefix
 
 # A model's own defaults for these would make it sample from another distribution than the one that is scored.
 _UNBIASED: dict[str, Any] = dict.fromkeys(
@@ -57,10 +59,10 @@ class Completion:
 
 def render_prompt(renderer: Renderer, tokenizer: PreTrainedTokenizerBase, chat: Conversation) -> Prompt:
     """Renders all but the last reply as in training. A placeholder for it shows the template's prefix."""
-    reply = standalone.PLACEHOLDER_REPLY
+    reply = PLACEHOLDER_REPLY
     sequence = renderer.render(replace(chat, messages=[*chat.messages[:-1], reply]))[-1]
     ids, start = sequence.ids.tolist(), sequence.reply_start
-    prefix = standalone.template_prefix(tokenizer, ids[start:], reply["content"])
+    prefix = template_prefix(tokenizer, ids[start:], reply["content"])
     return Prompt(ids[:start], sequence.images, prefix)
 
 
@@ -74,7 +76,7 @@ class Completer:
     stop_ids: list[int]
     device: torch.device
     dtype: torch.dtype
-    token_budget: int = standalone.BATCH_TOKENS  # of a batch's KV cache
+    token_budget: int = BATCH_TOKENS  # of a batch's KV cache
     before_retry: Callable[[], None] = lambda: None  # after running out of memory; it may raise instead
 
     def complete(
@@ -83,13 +85,13 @@ class Completer:
         """Decodes greedily at a temperature of 0. `options` go to the model's `generate`."""
         with_images = {index for index, prompt in enumerate(prompts) if prompt.images}
         config, prompt_ids = self.model.config, [prompt.ids for prompt in prompts]
-        batches = standalone.plan_batches(config, prompt_ids, max_new_tokens, self.token_budget, with_images)
+        batches = plan_batches(config, prompt_ids, max_new_tokens, self.token_budget, with_images)
         completions = {}
         for indexes, room in batches:
             batch = [prompts[index] for index in indexes]
             outputs = self._generate(batch, room, temperature, **options)
             for index, prompt, ids in zip(indexes, batch, outputs, strict=True):
-                text = standalone.decode_completion(self.tokenizer, ids, self.stop_ids, prompt.reply_prefix)
+                text = decode_completion(self.tokenizer, ids, self.stop_ids, prompt.reply_prefix)
                 completions[index] = Completion(prompt.ids, prompt.images, ids, text)
         return [completions[index] for index in range(len(prompts))]
 
@@ -97,7 +99,7 @@ class Completer:
         """Generates up to `room` tokens for one batch, in halves if there is no memory for all of it."""
         ids, options = [prompt.ids for prompt in batch], extra | self._options(batch, temperature)
         try:
-            return standalone.generate(self.model, ids, self.stop_ids, room, self.device, **options)
+            return generation.generate(self.model, ids, self.stop_ids, room, self.device, **options)
         except Exception as error:
             if not is_out_of_memory(error) or len(batch) == 1:
                 raise

@@ -18,7 +18,7 @@ from workers.errors import InputError
 from workers.generation.completions import Completer, Completion, Prompt, render_prompt
 from workers.generation.metric_set import MetricSet
 from workers.model.pretrained import load_tokenizer
-from workers.model.standalone import PLACEHOLDER_REPLY, template_prefix
+from workers.model.standalone.prompts import PLACEHOLDER_REPLY, template_prefix
 from workers.model.vision.processors import load_image_processor
 from workers.spec import Spec
 from workers.step.runner import StepRunner

@@ -11,7 +11,8 @@ from workers.compat.transformers import drop_unused_renamings
 from workers.errors import InputError
 from workers.model.from_scratch import disable_dropout, invalid_config_error
 from workers.model.pretrained import explain_load_errors, load_config, load_tokenizer
-from workers.model.standalone import Settings, UnusableModel, auto_class, load_pretrained
+from workers.model.standalone import Settings
+from workers.model.standalone.loading import UnusableModel, auto_class, load_pretrained
 from workers.model.vision.llava import LlavaBuilder
 from workers.model.vision.parts import unquantized_modules
 from workers.sections import Model, Vision

@@ -7,7 +7,8 @@ from transformers import AutoConfig
 from tests.support import tiny as tiny_data
 from workers.generation.completions import Completer, Prompt
 from workers.model.load import CPU, load_model
-from workers.model.standalone import load_saved, plan_batches
+from workers.model.standalone.generation import plan_batches
+from workers.model.standalone.loading import load_saved
 from workers.sections import Model
 
 

@@ -14,7 +14,7 @@ from workers.data.shards import SplitReader
 from workers.errors import InputError
 from workers.generation.completions import SeededSampler
 from workers.generation.generator import Generator
-from workers.model.standalone import decode_completion
+from workers.model.standalone.generation import decode_completion
 
 
 def test_samples_follow_the_softmax_at_the_temperature():

@@ -16,7 +16,7 @@ from workers.contract.protocol import GenerateSamples, Segment
 from workers.errors import InputError
 from workers.model.load import load_skeleton
 from workers.model.lora_targets import check_quantizable
-from workers.model.standalone import PyfuncModel
+from workers.model.standalone.pyfunc import PyfuncModel
 from workers.runtime.worker import Worker
 from workers.sections import Lora, Model
 

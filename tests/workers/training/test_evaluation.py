@@ -15,7 +15,8 @@ from workers.contract.protocol import Baseline
 from workers.data.shards import SplitReader
 from workers.data.sources import Source
 from workers.errors import InputError
-from workers.model.standalone import SETTINGS, PyfuncModel
+from workers.model.standalone import SETTINGS
+from workers.model.standalone.pyfunc import PyfuncModel
 from workers.runtime.worker import Worker
 from workers.sections import Columns
 from workers.storage import Folder
