@@ -2,76 +2,44 @@
 
 import json
 import shutil
+from copy import deepcopy
 from functools import cache
 
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-VOCABULARY = 320
+from tests.support.families import FAMILIES, GEMMA, SIZES, VOCABULARY
+
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|{{ m.role }}|>\n{{ m.content }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|assistant|>\n{% endif %}"
 )
 WORDS = ["red", "green", "blue", "one", "two", "three", "cat", "dog", "yes", "no", "sun"]
 
-_SIZES = {
-    "vocab_size": VOCABULARY,
-    "hidden_size": 32,
-    "intermediate_size": 47,  # odd, so that two workers cannot split every tensor evenly
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 256,
-    "initializer_range": 0.1,
-    "bos_token_id": 0,
-    "eos_token_id": 1,
-    "pad_token_id": 1,
-}
-_GEMMA = _SIZES | {"head_dim": 8, "sliding_window": 6, "query_pre_attn_scalar": 8}
-_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 _LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "rope_theta": 1e4}
-CONFIGS = {
-    "llama": ("llama", _SIZES | {"attention_dropout": 0.3}),
-    "long": ("llama", _SIZES | {"max_position_embeddings": 1024}),
-    "tied": ("llama", _SIZES | {"tie_word_embeddings": True}),
-    "tied_in_name": ("llama", _SIZES),  # as after a merge, its config ties a head that has weights of its own
-    "qwen3": ("qwen3", _SIZES | {"head_dim": 8}),
+CONFIGS = FAMILIES | {
+    "llama": ("llama", SIZES | {"attention_dropout": 0.3}),
+    "long": ("llama", SIZES | {"max_position_embeddings": 1024}),
+    "tied": ("llama", SIZES | {"tie_word_embeddings": True}),
+    "tied_in_name": ("llama", SIZES),  # as after a merge, its config ties a head that has weights of its own
     "gpt2": ("gpt2", {"vocab_size": VOCABULARY, "n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 256}),
-    "gemma2": ("gemma2", _GEMMA | {"final_logit_softcapping": 1.0, "attn_logit_softcapping": 0.5}),
-    "gemma3": (
-        "gemma3",
-        {
-            "text_config": _GEMMA,
-            "vision_config": _TOWER | {"image_size": 16, "patch_size": 8},
-            "mm_tokens_per_image": 4,
-        },
-    ),
-    "granite": ("granite", _SIZES | {"logits_scaling": 3.0}),
-    "qwen3_moe": (
-        "qwen3_moe",
-        _SIZES | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
-    ),
-    "lfm2": ("lfm2", _SIZES | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8}),
+    "gemma2": ("gemma2", GEMMA | {"final_logit_softcapping": 1.0, "attn_logit_softcapping": 0.5}),
+    "granite": ("granite", SIZES | {"logits_scaling": 3.0}),
     "mamba": (
         "mamba",
         {"vocab_size": VOCABULARY, "hidden_size": 16, "num_hidden_layers": 1, "state_size": 4},
     ),
-    "phi3": ("phi3", _SIZES | {"original_max_position_embeddings": 24, "rope_parameters": _LONG_ROPE}),
-    "phi3_short": ("phi3", _SIZES | {"sliding_window": 6}),
+    "longrope": ("phi3", SIZES | {"original_max_position_embeddings": 24, "rope_parameters": _LONG_ROPE}),
     "llama4": (
         "llama4_text",
-        _SIZES | {"head_dim": 8, "attention_chunk_size": 5, "intermediate_size_mlp": 47, "moe_layers": []},
+        SIZES | {"head_dim": 8, "attention_chunk_size": 5, "intermediate_size_mlp": 47, "moe_layers": []},
     ),
     "llama4_scaled": (
         "llama4_text",
-        _SIZES
+        SIZES
         | {"head_dim": 8, "intermediate_size_mlp": 47, "moe_layers": []}
         | {"no_rope_layers": [1, 0], "floor_scale": 30, "attn_scale": 1.0},
-    ),
-    "gpt_oss": (
-        "gpt_oss",
-        _SIZES | {"head_dim": 8, "sliding_window": 6, "num_local_experts": 4, "intermediate_size": 16},
     ),
     "xglm": (
         "xglm",
@@ -79,7 +47,7 @@ CONFIGS = {
     ),
     "recurrent_gemma": (
         "recurrent_gemma",
-        _SIZES | {"num_hidden_layers": 3, "intermediate_size": 48, "logits_soft_cap": 1.0},
+        SIZES | {"num_hidden_layers": 3, "intermediate_size": 48, "logits_soft_cap": 1.0},
     ),
 }
 
@@ -112,11 +80,14 @@ def tokenizer(template=TEMPLATE, **options):
     )
 
 
-def save_model(architecture, folder):
-    kind, settings = CONFIGS[architecture]
+def save_model(architecture, folder, **changes):
+    """Saves the model as its kind is published: with its vision tower, if it has one."""
+    kind, settings = deepcopy(CONFIGS[architecture])  # configs write into the settings that they get
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **settings)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    config = transformers.AutoConfig.for_model(kind, **settings | changes)
+    has_tower = "vision_config" in settings
+    auto = transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
+    auto.from_config(config).save_pretrained(folder)
     if architecture == "tied_in_name":
         config.tie_word_embeddings = True
         config.save_pretrained(folder)

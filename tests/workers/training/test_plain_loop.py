@@ -14,7 +14,7 @@ PACKINGS = dict.fromkeys(["llama", "qwen3", "gpt2", "gemma2", "gemma3", "granite
 PACKINGS |= dict.fromkeys(
     ["lfm2", "mamba", "recurrent_gemma"], "none, since examples in a pack would affect each other"
 )
-PACKINGS |= {"phi3": "none, since this model encodes positions by the longest", "phi3_short": "tree."}
+PACKINGS |= {"longrope": "none, since this model encodes positions by the longest", "phi3": "tree."}
 PACKINGS |= {"llama4_scaled": "tree.", "gpt_oss": "tree.", "xglm": "flat, since this model does not use"}
 
 
@@ -30,7 +30,7 @@ def test_training_equals_the_plain_loop(tiny, tmp_path, monkeypatch, architectur
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", ["llama", "gemma2", "lfm2", "phi3", "recurrent_gemma"])
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "lfm2", "longrope", "recurrent_gemma"])
 def test_the_probe_is_as_sharp_in_half_precision(tiny, tmp_path, architecture):
     listener = Listener()
     Worker(make_job(tiny(architecture), tmp_path, {"model.dtype": "bf16"}, held_out=[]), listener).do(
