@@ -5,6 +5,7 @@ work needs no Ray and no downloads, and on a GPU its model has 1B parameters. Fr
 
     python -m benchmarks.loop gsm8k --data FOLDER
     python -m benchmarks.loop banking77 --data FOLDER
+    python -m benchmarks.loop banking77 --data FOLDER --model qwen3_5
     python -m benchmarks.loop
 """
 
@@ -37,17 +38,18 @@ def make_work(options: argparse.Namespace, scratch: Path) -> Work:
     batch_size = {"gsm8k": 8, "banking77": 16, "random": 32 if use_gpu else 8}[options.work]
     cpu_steps = 1 if options.work == "banking77" else 2
     steps = options.steps or (10 if use_gpu else cpu_steps)
-    count, model = batch_size * (1 + ROUNDS * steps), works.SMOL
+    count, smol = batch_size * (1 + ROUNDS * steps), works.SMOL
     if options.work == "gsm8k":
-        examples = works.public_examples(model, data / "gsm8k/train.jsonl", ("question", "answer"), count)
+        examples = works.public_examples(smol, data / "gsm8k/train.jsonl", ("question", "answer"), count)
     elif options.work == "banking77":
         system = works.existing(data / "banking77/system.txt").read_text()
         examples = works.public_examples(
-            model, data / "banking77/train.csv", ("text", "category"), count, system
+            smol, data / "banking77/train.csv", ("text", "category"), count, system
         )
     else:
-        model = works.random_model(scratch, large=use_gpu)
         examples = works.random_examples(count, 1024 if use_gpu else 256, options.common)
+    model_type = options.model or ("llama" if options.work == "random" else None)
+    model = works.random_model(model_type, scratch, large=use_gpu) if model_type else smol
     return Work(model, examples, batch_size, use_gpu)
 
 
@@ -125,6 +127,7 @@ def main() -> None:
     )
     parser.add_argument("work", nargs="?", choices=["gsm8k", "banking77", "random"], default="random")
     parser.add_argument("--data", type=Path, default=Path("data"), help="the folder of public data sets")
+    parser.add_argument("--model", choices=works.RANDOM_MODELS, help="random weights, in place of SmolLM2")
     parser.add_argument("--steps", type=int, help=f"in each of the {ROUNDS} rounds")
     parser.add_argument("--common", type=int, default=0, help="tokens in the random examples' shared prefix")
     parser.add_argument("--packing", choices=["tree", "flat", "none"], default="tree")

@@ -16,10 +16,14 @@ from workers.sections import Columns
 from workers.spec import Spec
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_SMOL_SIZES = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
-_SMOL_SIZES |= {"num_attention_heads": 9, "num_key_value_heads": 3}
-_1B_SIZES = {"vocab_size": 128256, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
-_1B_SIZES |= {"num_attention_heads": 32, "num_key_value_heads": 8}
+_VOCAB_SIZE = 49152  # of its tokenizer
+_SIZE_NAMES = ["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"]
+_SIZE_NAMES += ["num_key_value_heads", "linear_num_key_heads", "linear_num_value_heads"]
+# For a CPU and for a GPU: Llamas of 135M and 1.2B parameters, and Qwen3.5s of 108M and 0.75B.
+RANDOM_MODELS = {
+    "llama": ((_VOCAB_SIZE, 576, 1536, 30, 9, 3), (128256, 2048, 8192, 16, 32, 8)),
+    "qwen3_5": ((_VOCAB_SIZE, 512, 1792, 16, 4, 1, 8, 8), (248320, 1024, 3584, 24, 8, 2, 16, 16)),
+}
 
 
 @dataclass(frozen=True)
@@ -63,13 +67,14 @@ def public_examples(
     return [row.example for row in encoded if isinstance(row, Kept)]
 
 
-def random_model(folder: Path, large: bool) -> str:
-    """Saves a Llama of 1B parameters, or of SmolLM2-135M's size."""
+def random_model(model_type: str, folder: Path, large: bool) -> str:
     import torch
-    from transformers import AutoModelForCausalLM, LlamaConfig
+    from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
-    config = LlamaConfig(**(_1B_SIZES if large else _SMOL_SIZES), tie_word_embeddings=True)
+    sizes = dict(zip(_SIZE_NAMES, RANDOM_MODELS[model_type][large], strict=False))
+    config_class = type(AutoConfig.for_model(model_type).get_text_config())
+    config = config_class(**sizes, tie_word_embeddings=True)
     AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     return str(folder)
 
@@ -77,9 +82,9 @@ def random_model(folder: Path, large: bool) -> str:
 def random_examples(count: int, longest: int, prefix_length: int) -> list[Example]:
     """Draws a shared prefix, then `longest` / 8 to `longest` tokens each, with the last third trained."""
     draw = np.random.default_rng(0)
-    prefix, examples = draw.integers(_SMOL_SIZES["vocab_size"], size=prefix_length).tolist(), []
+    prefix, examples = draw.integers(_VOCAB_SIZE, size=prefix_length).tolist(), []
     for length in draw.integers(longest // 8, longest, count, endpoint=True):
-        ids = prefix + draw.integers(_SMOL_SIZES["vocab_size"], size=length).tolist()
+        ids = prefix + draw.integers(_VOCAB_SIZE, size=length).tolist()
         weights = [float(index >= prefix_length + 2 * length // 3) for index in range(len(ids))]
         examples.append(Example((TokenSequence.of(ids, weights),)))
     return examples
