@@ -21,14 +21,14 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-r
 WITHOUT_RAY := tests/workers tests/orchestrator tests/test_*.py
 
 test: install
-	$(PYTEST) tests/integration tests/stored $(WITHOUT_RAY) tests/gpu
+	$(PYTEST) tests/integration tests/stored $(WITHOUT_RAY) tests/gpu -m 'not acceptance'
 
 test-fast: install
-	$(PYTEST) $(WITHOUT_RAY) -m 'not slow'
+	$(PYTEST) $(WITHOUT_RAY) -m 'not slow and not acceptance'
 
 # PUBLIC_DATA is the folder of public data sets. Without it, their tests are skipped.
 acceptance: install
-	PUBLIC_DATA='$(PUBLIC_DATA)' $(BIN)/pytest tests/acceptance
+	PUBLIC_DATA='$(PUBLIC_DATA)' $(BIN)/pytest tests/acceptance tests/integration $(WITHOUT_RAY) -m acceptance
 
 # SEED chooses the kills and their moments.
 chaos: install

@@ -4,6 +4,10 @@ from pathlib import Path
 import pytest
 
 
+def pytest_itemcollected(item):
+    item.add_marker(pytest.mark.acceptance)
+
+
 @pytest.fixture
 def public():
     if not (folder := os.environ.get("PUBLIC_DATA")):

@@ -313,19 +313,20 @@ REPRESENTATIVE = {
 }
 
 
-def cases(acceptance):
-    """Parametrizes a test with one part of the matrix, a strategy at a time."""
-    selected = [
-        pytest.param(strategy, check, name, id=f"{strategy}-{check.__name__}-{name}")
+@pytest.mark.parametrize(
+    ("strategy", "check", "name"),
+    [
+        pytest.param(
+            *(strategy, check, name),
+            id=f"{strategy}-{check.__name__}-{name}",
+            marks=() if name in REPRESENTATIVE[strategy] else pytest.mark.acceptance,
+        )
         for strategy in (ALL if sys.platform == "linux" else ["ddp"])
         for check, names, strategies in CASES
         for name in names
-        if strategy in strategies and acceptance != (name in REPRESENTATIVE[strategy])
-    ]
-    return pytest.mark.parametrize(("strategy", "check", "name"), selected)
-
-
-@cases(acceptance=False)
+        if strategy in strategies
+    ],
+)
 def test_on_two_workers(comparison, strategy, check, name):
     comparison.use(strategy)
     check(comparison, name)
