@@ -18,7 +18,7 @@ from orchestrator.text import counted
 from workers.data.example import Example
 from workers.model.embeddings import resize_embeddings
 from workers.model.load import choose_dtype, load_skeleton
-from workers.model.logprobs import chunk_rows
+from workers.model.logprobs import ForwardConfig, chunk_rows
 from workers.model.pretrained import load_vocabulary
 from workers.model.vision.parts import modules_of, text_modules, train_in_full
 from workers.model.weights import lora_config
@@ -138,7 +138,8 @@ class CostModel:
 
     def _pack_lengths(self, step: list[Example], ranks: int) -> list[int]:
         packing = self._spec.compute.packing
-        return pack_lengths(step, ranks, "tree" if packing == "auto" else packing, self._limits)
+        config = ForwardConfig("tree" if packing == "auto" else packing, chunked=True)
+        return pack_lengths(step, ranks, config, self._limits)
 
     def _matrices(self) -> list[tuple[torch.Tensor, float]]:
         """Lists the weights between the embeddings and the head, with the share of each that a token uses."""

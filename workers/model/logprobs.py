@@ -2,23 +2,25 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, Literal, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from workers.data.packing.pack import Pack, Targets
+from workers.data.packing.pack import Pack, Targets, on_device
+from workers.data.packing.padding import Padding
 from workers.model.attention import attend_over
 
 CHUNK_LOGITS = 2**26  # 256 MB in fp32
 _CPU_CHUNK_ROWS = 160  # more are no faster there
 
-Packing = Literal["tree", "flat", "none"]
+Packing = Literal["tree", "flat", "padded", "none"]
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class ForwardConfig:
 
     packing: Packing
     chunked: bool  # logits a chunk at a time
+    padding: Padding = field(default_factory=Padding)
 
     @property
     def shares_prefixes(self) -> bool:
@@ -115,21 +118,17 @@ class LogProbModel(nn.Module):
     def forward(self, pack: Pack, forward_config: ForwardConfig, chunks: int) -> Tensor:
         """Computes the fp32 logprob of each of the pack's targets."""
         targets, chunked = pack.targets, forward_config.chunked
-        if forward_config.packing != "none":
+        if forward_config.packing in ("tree", "flat"):
             # Given no mask, transformers keeps sequences apart by their positions. A tree needs its own rule.
             inputs = {"input_ids": pack.tokens[None], "position_ids": pack.positions[None]}
             if forward_config.shares_prefixes:
                 inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
             with attend_over(pack.tree) if forward_config.shares_prefixes else nullcontext():
                 return self._call_model(inputs, targets, chunks, chunked)
-        if len(pack.tree.branches) == 1:  # selecting its targets would wait for the GPU
-            return self._call_model(pack.sequence_inputs(0), targets, chunks, chunked)
-        logprobs = []
-        for index, (start, end) in enumerate(pack.tree.branches):
-            own = targets[(targets.position >= start) & (targets.position < end)]
-            own = replace(own, position=own.position - start)
-            logprobs.append(self._call_model(pack.sequence_inputs(index), own, chunks, chunked))
-        return torch.cat(logprobs)
+        calls = pack.calls(padded=forward_config.packing == "padded")
+        logprobs = torch.cat([self._call_model(call.inputs, call.targets, chunks, chunked) for call in calls])
+        order = np.concatenate([call.indices for call in calls]).argsort()
+        return logprobs.index_select(0, on_device(order, logprobs.device))
 
     def _call_model(self, inputs: dict[str, Tensor], targets: Targets, chunks: int, chunked: bool) -> Tensor:
         """Gives the model's own head all targets, the first chunk or none, and `usual_head` the rest."""
@@ -140,16 +139,16 @@ class LogProbModel(nn.Module):
         hidden: list[Tensor] = []
 
         def select(_head: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor]:
-            hidden.append(arguments[0])
-            return (arguments[0].index_select(1, own.position),)
+            hidden.append(arguments[0].flatten(0, 1))
+            return (hidden[-1].index_select(0, own.position)[None],)
 
         with self.model.get_output_embeddings().register_forward_pre_hook(select, prepend=True):
             logits = self.model(**inputs, use_cache=False).logits
         if not hidden:  # the model used the head's weight without calling it
-            return _logprobs(logits[0, positions], targets)
+            return _logprobs(logits.flatten(0, 1)[positions], targets)
         logprobs = [_logprobs(logits[0], own)] if len(own) or not parts else []
         # Not by indexing, whose gradient adds up a shared token's targets in no fixed order.
-        states = hidden[0][0].index_select(0, positions[len(own) :]).split([len(part) for part in parts])
+        states = hidden[0].index_select(0, positions[len(own) :]).split([len(part) for part in parts])
         return torch.cat([*logprobs, *map(self._chunk_logprobs, states, parts)])
 
     def _chunk_logprobs(self, hidden: Tensor, targets: Targets) -> Tensor:

@@ -100,9 +100,12 @@ class JobContext:
             text += " A row with images is computed by itself."
         elif config.shares_prefixes and not (dataset_type.is_prompt_only or dataset_type.joins_documents):
             examples = self.train.take(step_positions(1, self.train.rows, self.spec.train.batch_size, None))
-            left = sum(pack_lengths(examples, self.ranks.count, config.packing, limits))
+            left = sum(pack_lengths(examples, self.ranks.count, config, limits))
             tokens = f"{left:,} of a batch's {sum(map(len, examples)):,} tokens"
             text += f" Shared prefixes are computed once, which leaves {tokens}."
+        if switch := config.padding.switch:
+            longer = "are batched apart" if config.padding.switches_once else "are not padded"
+            text += f" Sequences of more than {switch:,} tokens {longer}."
         if not config.chunked:
             text += " The model alters its logits in its own way, so they are not chunked."
         if limits.activation_checkpointing:

@@ -10,8 +10,9 @@ from torch import Tensor
 from workers.contract.protocol import MicroBatchLimits
 from workers.data.images.processor import ImageProcessor
 from workers.data.packing.micro_batches import Batch, computed_tokens, split_across_ranks
+from workers.data.packing.padding import padded_tokens
 from workers.engine import Engine
-from workers.model.logprobs import Packing
+from workers.model.logprobs import ForwardConfig
 from workers.step.planning import TEXT_FILLER, MicroBatch, Planner, group_examples
 
 
@@ -35,28 +36,33 @@ class ImagePlanner(Planner):
 
     def plan(self, rows: Batch, limits: MicroBatchLimits, with_mean: bool, scale: int) -> list[MicroBatch]:
         """Puts images last: under ZeRO, a step's last backward pass must reach the vision encoder too."""
-        ranks, packing = self.engine.ranks, self.forward_config.packing
-        text, with_images = _split(rows, ranks.count, packing)[ranks.rank]
-        batches = group_examples(text, packing, limits, scale)
+        ranks, config = self.engine.ranks, self.forward_config
+        text, with_images = _split(rows, ranks.count, config)[ranks.rank]
+        batches = group_examples(text, config, limits, scale)
         planned = self.build(batches, with_mean, TEXT_FILLER, ends_step=False)
-        unpacked = Planner(self.engine, replace(self.forward_config, packing="none"))
+        unpacked = Planner(self.engine, replace(config, packing="none"))
         singles = unpacked.build([[row] for row in with_images], with_mean, self.processor.dummy_sequence)
         return planned + [_ImageMicroBatch(**vars(single), processor=self.processor) for single in singles]
 
 
-def pack_lengths(examples: Batch, rank_count: int, packing: Packing, limits: MicroBatchLimits) -> list[int]:
+def pack_lengths(
+    examples: Batch, rank_count: int, config: ForwardConfig, limits: MicroBatchLimits
+) -> list[int]:
     """Counts the tokens of each micro-batch of a step, over all ranks, with or without images."""
     lengths = []
-    for text, with_images in _split(examples, rank_count, packing):
-        batches = group_examples(text, packing, limits)
-        lengths += [computed_tokens(batch, packing == "tree") for batch in batches]
+    for text, with_images in _split(examples, rank_count, config):
+        for batch in group_examples(text, config, limits):
+            is_padded = config.packing == "padded"
+            lengths.append(
+                padded_tokens(batch) if is_padded else computed_tokens(batch, config.shares_prefixes)
+            )
         lengths += [len(example) for example in with_images]
     return lengths
 
 
-def _split(examples: Batch, rank_count: int, packing: Packing) -> list[tuple[Batch, Batch]]:
+def _split(examples: Batch, rank_count: int, config: ForwardConfig) -> list[tuple[Batch, Batch]]:
     """Returns each rank's examples without images, and those with."""
-    share_prefixes = packing == "tree" and not any(example.has_images for example in examples)
+    share_prefixes = config.shares_prefixes and not any(example.has_images for example in examples)
     return [
         ([row for row in rows if not row.has_images], [row for row in rows if row.has_images])
         for rows in split_across_ranks(examples, rank_count, share_prefixes)

@@ -9,8 +9,9 @@ from workers.contract.protocol import MicroBatchLimits
 from workers.data.example import Example, TokenSequence
 from workers.data.packing.micro_batches import Batch, micro_batches, split_across_ranks
 from workers.data.packing.pack import Pack, make_pack
+from workers.data.packing.padding import padded_batches
 from workers.engine import Engine
-from workers.model.logprobs import ForwardConfig, Packing
+from workers.model.logprobs import ForwardConfig
 
 TEXT_FILLER = TokenSequence.of([0, 0], [0.0, 1.0])
 
@@ -26,10 +27,14 @@ class MicroBatch:
         return engine.logprobs(self.pack, self.forward_config, self.chunks)
 
 
-def group_examples(rows: Batch, packing: Packing, limits: MicroBatchLimits, scale: int = 1) -> list[Batch]:
+def group_examples(
+    rows: Batch, config: ForwardConfig, limits: MicroBatchLimits, scale: int = 1
+) -> list[Batch]:
     """Groups one rank's examples into micro-batches. `scale` multiplies a prefix tree's target size."""
-    target_tokens = limits.target_tokens * {"none": 0, "flat": 1, "tree": scale}[packing]
-    return micro_batches(rows, target_tokens, limits.max_tokens, packing == "tree")
+    if config.packing == "padded":
+        return padded_batches(rows, limits.target_tokens, config.padding)
+    target_tokens = limits.target_tokens * {"none": 0, "flat": 1, "tree": scale}[config.packing]
+    return micro_batches(rows, target_tokens, limits.max_tokens, config.shares_prefixes)
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,7 @@ class Planner:
     def plan(self, rows: Batch, limits: MicroBatchLimits, with_mean: bool, scale: int) -> list[MicroBatch]:
         ranks, config = self.engine.ranks, self.forward_config
         own = split_across_ranks(rows, ranks.count, config.shares_prefixes)[ranks.rank]
-        return self.build(group_examples(own, config.packing, limits, scale), with_mean, TEXT_FILLER)
+        return self.build(group_examples(own, config, limits, scale), with_mean, TEXT_FILLER)
 
     def build(
         self, batches: list[Batch], with_mean: bool, filler: TokenSequence, ends_step: bool = True
@@ -52,8 +57,8 @@ class Planner:
         packs = [make_pack(batch, engine.device, config.shares_prefixes, with_mean) for batch in batches]
         chunks = [engine.logprob_model.chunks_for(pack, config) for pack in packs]
         if engine.lockstep:
-            # Without packing, each sequence is a forward call of its own.
-            calls = len(packs[0].tree.branches) if packs and config.packing == "none" else 1
+            # Without packing, each of an example's sequences is in a forward call of its own.
+            calls = len(batches[0][0].sequences) if batches and config.packing in ("padded", "none") else 1
             # Even a step with no examples needs a last backward pass, which reduces the gradients.
             count = max(len(packs), int(ends_step and torch.is_grad_enabled()))
             count, max_chunks, calls = engine.ranks.max([count, max(chunks, default=1), calls])

@@ -1,1 +1,1 @@
-"""From a step's examples to unpadded micro-batches."""
+"""From a step's examples to micro-batches."""

@@ -1,6 +1,6 @@
 """One micro-batch, as the model is given it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from workers.data.example import Example
-from workers.data.packing.prefix_tree import Tree, build_tree, input_ids
+from workers.data.packing.prefix_tree import Indices, Tree, build_tree, input_ids
 
 
 @dataclass(frozen=True)
@@ -39,14 +39,42 @@ class Pack:
     positions: Tensor
     tree: Tree  # who attends to whom
     targets: Targets
+    target_counts: tuple[int, ...]  # of each sequence
+    example_count: int
     inputs: list[dict[str, Tensor]] | None = None  # for each sequence, if the model takes more than tokens
 
-    def sequence_inputs(self, index: int) -> dict[str, Tensor]:
-        """Returns the model's inputs for one sequence of a pack that shares no prefixes."""
-        if self.inputs:
-            return self.inputs[index]
-        start, end = self.tree.branches[index]
-        return {"input_ids": self.tokens[None, start:end], "position_ids": self.positions[None, start:end]}
+    def calls(self, padded: bool) -> list["Call"]:
+        """Lays out a pack that shares no prefixes as forward calls, of one sequence each unless `padded`."""
+        sequences = range(len(self.target_counts))
+        count = len(sequences) // self.example_count if padded else len(sequences)
+        return [self._call(sequences[first::count]) for first in range(count)]
+
+    def _call(self, sequences: range) -> "Call":
+        """Works out every index on the host, since selecting by a mask would wait for the GPU."""
+        device, counts = self.tokens.device, np.array(self.target_counts)
+        starts, ends = np.array(self.tree.branches)[sequences].T
+        columns = np.arange((ends - starts).max())
+        # A row is padded with its last token, and its positions run on, so that it reads as one sequence.
+        grid = on_device(np.minimum(starts[:, None] + columns, ends[:, None] - 1), device)
+        positions = self.positions[grid[:, :1]] + on_device(columns, device)
+        inputs = {"input_ids": self.tokens[grid], "position_ids": positions}
+
+        last = counts.cumsum()
+        indices = np.concatenate([np.arange(last[i] - counts[i], last[i]) for i in sequences])
+        shifts = np.repeat(np.arange(len(sequences)) * len(columns) - starts, counts[sequences])
+        targets = self.targets[on_device(indices, device)]
+        targets = replace(targets, position=targets.position + on_device(shifts, device))
+        return Call(self.inputs[sequences[0]] if self.inputs else inputs, targets, indices, ends - starts)
+
+
+@dataclass(frozen=True)
+class Call:
+    """Some of a pack's sequences, as the right-padded rows of one forward call."""
+
+    inputs: dict[str, Tensor]
+    targets: Targets  # whose positions count through the rows, padding included
+    indices: Indices  # of these targets among the pack's
+    lengths: Indices  # of the rows, without padding
 
 
 def make_pack(
@@ -67,7 +95,8 @@ def make_pack(
     temperatures = np.array([sequence.temperature for sequence in sequences], np.float32)
     temperature = on_device(temperatures, device)[owners] if (temperatures != 1).any() else None
     targets = Targets(position, token, weight, owners, temperature, with_mean)
-    return Pack(on_device(tree.tokens.astype(np.int64), device), on_device(tree.depth, device), tree, targets)
+    tokens, positions = on_device(tree.tokens.astype(np.int64), device), on_device(tree.depth, device)
+    return Pack(tokens, positions, tree, targets, tuple(len(part[0]) for part in parts), len(examples))
 
 
 def on_device(array: NDArray[Any], device: torch.device) -> Tensor:
