@@ -18,6 +18,7 @@ from workers.contract.protocol import MicroBatchLimits
 from workers.errors import InputError
 from workers.model.attention import uses_eager_attention
 from workers.model.pretrained import context_length
+from workers.model.tree_pass import checkpoint_contexts
 from workers.sections import Compute
 from workers.spec import Spec
 
@@ -131,6 +132,6 @@ def set_activation_checkpointing(model: PreTrainedModel, wanted: bool) -> None:
     active = any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # its new name is too new
         if wanted and not active:
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": checkpoint_contexts})
         elif active and not wanted:
             model.gradient_checkpointing_disable()
