@@ -82,7 +82,7 @@ def logprobs_of(model, examples, packed=True, chunks=1):
 
 @pytest.mark.parametrize(
     ("architecture", "packed", "isolated"),
-    [("llama", True, True), ("lfm2", False, True), ("lfm2", True, False)],
+    [("llama", True, True), ("mamba", False, True), ("mamba", True, False)],
 )
 def test_an_example_is_blind_to_its_neighbour(tiny, architecture, packed, isolated):
     model = load_model(Model(name=tiny(architecture)), torch.float32)

@@ -12,9 +12,9 @@ from workers.runtime.worker import Worker
 
 PACKINGS = dict.fromkeys(["llama", "qwen3", "gpt2", "gemma2", "gemma3", "granite", "qwen3_moe"], "tree.")
 PACKINGS |= dict.fromkeys(
-    ["lfm2", "mamba", "recurrent_gemma"], "none, since examples in a pack would affect each other"
+    ["mamba", "recurrent_gemma"], "padded, since examples in a pack would affect each other"
 )
-PACKINGS |= {"longrope": "none, since this model encodes positions by the longest", "phi3": "tree."}
+PACKINGS |= {"longrope": "padded, since this model encodes positions by the longest", "phi3": "tree."}
 PACKINGS |= {"llama4_scaled": "tree.", "gpt_oss": "tree.", "xglm": "flat, since this model does not use"}
 
 
@@ -30,7 +30,7 @@ def test_training_equals_the_plain_loop(tiny, tmp_path, monkeypatch, architectur
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", ["llama", "gemma2", "lfm2", "longrope", "recurrent_gemma"])
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "mamba", "longrope", "recurrent_gemma"])
 def test_the_probe_is_as_sharp_in_half_precision(tiny, tmp_path, architecture):
     listener = Listener()
     Worker(make_job(tiny(architecture), tmp_path, {"model.dtype": "bf16"}, held_out=[]), listener).do(
@@ -62,7 +62,7 @@ def test_the_base_is_scored_as_total_nll_over_total_tokens(tiny, tmp_path):
 @pytest.mark.parametrize("packing", ["tree", "flat"])
 def test_packing_is_refused_where_it_is_asked_for_and_would_leak(tiny, tmp_path, packing):
     with pytest.raises(InputError, match=r"compute\.packing: .* affect each other"):
-        local.train(make_job(tiny("lfm2"), tmp_path, {"compute.packing": packing}))
+        local.train(make_job(tiny("mamba"), tmp_path, {"compute.packing": packing}))
 
 
 @pytest.mark.slow
