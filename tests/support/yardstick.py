@@ -8,13 +8,14 @@ from tests.support import local, plain
 from tests.support.local import EVAL_ROWS, TRAIN_ROWS, column
 
 BATCHES = [TRAIN_ROWS[:4], TRAIN_ROWS[4:]] * 2
+_TARGETS = ("target_modules", "target_parameters", "rank_pattern", "alpha_pattern", "fan_in_fan_out")
 
 
 def assert_equals_plain_loop(job, history, model=None, **lora):
     """The plain loop trains `model`, or else the job's. `lora` goes to PEFT."""
     if job.spec.lora:
         saved = json.loads((local.weights_folder(job) / "adapter_config.json").read_text())
-        lora |= {"r": 3, "lora_alpha": 6} | {key: saved[key] for key in ("target_modules", "fan_in_fan_out")}
+        lora |= {"r": 3, "lora_alpha": 6} | {key: saved[key] for key in _TARGETS}
     model, rates = model or job.spec.model.name, column(history, "lr")
     expected = plain.train(model, BATCHES, rates, EVAL_ROWS, lora=lora, clip=0.3, weight_decay=0.1)
     for name in ("loss", "grad_norm", "eval_loss"):

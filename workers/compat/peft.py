@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftModel, get_peft_model_state_dict
+from peft import LoraConfig, PeftModel, get_peft_model_state_dict
 from peft.tuners import lora
+from peft.tuners.tuners_utils import _check_lora_target_modules_mamba
 from peft.utils import SAFETENSORS_WEIGHTS_NAME
 from safetensors.torch import save_file
 from torch import Tensor, nn
@@ -27,6 +28,17 @@ def save_adapter(model: PeftModel, state: dict[str, Tensor], folder: Path) -> No
     config.save_pretrained(folder)
     tensors = {name: tensor.contiguous() for name, tensor in adapter_state_dict(model, state).items()}
     save_file(tensors, folder / SAFETENSORS_WEIGHTS_NAME, metadata={"format": "pt"})
+
+
+def refused_names(model: nn.Module, leaves: set[str]) -> set[str]:
+    """Those of these last parts of names that PEFT will not adapt in this kind of model."""
+    refused, config = set(), LoraConfig()
+    for leaf in leaves:
+        try:
+            _check_lora_target_modules_mamba(config, model, leaf)
+        except ValueError:
+            refused.add(leaf)
+    return refused
 
 
 def dora_dependencies(module: nn.Module) -> Iterator[tuple[nn.Module, nn.Parameter]]:

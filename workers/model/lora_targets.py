@@ -4,7 +4,9 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from workers.compat.peft import refused_names
 from workers.errors import InputError, nearest
+from workers.model.direct_reads import is_read_directly
 from workers.model.vision.parts import modules_of, parts_in, text_modules
 from workers.sections import Lora, Modes
 
@@ -15,7 +17,9 @@ def resolve_targets(model: PreTrainedModel, lora: Lora, modes: Modes | None = No
     modules = modules_of(model, *adapted)
     with_weights = [name for name, module in modules.items() if name and list(module.parameters())]
     saved = _match("lora.modules_to_save", lora.modules_to_save, with_weights)
-    linear = [name for name in _linear_layers(model, modules) if not _is_read_directly(model, name)]
+    linear = [name for name in _linear_layers(model, modules) if not is_read_directly(model, name)]
+    refused = refused_names(model, set(_short_names(linear)))
+    linear = [name for name in linear if name.rpartition(".")[2] not in refused]
     chosen = linear if lora.targets == "all-linear" else _match("lora.targets", lora.targets, linear)
     chosen = [name for name in chosen if not any(f"{name}.".startswith(f"{parent}.") for parent in saved)]
     if not chosen:
@@ -32,7 +36,7 @@ def check_quantizable(model: PreTrainedModel, lora: Lora, only_language: bool = 
     if getattr(model.config, "quantization_config", None):
         raise InputError("model.quantization: this model's weights are quantized already. Remove the key.")
     for name in _linear_layers(model, text_modules(model) if only_language else dict(model.named_modules())):
-        if _is_read_directly(model, name):
+        if is_read_directly(model, name):
             raise InputError(
                 f"model.quantization: this model reads the weights of {name} directly, "
                 "so they cannot be quantized. Remove the key."
@@ -47,14 +51,6 @@ def check_quantizable(model: PreTrainedModel, lora: Lora, only_language: bool = 
 def _linear_layers(model: PreTrainedModel, modules: dict[str, nn.Module]) -> list[str]:
     head = model.get_output_embeddings()  # which is neither adapted nor quantized
     return [name for name, m in modules.items() if isinstance(m, nn.Linear | Conv1D) and m is not head]
-
-
-def _is_read_directly(model: PreTrainedModel, name: str) -> bool:
-    """Tells whether the parent, such as a state-space mixer, reads the layer's weights and bypasses LoRA."""
-    parent, _, leaf = name.rpartition(".")
-    holder = model.get_submodule(parent)
-    bypasses_layers = hasattr(holder, "A_log") or type(holder) is nn.MultiheadAttention
-    return bypasses_layers and leaf in ("out_proj", "dt_proj")
 
 
 def _match(key: str, suffixes: list[str], names: list[str]) -> list[str]:
