@@ -17,6 +17,7 @@ from workers.data.formats.messages import Message, Tool
 from workers.data.images.decode import ImageRef
 from workers.data.images.processor import ImageProcessor
 from workers.data.tokenize.chat_template import ChatTemplate, is_only_text
+from workers.data.tokenize.stops import get_model_stops
 from workers.data.tokenize.turns import TurnText, render_turns
 from workers.errors import InputError
 
@@ -158,4 +159,4 @@ class Renderer:
     def stop_ids(self) -> set[int]:
         """The tokens that end a reply."""
         stops = self._template.stop_tokens if self._tokenizer.chat_template else []
-        return {self._tokenizer.eos_token_id, *self._tokenizer.convert_tokens_to_ids(stops)}
+        return set(self._tokenizer.convert_tokens_to_ids([*get_model_stops(self._tokenizer), *stops]))
