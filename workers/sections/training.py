@@ -85,7 +85,7 @@ class Compute(Section):
     strategy: Literal["ddp", "zero2", "zero3"] = "ddp"
     offload: bool = False
     micro_batch_tokens: Count | Literal["auto"] = "auto"
-    packing: Literal["auto", "tree", "flat", "none"] = "auto"
+    packing: Literal["auto", "tree", "flat", "padded", "none"] = "auto"
     activation_checkpointing: bool | Literal["auto"] = "auto"
     max_failures: Natural = 3
 
