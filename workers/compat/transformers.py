@@ -4,7 +4,8 @@ import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 from unittest import mock
 
 import transformers
@@ -28,6 +29,38 @@ def can_set_attn_implementation(model: "PreTrainedModel") -> bool:
 def eager_attention(module: "nn.Module") -> "Callable[..., tuple[Tensor, Any]]":
     """The layer's eager attention, which each model defines in its own file and does not register."""
     return sys.modules[type(module).__module__].eager_attention_forward  # type: ignore[no-any-return]
+
+
+class MixerFunctions(NamedTuple):
+    """A wrapper for each kind of function in `MIXER_FUNCTIONS`. It is given that function first."""
+
+    convolution: Callable[..., Any]
+    delta_rule: Callable[..., Any]
+    state_space: Callable[..., Any]
+    fused_mixer: Callable[..., Any]
+
+
+# Each modeling file has its own copy of those that it needs, and no registry offers them.
+MIXER_FUNCTIONS = {
+    "causal_conv1d_fn": "convolution",
+    "torch_chunk_gated_delta_rule": "delta_rule",
+    "chunk_kimi_delta_attention": "delta_rule",
+    "mamba2_chunk_scan": "state_space",
+    "mamba2_split_conv1d_scan_combined": "fused_mixer",
+}
+
+
+class _Wrapped(partial[Any]):
+    """Marks a function that has its wrapper."""
+
+
+def wrap_mixer_functions(model: "nn.Module", wrappers: MixerFunctions) -> None:
+    """Wraps, once in a process, the convolutions and scans of the files that define the model's layers."""
+    for file in {base.__module__ for module in model.modules() for base in type(module).__mro__}:
+        defined = vars(sys.modules[file]) if file in sys.modules else {}
+        for name, kind in MIXER_FUNCTIONS.items():
+            if callable(native := defined.get(name)) and not isinstance(native, _Wrapped):
+                defined[name] = _Wrapped(getattr(wrappers, kind), native)
 
 
 def unset_deepspeed_config() -> None:

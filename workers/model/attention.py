@@ -5,9 +5,6 @@ ancestors' in one call to the model's usual attention, so the cost follows the t
 pack's length. The model's own mask rule, such as a sliding window, applies at each token's depth.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -24,6 +21,8 @@ from workers.compat.transformers import attn_implementation, can_set_attn_implem
 from workers.data.packing.pack import on_device
 from workers.data.packing.partition import cheapest_cuts
 from workers.data.packing.prefix_tree import Tree
+from workers.model.mixers import use_tree_mixers
+from workers.model.tree_pass import TreePass, current_pass
 
 # The cost of one attention call, and of fetching one ancestor's key, in query-key pairs.
 CALL_COST = {"cpu": 2**12, "cuda": 2**18}
@@ -32,7 +31,6 @@ TILE = 192  # a branch may be cut this often, which skips much of the masked hal
 LONG_BRANCH = 1024  # from this length on, a causal kernel skips that half by itself
 
 _NAMES = {"sdpa": "prefix_tree", "eager": "prefix_tree_explicit"}  # by the model's own implementation
-_TREE: ContextVar[Tree | None] = ContextVar("tree", default=None)
 
 
 @dataclass(frozen=True)
@@ -48,12 +46,20 @@ class _Blocks:
 
     blocks: list[_Block]
 
+    def __getitem__(self, parts: tuple[slice, ...]) -> "_Blocks":
+        """Layers that reuse earlier keys cut their mask down to the queries whose logits are wanted: all."""
+        if any(part not in (slice(None), slice(0, None)) for part in parts):
+            raise IndexError("a prefix tree's mask cannot be cut")
+        return self
+
 
 def use_tree_attention(model: PreTrainedModel, enabled: bool) -> bool:
     """Switches the language model's attention, and returns whether it is now tree attention.
 
-    Outside `attend_over`, tree attention acts as the model's own.
+    Its convolutions and scans follow the tree too. Outside `attend_over`, all act as the model's own.
     """
+    if enabled:
+        use_tree_mixers(model)
     config = model.config.get_text_config()
     switches = _NAMES if enabled else {ours: native for native, ours in _NAMES.items()}
     if (name := switches.get(attn_implementation(config))) and can_set_attn_implementation(model):
@@ -70,13 +76,8 @@ def uses_eager_attention(config: PreTrainedConfig) -> bool:
     return attn_implementation(config) in ("eager", _NAMES["eager"])
 
 
-@contextmanager
-def attend_over(tree: Tree) -> Iterator[None]:
-    token = _TREE.set(tree)
-    try:
-        yield
-    finally:
-        _TREE.reset(token)
+def attend_over(tree: Tree) -> TreePass:
+    return TreePass(tree)
 
 
 def cut_into_blocks(tree: Tree, call_cost: int) -> list[tuple[int, int]]:
@@ -94,14 +95,15 @@ def cut_into_blocks(tree: Tree, call_cost: int) -> list[tuple[int, int]]:
 
 
 def _mask(native: str, **request: Any) -> Any:
-    tree = _TREE.get()
-    if tree is None:
+    current = current_pass()
+    if current is None:
         return AttentionMaskInterface()[native](**request)
+    tree = current.tree
     device, dtype, window = request["device"], request["dtype"], request.get("local_size")
     depth, subtree_end = on_device(tree.depth, device), on_device(tree.subtree_end, device)
     zero = torch.zeros((), dtype=torch.long, device=device)
     blocks = []
-    for start, end in cut_into_blocks(tree, CALL_COST[device.type]):
+    for start, end in tree.branches if current.by_branch else cut_into_blocks(tree, CALL_COST[device.type]):
         above, rows = tree.ancestors(start), end - start
         length = len(above) + rows
         keys = on_device(np.concatenate([above, np.arange(start, end)]), device)
