@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from datetime import date
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, JsonValue
@@ -11,6 +12,13 @@ from workers.sections.base import Count, Fraction, Natural, NonNegative, Positiv
 TEMPLATES = ("chatml", "zephyr")  # built in: the files in workers/model/templates
 # A repository's id on the Hub.
 REPOSITORY = re.compile(r"(?!.*(--|\.\.|\.git$))\w([\w.-]{0,94}\w)?/\w([\w.-]{0,94}\w)?", re.ASCII)
+
+
+def _day(text: str) -> str:
+    try:
+        return date.fromisoformat(text).isoformat()
+    except ValueError:
+        raise ValueError("is no date. Write it as 2026-01-31") from None
 
 
 class Init(Section):
@@ -29,6 +37,7 @@ class Model(Section):
     dropout: bool = False
     chat_template: Text | None = None
     chat_template_kwargs: dict[str, JsonValue] = {}
+    template_date: Annotated[str, AfterValidator(_day)] | None = None
     special_tokens: list[Text] = []
     trust_remote_code: bool = False
 
