@@ -26,7 +26,8 @@ from workers.errors import InputError, RunError, first_line, is_disk_full, is_ou
 from workers.model.load import CPU, DTYPES
 from workers.model.special_tokens import get_trained_tokens, set_trained_tokens
 from workers.model.standalone import Settings
-from workers.model.weights import ADAPTER_FILE, merge_adapter
+from workers.model.standalone.adapters import ADAPTER_FILE
+from workers.model.weights import merge_adapter
 from workers.runtime.in_process import local_device
 from workers.sections import Compute
 from workers.storage import PARTIAL, files_under

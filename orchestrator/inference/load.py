@@ -1,7 +1,9 @@
 """Loads a model for inference, as plain PEFT and transformers do, and writes the settings that it needs."""
 
 import importlib.util
+import json
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +13,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from orchestrator.dataprep.inputs import Inputs
 from orchestrator.filenames import SETTINGS
-from orchestrator.inference.model_source import ModelSource, SavedSettings
+from orchestrator.inference.model_source import ADAPTER_CONFIG, ModelSource, SavedSettings
+from orchestrator.specs.adapter import why_unusable
 from workers.data.images.processor import ImageProcessor
 from workers.data.sources import Source
 from workers.data.tokenize.render import Renderer
@@ -19,6 +22,7 @@ from workers.errors import InputError, first_line, is_out_of_memory
 from workers.model.load import load_settings
 from workers.model.pretrained import load_config, load_tokenizer
 from workers.model.standalone import Settings
+from workers.model.standalone.adapters import alters_base, tensor_names
 from workers.model.standalone.loading import UnusableModel, load_saved
 from workers.model.vision.processors import load_image_processor
 from workers.sections import Model, Vision
@@ -31,6 +35,8 @@ class ModelLoader:
 
     def __init__(self, source: ModelSource) -> None:
         self.source = source
+        if source.is_adapter and (reason := why_unusable(_adapter_config(source))):
+            raise InputError(f"{source.weights} {reason}.")
         self.config = load_config(source.model)  # first, since its errors say the most
         self.tokenizer = load_tokenizer(source.model, source.vision)
         self.settings = _settings(source.saved, source.model, source.vision, self.tokenizer)
@@ -43,6 +49,16 @@ class ModelLoader:
         """Loads the weights, with `changes` to the settings."""
         settings = self.settings | {"base": self.source.model.name} | changes
         return load_weights(self.source.weights, self.tokenizer, settings, device)
+
+    def can_disable_adapter(self, model: PreTrainedModel | PeftModel) -> bool:
+        """Whether the loaded model is its base under `disable_adapter`."""
+        if not isinstance(model, PeftModel):
+            return False
+        return not alters_base(model.active_peft_config, tensor_names(self.source.weights))
+
+
+def _adapter_config(source: ModelSource) -> dict[str, Any]:
+    return dict(json.loads(Path(source.weights, ADAPTER_CONFIG).read_bytes()))
 
 
 def load_weights(

@@ -13,6 +13,7 @@ from workers.model.from_scratch import disable_dropout, invalid_config_error
 from workers.model.pretrained import explain_load_errors, load_config, load_tokenizer
 from workers.model.standalone import Settings
 from workers.model.standalone.loading import UnusableModel, auto_class, load_pretrained
+from workers.model.standalone.names import has_towers
 from workers.model.vision.llava import LlavaBuilder
 from workers.model.vision.parts import unquantized_modules
 from workers.sections import Model, Vision
@@ -59,11 +60,20 @@ def load_model(
 
 def load_settings(model_spec: Model, vision: Vision | None) -> Settings:
     """The keys of generation.json that say how the model is loaded."""
-    settings = {"trust_remote_code": model_spec.trust_remote_code, "quantization": model_spec.quantization}
-    if not vision:
-        return settings
-    skipped = unquantized_modules(load_skeleton(model_spec, vision)) if model_spec.quantization else None
-    return settings | {"images": True, "unquantized": skipped}
+    settings: Settings = model_spec.model_dump(include={"trust_remote_code", "quantization"})
+    if vision:
+        settings |= {"images": True, "unquantized": None}
+    if model_spec.quantization and has_towers(skeleton := load_skeleton(model_spec, vision)):
+        settings |= {"unquantized": unquantized_modules(skeleton)}
+    return settings
+
+
+def loading_class(model_spec: Model, vision: Vision | None) -> str:
+    """Names the auto class of transformers that loads a whole model of this spec."""
+    if vision:
+        return "AutoModelForImageTextToText"
+    with _model_errors(model_spec):
+        return str(auto_class(model_spec.name, load_config(model_spec), images=False).__name__)
 
 
 def load_skeleton(model_spec: Model, vision: Vision | None = None) -> PreTrainedModel:

@@ -9,8 +9,15 @@ from pathlib import Path
 
 from huggingface_hub import HfApi, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError, RevisionResolutionError
-from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import (
+    AutoConfig,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedTokenizerBase,
+)
 
+from workers.data.tokenize.stops import set_model_stops
 from workers.errors import InputError, first_line
 from workers.model.from_scratch import new_config
 from workers.model.special_tokens import Vocabulary, add_image_token, configure_tokenizer
@@ -118,7 +125,20 @@ def _load_both(model_spec: Model, has_processor: bool = False) -> tuple[PreTrain
             tokenizer.chat_template = json.loads(legacy).get("chat_template") or tokenizer.chat_template
     if tokenizer.eos_token_id is None or not tokenizer.encode("a", add_special_tokens=False):
         raise InputError(f"{key}: {name} has no tokenizer with an EOS token. Name one in model.tokenizer.")
+    set_model_stops(tokenizer, None if model_spec.init else _eos_token_id(model_spec))
     return tokenizer, configure_tokenizer(tokenizer, model_spec, inherit=name == model_spec.adapter)
+
+
+def _eos_token_id(model_spec: Model) -> int | list[int] | None:
+    """Where transformers' `generate` stops: as generation_config.json says, or else config.json."""
+    name, revision = str(model_spec.name), model_spec.revision
+    with explain_load_errors("model.name", name):
+        if saved := _optional_file(name, "generation_config.json", revision):
+            eos: int | list[int] | None = json.loads(saved).get("eos_token_id")
+        else:
+            config = json.loads(_optional_file(name, "config.json", revision) or "{}")
+            eos = GenerationConfig.from_model_config(config).eos_token_id
+    return eos
 
 
 def _optional_file(source: str, name: str, revision: str | None) -> bytes | None:

@@ -148,7 +148,7 @@ def test_nothing_is_overwritten_and_no_option_is_ignored(trained, tmp_path):
 def test_an_adapter_whose_keys_do_not_fit_is_refused(trained, tmp_path, use):
     file = shutil.copytree(trained.best.path, tmp_path / "copy") / "adapter_model.safetensors"
     save_file({f"extra.{name}": tensor for name, tensor in load_file(file).items()}, file)
-    with pytest.raises(orc.InputError, match="the adapter lacks"):
+    with pytest.raises(orc.InputError, match="has no place for"):
         use(file.parent)
 
 

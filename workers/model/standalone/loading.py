@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 import transformers
-from peft import PeftConfig, PeftModel, get_peft_model_state_dict
-from safetensors.torch import load_file
+from peft import PeftConfig, PeftModel, get_peft_model
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from . import Settings
+from .adapters import load_tensors, read_config, read_tensors
+from .names import has_towers
 from .quantization import quantization_options, use_training_kernels
 
 _LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
@@ -22,13 +23,24 @@ class UnusableModel(Exception):
 
 
 def auto_class(name: str | None, config: PreTrainedConfig, images: bool) -> Any:
-    """Picks the auto class. For text, a vision-language model loads without its encoder if it can."""
+    """Picks the auto class that gives a checkpoint its own class, and a new model (no `name`) no towers.
+
+    For text, `AutoModelForCausalLM` may give a class without the towers, whose modules have other names. An
+    adapter of that class changes nothing on the class that servers load.
+    """
+    text_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     is_remote_code = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    is_own = text_class and (name is None or text_class.__name__ in (config.architectures or []))
     if not config.is_encoder_decoder:
-        if not images and (is_remote_code or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
+        if not images and (is_remote_code or is_own):
             return transformers.AutoModelForCausalLM
         if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             return transformers.AutoModelForImageTextToText
+        if not images and text_class:
+            return transformers.AutoModelForCausalLM
+        hears = type(config) in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING
+        if not images and hears and "text_config" in config.sub_configs:
+            return transformers.AutoModelForMultimodalLM
     raise UnusableModel(f"{name} is a {config.model_type} model, not a causal language model. Name one.")
 
 
@@ -41,7 +53,10 @@ def load_pretrained(
     model, report = auto_class(name, config, bool(settings.get("images"))).from_pretrained(
         name, config=config, output_loading_info=True, ignore_mismatched_sizes=True, **options
     )
-    if missing := sorted(report["missing_keys"]):
+    missing = sorted(report["missing_keys"])
+    if missing and not settings.get("images") and _lacks_only_towers(model, missing):
+        model._keys_to_ignore_on_save = missing  # or their random values would pass for the towers
+    elif missing:
         raise UnusableModel(
             f"{name} has no weights for {missing[0]} ({len(missing)} missing in all), "
             "which would start out random. Name a whole causal language model."
@@ -62,39 +77,36 @@ def load_pretrained(
     return model
 
 
+def _lacks_only_towers(model: PreTrainedModel, missing: list[str]) -> bool:
+    """A multimodal checkpoint may be published with its language model alone, and its config unchanged."""
+    language = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
+    is_language = {name: p in language for name, p in model.named_parameters(remove_duplicate=False)}
+    return has_towers(model) and all(is_language[name] != (name in missing) for name in is_language)
+
+
 def load_saved(
     folder: str, tokenizer: PreTrainedTokenizerBase, settings: Settings, device: torch.device
 ) -> PreTrainedModel | PeftModel:
     """Loads an adapter or a whole model for inference. By default, a GPU keeps the checkpoint's dtype."""
     settings = {"dtype": "auto" if device.type == "cuda" else torch.float32, "revision": None} | settings
-    name, adapter = folder, None
-    if Path(folder, "adapter_config.json").exists():
+    name, is_adapter = folder, Path(folder, "adapter_config.json").exists()
+    if is_adapter:
         lora = PeftConfig.from_pretrained(folder)
         name = settings.get("base") or lora.base_model_name_or_path
         settings["revision"] = lora.revision
-        adapter = load_file(Path(folder, "adapter_model.safetensors"))
     trusted = settings["trust_remote_code"]
     config = AutoConfig.from_pretrained(name, revision=settings["revision"], trust_remote_code=trusted)
     model = load_pretrained(name, config, settings, device)
+    adapter = read_tensors(model, folder) if is_adapter else {}
     trained_ids = tokenizer.convert_tokens_to_ids(tokenizer.init_kwargs.get("trained_tokens", []))
-    if adapter and any(tensor.shape[:1] == (len(tokenizer),) for tensor in adapter.values()):
+    if any(tensor.shape[:1] == (len(tokenizer),) for tensor in adapter.values()):
         trained_ids.append(len(tokenizer) - 1)  # since it holds whole embeddings
     if trained_ids and max(trained_ids) >= model.get_input_embeddings().num_embeddings:
         model.resize_token_embeddings(len(tokenizer))
     if settings.get("quantization"):
         use_training_kernels(model)
-    if adapter is not None:
-        model = _load_adapter(model, folder, set(adapter))
+    if is_adapter:
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            model = get_peft_model(model, read_config(model, folder), revision=settings["revision"])
+        load_tensors(model.requires_grad_(False), adapter)
     return model.to(device).eval()
-
-
-def _load_adapter(model: PreTrainedModel, folder: str, saved: set[str]) -> PeftModel:
-    """Refuses tensors that do not match. PEFT at most warns of them, and would give the base's output."""
-    with warnings.catch_warnings(action="ignore", category=UserWarning):
-        adapted = PeftModel.from_pretrained(model, folder)
-    expected = get_peft_model_state_dict(adapted, save_embedding_layers=False).keys()
-    if missing := expected - saved:
-        raise ValueError(f"the adapter lacks {min(missing)}")
-    if unexpected := {name for name in saved - expected if ".lora_" in name}:
-        raise ValueError(f"the model has no place for {min(unexpected)}")
-    return adapted

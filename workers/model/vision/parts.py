@@ -6,6 +6,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from workers.errors import InputError
+from workers.model.standalone.names import has_towers
 from workers.sections import Modes
 from workers.spec import Spec
 
@@ -15,8 +16,7 @@ _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
 def text_modules(model: PreTrainedModel) -> dict[str, nn.Module]:
     """The language model's modules by name, which leaves out any vision or audio tower."""
-    has_towers = model.config.get_text_config() is not model.config
-    roots = [model.get_decoder(), model.get_output_embeddings()] if has_towers else [model]
+    roots = [model.get_decoder(), model.get_output_embeddings()] if has_towers(model) else [model]
     inside = {module for root in roots for module in root.modules()}
     return {name: module for name, module in model.named_modules() if module in inside}
 
@@ -59,10 +59,33 @@ def modules_to_save(model: PreTrainedModel, modes: Modes) -> list[str]:
 
 
 def unquantized_modules(model: PreTrainedModel) -> list[str]:
-    """The head, the encoder and the connector. The last two are small, and may be trained in full."""
-    head = model.get_output_embeddings()
+    """The head, and all outside the language model, which is small and may be trained in full."""
+    head, language = model.get_output_embeddings(), text_modules(model)
     names = [name for name, module in model.named_modules() if module is head]
-    return names + _outermost(model, modules_of(model, "encoder", "connector"), strict=False)
+    others = {name: module for name, module in model.named_modules() if name not in language}
+    return names + _outermost(model, others, strict=False)
+
+
+def release_encoders(base: PreTrainedModel, spec: Spec) -> None:
+    """Frees the frozen weights of the encoders, which LoRA on text neither runs nor saves.
+
+    Their modules stay, so that names select what they select in the whole model. ZeRO-3 keeps the weights,
+    since it has partitioned them.
+    """
+    if spec.lora and not spec.vision and spec.compute.strategy != "zero3":
+        for parameter in (p for encoder in _encoders(base).values() for p in encoder.parameters()):
+            if not parameter.requires_grad:
+                parameter.data = parameter.new_empty((0,) * parameter.ndim)
+
+
+def released_modules(base: PreTrainedModel) -> list[str]:
+    encoders = _encoders(base)
+    return [name for name in encoders if any(not p.numel() for p in encoders[name].parameters())]
+
+
+def _encoders(model: PreTrainedModel) -> dict[str, nn.Module]:
+    found = {model.get_encoder(kind) for kind in ("image", "audio")} if has_towers(model) else set()
+    return {name: module for name, module in model.named_modules() if name and module in found}
 
 
 def _outermost(model: PreTrainedModel, wanted: dict[str, nn.Module], strict: bool) -> list[str]:
