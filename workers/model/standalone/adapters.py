@@ -33,7 +33,9 @@ def read_config(model: PreTrainedModel, folder: str | Path) -> LoraConfig:
 
 
 def read_tensors(model: PreTrainedModel, folder: str | Path) -> dict[str, Tensor]:
-    return own_names(model, load_file(Path(folder, ADAPTER_FILE)))
+    saved = load_file(Path(folder, ADAPTER_FILE))
+    # PEFT saves embeddings in `modules_to_save` a second time, under a name that it never reads.
+    return own_names(model, {name: saved[name] for name in saved if ".modules_to_save." not in name})
 
 
 def alters_base(config: LoraConfig, tensors: Collection[str] = ()) -> bool:
