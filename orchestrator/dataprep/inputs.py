@@ -1,7 +1,7 @@
 """Opens and checks everything a job needs but the weights, before any cluster starts."""
 
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, product
 
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
@@ -24,6 +24,7 @@ from workers.model.vision.processors import load_image_processor
 from workers.sections.revisions import REVISION_KEYS
 from workers.spec import Spec
 
+_WHAT_IS_TRAINED = ("lora.targets", "lora.experts", "lora.modules_to_save", "lora.variant")
 _ROWS_TO_TRY = 100
 _IMAGE_ROWS = 8  # each is decoded and processed
 
@@ -87,23 +88,32 @@ def check_references(inputs: Inputs, sources: list[Source]) -> None:
         MetricSet([metric for metric in metrics if not metric.function]).check(examples)
 
 
+def _lora_variants(spec: Spec) -> list[Spec]:
+    """The spec, and each combination of the searched values that decide what an adapter trains."""
+    searched = {
+        key: domain if isinstance(domain, list) else [domain.low]
+        for key, domain in (spec.sweep.space.items() if spec.sweep else [])
+        if key in _WHAT_IS_TRAINED
+    }
+    points = [dict(zip(searched, values, strict=True)) for values in product(*searched.values()) if values]
+    return [spec, *map(spec.with_params, points)]
+
+
 def check_settings(spec: Spec) -> None:
     """Checks the settings that only the model's modules, or the user's code, can show to be wrong."""
     from workers.model.embeddings import check_tokens_trainable
     from workers.model.from_scratch import check_tokenizer_reloads
     from workers.model.load import load_skeleton
     from workers.model.lora_targets import check_quantizable, resolve_targets
+    from workers.model.routers import check_router_loss
     from workers.model.vision.parts import modules_to_save
 
     MetricSet(spec.metrics)
     skeleton, vocabulary = load_skeleton(spec.model, spec.vision), load_vocabulary(spec.model)
     if spec.model.init:
         check_tokenizer_reloads(skeleton.config, load_tokenizer(spec.model))
-    variants = [spec]
-    for key in ("lora.targets", "lora.modules_to_save"):
-        if spec.sweep and key in spec.sweep.space:
-            variants += [spec.with_params({key: value}) for value in spec.sweep.choices(key) or []]
-    for variant in variants:
+    for variant in _lora_variants(spec):
+        check_router_loss(skeleton, variant)
         check_tokens_trainable(skeleton, variant, vocabulary)
         if variant.lora and not spec.model.adapter:
             resolve_targets(skeleton, variant.lora, spec.modes)

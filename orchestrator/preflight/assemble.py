@@ -11,6 +11,7 @@ from orchestrator.dataprep.meter import Report
 from orchestrator.dataprep.overlong import MANY_OVERLONG
 from orchestrator.dataprep.scan import Scan
 from orchestrator.hub.pushing import check_before_training
+from orchestrator.preflight.adapted import adapted_layers, frozen_experts
 from orchestrator.preflight.disk import disk_bytes, disk_problems
 from orchestrator.preflight.estimate import CostModel, meta_model, min_max_trials
 from orchestrator.preflight.report import Check, Drop, Estimate, Lengths, Problem, Tokens, Trials
@@ -23,6 +24,7 @@ from orchestrator.sweep.plateau import shortest_schedule
 from orchestrator.text import counted, size
 from workers.contract.plan import Plan
 from workers.data.sources import Source
+from workers.model.weights import adapter_notes
 from workers.sections.sweep import LR
 from workers.spec import Spec
 
@@ -61,12 +63,14 @@ def assemble(spec: Spec, sources: list[Source], report: Report) -> Check:
         total_steps=(least.steps, most.steps),
         is_adaptive=job.is_adaptive,
         is_race=is_race(job),
+        adapted=adapted_layers(model),
+        frozen_experts=frozen_experts(model),
     )
     cost = CostModel(costliest, model, scan)
     disk = disk_bytes(job, total, max(trainable), scan.train_total("tokens"))
     estimate = cost.estimate(least, most, disk)
     notes = [*source_lines(sources), *scan.notes, *history_notes(spec, history)]
-    notes += unscored_lines(scan.summary, spec)
+    notes += [*unscored_lines(scan.summary, spec), *adapter_notes(spec, model)]
     problems = [*_repeats(scan), *special_tokens.problems(), *_costly_evaluation(spec, estimate, scan)]
     problems += disk_problems(spec.output, disk)
     if kept_defaults:

@@ -44,6 +44,18 @@ class Tokens:
 
 
 @dataclass(frozen=True)
+class Adapted:
+    """The layers of one name that get LoRA."""
+
+    name: str
+    is_expert: bool
+    is_fused: bool  # whether each layer is one parameter with a matrix of every expert
+    rank: int
+    layers: int
+    parameters: int  # of their adapters
+
+
+@dataclass(frozen=True)
 class Trials:
     """The trials and their sizes. A pair is the minimum and the maximum over the trials."""
 
@@ -55,6 +67,8 @@ class Trials:
     total_steps: tuple[int, int]  # the least and the most, of the whole job
     is_adaptive: bool  # whether held-out scores decide a trial's length
     is_race: bool  # whether `trials` is only the most
+    adapted: list[Adapted]  # in the most expensive trial
+    frozen_experts: int  # the parameters of the experts that it does not train
 
 
 @dataclass(frozen=True)
@@ -156,7 +170,19 @@ def _plan_lines(plan: Trials) -> list[str]:
         lines.append("A trial decays its rate and ends once its held-out score stops improving.")
     if plan.trials > 1:
         lines.append(f"{_span(plan.total_steps)} steps in all.")
-    return [*lines, f"{_span(plan.trainable)} trainable parameters, on a model of {plan.parameters:,}."]
+    lines.append(f"{_span(plan.trainable)} trainable parameters, on a model of {plan.parameters:,}.")
+    return [*lines, *_adapted_lines(plan)]
+
+
+def _adapted_lines(plan: Trials) -> list[str]:
+    lines, which = [], " in the largest trial" if plan.trainable[0] < plan.trainable[1] else ""
+    for is_expert, rank in sorted({(group.is_expert, group.rank) for group in plan.adapted}):
+        groups = [group for group in plan.adapted if (group.is_expert, group.rank) == (is_expert, rank)]
+        names, size = ", ".join(group.name for group in groups), sum(group.parameters for group in groups)
+        lines.append(f"LoRA of rank {rank}{which} on {names}: {counted(size, 'parameter')}.")
+    if plan.frozen_experts:
+        lines.append(f"Experts with {plan.frozen_experts:,} parameters are not adapted.")
+    return lines
 
 
 def _estimate_lines(estimate: Estimate, trials: int) -> list[str]:

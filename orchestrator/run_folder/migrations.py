@@ -1,12 +1,13 @@
 """What run folders of earlier releases need in order to be read as today's."""
 
+import copy
 import re
 from collections.abc import Callable
 from typing import Any
 
 from orchestrator.filenames import CARD
 from orchestrator.specs.search_space import default_space
-from workers.spec import flatten, has_random_weights, lookup
+from workers.spec import assign, flatten, has_random_weights, lookup
 from workers.storage import Folder
 
 # Format 1 did not store which keys a spec left out, so a key that has its default of that time counts as one.
@@ -27,8 +28,24 @@ _FORMAT_1_DATA = {"encoding": None, "special_tokens": "allow"}
 
 def run_file(content: dict[str, Any]) -> dict[str, Any]:
     """Brings the contents of run.json up to the present format."""
-    if content["format"] > 1:
-        return content
+    return _with_later_keys(content if content["format"] > 1 else _from_format_1(content))
+
+
+def _with_later_keys(content: dict[str, Any]) -> dict[str, Any]:
+    """Gives a run the keys that were added after it began, as defaults that say what it did."""
+    spec = copy.deepcopy(content["spec"])
+    earlier: dict[str, Any] = {"model.router_loss": "skip"}
+    if spec["lora"] and not spec["model"]["adapter"]:
+        earlier["lora.experts"] = "legacy"
+    if spec["model"]["quantization"]:
+        earlier["model.quantize_experts"] = False
+    added = {key: value for key, value in earlier.items() if not lookup(spec, key)}
+    for key, value in added.items():
+        assign(spec, key, value)
+    return content | {"spec": spec, "defaults": content["defaults"] | added}
+
+
+def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:
     spec = content["spec"] | {"data": _FORMAT_1_DATA | content["spec"]["data"]}
     lr = 1e-3 if has_random_weights(spec) else 2e-4
     if spec["task"] in ("dpo", "grpo") and not has_random_weights(spec):

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from transformers.activations import NewGELUActivation
 
 from workers.compat.deepspeed import full_shape, local_shard
-from workers.compat.peft import fuse_lora
+from workers.compat.peft import fuse_lora, keep_update_factored
 from workers.data.packing.pack import Pack
 from workers.engine.ranks import Ranks
 from workers.model.logprobs import ForwardConfig, LogProbModel
@@ -135,6 +135,7 @@ def fuse_layers(model: nn.Module) -> None:
     """Swaps in layers that give the same numbers with fewer passes over memory."""
     for module in list(model.modules()):
         fuse_lora(module)
+        keep_update_factored(module)
         for name, child in module.named_children():
             if type(child) is NewGELUActivation:  # GPT-2's, written out in eight operations
                 setattr(module, name, nn.GELU("tanh"))

@@ -9,7 +9,7 @@ from accelerate import Accelerator, DeepSpeedPlugin, InitProcessGroupKwargs
 from torch import Tensor, nn
 
 from workers.compat import deepspeed as compat
-from workers.compat.peft import dora_dependencies
+from workers.compat.peft import dora_dependencies, keep_update_factored, stack_dependencies
 from workers.compat.transformers import unset_deepspeed_config
 from workers.data.packing.pack import Pack
 from workers.engine.base import MOMENTS, Engine, OptimizerState
@@ -136,7 +136,8 @@ class Zero3Engine(Zero2Engine):
             raise RunError("DeepSpeed did not partition the model.")
         # DeepSpeed would not gather the weights that a module reads from another without calling it.
         for module in self.model.modules():
-            reads = list(dora_dependencies(module))
+            keep_update_factored(module)
+            reads = [*dora_dependencies(module), *stack_dependencies(module)]
             if any(isinstance(child, nn.Conv1d) for child in module.children()):  # a mixer, as in Mamba
                 reads += [(module, p) for child in module.children() for p in child.parameters(recurse=False)]
             for reader, parameter in reads:

@@ -3,12 +3,11 @@
 import re
 from dataclasses import dataclass
 
+from peft.tuners.lora import LoraLayer
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from workers.compat.deepspeed import full_shape
-
-_ROUTER = re.compile(r"rout|gat(e|ing)$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -19,6 +18,14 @@ class Mixture:
     stacks: dict[str, nn.Parameter]  # each has one matrix of every expert, in either orientation
     layers: dict[str, nn.Linear]  # of experts that are a list of modules
     routers: list[str]  # with any scalar gate of a shared expert
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.stacks, *self.layers]
+
+    def local(self, name: str) -> str:
+        """The name within the block, which is the same in every layer of the model."""
+        return name.removeprefix(f"{self.block}.")
 
 
 def find_mixtures(model: nn.Module) -> list[Mixture]:
@@ -39,25 +46,29 @@ def router_layers(model: nn.Module) -> set[str]:
 
 
 def _mixture(name: str, block: nn.Module) -> Mixture | None:
-    children = {f"{name}.{leaf}": child for leaf, child in block.named_children()}
+    children = {f"{name}.{leaf}": _unwrapped(child) for leaf, child in block.named_children()}
     counts = {path: count for path, child in children.items() if (count := _expert_count(child))}
     if not counts:
         return None
-    others = {path: child for path, child in children.items() if path not in counts}
-    routers = _routers(others, set(counts.values()))
-    if not routers:
-        return None
-    gates = [
-        path for path, child in others.items() if isinstance(child, nn.Linear) and child.out_features == 1
-    ]
     stacks = {f"{path}.{leaf}": stack for path in counts for leaf, stack in _stacks(children[path]).items()}
+    others = {path: child for path, child in children.items() if path not in counts}
+    scoring = [path for path, child in others.items() if _output_size(child) in counts.values()]
+    # Names decide only where sizes do not, as for a router of several layers or with extra outputs.
+    routers = scoring if len(scoring) == 1 else _named_as_routers(scoring or list(others if stacks else []))
+    if not (routers := routers or scoring):
+        return None
+    gates = [path for path, child in others.items() if _output_size(child) == 1]
+    inside = (pair for path in counts for pair in children[path].named_modules(prefix=path))
     layers = {
-        layer: module
-        for path in counts
-        for layer, module in children[path].named_modules(prefix=path)
-        if isinstance(module, nn.Linear)
+        path.removesuffix(".base_layer"): module
+        for path, module in inside
+        if isinstance(module, nn.Linear) and ".lora_" not in path
     }
     return Mixture(name, stacks, layers, routers + gates)
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    return module.get_base_layer() if isinstance(module, LoraLayer) else module
 
 
 def _expert_count(module: nn.Module) -> int:
@@ -72,43 +83,47 @@ def _expert_count(module: nn.Module) -> int:
 
 
 def _stacks(module: nn.Module) -> dict[str, nn.Parameter]:
-    """The 3-D parameters of the module, or of children that are nothing but such a parameter."""
-    holders = {"": module} | {leaf: child for leaf, child in module.named_children() if _is_bare(child)}
-    return {
-        name: parameter
-        for leaf, holder in holders.items()
-        if not isinstance(holder, nn.Conv1d | nn.ConvTranspose1d) and (not leaf or _holds_only(module))
-        for name, parameter in holder.named_parameters(leaf, recurse=False)
-        if len(shape := full_shape(parameter)) == 3 and min(shape) > 1
-    }
+    """The module's own 3-D parameters, or those of its children if it has no layer or router among them."""
+    if own := _own_stacks(module, ""):
+        return own
+    children = {leaf: _unwrapped(child) for leaf, child in module.named_children()}
+    found = [
+        _own_stacks(child, leaf)
+        for leaf, child in children.items()
+        if any(map(_is_matrix, child.parameters()))
+    ]
+    return {name: stack for stacks in found for name, stack in stacks.items()} if all(found) else {}
 
 
-def _is_bare(module: nn.Module) -> bool:
-    return not any(module.children())
+def _own_stacks(module: nn.Module, prefix: str) -> dict[str, nn.Parameter]:
+    if isinstance(module, nn.Conv1d | nn.ConvTranspose1d):
+        return {}
+    matrices = {name: p for name, p in module.named_parameters(prefix, recurse=False) if _is_matrix(p)}
+    shapes = [full_shape(matrix) for matrix in matrices.values()]
+    if stacks := {name: matrix for name, matrix in matrices.items() if len(full_shape(matrix)) == 3}:
+        return stacks
+    # Or each projection has all its experts' rows one below the other, as in DBRX.
+    return matrices if len(shapes) > 1 and len(set(shapes)) == 1 and shapes[0][0] > shapes[0][1] else {}
 
 
-def _holds_only(module: nn.Module) -> bool:
-    """Whether the module has no matrix, and so no router, of its own."""
-    return all(len(full_shape(parameter)) != 2 for parameter in module.parameters())
+def _is_matrix(parameter: nn.Parameter) -> bool:
+    return len(shape := full_shape(parameter)) in (2, 3) and min(shape) > 1
 
 
-def _routers(modules: dict[str, nn.Module], counts: set[int]) -> list[str]:
-    """Picks the modules that give a score for each expert. Names decide only where the sizes do not."""
-    scoring = [name for name, module in modules.items() if counts & _output_sizes(module)]
-    if len(scoring) == 1:
-        return scoring
-    for pattern in (re.compile("rout", re.IGNORECASE), _ROUTER):
-        if named := [name for name in scoring or modules if pattern.search(name.rpartition(".")[2])]:
-            return named
-    return scoring
+def _named_as_routers(names: list[str]) -> list[str]:
+    for pattern in ("rout", "gat(e|ing)$"):
+        if found := [name for name in names if re.search(pattern, name.rpartition(".")[2])]:
+            return found
+    return []
 
 
-def _output_sizes(module: nn.Module) -> set[int]:
-    sizes = set()
+def _output_size(module: nn.Module) -> int | None:
+    """The number of outputs of a module that has a single matrix."""
+    sizes = []
     for part in module.modules():
         if isinstance(part, nn.Linear):  # whose weight may be packed
-            sizes.add(part.out_features)
+            sizes.append(part.out_features)
         elif not isinstance(part, nn.Embedding):
             shapes = map(full_shape, part.parameters(recurse=False))
-            sizes |= {shape[0] for shape in shapes if len(shape) == 2}
-    return sizes
+            sizes += [shape[0] for shape in shapes if len(shape) == 2 and shape[1] > 1]
+    return sizes[0] if len(sizes) == 1 else None

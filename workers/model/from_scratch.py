@@ -10,7 +10,7 @@ from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig, PreTra
 from workers.errors import InputError, nearest
 from workers.sections import Init
 
-_DROPOUT_KEY = re.compile(r"dropout|pdrop|layerdrop|drop_path|jitter_noise")
+_DROPOUT_KEY = re.compile(r"dropout|pdrop|layerdrop|drop_path")
 _SAMPLE_TEXT = "The same ids, if you please:\n 12,345  naïve words."
 
 
@@ -31,7 +31,8 @@ def new_config(init: Init, tokenizer: PreTrainedTokenizerBase, dropout: bool) ->
             raise InputError(f"model.init.config: {init.architecture} has no setting {key}. {fix}")
         if key in fixed and value != fixed[key]:
             raise InputError(f"model.init.config: {key} follows the tokenizer ({fixed[key]}). Remove it.")
-        if _DROPOUT_KEY.search(key) and isinstance(value, float) and value and not dropout:
+        is_noise = _DROPOUT_KEY.search(key) or "jitter_noise" in key
+        if is_noise and isinstance(value, float) and value and not dropout:
             raise InputError(f"model.init.config: {key} would be off. Set model.dropout: true, or remove it.")
     try:
         config = config_class(**init.config | fixed)

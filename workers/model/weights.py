@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model, set_peft_model_state_dict
-from peft.tuners.lora import LoraLayer
+from peft.tuners.lora import LoraLayer, ParamWrapper
 from peft.utils import CONFIG_NAME
 from safetensors import SafetensorError
 from safetensors.torch import load_file
@@ -15,11 +15,13 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from workers.compat.deepspeed import cast_parameter
-from workers.compat.peft import adapter_state_dict, save_adapter
+from workers.compat.peft import adapter_state_dict, add_dropout, save_adapter
 from workers.errors import InputError, first_line
 from workers.model.embeddings import resize_embeddings, trainable_token_indices
+from workers.model.experts import expert_stacks
 from workers.model.load import load_model
 from workers.model.lora_targets import resolve_targets
+from workers.model.routers import route_as_at_inference
 from workers.model.special_tokens import Vocabulary
 from workers.model.vision.parts import modules_to_save, train_in_full
 from workers.sections import Lora
@@ -41,6 +43,12 @@ class BaseModelCache:
         self, spec: Spec, vocabulary: Vocabulary, weights: str | None
     ) -> PreTrainedModel | PeftModel:
         """Makes a trial's model. It starts from the folder `weights`, else from where the spec says."""
+        model = self._build(spec, vocabulary, weights)
+        if not spec.model.dropout:
+            route_as_at_inference(model)
+        return model
+
+    def _build(self, spec: Spec, vocabulary: Vocabulary, weights: str | None) -> PreTrainedModel | PeftModel:
         if spec.lora is None:
             self._idle = None
             torch.manual_seed(spec.train.seed)
@@ -55,8 +63,15 @@ class BaseModelCache:
             resize_embeddings(base, vocabulary)
             self._vocabulary = vocabulary
         config = lora_config(base, spec, spec.lora, vocabulary)
+        targets = config.target_modules
         torch.manual_seed(spec.train.seed)
         model = get_peft_model(base, config, revision=spec.model.revision)
+        if expert_stacks(
+            base
+        ):  # PEFT shortens a long list, to names that it would take for theirs on loading
+            model.active_peft_config.target_modules = targets
+        if config.lora_dropout != spec.lora.dropout:
+            add_dropout(model, spec.lora.dropout)
         for parameter in model.parameters():
             if parameter.requires_grad:
                 parameter.data = parameter.data.float()
@@ -91,11 +106,12 @@ def _load_full_model(
 
 
 def lora_config(base: PreTrainedModel, spec: Spec, lora: Lora, vocabulary: Vocabulary) -> LoraConfig:
+    dropout = 0.0 if expert_stacks(base) else lora.dropout  # which `add_dropout` then sets
     if adapter := spec.model.adapter:
         with Folder(adapter).fetched() as local:
             (local / CONFIG_NAME).stat()  # PEFT would hide an outage of the storage in a ValueError
             config = LoraConfig.from_pretrained(str(local))
-        config.inference_mode, config.lora_dropout, config.task_type = False, lora.dropout, "CAUSAL_LM"
+        config.inference_mode, config.lora_dropout, config.task_type = False, dropout, "CAUSAL_LM"
         config.base_model_name_or_path = config.revision = None
         config.init_lora_weights = True
         return config
@@ -103,14 +119,22 @@ def lora_config(base: PreTrainedModel, spec: Spec, lora: Lora, vocabulary: Vocab
         task_type="CAUSAL_LM",
         r=lora.r,
         lora_alpha=lora.effective_alpha,
-        lora_dropout=lora.dropout,
-        target_modules=resolve_targets(base, lora, spec.modes),
+        lora_dropout=dropout,
+        **vars(resolve_targets(base, lora, spec.modes)),
         modules_to_save=[*lora.modules_to_save, *modules_to_save(base, spec.modes)] or None,
         trainable_token_indices=trainable_token_indices(base, lora, vocabulary),
         use_rslora=lora.variant == "rslora",
         use_dora=lora.variant == "dora",
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in base.modules()),
     )
+
+
+def adapter_notes(spec: Spec, model: nn.Module) -> list[str]:
+    """Says where the adapter departs from the job's `lora` section."""
+    has_dropout = spec.lora and (spec.lora.dropout or (spec.sweep and "lora.dropout" in spec.sweep.space))
+    if has_dropout and any(isinstance(module, ParamWrapper) for module in model.modules()):
+        return ["The experts get plain LoRA, without lora.dropout, which PEFT cannot put on them."]
+    return []
 
 
 def _load_adapter(model: PeftModel, folder: str) -> None:

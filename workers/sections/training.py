@@ -34,7 +34,9 @@ class Model(Section):
     tokenizer: Text | None = None
     dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     quantization: Literal["nf4", "int8"] | None = None
+    quantize_experts: bool = True
     dropout: bool = False
+    router_loss: Literal["error", "skip"] = "error"
     chat_template: Text | None = None
     chat_template_kwargs: dict[str, JsonValue] = {}
     template_date: Annotated[str, AfterValidator(_day)] | None = None
@@ -50,6 +52,7 @@ class Lora(Section):
     alpha_ratio: Positive | None = None
     dropout: Fraction = 0.0
     targets: Literal["all-linear"] | Texts = "all-linear"
+    experts: Count | bool | Literal["auto", "legacy"] = "auto"
     modules_to_save: list[Text] = []
     variant: Literal["lora", "rslora", "dora"] = "lora"
 

@@ -29,6 +29,8 @@ def check_model(spec: Spec) -> Faults:
             yield "model.revision", "is for Hub models. Remove it"
     elif not spec.model.init:
         yield "model.name", "is required. For example, name: HuggingFaceTB/SmolLM2-135M-Instruct"
+    if spec.model.adapter and spec.lora and spec.lora.experts != "auto":
+        yield "lora.experts", "is fixed by model.adapter. Remove it"
     template = spec.model.chat_template
     if template and template not in ("none", *TEMPLATES) and not Path(template).is_file():
         fix = f"Name a .jinja file, {', '.join(TEMPLATES)} or none"

@@ -61,7 +61,7 @@ def test_training_all_weights_leaves_a_vision_tower_alone(tiny, tmp_path):
 
 
 def test_all_linear_is_every_projection_but_the_head(tiny):
-    assert resolve_targets(load_skeleton(Model(name=tiny())), Lora()) == PROJECTIONS
+    assert resolve_targets(load_skeleton(Model(name=tiny())), Lora()).target_modules == PROJECTIONS
 
 
 @pytest.mark.parametrize(
