@@ -5,30 +5,27 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model, set_peft_model_state_dict
+from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners.lora import LoraLayer, ParamWrapper
-from peft.utils import CONFIG_NAME
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from workers.compat.deepspeed import cast_parameter
-from workers.compat.peft import adapter_state_dict, add_dropout, save_adapter
-from workers.errors import InputError, first_line
+from workers.compat.peft import add_dropout, save_adapter
 from workers.model.embeddings import resize_embeddings, trainable_token_indices
 from workers.model.experts import expert_stacks
 from workers.model.load import load_model
 from workers.model.lora_targets import resolve_targets
 from workers.model.routers import route_as_at_inference
 from workers.model.special_tokens import Vocabulary
-from workers.model.vision.parts import modules_to_save, train_in_full
+from workers.model.standalone.adapters import alters_base
+from workers.model.standalone.names import pin_to_class
+from workers.model.starting_adapter import load_adapter, needs_released_weights, starting_config
+from workers.model.vision.parts import modules_to_save, release_encoders, train_in_full
 from workers.sections import Lora
 from workers.spec import Spec
 from workers.storage import Folder
-
-ADAPTER_FILE = "adapter_model.safetensors"
 
 
 class BaseModelCache:
@@ -55,7 +52,8 @@ class BaseModelCache:
             return _load_full_model(spec, vocabulary, weights, self._dtype)
         base, self._idle = self._idle, None
         copies_modules = spec.lora.modules_to_save or "full" in spec.modes.values()
-        if base is None or copies_modules or self._vocabulary not in (vocabulary, Vocabulary()):
+        is_resized = self._vocabulary not in (vocabulary, Vocabulary())
+        if base is None or copies_modules or is_resized or needs_released_weights(base, spec.model.adapter):
             del base  # a module that an earlier ZeRO trial partitioned cannot be copied
             base = load_model(spec.model, self._dtype, self._device, spec.vision)
             self._vocabulary = Vocabulary()
@@ -66,22 +64,24 @@ class BaseModelCache:
         targets = config.target_modules
         torch.manual_seed(spec.train.seed)
         model = get_peft_model(base, config, revision=spec.model.revision)
-        if expert_stacks(
-            base
-        ):  # PEFT shortens a long list, to names that it would take for theirs on loading
+        # PEFT shortens a long list of targets, to names that it would take for experts' on loading.
+        if expert_stacks(base):
             model.active_peft_config.target_modules = targets
         if config.lora_dropout != spec.lora.dropout:
             add_dropout(model, spec.lora.dropout)
+        pin_to_class(base, model.active_peft_config)
         for parameter in model.parameters():
             if parameter.requires_grad:
                 parameter.data = parameter.data.float()
         if folder := weights or spec.model.adapter:
-            _load_adapter(model, folder)
+            load_adapter(model, folder)
+        release_encoders(base, spec)
         return model
 
     def detach_adapter(self, model: PreTrainedModel) -> None:
+        config = model.active_peft_config if isinstance(model, PeftModel) else None
         # PEFT's unload() leaves the trained copy of each module in modules_to_save in the base.
-        if isinstance(model, PeftModel) and not model.active_peft_config.modules_to_save:
+        if config and not (config.modules_to_save or alters_base(config)):
             self._idle = model.unload()
 
 
@@ -108,13 +108,7 @@ def _load_full_model(
 def lora_config(base: PreTrainedModel, spec: Spec, lora: Lora, vocabulary: Vocabulary) -> LoraConfig:
     dropout = 0.0 if expert_stacks(base) else lora.dropout  # which `add_dropout` then sets
     if adapter := spec.model.adapter:
-        with Folder(adapter).fetched() as local:
-            (local / CONFIG_NAME).stat()  # PEFT would hide an outage of the storage in a ValueError
-            config = LoraConfig.from_pretrained(str(local))
-        config.inference_mode, config.lora_dropout, config.task_type = False, dropout, "CAUSAL_LM"
-        config.base_model_name_or_path = config.revision = None
-        config.init_lora_weights = True
-        return config
+        return starting_config(base, adapter, dropout)
     return LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.r,
@@ -135,28 +129,6 @@ def adapter_notes(spec: Spec, model: nn.Module) -> list[str]:
     if has_dropout and any(isinstance(module, ParamWrapper) for module in model.modules()):
         return ["The experts get plain LoRA, without lora.dropout, which PEFT cannot put on them."]
     return []
-
-
-def _load_adapter(model: PeftModel, folder: str) -> None:
-    """Refuses tensors that do not fit. PEFT passes over them, and would give the base's output."""
-    try:
-        with Folder(folder).fetched() as local:
-            saved = load_file(local / ADAPTER_FILE)
-    except (OSError, SafetensorError) as error:
-        problem = f"cannot read {folder}/{ADAPTER_FILE} ({first_line(error)})"
-        raise InputError(f"model.adapter: {problem}. Save it again.") from None
-    expected = adapter_state_dict(model, model.state_dict())
-    faults = [f"it has {name}, which the model has no place for" for name in saved if name not in expected]
-    faults += [f"it lacks {name}" for name in expected if name not in saved]
-    for name, tensor in expected.items():
-        if name in saved and saved[name].shape != tensor.shape:
-            faults.append(f"{name} has shape {list(saved[name].shape)}, not {list(tensor.shape)}")
-    if faults:
-        raise InputError(
-            f"model.adapter: {folder} does not fit this model: {faults[0]} ({len(faults)} such faults). "
-            "Set model.name to the model that it was trained on."
-        )
-    set_peft_model_state_dict(model, saved)
 
 
 def gather_weights(model: PreTrainedModel, gather: Callable[[nn.Parameter], Tensor]) -> dict[str, Tensor]:
