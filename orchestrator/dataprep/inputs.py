@@ -104,7 +104,8 @@ def check_settings(spec: Spec) -> None:
     from workers.model.embeddings import check_tokens_trainable
     from workers.model.from_scratch import check_tokenizer_reloads
     from workers.model.load import load_skeleton
-    from workers.model.lora_targets import check_quantizable, resolve_targets
+    from workers.model.lora_targets import resolve_targets
+    from workers.model.quantization_checks import check_quantization
     from workers.model.routers import check_router_loss
     from workers.model.vision.parts import modules_to_save
 
@@ -118,5 +119,4 @@ def check_settings(spec: Spec) -> None:
         if variant.lora and not spec.model.adapter:
             resolve_targets(skeleton, variant.lora, spec.modes)
             modules_to_save(skeleton, spec.modes)
-        if variant.lora and spec.model.quantization:
-            check_quantizable(skeleton, variant.lora, only_language=bool(spec.vision))
+        check_quantization(variant)

@@ -13,7 +13,7 @@ from workers.compat.peft import CONVERTED_NAMES, refused_names
 from workers.errors import InputError, nearest
 from workers.model.direct_reads import is_read_directly
 from workers.model.experts import Mixture, find_mixtures, router_layers
-from workers.model.vision.parts import modules_of, parts_in, text_modules
+from workers.model.vision.parts import modules_of, parts_in
 from workers.sections import Lora, Modes
 
 _EXPERT_SHARE = 0.01  # of the experts' parameters, which are nearly all of such a model
@@ -134,22 +134,6 @@ def _expert_rank(lora: Lora, mixtures: list[Mixture]) -> int:
     for_each_rank = sum(math.prod(shape[:-2]) * sum(shape[-2:]) for shape in shapes)
     affordable = int(_EXPERT_SHARE * sum(map(math.prod, shapes)) / for_each_rank)
     return max(1, min(lora.r, affordable))
-
-
-def check_quantizable(model: PreTrainedModel, lora: Lora, only_language: bool = False) -> None:
-    if getattr(model.config, "quantization_config", None):
-        raise InputError("model.quantization: this model's weights are quantized already. Remove the key.")
-    for name in _linear_layers(model, text_modules(model) if only_language else dict(model.named_modules())):
-        if is_read_directly(model, name):
-            raise InputError(
-                f"model.quantization: this model reads the weights of {name} directly, "
-                "so they cannot be quantized. Remove the key."
-            )
-        if saved := next((key for key in lora.modules_to_save if f".{key}." in f".{name}."), None):
-            raise InputError(
-                f'lora.modules_to_save: "{saved}" cannot be trained, since model.quantization covers {name}. '
-                "Name it in lora.targets instead."
-            )
 
 
 def _adaptable_layers(model: PreTrainedModel, modules: dict[str, nn.Module]) -> list[str]:

@@ -13,12 +13,8 @@ from tests.support.local import EVAL_ROWS, Listener, identical, make_job, tensor
 from tests.support.yardstick import assert_equals_plain_loop
 from workers.contract.checkpoint import OPTIMIZER
 from workers.contract.protocol import GenerateSamples, Segment
-from workers.errors import InputError
-from workers.model.load import load_skeleton
-from workers.model.lora_targets import check_quantizable
 from workers.model.standalone.pyfunc import PyfuncModel
 from workers.runtime.worker import Worker
-from workers.sections import Lora, Model
 
 QUANTIZED = {
     "nf4": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},
@@ -107,16 +103,6 @@ def test_a_saved_qlora_adapter_answers_on_the_base_that_it_was_trained_on(tiny, 
         for kind in ("nf4", None)
     )
     assert quantized == [sample["answer"] for sample in samples] != unquantized
-
-
-@pytest.mark.parametrize(
-    ("architecture", "saved", "message"),
-    [("mamba", [], "reads the weights of"), ("llama", ["mlp"], '"mlp" cannot be trained')],
-)
-def test_what_cannot_be_quantized_is_refused(tiny, architecture, saved, message):
-    check_quantizable(load_skeleton(Model(name=tiny())), Lora(modules_to_save=["lm_head", "norm"]))
-    with pytest.raises(InputError, match=message):
-        check_quantizable(load_skeleton(Model(name=tiny(architecture))), Lora(modules_to_save=saved))
 
 
 @pytest.mark.slow
