@@ -16,15 +16,18 @@ from orchestrator.preflight.report import Estimate
 from orchestrator.sweep.planner import Work
 from orchestrator.text import counted
 from workers.data.example import Example
+from workers.data.packing.padding import Padding
 from workers.model.embeddings import resize_embeddings
 from workers.model.load import choose_dtype, load_skeleton
 from workers.model.logprobs import ForwardConfig, chunk_rows
+from workers.model.matrices import body_modules, expert_shares
 from workers.model.pretrained import load_vocabulary
-from workers.model.vision.parts import modules_of, text_modules, train_in_full
+from workers.model.vision.parts import modules_of, train_in_full
 from workers.model.weights import lora_config
 from workers.spec import Spec
+from workers.step.activations import estimate_activations, find_scans, scan_chunk
 from workers.step.images import pack_lengths
-from workers.step.memory import bytes_per_token, choose_limits, device_bytes, held_bytes, length_bounds
+from workers.step.memory import choose_limits, device_bytes, held_bytes, length_bounds
 
 _RUNTIME_BYTES = 0.8e9  # a worker before it loads a model
 _MATMUL_TIME = 0.7  # the fraction of a step's time that is spent in matmuls
@@ -44,6 +47,8 @@ def min_max_trials(spec: Spec) -> tuple[Spec, Spec]:
 
 
 def _size(value: Any) -> float:
+    if value is False:  # as in lora.experts, where it is cheaper than auto
+        return -1
     if isinstance(value, int | float):
         return value
     if isinstance(value, list):
@@ -87,6 +92,7 @@ class CostModel:
     def __init__(self, spec: Spec, model: PreTrainedModel, scan: Scan) -> None:
         self._spec, self._model, self._scan = spec, model, scan
         self._devices = devices = _EqualDevices(spec)
+        self._config = _likely_config(spec, model, devices.device)
         self._image_eval_flops, self._image_train_flops, self._image_activations = _image_costs(model, scan)
         # The most tokens that one row's rollouts can have.
         self._rollout_tokens = spec.max_rollout_tokens * (spec.objective.num_generations or 1)
@@ -103,7 +109,7 @@ class CostModel:
     def shared_fraction(self) -> float:
         """Returns the fraction of tokens that are not computed again, being in a shared prefix."""
         separate = sum(sum(self._pack_lengths([example], 1)) for example in self._examples)
-        return 1 - sum(self._packs) / separate
+        return max(0, 1 - sum(self._packs) / separate)
 
     def estimate(self, least: Work, most: Work, disk_bytes: int) -> Estimate:
         """Estimates the trial, and a job that does this much work at the trial's speed."""
@@ -131,25 +137,21 @@ class CostModel:
         targets = max(int(scan.rows["trained"].max()), rollouts, usual_targets)
         vocabulary = model.config.get_text_config().vocab_size
         logits = min(targets, chunk_rows(vocabulary, devices.device.type == "cpu")) * vocabulary
-        per_token = bytes_per_token(model, dtype, self._longest, self._limits.activation_checkpointing)
+        activations = estimate_activations(model, dtype, devices.device, self._config.packing, self._longest)
+        per_token = activations.per_token(self._limits.activation_checkpointing)
         images = int(scan.rows["images"].max() * self._image_activations * dtype.itemsize)
         state = held_bytes(model, self._spec.compute, dtype, devices) - self._bytes_saved_by_quantization()
         return int(_RUNTIME_BYTES + state + (tokens * per_token + images) + _BYTES_PER_LOGIT * logits)
 
     def _pack_lengths(self, step: list[Example], ranks: int) -> list[int]:
-        packing = self._spec.compute.packing
-        config = ForwardConfig("tree" if packing == "auto" else packing, chunked=True)
-        return pack_lengths(step, ranks, config, self._limits)
+        return pack_lengths(step, ranks, self._config, self._limits)
 
     def _matrices(self) -> list[tuple[torch.Tensor, float]]:
         """Lists the weights between the embeddings and the head, with the share of each that a token uses."""
-        model = self._model
-        ends = {*model.get_input_embeddings().modules(), *model.get_output_embeddings().modules()}
-        experts = getattr(model.config.get_text_config(), "num_experts_per_tok", None)
+        shares = expert_shares(self._model)
         return [
-            (weight, experts / len(weight) if experts and weight.ndim == 3 else 1)
-            for module in text_modules(model).values()
-            if module not in ends and not isinstance(module, torch.nn.Embedding)
+            (weight, shares.get(module, 1))
+            for module in body_modules(self._model).values()
             for weight in module.parameters(recurse=False)
             if weight.ndim > 1
         ]
@@ -197,6 +199,14 @@ class CostModel:
             (left @ right.T)[0, 0].item()
             seconds.append(time.perf_counter() - started)
         return float(6 * rows * width**2 / statistics.median_high(seconds))
+
+
+def _likely_config(spec: Spec, model: PreTrainedModel, device: torch.device) -> ForwardConfig:
+    """Guesses the probe's choice, which needs the weights: a tree, unless a scan cannot follow one."""
+    packing = spec.compute.packing
+    if packing == "auto":
+        packing = "tree" if all(scan.follows_trees for scan in find_scans(model).values()) else "padded"
+    return ForwardConfig(packing, True, Padding(chunk=scan_chunk(model, device)))
 
 
 def _image_costs(model: PreTrainedModel, scan: Scan) -> tuple[float, float, float]:

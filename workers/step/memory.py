@@ -16,11 +16,11 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from workers.compat.deepspeed import full_shape
 from workers.contract.protocol import MicroBatchLimits
 from workers.errors import InputError
-from workers.model.attention import uses_eager_attention
 from workers.model.pretrained import context_length
 from workers.model.tree_pass import checkpoint_contexts
 from workers.sections import Compute
 from workers.spec import Spec
+from workers.step.activations import estimate_activations
 
 TARGET_TOKENS = {"cpu": 512, "cuda": 8192}  # a larger micro-batch is hardly faster
 _USABLE = {"cpu": 0.6, "cuda": 0.8}  # of the memory; the rest is for logits, the allocator and other programs
@@ -52,9 +52,10 @@ def choose_limits(
         raise InputError("compute.activation_checkpointing: this model does not support it. Set it to auto.")
     usable = _USABLE[ranks.device.type] * (ram or device_bytes(ranks.device)) * compute.gpus_per_worker
     room = usable - held_bytes(model, compute, dtype, ranks)
+    activations = estimate_activations(model, dtype, ranks.device, compute.packing, longest)
 
     def capacity(checkpointed: bool) -> int:
-        return ranks.min(max(1, int(room / bytes_per_token(model, dtype, longest, checkpointed))))
+        return ranks.min(max(1, int(room / activations.per_token(checkpointed))))
 
     can_checkpoint = checkpointing == "auto" and model.supports_gradient_checkpointing
     if checkpointing == "auto":
@@ -80,20 +81,6 @@ def held_bytes(model: PreTrainedModel, compute: Compute, dtype: torch.dtype, ran
     share = 0 if compute.offload and ranks.device.type == "cuda" else 1 / ranks.count
     held = {"ddp": weights + state, "zero2": weights + state * share, "zero3": (weights + state) * share}
     return held[compute.strategy]
-
-
-def bytes_per_token(model: PreTrainedModel, dtype: torch.dtype, longest: int, checkpointed: bool) -> int:
-    """Estimates the activations that are kept for the backward pass, on the high side."""
-    config = model.config.get_text_config()
-    hidden, layers = getattr(config, "hidden_size", 1024), getattr(config, "num_hidden_layers", 32)
-    inner = getattr(config, "intermediate_size", None) or 4 * hidden
-    inner = max(inner) if isinstance(inner, list | tuple) else inner
-    if experts := getattr(config, "num_experts_per_tok", None):
-        inner = experts * ((getattr(config, "moe_intermediate_size", None) or inner) + hidden)
-    layer = (12 * hidden + 4 * inner) * dtype.itemsize + 4 * hidden * 4  # norms work in fp32
-    if uses_eager_attention(config):
-        layer += 3 * getattr(config, "num_attention_heads", 0) * longest * 4
-    return int(layers * hidden * dtype.itemsize + 2 * layer if checkpointed else layers * layer)
 
 
 def device_bytes(device: torch.device) -> float:

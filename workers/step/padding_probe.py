@@ -12,6 +12,7 @@ from workers.data.packing.pack import make_pack
 from workers.data.packing.padding import Padding
 from workers.engine import Engine
 from workers.model.logprobs import ForwardConfig
+from workers.step.activations import scan_chunk
 
 Differ = Callable[[Tensor, Tensor], bool]  # with the same answer on every rank
 
@@ -35,7 +36,7 @@ class PaddingProbe:
 
     def padding(self, longest: int) -> Padding:
         """Finds the length, if the data reaches one, at which the model switches how it encodes positions."""
-        shortest = len(self.row)
+        shortest, chunk = len(self.row), scan_chunk(self.engine.model, self.engine.device)
         beside, padded = cache(self._beside), cache(self._padded)
 
         def changes(first: int, second: int) -> bool:
@@ -44,9 +45,9 @@ class PaddingProbe:
             return by_position or self.differ(padded(first), padded(second))
 
         if longest <= shortest or not changes(shortest, longest):
-            return Padding()
+            return Padding(chunk=chunk)
         switch = bisect_left(range(longest), True, shortest + 1, key=lambda n: changes(shortest, n)) - 1
-        return Padding(switch, not changes(switch + 1, longest))
+        return Padding(switch, not changes(switch + 1, longest), chunk)
 
     def _beside(self, length: int) -> Tensor:
         """Computes the row's logprobs beside a neighbour whose positions end as those of that length do."""

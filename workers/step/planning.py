@@ -32,7 +32,7 @@ def group_examples(
 ) -> list[Batch]:
     """Groups one rank's examples into micro-batches. `scale` multiplies a prefix tree's target size."""
     if config.packing == "padded":
-        return padded_batches(rows, limits.target_tokens, config.padding)
+        return padded_batches(rows, limits.target_tokens, limits.max_tokens, config.padding)
     target_tokens = limits.target_tokens * {"none": 0, "flat": 1, "tree": scale}[config.packing]
     return micro_batches(rows, target_tokens, limits.max_tokens, config.shares_prefixes)
 
