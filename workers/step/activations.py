@@ -11,10 +11,10 @@ from transformers import PreTrainedModel
 from workers.compat.deepspeed import full_shape
 from workers.model.attention import uses_eager_attention
 from workers.model.matrices import body_modules, expert_shares
+from workers.model.scan_rows import CHUNK
 
 _KEPT = 1.25  # of a matrix's inputs and outputs, with what the elementwise steps between matrices keep
-_DELTA_CHUNK = 64
-TREE_CHUNK = 64
+
 
 _TREE_ROWS = 2  # tokens scanned for each of a tree's, with padding, repeated prefixes and the states of forks
 
@@ -41,16 +41,16 @@ def _scan(module: nn.Module, on_tree: bool) -> ScanLayer:
     sizes, heads = vars(module), full_shape(module.get_parameter("A_log")).numel()
     state, width = sizes.get("ssm_state_size"), sizes.get("head_dim", 128)
     if state and "chunk_size" in sizes:  # Mamba 2
-        chunk = TREE_CHUNK if on_tree else sizes["chunk_size"]
+        chunk = CHUNK if on_tree else sizes["chunk_size"]
         kept = 3 * chunk + 6 * state + 8 * width + 2 * state * width / chunk
         return ScanLayer("mamba_ssm", heads * 4 * width, heads * kept, chunk, True)
     if state:  # Mamba 1, which has a rate for each value of its state, and keeps that state at every token
         return ScanLayer("mamba_ssm", heads // state * 4, heads * (4 + 6 / state), 1, False)
     key, value = sizes.get("head_k_dim", width), sizes.get("head_v_dim", width)
-    kept = 14 * key + 8 * value + 5 * _DELTA_CHUNK + key * value / _DELTA_CHUNK
+    kept = 14 * key + 8 * value + 5 * CHUNK + key * value / CHUNK
     if "head_k_dim" not in sizes:  # Kimi's decays channel by channel, for each pair of tokens in a chunk
-        kept += key * (3 * _DELTA_CHUNK + 40)
-    return ScanLayer("fla", heads * (4 * key + 3 * value + _DELTA_CHUNK), heads * kept, _DELTA_CHUNK, True)
+        kept += key * (3 * CHUNK + 40)
+    return ScanLayer("fla", heads * (4 * key + 3 * value + CHUNK), heads * kept, CHUNK, True)
 
 
 def scan_chunk(model: PreTrainedModel, device: torch.device) -> int:

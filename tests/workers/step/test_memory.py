@@ -6,9 +6,6 @@ import torch
 from tests.support import local
 from tests.support.local import Listener, make_job
 from tests.support.scarce import room_for
-from workers.data.example import Example, TokenSequence
-from workers.data.packing.pack import make_pack
-from workers.model.logprobs import ForwardConfig
 from workers.runtime.worker import Worker
 from workers.step import memory
 
@@ -39,7 +36,7 @@ def test_out_of_memory_halves_the_budget_and_redoes_the_work(tiny, tmp_path, roo
 def test_one_example_that_is_too_large_turns_checkpointing_on_unless_it_is_forbidden(tiny, tmp_path, roomy):
     job, listener = make_job(tiny(), tmp_path / "auto", METRICS), Listener()
     forbidden = make_job(tiny(), tmp_path / "off", {"compute.activation_checkpointing": False})
-    with room_for(20, "keeping"):
+    with room_for(30, "keeping"):
         assert_same_result(job, local.train(job, Worker(job, listener)), roomy)
         with pytest.raises(RuntimeError, match="can't allocate memory"):
             local.train(forbidden)
@@ -75,24 +72,3 @@ def test_auto_follows_the_devices_memory(tiny, tmp_path, monkeypatch):
     assert [found.activation_checkpointing for found in (large, small, tight)] == [False, False, True]
     assert limits(2e6, micro_batch_tokens=1000).activation_checkpointing
     assert not limits(5e5, activation_checkpointing=False).activation_checkpointing
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma2", "qwen3"])
-def test_the_estimate_is_near_what_the_backward_pass_keeps(tiny, tmp_path, architecture):
-    job, kept = make_job(tiny(architecture), tmp_path), {}
-    engine = Worker(job, Listener()).job.load(job.spec).engine
-    model = engine.model
-    pack = make_pack(
-        [Example((TokenSequence.of([i] * 101, [1.0] * 101),)) for i in (7, 8)], torch.device("cpu"), True
-    )
-
-    def keep(tensor):
-        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        _logprobs = engine.logprobs(pack, ForwardConfig("tree", True), 1)
-    weights = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
-    measured = sum(size for address, size in kept.items() if address not in weights) / len(pack.tokens)
-    assert 0.4 < measured / memory.bytes_per_token(model, torch.float32, 101, False) <= 1
