@@ -22,7 +22,8 @@ from workers.model.load import choose_dtype, load_skeleton
 from workers.model.logprobs import ForwardConfig, chunk_rows
 from workers.model.matrices import body_modules, expert_shares
 from workers.model.pretrained import load_vocabulary
-from workers.model.vision.parts import modules_of, train_in_full
+from workers.model.vision.parts import modules_of, release_encoders, train_in_full
+from workers.model.weight_bytes import quantize_skeleton
 from workers.model.weights import lora_config
 from workers.spec import Spec
 from workers.step.activations import estimate_activations, find_scans, scan_chunk
@@ -31,7 +32,6 @@ from workers.step.memory import choose_limits, device_bytes, held_bytes, length_
 
 _RUNTIME_BYTES = 0.8e9  # a worker before it loads a model
 _MATMUL_TIME = 0.7  # the fraction of a step's time that is spent in matmuls
-_QUANTIZED_BYTES = {"nf4": 0.53, "int8": 1.0}
 _BYTES_PER_LOGIT = 12  # in fp32: the logit, its softmax, and its gradient
 _SAMPLED_STEPS = 32
 _MEASURING_SECONDS = 1
@@ -62,9 +62,12 @@ def meta_model(spec: Spec) -> tuple[int, PreTrainedModel]:
     with torch.device("meta"), warnings.catch_warnings(action="ignore"):
         resize_embeddings(model, vocabulary)
         total = model.requires_grad_(False).num_parameters()
+        quantize_skeleton(model, spec)
         if spec.lora:
             config = lora_config(model, spec, spec.lora, vocabulary)
-            return total, get_peft_model(model, config, low_cpu_mem_usage=True).get_base_model()
+            model = get_peft_model(model, config, low_cpu_mem_usage=True).get_base_model()
+            release_encoders(model, spec)
+            return total, model
     train_in_full(model, spec)
     return total, model
 
@@ -97,8 +100,7 @@ class CostModel:
         # The most tokens that one row's rollouts can have.
         self._rollout_tokens = spec.max_rollout_tokens * (spec.objective.num_generations or 1)
         self._longest, largest = length_bounds(spec, int(scan.rows["longest"].max()), model.config)
-        budget = devices.memory + self._bytes_saved_by_quantization()
-        self._limits = choose_limits(model, spec.compute, devices.dtype, devices, largest, budget)
+        self._limits = choose_limits(model, spec.compute, devices.dtype, devices, largest, devices.memory)
         self.capacity = devices.memory * spec.compute.gpus_per_worker
 
         examples, size = scan.examples, spec.train.batch_size
@@ -140,7 +142,7 @@ class CostModel:
         activations = estimate_activations(model, dtype, devices.device, self._config.packing, self._longest)
         per_token = activations.per_token(self._limits.activation_checkpointing)
         images = int(scan.rows["images"].max() * self._image_activations * dtype.itemsize)
-        state = held_bytes(model, self._spec.compute, dtype, devices) - self._bytes_saved_by_quantization()
+        state = held_bytes(model, self._spec.compute, dtype, devices)
         return int(_RUNTIME_BYTES + state + (tokens * per_token + images) + _BYTES_PER_LOGIT * logits)
 
     def _pack_lengths(self, step: list[Example], ranks: int) -> list[int]:
@@ -155,13 +157,6 @@ class CostModel:
             for weight in module.parameters(recurse=False)
             if weight.ndim > 1
         ]
-
-    def _bytes_saved_by_quantization(self) -> float:
-        if not (kind := self._spec.model.quantization):
-            return 0
-        frozen = (weight for weight, _ in self._matrices() if not weight.requires_grad)
-        quantized = sum(weight.numel() for weight in frozen if weight.ndim == 2)  # experts are left alone
-        return quantized * (self._devices.dtype.itemsize - _QUANTIZED_BYTES[kind])
 
     def _flops(self, mask: Flags, training: bool) -> float:
         """Counts the FLOPs of one pass over these rows."""

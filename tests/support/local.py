@@ -47,9 +47,18 @@ def _columns(dataset_type):
     return Columns(prompt="prompt", completion="completion")
 
 
-def make_job(model, folder, settings=None, train=TRAIN_ROWS, held_out=EVAL_ROWS, use_gpu=False, threads=1):
+def make_job(
+    model,
+    folder,
+    settings=None,
+    train=TRAIN_ROWS,
+    held_out=EVAL_ROWS,
+    use_gpu=False,
+    threads=1,
+    defaults=DEFAULTS,
+):
     tree = {"name": "test", "output": str(folder), "model": {"name": model}, "data": {"train": "rows.jsonl"}}
-    spec = Spec.model_validate(tree).with_params(DEFAULTS | (settings or {}))
+    spec = Spec.model_validate(tree).with_params(defaults | (settings or {}))
     tokenizer, columns = load_tokenizer(spec.model, spec.vision), _columns(spec.dataset_type)
     encoder = Encoder(
         tokenizer,

@@ -1,6 +1,7 @@
 """What a rank holds for one job: its data, its generator, and the one model that is loaded at a time."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 
 from workers.contract.plan import Plan
@@ -11,6 +12,7 @@ from workers.generation.generator import Generator
 from workers.model.load import choose_dtype, load_skeleton
 from workers.model.logprobs import ForwardConfig
 from workers.model.pretrained import load_vocabulary
+from workers.model.standalone.names import own_names
 from workers.model.weights import BaseModelCache
 from workers.objectives.reference import ReferenceModel, open_split
 from workers.runtime.metric_thread import MetricThread
@@ -67,6 +69,8 @@ class JobContext:
         is_random = spec.has_random_weights and not weights
         with nullcontext() if is_random else self._strategy.loading(self.spec.lora is None):
             model = self.base.attach_adapter(spec, self._vocabulary, weights)
+        if state and spec.lora:  # which may date from when a multimodal base was loaded without its towers
+            state = replace(state, moments=own_names(model.get_base_model(), state.moments))
         longest, largest = length_bounds(self.spec, self._job.longest, model.config)
         limits = self.limits or choose_limits(model, spec.compute, self._dtype, self.ranks, largest)
         set_activation_checkpointing(model, limits.activation_checkpointing)

@@ -18,6 +18,7 @@ from workers.contract.protocol import MicroBatchLimits
 from workers.errors import InputError
 from workers.model.pretrained import context_length
 from workers.model.tree_pass import checkpoint_contexts
+from workers.model.weight_bytes import dequantized_bytes, parameter_bytes
 from workers.sections import Compute
 from workers.spec import Spec
 from workers.step.activations import estimate_activations
@@ -71,16 +72,14 @@ def choose_limits(
 
 def held_bytes(model: PreTrainedModel, compute: Compute, dtype: torch.dtype, ranks: Devices) -> float:
     """Estimates the weights and optimizer state that a rank keeps on its device between steps."""
-    weights = state = 0
-    for parameter in model.parameters():
-        count = full_shape(parameter).numel()
-        size = dtype.itemsize if parameter.is_floating_point() else parameter.element_size()
-        weights += count * size
-        if parameter.requires_grad:
-            state += count * (16 - size)  # in fp32, with a gradient and two moments
+    weights = sum(parameter_bytes(parameter, dtype) for parameter in model.parameters())
+    trained = sum(
+        full_shape(parameter).numel() for parameter in model.parameters() if parameter.requires_grad
+    )
+    state = trained * (16 - dtype.itemsize)  # in fp32, with a gradient and two moments
     share = 0 if compute.offload and ranks.device.type == "cuda" else 1 / ranks.count
     held = {"ddp": weights + state, "zero2": weights + state * share, "zero3": (weights + state) * share}
-    return held[compute.strategy]
+    return held[compute.strategy] + dequantized_bytes(model, dtype)
 
 
 def device_bytes(device: torch.device) -> float:

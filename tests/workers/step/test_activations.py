@@ -40,10 +40,12 @@ SIZES = {
 IN_CI = ("llama", "qwen3_moe", "qwen3_next", "nemotron_h")
 
 
-def saved_bytes_per_token(engine, packing):
-    """Measures two sequences that share a quarter of their tokens."""
-    rows = [[5] * (LENGTH // 4) + [token] * (LENGTH * 3 // 4) for token in (7, 8)]
-    examples = [Example((TokenSequence.of(row, [0.0] * (LENGTH - 1) + [1.0]),)) for row in rows]
+FEW_LONG = [[5] * (LENGTH // 4) + [token] * (LENGTH * 3 // 4) for token in (7, 8)]
+MANY_SHORT = [[5] * 64 + [token] * 9 for token in range(7, 23)]  # whose branches each need a scan's state
+
+
+def saved_bytes_per_token(engine, packing, rows):
+    examples = [Example((TokenSequence.of(row, [0.0] * (len(row) - 1) + [1.0]),)) for row in rows]
     pack, kept = make_pack(examples, CPU, packing == "tree"), {}
 
     def keep(tensor):
@@ -69,7 +71,9 @@ def test_the_estimate_is_near_what_the_backward_pass_keeps(tmp_path, architectur
     engine = runner.engine
     for packing in {runner.config.packing, "padded"}:
         estimate = estimate_activations(engine.model, engine.dtype, CPU, packing, LENGTH)
-        assert 0.4 < saved_bytes_per_token(engine, packing) / estimate.kept <= 1, packing
+        assert 0.4 < saved_bytes_per_token(engine, packing, FEW_LONG) / estimate.kept <= 1, packing
+        if packing == "tree":
+            assert saved_bytes_per_token(engine, packing, MANY_SHORT) <= estimate.kept
 
 
 @pytest.mark.parametrize(("architecture", "chunk"), [("qwen3_next", 64), ("nemotron_h", 16)])
