@@ -136,8 +136,6 @@ class _Probe:
         The pass is in training mode, in which some layers take another path. No weight gets a gradient.
         """
         engine, nudges = self._engine, list[Tensor]()
-        if engine.partitions_weights:
-            return False
 
         def nudge(_module: nn.Module, _inputs: object, embeddings: Tensor) -> Tensor:
             nudges.append(torch.zeros_like(embeddings, requires_grad=True))
