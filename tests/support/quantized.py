@@ -4,14 +4,16 @@ import json
 import re
 import shutil
 from pathlib import Path
+from types import FunctionType
 
 import torch
-from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+from bitsandbytes.functional import QuantState, dequantize_4bit, quantize_4bit
 from peft.utils.integrations import dequantize_module_weight
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from tests.support import tiny
+from workers.spec import Spec
 
 WEIGHTS = "model.safetensors"
 BITSANDBYTES = {
@@ -110,3 +112,26 @@ def _save(model, folder):
     model.save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
     return str(folder)
+
+
+def spec_of(model, settings=None):
+    tree = {"name": "test", "output": "runs", "model": {"name": str(model)}, "data": {"train": "rows.jsonl"}}
+    return Spec.model_validate(tree).with_params(settings or {})
+
+
+def held_by(model):
+    """Sums the memory of the tensors that the weights refer to, but for the constant tables of values."""
+    storages, seen, pending = {}, set(), list(model.parameters())
+    while pending:
+        if id(item := pending.pop()) in seen or isinstance(item, torch.nn.Module):
+            continue
+        seen.add(id(item))
+        if isinstance(item, QuantState):
+            pending += [item.absmax, item.state2]
+        elif isinstance(item, FunctionType):
+            pending += [cell.cell_contents for cell in item.__closure__ or []]
+        elif isinstance(item, torch.Tensor):
+            pending += vars(item).values()
+            if item.ndim and not item.is_meta and item.data_ptr():
+                storages[item.data_ptr()] = item.nbytes
+    return sum(storages.values())

@@ -1,49 +1,10 @@
-"""bitsandbytes' internals: its quantized layers and its 8-bit AdamW. The library is an optional extra."""
+"""The internals of bitsandbytes' 8-bit AdamW. The library is an optional extra."""
 
 from typing import Any, cast
 
 import torch
-from bitsandbytes.nn import Linear4bit, Linear8bitLt
 from bitsandbytes.optim import AdamW8bit
 from torch import Tensor, nn
-
-
-def patch_quantized_layers(model: nn.Module) -> None:
-    """Keeps 4-bit layers differentiable, and makes 8-bit layers quantize only their weights."""
-    for module in model.modules():
-        if isinstance(module, Linear4bit):
-            # Otherwise evaluation on such a CPU repacks the weights into a form that has no gradient.
-            module.support_avx512bf16_for_cpu = False
-        elif isinstance(module, Linear8bitLt):
-            module.__class__ = _WeightOnlyInt8Linear
-
-
-class _WeightOnlyInt8Linear(Linear8bitLt):  # type: ignore[misc]
-    """LLM.int8() picks outliers over the whole micro-batch, so packed examples would affect each other."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        device = x.device.type
-        x = x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
-        output: Tensor = _Int8Matmul.apply(x, self.weight.data, self.weight.SCB)  # type: ignore[no-untyped-call]
-        return output if self.bias is None else output + self.bias.to(output.dtype)
-
-
-class _Int8Matmul(torch.autograd.Function):
-    """Dequantizes the weight again in the backward pass, so that no full-precision copy is kept."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, codes: Tensor, row_absmax: Tensor) -> Tensor:
-        ctx.weight = codes, row_absmax
-        return nn.functional.linear(x, _dequantize(codes, row_absmax, x.dtype))
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
-        codes, row_absmax = ctx.weight
-        return grads[0] @ _dequantize(codes, row_absmax, grads[0].dtype), None, None
-
-
-def _dequantize(codes: Tensor, row_absmax: Tensor, dtype: torch.dtype) -> Tensor:
-    return (codes * (row_absmax[:, None] / 127)).to(dtype)
 
 
 class EightBitAdamW(AdamW8bit):  # type: ignore[misc]

@@ -11,11 +11,10 @@ from workers.compat.transformers import drop_unused_renamings
 from workers.errors import InputError
 from workers.model.from_scratch import disable_dropout, invalid_config_error
 from workers.model.pretrained import explain_load_errors, load_config, load_tokenizer
+from workers.model.quantization import is_quantized, quantization_settings
 from workers.model.standalone import Settings
 from workers.model.standalone.loading import UnusableModel, auto_class, load_pretrained
-from workers.model.standalone.names import has_towers
 from workers.model.vision.llava import LlavaBuilder
-from workers.model.vision.parts import unquantized_modules
 from workers.sections import Model, Vision
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -51,10 +50,6 @@ def load_model(
         model = load_pretrained(str(model_spec.name), config, settings, device)
     if is_deepspeed_zero3_enabled():
         drop_unused_renamings(model)
-    if model_spec.quantization:
-        from workers.compat.bitsandbytes import patch_quantized_layers
-
-        patch_quantized_layers(model)
     return model
 
 
@@ -62,9 +57,9 @@ def load_settings(model_spec: Model, vision: Vision | None) -> Settings:
     """The keys of generation.json that say how the model is loaded."""
     settings: Settings = model_spec.model_dump(include={"trust_remote_code", "quantization"})
     if vision:
-        settings |= {"images": True, "unquantized": None}
-    if model_spec.quantization and has_towers(skeleton := load_skeleton(model_spec, vision)):
-        settings |= {"unquantized": unquantized_modules(skeleton)}
+        settings["images"] = True
+    if is_quantized(model_spec):
+        settings |= quantization_settings(load_skeleton(model_spec, vision), model_spec)
     return settings
 
 

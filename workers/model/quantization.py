@@ -13,6 +13,7 @@ from workers.model.direct_reads import is_read_directly
 from workers.model.experts import expert_stacks, router_layers
 from workers.model.pretrained import load_config
 from workers.model.standalone import Settings
+from workers.model.standalone.names import has_towers
 from workers.model.standalone.quantization import keeps_quantization, stored_method
 from workers.model.vision.parts import text_modules, unquantized_modules
 from workers.sections import Model
@@ -23,7 +24,7 @@ def is_quantized(model_spec: Model) -> bool:
     return bool(model_spec.quantization or (model_spec.name and stored_method(load_config(model_spec))))
 
 
-def quantization_settings(skeleton: PreTrainedModel, model_spec: Model, has_images: bool) -> Settings:
+def quantization_settings(skeleton: PreTrainedModel, model_spec: Model) -> Settings:
     """The keys of generation.json that say which weights are quantized.
 
     `unquantized` lists the layers that bitsandbytes is to skip. `quantized_weights` is a regular expression
@@ -34,13 +35,13 @@ def quantization_settings(skeleton: PreTrainedModel, model_spec: Model, has_imag
     settings: Settings = {"stored_quantization": method} if method else {}
     if not model_spec.quantization or keeps_quantization(config):
         return settings
-    covered = text_modules(skeleton) if has_images else dict(skeleton.named_modules())
+    covered, towers = text_modules(skeleton), has_towers(skeleton)
     linear = [name for name in linear_layers(skeleton) if name in covered]
     # transformers by itself quantizes a router that is a plain linear layer.
     routers = router_layers(skeleton) if model_spec.quantize_experts else set()
     exact = {_within_layer(name) for name in linear if name in routers or is_read_directly(skeleton, name)}
-    usual = unquantized_modules(skeleton) if has_images else HfQuantizer.get_modules_to_not_convert(skeleton)
-    skipped = sorted({*usual, *exact}) if exact or has_images else None
+    usual = unquantized_modules(skeleton) if towers else HfQuantizer.get_modules_to_not_convert(skeleton)
+    skipped = sorted({*usual, *exact}) if exact or towers else None
     stacks = expert_stacks(skeleton) if model_spec.quantize_experts else {}
     weights = [name for name in stacks if name.rpartition(".")[0] in covered]
     if method:
@@ -48,12 +49,10 @@ def quantization_settings(skeleton: PreTrainedModel, model_spec: Model, has_imag
             skeleton, [*usual, *exact], skeleton._keep_in_fp32_modules
         )
         weights += [f"{name}.weight" for name in linear if should_convert_module(name, left)]
-    # An encoder's layers may have the same names as the language model's.
-    pattern = _pattern(weights if has_images else map(_within_layer, weights))
     return settings | {
         "quantize_experts": model_spec.quantize_experts,
         "unquantized": skipped,
-        "quantized_weights": pattern,
+        "quantized_weights": _pattern(weights),
     }
 
 
@@ -63,7 +62,7 @@ def linear_layers(model: nn.Module) -> list[str]:
 
 
 def _within_layer(name: str) -> str:
-    """Cuts off the layer's own path, which differs between the classes that can load a checkpoint."""
+    """Cuts off the layer's own path, so that one name stands for this module in every layer."""
     parts = re.split(r"\.\d+\.", name, maxsplit=1)
     return parts[-1] if len(parts) > 1 else ".".join(name.split(".")[-2:])
 

@@ -20,7 +20,7 @@ def quantize_skeleton(skeleton: PreTrainedModel, spec: Spec) -> None:
     if not is_quantized(spec.model):
         return
     config, kind = load_config(spec.model), spec.model.quantization
-    settings = quantization_settings(skeleton, spec.model, has_images=bool(spec.vision))
+    settings = quantization_settings(skeleton, spec.model)
     if kind and (pattern := settings.get("quantized_weights")):
         for name, weight in skeleton.named_parameters():
             if re.search(pattern, name):

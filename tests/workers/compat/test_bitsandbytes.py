@@ -11,7 +11,8 @@ import torch
 from bitsandbytes.nn import Linear4bit, Linear8bitLt
 from torch import nn
 
-from workers.compat.bitsandbytes import EightBitAdamW, patch_quantized_layers
+from workers.compat.bitsandbytes import EightBitAdamW
+from workers.model.standalone.quantized_layers import use_training_kernels
 
 KERNEL = "kernels-community/quantization-bitsandbytes"
 
@@ -20,7 +21,7 @@ def test_a_4bit_layer_is_not_repacked_by_evaluation():
     layer = Linear4bit(64, 64, quant_type="nf4").to("cpu").eval()
     assert "self.support_avx512bf16_for_cpu" in inspect.getsource(Linear4bit.forward)
     layer.support_avx512bf16_for_cpu = True  # as on a CPU that has those instructions
-    patch_quantized_layers(layer)
+    use_training_kernels(layer, torch.float32)
     codes = layer.weight.data.clone()
     layer(torch.ones(1, 64))
     assert torch.equal(layer.weight.data, codes)
@@ -30,7 +31,7 @@ def test_an_int8_layer_quantizes_only_its_weights():
     torch.manual_seed(0)
     exact, layer = nn.Linear(64, 8), Linear8bitLt(64, 8, has_fp16_weights=False)
     layer.load_state_dict(exact.state_dict())
-    patch_quantized_layers(layer.to("cpu"))
+    use_training_kernels(layer.to("cpu"), torch.float32)
     assert layer.weight.dtype == torch.int8
     weight = layer(torch.eye(64)) - layer.bias
     torch.testing.assert_close(weight, exact.weight.T, rtol=0, atol=1e-3)

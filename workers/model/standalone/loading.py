@@ -13,7 +13,7 @@ from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel, PreTrain
 from . import Settings
 from .adapters import load_tensors, read_config, read_tensors
 from .names import has_towers
-from .quantization import quantization_options, use_training_kernels
+from .quantization import from_pretrained
 
 _LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 
@@ -49,9 +49,9 @@ def load_pretrained(
 ) -> PreTrainedModel:
     """Loads a checkpoint into main memory, or onto `device` if it is quantized, and checks its weights."""
     options = {key: settings.get(key) for key in ("dtype", "revision", "trust_remote_code")}
-    options |= quantization_options(config, settings, device)
-    model, report = auto_class(name, config, bool(settings.get("images"))).from_pretrained(
-        name, config=config, output_loading_info=True, ignore_mismatched_sizes=True, **options
+    auto = auto_class(name, config, bool(settings.get("images")))
+    model, report = from_pretrained(
+        auto, name, config, settings, device, ignore_mismatched_sizes=True, **options
     )
     missing = sorted(report["missing_keys"])
     if missing and not settings.get("images") and _lacks_only_towers(model, missing):
@@ -103,8 +103,6 @@ def load_saved(
         trained_ids.append(len(tokenizer) - 1)  # since it holds whole embeddings
     if trained_ids and max(trained_ids) >= model.get_input_embeddings().num_embeddings:
         model.resize_token_embeddings(len(tokenizer))
-    if settings.get("quantization"):
-        use_training_kernels(model)
     if is_adapter:
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             model = get_peft_model(model, read_config(model, folder), revision=settings["revision"])

@@ -28,17 +28,6 @@ _SCALE = re.compile(r"(.+?)[._](?:scale|absmax)\w*")  # a weight's name, and the
 _SYNCHRONOUS = "HF_DEACTIVATE_ASYNC_LOAD"
 
 
-def quantization_options(
-    config: PreTrainedConfig, settings: Settings, device: torch.device
-) -> dict[str, Any]:
-    options = _options(config, settings, device) if settings.get("quantization") else {}
-    if options:
-        options["quantization_config"].bnb_4bit_compute_dtype = (
-            config.dtype if settings["dtype"] == "auto" else settings["dtype"]
-        )
-    return options
-
-
 def stored_method(config: PreTrainedConfig) -> str | None:
     """Names the format that a checkpoint's weights are quantized in, if they are."""
     if (stored := _stored_config(config)) is None:
@@ -114,7 +103,7 @@ def from_pretrained(
     if method == BITSANDBYTES or (method and not keeps_quantization(config)):
         _cast_plain_weights(model)
     if getattr(model, "quantization_method", None) == BITSANDBYTES:
-        use_training_kernels(model)
+        use_training_kernels(model, model.config.dtype)
     return model, report
 
 

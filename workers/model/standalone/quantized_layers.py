@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
 
-def use_training_kernels(model: PreTrainedModel) -> None:
+def use_training_kernels(model: nn.Module, dtype: torch.dtype) -> None:
     """Keeps 4-bit layers differentiable, and makes 8-bit layers quantize only their weights."""
     from bitsandbytes.nn import Linear4bit, Linear8bitLt
 
@@ -16,9 +15,9 @@ def use_training_kernels(model: PreTrainedModel) -> None:
         if isinstance(module, Linear4bit):
             # Otherwise evaluation on such a CPU repacks the weights into a form that has no gradient.
             module.support_avx512bf16_for_cpu = False
-            module.compute_dtype = model.config.dtype  # a checkpoint brings its own
-            if state := getattr(module.weight, "quant_state", None):  # which a missing tower lacks
-                state.dtype = model.config.dtype
+            module.compute_dtype = dtype  # a checkpoint brings its own
+            if state := getattr(module.weight, "quant_state", None):  # which a missing weight lacks
+                state.dtype = dtype
         elif isinstance(module, Linear8bitLt):
             module.forward = partial(_int8_forward, module)
 

@@ -58,8 +58,8 @@ class QuantizedTensor(Tensor):
                 return weight.compute(rest[0][0])
             if func is aten.baddbmm.default:
                 return weight._with_update(*rest, **kwargs)
-            if func.is_view and isinstance(like := func(weight._meta(), *rest, **kwargs), Tensor):
-                return weight._derive(like, weight._view(func, rest, kwargs))
+            if func.is_view:
+                return weight._view(func, rest, kwargs)
         args, kwargs = tree_map_only(cls, lambda tensor: tensor.compute(_ALL), (args, kwargs))
         return func(*args, **kwargs)
 
@@ -67,22 +67,29 @@ class QuantizedTensor(Tensor):
         storage = torch.empty(0, dtype=self.dtype, device="meta")
         return storage.set_(storage.untyped_storage(), self.storage_offset(), self.shape, self.stride())
 
-    def _derive(self, like: Tensor, compute: Compute) -> "QuantizedTensor":
-        with torch.inference_mode(self.is_inference()):  # a view must be of its base's kind
-            return QuantizedTensor(like, self.device, compute, self.stored_bytes)
-
     def _with_update(self, left: Tensor, right: Tensor, **scales: float) -> "QuantizedTensor":
         base = self.compute
-        return self._derive(self, lambda rows: base(rows).baddbmm_(left[rows], right[rows], **scales))
 
-    def _view(self, func: Any, rest: Any, kwargs: Any) -> Compute:
-        base = self.compute
-        if func is aten.detach.default:
-            return base
-        if func is aten.select.int and rest[0] == 0:  # one expert, in a loop over them
-            index = rest[1] % len(self)
-            return lambda rows: base(slice(index, index + 1))[0][rows]
-        return lambda rows: func(base(_ALL), *rest, **kwargs)[rows]
+        def compute(rows: Rows) -> Tensor:
+            return base(rows).baddbmm_(left[rows], right[rows], **scales)
+
+        return QuantizedTensor(self, self.device, compute, self.stored_bytes)
+
+    def _view(self, func: Any, rest: Any, kwargs: Any) -> Any:
+        base, count = self.compute, len(self)
+
+        def compute(rows: Rows) -> Any:
+            if func is aten.detach.default:
+                return base(rows)
+            if func is aten.select.int and rest[0] == 0:  # one expert, in a loop over them
+                return base(slice(rest[1] % count, rest[1] % count + 1))[0][rows]
+            return func(base(_ALL), *rest, **kwargs)[rows]
+
+        with torch.inference_mode(self.is_inference()), torch.no_grad():  # a view must be of its base's kind
+            like = func(self._meta(), *rest, **kwargs)
+            if not isinstance(like, Tensor):  # several views, which share one copy
+                return compute(_ALL)
+            return QuantizedTensor(like, self.device, compute, self.stored_bytes)
 
 
 def quantize(weight: Tensor, kind: str, device: torch.device) -> QuantizedTensor:
