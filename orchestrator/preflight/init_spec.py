@@ -20,7 +20,9 @@ from orchestrator.text import printable
 from workers.data.formats.conversations import MARKED_BAD
 from workers.data.readers.record import REPEATED_HEADER
 from workers.data.sources import Source
+from workers.data.tokenize.chat_template import ChatTemplate
 from workers.data.tokenize.encode import Dropped, Kept, all_dropped_error
+from workers.data.tokenize.replies import ReplyRenderer
 from workers.errors import InputError
 from workers.sections import Lora, Train
 from workers.spec import Spec
@@ -113,6 +115,10 @@ def _fit(spec: Spec, sources: list[Source]) -> tuple[dict[str, Setting], int]:
         settings["model.chat_template"] = Setting("chatml", "the model's own cannot show most rows", True)
         spec = spec.with_params({"model.chat_template": "chatml"})
         results = _encode_first_rows(spec, sources)
+    if switch := _thinking_switch(spec, results):
+        settings["model.chat_template_kwargs"] = Setting(switch, "the rows have reasoning", is_new=True)
+        spec = spec.with_params({"model.chat_template_kwargs": switch})
+        results = _encode_first_rows(spec, sources)
     if (columns := spec.data.columns) and columns.reasoning and _are_most(results, "unsupported"):
         others = {role: name for role, name in columns.named.items() if role != "reasoning"}
         ignored = [*spec.data.ignore_columns, columns.reasoning]
@@ -149,6 +155,16 @@ def _fit(spec: Spec, sources: list[Source]) -> tuple[dict[str, Setting], int]:
 def _are_most(results: list[Kept | Dropped], reason: str) -> bool:
     drops = [result for result in results if isinstance(result, Dropped) and result.reason == reason]
     return len(drops) > sum(isinstance(result, Kept) for result in results)
+
+
+def _thinking_switch(spec: Spec, results: list[Kept | Dropped]) -> dict[str, Any]:
+    """The template's variable that turns thinking on, if rows were refused for their reasoning."""
+    from workers.model.pretrained import load_tokenizer
+
+    if not any(isinstance(result, Dropped) and "reasoning" in result.detail for result in results):
+        return {}
+    tokenizer = load_tokenizer(spec.model)
+    return ReplyRenderer(ChatTemplate(tokenizer)).thinking_switch if tokenizer.chat_template else {}
 
 
 def _encode_first_rows(spec: Spec, sources: list[Source]) -> list[Kept | Dropped]:

@@ -2,17 +2,15 @@
 
 from workers.data.tokenize.chat_template import ChatTemplate
 from workers.data.tokenize.render import Renderer
-from workers.data.tokenize.turns import render_turn
+from workers.data.tokenize.replies import ReplyRenderer
 
 
 def turn_by_turn(tokenizer, chat, train_on="assistant"):
     """Lists the ids, the weights and the last reply's start of each sequence."""
-    template, stop_ids = ChatTemplate(tokenizer), Renderer(tokenizer, train_on).stop_ids
-    sequences = []
+    renderer, stop_ids = ReplyRenderer(ChatTemplate(tokenizer)), Renderer(tokenizer, train_on).stop_ids
+    chat, sequences = renderer.fit(chat), []
     for index in chat.replies if train_on == "assistant" else chat.replies[-1:]:
-        prompt, reply = _split(
-            tokenizer, *render_turn(template, chat.tools, False, chat.messages[: index + 1])
-        )
+        prompt, reply = _split(tokenizer, *renderer.render(chat.tools, False, chat.messages[: index + 1]))
         reply += [] if reply and reply[-1] in stop_ids else [tokenizer.eos_token_id]
         weights = [0.0] + [float(train_on == "all")] * (len(prompt) - 1) + [1.0] * len(reply)
         if sequences and prompt[: len(sequences[-1][0])] == sequences[-1][0]:

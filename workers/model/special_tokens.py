@@ -6,8 +6,8 @@ from importlib import resources
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from workers.data.example import BadRow
 from workers.data.tokenize.chat_template import ChatTemplate
+from workers.data.tokenize.stops import Ending, Stops, get_model_stops, set_model_stops
 from workers.errors import InputError
 from workers.sections import TEMPLATES, Model
 from workers.storage.encodings import whole_text
@@ -99,13 +99,12 @@ def _set_template(tokenizer: "PreTrainedTokenizerBase", model_spec: Model) -> No
 
 def _set_stop(tokenizer: "PreTrainedTokenizerBase", ids: dict[str, int]) -> tuple[int, int] | None:
     """Makes a trained token that ends completions the EOS token, which is where inference servers look."""
-    try:
-        stops = ChatTemplate(tokenizer).stop_tokens if tokenizer.chat_template else []
-    except BadRow:  # the first row will report it
-        return None
-    if not stops or stops[0] not in ids or stops[0] == tokenizer.eos_token:
+    stop, borrowed = Stops(ChatTemplate(tokenizer)).of_reply if tokenizer.chat_template else Ending()
+    if borrowed or stop not in ids or stop == tokenizer.eos_token:
         return None
     old_eos = tokenizer.eos_token_id
     if "eos_token" not in str(tokenizer.chat_template):
-        tokenizer.eos_token = stops[0]
-    return ids[stops[0]], old_eos
+        model_stops = tokenizer.convert_tokens_to_ids(get_model_stops(tokenizer))
+        tokenizer.eos_token = stop
+        set_model_stops(tokenizer, model_stops)
+    return ids[stop], old_eos

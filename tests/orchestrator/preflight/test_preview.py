@@ -69,7 +69,7 @@ def test_a_token_never_spans_the_prompt_and_the_answer(show, bare):
     [
         (TEMPLATE.replace("{% endif %}", "{% else %}{{ eos_token }}{% endif %}"), "dog<|end|>"),
         (TEMPLATE.replace("<|end|>", "\n"), "dog</s>"),
-        (TEMPLATE.replace("<|assistant|>\n{% endif", "<|assistant|>\n<think>{% endif"), "dog<|end|>"),
+        (TEMPLATE.replace("<|assistant|>\n{% endif", "<|assistant|>\n<think>{% endif"), "</think>dog<|end|>"),
     ],
     ids=["two end markers", "no end marker", "a forced opening"],
 )

@@ -120,7 +120,7 @@ HUGE = {
     "many turns": ("sft", CHAT, chat(*[WORDS[:150]] * 400)),
     "a pair's prompt": ("dpo", PAIR, {"p": WORDS, "a": "yes", "b": "no"}),
     "a pair's side": ("dpo", PAIR, {"p": "cat", "a": "yes", "b": WORDS}),
-    "a reference": ("grpo", EXCHANGE, {"p": "cat", "a": WORDS}),
+    "a prompt to sample from": ("grpo", EXCHANGE, {"p": WORDS, "a": "no"}),
 }
 
 

@@ -10,7 +10,7 @@ from workers.data.formats.fields import has_content
 from workers.data.formats.image_cells import SLOT, images_in, place_images, refuse_missing_media
 from workers.data.formats.messages import Message, Tool, chat_in, is_chat, payload_in, roles_in, system_in
 from workers.data.formats.tools import read_tools
-from workers.data.formats.turns import Turn, read_turns
+from workers.data.formats.turns import REASONING, Turn, read_turns
 from workers.sections import Columns
 
 ANSWER_COLUMN = "\0answer"  # added to a row that has a prompt and no completion
@@ -228,5 +228,5 @@ def read_supervised(
     conversation = read_conversation(row, columns, formats, system)
     if (reasoning := _optional(row, columns.reasoning)).strip():
         reply = conversation.messages[-1]
-        _only([reply.setdefault("reasoning_content", reasoning), reasoning], "texts of reasoning")
+        _only([reply.setdefault(REASONING, reasoning), reasoning], "texts of reasoning")
     return [conversation]

@@ -13,6 +13,9 @@ from workers.data.formats.tools import read_calls
 
 Turn = tuple[Fields, bool]  # a message, and whether it is trained
 
+REASONING = "reasoning_content"  # the key that a reply's reasoning is kept under
+REASONING_KEYS = (REASONING, "thinking", "reasoning")
+
 _CALL_ROLES = ("function_call", "tool_call")  # whose content is the call
 _ROLES = {
     "system": ("system", "developer"),
@@ -169,8 +172,11 @@ def _finished(draft: _Draft) -> list[Turn]:
         return [(others | result, False) for result in content.results]
     if not (content.calls or draft.role in ("system", "tool")):
         as_filled_text(content.text, draft.what)
-    if content.reasoning and others.setdefault("reasoning_content", content.reasoning) != content.reasoning:
+    keys = REASONING_KEYS if draft.role == "assistant" else ()
+    if len(texts := {content.reasoning, *(others.pop(key, "") for key in keys)} - {""}) > 1:
         raise BadRow("malformed", f"{draft.what} has its reasoning twice", "Keep one")
+    if texts:
+        others[REASONING] = texts.pop()
     lists = {
         key: items for key, items in (("images", content.images), ("tool_calls", content.calls)) if items
     }

@@ -13,11 +13,13 @@ from workers.data.formats.conversations import MARKED_BAD, Conversation, Row
 from workers.data.formats.dataset_type import SUPERVISED, DatasetType
 from workers.data.formats.image_cells import SLOT
 from workers.data.formats.left_out import refuse_left_out
+from workers.data.formats.turns import REASONING
 from workers.data.images.decode import ImageRef, Unreachable
 from workers.data.images.processor import ImageProcessor
 from workers.data.readers import Record
 from workers.data.readers.record import REPEATED_HEADER
 from workers.data.sources import Source
+from workers.data.tokenize.chat_template import REPLY
 from workers.data.tokenize.render import Renderer
 from workers.data.tokenize.turn_markers import TurnMarkers, strings_in
 from workers.errors import InputError
@@ -134,6 +136,8 @@ class Encoder:
         for content in contents:
             if isinstance(content, Conversation) and content.images:
                 content = replace(content, folder=source.folder)
+            if isinstance(content, Conversation) and self.dataset_type.is_prompt_only:
+                content = _without_reference(content)
             rendered.append(self._renderer.render(content, limit))
         sequences = [sequence for part in rendered for sequence in part]
         try:
@@ -160,6 +164,12 @@ class Encoder:
             return self.dataset_type.finish_sequences(left) if left else []
         except BadRow:
             return []
+
+
+def _without_reference(chat: Conversation) -> Conversation:
+    """A reference is not trained, so the template need not be able to show it, unless it is a call."""
+    reference = {key: value for key, value in chat.messages[-1].items() if key != REASONING}
+    return replace(chat, messages=[*chat.messages[:-1], reference if "tool_calls" in reference else REPLY])
 
 
 def is_answerable(example: Example, dataset_type: DatasetType) -> bool:

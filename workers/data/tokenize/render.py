@@ -16,9 +16,10 @@ from workers.data.formats.image_cells import SLOT
 from workers.data.formats.messages import Message, Tool
 from workers.data.images.decode import ImageRef
 from workers.data.images.processor import ImageProcessor
-from workers.data.tokenize.chat_template import ChatTemplate, is_only_text
+from workers.data.tokenize.chat_template import ChatTemplate
+from workers.data.tokenize.replies import ReplyRenderer, TurnText
 from workers.data.tokenize.stops import get_model_stops
-from workers.data.tokenize.turns import TurnText, render_turns
+from workers.data.tokenize.turns import render_turns
 from workers.errors import InputError
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ class Renderer:
     def __init__(
         self, tokenizer: "PreTrainedTokenizerBase", train_on: str, processor: ImageProcessor | None = None
     ) -> None:
-        self._tokenizer, self._template = tokenizer, ChatTemplate(tokenizer)
+        self._tokenizer, self._replies = tokenizer, ReplyRenderer(ChatTemplate(tokenizer))
         self._train_on, self._image_processor = train_on, processor
 
     def render(self, content: Conversation | str, limit: int | None = None) -> list[TokenSequence]:
@@ -62,8 +63,7 @@ class Renderer:
             raise BadRow("unsupported", cause, "Name a vision-language model and set vision: {}")
         if not self._tokenizer.chat_template:
             return self._merge([self._turn_without_template(messages, tools, limit)])
-        self._template.check_it_shows(messages, tools)
-        return self._merge(self._chat_turns(content, limit))
+        return self._merge(self._chat_turns(self._replies.fit(content), limit))
 
     def _merge(self, turns: Iterable[_Turn]) -> list[TokenSequence]:
         merged: list[tuple[list[int], list[float], _Turn]] = []
@@ -71,16 +71,19 @@ class Renderer:
             weights: list[float] = []
             if merged and turn.prompt[: len(merged[-1][0])] == merged[-1][0]:
                 weights = merged.pop()[1]
-            weights += [float(self._train_on == "all")] * (len(turn.prompt) - len(weights))
-            weights += [1.0] * len(turn.reply)
+            weights += [0.0] * (len(turn.prompt) - len(weights)) + [1.0] * len(turn.reply)
             merged.append((turn.prompt + turn.reply, weights, turn))
+        if self._train_on == "all":
+            ids, _, last = merged.pop()
+            merged.append((ids, [1.0] * len(ids), last))
         return [
             TokenSequence.of(ids, weights, len(last.prompt), last.images) for ids, weights, last in merged
         ]
 
     def _turn_without_template(self, messages: list[Message], tools: list[Tool], limit: int | None) -> _Turn:
         roles = [turn["role"] for turn in messages]
-        if tools or roles != ["user", "assistant"] or not all(map(is_only_text, messages)):
+        is_only_text = all(turn.keys() <= {"role", "content", "name"} for turn in messages)
+        if tools or roles != ["user", "assistant"] or not is_only_text:
             cause = "there is no chat template, so a system prompt, tools or a longer conversation"
             fix = "Set it to chatml, or use an instruction-tuned model"
             raise InputError(f"model.chat_template: {cause} cannot be shown. {fix}.")
@@ -89,11 +92,13 @@ class Renderer:
 
     def _chat_turns(self, chat: Conversation, limit: int | None) -> Iterator[_Turn]:
         replies = chat.replies if self._train_on == "assistant" else chat.replies[-1:]
+        if self._train_on == "all":
+            replies = self._replies.hidden_later(chat) + replies
         processor = self._image_processor
         opened = [ImageRef(name, chat.folder).open() for name in chat.images]
         slots = list(accumulate(message["content"].count(SLOT) for message in chat.messages))
         before, earlier = "", _Turn([], [])  # the last turn's text, if the next may go on from its ids
-        for index, whole in zip(replies, render_turns(self._template, chat, replies), strict=True):
+        for index, whole in zip(replies, render_turns(self._replies, chat, replies), strict=True):
             images = opened[: slots[index]]
             files = tuple(file for file, _ in images)
             if images and processor and whole.prompt.count(processor.placeholder) != len(images):
@@ -147,7 +152,7 @@ class Renderer:
         return ids if ids[:1] == self.bos else self.bos + ids
 
     def _with_stop(self, ids: list[int]) -> list[int]:
-        return ids if ids and ids[-1] in self.stop_ids else [*ids, self._tokenizer.eos_token_id]
+        return ids if ids and ids[-1] in self._closing_ids else [*ids, self._tokenizer.eos_token_id]
 
     @cached_property
     def bos(self) -> list[int]:
@@ -157,6 +162,12 @@ class Renderer:
 
     @cached_property
     def stop_ids(self) -> set[int]:
-        """The tokens that end a reply."""
-        stops = self._template.stop_tokens if self._tokenizer.chat_template else []
-        return set(self._tokenizer.convert_tokens_to_ids([*get_model_stops(self._tokenizer), *stops]))
+        """The tokens at which generation stops: the model's, and those that replies are trained to end on."""
+        return self._closing_ids | set(
+            self._tokenizer.convert_tokens_to_ids(get_model_stops(self._tokenizer))
+        )
+
+    @cached_property
+    def _closing_ids(self) -> set[int]:
+        stops = self._replies.stops.tokens if self._tokenizer.chat_template else []
+        return {self._tokenizer.eos_token_id, *self._tokenizer.convert_tokens_to_ids(stops)}

@@ -1,6 +1,11 @@
 """Finds the tokens that end a reply: the model's own, and the template's where it writes none of those."""
 
-from typing import TYPE_CHECKING
+import re
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+from workers.data.formats.messages import Message
+from workers.data.tokenize.chat_template import CALLING, QUESTION, REPLY, RESULT, TAG, ChatTemplate
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -18,3 +23,79 @@ def set_model_stops(tokenizer: "PreTrainedTokenizerBase", eos_token_id: int | li
     tokenizer.init_kwargs.pop("stop_tokens", None)
     if others:
         tokenizer.init_kwargs["stop_tokens"] = tokenizer.convert_ids_to_tokens(others)
+
+
+class Ending(NamedTuple):
+    stop: str = ""  # empty if the template has none, so that the EOS token must be added
+    borrowed: str = ""  # the start of the next message, through the stop token, if that is where it stands
+
+
+class Stops:
+    def __init__(self, template: ChatTemplate) -> None:
+        self._template = template
+
+    @cached_property
+    def of_reply(self) -> Ending:
+        return self._ending(REPLY, REPLY["content"], QUESTION, None)
+
+    @cached_property
+    def of_call(self) -> Ending:
+        return self._ending(CALLING, "CalledValue", RESULT, self.of_reply)
+
+    @cached_property
+    def tokens(self) -> list[str]:
+        own = (self.of_reply.stop, self.of_call.stop)
+        return [*self._models, *(stop for stop in own if stop in self._template.added_tokens.values())]
+
+    @cached_property
+    def pattern(self) -> re.Pattern[str]:
+        stops = {*self.tokens, self.of_reply.stop} - {""}
+        return re.compile("|".join(map(re.escape, sorted(stops, key=lambda stop: (-len(stop), stop)))))
+
+    def cut(self, text: str, is_call: bool) -> str:
+        """Ends what the template wrote for a reply where generation would stop."""
+        if found := self.pattern.search(text):
+            return text[: found.end()]
+        borrowed = (self.of_call if is_call else self.of_reply).borrowed
+        return text + borrowed if borrowed else text.rstrip()
+
+    def _ending(self, reply: Message, last_text: str, follower: Message, usual: Ending | None) -> Ending:
+        """Finds how a made-up reply ends. `usual` is how a reply without a call does."""
+        template = self._template
+        _, is_shown, closing = template.after_question(reply).rpartition(last_text)
+        if not is_shown:
+            return Ending()
+        if self._end_before_trailer and self._end_before_trailer in closing:
+            closing = "".join(closing.partition(self._end_before_trailer)[:2])
+        written = template.added_tokens_in(closing)
+        stops = [*self._models, usual.stop] if usual else self._models
+        if stop := next((token for token in written if token in stops), None):
+            return Ending(stop)
+
+        following = template.after_question(reply, follower, as_prompt=True).partition(last_text + closing)[2]
+        opener = next(iter(template.added_tokens_in(following)), "")
+        has_no_closer = bool(usual.borrowed) if usual else not closing
+        if opener and following.lstrip().startswith(opener) and (opener in self._models or has_no_closer):
+            return Ending(opener, "".join(following.partition(opener)[:2]))
+        if usual:
+            return Ending(written[-1]) if written and closing.rstrip().endswith(written[-1]) else Ending()
+        if self._end_before_trailer and closing.endswith(self._end_before_trailer):
+            return Ending(self._end_before_trailer)
+        return Ending(written[-1]) if written else Ending()
+
+    @cached_property
+    def _models(self) -> list[str]:
+        """An ordinary token may stop generation too, but it is no part of a template's structure."""
+        eos, *others = get_model_stops(self._template.tokenizer)
+        return [eos, *(token for token in others if token in self._template.added_tokens.values())]
+
+    @cached_property
+    def _end_before_trailer(self) -> str:
+        """The tag that ends a turn, if a chat gets more after its last: a generation prompt, or EOS."""
+        after_any = self._template.after_question().strip()
+        end, between = TAG.match(after_any), self._template.after_question(REPLY, QUESTION)
+        is_last_only = (
+            after_any not in between.partition(REPLY["content"])[2].partition(QUESTION["content"])[0]
+        )
+        has_trailer = is_last_only and self._template.after_question(REPLY).rstrip().endswith(after_any)
+        return end[0] if end and has_trailer and after_any != end[0] else ""
