@@ -9,74 +9,42 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+from peft import LoraConfig, PeftModel
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
-from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+from safetensors.torch import load_file, save_file
+from transformers import (
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 from orchestrator.filenames import CARD, SETTINGS
 from orchestrator.inference.eval_data import held_out_examples
+from orchestrator.inference.export_probe import PROBE_TEXT, ExportProbe
 from orchestrator.inference.load import ModelLoader, load_weights
+from orchestrator.inference.merged.original import Original, open_original, read_json, write_json
+from orchestrator.inference.merged.tokenizer import align_templates, restore_files
+from orchestrator.inference.merged.weights import WeightWriter, write_config
 from orchestrator.inference.model_source import ADAPTER_CONFIG, ModelSource
 from orchestrator.inference.reports import Export
 from orchestrator.reporting.model_card import MADE_WITH, Facts, render_card, training_facts
 from workers.compat.transformers import open_processor
-from workers.data.example import Example, ImageFile
+from workers.data.example import Example
 from workers.data.images.processor import ImageProcessor
 from workers.errors import InputError, RunError, first_line, is_disk_full, is_out_of_memory
-from workers.model.load import CPU, DTYPES
+from workers.model.load import CPU, DTYPES, load_skeleton
+from workers.model.pretrained import load_config
 from workers.model.special_tokens import get_trained_tokens, set_trained_tokens
 from workers.model.standalone import Settings
 from workers.model.standalone.adapters import ADAPTER_FILE
+from workers.model.standalone.names import own_names, pin_to_class, rename_config
+from workers.model.standalone.quantization import keeps_quantization
 from workers.model.weights import merge_adapter
 from workers.runtime.in_process import local_device
 from workers.sections import Compute
 from workers.storage import PARTIAL, files_under
 
-PROBE_TEXT = "Do these files give the same logits? 1, 2, 3: naïve café."
-_TOLERANCE = 1e-4  # of the largest logit
 _LOSS_ROWS = 32
-
-
-class ExportProbe:
-    """Runs models on a fixed input, which has any tokens that were trained, and an image if they take one."""
-
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, image_processor: ImageProcessor | None) -> None:
-        added = tokenizer.convert_tokens_to_ids(get_trained_tokens(tokenizer))
-        self.image_processor = image_processor
-        self._ids = [*added[:32], *tokenizer.encode(PROBE_TEXT, add_special_tokens=False)]
-
-    def logits(self, model: PreTrainedModel) -> Tensor:
-        if not self.image_processor:
-            return self._logits(model, self._ids, ())
-        dummy = self.image_processor.dummy_sequence
-        return self._logits(model, dummy.ids.tolist() + self._ids, dummy.images)[-len(self._ids) :]
-
-    def compare(self, model: PreTrainedModel, expected: Tensor, step: str) -> float:
-        """Returns the largest difference of a logit, and raises if `step` has changed the model."""
-        difference = (self.logits(model) - expected).abs().max().item()
-        if not difference <= _TOLERANCE * expected.abs().max().item():
-            raise RunError(
-                f"After {step}, the logits are off by {difference:.2g}, so nothing was exported. "
-                "The run's own weights are as they were."
-            )
-        return difference
-
-    def loss(self, model: PreTrainedModel, rows: list[Example]) -> float | None:
-        total, count = 0.0, 0
-        for row in (sequence for example in rows for sequence in example.sequences):
-            trained = row.weights[1:] > 0
-            logits = self._logits(model, row.ids.tolist(), row.images)[:-1][torch.from_numpy(trained)].cpu()
-            targets = torch.from_numpy(row.ids[1:][trained]).long()
-            total += torch.nn.functional.cross_entropy(logits, targets, reduction="sum").item()
-            count += len(targets)
-        return total / count if count else None
-
-    @torch.no_grad()
-    def _logits(self, model: PreTrainedModel, ids: list[int], images: tuple[ImageFile, ...]) -> Tensor:
-        tokens, processor = torch.tensor([ids], device=model.device), self.image_processor
-        image_inputs = processor.inputs(tokens, [images], model.dtype) if processor and images else {}
-        logits: Tensor = model(input_ids=tokens, use_cache=False, **image_inputs).logits
-        return logits[0].float()
 
 
 def export_to(source: ModelSource, target: Path, merge: bool, dtype: str) -> Export:
@@ -128,14 +96,33 @@ def write_adapter(source: ModelSource, stage: Path) -> None:
     config = json.loads(Path(source.weights, ADAPTER_CONFIG).read_bytes())
     config["base_model_name_or_path"] = source.model.name
     (stage / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True), encoding="utf-8")
+    if loader.config.get_text_config() is not loader.config:
+        _fit_own_class(load_skeleton(source.model, source.vision), stage)
     _save_processor(loader, stage)
     _write_metadata(loader, stage, loader.settings, {})
+
+
+def _fit_own_class(skeleton: PreTrainedModel, stage: Path) -> None:
+    """Rewrites an adapter of a multimodal checkpoint, which may have been made on its text-only class."""
+    config, tensors = LoraConfig.from_pretrained(str(stage)), load_file(stage / ADAPTER_FILE)
+    renamed = own_names(skeleton, tensors)
+    try:
+        rename_config(skeleton, config, tensors)
+    except ValueError as error:
+        raise InputError(f"The adapter cannot be exported: {error}. Use it with PEFT itself.") from None
+    if pin_to_class(skeleton, config) or renamed.keys() != tensors.keys():
+        if isinstance(config.target_modules, set):  # whose order would vary by process
+            config.target_modules = sorted(config.target_modules)
+        config.save_pretrained(str(stage), auto_mapping_dict=config.auto_mapping)
+    if renamed.keys() != tensors.keys():
+        (stage / ADAPTER_FILE).unlink()  # the tensors are mapped from it
+        save_file(renamed, stage / ADAPTER_FILE, {"format": "pt"})
 
 
 def _export_model(loader: ModelLoader, stage: Path, dtype: str) -> Export:
     """Merges in fp32 on the CPU, where that is exact. Casting comes last, and its cost is measured."""
     source, is_quantized = loader.source, bool(loader.settings["quantization"])
-    if getattr(loader.config, "quantization_config", None):
+    if keeps_quantization(loader.config):
         raise InputError(
             f"{source.model.name} is stored quantized, so it has no full precision to export. "
             "Export the adapter, or train on the original model with model.quantization."
@@ -151,47 +138,72 @@ def _export_model(loader: ModelLoader, stage: Path, dtype: str) -> Export:
         as_trained = probe.loss(model, rows)
     expected, difference = probe.logits(model), 0.0
     if source.is_adapter:
-        model = merge_adapter(model)
+        model = _merged(model, source)
         difference = probe.compare(model, expected, "merging")
+    original, config, is_base = _original_of(loader)
+    writer = WeightWriter(model, original, DTYPES[dtype])
     if dtype != "fp32":  # the reloaded model computes in fp32, from weights that have been through this dtype
-        _convert(model, DTYPES[dtype])
-        _convert(model, torch.float32)
+        writer.round_model()
         expected = probe.logits(model)
-        _convert(model, DTYPES[dtype])
-    _save(model, stage, loader)
-    del model
-    _save_processor(loader, stage)
+    writer.write(stage)
+    if get_trained_tokens(loader.tokenizer):
+        set_trained_tokens(loader.tokenizer, [])  # their embeddings are now the model's own
+        model.config.get_text_config().eos_token_id = loader.tokenizer.eos_token_id
+    write_config(original, config, model.config, DTYPES[dtype], stage)
+    del model, writer
+    _write_other_files(loader, original, is_base, stage)
 
     settings = loader.settings | {"quantization": None}
     reloaded = _reload(loader, stage, settings, CPU, probe)
     difference = max(difference, probe.compare(reloaded, expected, f"saving in {dtype}"))
     as_exported = probe.loss(reloaded, rows)
     facts = {"Weights": f"merged, in {dtype}" if source.is_adapter else dtype}
+    if not (is_base or source.base_model.init):
+        facts["Files"] = "the run's own, without any that only the base has"
     if rows:
         facts[f"Loss on {len(rows)} held-out rows"] = f"{as_trained:.4f} as trained, {as_exported:.4f} here"
     _write_metadata(loader, stage, settings, facts)
+    align_templates(stage)
     return Export(str(stage), "model", _size(stage), difference, as_trained, as_exported, len(rows))
 
 
-def _convert(model: PreTrainedModel, dtype: torch.dtype) -> None:
-    """Casts the parameters alone. Buffers, such as rotary frequencies, are made anew on loading."""
-    for parameter in model.parameters():
-        parameter.data = parameter.data.to(dtype)
-
-
-def _save(model: PreTrainedModel, stage: Path, loader: ModelLoader) -> None:
-    """Saves the model with the run's stop tokens in its configuration, where a server looks for them."""
-    own = model.generation_config.eos_token_id
+def _merged(adapted: PeftModel, source: ModelSource) -> PreTrainedModel:
     try:
-        model.generation_config.validate(strict=True)
-    except ValueError:  # as with a temperature but no sampling, which loads and cannot be saved
-        model.generation_config = GenerationConfig.from_model_config(model.config)
-    own_ids = [own] if isinstance(own, int) else own or []
-    model.generation_config.eos_token_id = sorted({*loader.settings["stop_ids"], *own_ids})
-    if get_trained_tokens(loader.tokenizer):
-        set_trained_tokens(loader.tokenizer, [])  # their embeddings are now the model's own
-        model.config.get_text_config().eos_token_id = loader.tokenizer.eos_token_id
-    model.save_pretrained(stage)
+        return merge_adapter(adapted)
+    except (RuntimeError, ValueError) as error:  # as with layer_replication
+        if is_out_of_memory(error):
+            raise
+        raise InputError(
+            f"{source.name} cannot be merged ({first_line(error)}). Export the adapter."
+        ) from None
+
+
+def _original_of(loader: ModelLoader) -> tuple[Original, PreTrainedConfig, bool]:
+    """The checkpoint to copy, its config, and whether it is more than a run's own folder.
+
+    A run of all weights stands alone if its base is gone, or is of another architecture.
+    """
+    source = loader.source
+    if source.origin and not source.is_adapter and source.base_model.name and not source.base_model.init:
+        with suppress(InputError):
+            config = load_config(source.base_model)
+            if type(loader.config) in (type(config), type(config.get_text_config())):
+                return open_original(source.base_model), config, True
+    return open_original(source.model), loader.config, source.is_adapter or not source.origin
+
+
+def _write_other_files(loader: ModelLoader, original: Original, is_base: bool, stage: Path) -> None:
+    """Writes the tokenizer, the processor, and all else that the original has beside its weights."""
+    _save_processor(loader, stage)
+    if loader.image_processor and (original.folder / "preprocessor_config.json").exists():
+        loader.image_processor.processor.image_processor.save_pretrained(stage)  # with vision.max_pixels
+    trusted = loader.settings["trust_remote_code"]
+    original.copy_files(stage, restore_files(loader.tokenizer, original if is_base else None, trusted, stage))
+    align_templates(stage)
+    generation = read_json(stage / "generation_config.json")
+    own = generation.get("eos_token_id", loader.config.get_text_config().eos_token_id)
+    stops = {*loader.settings["stop_ids"], *([own] if isinstance(own, int) else own or [])}
+    write_json(stage / "generation_config.json", generation | {"eos_token_id": sorted(stops)})
 
 
 def _save_processor(loader: ModelLoader, stage: Path) -> None:

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 import orchestrator as orc
 from orchestrator.cli import app
-from orchestrator.inference import exporting
+from orchestrator.inference.merged.weights import WeightWriter
 from tests.support import plain
 from tests.support.finished import card_output, finished_run
 from tests.support.local import EVAL_ROWS
@@ -119,15 +119,15 @@ def test_the_cards_program_and_the_folder_answer_as_the_run_does(
 
 def test_an_export_that_differs_never_appears(tiny, tmp_path, monkeypatch):
     run = finished_run(tiny("tied"), tmp_path, STRONG | {"lora.modules_to_save": ["lm_head"]})
-    save = exporting._save
+    write = WeightWriter.write
 
-    def save_without_the_head(model, stage, *rest):
-        save(model, stage, *rest)
+    def save_without_the_head(writer, stage):
+        write(writer, stage)
         weights = load_file(stage / "model.safetensors")
         weights["lm_head.weight"] = weights["model.embed_tokens.weight"].clone()
         save_file(weights, stage / "model.safetensors", {"format": "pt"})
 
-    monkeypatch.setattr(exporting, "_save", save_without_the_head)
+    monkeypatch.setattr(WeightWriter, "write", save_without_the_head)
     with pytest.raises(orc.RunError, match="logits are off"):
         orc.export(run, tmp_path / "exports/out", merge=True)
     assert not list((tmp_path / "exports").iterdir())
