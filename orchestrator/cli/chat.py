@@ -43,5 +43,5 @@ def converse(model: "TunedModel", options: dict[str, Any], as_json: bool) -> Non
                     raise
                 print(printable(str(error)), file=sys.stderr)
                 continue
-            if model.is_chat and reply.strip():
+            if model.is_chat and (reply := model.as_history(reply)).strip():
                 history = [*messages, {"role": "assistant", "content": reply}]

@@ -1,7 +1,7 @@
 """Prepared shards and their row counts, kept under a fingerprint of everything that went into them."""
 
 import tempfile
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 FORMAT = 1  # of the manifest
-_ENCODING_VERSION = 3  # raise this whenever the same input would give other shards
+_ENCODING_VERSION = 4  # raise this whenever the same input would give other shards
 SHARDS = ".shards"  # in the output folder
 _MANIFEST = "manifest.json"
 _TRAINED = "trained.parquet"  # hashes of the training rows
@@ -64,6 +64,7 @@ class Prepared:
     first_drops: dict[str, str]  # reason → place and cause
     notes: tuple[str, ...] = ()  # on the split
     split: str = ""  # a digest of which rows are held out; empty in the shards of the first release
+    shared: dict[str, str] = field(default_factory=dict)  # the system prompt and tools that all rows have
 
 
 def fingerprint(
@@ -99,7 +100,8 @@ class ShardCache:
 
     def write_manifest(self, prepared: Prepared) -> None:
         """Marks the cache as complete, so it must come after every shard is written."""
-        manifest = {name: getattr(prepared, name) for name in ("longest", "first_drops", "notes", "split")}
+        names = ("longest", "first_drops", "notes", "split", "shared")
+        manifest = {name: getattr(prepared, name) for name in names}
         self.folder.write_json(
             _MANIFEST, {"format": FORMAT, "summary": prepared.summary.to_dict()} | manifest
         )
@@ -112,5 +114,7 @@ class ShardCache:
         train, held_out = self.splits(summary)
         if not (train.is_whole() and held_out.is_whole()) or (split and not self.folder.has(_TRAINED)):
             return None
-        notes = tuple(manifest.get("notes", ()))
-        return Prepared(train, held_out, summary, manifest["longest"], manifest["first_drops"], notes, split)
+        notes, shared = tuple(manifest.get("notes", ())), manifest.get("shared", {})
+        return Prepared(
+            train, held_out, summary, manifest["longest"], manifest["first_drops"], notes, split, shared
+        )

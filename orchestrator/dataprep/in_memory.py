@@ -1,7 +1,6 @@
 """Rows held in Python become a JSON Lines file named by its contents, so that they resume like any file."""
 
 import json
-import math
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,8 +13,8 @@ import numpy as np
 from orchestrator.specs import SpecLike, load_spec
 from workers.data.formats.column_names import image_column
 from workers.data.formats.image_cells import PARTS, looks_like_images
-from workers.data.images.decode import image_bytes
-from workers.data.readers.record import bytes_as_text, drop_null_tool_keys
+from workers.data.python_values import as_cell
+from workers.data.readers.record import drop_null_tool_keys
 from workers.errors import InputError
 from workers.sections import Columns
 from workers.spec import Spec
@@ -133,22 +132,3 @@ def _absolute_paths(cell: Any, is_image: bool) -> Any:
         return [_absolute_paths(item, is_image) for item in cell]
     is_file = is_image and looks_like_images(cell) and os.path.isfile(cell)  # noqa: PTH113 (for any text)
     return str(Path(cell).absolute()) if is_file else cell
-
-
-def as_cell(value: Any) -> Any:
-    """Converts a value to what JSON can hold."""
-    if isinstance(value, np.float32):
-        value = float(str(value))  # 0.1, and not 0.10000000149011612
-    if hasattr(value, "tolist"):  # NumPy's arrays and numbers
-        value = value.tolist()
-    if isinstance(value, Mapping):
-        return {str(key): as_cell(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [as_cell(item) for item in value]
-    if isinstance(value, float) and math.isnan(value):  # an empty cell, and never the text "NaN"
-        return None
-    if isinstance(value, bytes):
-        return bytes_as_text(value)
-    if value is None or isinstance(value, str | int | float):
-        return value
-    return bytes_as_text(image_bytes(value)) if _library(value) == "PIL" else str(value)

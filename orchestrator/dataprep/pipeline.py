@@ -100,7 +100,13 @@ def _prepare(
     longest = min(length, int(lengths.sum())) if length else int(lengths.max())
     notes = tuple(filter(None, [*split.notes, split.overlap]))
     prepared = Prepared(
-        *cache.splits(summary), summary, longest, counts.first_drops, notes, split.layout.fingerprint
+        *cache.splits(summary),
+        summary,
+        longest,
+        counts.first_drops,
+        notes,
+        split.layout.fingerprint,
+        counts.shared,
     )
 
     def write_all(tasks: list[Callable[[], None]]) -> None:

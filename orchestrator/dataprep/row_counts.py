@@ -24,6 +24,8 @@ _IDENTITY = ("opening", "messages", "turns", "cells", "content")
 SPLIT_COLUMNS = ("source", "key", "place", "longest", "is_unscored", *_IDENTITY)
 _KEPT = ["kept", "truncated"]  # any other status is the reason for a drop
 _TYPES = dict.fromkeys(("status", "detail", "unit"), pa.string()) | {"messages": pa.list_(pa.int64())}
+_SHARED = ("system", "tools")  # long texts that are often the same in all rows; plain text has neither
+_TYPES |= dict.fromkeys(_SHARED, pa.dictionary(pa.int32(), pa.string()))
 
 
 def index_table(entries: list[dict[str, Any]], *more_columns: str) -> pa.Table:
@@ -51,6 +53,7 @@ class RowCounts:
         self.statuses: Counter[str] = Counter()
         self.overlong: dict[int, array[int]] = defaultdict(lambda: array("q"))  # lengths, for each source
         self._columns = {name: array("q") for name in columns}
+        self._texts: dict[str, set[str]] = {name: set() for name in _SHARED}  # until two differ
         self._units: dict[int, str] = {}  # "line" or "row", for each source
         self._first_drops: dict[tuple[int, str], tuple[int, str]] = {}  # source and reason → row and detail
 
@@ -61,6 +64,8 @@ class RowCounts:
         self.statuses[entry["status"]] += 1
         if entry["status"] in _KEPT:
             self._units[entry["source"]] = entry["unit"]
+            for name in _SHARED:
+                self._add_texts(name, [entry.get(name)])
             for name, values in self._columns.items():
                 values.extend(entry[name] if name == "messages" else [entry[name]])
             return
@@ -76,11 +81,22 @@ class RowCounts:
         self.statuses.update(kept["status"].to_pylist())
         sources, firsts = np.unique(kept["source"].to_numpy(), return_index=True)
         self._units.update(zip(sources.tolist(), kept["unit"].take(firsts).to_pylist(), strict=True))
+        for name in set(_SHARED) & set(kept.column_names):
+            self._add_texts(name, kept[name].unique().to_pylist())
         for name, values in self._columns.items():
             column = kept[name].combine_chunks()
             values.frombytes((column.flatten() if name == "messages" else column).to_numpy().tobytes())
         for entry in entries.filter(~is_kept).to_pylist():
             self.add(entry)
+
+    def _add_texts(self, name: str, texts: list[str | None]) -> None:
+        if len(self._texts[name]) < 2:
+            self._texts[name].update(text for text in texts if text is not None)
+
+    @property
+    def shared(self) -> dict[str, str]:
+        """The system prompt and the tools, each if every kept conversation has the same."""
+        return {name: min(texts) for name, texts in self._texts.items() if len(texts) == 1 and all(texts)}
 
     @property
     def dropped(self) -> dict[str, int]:

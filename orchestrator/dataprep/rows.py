@@ -8,7 +8,9 @@ import numpy as np
 
 from orchestrator.dataprep.prompts import message_hashes, tokens_hash
 from orchestrator.dataprep.subsample import Subsample, order_keys, within_limit
+from workers.data.formats.conversations import Conversation
 from workers.data.readers import Record
+from workers.data.readers.written_numbers import to_json
 from workers.data.sources import Source
 from workers.data.tokenize.encode import Dropped, Encoder, Kept
 from workers.errors import InputError
@@ -88,6 +90,9 @@ def index_entry(keyed: KeyedRecord, result: Kept | Dropped) -> dict[str, Any]:
     sequences, messages = result.example.sequences, message_hashes(result)
     images = [image.name for sequence in sequences for image in sequence.images]
     unit, _, place = keyed.record.place.rpartition(" ")
+    if isinstance(chat := result.content, Conversation):
+        entry["system"] = chat.messages[0]["content"] if chat.messages[0]["role"] == "system" else ""
+        entry["tools"] = to_json(chat.tools) if chat.tools else ""
     return entry | {
         "status": "truncated" if result.truncated else "kept",
         "unit": unit,

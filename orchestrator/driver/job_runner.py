@@ -19,7 +19,7 @@ from orchestrator.driver.recorder import Recorder
 from orchestrator.driver.request import Request, RunOutcome
 from orchestrator.driver.resume import forget_stale_samples, take_over_steps, trials_to_reopen
 from orchestrator.driver.step_sink import StepSink
-from orchestrator.inference.load import write_settings
+from orchestrator.inference.settings import write_settings
 from orchestrator.reporting.formatting import scores_line
 from orchestrator.reporting.progress import JobProgress
 from orchestrator.run_folder.folder import start_run
@@ -93,9 +93,10 @@ class JobRunner:
             self._journal.record_reopening(replace(trial, cut_short=False))
         forget_stale_samples(folder, spec, self._journal)
         commits = commits_of(self.request.sources) | self.inputs.commits
-        identity = start_run(folder, spec, self.inputs.spec.model.revision, self.request.contents, commits)
+        model, contents = self.inputs.spec.model, self.request.contents
+        identity = start_run(folder, spec, model.revision, contents, commits, model.template_date)
         record_trained_rows(folder, spec, self.data)
-        write_settings(folder, self.inputs, self.request.sources)
+        write_settings(folder, self.inputs, self.request.sources, self.data.shared)
         summary = self.data.summary
         self._plan = summary.plan(spec, self.inputs.hidden_size)
         self._sink = StepSink(folder, self._plan, self._journal, self.progress)

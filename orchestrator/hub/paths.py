@@ -10,7 +10,9 @@ from workers.spec import Spec
 
 _PATH = re.compile(r"(/|~/|\.\.?/)[^/\s]|s3://")
 # The keys whose values are text for the model, which may begin with a slash as `/no_think` does.
-_TEXT_KEYS = re.compile(r"system|format|columns|pattern|chat_template_kwargs|.*_tokens?(_decoder)?")
+_TEXT_KEYS = re.compile(
+    r"system|.*format|.*columns|reply_.*fix|pattern|chat_template_kwargs|.*_tokens?(_decoder)?"
+)
 
 
 def spec_without_paths(spec: Spec) -> bytes:

@@ -26,12 +26,14 @@ from orchestrator.run_folder.fingerprint import LABELS, data_digests
 from orchestrator.run_folder.folder import read_identity
 from orchestrator.run_folder.trained_rows import held_out_again, trained_on
 from workers.data.example import Example, truncate
+from workers.data.formats.conversations import Conversation, Formats, Row
 from workers.data.shards import SplitReader, write_split
 from workers.data.shards.blocks import join_into_blocks
 from workers.data.sources import Source, find_sources
 from workers.data.tokenize.encode import Encoder, Kept, all_dropped_error, is_answerable
 from workers.errors import InputError
-from workers.sections import Data, Entry
+from workers.generation.prompt_defaults import ColumnMapping
+from workers.sections import Columns, Data
 from workers.spec import Spec
 from workers.storage import Folder
 from workers.tasks import DEFAULT_TASK
@@ -146,8 +148,8 @@ def _file_examples(
     model: ModelSource, spec: Spec, max_rows: int | None, counts: RowCounts
 ) -> tuple[Iterator[Example], int, list[Source]]:
     """Returns the examples of `data.train`, how many rows `max_rows` leaves unused, and the sources."""
-    spec, sources = with_images(spec, _find_with_runs_mapping(model.origin, spec))
-    encoder = open_inputs(spec).encoder
+    spec, sources = with_images(spec, _find_with_runs_mapping(model, spec))
+    encoder = _with_defaults(open_inputs(spec).encoder, model, spec)
     if spec.metrics and (plain := [source.path for source in sources if source.is_plain_text]):
         key = spec.metrics[0].key
         raise InputError(f"{key}: {plain[0]} is plain text, with no prompts to answer. Set it to [].")
@@ -156,6 +158,22 @@ def _file_examples(
     records = heapq.nsmallest(max_rows, rows.read_sources(spec.data, sources), key=_BY_KEY)
     unused = sum(source.count_rows() for source in sources) - len(records)
     return _examples(encoder, sources, records, counts), unused, sources
+
+
+def _with_defaults(encoder: Encoder, model: ModelSource, spec: Spec) -> Encoder:
+    """Gives rows the model's tools and format, as `generate` does. Its system prompt is in the spec."""
+    defaults, read_row = model.saved, encoder.dataset_type.read_row
+    keeps_format = not model.origin or _mapping(model.origin.spec.data) == _mapping(spec.data)
+
+    def read(row: Row, columns: Columns, formats: Formats, system: str | None) -> list[Conversation | str]:
+        def filled(chat: Conversation) -> Conversation:
+            chat = chat if row.get(columns.tools or "") == [] else defaults.with_tools(chat)
+            return defaults.with_format(chat) if keeps_format and "prompt" not in formats else chat
+
+        contents = read_row(row, columns, formats, system)
+        return [content if isinstance(content, str) else filled(content) for content in contents]
+
+    return replace(encoder, dataset_type=replace(encoder.dataset_type, read_row=read))
 
 
 def _examples(
@@ -172,12 +190,15 @@ def _examples(
     return join_into_blocks(kept(), encoder.block_length) if encoder.block_length else kept()
 
 
-def _find_with_runs_mapping(origin: SourceRun | None, spec: Spec) -> list[Source]:
+def _find_with_runs_mapping(model: ModelSource, spec: Spec) -> list[Source]:
     """Opens the file with the first of the run's column mappings that fits, or else by its columns' names."""
-    trained = origin.spec if origin and origin.spec.dataset_type is spec.dataset_type else None
+    trained = model.origin.spec if model.origin else spec
     mappings: list[dict[str, Any]] = [{}]
-    if trained and _mapping(trained.data) == _mapping(spec.data):
-        mappings = column_mappings(trained.data)
+    has_own_mapping = _mapping(spec.data) != (
+        _mapping(trained.data) if model.origin else dict(ColumnMapping())
+    )
+    if trained.dataset_type is spec.dataset_type and not has_own_mapping:
+        mappings = [dict(mapping) for mapping in (*model.saved.columns, ColumnMapping())]
     refusals = []
     for mapping in mappings:
         try:
@@ -191,12 +212,5 @@ def _find_with_runs_mapping(origin: SourceRun | None, spec: Spec) -> list[Source
     raise InputError(message)
 
 
-def column_mappings(data: Data) -> list[dict[str, Any]]:
-    """Lists each `columns` and `format` that the run used, and then neither."""
-    sections: list[Data | Entry] = [data, *data.entries("eval"), *data.entries("train")]
-    mappings = [_mapping(section) for section in sections]
-    return [*(mapping for mapping in mappings if any(mapping.values())), {"columns": None, "format": None}]
-
-
-def _mapping(section: Data | Entry) -> dict[str, Any]:
+def _mapping(section: Data) -> dict[str, Any]:
     return {"columns": section.columns, "format": section.format}

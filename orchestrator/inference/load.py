@@ -1,4 +1,4 @@
-"""Loads a model for inference, as plain PEFT and transformers do, and writes the settings that it needs."""
+"""Loads a model for inference, as plain PEFT and transformers do."""
 
 import importlib.util
 import json
@@ -11,23 +11,16 @@ from peft import PeftModel
 from safetensors import SafetensorError
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from orchestrator.dataprep.inputs import Inputs
-from orchestrator.filenames import SETTINGS
-from orchestrator.inference.model_source import ADAPTER_CONFIG, ModelSource, SavedSettings
+from orchestrator.inference.model_source import ADAPTER_CONFIG, ModelSource
+from orchestrator.inference.settings import complete_settings
 from orchestrator.specs.adapter import why_unusable
 from workers.data.images.processor import ImageProcessor
-from workers.data.sources import Source
-from workers.data.tokenize.render import Renderer
 from workers.errors import InputError, first_line, is_out_of_memory
-from workers.model.load import load_settings
 from workers.model.pretrained import load_config, load_tokenizer
 from workers.model.standalone import Settings
 from workers.model.standalone.adapters import alters_base, tensor_names
 from workers.model.standalone.loading import UnusableModel, load_saved
 from workers.model.vision.processors import load_image_processor
-from workers.sections import Model, Vision
-from workers.spec import Spec
-from workers.storage import Folder
 
 
 class ModelLoader:
@@ -39,7 +32,7 @@ class ModelLoader:
             raise InputError(f"{source.weights} {reason}.")
         self.config = load_config(source.model)  # first, since its errors say the most
         self.tokenizer = load_tokenizer(source.model, source.vision)
-        self.settings = _settings(source.saved, source.model, source.vision, self.tokenizer)
+        self.settings = complete_settings(source.saved, source.model, source.vision, self.tokenizer)
 
     @cached_property
     def image_processor(self) -> ImageProcessor | None:
@@ -76,30 +69,3 @@ def load_weights(
         fit = "" if settings.get("base") in (None, folder) else f", and fit {settings['base']}"
         fix = f"Check that its files are whole{fit}"
         raise InputError(f"{folder} cannot be loaded ({first_line(error)}). {fix}.") from None
-
-
-def write_settings(run: Folder, inputs: Inputs, sources: list[Source]) -> None:
-    is_plain_text = all(source.is_plain_text for source in sources)
-    run.write_json(SETTINGS, settings_for(inputs.spec, inputs.tokenizer, is_plain_text))
-
-
-def settings_for(spec: Spec, tokenizer: PreTrainedTokenizerBase, is_plain_text: bool) -> Settings:
-    """The contents of a run's generation.json."""
-    max_new_tokens = spec.eval.generation.max_new_tokens
-    saved = SavedSettings(chat=not is_plain_text, system=spec.data.system, max_new_tokens=max_new_tokens)
-    return _settings(saved, spec.model, spec.vision, tokenizer)
-
-
-def _settings(
-    saved: SavedSettings, model: Model, vision: Vision | None, tokenizer: PreTrainedTokenizerBase
-) -> Settings:
-    renderer = Renderer(tokenizer, "last")
-    return {
-        "format": saved.format,
-        "chat": saved.chat and bool(tokenizer.chat_template),
-        "system": saved.system,
-        "bos": renderer.bos,
-        "stop_ids": sorted(renderer.stop_ids),
-        "max_new_tokens": saved.max_new_tokens,
-        **load_settings(model, vision),
-    }

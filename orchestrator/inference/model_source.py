@@ -9,16 +9,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from orchestrator.filenames import CARD, IDENTITY, RESULT, SETTINGS, SETTINGS_FORMAT
 from orchestrator.run_folder.folder import find_run, folder_at, open_result, read_identity, read_spec
 from orchestrator.run_folder.result import RunResult, Trial
 from orchestrator.specs import default_output, load_spec
+from orchestrator.specs.adapter import why_unusable
 from workers.errors import InputError, first_line
+from workers.generation.prompt_defaults import PromptDefaults, reading_defaults
 from workers.model.special_tokens import get_trained_tokens
 from workers.sections import REPOSITORY, TEMPLATES, Compute, Model, Vision
-from workers.sections.base import Count, Text
+from workers.sections.base import Count, Natural
 from workers.sections.evaluation import Generation
 from workers.sections.vision import PROCESSOR_FILE
 from workers.spec import Spec
@@ -33,18 +35,24 @@ _READING_KEYS = ("encoding", "columns", "ignore_columns", "format", "system")
 _DATA_KEYS = (*_READING_KEYS, "train_on", "max_length", "overlong", "bad_rows", "special_tokens")
 _SCORING_KEYS = ("eval.metrics", "eval.generation", "objective.rewards")
 _COMPUTE_KEYS = ("device", "packing", "micro_batch_tokens", "activation_checkpointing")
-_RUNTIME_KEYS = ("model.dtype", "model.quantization", *(f"compute.{key}" for key in _COMPUTE_KEYS))
+_RUNTIME_KEYS = (
+    "model.dtype",
+    "model.quantization",
+    "model.quantize_experts",
+    *(f"compute.{key}" for key in _COMPUTE_KEYS),
+)
 _OVERRIDABLE = ("task", *(f"data.{key}" for key in _DATA_KEYS), *_SCORING_KEYS, *_RUNTIME_KEYS)
 
 
-class SavedSettings(BaseModel):
+class SavedSettings(PromptDefaults):
     """The keys of generation.json that are read back. The files may be anyone's, so none is about trust."""
 
     format: int = SETTINGS_FORMAT
     chat: bool = True
-    system: Text | None = None
+    stop_ids: tuple[Natural, ...] = ()  # an earlier release may have trained another token than today's
     max_new_tokens: Count = Generation().max_new_tokens
     quantization: Literal["nf4", "int8"] | None = None
+    quantize_experts: bool = False  # as it was for files that lack the key
     images: bool = False
 
 
@@ -107,6 +115,8 @@ class ModelSource:
         }
         if self.origin:
             tree |= _trained_sections(self.origin.spec, overrides, with_metrics)
+            if data is not None:
+                tree["data"]["system"] = self.saved.system
         # Held-out rows and rows in memory are in no file, and are passed beside the spec.
         tree["data"]["train"] = data if isinstance(data, str | os.PathLike) else "data.jsonl"
         spec = load_spec(tree, overrides)
@@ -232,12 +242,15 @@ def _origin_of(weights: Folder) -> SourceRun | None:
 def _from_run(origin: SourceRun, weights: str, trusted: bool) -> ModelSource:
     if not _has_weights(Folder(weights)):
         raise InputError(f"{origin.trial.path} has lost its weights. Put them back, or train again.")
-    saved = SavedSettings.model_validate(Folder(origin.run.path).read_json(SETTINGS, SETTINGS_FORMAT))
+    stored = Folder(origin.run.path).read_json(SETTINGS, SETTINGS_FORMAT)
+    saved = SavedSettings.model_validate(stored | reading_defaults(origin.spec.data))
     trained = origin.spec.model
     trusted = trusted or trained.trust_remote_code
     model = {"name": weights, "dtype": trained.dtype, "trust_remote_code": trusted}
     if origin.spec.lora:
-        model |= trained.model_dump(include={"name", "revision", "quantization"}) | {"adapter": weights}
+        model |= trained.model_dump(include={"name", "revision", "quantization", "quantize_experts"}) | {
+            "adapter": weights
+        }
     return _source(origin.run.name, model, saved, origin)
 
 
@@ -250,10 +263,11 @@ def _from_folder(name: str, weights: str, settings_file: Path | None, trusted: b
     except ValidationError as error:
         raise InputError(f"{settings_file} has a wrong {error.errors()[0]['loc'][0]}. Correct it.") from None
     model = {"name": weights, "quantization": saved.quantization, "trust_remote_code": trusted}
+    model["quantize_experts"] = saved.quantize_experts or not saved.quantization
     if (file := Path(weights, ADAPTER_CONFIG)).is_file():
         config = _read_json(file)
-        if (peft_type := config.get("peft_type")) != "LORA":
-            raise InputError(f"{weights} is a {peft_type} adapter. Name a LoRA adapter.")
+        if reason := why_unusable(config):
+            raise InputError(f"{weights} {reason}.")
         base, revision = config.get("base_model_name_or_path"), config.get("revision")
         if not (base and isinstance(base, str)) or "://" in base:
             raise InputError(f"{file} names no base model. Set base_model_name_or_path to a path or Hub id.")
@@ -265,7 +279,10 @@ def _source(name: str, keys: dict[str, Any], saved: SavedSettings, origin: Sourc
     model = Model(**keys)
     if (path := Path(str(model.name))).is_absolute() and not path.is_dir():
         raise InputError(f"model.name is {path}, which is not a folder. Put the base model back there.")
-    has_vision = saved.images or Path(model.adapter or path, PROCESSOR_FILE).is_file()
+    # A merge has its base's processor, so that file tells only of weights that come with no settings.
+    weights = Path(model.adapter or path)
+    is_foreign = not (origin or (weights / SETTINGS).is_file())
+    has_vision = saved.images or (is_foreign and (weights / PROCESSOR_FILE).is_file())
     return ModelSource(name, model, Vision() if has_vision else None, saved, origin)
 
 

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.filenames import SETTINGS, SETTINGS_FORMAT
+from orchestrator.reporting.card_program import card_program
 from orchestrator.reporting.formatting import load_template
 from orchestrator.reporting.leaderboard import data_line
 from orchestrator.run_folder.folder import read_identity
 from orchestrator.run_folder.result import RunResult, Scores, Trial, scores_of
 from orchestrator.specs.yaml_file import yaml_text
-from workers.model.special_tokens import get_trained_tokens
 from workers.sections import LOSS, Model
 from workers.spec import Spec, flatten
 from workers.storage import Folder
@@ -89,13 +89,10 @@ def render_card(
     name = base_model.name or ""
     metadata = yaml_text({"base_model": name}) if name and not is_local(name) else ""
     header |= {"base_name": _public_name(name), "base_metadata": metadata}
-    usage = {"is_adapter": is_adapter, "settings": settings, "tokenizer": tokenizer}
-    usage |= {"trained_tokens": get_trained_tokens(tokenizer), "quantization": ""}
-    if settings.get("quantization"):
-        from workers.model.standalone.quantization import QUANTIZATION  # loads torch, so only on demand
-
-        keywords = QUANTIZATION.get(settings["quantization"], {}).items()
-        usage["quantization"] = ", ".join(f"{key}={value!r}" for key, value in keywords).replace("'", '"')
+    usage = {
+        "is_adapter": is_adapter,
+        "program": card_program(settings, tokenizer, base_model.dtype, is_adapter),
+    }
     # Not `ModelCard.from_template`, which parses the YAML header and writes it again in its own way.
     return load_template("model_card.md.jinja").render(header | usage, facts=facts) + "\n"
 

@@ -69,7 +69,8 @@ def has_training_images(contents: Digests) -> bool:
 
 def base_key(pinned: Spec, contents: Digests) -> str:
     """Returns a key that is equal for jobs that load the same base model in the same way."""
-    keys = {"name", "init", "revision", "dtype", "quantization", "dropout", "trust_remote_code"}
+    keys = {"name", "init", "revision", "dtype", "dropout", "trust_remote_code"}
+    keys |= {"quantization", "quantize_experts"}
     return digest([pinned.model.model_dump(include=keys), contents.get("model.name"), bool(pinned.vision)])
 
 

@@ -43,10 +43,16 @@ class Identity:
     defaults: Params  # the keys that the spec left out when the run began, with the values that they got
     commits: Commits = field(default_factory=dict)  # of its Hub data sets, tokenizer and encoder; likewise
     first_format: int = FORMAT  # that of the release that began it
+    template_date: str | None = None  # that its chat template takes for today, if it asks
 
     def pinned(self, spec: Spec) -> Spec:
-        """Holds all that the spec takes from the Hub to the commits that the run began on."""
-        return with_commits(spec, self.commits).with_params({"model.revision": self.commit})
+        """Holds the spec to the Hub commits and the date that the run began on."""
+        return with_commits(self.dated(spec), self.commits).with_params({"model.revision": self.commit})
+
+    def dated(self, spec: Spec) -> Spec:
+        if spec.model.template_date or not self.template_date:
+            return spec
+        return spec.with_params({"model.template_date": self.template_date})
 
 
 def _read_run(folder: Folder) -> dict[str, Any]:
@@ -75,11 +81,17 @@ def write_spec(folder: Folder, identity: Identity, spec: Spec) -> None:
 
 
 def start_run(
-    folder: Folder, spec: Spec, commit: str | None, contents: dict[str, str], commits: Commits | None = None
+    folder: Folder,
+    spec: Spec,
+    commit: str | None,
+    contents: dict[str, str],
+    commits: Commits | None = None,
+    template_date: str | None = None,
 ) -> Identity:
     """Binds the folder to this spec. A run that has started already keeps its identity."""
     identity = read_identity(folder) or Identity(uuid.uuid4().hex, commit, contents, spec.defaults)
     identity = replace(identity, commits=(commits or {}) | identity.commits)
+    identity = replace(identity, template_date=identity.template_date or template_date)
     write_spec(folder, identity, spec)
     return identity
 
@@ -105,8 +117,8 @@ class StoredRun:
         return found or rank_differences(began.defaults, self.spec)
 
     def _on_its_commits(self, spec: Spec) -> Spec:
-        """Spells out the commits, so that naming the one that the run is on anyway is no change."""
-        spec, commit = with_commits(spec, self.identity.commits), self.identity.commit
+        """Spells out the commits and the date, so that naming those that the run has anyway is no change."""
+        spec, commit = with_commits(self.identity.dated(spec), self.identity.commits), self.identity.commit
         began_with = self.identity.defaults.get("model.revision", self.stored.model.revision)
         is_as_begun = spec.model.revision in (began_with, self.stored.model.revision)
         return spec.with_params({"model.revision": commit}) if commit and is_as_begun else spec
@@ -144,7 +156,11 @@ def as_it_would_resume(spec: Spec, sources: list[Source]) -> tuple[Spec, str | N
     if is_remote(spec.output) or not _folders_named_for(spec):
         return spec, None  # which spares reading a model's weights for their digest
     closest, changes = _closest_run(spec, content_digests(spec, sources))
-    return (closest.spec, closest.note(spec)) if closest and not changes else (spec, None)
+    return (
+        (closest.identity.dated(closest.spec), closest.note(spec))
+        if closest and not changes
+        else (spec, None)
+    )
 
 
 def _folders_named_for(spec: Spec) -> list[Folder]:

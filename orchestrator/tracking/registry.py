@@ -1,11 +1,10 @@
 """Registers a run's winner as a model that answers through `mlflow.pyfunc`, without this package."""
 
-import hashlib
 import json
 import re
 import tempfile
 from dataclasses import dataclass
-from importlib import metadata, resources
+from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,6 +12,7 @@ from orchestrator.filenames import SETTINGS
 from orchestrator.run_folder.result import RunResult, Trial
 from orchestrator.run_folder.trained_rows import TRAINED_ROWS
 from orchestrator.tracking.alias import Candidate
+from orchestrator.tracking.model_code import copy_code
 from orchestrator.tracking.sync import Mirror
 from workers.spec import Spec
 from workers.storage import Folder
@@ -20,7 +20,7 @@ from workers.storage import Folder
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
-_REQUIREMENTS = ("mlflow", "torch", "transformers", "peft")
+_REQUIREMENTS = ("mlflow", "torch", "transformers", "peft", "pillow", "pyarrow", "pydantic")
 
 
 @dataclass(frozen=True)
@@ -93,17 +93,6 @@ def _create_version(client: "MlflowClient", name: str, run_id: str, candidate: C
     return str(client.create_model_version(name, source, run_id, candidate.version_tags).version)
 
 
-def _copy_code(scratch: Path) -> Path:
-    """Copies the standalone package, named after its contents: a process imports each name only once."""
-    files = resources.files("workers.model.standalone").iterdir()
-    sources = {file.name: file.read_bytes() for file in files if file.name.endswith(".py")}
-    digest = hashlib.sha256(repr(sorted(sources.items())).encode()).hexdigest()
-    (package := scratch / f"lora_pyfunc_{digest[:12]}").mkdir()
-    for name, source in sources.items():
-        (package / name).write_bytes(source)
-    return package
-
-
 def _save_model(scratch: Path, run_folder: str, best: Trial) -> str:
     from mlflow import pyfunc
     from mlflow.models import ModelSignature
@@ -112,16 +101,19 @@ def _save_model(scratch: Path, run_folder: str, best: Trial) -> str:
     Folder(str(best.path)).copy_to(weights := scratch / "weights")
     (weights / TRAINED_ROWS).unlink(missing_ok=True)  # hashes of the training prompts
     (weights / SETTINGS).write_bytes(Folder(run_folder).read(SETTINGS))
-    code = _copy_code(scratch)
-    quantized = json.loads((weights / SETTINGS).read_bytes()).get("quantization")
-    needed = [*_REQUIREMENTS, "bitsandbytes"] if quantized else _REQUIREMENTS
-    params = ParamSchema([ParamSpec("max_new_tokens", "long", 0)])
+    code, module = copy_code(scratch)
+    settings = json.loads((weights / SETTINGS).read_bytes())
+    is_quantized = settings.get("quantization") or settings.get("stored_quantization") == "bitsandbytes"
+    needed = [*_REQUIREMENTS, "bitsandbytes"] if is_quantized else _REQUIREMENTS
+    limits = [ParamSpec(name, "long", 0) for name in ("max_new_tokens", "max_tokens")]
+    params = ParamSchema([*limits, ParamSpec("temperature", "double", 0.0)])
     pyfunc.save_model(
         str(scratch / "model"),
-        loader_module=f"{code.name}.pyfunc",
+        loader_module=module,
         data_path=str(weights),
         code_paths=[str(code)],
         pip_requirements=[f"{name}=={metadata.version(name).partition('+')[0]}" for name in needed],
+        # MLflow would force every request into an input schema's columns, and drop the rest unseen.
         signature=ModelSignature(outputs=Schema([ColSpec("string")]), params=params),
     )
     return str(scratch / "model")

@@ -3,21 +3,24 @@
 from dataclasses import replace
 
 import orchestrator as orc
-from orchestrator.dataprep.cache import DataSummary
+from orchestrator.dataprep.cache import DataSummary, ShardCache
 from orchestrator.dataprep.inputs import open_inputs
 from orchestrator.driver.publish import publish_trial, publish_winner, summarize
 from orchestrator.driver.request import make_requests
 from orchestrator.filenames import RESULT
-from orchestrator.inference.load import write_settings
+from orchestrator.inference.settings import write_settings
 from orchestrator.run_folder.folder import start_run
 from orchestrator.run_folder.journal import Journal
 from tests.support import local, tiny
+from tests.support.preparing import prepare_spec
 from workers.contract.protocol import Baseline
 from workers.runtime.worker import Worker
 
 
-def finished_run(model, folder, settings=None, train=local.TRAIN_ROWS, held_out=local.EVAL_ROWS):
-    """Its spec is folder/runs/job/spec.yaml."""
+def finished_run(
+    model, folder, settings=None, train=local.TRAIN_ROWS, held_out=local.EVAL_ROWS, reads_files=False
+):
+    """Its spec is folder/runs/job/spec.yaml. With `reads_files`, rows are read as the spec's `data` says."""
     settings = {"eval.generation.max_new_tokens": 6} | (settings or {})
     data = {"train": tiny.write_jsonl(folder / "train.jsonl", train)}
     data["eval"] = tiny.write_jsonl(folder / "eval.jsonl", held_out)
@@ -27,17 +30,26 @@ def finished_run(model, folder, settings=None, train=local.TRAIN_ROWS, held_out=
     tree = {"name": "job", "output": folder / "runs", "model": {"name": model}, "data": data}
     spec = orc.load_spec(tree, local.DEFAULTS | settings)
     (request,), inputs = make_requests([spec]), open_inputs(spec)
-    run, job = request.folder, local.make_job(model, folder / "shards", settings, train, held_out)
+    run, shared = request.folder, {}
+    job = local.make_job(
+        model, folder / "shards", settings, *(([], []) if reads_files else (train, held_out))
+    )
+    rows = DataSummary(len(train) + len(held_out), len(train), len(held_out), {}, {}, 0)
+    if reads_files:
+        prepared = prepare_spec(spec)
+        ShardCache(spec.output, prepared.summary.fingerprint).write_manifest(prepared)
+        job = replace(job, train=prepared.train, eval=prepared.eval, longest=prepared.longest)
+        rows, shared = prepared.summary, prepared.shared
     worker = Worker(job := replace(job, spec=inputs.spec, trials=run / "trials"), local.Listener())
 
-    start_run(run, spec, inputs.spec.model.revision, request.contents)
-    write_settings(run, inputs, request.sources)
+    pinned = inputs.spec.model
+    start_run(run, spec, pinned.revision, request.contents, template_date=pinned.template_date)
+    write_settings(run, inputs, request.sources, shared)
     journal = Journal(run)
     journal.record_baseline(worker.do(Baseline()).scores)
     state = journal.record_suggestion({})
     state = replace(state, status="finished", history=local.train(job, worker, state.id))
     journal.record_report(publish_trial(run, spec, inputs.processor, state))
-    rows = DataSummary(len(train) + len(held_out), len(train), len(held_out), {}, {}, 0)
     result = replace(summarize(run, spec, rows, journal), status="finished")
     publish_winner(run, spec, result)
     run.write_json(RESULT, result.to_dict())

@@ -1,22 +1,24 @@
-"""The one path from prompts to completions, behind evaluation, rollouts, the commands and the page."""
+"""The one path from prompts to completions, in training, the commands, the page and registered models."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import LogitsProcessorList, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import LogitsProcessorList, PreTrainedModel
 
-from workers.data.example import ImageFile
+from workers.data.example import BadRow, ImageFile
 from workers.data.formats.conversations import Conversation
 from workers.data.images.processor import ImageProcessor
 from workers.data.tokenize.render import Renderer
-from workers.errors import is_out_of_memory
+from workers.errors import InputError, is_out_of_memory
+from workers.generation.replies import PLACEHOLDER_REPLY, Replies
 from workers.model.standalone import generation
-from workers.model.standalone.generation import BATCH_TOKENS, decode_completion, plan_batches
-from workers.model.standalone.prompts import PLACEHOLDER_REPLY, template_prefix
+from workers.model.standalone.generation import BATCH_TOKENS, plan_batches
 
+_MIN_TEMPERATURE = 0.001
 # A model's own defaults for these would make it sample from another distribution than the one that is scored.
 _UNBIASED: dict[str, Any] = dict.fromkeys(
     ("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias", "forced_eos_token_id")
@@ -45,7 +47,6 @@ class SeededSampler:
 class Prompt:
     ids: list[int]
     images: tuple[ImageFile, ...] = ()
-    reply_prefix: str = ""  # that the chat template writes before a reply, and is no part of its text
     seed: int = 0  # for sampling
 
 
@@ -57,23 +58,13 @@ class Completion:
     text: str
 
 
-def render_prompt(renderer: Renderer, tokenizer: PreTrainedTokenizerBase, chat: Conversation) -> Prompt:
-    """Renders all but the last reply as in training. A placeholder for it shows the template's prefix."""
-    reply = PLACEHOLDER_REPLY
-    sequence = renderer.render(replace(chat, messages=[*chat.messages[:-1], reply]))[-1]
-    ids, start = sequence.ids.tolist(), sequence.reply_start
-    prefix = template_prefix(tokenizer, ids[start:], reply["content"])
-    return Prompt(ids[:start], sequence.images, prefix)
-
-
 @dataclass(frozen=True)
 class Completer:
     """A model with all that it needs to complete prompts in this process."""
 
     model: PreTrainedModel
-    tokenizer: PreTrainedTokenizerBase
+    replies: Replies
     image_processor: ImageProcessor | None
-    stop_ids: list[int]
     device: torch.device
     dtype: torch.dtype
     token_budget: int = BATCH_TOKENS  # of a batch's KV cache
@@ -91,15 +82,14 @@ class Completer:
             batch = [prompts[index] for index in indexes]
             outputs = self._generate(batch, room, temperature, **options)
             for index, prompt, ids in zip(indexes, batch, outputs, strict=True):
-                text = decode_completion(self.tokenizer, ids, self.stop_ids, prompt.reply_prefix)
-                completions[index] = Completion(prompt.ids, prompt.images, ids, text)
+                completions[index] = Completion(prompt.ids, prompt.images, ids, self.replies.text(ids))
         return [completions[index] for index in range(len(prompts))]
 
     def _generate(self, batch: list[Prompt], room: int, temperature: float, **extra: Any) -> list[list[int]]:
         """Generates up to `room` tokens for one batch, in halves if there is no memory for all of it."""
         ids, options = [prompt.ids for prompt in batch], extra | self._options(batch, temperature)
         try:
-            return generation.generate(self.model, ids, self.stop_ids, room, self.device, **options)
+            return generation.generate(self.model, ids, self.replies.stop_ids, room, self.device, **options)
         except Exception as error:
             if not is_out_of_memory(error) or len(batch) == 1:
                 raise
@@ -119,3 +109,37 @@ class Completer:
             if temperature:  # a rollout with this token could not be scored, since it has no image for it
                 options["suppress_tokens"] = [processor.image_token_id]
         return options
+
+
+def encode_prompt(completer: Completer, renderer: Renderer, chat: Conversation, is_chat: bool) -> Prompt:
+    """Renders all but the last reply, as training would have rendered it."""
+    if is_chat:
+        try:
+            sequence = renderer.render(replace(chat, messages=[*chat.messages[:-1], PLACEHOLDER_REPLY]))[-1]
+        except BadRow as bad:
+            fix = bad.fix if bad.reason == "image" else "Leave that out"
+            raise InputError(f"The prompt cannot be used: {bad.cause}. {fix}.") from None
+        prompt = Prompt(sequence.ids[: sequence.reply_start].tolist(), sequence.images)
+    elif chat.tools or chat.images or len(chat.messages) > 2:
+        raise InputError("This model was trained without a chat template. Give it one text.")
+    else:
+        ids = completer.replies.tokenizer.encode(chat.prompt, add_special_tokens=False)
+        prompt = Prompt(ids if ids[:1] == renderer.bos else renderer.bos + ids)
+    context = getattr(completer.model.config.get_text_config(), "max_position_embeddings", None) or 0
+    if 0 < context <= (length := len(prompt.ids)):
+        raise InputError(f"The prompt has {length:,} tokens, but the context is {context:,}. Shorten it.")
+    return prompt
+
+
+def check_decoding(max_new_tokens: object, temperature: float) -> None:
+    if not (type(max_new_tokens) is int and max_new_tokens > 0):
+        raise InputError(f"max_new_tokens is {max_new_tokens!r}. Give a whole number above 0.")
+    if temperature and not _MIN_TEMPERATURE <= temperature < math.inf:
+        raise InputError(f"temperature is {temperature}. Give 0 (greedy), or {_MIN_TEMPERATURE} or more.")
+
+
+def with_seeds(prompts: list[Prompt], temperature: float) -> list[Prompt]:
+    """Seeds samples from PyTorch's global generator, so that `torch.manual_seed` repeats them."""
+    if not temperature:
+        return prompts
+    return [replace(prompt, seed=int(torch.randint(2**62, ()))) for prompt in prompts]

@@ -9,16 +9,15 @@ from transformers import PreTrainedTokenizerBase
 
 from workers.contract.protocol import Abandoned, RestartSmaller
 from workers.data.example import Example, TokenSequence
-from workers.data.formats.conversations import Conversation
 from workers.data.images.processor import ImageProcessor
 from workers.data.tokenize.encode import is_answerable
 from workers.data.tokenize.render import Renderer
 from workers.engine.ranks import Ranks
 from workers.errors import InputError
-from workers.generation.completions import Completer, Completion, Prompt, render_prompt
+from workers.generation.completions import Completer, Completion, Prompt
 from workers.generation.metric_set import MetricSet
+from workers.generation.replies import Replies, probe_replies
 from workers.model.pretrained import load_tokenizer
-from workers.model.standalone.prompts import PLACEHOLDER_REPLY, template_prefix
 from workers.model.vision.processors import load_image_processor
 from workers.spec import Spec
 from workers.step.runner import StepRunner
@@ -43,6 +42,10 @@ class Generator:
     def image_processor(self) -> ImageProcessor | None:
         vision = self._spec.vision
         return load_image_processor(self._spec.model, vision, self.tokenizer) if vision else None
+
+    @cached_property
+    def replies(self) -> Replies:
+        return probe_replies(self.tokenizer, sorted(Renderer(self.tokenizer, "last").stop_ids))
 
     def is_answerable(self, example: Example) -> bool:
         return is_answerable(example, self._spec.dataset_type)
@@ -72,9 +75,8 @@ class Generator:
 
         completer = Completer(
             engine.model,
-            self.tokenizer,
+            self.replies,
             self.image_processor,
-            self._stop_ids,
             engine.device,
             engine.dtype,
             # In lockstep, ranks must agree on the batches, though one may have had to lower its budget.
@@ -98,9 +100,12 @@ class Generator:
         scores, failure = {}, None
         try:
             if ranks.is_main:
+                answers = list(map(self._answers, examples, completions))
+                # A reference that is a call to a tool is as the template writes it, prefix and all.
+                rows = [replace(example, reply=self.replies.own_text(example.reply)) for example in examples]
                 texts = [completion.text for completion in completions]
                 # The user's file is loaded inside the watched call too.
-                scores = self._watch(lambda: self._metrics.scores(examples, texts, only_rewards))
+                scores = self._watch(lambda: self._metrics.scores(rows, texts, only_rewards, answers))
         except (InputError, Abandoned) as error:
             failure = error
         scores, failure = ranks.broadcast((scores, failure))
@@ -110,25 +115,15 @@ class Generator:
 
     def _prompt(self, example: Example, seed: int) -> Prompt:
         sequence = self.prompt_sequence(example)
-        ids, start = sequence.ids.tolist(), sequence.reply_start
-        if self._spec.dataset_type.is_prompt_only:
-            prefix = self._usual_prefix
-        elif ids[-1] not in self._stop_ids:  # truncated, so its tokens do not show where its text begins
-            prefix = "" if example.reply.startswith(self._usual_prefix) else self._usual_prefix
-        else:
-            prefix = template_prefix(self.tokenizer, ids[start:], example.reply)
-        return Prompt(ids[:start], sequence.images, prefix, seed)
+        return Prompt(sequence.ids[: sequence.reply_start].tolist(), sequence.images, seed)
 
-    @cached_property
-    def _usual_prefix(self) -> str:
-        """The template's prefix in a made-up exchange, for examples that have no reply to show it."""
-        exchange = Conversation([{"role": "user", "content": "Question"}, PLACEHOLDER_REPLY], [1])
-        return render_prompt(Renderer(self.tokenizer, "last"), self.tokenizer, exchange).reply_prefix
+    def _answers(self, example: Example, completion: Completion) -> tuple[str, str]:
+        """The completion and the reference, each without its reasoning."""
+        replies, prompt = self.replies, completion.prompt
+        is_cut_off = completion.ids[-1] not in replies.stop_ids
+        found = replies.answer(prompt, replies.decode(completion.ids), is_cut_off)
+        return found, replies.answer(prompt, example.reply)
 
     @cached_property
     def _metrics(self) -> MetricSet:
         return MetricSet(self._spec.metrics)
-
-    @cached_property
-    def _stop_ids(self) -> list[int]:
-        return sorted(Renderer(self.tokenizer, self._spec.data.train_on).stop_ids)

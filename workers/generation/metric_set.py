@@ -7,7 +7,7 @@ import math
 import runpy
 import traceback
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from workers.data.example import Example
@@ -31,14 +31,28 @@ class MetricSet:
             metric.check(examples)
 
     def scores(
-        self, examples: list[Example], completions: list[str], only_rewards: bool = False
+        self,
+        examples: list[Example],
+        completions: list[str],
+        only_rewards: bool = False,
+        answers: Sequence[tuple[str, str]] = (),
     ) -> dict[str, list[float]]:
-        """Gives each completion a finite score, by name. `REWARD` is the weighted sum of any rewards."""
-        names = self._weights if only_rewards else self._metrics
-        scores = {name: self._metrics[name].scores(examples, completions) for name in names}
+        """Gives each completion a finite score, by name. `REWARD` is the weighted sum of any rewards.
+
+        `answers` are each completion and its reference without their reasoning. The built-in metrics judge
+        those, but a pattern or a user's function may be about the reasoning too.
+        """
+        scores = {}
+        for name in self._weights if only_rewards else self._metrics:
+            loaded, rows, texts = self._metrics[name], examples, completions
+            if answers and not (loaded.metric.function or loaded.metric.pattern):
+                pairs = zip(examples, answers, strict=True)
+                rows = [replace(example, reply=wanted or example.reply) for example, (_, wanted) in pairs]
+                texts = [found for found, _ in answers]
+            scores[name] = loaded.scores(rows, texts)
         if self._weights:
-            rows = range(len(completions))
-            scores[REWARD] = [sum(scores[name][row] * w for name, w in self._weights.items()) for row in rows]
+            places = range(len(completions))
+            scores[REWARD] = [sum(scores[name][at] * w for name, w in self._weights.items()) for at in places]
         return scores
 
 

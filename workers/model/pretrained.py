@@ -21,6 +21,7 @@ from workers.data.tokenize.stops import set_model_stops
 from workers.errors import InputError, first_line
 from workers.model.from_scratch import new_config
 from workers.model.special_tokens import Vocabulary, add_image_token, configure_tokenizer
+from workers.model.template_preambles import fix_date, remove_defaults
 from workers.sections import TEMPLATES, Model, Vision
 from workers.sections.revisions import is_hub_id, split_revision
 from workers.storage import Folder, is_remote
@@ -126,7 +127,11 @@ def _load_both(model_spec: Model, has_processor: bool = False) -> tuple[PreTrain
     if tokenizer.eos_token_id is None or not tokenizer.encode("a", add_special_tokens=False):
         raise InputError(f"{key}: {name} has no tokenizer with an EOS token. Name one in model.tokenizer.")
     set_model_stops(tokenizer, None if model_spec.init else _eos_token_id(model_spec))
-    return tokenizer, configure_tokenizer(tokenizer, model_spec, inherit=name == model_spec.adapter)
+    remove_defaults(tokenizer)
+    vocabulary = configure_tokenizer(tokenizer, model_spec, inherit=name == model_spec.adapter)
+    remove_defaults(tokenizer)  # again, since model.chat_template may name an export's file
+    fix_date(tokenizer, model_spec.template_date)
+    return tokenizer, vocabulary
 
 
 def _eos_token_id(model_spec: Model) -> int | list[int] | None:

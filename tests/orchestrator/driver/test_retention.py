@@ -14,7 +14,7 @@ from orchestrator.dataprep.cache import DataSummary
 from orchestrator.driver.cleaning import Cleanup
 from orchestrator.driver.publish import publish_trial, publish_winner, summarize
 from orchestrator.filenames import RESULT, SETTINGS
-from orchestrator.inference.load import settings_for
+from orchestrator.inference.settings import settings_for
 from orchestrator.run_folder.folder import start_run
 from orchestrator.run_folder.journal import Journal
 from orchestrator.run_folder.lock import lock_run

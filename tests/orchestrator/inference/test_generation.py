@@ -18,8 +18,8 @@ from tests.support.finished import finished_run
 from tests.support.previews import THINKING
 from tests.workers.model.test_special_tokens import CHATML
 from workers.data.sources import find_sources
+from workers.generation.pyfunc import PyfuncModel
 from workers.model.standalone import generation
-from workers.model.standalone.pyfunc import PyfuncModel
 from workers.storage import Folder
 
 CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": '{"a": 1}'}}]}

@@ -14,7 +14,7 @@ import orchestrator as orc
 from orchestrator.dataprep.cache import DataSummary
 from orchestrator.driver.publish import publish_trial, publish_winner, summarize
 from orchestrator.filenames import SETTINGS
-from orchestrator.inference.load import settings_for
+from orchestrator.inference.settings import settings_for
 from orchestrator.run_folder.journal import Journal, TrialState
 from orchestrator.sweep.early_stopping import EarlyStopper
 from orchestrator.sweep.search import propose

@@ -6,6 +6,7 @@ from transformers import AutoConfig
 
 from tests.support import tiny as tiny_data
 from workers.generation.completions import Completer, Prompt
+from workers.generation.replies import Replies
 from workers.model.load import CPU, load_model
 from workers.model.standalone.generation import plan_batches
 from workers.model.standalone.loading import load_saved
@@ -14,7 +15,7 @@ from workers.sections import Model
 
 def completer_of(folder):
     model = load_model(Model(name=folder), torch.float32).eval()
-    return Completer(model, tiny_data.tokenizer(), None, [1], CPU, torch.float32, token_budget=8192)
+    return Completer(model, Replies(tiny_data.tokenizer(), [1]), None, CPU, torch.float32, token_budget=8192)
 
 
 def test_a_prompt_that_fills_the_context_does_not_shorten_its_neighbours_completion(tiny):
@@ -30,7 +31,7 @@ def test_batches_keep_to_the_budget_and_part_what_cannot_go_together(tiny):
     assert batches("llama") == [[1, 0, 2]]
     assert batches("llama", budget=29) == [[1, 0], [2]]
     assert batches("llama", with_images={0}) == [[1, 2], [0]]
-    assert batches("phi3") == [[1], [0, 2]]  # whose rotary embeddings follow the length
+    assert batches("longrope") == [[1], [0, 2]]  # whose rotary embeddings follow the length
 
 
 @pytest.mark.parametrize("temperature", [0, 1.0])

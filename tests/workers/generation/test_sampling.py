@@ -10,11 +10,9 @@ from tests.support import local
 from tests.support.local import column, tensors, weights_folder
 from tests.support.previews import THINKING
 from tests.support.tasks import GRPO, TRAIN_ROWS, assert_same_training, make_job
-from workers.data.shards import SplitReader
 from workers.errors import InputError
 from workers.generation.completions import SeededSampler
 from workers.generation.generator import Generator
-from workers.model.standalone.generation import decode_completion
 
 
 def test_samples_follow_the_softmax_at_the_temperature():
@@ -85,7 +83,7 @@ def test_a_reward_that_goes_wrong_is_reported_with_its_row(tiny, tmp_path, score
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", ["gpt2", "gemma2", "mamba", "phi3"])
+@pytest.mark.parametrize("architecture", ["gpt2", "gemma2", "mamba", "longrope"])
 def test_a_sample_does_not_depend_on_its_neighbours(tiny, tmp_path, architecture):
     rows = [row | {"prompt": row["prompt"] + " cat" * 9 * index} for index, row in enumerate(TRAIN_ROWS[:4])]
     together, apart = (
@@ -102,9 +100,5 @@ def test_a_sample_does_not_depend_on_its_neighbours(tiny, tmp_path, architecture
 def test_a_templates_prefix_is_no_part_of_the_completion_that_is_rewarded(tiny, tmp_path):
     (tmp_path / "chat.jinja").write_text(THINKING)
     job = make_job("grpo", tiny(), tmp_path, {"model.chat_template": str(tmp_path / "chat.jinja")})
-    generator, (example,) = Generator(job.spec), SplitReader(job.train).take([0])
-    ids, prefix = (
-        generator.tokenizer.encode("<think></think>red<|end|>")[1:],
-        generator._prompt(example, 0).reply_prefix,
-    )
-    assert decode_completion(generator.tokenizer, ids, generator._stop_ids, prefix) == "red"
+    replies = Generator(job.spec).replies
+    assert replies.text(replies.tokenizer.encode("<think></think>red<|end|>")[1:]) == "red"

@@ -7,7 +7,7 @@ import torch
 from peft import AutoPeftModelForCausalLM
 
 from orchestrator.dataprep.inputs import open_inputs
-from orchestrator.inference.load import write_settings
+from orchestrator.inference.settings import write_settings
 from tests.support import local, plain
 from tests.support import tiny as tiny_data
 from tests.support.local import Listener, make_job, scored_rows, weights_folder
@@ -15,8 +15,8 @@ from workers.contract.protocol import Baseline
 from workers.data.shards import SplitReader
 from workers.data.sources import Source
 from workers.errors import InputError
+from workers.generation.pyfunc import PyfuncModel
 from workers.model.standalone import SETTINGS
-from workers.model.standalone.pyfunc import PyfuncModel
 from workers.runtime.worker import Worker
 from workers.sections import Columns
 from workers.storage import Folder
@@ -108,11 +108,11 @@ def test_a_saved_model_is_prompted_with_the_tokens_that_it_was_trained_on(tiny, 
     inputs = open_inputs(job.spec)
     inputs.tokenizer.save_pretrained(weights_folder(job))
     write_settings(
-        Folder(str(tmp_path)), inputs, [Source("", Columns(prompt="p", completion="c"), (), False)]
+        Folder(str(tmp_path)), inputs, [Source("", Columns(prompt="p", completion="c"), (), False)], {}
     )
     pyfunc = PyfuncModel(str(weights_folder(job)), json.loads((tmp_path / SETTINGS).read_text()))
     examples = SplitReader(job.eval).take(range(job.eval.rows))
     for example in examples:
         (sequence,) = example.sequences
-        assert pyfunc.prompt_ids(example.prompt) == sequence.ids[: sequence.reply_start].tolist()
+        assert pyfunc.encode(example.prompt).ids == sequence.ids[: sequence.reply_start].tolist()
     assert pyfunc.predict([example.prompt for example in examples]) == scored_rows(job)["answer"]

@@ -127,7 +127,7 @@ def decode(content: bytes, what: str = "an image") -> Image.Image:
         with warnings.catch_warnings(action="ignore"), Image.open(io.BytesIO(content), "r", FORMATS) as image:
             if image.width * image.height > limits.IMAGE_PIXELS:
                 raise too_large
-            return _to_rgb(ImageOps.exif_transpose(image))
+            return to_rgb(ImageOps.exif_transpose(image))
     except Image.DecompressionBombError:
         raise too_large from None
     except UnidentifiedImageError:
@@ -140,11 +140,12 @@ def decode(content: bytes, what: str = "an image") -> Image.Image:
 
 def image_bytes(image: Image.Image) -> bytes:
     """Encodes an image in memory as PNG."""
-    _to_rgb(ImageOps.exif_transpose(image)).save(file := io.BytesIO(), "PNG")
+    to_rgb(ImageOps.exif_transpose(image)).save(file := io.BytesIO(), "PNG")
     return file.getvalue()
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
+def to_rgb(image: Image.Image) -> Image.Image:
+    """Converts to sRGB, on white where it is transparent."""
     profile = image.info.get("icc_profile")
     if image.mode.startswith("I") or image.mode == "F":  # converting would clip it to white
         values = np.asarray(image, np.float32)

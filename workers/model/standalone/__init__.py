@@ -1,7 +1,7 @@
 """Loads checkpoints and generates from them, with plain transformers and PEFT.
 
-Training and the commands build on these modules. A copy of this package is also the code of each registered
-MLflow model, under another name, so its imports are relative and it imports nothing else of this project.
+Training, the commands and registered MLflow models build on these modules, which import nothing else of this
+project.
 """
 
 from typing import Any

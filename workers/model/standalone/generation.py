@@ -1,4 +1,4 @@
-"""Generates in batches, and decodes the completions."""
+"""Generates in batches."""
 
 import re
 from collections import defaultdict
@@ -6,10 +6,10 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
-from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedModel
 
 BATCH_TOKENS = 8192  # of a batch's KV cache, outside training
-_GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
+GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
 
 
 def plan_batches(
@@ -62,19 +62,12 @@ def generate(
         eos_token_id=stop_ids,
         pad_token_id=stop_ids[0],
         use_cache=True,
-        **_GREEDY,
+        **GREEDY,
         **(image_inputs(ids) if image_inputs else {}),
         **options,
     )
-    return [through_stop(row, stop_ids) for row in output[:, width:].tolist()]
+    return [_through_stop(row, stop_ids) for row in output[:, width:].tolist()]
 
 
-def through_stop(ids: list[int], stop_ids: list[int]) -> list[int]:
+def _through_stop(ids: list[int], stop_ids: list[int]) -> list[int]:
     return ids[: next((place + 1 for place, token in enumerate(ids) if token in stop_ids), None)]
-
-
-def decode_completion(
-    tokenizer: PreTrainedTokenizerBase, ids: list[int], stop_ids: list[int], prefix: str
-) -> str:
-    """The text that is scored and shown: without the template's prefix and the stop token."""
-    return str(tokenizer.decode([token for token in ids if token not in stop_ids])).removeprefix(prefix)

@@ -1,0 +1,66 @@
+"""generation.json: how a model's prompts are made, its replies read, and its weights loaded."""
+
+from transformers import PreTrainedTokenizerBase
+
+from orchestrator.dataprep.inputs import Inputs
+from orchestrator.filenames import SETTINGS
+from orchestrator.inference.model_source import SavedSettings
+from workers.data.sources import Source
+from workers.data.tokenize.chat_template import ChatTemplate
+from workers.data.tokenize.render import Renderer
+from workers.generation.prompt_defaults import PromptDefaults, reading_defaults
+from workers.generation.replies import probe_replies
+from workers.model.load import load_settings, loading_class
+from workers.model.standalone import Settings
+from workers.sections import Model, Vision
+from workers.spec import Spec
+from workers.storage import Folder
+
+
+def write_settings(run: Folder, inputs: Inputs, sources: list[Source], shared: dict[str, str]) -> None:
+    """`shared` has the system prompt and the tools, if all rows have the same."""
+    is_plain_text = all(source.is_plain_text for source in sources)
+    run.write_json(SETTINGS, settings_for(inputs.spec, inputs.tokenizer, is_plain_text, **shared))
+
+
+def settings_for(
+    spec: Spec,
+    tokenizer: PreTrainedTokenizerBase,
+    is_plain_text: bool,
+    system: str | None = None,
+    tools: str | None = None,
+) -> Settings:
+    """The contents of a run's generation.json."""
+    saved = SavedSettings(
+        chat=not is_plain_text,
+        system=spec.data.system or system,
+        tools=tools,
+        max_new_tokens=spec.eval.generation.max_new_tokens,
+        **reading_defaults(spec.data),
+    )
+    return complete_settings(saved, spec.model, spec.vision, tokenizer)
+
+
+def complete_settings(
+    saved: SavedSettings, model: Model, vision: Vision | None, tokenizer: PreTrainedTokenizerBase
+) -> Settings:
+    """Adds what follows from the tokenizer and the model to the keys that are read back."""
+    renderer, is_chat = Renderer(tokenizer, "last"), saved.chat and bool(tokenizer.chat_template)
+    replies = probe_replies(tokenizer, sorted({*renderer.stop_ids, *saved.stop_ids}), is_chat)
+    defaults = saved.model_dump(include=set(PromptDefaults.model_fields), exclude_none=True)
+    prompting = (
+        {"system": saved.system, "tools": saved.tools} if is_chat else dict.fromkeys(("system", "tools"))
+    )
+    return {
+        "format": saved.format,
+        "chat": is_chat,
+        **(defaults | prompting),
+        "content_parts": is_chat and ChatTemplate(tokenizer)._needs_parts,
+        "bos": renderer.bos,
+        "stop_ids": replies.stop_ids,
+        "reply_prefix": replies.prefix,
+        "reply_suffix": replies.suffix,
+        "max_new_tokens": saved.max_new_tokens,
+        "auto_class": loading_class(model, vision),
+        **load_settings(model, vision),
+    }

@@ -1,0 +1,68 @@
+"""A registered MLflow model. It is stored with a copy of this module and of those that it imports."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoTokenizer
+
+from workers.data.tokenize.render import Renderer
+from workers.errors import InputError
+from workers.generation.completions import Completer, Prompt, check_decoding, encode_prompt, with_seeds
+from workers.generation.prompt_defaults import PromptDefaults
+from workers.generation.prompts import conversation_of
+from workers.generation.replies import probe_replies
+from workers.generation.requests import list_prompts
+from workers.model.standalone import SETTINGS, Settings
+from workers.model.standalone.loading import load_saved
+
+PARAMS = ("max_new_tokens", "max_tokens", "temperature")
+# Fields of an OpenAI request that would change its answer.
+_OTHER_OPTIONS = (
+    "max_completion_tokens",
+    "top_p",
+    "top_k",
+    "stop",
+    "stream",
+    "response_format",
+    "logit_bias",
+)
+
+
+class PyfuncModel:
+    def __init__(self, folder: str, settings: Settings) -> None:
+        self._settings, self._defaults = settings, PromptDefaults.model_validate(settings)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=settings["trust_remote_code"])
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        model = load_saved(folder, tokenizer, settings, device)
+        self._renderer = Renderer(tokenizer, "last")
+        replies = probe_replies(tokenizer, settings["stop_ids"], settings["chat"])
+        self._completer = Completer(model, replies, None, device, model.dtype)
+
+    def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> list[str]:
+        """Gives a completion for each prompt, or raises `ValueError` before it generates any."""
+        params = params or {}
+        limit = params.get("max_new_tokens") or params.get("max_tokens") or self._settings["max_new_tokens"]
+        temperature = params.get("temperature") or 0
+        try:
+            check_decoding(limit, temperature)
+            prompts = with_seeds([self.encode(item) for item in list_prompts(model_input)], temperature)
+        except InputError as error:
+            raise ValueError(str(error)) from None
+        return [completion.text for completion in self._completer.complete(prompts, limit, temperature)]
+
+    def encode(self, prompt: Any) -> Prompt:
+        if isinstance(prompt, dict) and prompt.keys() & {"prompt", "messages"}:
+            options = [name for name in (*PARAMS, *_OTHER_OPTIONS) if prompt.get(name)]
+            if options := options + (["n"] if "messages" in prompt and prompt.get("n", 1) != 1 else []):
+                raise InputError(f'A row cannot set "{options[0]}". The params are {", ".join(PARAMS)}.')
+        chat = conversation_of(prompt, self._defaults)
+        if chat.images:  # whose paths and URLs a server must not open for its clients
+            raise InputError("This takes only text. For images, use orchestrator.open_model(run).")
+        return encode_prompt(self._completer, self._renderer, chat, self._settings["chat"])
+
+
+def _load_pyfunc(folder: str) -> PyfuncModel:
+    """MLflow's entry point."""
+    return PyfuncModel(folder, json.loads(Path(folder, SETTINGS).read_text(encoding="utf-8")))
