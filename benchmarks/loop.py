@@ -130,7 +130,7 @@ def main() -> None:
     parser.add_argument("--model", choices=works.RANDOM_MODELS, help="random weights, in place of SmolLM2")
     parser.add_argument("--steps", type=int, help=f"in each of the {ROUNDS} rounds")
     parser.add_argument("--common", type=int, default=0, help="tokens in the random examples' shared prefix")
-    parser.add_argument("--packing", choices=["tree", "flat", "none"], default="tree")
+    parser.add_argument("--packing", choices=["tree", "flat", "padded", "none"], default="tree")
     options = parser.parse_args()
     if options.common and options.work != "random":
         parser.error("--common is for the random work")

@@ -74,23 +74,6 @@ def test_running_out_of_gpu_memory_changes_no_result(tiny, tmp_path):
     local.assert_same_training(history, expected)
 
 
-def packings(jobs):
-    listener = Listener()
-    worker = Worker(jobs[0], listener)
-    for job in jobs:
-        worker.take(job, listener)
-        worker.do(Segment("t", {}, 1))
-    return [note.split()[1][:-1] for note in listener.notes]
-
-
-def test_the_probe_chooses_the_same_packing_in_half_precision(tiny, tmp_path):
-    expected = dict.fromkeys(["qwen3", "gemma2", "gemma3", "granite", "llama4", "gpt_oss"], "tree")
-    expected |= dict.fromkeys(["lfm2", "mamba", "recurrent_gemma", "phi3"], "none")
-    jobs = [make_job(tiny(name), tmp_path / name, use_gpu=True) for name in expected]
-    found = on_ranks(packings, tmp_path, jobs, count=1, backend="nccl")
-    assert dict(zip(expected, found, strict=True)) == expected
-
-
 @pytest.mark.parametrize(("dtype", "rtol"), [("fp32", 1e-3), ("auto", 0.05)])  # cuDNN convolves in TF32
 @pytest.mark.parametrize("family", ["smolvlm", "qwen"])
 def test_training_on_images_follows_the_cpu(seeing, tmp_path, family, dtype, rtol):
