@@ -13,7 +13,7 @@ from workers.model.load import choose_dtype, load_skeleton
 from workers.model.logprobs import ForwardConfig
 from workers.model.pretrained import load_vocabulary
 from workers.model.standalone.names import own_names
-from workers.model.weights import BaseModelCache
+from workers.model.weights import BaseModelCache, adapter_notes
 from workers.objectives.reference import ReferenceModel, open_split
 from workers.runtime.metric_thread import MetricThread
 from workers.spec import Spec
@@ -79,6 +79,8 @@ class JobContext:
             self._forward_config, reason = choose_forward_config(self.engine, spec.compute.packing, longest)
             if self.ranks.is_main:
                 self.channel.note(self._describe(self._forward_config, reason, limits))
+                for note in adapter_notes(spec, model):
+                    self.channel.note(note)
         processor = self.generator.image_processor
         return StepRunner(self.engine, self._forward_config, limits, self.channel.note, processor)
 
