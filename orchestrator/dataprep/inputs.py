@@ -114,9 +114,9 @@ def check_settings(spec: Spec) -> None:
     if spec.model.init:
         check_tokenizer_reloads(skeleton.config, load_tokenizer(spec.model))
     for variant in _lora_variants(spec):
+        check_quantization(variant)
         check_router_loss(skeleton, variant)
         check_tokens_trainable(skeleton, variant, vocabulary)
         if variant.lora and not spec.model.adapter:
             resolve_targets(skeleton, variant.lora, spec.modes)
             modules_to_save(skeleton, spec.modes)
-        check_quantization(variant)
