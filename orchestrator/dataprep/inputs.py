@@ -20,6 +20,7 @@ from workers.model.pretrained import (
     load_vocabulary,
     refuse_second_encoder,
 )
+from workers.model.template_preambles import get_fixed_date
 from workers.model.vision.processors import load_image_processor
 from workers.sections.revisions import REVISION_KEYS
 from workers.spec import Spec
@@ -31,7 +32,7 @@ _IMAGE_ROWS = 8  # each is decoded and processed
 
 @dataclass(frozen=True)
 class Inputs:
-    spec: Spec  # with the model, its tokenizer and its encoder pinned to their commits
+    spec: Spec  # with the model, its tokenizer and its encoder pinned to their commits, and its date
     tokenizer: PreTrainedTokenizerBase
     encoder: Encoder
     hidden_size: int
@@ -52,6 +53,11 @@ def open_inputs(spec: Spec, commit: str | None = None) -> Inputs:
     )
     spec = with_commits(spec, commits)
     config, tokenizer = load_config(spec.model), load_tokenizer(spec.model)
+    if spec.model.template_date and not get_fixed_date(tokenizer):
+        raise InputError(
+            "model.template_date: the chat template never asks for today's date. Remove the key."
+        )
+    spec = spec.with_params({"model.template_date": get_fixed_date(tokenizer)})
     size = getattr(config.get_text_config(), "vocab_size", None)
     if spec.model.tokenizer and size and len(tokenizer) > size:  # noqa: SIM102
         if set(range(size, len(tokenizer))) - set(load_vocabulary(spec.model).trained):

@@ -13,7 +13,7 @@ from tests.support.local import EVAL_ROWS, Listener, identical, make_job, tensor
 from tests.support.yardstick import assert_equals_plain_loop
 from workers.contract.checkpoint import OPTIMIZER
 from workers.contract.protocol import GenerateSamples, Segment
-from workers.model.standalone.pyfunc import PyfuncModel
+from workers.generation.pyfunc import PyfuncModel
 from workers.runtime.worker import Worker
 
 QUANTIZED = {
