@@ -30,6 +30,8 @@ _Found = Iterator[tuple[Status, str]]
 
 _PACKAGE = "lora-orchestrator"
 _MAIN = ("torch", "transformers", "peft", "accelerate", "ray", "mlflow", "pyarrow")
+# The `kernels` extra: each distribution, and a module that transformers takes a kernel from.
+_KERNELS = {"flash-linear-attention": "fla.ops.gated_delta_rule", "causal-conv1d": "causal_conv1d"}
 _LITTLE_SPACE = 5e9
 _COLOURS = {"ok": "green", "note": "dim", "warning": "yellow", "failed": "red"}
 
@@ -109,12 +111,37 @@ def _devices(spec: Spec | None) -> _Found:
 
 
 def _extras() -> _Found:
-    for extra in sorted(set(metadata.metadata(_PACKAGE).get_all("Provides-Extra") or []) - {"dev"}):
+    import torch
+
+    yield from _kernels(torch.cuda.is_available())
+    for extra in sorted(
+        set(metadata.metadata(_PACKAGE).get_all("Provides-Extra") or []) - {"dev", "kernels"}
+    ):
         faults = [fault for need in _needed(extra) if need not in _needed() and (fault := _unmet(need))]
         if faults:
             yield "note", f"{faults[0]}. To use it, run: pip install '{_PACKAGE}[{extra}]'"
         else:
             yield "ok", extra
+
+
+def _kernels(has_gpu: bool) -> _Found:
+    """transformers passes over a kernel that fails to import, as one built for another PyTorch does."""
+    if not has_gpu:
+        yield (
+            "note",
+            f"kernels ({', '.join(_KERNELS)}) speeds up hybrid models on a GPU, so it is not needed here.",
+        )
+        return
+    cost = "so hybrid models such as Qwen3.5 train on slower PyTorch code"
+    for name, module in _KERNELS.items():
+        if fault := _unmet(Requirement(name)):
+            yield "warning", f"{fault}, {cost}. Run: pip install '{_PACKAGE}[kernels]'"
+            continue
+        try:
+            importlib.import_module(module)
+            yield "ok", f"{name} {metadata.version(name)}"
+        except Exception as error:
+            yield "warning", f"{name} cannot be imported ({first_line(error)}), {cost}. Install it again."
 
 
 def _storage(output: Folder) -> _Found:

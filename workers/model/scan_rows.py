@@ -5,7 +5,7 @@ scanned once. A short one is cheaper to repeat in each row below it, which needs
 """
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -16,7 +16,8 @@ from workers.data.packing.prefix_tree import Indices, Tree
 
 CHUNK = 64  # tokens that a scan takes at once, and pads a row to
 _SMALLEST_CHUNK = 16
-_REPEATS = (0, 2**4, 2**6, 2**8, 2**10, 2**12, 2**62)  # the limits that are tried, in repeated tokens a fork
+_GROWTH = 2  # rows may hold this many times the tree's tokens, since memory is estimated from those
+_REPEATS = (0, 16, 64, 128, 256, 512, 2**62)  # the limits tried on a prefix that branches repeat
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class _Run:
     start: int
     end: int
     parent: int | None  # among the runs
-    leaves: int
+    is_leaf: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,13 +61,14 @@ class _Row:
         return sum(run.end - run.start for run in self.runs)
 
 
+_Plan = list[tuple[list[_Row], bool]]  # each call's rows, and whether it hands their states on
+
+
 def scan_calls(tree: Tree, costs: ScanCosts) -> list[ScanCall]:
     """Returns cheap calls that cover the tree. Each comes after those whose states it starts from."""
-    runs = _runs(tree)
-    plans = [_batches(runs, repeats, costs) for repeats in (_REPEATS if costs.call else _REPEATS[:1])]
-    plan = min(plans, key=lambda plan: sum(_cost(len(rows), len(rows[-1]), costs) for rows, _ in plan))
-    calls, places = [], dict[_Row | None, int]({None: 0})
-    handed = 1
+    plan = _cheapest_plan(_runs(tree), costs, room=_GROWTH * len(tree.tokens) + costs.call)
+    places: dict[_Row | None, int] = {None: 0}
+    calls, handed = [], 1
     for rows, hands_on in plan:
         fillers = costs.batch_size(len(rows)) - len(rows)
         tokens = np.zeros((len(rows) + fillers, _width(len(rows[-1]))), np.int64)
@@ -85,27 +87,38 @@ def scan_calls(tree: Tree, costs: ScanCosts) -> list[ScanCall]:
 def _runs(tree: Tree) -> list[_Run]:
     """In the tree's order, so that a parent comes before its children."""
     ends = tree.subtree_end
-    leaves = np.flatnonzero(ends == np.arange(1, len(ends) + 1))
     bounds = np.union1d(np.flatnonzero(ends[1:] != ends[:-1]) + 1, [0, len(ends)])
-    below = np.searchsorted(leaves, ends[bounds[:-1]]) - np.searchsorted(leaves, bounds[:-1])
     runs, ending_at = list[_Run](), dict[int, int]()  # the latest run that ends at each depth
-    for (start, end), count in zip(pairwise(bounds.tolist()), below.tolist(), strict=True):
+    for start, end in pairwise(bounds.tolist()):
         parent = ending_at.get(int(tree.depth[start]) - 1)
         ending_at[int(tree.depth[end - 1])] = len(runs)
-        runs.append(_Run(start, end, parent, count))
+        runs.append(_Run(start, end, parent, bool(ends[start] == end)))
     return runs
 
 
-def _batches(runs: list[_Run], repeats: int, costs: ScanCosts) -> list[tuple[list[_Row], bool]]:
-    """Returns each call's rows, and whether it hands states on: at forks that would repeat more tokens."""
+def _cheapest_plan(runs: list[_Run], costs: ScanCosts, room: int) -> _Plan:
+    """Takes more calls than is fastest, if repeats and padding would not fit in `room` tokens."""
+
+    def total(plan: _Plan, costs: ScanCosts) -> int:
+        return sum(_cost(len(rows), len(rows[-1]), costs) for rows, _ in plan)
+
+    plans = [_plan(runs, repeats, costs) for repeats in (_REPEATS if costs.call else _REPEATS[:1])]
+    fitting = [plan for plan in plans if total(plan, replace(costs, call=0, row=0)) <= room]
+    if not fitting and costs.call > CHUNK:
+        return _cheapest_plan(runs, replace(costs, call=costs.call // 4), room)
+    return min(fitting or plans, key=lambda plan: total(plan, costs))
+
+
+def _plan(runs: list[_Run], repeats: int, costs: ScanCosts) -> _Plan:
+    """Hands a state on at each fork whose branches would otherwise each repeat more than `repeats` tokens."""
     levels, leaves = defaultdict[int, list[_Row]](list), list[_Row]()
     begun: list[_Row] = []  # for each run, the row that its children continue
     for run in runs:
         above = _Row((), None, 0) if run.parent is None else begun[run.parent]
         row = _Row((*above.runs, run), above.source, above.level)
-        if run.leaves == 1:
+        if run.is_leaf:
             leaves.append(row)
-        elif len(row) * (run.leaves - 1) > repeats:
+        elif len(row) > repeats:
             levels[row.level].append(row)
             row = _Row((), row, row.level + 1)
         begun.append(row)

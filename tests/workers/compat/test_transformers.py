@@ -1,5 +1,9 @@
 """Each test fails if transformers changes an internal that we use. See test_deepspeed.py for ZeRO-3."""
 
+import ast
+import importlib
+import inspect
+
 import pytest
 import torch
 import transformers
@@ -9,6 +13,7 @@ from transformers.core_model_loading import WeightRenaming
 
 from tests.support.local import tensors
 from workers.compat.transformers import (
+    MIXER_FUNCTIONS,
     attn_implementation,
     can_set_attn_implementation,
     drop_unused_renamings,
@@ -53,6 +58,34 @@ def test_any_object_can_be_the_mask_and_eager_attention_can_be_found(tiny):
     model.set_attn_implementation("wrapped")
     assert attn_implementation(model.config) == "wrapped"
     assert torch.equal(model(IDS).logits, expected)
+
+
+DELTA_RULE = "query key value", "g beta chunk_size initial_state output_final_state"
+# For each function: a modeling file that has it, the arguments that we pass by position, and those by name.
+MIXERS = {
+    "causal_conv1d_fn": ("lfm2", "hidden_states weight", ""),
+    "torch_chunk_gated_delta_rule": ("qwen3_5", *DELTA_RULE),
+    "chunk_kimi_delta_attention": ("kimi_linear", *DELTA_RULE),
+    "mamba2_chunk_scan": (
+        "nemotron_h",
+        "hidden_states dt A B C",
+        "chunk_size dt_bias dt_softplus dt_limit initial_states return_final_states",
+    ),
+    "mamba2_split_conv1d_scan_combined": ("nemotron_h", "", ""),
+}
+
+
+@pytest.mark.parametrize("name", MIXER_FUNCTIONS)
+def test_modeling_files_have_the_mixer_functions_that_are_wrapped(name):
+    family, by_position, by_name = MIXERS[name]
+    file = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+    # From the source, since the function may be wrapped by now, by us or for the Hub's kernels.
+    (function,) = [
+        node for node in ast.parse(inspect.getsource(file)).body if getattr(node, "name", "") == name
+    ]
+    parameters = [argument.arg for argument in function.args.args]
+    assert parameters[: len(by_position.split())] == by_position.split()
+    assert set(by_name.split()) <= set(parameters)
 
 
 def test_saving_reverses_only_the_renamings_that_were_used(seeing, tmp_path):
