@@ -2,44 +2,64 @@
 
 import dis
 import inspect
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import cache
+from itertools import pairwise
+from typing import Any
 
 from torch import nn
 
 _METADATA = ("dtype", "device", "shape")
+_SETUP = re.compile(r"^_|init|reset|tie|resize|load")  # methods that no parent calls in a forward pass
+
+
+@dataclass
+class _Uses:
+    """What a class's code does with its attributes."""
+
+    whole: set[str] = field(default_factory=set)  # called, or passed on
+    read: set[str] = field(default_factory=set)  # for their `.weight`
+    read_in_training: set[str] = field(default_factory=set)  # by a method that branches on `self.training`
 
 
 def is_read_directly(model: nn.Module, name: str) -> bool:
-    """Tells whether the layer's parent takes its weight, always or in a state-space kernel.
+    """Tells whether the layer's parent takes its weight: always, in training, or in a state-space kernel.
 
     This reads the parent's code. A trial run would miss the branch that only a GPU's fused kernel takes.
     """
     parent, _, leaf = name.rpartition(".")
     holder = model.get_submodule(parent)
-    read, called = _uses(type(holder))  # type: ignore[arg-type]
-    return leaf in read and (leaf not in called or hasattr(holder, "A_log"))
+    uses = _uses(type(holder))  # type: ignore[arg-type]
+    is_bypassed = leaf not in uses.whole or leaf in uses.read_in_training or hasattr(holder, "A_log")
+    return leaf in uses.read and is_bypassed
 
 
 @cache
-def _uses(module_class: type[nn.Module]) -> tuple[set[str], set[str]]:
-    """The attributes whose `.weight` is taken by `forward` and its methods, and those used as a whole."""
-    read, whole = set[str](), set[str]()
-    methods, seen = ["forward"], set[str]()
-    while methods:
-        seen.add(method := methods.pop())
-        function = inspect.getattr_static(module_class, method, None)
-        if not inspect.isfunction(function):
-            continue
-        steps = dis.get_instructions(inspect.unwrap(function))
-        names = [
-            step.argval if step.opname in ("LOAD_ATTR", "LOAD_METHOD") else None
-            for step in steps
-            if step.opname != "EXTENDED_ARG"
-        ]
-        for name, second, third in zip(names, names[1:], [*names[2:], None], strict=False):
-            if name and second == "weight" and third not in _METADATA:
-                read.add(name)
-            elif name and second not in ("weight", "bias"):
-                whole.add(name)
-        methods += whole - seen - set(methods)
-    return read, whole
+def _uses(module_class: type[nn.Module]) -> _Uses:
+    """Follows `forward` and the class's other public methods into those that they call."""
+    uses, seen = _Uses(), set[str]()
+    entries = {"forward", *(name for name in vars(module_class) if not _SETUP.search(name))}
+    while methods := (entries | uses.whole) - seen:
+        seen |= methods
+        for method in methods:
+            if inspect.isfunction(function := inspect.getattr_static(module_class, method, None)):
+                _add_uses(inspect.unwrap(function), uses)
+    return uses
+
+
+def _add_uses(function: Callable[..., Any], uses: _Uses) -> None:
+    steps = [
+        step for step in dis.get_instructions(function) if step.opname not in ("EXTENDED_ARG", "TO_BOOL")
+    ]
+    names = [step.argval if step.opname in ("LOAD_ATTR", "LOAD_METHOD") else None for step in steps]
+    read = set()
+    for name, second, third in zip(names, names[1:], [*names[2:], None], strict=False):
+        if name and second == "weight" and third not in _METADATA:
+            read.add(name)
+        elif name and second not in ("weight", "bias"):
+            uses.whole.add(name)
+    uses.read |= read
+    if any(step.argval == "training" and "JUMP_" in after.opname for step, after in pairwise(steps)):
+        uses.read_in_training |= read

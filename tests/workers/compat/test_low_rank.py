@@ -62,3 +62,13 @@ def test_an_unforeseen_operation_gets_the_sum():
     for operation in (lambda w: 2 * w, lambda w: w[:, 1], lambda w: w.mT, lambda w: torch.cat([w, w])):
         torch.testing.assert_close(operation(lazy), operation(real))
         assert operation(lazy).requires_grad
+
+
+def test_a_partitioned_stack_is_not_kept_between_the_passes():
+    """ZeRO-3 takes a parameter's data away after the forward pass, and gathers it again for the backward."""
+    stack, left, right = torch.randn(2, 4, 8), torch.randn(2, 4, 3), torch.randn(2, 3, 8)
+    stack.ds_tensor, x = None, torch.randn(2, 5, 8, requires_grad=True)
+    output = torch.bmm(x, LowRankSum.aligned(stack, left, right).transpose(-2, -1))
+    stack.data = torch.randn(2, 4, 8)
+    output.sum().backward()
+    torch.testing.assert_close(x.grad, torch.ones(2, 5, 4) @ (stack + left @ right))

@@ -23,7 +23,13 @@ def test_out_proj_is_adapted_where_no_kernel_takes_its_weight(tiny, architecture
 class _Mixer(nn.Module):
     def __init__(self):
         super().__init__()
-        self.called, self.taken, self.consulted = (nn.Linear(2, 2) for _ in range(3))
+        self.called, self.taken, self.consulted, self.clipped = (nn.Linear(2, 2) for _ in range(4))
+
+    def init_weights(self):
+        nn.init.zeros_(self.called.weight)
+
+    def correct(self, x):
+        return x @ self.clipped.weight.clamp(-1, 1) if self.training else self.clipped(x)
 
     def forward(self, x):
         return self._rest(self.called(x.to(self.consulted.weight.dtype)))
@@ -34,4 +40,7 @@ class _Mixer(nn.Module):
 
 def test_a_weight_that_is_taken_is_found_under_any_name():
     model = _Mixer()
-    assert [name for name, _ in model.named_children() if is_read_directly(model, name)] == ["taken"]
+    assert [name for name, _ in model.named_children() if is_read_directly(model, name)] == [
+        "taken",
+        "clipped",
+    ]
