@@ -14,16 +14,16 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from transformers import (
     AutoTokenizer,
-    PreTrainedConfig,
     PreTrainedModel,
 )
 
 from orchestrator.filenames import CARD, SETTINGS
 from orchestrator.inference.eval_data import held_out_examples
+from orchestrator.inference.export_defaults import write_defaults
 from orchestrator.inference.export_probe import PROBE_TEXT, ExportProbe
 from orchestrator.inference.load import ModelLoader, load_weights
-from orchestrator.inference.merged.original import Original, open_original, read_json, write_json
-from orchestrator.inference.merged.tokenizer import align_templates, restore_files
+from orchestrator.inference.merged.files import complete_files, original_of
+from orchestrator.inference.merged.tokenizer import align_templates
 from orchestrator.inference.merged.weights import WeightWriter, write_config
 from orchestrator.inference.model_source import ADAPTER_CONFIG, ModelSource
 from orchestrator.inference.reports import Export
@@ -33,12 +33,12 @@ from workers.data.example import Example
 from workers.data.images.processor import ImageProcessor
 from workers.errors import InputError, RunError, first_line, is_disk_full, is_out_of_memory
 from workers.model.load import CPU, DTYPES, load_skeleton
-from workers.model.pretrained import load_config
 from workers.model.special_tokens import get_trained_tokens, set_trained_tokens
 from workers.model.standalone import Settings
 from workers.model.standalone.adapters import ADAPTER_FILE
 from workers.model.standalone.names import own_names, pin_to_class, rename_config
 from workers.model.standalone.quantization import keeps_quantization
+from workers.model.template_preambles import remove_defaults
 from workers.model.weights import merge_adapter
 from workers.runtime.in_process import local_device
 from workers.sections import Compute
@@ -140,7 +140,7 @@ def _export_model(loader: ModelLoader, stage: Path, dtype: str) -> Export:
     if source.is_adapter:
         model = _merged(model, source)
         difference = probe.compare(model, expected, "merging")
-    original, config, is_base = _original_of(loader)
+    original, config, is_base = original_of(loader)
     writer = WeightWriter(model, original, DTYPES[dtype])
     if dtype != "fp32":  # the reloaded model computes in fp32, from weights that have been through this dtype
         writer.round_model()
@@ -151,7 +151,8 @@ def _export_model(loader: ModelLoader, stage: Path, dtype: str) -> Export:
         model.config.get_text_config().eos_token_id = loader.tokenizer.eos_token_id
     write_config(original, config, model.config, DTYPES[dtype], stage)
     del model, writer
-    _write_other_files(loader, original, is_base, stage)
+    _save_processor(loader, stage)
+    complete_files(loader, original, is_base, stage)
 
     settings = loader.settings | {"quantization": None}
     reloaded = _reload(loader, stage, settings, CPU, probe)
@@ -168,42 +169,15 @@ def _export_model(loader: ModelLoader, stage: Path, dtype: str) -> Export:
 
 
 def _merged(adapted: PeftModel, source: ModelSource) -> PreTrainedModel:
+    cause = "the copies that layer_replication makes share their weights"
     try:
-        return merge_adapter(adapted)
-    except (RuntimeError, ValueError) as error:  # as with layer_replication
+        if not adapted.active_peft_config.layer_replication:
+            return merge_adapter(adapted)
+    except (RuntimeError, ValueError) as error:  # as with lora_bias on a layer that has no bias
         if is_out_of_memory(error):
             raise
-        raise InputError(
-            f"{source.name} cannot be merged ({first_line(error)}). Export the adapter."
-        ) from None
-
-
-def _original_of(loader: ModelLoader) -> tuple[Original, PreTrainedConfig, bool]:
-    """The checkpoint to copy, its config, and whether it is more than a run's own folder.
-
-    A run of all weights stands alone if its base is gone, or is of another architecture.
-    """
-    source = loader.source
-    if source.origin and not source.is_adapter and source.base_model.name and not source.base_model.init:
-        with suppress(InputError):
-            config = load_config(source.base_model)
-            if type(loader.config) in (type(config), type(config.get_text_config())):
-                return open_original(source.base_model), config, True
-    return open_original(source.model), loader.config, source.is_adapter or not source.origin
-
-
-def _write_other_files(loader: ModelLoader, original: Original, is_base: bool, stage: Path) -> None:
-    """Writes the tokenizer, the processor, and all else that the original has beside its weights."""
-    _save_processor(loader, stage)
-    if loader.image_processor and (original.folder / "preprocessor_config.json").exists():
-        loader.image_processor.processor.image_processor.save_pretrained(stage)  # with vision.max_pixels
-    trusted = loader.settings["trust_remote_code"]
-    original.copy_files(stage, restore_files(loader.tokenizer, original if is_base else None, trusted, stage))
-    align_templates(stage)
-    generation = read_json(stage / "generation_config.json")
-    own = generation.get("eos_token_id", loader.config.get_text_config().eos_token_id)
-    stops = {*loader.settings["stop_ids"], *([own] if isinstance(own, int) else own or [])}
-    write_json(stage / "generation_config.json", generation | {"eos_token_id": sorted(stops)})
+        cause = first_line(error)
+    raise InputError(f"{source.name} cannot be merged ({cause}). Export the adapter.")
 
 
 def _save_processor(loader: ModelLoader, stage: Path) -> None:
@@ -212,8 +186,9 @@ def _save_processor(loader: ModelLoader, stage: Path) -> None:
 
 
 def _write_metadata(loader: ModelLoader, stage: Path, settings: Settings, export_facts: Facts) -> None:
-    """Writes generation.json and the model card."""
+    """Writes generation.json, the defaults that servers read, and the model card."""
     (stage / SETTINGS).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+    write_defaults(stage, loader.tokenizer, settings)
     source, is_adapter = loader.source, (stage / ADAPTER_CONFIG).exists()
     origin, earlier = source.origin, Path(source.weights, CARD)
     if not origin and is_adapter and earlier.is_file() and MADE_WITH.encode() in earlier.read_bytes():
@@ -232,6 +207,7 @@ def _reload(
     gc.collect()
     tokenizer, trusted = loader.tokenizer, settings["trust_remote_code"]
     saved = AutoTokenizer.from_pretrained(stage, trust_remote_code=trusted)
+    remove_defaults(saved)
     text = PROBE_TEXT + "".join(tokenizer.get_added_vocab())
     if (saved.encode(text), saved.chat_template) != (tokenizer.encode(text), tokenizer.chat_template):
         raise RunError("The tokenizer is not the same after saving, so nothing was exported.")

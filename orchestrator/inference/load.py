@@ -1,9 +1,7 @@
 """Loads a model for inference, as plain PEFT and transformers do."""
 
 import importlib.util
-import json
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,9 +9,8 @@ from peft import PeftModel
 from safetensors import SafetensorError
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from orchestrator.inference.model_source import ADAPTER_CONFIG, ModelSource
+from orchestrator.inference.model_source import ModelSource
 from orchestrator.inference.settings import complete_settings
-from orchestrator.specs.adapter import why_unusable
 from workers.data.images.processor import ImageProcessor
 from workers.errors import InputError, first_line, is_out_of_memory
 from workers.model.pretrained import load_config, load_tokenizer
@@ -28,8 +25,6 @@ class ModelLoader:
 
     def __init__(self, source: ModelSource) -> None:
         self.source = source
-        if source.is_adapter and (reason := why_unusable(_adapter_config(source))):
-            raise InputError(f"{source.weights} {reason}.")
         self.config = load_config(source.model)  # first, since its errors say the most
         self.tokenizer = load_tokenizer(source.model, source.vision)
         self.settings = complete_settings(source.saved, source.model, source.vision, self.tokenizer)
@@ -48,10 +43,6 @@ class ModelLoader:
         if not isinstance(model, PeftModel):
             return False
         return not alters_base(model.active_peft_config, tensor_names(self.source.weights))
-
-
-def _adapter_config(source: ModelSource) -> dict[str, Any]:
-    return dict(json.loads(Path(source.weights, ADAPTER_CONFIG).read_bytes()))
 
 
 def load_weights(

@@ -20,7 +20,7 @@ from tests.support.local import EVAL_ROWS, TRAIN_ROWS
 from workers.sections import Hub
 
 COMMON = {".gitattributes", "README.md", "spec.yaml", "generation.json", "chat_template.jinja"}
-COMMON |= {"tokenizer.json", "tokenizer_config.json", ".pushed.json"}
+COMMON |= {"tokenizer.json", "tokenizer_config.json", "generation_config.json", ".pushed.json"}
 
 
 def test_it_is_private_repeatable_and_holds_no_checkpoint_row_or_token(trained, hub):
@@ -36,11 +36,7 @@ def test_it_is_private_repeatable_and_holds_no_checkpoint_row_or_token(trained, 
     assert hub.messages == ["Upload job"]
 
     orc.push(trained, "me/tuned", merge=True)
-    assert hub.files("me/tuned").keys() == COMMON | {
-        "config.json",
-        "generation_config.json",
-        "model.safetensors",
-    }
+    assert hub.files("me/tuned").keys() == COMMON | {"config.json", "model.safetensors"}
 
 
 @pytest.mark.parametrize("merge", [False, True])

@@ -68,9 +68,9 @@ def test_the_adapter_works_on_the_checkpoints_class_and_a_merge_keeps_the_towers
     base = published(tiny, family, tmp_path)
     run = finished_run(base, tmp_path, ONE_STEP, local.TRAIN_ROWS[:2], ROWS)
     assert all(".language_model." in name for name in local.tensors(run.best.path))
-    assert run.best.eval_loss != pytest.approx(run.base.eval_loss, rel=1e-3)
     own = PeftModel.from_pretrained(AutoModelForMultimodalLM.from_pretrained(base), run.best.path)
     assert all(".language_model." in name for name, _ in own.named_parameters() if "lora_" in name)
+    assert (logits(own) - logits(AutoModelForMultimodalLM.from_pretrained(base))).abs().max() > 0.01
     merged = orc.export(run, tmp_path / "out", merge=True).path
     auto = AutoPeftModelForCausalLM.from_pretrained(run.best.path)
     for model in (own, auto, AutoModelForMultimodalLM.from_pretrained(merged)):

@@ -81,7 +81,7 @@ def test_it_is_scored_prompted_and_exported_as_plain_peft_loads_it(theirs, tmp_p
     copy = AutoPeftModelForCausalLM.from_pretrained(orc.export(folder, tmp_path / "copy").path)
     torch.testing.assert_close(logits(copy), logits(expected), atol=1e-4, rtol=0)
     if expected.active_peft_config.layer_replication:
-        with pytest.raises(orc.InputError, match=r"cannot be merged .*replicated"):
+        with pytest.raises(orc.InputError, match=r"cannot be merged .*layer_replication"):
             orc.export(folder, tmp_path / "merged", merge=True)
     else:
         merged = AutoModelForCausalLM.from_pretrained(

@@ -100,8 +100,6 @@ def test_an_export_has_its_processor_and_scores_as_the_run_did(run, tmp_path, mo
         if "Qwen" not in Path(done.path, "processor_config.json").read_text():  # whose own needs torchvision
             monkeypatch.chdir(done.path)
             image.save("image.png")
-            tokenizer = plain_vision.transformers.AutoTokenizer.from_pretrained(".")
-            expected = tokenizer.decode(tokenizer.encode(expected), skip_special_tokens=True)
             assert card_output(Path("README.md").read_text(), capsys) == expected
 
 

@@ -35,9 +35,9 @@ def pin_to_class(model: PreTrainedModel, config: LoraConfig) -> bool:
     if usual and config.target_modules and config.target_modules != "all-linear":
         modules = (name for name, _ in model.named_modules() if not re.search(r"\.(base_layer|lora_)", name))
         config.target_modules = {name for name in modules if check_target_module_exists(config, name)}
-    if usual and config.target_parameters:
+    if usual and (fused := config.target_parameters):
         parameters = (name.replace(".base_layer", "") for name, _ in model.named_parameters())
-        config.target_parameters = [name for name in parameters if _is_targeted(config, name)]
+        config.target_parameters = [name for name in parameters if _ends_with(name, fused)]
     return True
 
 
@@ -69,17 +69,17 @@ def rename_config(model: PreTrainedModel, config: LoraConfig, tensors: Collectio
             config.target_modules, config.exclude_modules = set(targets), None
             config.layers_to_transform = config.layers_pattern = None
     if saved := config.modules_to_save:
-        config.modules_to_save = selection(saved, modules, lambda name: name.endswith(tuple(saved)))
+        config.modules_to_save = selection(saved, modules, lambda name: _ends_with(name, saved))
     if fused := config.target_parameters:
-        config.target_parameters = selection(fused, parameters, lambda name: _is_targeted(config, name))
+        config.target_parameters = selection(fused, parameters, lambda name: _ends_with(name, fused))
     if isinstance(rows := config.trainable_token_indices, dict):
         config.trainable_token_indices = {_moved(name, moves): ids for name, ids in rows.items()}
     config.rank_pattern = _spelled_out(config.rank_pattern, old_names.values())
     config.alpha_pattern = _spelled_out(config.alpha_pattern, old_names.values())
 
 
-def _is_targeted(config: LoraConfig, parameter: str) -> bool:
-    return any(f".{parameter}".endswith(f".{target}") for target in config.target_parameters)
+def _ends_with(name: str, ends: Collection[str]) -> bool:
+    return any(f".{name}".endswith(f".{end}") for end in ends)
 
 
 def _spelled_out(pattern: dict[str, _Value] | None, names: Collection[str]) -> dict[str, _Value]:
@@ -95,7 +95,7 @@ def _moves(model: PreTrainedModel) -> dict[str, str]:
         return {}
     names = {module: name for name, module in model.named_modules()}
     backbone = model.get_decoder()
-    backbone = getattr(backbone, "base_model", backbone)  # the decoder may be a whole causal model
+    backbone = getattr(backbone, "model", backbone)  # the decoder may be a whole causal model
     moves = {f"model.{name}": names[child] for name, child in backbone.named_children()}
     moves["lm_head"] = names[model.get_output_embeddings()]
     taken = set(names.values())
