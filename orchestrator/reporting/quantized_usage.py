@@ -3,16 +3,43 @@
 from dataclasses import dataclass
 from typing import Any
 
-_IMPORTS = {"nf4": "from bitsandbytes.functional import dequantize_4bit, quantize_4bit\n", "int8": ""}
+# For bitsandbytes' layers: what `use_training_kernels` does.
+_KERNELS = {
+    "nf4": """\
+for layer in model.modules():
+    if isinstance(layer, bnb.nn.Linear4bit):
+        layer.compute_dtype = layer.weight.quant_state.dtype = model.config.dtype
+        layer.support_avx512bf16_for_cpu = False  # that kernel rounds more, and refuses some sizes
+""",
+    "int8": """\
+def weights_only(layer, x):  # as in training, which did not quantize the inputs
+    weight = layer.weight.data * (layer.weight.SCB[:, None] / 127)
+    return torch.nn.functional.linear(x, weight.to(x.dtype), layer.bias)
+for layer in model.modules():
+    if isinstance(layer, bnb.nn.Linear8bitLt):
+        layer.forward = weights_only.__get__(layer)
+""",
+}
+_CASTING = """\
+for weight in model.parameters():  # transformers may leave a quantized checkpoint's in its own dtype
+    if type(weight) is torch.nn.Parameter and weight.dtype in (torch.bfloat16, torch.float16):
+        weight.data = weight.data.to(model.config.dtype)
+"""
+# For the other weights: the values of a `QuantizedTensor`.
+_MATCHING = """\
+# Training quantized these weights too. This gives them the same values, but does not shrink them.
+for key, weight in model.named_parameters():
+    if re.search({pattern}, key.replace(".base_layer", "")):
+"""
 _ROUNDING = {
-    "nf4": [
-        'packed = quantize_4bit(weight.data.flatten(), quant_type="nf4", compress_statistics=True)',
-        "weight.data = dequantize_4bit(*packed).view(weight.shape)",
-    ],
-    "int8": [
-        "scales = weight.data.abs().amax(-1, keepdim=True).float().clamp(min=1e-12) / 127",
-        "weight.data = ((weight.data / scales).round() * scales).to(weight.dtype)",
-    ],
+    "nf4": """\
+        packed = bnb.functional.quantize_nf4(weight.data.flatten(), compress_statistics=True)
+        weight.data = bnb.functional.dequantize_nf4(*packed).view(weight.shape)
+""",
+    "int8": """\
+        scales = weight.data.abs().amax(-1, keepdim=True).float().clamp(min=1e-12) / 127
+        weight.data = ((weight.data / scales).round() * scales).to(weight.dtype)
+""",
 }
 
 
@@ -24,38 +51,33 @@ class QuantizedUsage:
 
 
 def quantized_usage(settings: dict[str, Any], is_adapter: bool) -> QuantizedUsage:
-    """`settings` is the contents of generation.json, which may be anyone's."""
+    """`settings` is the contents of generation.json."""
     kind = settings.get("quantization")
-    method = (
-        settings.get("stored_quantization") if is_adapter else None
-    )  # a whole model was saved unquantized
+    method = settings.get("stored_quantization") if is_adapter else None  # a whole model is saved unquantized
     if not (kind or method):
         return QuantizedUsage()
     # These load torch, which the driver can otherwise do without.
     from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
-    from workers.model.standalone.quantization import QUANTIZATION
+    from workers.model.standalone.quantization import BITSANDBYTES, QUANTIZATION
 
-    if stored := AUTO_QUANTIZATION_CONFIG_MAPPING.get(method):  # a bitsandbytes checkpoint needs no keywords
-        name, keywords = stored.__name__, {"dequantize": True}
+    imports = "import bitsandbytes as bnb\n" if kind or method == BITSANDBYTES else ""
+    if method == BITSANDBYTES:
+        return QuantizedUsage(imports, rounding="".join([_CASTING, *_KERNELS.values()]))
+    if stored := AUTO_QUANTIZATION_CONFIG_MAPPING.get(method):
+        name, keywords, lines = stored.__name__, {"dequantize": True}, _CASTING
     elif kind in QUANTIZATION:
-        name, keywords = "BitsAndBytesConfig", dict(QUANTIZATION[kind])
+        name, keywords, lines = "BitsAndBytesConfig", dict(QUANTIZATION[kind]), _KERNELS[kind]
         if skipped := settings.get("unquantized"):
             keywords["llm_int8_skip_modules"] = skipped
     else:
         return QuantizedUsage()
+    if kind in QUANTIZATION and (pattern := settings.get("quantized_weights")):
+        imports = f"import re\n{imports}"
+        lines += _MATCHING.format(pattern=_literal(pattern)) + _ROUNDING[kind]
     listed = ", ".join(f"{key}={_literal(value)}" for key, value in keywords.items())
-    imports, call = f"from transformers import {name}\n", f", quantization_config={name}({listed})"
-    if kind not in QUANTIZATION or not (pattern := settings.get("quantized_weights")):
-        return QuantizedUsage(imports, call)
-    lines = [
-        "# Training quantized these weights too. This gives them the same values, but does not shrink them.",
-        "for key, weight in model.named_parameters():",
-        f'    if re.search({_literal(pattern)}, key.replace(".base_layer", "")):',
-        *(f"        {line}" for line in _ROUNDING[kind]),
-    ]
     return QuantizedUsage(
-        f"import re\n{_IMPORTS[kind]}{imports}", call, "".join(f"{line}\n" for line in lines)
+        f"{imports}from transformers import {name}\n", f", quantization_config={name}({listed})", lines
     )
 
 

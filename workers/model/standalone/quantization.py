@@ -157,7 +157,8 @@ def _quantizing(pattern: re.Pattern[str], kind: str, device: torch.device) -> It
             names.update({part: name for name, part in outermost.named_modules()})
         if not pattern.search(f"{names.get(module)}.{leaf}"):
             return weight
-        quantized = nn.Parameter(quantize(weight, kind, device), requires_grad=False)
+        dtype = getattr(module, leaf).dtype  # the placeholder's, since MXFP4 may be dequantized to another
+        quantized = nn.Parameter(quantize(weight.to(dtype), kind, device), requires_grad=False)
         vars(quantized).update(vars(weight))  # the loader's mark, without which it would initialize it
         return quantized
 
