@@ -43,7 +43,7 @@ def _is_column(name: str, value: Any) -> bool:
     """Messages, tools and content parts are lists too, but of objects."""
     if not isinstance(value, list) or name in ("stop", "history"):
         return False
-    return not any(isinstance(item, dict) for item in value) if value else name != "tools"
+    return not any(isinstance(item, dict) for item in value) if value else name not in ("messages", "tools")
 
 
 def _checked(item: Any) -> Any:
