@@ -39,6 +39,7 @@ class WeightWriter:
 
     def write(self, stage: Path) -> None:
         tensors = self._model_tensors()
+        tensors |= {copy: tensors[key] for copy, key in self._copies_of_embeddings() if key in tensors}
         shards = {name: [*shard] for name, shard in self._shards.items()}
         shards[max(shards)] += [key for key in tensors if key not in self._saved]  # such as an untied head
         files, size = {}, 0
@@ -68,6 +69,15 @@ class WeightWriter:
             bare = key.removeprefix(f"{model.base_model_prefix}.")
             tensors[bare if bare in self._saved and key not in self._saved else key] = tensor
         return tensors
+
+    def _copies_of_embeddings(self) -> list[tuple[str, str]]:
+        """Prediction layers may store copies of the embeddings and the head, which must follow them."""
+        state = self._model.state_dict()
+        ends = (self._model.get_input_embeddings(), self._model.get_output_embeddings())
+        pointers = {layer.weight.data_ptr() for layer in ends}
+        keys = [key for key, (name, _) in self._names.items() if state[name].data_ptr() in pointers]
+        pairs = ((copy, key) for key in keys for copy in self._saved.keys() - self._names.keys())
+        return [(copy, key) for copy, key in pairs if _are_equal(self._saved[copy], self._saved[key])]
 
     def _cast(self, key: str, tensor: Tensor) -> Tensor:
         return tensor.to(self._dtype) if tensor.is_floating_point() and key not in self._exact else tensor
@@ -125,6 +135,10 @@ def _kept_in_fp32(saved: dict[str, Tensor]) -> set[str]:
     if counts[torch.float32] > counts[torch.bfloat16] + counts[torch.float16]:
         return set()
     return {key for key, tensor in saved.items() if tensor.dtype == torch.float32}
+
+
+def _are_equal(first: Tensor, second: Tensor) -> bool:
+    return first.dtype == second.dtype and torch.equal(first, second)
 
 
 def _shard_name(shard: Path) -> str:

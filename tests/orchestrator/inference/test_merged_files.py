@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import orchestrator as orc
-from tests.support import local, plain
+from tests.support import local, plain, quantized
 from tests.support.adapters import logits, save_adapter
 from tests.support.finished import finished_run
 from tests.support.tiny import TEMPLATE, break_training
@@ -42,6 +42,7 @@ def base(tiny, tmp_path):
     folder = shutil.copytree(tiny(), tmp_path / "base")
     saved = {name: t.clone() if name == IN_FP32 else t.bfloat16() for name, t in weights(folder).items()}
     saved |= {NEXT_TOKEN: torch.randn(4, 4).bfloat16(), IN_FP32: 1 + torch.rand_like(saved[IN_FP32])}
+    saved["mtp.head.weight"] = saved["lm_head.weight"].clone()
     (folder / "model.safetensors").unlink()
     places = {name: SHARDS["layers.0" not in name] for name in saved}
     for shard in SHARDS:
@@ -72,6 +73,7 @@ def assert_has_the_bases_files(out, base):
     index = "model.safetensors.index.json"
     assert read(out / index)["weight_map"] == read(base / index)["weight_map"]
     assert torch.equal(weights(out)[NEXT_TOKEN], weights(base)[NEXT_TOKEN])
+    assert torch.equal(weights(out)["mtp.head.weight"], weights(out)["lm_head.weight"])
 
 
 def test_a_merge_in_the_bases_precision_differs_from_the_base_only_in_what_was_trained(base, tmp_path):
@@ -156,6 +158,26 @@ def test_adapted_experts_are_merged_in_the_layout_that_the_base_has(tiny, tmp_pa
     before, after = weights(base), weights(out)
     assert {name: t.shape for name, t in after.items()} == {name: t.shape for name, t in before.items()}
     assert any(not torch.equal(after[name], before[name]) for name in before if ".experts." in name)
+    assert plain.saved_loss(out, ROWS[1]) == pytest.approx(run.best.eval_loss, rel=1e-5)
+
+
+@pytest.mark.acceptance
+@pytest.mark.parametrize("kind", ["mxfp4", "fp8"])
+def test_a_base_that_is_dequantized_as_it_loads_is_merged_into_plain_weights(tiny, tmp_path, kind):
+    if kind == "mxfp4":
+        stored, twin = quantized.mxfp4_checkpoint(tmp_path)
+    else:
+        source = shutil.copytree(tiny("qwen3_moe"), tmp_path / "source")
+        saved = {name: t.clone() for name, t in weights(source).items()}
+        save_file(saved | {"mtp.up_proj.weight": torch.randn(20, 40)}, source / "model.safetensors")
+        stored, twin = quantized.fp8_checkpoint(source, tmp_path)
+    run = finished_run(stored, tmp_path, ONE_STEP, *ROWS)
+    out = orc.export(run, tmp_path / "out", merge=True).path
+    assert "quantization_config" not in read(Path(out, "config.json"))
+    assert {name: t.shape for name, t in weights(out).items()} == {
+        n: t.shape for n, t in weights(twin).items()
+    }
+    assert all(torch.equal(weights(out)[name], t) for name, t in weights(twin).items() if "mtp" in name)
     assert plain.saved_loss(out, ROWS[1]) == pytest.approx(run.best.eval_loss, rel=1e-5)
 
 

@@ -15,6 +15,7 @@ from tests.support import local, plain
 from tests.support import tiny as tiny_models
 from tests.support.adapters import logits, save_adapter
 from tests.support.finished import finished_run
+from tests.workers.model.test_special_tokens import CHATML
 from workers.contract.protocol import Segment
 from workers.model import load
 from workers.model.special_tokens import Vocabulary
@@ -86,6 +87,20 @@ def test_training_all_weights_keeps_the_architecture_and_the_towers(tiny, tmp_pa
     run = finished_run(tiny("qwen3_5"), tmp_path, ONE_STEP | {"lora": None}, local.TRAIN_ROWS[:2], ROWS)
     assert_is_whole(run.best.path, tiny("qwen3_5"))
     assert plain.saved_loss(run.best.path, ROWS) == pytest.approx(run.best.eval_loss, rel=1e-5)
+
+
+@pytest.mark.acceptance
+@pytest.mark.parametrize("settings", [{"model.quantization": "nf4"}, CHATML], ids=["nf4", "new tokens"])
+def test_a_quantized_base_and_new_tokens_are_exported_with_the_towers(tiny, tmp_path, settings):
+    run = finished_run(tiny("qwen3_5"), tmp_path, ONE_STEP | settings, local.TRAIN_ROWS[:2], ROWS)
+    done = orc.export(run, tmp_path / "out", merge=True)
+    assert_is_whole(done.path, tiny("qwen3_5"))
+    losses = (
+        [done.loss_as_trained]
+        if done.loss_as_trained
+        else [plain.saved_loss(p, ROWS) for p in (done.path, run.best.path)]
+    )
+    assert losses == [pytest.approx(run.best.eval_loss, rel=1e-5)] * len(losses)
 
 
 def test_lora_on_text_holds_no_weights_of_the_encoder(tiny, tmp_path):
