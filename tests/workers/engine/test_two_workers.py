@@ -46,6 +46,8 @@ JOBS = {
     "a head of its own": ("tied_in_name", {}, EVAL_ROWS),
     "unpacked": ("lfm2", {}, EVAL_ROWS),
     "state space": ("mamba", {}, EVAL_ROWS),
+    "experts": ("glm4_moe", {}, EVAL_ROWS),
+    "checkpointed experts": ("gpt_oss", {"compute.activation_checkpointing": True}, EVAL_ROWS),
     "all weights": ("tied", {"lora": None}, EVAL_ROWS),
     "task metrics": (
         "llama",
