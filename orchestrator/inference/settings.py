@@ -55,7 +55,7 @@ def complete_settings(
         "format": saved.format,
         "chat": is_chat,
         **(defaults | prompting),
-        "content_parts": is_chat and ChatTemplate(tokenizer)._needs_parts,
+        "content_parts": is_chat and ChatTemplate(tokenizer).needs_parts,
         "bos": renderer.bos,
         "stop_ids": replies.stop_ids,
         "reply_prefix": replies.prefix,

@@ -82,7 +82,7 @@ def encoder_for(tokenizer, task="sft", **data):
     """Returns a function from a row to what is kept of it, or to why it is dropped."""
     encoder = Encoder(
         tokenizer,
-        Data(train="rows", bad_rows="skip", max_length=10**6, **data),
+        Data(train="rows", max_length=10**6, **{"bad_rows": "skip"} | data),
         None,
         TASKS[task].dataset_type,
     )
@@ -126,10 +126,10 @@ def renderings(tokenizer, messages, tools, as_prompt):
             )
 
 
-def check_rules(tokenizer, stops, messages, sequences, first=0):
+def check_rules(tokenizer, stops, messages, tools, sequences, first=0):
     """Asserts the rules for each reply from the `first` message on. Returns what is trained of each."""
     replies = [index for index in range(first, len(messages)) if messages[index]["role"] == "assistant"]
-    spans, tools = trained_spans(tokenizer, sequences), tools_of(messages)
+    spans = trained_spans(tokenizer, sequences)
     assert len(spans) == len(replies), spans
     for index, (prefix, trained) in zip(replies, spans, strict=True):
         assert prefix in renderings(tokenizer, messages[:index], tools, True), "not the prompt of inference"
@@ -169,10 +169,12 @@ def _check_the_ending(tokenizer, stops, messages, tools, trained):
     assert [stop.end() for stop in found] == [len(trained)], f"does not end at its first stop: {trained!r}"
     ending = trained[max(map(trained.index, _texts_of(messages[-1]))) :]
     calls = messages[-1].get("tool_calls", ())
+    # Some templates close calls only if there are two.
+    doubled = [*messages[:-1], messages[-1] | {"tool_calls": [*calls, *calls]}]
     following = [result("More", call["function"]["arguments"]["line"]) for call in calls] or [user("More")]
     chats = (
         text
-        for chat in (messages, messages + following)
+        for chat in (messages, messages + following, doubled)
         for text in renderings(tokenizer, chat, tools, False)
     )
     assert any(ending in text for text in chats), f"the template never writes {ending!r}"

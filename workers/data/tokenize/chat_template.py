@@ -1,6 +1,7 @@
 """Renders messages with a chat template, in the form that it takes, which made-up conversations reveal."""
 
 import re
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -100,7 +101,7 @@ class ChatTemplate:
         reasoning, is_call = message.get(REASONING), "tool_calls" in message
         if reasoning and is_call and message["content"] and self._has_one_text_for_a_call:
             message, reasoning = message | {"content": ""}, f"{reasoning}\n\n{message['content']}"
-        if images or self._needs_parts:
+        if images or self.needs_parts:
             message = _with_parts(message, images)
         if is_call:
             message = _restyled(message, *self._call_style)
@@ -109,7 +110,7 @@ class ChatTemplate:
         return message
 
     @cached_property
-    def _needs_parts(self) -> bool:
+    def needs_parts(self) -> bool:
         """Whether content must be a list of parts, as for some vision-language models' templates."""
         plain, question = [QUESTION, REPLY], QUESTION["content"]
         parts = [_with_parts(turn, False) for turn in plain]
@@ -159,10 +160,12 @@ class ChatTemplate:
 
     def _probe(self, messages: list[Message], as_prompt: bool = False) -> str:
         """Renders the messages as they are. Returns nothing if the template refuses them."""
-        try:
-            return self._apply(messages, [], as_prompt)
-        except BadRow:
-            return ""
+        # Some templates show calls only when there are tools, and some need tools for any chat.
+        has_calls = any("tool_calls" in message for message in messages)
+        for tools in ([TOOL], []) if has_calls else ([], [TOOL]):
+            with suppress(BadRow):
+                return self._apply(messages, tools, as_prompt)
+        return ""
 
     def _apply(self, messages: list[Message], tools: list[Tool], as_prompt: bool) -> str:
         options = self.tokenizer.init_kwargs.get("chat_template_kwargs", {}) | self.variables

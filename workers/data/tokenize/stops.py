@@ -4,8 +4,18 @@ import re
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
+from workers.data.example import BadRow
 from workers.data.formats.messages import Message
-from workers.data.tokenize.chat_template import CALLING, QUESTION, REPLY, RESULT, TAG, ChatTemplate
+from workers.data.tokenize.chat_template import (
+    CALL_ID,
+    CALLING,
+    QUESTION,
+    REPLY,
+    RESULT,
+    TAG,
+    ChatTemplate,
+    made_up_call,
+)
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -27,7 +37,7 @@ def set_model_stops(tokenizer: "PreTrainedTokenizerBase", eos_token_id: int | li
 
 class Ending(NamedTuple):
     stop: str = ""  # empty if the template has none, so that the EOS token must be added
-    borrowed: str = ""  # the start of the next message, through the stop token, if that is where it stands
+    borrowed: str = ""  # the text through the stop token, if that is written only once more follows
 
 
 class Stops:
@@ -54,6 +64,9 @@ class Stops:
 
     def cut(self, text: str, is_call: bool) -> str:
         """Ends what the template wrote for a reply where generation would stop."""
+        if is_call and self._calls_run_on:
+            cause = "the chat template writes no stop token between a call and the next message"
+            raise BadRow("template", cause, "Correct the template, or set model.chat_template: chatml")
         if found := self.pattern.search(text):
             return text[: found.end()]
         borrowed = (self.of_call if is_call else self.of_reply).borrowed
@@ -78,10 +91,30 @@ class Stops:
         if opener and following.lstrip().startswith(opener) and (opener in self._models or has_no_closer):
             return Ending(opener, "".join(following.partition(opener)[:2]))
         if usual:
-            return Ending(written[-1]) if written and closing.rstrip().endswith(written[-1]) else Ending()
+            return self._ending_of_calls(closing, stops)
         if self._end_before_trailer and closing.endswith(self._end_before_trailer):
             return Ending(self._end_before_trailer)
         return Ending(written[-1]) if written else Ending()
+
+    def _ending_of_calls(self, closing: str, stops: list[str]) -> Ending:
+        """For a call whose closing has no known stop token. Two calls show whether that ends just one."""
+        calls = [made_up_call("First"), made_up_call("Called", CALL_ID[::-1])]
+        both = self._template.after_question(CALLING | {"tool_calls": calls})
+        first, _, more = both.rpartition("CalledValue" + closing)
+        if first and (stop := next((token for token in stops if token and token in more), None)):
+            return Ending(stop, "".join(more.partition(stop)[:2]))
+        last = "".join(self._template.added_tokens_in(closing)[-1:])
+        return Ending(last) if closing.rstrip().endswith(last) and both.count(last) <= 1 else Ending()
+
+    @cached_property
+    def _calls_run_on(self) -> bool:
+        """Whether the token that opens a message comes after a call, and before any stop token."""
+        template, stop = self._template, self.of_reply.stop
+        between = template.after_question(REPLY, QUESTION).partition(REPLY["content"])[2]
+        after_stop = between.partition(stop)[2].partition(QUESTION["content"])[0] if stop else ""
+        openers = [] if self.of_reply.borrowed else template.added_tokens_in(after_stop)[:1]
+        closing = self.pattern.split(template.after_question(CALLING).partition("CalledValue")[2])[0]
+        return any(opener in closing for opener in openers)
 
     @cached_property
     def _models(self) -> list[str]:
