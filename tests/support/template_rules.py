@@ -110,13 +110,16 @@ def trained_spans(tokenizer, sequences):
 
 def renderings(tokenizer, messages, tools, as_prompt):
     """Yields the template's text for each form in which a client might send the messages."""
-    for as_json, as_parts, form in product(
-        (False, True), (False, True), ("reasoning_content", "thinking", "inline")
-    ):
+    has_reasoning = any("reasoning_content" in turn for turn in messages)
+    forms = ("reasoning_content", "thinking", "inline") if has_reasoning else ("",)
+    of_calls = (False, True) if tools_of(messages) else (False,)
+    for as_parts, as_none, as_json, form in product((False, True), of_calls, of_calls, forms):
         sent = json.loads(json.dumps(written_as(messages, form)))
         for turn in sent:
             for call in turn.get("tool_calls", ()) if as_json else ():
                 call["function"]["arguments"] = json.dumps(call["function"]["arguments"])
+            if as_none:
+                turn["content"] = turn["content"] or None
             if as_parts and turn["role"] != "tool" and "tool_calls" not in turn:
                 turn["content"] = [{"type": "text", "text": turn["content"]}]
         options = tokenizer.init_kwargs.get("chat_template_kwargs", {})

@@ -150,7 +150,8 @@ class ChatTemplate:
 
         def takes(call: dict[str, Any], link: dict[str, str]) -> bool:
             result = {key: value for key, value in RESULT.items() if key != "tool_call_id"} | link
-            return RESULT["content"] in self.after_question(CALLING | {"tool_calls": [call]}, result)
+            text = self.after_question(CALLING | {"tool_calls": [call]}, result)
+            return "CalledValue" in text and RESULT["content"] in text
 
         call, longer = made_up_call("Called"), f"{CALL_ID}_0"
         if not takes(call, {"tool_call_id": CALL_ID}):
