@@ -178,6 +178,21 @@ def test_a_reply_without_one_whole_thought_is_refused(message, cause):
         trained(STRIPS, [ASK, message])
 
 
+@pytest.mark.parametrize(
+    ("message", "text"),
+    [
+        (reply("Up.", "<think>Rails.</think>"), "Rails.</think>Up."),
+        (reply("<think>Rails.</think>Up.", "Rails."), "Rails.</think>Up."),
+        (reply("<think>Rails.</think>Up.</think>Left."), "Rails.</think>Up.</think>Left."),
+        (reply("End with </think>.", "Rails."), "Rails.</think>End with </think>."),
+    ],
+    ids=["wrapped", "given twice", "closed twice", "a mention"],
+)
+def test_stray_think_tags_neither_double_a_thought_nor_lose_it(message, text):
+    source = template("</think>{{ m.content }}", prompt="<think>")
+    assert trained(source, [ASK, message]) == [text + "<|end|>"]
+
+
 def test_think_tags_are_ordinary_text_to_a_template_that_knows_no_reasoning():
     for text in ("<think>Rails.</think>Up.", "<think>Rails"):
         assert trained(template(), [ASK, reply(text)]) == [text + "<|end|>"]

@@ -35,7 +35,10 @@ THOUGHT = "Thought0"
 CALLING: Message = {"role": "assistant", "content": "", "tool_calls": [made_up_call("Called")]}
 RESULT: Message = {"role": "tool", "content": "Result0", "tool_call_id": CALL_ID, "name": "Called"}
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "Any"}}}
-TOOL = {"type": "function", "function": {"name": "Offered", "description": "Any", "parameters": _PARAMETERS}}
+TOOL: Tool = {
+    "type": "function",
+    "function": {"name": "Offered", "description": "Any", "parameters": _PARAMETERS},
+}
 
 
 class ChatTemplate:

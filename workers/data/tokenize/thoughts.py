@@ -93,30 +93,25 @@ class Thoughts:
         return None
 
     def read(self, message: Message) -> ReplyText:
-        """Parts a reply's reasoning from its answer."""
-        content = message["content"]
-        for tags in self._known_tags:
-            before, closer, answer = content.partition(tags.closer)
-            reasoning = before.lstrip().removeprefix(tags.opener)
-            # A logged completion lacks the opener where its prompt had it.
-            is_thought = before.lstrip().startswith(tags.opener) or (
-                tags == self._known_tags[0] and self.tags and tags.opener not in before
-            )
-            if closer and is_thought:
-                return ReplyText(reasoning, answer, True)
-        return ReplyText(message.get(REASONING), content)
+        """Parts the reasoning of a reply that has been `fit` from its answer."""
+        inline = None if REASONING in message else self._split(message["content"])
+        return inline or ReplyText(message.get(REASONING), message["content"])
 
     def fit(self, message: Message, number: int) -> Message:
         """Moves inline reasoning to its own key, unless the template reads it where it is."""
-        if message["role"] != "assistant" or not (text := self.read(message)).is_inline:
+        if message["role"] != "assistant":
             return message
-        inline, apart = str(text.reasoning).strip(), message.get(REASONING, "")
-        if inline and apart and inline != apart.strip():
-            raise BadRow("malformed", f"message {number} has its reasoning twice", "Keep one")
-        if self._reads_inline and not apart:
-            return message
-        reasoning = apart or inline
-        return message | {"content": text.answer.lstrip()} | ({REASONING: reasoning} if reasoning else {})
+        content, apart = message["content"], message.get(REASONING, "")
+        if (wrapped := self._split(apart)) and not wrapped.answer.strip():
+            apart = str(wrapped.reasoning).strip()
+        if (text := self._split(content)) and (apart or not self._reads_inline):
+            inline = str(text.reasoning).strip()
+            if not (inline and apart) or inline == apart.strip():
+                content, apart = text.answer.lstrip(), apart or inline
+            elif not content.lstrip().startswith(inline):  # or else the answer only mentions the closer
+                raise BadRow("malformed", f"message {number} has its reasoning twice", "Keep one")
+        others = {key: value for key, value in message.items() if key != REASONING}
+        return others | {"content": content} | ({REASONING: apart} if apart else {})
 
     def without_header(self, body: str) -> str:
         """Removes a turn's header, which a template may write where its prompt has only a thought."""
@@ -128,6 +123,16 @@ class Thoughts:
     def is_unclosed(self, text: str) -> bool:
         start = text.lstrip()
         return any(start.startswith(tags.opener) and tags.closer not in text for tags in self._known_tags)
+
+    def _split(self, text: str) -> ReplyText | None:
+        """Parts a text that starts with a thought."""
+        for tags in self._known_tags:
+            before, closer, answer = text.partition(tags.closer)
+            # A logged completion lacks the opener where its prompt had it.
+            is_logged = tags is self.tags and tags.opener not in before
+            if closer and (is_logged or before.lstrip().startswith(tags.opener)):
+                return ReplyText(before.lstrip().removeprefix(tags.opener), answer, True)
+        return None
 
     @cached_property
     def _headers(self) -> list[str]:
