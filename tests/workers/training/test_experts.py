@@ -129,3 +129,14 @@ def test_the_reference_model_has_the_experts_as_they_began(tiny, tmp_path, monke
     assert differences[0] == pytest.approx(0, abs=1e-5) and abs(differences[-1]) > 1e-4
     monkeypatch.setattr("workers.engine.base.keep_update_factored", lambda _: None)
     local.assert_same_training(factored, history("summed"), rtol=1e-3)
+
+
+@pytest.mark.acceptance
+@pytest.mark.parametrize("architecture", ["glm4_moe", "gpt_oss", "llama4_text"])
+def test_experts_learn_in_half_precision_as_in_full(tiny, tmp_path, architecture):
+    settings = {"lora.targets": ["gate_up_proj", "experts.down_proj"], "train.max_steps": 2}
+    half, full = (
+        local.train(make_job(tiny(architecture), tmp_path / dtype, settings | {"model.dtype": dtype}))
+        for dtype in ("bf16", "fp32")
+    )
+    local.assert_same_training(half, full, rtol=0.1)
