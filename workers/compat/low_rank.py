@@ -26,7 +26,7 @@ class LowRankSum(Tensor):
 
     @classmethod
     def of(cls, base: Tensor, left: Tensor, right: Tensor) -> "LowRankSum":
-        lazy = cast(LowRankSum, left.new_empty(()).expand(base.shape).as_subclass(cls))
+        lazy = left.new_empty(()).expand(base.shape).as_subclass(cls)
         lazy.parts = base, left, right
         return lazy
 
@@ -57,7 +57,8 @@ class LowRankSum(Tensor):
                 base, left, right = weight.parts
                 return func(x, base, *bias, **kwargs) + func(func(x, right), left)
             case _, (x, LowRankSum() as weight, *rest) if name in _PRODUCTS and kwargs.get("bias") is None:
-                return _multiply(lambda a, b: func(a, b, *rest, **kwargs), x, *weight.parts)
+                options = kwargs
+                return _multiply(lambda a, b: func(a, b, *rest, **options), x, *weight.parts)
             case "bmm", (LowRankSum() as weight, x):
                 base, left, right = weight.parts
                 return func(base, x) + func(left, func(right, x))

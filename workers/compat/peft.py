@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model_state_dict
@@ -83,7 +83,7 @@ def keep_update_factored(module: nn.Module) -> None:
     """Has the wrapper of a stack of experts apply its two factors, instead of adding their product to it."""
     if type(module) is not lora.ParamWrapper or module.num_experts == 1:
         return
-    experts = module.get_base_layer()
+    experts = cast(lora.ParamWrapper, module).get_base_layer()
     implementation = getattr(getattr(experts, "config", None), "_experts_implementation", None)
     # A custom kernel needs the sum in memory.
     if type(experts).__module__.startswith("transformers.") and implementation in _PLAIN_EXPERTS:
