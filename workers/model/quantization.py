@@ -1,4 +1,4 @@
-"""Chooses the weights that `model.quantization` covers."""
+"""Works out from a model's skeleton which of its weights are quantized, and how they load."""
 
 import re
 from collections.abc import Iterable
@@ -9,12 +9,14 @@ from transformers.pytorch_utils import Conv1D
 from transformers.quantizers import HfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
 
+from workers.compat.deepspeed import full_shape
+from workers.errors import InputError
 from workers.model.direct_reads import is_read_directly
 from workers.model.experts import expert_stacks, router_layers
 from workers.model.pretrained import load_config
 from workers.model.standalone import Settings
 from workers.model.standalone.names import has_towers
-from workers.model.standalone.quantization import keeps_quantization, stored_method
+from workers.model.standalone.quantization import keeps_quantization, stored_method, stored_quantizer
 from workers.model.vision.parts import text_modules, unquantized_modules
 from workers.sections import Model
 
@@ -33,6 +35,8 @@ def quantization_settings(skeleton: PreTrainedModel, model_spec: Model) -> Setti
     config = load_config(model_spec)
     method = stored_method(config)
     settings: Settings = {"stored_quantization": method} if method else {}
+    if method and not keeps_quantization(config):
+        _check_whole_blocks(skeleton, model_spec, method)
     if not model_spec.quantization or keeps_quantization(config):
         return settings
     covered, towers = text_modules(skeleton), has_towers(skeleton)
@@ -54,6 +58,29 @@ def quantization_settings(skeleton: PreTrainedModel, model_spec: Model) -> Setti
         "unquantized": skipped,
         "quantized_weights": _pattern(weights),
     }
+
+
+def _check_whole_blocks(skeleton: PreTrainedModel, model_spec: Model, method: str) -> None:
+    """transformers takes a block's size from the number of scales, which is wrong if the last is partial."""
+    stored = stored_quantizer(load_config(model_spec)).quantization_config
+    if not (block := getattr(stored, "weight_block_size", None)):
+        return
+    language, head = text_modules(skeleton), skeleton.get_output_embeddings()
+    layers = [name for name in linear_layers(skeleton) if language.get(name, head) is not head]
+    weights = {name: skeleton.get_parameter(f"{name}.weight") for name in layers} | expert_stacks(skeleton)
+    for name, weight in weights.items():
+        sides = zip(full_shape(weight)[-2:], block, strict=True)
+        is_partial = any(size > side and size % side for size, side in sides)
+        if is_partial and should_convert_module(name, stored.modules_to_not_convert):
+            problem = f"in blocks of {list(block)} that do not divide {name}, which transformers cannot undo"
+            raise format_error(model_spec, method, problem)
+
+
+def format_error(model_spec: Model, method: str, problem: str) -> InputError:
+    return InputError(
+        f"model.name: {model_spec.name} is stored quantized, in {method}, {problem}. "
+        "Name the model that it was made from, and set model.quantization: nf4 to save memory."
+    )
 
 
 def linear_layers(model: nn.Module) -> list[str]:

@@ -2,14 +2,12 @@
 
 import json
 import re
-from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 from torch import nn
 from transformers import PreTrainedModel
-from transformers.quantizers.quantizers_utils import should_convert_module
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from workers.errors import InputError
@@ -17,26 +15,23 @@ from workers.model.direct_reads import is_read_directly
 from workers.model.experts import expert_stacks
 from workers.model.load import load_skeleton
 from workers.model.pretrained import explain_load_errors, load_config
-from workers.model.quantization import is_quantized, linear_layers
+from workers.model.quantization import format_error, is_quantized, linear_layers
 from workers.model.standalone.quantization import (
     BITSANDBYTES,
     keeps_quantization,
     stored_method,
     stored_quantizer,
 )
-from workers.model.vision.parts import modules_of, parts_in, text_modules
+from workers.model.vision.parts import modules_of, parts_in
 from workers.model.weight_bytes import quantize_skeleton
 from workers.sections import Model
 from workers.spec import Spec
-
-_USE_THE_ORIGINAL = "Name the model that it was made from, and set model.quantization: nf4 to save memory"
 
 
 def check_quantization(spec: Spec) -> None:
     if not is_quantized(spec.model):
         return
-    method = stored_method(load_config(spec.model))
-    if method:
+    if method := stored_method(load_config(spec.model)):
         _check_stored(spec, method)
     model = load_skeleton(spec.model, spec.vision)
     linear = linear_layers(model)
@@ -46,7 +41,9 @@ def check_quantization(spec: Spec) -> None:
     quantized = [name for name, weight in model.named_parameters() if _is_packed(weight)]
     if method == BITSANDBYTES:
         if name := next((name for name in exact if f"{name}.weight" in quantized), None):
-            raise _refusal(spec.model, method, f"even in {name}, whose weight training must read as it is")
+            raise format_error(
+                spec.model, method, f"even in {name}, whose weight training must read as it is"
+            )
         _check_experts_load(spec.model, model)
     cause = f"{spec.model.name} is stored in {method}" if method == BITSANDBYTES else "model.quantization"
     for saved in spec.lora.modules_to_save if spec.lora else []:
@@ -69,13 +66,15 @@ def _is_packed(weight: nn.Parameter) -> bool:
 def _check_stored(spec: Spec, method: str) -> None:
     model_spec, config = spec.model, load_config(spec.model)
     if method != BITSANDBYTES and keeps_quantization(config):
-        raise _refusal(model_spec, method, "which cannot be trained here, nor dequantized as it loads")
+        raise format_error(model_spec, method, "which cannot be trained here, nor dequantized as it loads")
     stored = f"{model_spec.name} is stored quantized, in {method}"
     if spec.compute.strategy == "zero3":
         raise InputError(f"compute.strategy: {stored}, which zero3 cannot partition. Set it to ddp or zero2.")
     if method != BITSANDBYTES:
-        if problem := next(_dequantizing_problems(spec), None):
-            raise _refusal(model_spec, method, problem)
+        if name := next((name for name in _tensor_names(model_spec) if name.endswith(".weight_scale")), None):
+            raise format_error(
+                model_spec, method, f"with scales that transformers does not apply, such as {name}"
+            )
     elif model_spec.quantization:
         raise InputError(f"model.quantization: {stored}. Remove the key.")
     elif not spec.lora:
@@ -89,36 +88,14 @@ def _check_stored(spec: Spec, method: str) -> None:
             stored_quantizer(config)
 
 
-def _dequantizing_problems(spec: Spec) -> Iterator[str]:
-    """Finds the checkpoints for which transformers would give wrong weights, and at most a warning."""
-    if name := next((name for name in _tensor_names(spec.model) if name.endswith(".weight_scale")), None):
-        yield f"with scales that transformers does not apply, such as {name}"
-    stored = stored_quantizer(load_config(spec.model)).quantization_config
-    if not (block := getattr(stored, "weight_block_size", None)):
-        return
-    # It takes the block size from the number of scales, which is wrong if the last block is a partial one.
-    model = load_skeleton(spec.model, spec.vision)
-    language, skipped = text_modules(model), stored.modules_to_not_convert
-    layers = [
-        name
-        for name in linear_layers(model)
-        if language.get(name) not in (None, model.get_output_embeddings())
-    ]
-    weights = {name: model.get_parameter(f"{name}.weight") for name in layers} | expert_stacks(model)
-    for name, weight in weights.items():
-        is_partial = any(
-            size > side and size % side for size, side in zip(weight.shape[-2:], block, strict=True)
-        )
-        if is_partial and should_convert_module(name, skipped):
-            yield f"in blocks of {list(block)} that do not divide {name}, which transformers cannot undo"
-
-
 def _check_experts_load(model_spec: Model, model: PreTrainedModel) -> None:
     """Experts that were quantized as separate layers, by transformers 4, cannot be fused into one tensor."""
     holders = {name.split(".")[-2] for name in expert_stacks(model)}
     for name in _tensor_names(model_spec) if holders else []:
         if re.search(r"\.(absmax|SCB)$", name) and holders & set(name.split(".")):
-            raise _refusal(model_spec, BITSANDBYTES, "with experts in a layout that transformers cannot load")
+            raise format_error(
+                model_spec, BITSANDBYTES, "with experts in a layout that transformers cannot load"
+            )
 
 
 def _tensor_names(model_spec: Model) -> list[str]:
@@ -133,9 +110,3 @@ def _tensor_names(model_spec: Model) -> list[str]:
             return list(file.keys())
     except (OSError, SafetensorError):
         return []
-
-
-def _refusal(model_spec: Model, method: str, problem: str) -> InputError:
-    return InputError(
-        f"model.name: {model_spec.name} is stored quantized, in {method}, {problem}. {_USE_THE_ORIGINAL}."
-    )

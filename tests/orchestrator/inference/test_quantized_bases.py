@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from typer.testing import CliRunner
 
 import orchestrator as orc
@@ -137,3 +138,19 @@ def test_the_commands_refuse_a_format_before_they_need_its_weights(tiny, tmp_pat
     (tmp_path / "job.yaml").write_text(json.dumps(spec))
     done = CliRunner().invoke(app, [command, str(tmp_path / "job.yaml")])
     assert done.exit_code == 2 and "stored quantized, in awq" in " ".join(done.stderr.split())
+
+
+@pytest.mark.acceptance
+def test_check_counts_what_quantization_saves(tmp_path):
+    data = tiny_data.write_jsonl(tmp_path / "train.jsonl", TRAIN_ROWS)
+    tiny_data.tokenizer().save_pretrained(model := tmp_path / "model")
+    transformers.MixtralConfig().save_pretrained(model)  # 47B parameters, and no weights
+
+    def gigabytes(**settings):
+        spec = {"model": {"name": str(model), "dtype": "bf16", **settings}, "data": {"train": data}}
+        return orc.check(spec | {"name": "job", "output": str(tmp_path)}).estimate.memory_bytes / 1e9
+
+    whole = gigabytes()
+    assert whole - gigabytes(quantization="nf4", quantize_experts=False) == pytest.approx(2, abs=0.1)
+    # 24.5 GB of weights in place of 93.4, and one layer's largest stack dequantized.
+    assert whole - gigabytes(quantization="nf4") == pytest.approx(93.4 - 24.5 - 1.9, abs=0.1)

@@ -1,5 +1,7 @@
 """`model.quantization` covers experts, trains as on their rounded values, and keeps no dequantized copy."""
 
+import sys
+
 import pytest
 import torch
 import transformers
@@ -10,6 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from tests.support import local
 from tests.support.local import make_job
 from tests.support.quantized import held_by, rounded, rounded_copy, spec_of
+from tests.support.warm_ranks import WarmRanks
 from tests.support.yardstick import assert_equals_plain_loop
 from workers.errors import InputError
 from workers.model.load import CPU, load_model, load_skeleton
@@ -175,3 +178,18 @@ def test_quantized_weights_cannot_be_trained_in_full(tiny, family, saved):
     check("lm_head", "norm")
     with pytest.raises(InputError, match=f'"{saved}" cannot be trained'):
         check(saved)
+
+
+@pytest.mark.acceptance
+@pytest.mark.skipif(sys.platform != "linux", reason="DeepSpeed is for Linux")
+@pytest.mark.parametrize(("dtype", "rtol"), [("fp32", 1e-5), ("bf16", 0.05)])
+def test_two_workers_under_zero2_equal_one(tiny, tmp_path, dtype, rtol):
+    settings = {"model.quantization": "nf4", "model.dtype": dtype}
+    sharded = settings | {"compute.workers": 2, "compute.strategy": "zero2"}
+    ranks = WarmRanks()
+    try:
+        on_two = ranks.run(local.train, make_job(tiny("qwen3_moe"), tmp_path / "two", sharded))
+    finally:
+        ranks.stop()
+    on_one = local.train(make_job(tiny("qwen3_moe"), tmp_path / "one", settings))
+    torch.testing.assert_close(local.column(on_two, "loss"), local.column(on_one, "loss"), rtol=rtol, atol=0)

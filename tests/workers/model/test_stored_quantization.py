@@ -23,8 +23,8 @@ HALF = {"dtype": torch.bfloat16, "bnb_4bit_compute_dtype": torch.float16}  # nei
 FORMATS = {
     "mxfp4": lambda tiny, folder: quantized.mxfp4_checkpoint(folder),
     "fp8": lambda tiny, folder: fp8_checkpoint(tiny("qwen3_moe"), folder),
-    "nf4": lambda tiny, folder: bitsandbytes_checkpoint(tiny(), "nf4", folder, **HALF),
-    "int8": lambda tiny, folder: bitsandbytes_checkpoint(tiny(), "int8", folder, **HALF),
+    "nf4": lambda tiny, folder: bitsandbytes_checkpoint(tiny("qwen3_moe"), "nf4", folder, **HALF),
+    "int8": lambda tiny, folder: bitsandbytes_checkpoint(tiny("qwen3_moe"), "int8", folder, **HALF),
 }
 
 
@@ -122,7 +122,7 @@ def test_an_unknown_format_is_not_loaded_as_plain_numbers(tiny, tmp_path):
     ("name", "settings", "message"),
     [
         ("nf4", {"lora": None}, "lora: null trains all weights, but .* bitsandbytes"),
-        ("int8", {"lora.modules_to_save": ["mlp"]}, '"mlp" cannot be trained'),
+        ("int8", {"lora.modules_to_save": ["self_attn"]}, '"self_attn" cannot be trained'),
         ("nf4", {"model.quantization": "nf4"}, "model.quantization: .* Remove the key"),
         ("nf4", {"compute.strategy": "zero3"}, "zero3 cannot partition"),
         ("mxfp4", {"compute.strategy": "zero3"}, "zero3 cannot partition"),
@@ -135,10 +135,10 @@ def test_what_does_not_go_with_it_is_refused(checkpoint, name, settings, message
 
 def test_fp8_that_transformers_would_dequantize_wrongly_is_refused(tiny, tmp_path):
     partial_blocks, _ = fp8_checkpoint(tiny("qwen3_moe"), tmp_path / "partial", side=24)
-    with pytest.raises(InputError, match=r"blocks of \[24, 24\] that do not divide"):
-        check_quantization(spec_of(partial_blocks))
     other_names, _ = fp8_checkpoint(tiny("qwen3"), tmp_path / "other", side=1, scale_name="weight_scale")
     for attempt in (check_quantization, lambda spec: load_model(spec.model, torch.float32)):
+        with pytest.raises(InputError, match=r"blocks of \[24, 24\] that do not divide"):
+            attempt(spec_of(partial_blocks))
         with pytest.raises(InputError, match=r"does not apply.*weight_scale"):
             attempt(spec_of(other_names))
 

@@ -100,7 +100,10 @@ def from_pretrained(
     for key in sorted(report["unexpected_keys"]):
         if (scaled := _SCALE.fullmatch(key)) and scaled[1] in weights:
             raise ValueError(f"it is stored quantized, and transformers does not apply its {key}")
-    if method == BITSANDBYTES or (method and not keeps_quantization(config)):
+    is_dequantized = method and not keeps_quantization(config)
+    if is_dequantized:  # or a saved copy would claim the format; transformers looks at the top level only
+        vars(model.config.get_text_config(decoder=True)).pop("quantization_config", None)
+    if is_dequantized or method == BITSANDBYTES:
         _cast_plain_weights(model)
     if getattr(model, "quantization_method", None) == BITSANDBYTES:
         use_training_kernels(model, model.config.dtype)
