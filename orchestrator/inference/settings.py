@@ -3,7 +3,7 @@
 from transformers import PreTrainedTokenizerBase
 
 from orchestrator.dataprep.inputs import Inputs
-from orchestrator.filenames import SETTINGS
+from orchestrator.filenames import SETTINGS, SETTINGS_FORMAT
 from orchestrator.inference.model_source import SavedSettings
 from workers.data.sources import Source
 from workers.data.tokenize.chat_template import ChatTemplate
@@ -20,7 +20,10 @@ from workers.storage import Folder
 def write_settings(run: Folder, inputs: Inputs, sources: list[Source], shared: dict[str, str]) -> None:
     """`shared` has the system prompt and the tools, if all rows have the same."""
     is_plain_text = all(source.is_plain_text for source in sources)
-    run.write_json(SETTINGS, settings_for(inputs.spec, inputs.tokenizer, is_plain_text, **shared))
+    settings = settings_for(inputs.spec, inputs.tokenizer, is_plain_text, **shared)
+    # The shards of a run that an earlier release began may end on another token than today's would.
+    earlier = run.read_json(SETTINGS, SETTINGS_FORMAT)["stop_ids"] if run.has(SETTINGS) else []
+    run.write_json(SETTINGS, settings | {"stop_ids": sorted({*settings["stop_ids"], *earlier})})
 
 
 def settings_for(

@@ -1,6 +1,5 @@
 """Registers a run's winner as a model that answers through `mlflow.pyfunc`, without this package."""
 
-import json
 import re
 import tempfile
 from dataclasses import dataclass
@@ -8,12 +7,14 @@ from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from orchestrator.filenames import SETTINGS
+from orchestrator.filenames import SETTINGS, SETTINGS_FORMAT
+from orchestrator.run_folder.folder import read_spec
 from orchestrator.run_folder.result import RunResult, Trial
 from orchestrator.run_folder.trained_rows import TRAINED_ROWS
 from orchestrator.tracking.alias import Candidate
 from orchestrator.tracking.model_code import copy_code
 from orchestrator.tracking.sync import Mirror
+from workers.generation.prompt_defaults import reading_defaults
 from workers.spec import Spec
 from workers.storage import Folder
 
@@ -100,9 +101,10 @@ def _save_model(scratch: Path, run_folder: str, best: Trial) -> str:
 
     Folder(str(best.path)).copy_to(weights := scratch / "weights")
     (weights / TRAINED_ROWS).unlink(missing_ok=True)  # hashes of the training prompts
-    (weights / SETTINGS).write_bytes(Folder(run_folder).read(SETTINGS))
+    run = Folder(run_folder)
+    settings = run.read_json(SETTINGS, SETTINGS_FORMAT) | reading_defaults(read_spec(run).data)
+    Folder(str(weights)).write_json(SETTINGS, settings)
     code, module = copy_code(scratch)
-    settings = json.loads((weights / SETTINGS).read_bytes())
     is_quantized = settings.get("quantization") or settings.get("stored_quantization") == "bitsandbytes"
     needed = [*_REQUIREMENTS, "bitsandbytes"] if is_quantized else _REQUIREMENTS
     limits = [ParamSpec(name, "long", 0) for name in ("max_new_tokens", "max_tokens")]

@@ -65,7 +65,7 @@ def reading_defaults(data: Data) -> dict[str, Any]:
     sections: list[Data | Entry] = [data, *data.entries("eval"), *data.entries("train")]
     return {
         "prompt_format": _pieces(formats.pop()) if len(formats) == 1 else [],
-        "columns": [mapping for mapping in map(_mapping, sections) if mapping],
+        "columns": [mapping.model_dump(exclude_none=True) for mapping in map(_mapping, sections) if mapping],
         "ignore_columns": list(data.ignore_columns),
     }
 

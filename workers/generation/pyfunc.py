@@ -8,6 +8,7 @@ import torch
 from transformers import AutoTokenizer
 
 from workers.data.tokenize.render import Renderer
+from workers.data.tokenize.stops import set_model_stops
 from workers.errors import InputError
 from workers.generation.completions import Completer, Prompt, check_decoding, encode_prompt, with_seeds
 from workers.generation.prompt_defaults import PromptDefaults
@@ -36,8 +37,10 @@ class PyfuncModel:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=settings["trust_remote_code"])
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         model = load_saved(folder, tokenizer, settings, device)
+        set_model_stops(tokenizer, model.generation_config.eos_token_id)  # which an older run did not save
         self._renderer = Renderer(tokenizer, "last")
-        replies = probe_replies(tokenizer, settings["stop_ids"], settings["chat"])
+        stop_ids = sorted({*self._renderer.stop_ids, *settings["stop_ids"]})
+        replies = probe_replies(tokenizer, stop_ids, settings["chat"])
         self._completer = Completer(model, replies, None, device, model.dtype)
 
     def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> list[str]:
