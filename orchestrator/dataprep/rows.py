@@ -84,7 +84,7 @@ def encode_records(
 
 def index_entry(keyed: KeyedRecord, result: Kept | Dropped) -> dict[str, Any]:
     """Returns what `RowCounts` needs to know of a row."""
-    entry = {"source": keyed.source, "row": keyed.row, "key": keyed.key}
+    entry: dict[str, Any] = {"source": keyed.source, "row": keyed.row, "key": keyed.key}
     if isinstance(result, Dropped):
         return entry | {"status": result.reason, "detail": result.detail, "longest": result.length}
     sequences, messages = result.example.sequences, message_hashes(result)

@@ -13,35 +13,22 @@ from workers.generation.replies import probe_replies
 from workers.model.load import load_settings, loading_class
 from workers.model.standalone import Settings
 from workers.sections import Model, Vision
-from workers.spec import Spec
 from workers.storage import Folder
 
 
 def write_settings(run: Folder, inputs: Inputs, sources: list[Source], shared: dict[str, str]) -> None:
     """`shared` has the system prompt and the tools, if all rows have the same."""
-    is_plain_text = all(source.is_plain_text for source in sources)
-    settings = settings_for(inputs.spec, inputs.tokenizer, is_plain_text, **shared)
-    # The shards of a run that an earlier release began may end on another token than today's would.
-    earlier = run.read_json(SETTINGS, SETTINGS_FORMAT)["stop_ids"] if run.has(SETTINGS) else []
-    run.write_json(SETTINGS, settings | {"stop_ids": sorted({*settings["stop_ids"], *earlier})})
-
-
-def settings_for(
-    spec: Spec,
-    tokenizer: PreTrainedTokenizerBase,
-    is_plain_text: bool,
-    system: str | None = None,
-    tools: str | None = None,
-) -> Settings:
-    """The contents of a run's generation.json."""
+    spec = inputs.spec
     saved = SavedSettings(
-        chat=not is_plain_text,
-        system=spec.data.system or system,
-        tools=tools,
+        chat=not all(source.is_plain_text for source in sources),
+        system=spec.data.system or shared.get("system"),
+        tools=shared.get("tools"),
+        # The shards of a run that an earlier release began may end on another token than today's would.
+        stop_ids=run.read_json(SETTINGS, SETTINGS_FORMAT)["stop_ids"] if run.has(SETTINGS) else (),
         max_new_tokens=spec.eval.generation.max_new_tokens,
         **reading_defaults(spec.data),
     )
-    return complete_settings(saved, spec.model, spec.vision, tokenizer)
+    run.write_json(SETTINGS, complete_settings(saved, spec.model, spec.vision, inputs.tokenizer))
 
 
 def complete_settings(

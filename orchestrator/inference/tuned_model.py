@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 from orchestrator.inference.load import ModelLoader, load_weights
 from orchestrator.inference.model_source import ModelSource
 from orchestrator.inference.prompts import read_prompts
+from workers.compat.peft import keep_update_factored
 from workers.data.example import BadRow
 from workers.data.formats.conversations import Conversation
 from workers.data.images.processor import ImageProcessor
@@ -135,6 +136,8 @@ class TunedModel:
                     wrapper.modules_to_save.float()
                 load_tensors(model, read_tensors(model.get_base_model(), self._source.weights))
             fuse_layers(model)
+        for module in model.modules():
+            keep_update_factored(module)
         return model
 
     def _encode(self, conversation: Conversation) -> Prompt:

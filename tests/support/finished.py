@@ -16,6 +16,15 @@ from tests.support.preparing import prepare_spec
 from workers.contract.protocol import Baseline
 from workers.runtime.worker import Worker
 
+# A generation.json for a run folder that is made up, and whose model does not exist.
+MADE_UP_SETTINGS = {
+    "format": 1,
+    "chat": True,
+    "stop_ids": [1],
+    "max_new_tokens": 4,
+    "trust_remote_code": False,
+}
+
 
 def finished_run(
     model, folder, settings=None, train=local.TRAIN_ROWS, held_out=local.EVAL_ROWS, reads_files=False

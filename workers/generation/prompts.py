@@ -77,8 +77,8 @@ def _prompt_columns(place: str, row: Row, mappings: list[ColumnMapping]) -> tupl
         return Columns(messages="messages"), {}
     for mapping in [*mappings, ColumnMapping()]:
         unanswered = dict.fromkeys(("completion", "chosen", "rejected"))
-        parts = mapping.columns, mapping.format
-        columns, format_ = (part.model_copy(update=unanswered) if part else None for part in parts)
+        columns = mapping.columns.model_copy(update=unanswered) if mapping.columns else None
+        format_ = mapping.format.model_copy(update=unanswered) if mapping.format else None
         paired = (columns or Columns()).model_copy(update={"completion": ANSWER_COLUMN})
         for config, extra in ((columns, []), (columns, ["completion"]), (paired, [ANSWER_COLUMN])):
             with suppress(InputError):

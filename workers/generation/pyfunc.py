@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer
 
+from workers.compat.peft import keep_update_factored
 from workers.data.tokenize.render import Renderer
 from workers.data.tokenize.stops import set_model_stops
 from workers.errors import InputError
@@ -37,6 +38,8 @@ class PyfuncModel:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=settings["trust_remote_code"])
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         model = load_saved(folder, tokenizer, settings, device)
+        for module in model.modules():
+            keep_update_factored(module)
         set_model_stops(tokenizer, model.generation_config.eos_token_id)  # which an older run did not save
         self._renderer = Renderer(tokenizer, "last")
         stop_ids = sorted({*self._renderer.stop_ids, *settings["stop_ids"]})

@@ -14,7 +14,6 @@ from orchestrator.dataprep.cache import DataSummary
 from orchestrator.driver.cleaning import Cleanup
 from orchestrator.driver.publish import publish_trial, publish_winner, summarize
 from orchestrator.filenames import RESULT, SETTINGS
-from orchestrator.inference.settings import settings_for
 from orchestrator.run_folder.folder import start_run
 from orchestrator.run_folder.journal import Journal
 from orchestrator.run_folder.lock import lock_run
@@ -22,6 +21,7 @@ from orchestrator.sweep.early_stopping import EarlyStopper
 from orchestrator.sweep.findings import lost_weights
 from orchestrator.sweep.retention import trim_checkpoints
 from tests.support import tiny as tiny_data
+from tests.support.finished import MADE_UP_SETTINGS
 from workers.contract.checkpoint import OPTIMIZER, WEIGHTS, Checkpoints
 from workers.contract.protocol import WorkResult, kept_record
 from workers.contract.schedule import Schedule
@@ -43,7 +43,7 @@ class Played:
         self.data = DataSummary(20, 16, 4, {}, {}, 0, fingerprint=f"of-{name}")
         self.plan, self.journal = self.data.plan(self.spec), Journal(self.folder)
         start_run(self.folder, self.spec, None, {})
-        self.folder.write_json(SETTINGS, settings_for(self.spec, tiny_data.tokenizer(), is_plain_text=False))
+        self.folder.write_json(SETTINGS, MADE_UP_SETTINGS)
         (Folder(str(output)) / ".shards" / self.data.fingerprint).write("shard", b"tokens")
 
     def checkpoints(self, state):

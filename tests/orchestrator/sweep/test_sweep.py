@@ -14,11 +14,11 @@ import orchestrator as orc
 from orchestrator.dataprep.cache import DataSummary
 from orchestrator.driver.publish import publish_trial, publish_winner, summarize
 from orchestrator.filenames import SETTINGS
-from orchestrator.inference.settings import settings_for
 from orchestrator.run_folder.journal import Journal, TrialState
 from orchestrator.sweep.early_stopping import EarlyStopper
 from orchestrator.sweep.search import propose
 from tests.support import tiny as tiny_data
+from tests.support.finished import MADE_UP_SETTINGS
 from workers.contract.checkpoint import WEIGHTS, Checkpoints
 from workers.contract.plan import Plan
 from workers.contract.protocol import WorkResult
@@ -268,7 +268,7 @@ def test_the_winner_has_the_best_kept_score_and_the_weights_that_earned_it(
         publish_trial(folder, spec, tiny_data.tokenizer(), state)
 
     result = summarize(folder, spec, DataSummary(2, 1, 1, {}, {}, 0), journal)
-    folder.write_json(SETTINGS, settings_for(spec, tiny_data.tokenizer(), is_plain_text=False))
+    folder.write_json(SETTINGS, MADE_UP_SETTINGS)
     publish_winner(folder, spec, replace(result, status="finished"))
     assert [trial.status for trial in result.trials] == ["diverged", "finished", "finished", "diverged"]
     assert (result.best.id, result.best.eval_loss) == (winner, loss)
