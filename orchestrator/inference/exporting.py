@@ -161,6 +161,8 @@ def _export_model(loader: ModelLoader, stage: Path, dtype: str) -> Export:
     facts = {"Weights": f"merged, in {dtype}" if source.is_adapter else dtype}
     if not (is_base or source.base_model.init):
         facts["Files"] = "the run's own, without any that only the base has"
+    elif original.is_cached_part:
+        facts["Files"] = "without those of the base that were not cached, since the Hub could not be reached"
     if rows:
         facts[f"Loss on {len(rows)} held-out rows"] = f"{as_trained:.4f} as trained, {as_exported:.4f} here"
     _write_metadata(loader, stage, settings, facts)

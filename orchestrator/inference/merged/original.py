@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from huggingface_hub import hf_hub_download, snapshot_download
-from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from safetensors.torch import load_file
 from torch import Tensor
 
@@ -33,6 +33,7 @@ _WANTED = (*_TOKENIZER_FILES, *_OTHER_FILES, *_TERMS, *_PREDICTION_LAYERS)
 class Original:
     folder: Path
     shards: list[Path]
+    is_cached_part: bool  # of a repository that could not be reached
 
     def copy_files(self, stage: Path, with_tokenizer: bool) -> None:
         """Copies what goes with the weights, except the files that `stage` has."""
@@ -58,19 +59,24 @@ def open_original(model: Model) -> Original:
         return None
 
     with explain_load_errors("model.name", name):
-        patterns = {"allow_patterns": list(_WANTED), "ignore_patterns": list(_NEVER)}
-        folder = Path(name if is_local else snapshot_download(name, revision=model.revision, **patterns))
+        folder, is_cached_part = (Path(name), False) if is_local else _download(name, model.revision)
         named = read_json(folder / "config.json").get("transformers_weights")
         for file in [named] if named else [whole + end for whole in _WEIGHTS for end in ("", ".index.json")]:
             if found := fetch(file):
-                names = (
-                    sorted(set(read_json(found)["weight_map"].values()))
-                    if found.suffix == ".json"
-                    else [file]
-                )
-                if len(shards := [shard for shard in map(fetch, names) if shard]) == len(names):
-                    return Original(folder, shards)
+                names = set(read_json(found)["weight_map"].values()) if found.suffix == ".json" else {file}
+                if len(shards := [shard for shard in map(fetch, sorted(names)) if shard]) == len(names):
+                    return Original(folder, shards, is_cached_part)
     raise InputError(f"model.name: {name} lacks its weights. Put them back.")
+
+
+def _download(repo: str, revision: str | None) -> tuple[Path, bool]:
+    """Returns the commit's folder in the cache, and whether it is known to lack some of the wanted files."""
+    folder = Path(hf_hub_download(repo, "config.json", revision=revision)).parent
+    try:
+        snapshot_download(repo, revision=folder.name, allow_patterns=[*_WANTED], ignore_patterns=[*_NEVER])
+    except LocalEntryNotFoundError:
+        return folder, True
+    return folder, False
 
 
 def read_shard(shard: Path) -> dict[str, Tensor]:

@@ -42,7 +42,8 @@ class WeightWriter:
         tensors |= {copy: tensors[key] for copy, key in self._copies_of_embeddings() if key in tensors}
         shards = {name: [*shard] for name, shard in self._shards.items()}
         shards[max(shards)] += [key for key in tensors if key not in self._saved]  # such as an untied head
-        files, size = {}, 0
+        files: dict[str, str] = {}
+        size = 0
         for name, keys in shards.items():
             shard = {
                 key: self._cast(key, tensors.pop(key)) if key in tensors else self._unused(key)
