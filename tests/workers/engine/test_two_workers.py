@@ -33,6 +33,8 @@ TRIALS = {
     "dora": {"lora.variant": "dora"},
     "ten steps": {"train.max_steps": 10, "train.warmup_steps": 3},
 }
+HYBRID_TREE = {"data.system": "one two three " * 30, "compute.packing": "tree"}
+HYBRID_TREE |= {"compute.micro_batch_tokens": "auto", "compute.activation_checkpointing": True}
 # (architecture, settings, held-out rows)
 JOBS = {
     "activation checkpointing": ("llama", {"compute.activation_checkpointing": True}, EVAL_ROWS),
@@ -44,10 +46,13 @@ JOBS = {
     "one eval row": ("gpt2", {}, EVAL_ROWS[:1]),
     "dora from the start": ("gpt2", {"lora.variant": "dora"}, EVAL_ROWS),
     "a head of its own": ("tied_in_name", {}, EVAL_ROWS),
-    "unpacked": ("lfm2", {}, EVAL_ROWS),
+    "short convolution": ("lfm2", {}, EVAL_ROWS),
     "state space": ("mamba", {}, EVAL_ROWS),
     "experts": ("glm4_moe", {}, EVAL_ROWS),
     "checkpointed experts": ("gpt_oss", {"compute.activation_checkpointing": True}, EVAL_ROWS),
+    "delta rule": ("qwen3_5", HYBRID_TREE, EVAL_ROWS),
+    "mamba 2": ("falcon_h1", HYBRID_TREE, EVAL_ROWS),
+    "shared keys": ("gemma4_text", HYBRID_TREE, EVAL_ROWS),
     "all weights": ("tied", {"lora": None}, EVAL_ROWS),
     "task metrics": (
         "llama",
