@@ -34,7 +34,7 @@ def quantize_skeleton(skeleton: PreTrainedModel, spec: Spec) -> None:
     skeleton.requires_grad_(False)
 
 
-def parameter_bytes(parameter: Tensor, dtype: torch.dtype) -> int:
+def parameter_bytes(parameter: nn.Parameter, dtype: torch.dtype) -> int:
     """A weight's whole size, with its scales. One that is not quantized is taken to be in `dtype`."""
     if size := vars(parameter).get("stored_bytes"):
         return int(size)

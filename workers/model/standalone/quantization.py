@@ -170,11 +170,11 @@ def _quantizing(pattern: re.Pattern[str], kind: str, device: torch.device) -> It
     try:
         with (
             hooks.register_module_module_registration_hook(on_module),
-            hooks.register_module_parameter_registration_hook(on_weight),
+            hooks.register_module_parameter_registration_hook(on_weight),  # type: ignore[arg-type]
         ):
             yield
     finally:
         if before is None:
-            del os.environ[_SYNCHRONOUS]
+            os.environ.pop(_SYNCHRONOUS, None)
         else:
             os.environ[_SYNCHRONOUS] = before

@@ -6,7 +6,7 @@ until the backward pass, and PEFT 0.22 adds its update once more on each call of
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -34,14 +34,14 @@ class QuantizedTensor(Tensor):
     stored_bytes: int
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, like: Tensor, device: torch.device, compute: Compute, stored_bytes: int) -> Any:
+    def __new__(cls, like: Tensor, device: torch.device, compute: Compute, stored_bytes: int) -> Self:
         self = Tensor._make_wrapper_subclass(
             cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
         )
         self.compute, self.stored_bytes = compute, stored_bytes
         return self
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"QuantizedTensor(shape={list(self.shape)}, dtype={self.dtype}, device={self.device})"
 
     @classmethod
