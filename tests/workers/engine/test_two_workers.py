@@ -47,6 +47,8 @@ JOBS = {
     "dora from the start": ("gpt2", {"lora.variant": "dora"}, EVAL_ROWS),
     "a head of its own": ("tied_in_name", {}, EVAL_ROWS),
     "short convolution": ("lfm2", {}, EVAL_ROWS),
+    "unpacked": ("lfm2", {"compute.packing": "none"}, EVAL_ROWS),
+    "padded": ("longrope", {"compute.micro_batch_tokens": 60}, EVAL_ROWS),
     "state space": ("mamba", {}, EVAL_ROWS),
     "experts": ("glm4_moe", {}, EVAL_ROWS),
     "checkpointed experts": ("gpt_oss", {"compute.activation_checkpointing": True}, EVAL_ROWS),
@@ -70,6 +72,8 @@ ZERO_JOBS = {
 # (objective, settings)
 OBJECTIVES = {name: (name, {}) for name in ("hybrid", "new", "dpo", "grpo with kl", "grpo in full")}
 OBJECTIVES["unpacked dpo"] = ("dpo", {"compute.packing": "none"})
+OBJECTIVES["padded dpo"] = ("dpo", {"compute.packing": "padded", "compute.micro_batch_tokens": 120})
+OBJECTIVES["padded grpo"] = ("grpo with kl", {"compute.packing": "padded", "compute.micro_batch_tokens": 60})
 OBJECTIVES["tied rewards"] = ("grpo", {"objective.rewards": [{"pattern": ".*"}]})
 # (family, settings). A step of one row leaves a worker with nothing, and some leave both without an image.
 ADAPTED = {"vision.train": {"encoder": "lora", "connector": "full"}}
