@@ -22,6 +22,11 @@ def loaded_names(model: PreTrainedModel, keys: Iterable[str]) -> dict[str, tuple
     return names
 
 
+def forget_conversions(model: PreTrainedModel) -> None:
+    """Makes the architecture's usual format the model's. Dequantizing is not a step to undo."""
+    model._weight_conversions = None
+
+
 def in_checkpoint_format(model: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Undoes what loading did to these of the model's tensors, as `save_pretrained` would."""
     skipped = model._keys_to_ignore_on_save or ()

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from orchestrator.inference.merged.original import Original, read_json, read_shard, write_json
-from workers.compat.transformers_checkpoints import in_checkpoint_format, loaded_names
+from workers.compat.transformers_checkpoints import forget_conversions, in_checkpoint_format, loaded_names
 
 _CHANGED_BY_TRAINING = re.compile(r"vocab_size.*|tie_word_embeddings|(bos|eos|pad)_token_id")
 _SCALE = "_scale_inv"  # after the name of a weight in FP8
@@ -27,6 +27,8 @@ class WeightWriter:
         self._shards = {_shard_name(shard): read_shard(shard) for shard in original.shards}
         self._saved = {key: tensor for shard in self._shards.values() for key, tensor in shard.items()}
         self._names = loaded_names(model, self._saved)
+        if self._quantization:
+            forget_conversions(model)
         self._exact = _kept_in_fp32(self._saved) if not self._quantization else set()
 
     def round_model(self) -> None:
