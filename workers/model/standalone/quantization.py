@@ -101,7 +101,8 @@ def from_pretrained(
         if (scaled := _SCALE.fullmatch(key)) and scaled[1] in weights:
             raise ValueError(f"it is stored quantized, and transformers does not apply its {key}")
     is_dequantized = method and not keeps_quantization(config)
-    if is_dequantized:  # or a saved copy would claim the format; transformers looks at the top level only
+    if is_dequantized:  # or a saved copy would be in the stored format, or claim to be
+        vars(model).pop("_weight_conversions", None)  # which transformers 5.17 would reverse
         vars(model.config.get_text_config(decoder=True)).pop("quantization_config", None)
     if is_dequantized or method == BITSANDBYTES:
         _cast_plain_weights(model)
