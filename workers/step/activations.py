@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 
 import torch
+from peft.tuners.lora.layer import LoraLayer, ParamWrapper
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -16,7 +17,9 @@ from workers.model.scan_rows import CHUNK
 _KEPT = 1.25  # of a matrix's inputs and outputs, with what the elementwise steps between matrices keep
 
 
-_TREE_ROWS = 2  # tokens scanned for each of a tree's, with padding, repeated prefixes and the states of forks
+_TREE_ROWS = (
+    2.25  # tokens scanned for each of a tree's, with padding, repeated prefixes and the states of forks
+)
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class ScanLayer:
     kernels: str  # the package that has its fast ones
     with_kernels: int  # in the model's precision
     in_pytorch: float  # in fp32
+    in_autocast: float  # the part of that which is left when the inputs of its matmuls are halved
     chunk: int  # to a multiple of which PyTorch's version pads each row
     follows_trees: bool
 
@@ -42,15 +46,18 @@ def _scan(module: nn.Module, on_tree: bool) -> ScanLayer:
     state, width = sizes.get("ssm_state_size"), sizes.get("head_dim", 128)
     if state and "chunk_size" in sizes:  # Mamba 2
         chunk = CHUNK if on_tree else sizes["chunk_size"]
-        kept = 3 * chunk + 6 * state + 8 * width + 2 * state * width / chunk
-        return ScanLayer("mamba_ssm", heads * 4 * width, heads * kept, chunk, True)
+        kept = 3 * chunk + 6 * state + 8 * width + 3 * state * width / chunk
+        return ScanLayer("mamba_ssm", heads * 4 * width, heads * kept, 0.7, chunk, True)
     if state:  # Mamba 1, which has a rate for each value of its state, and keeps that state at every token
-        return ScanLayer("mamba_ssm", heads // state * 4, heads * (4 + 6 / state), 1, False)
+        return ScanLayer("mamba_ssm", heads // state * 4, heads * (4 + 6 / state), 1, 1, False)
     key, value = sizes.get("head_k_dim", width), sizes.get("head_v_dim", width)
     kept = 14 * key + 8 * value + 5 * CHUNK + key * value / CHUNK
-    if "head_k_dim" not in sizes:  # Kimi's decays channel by channel, for each pair of tokens in a chunk
+    is_by_head = "head_k_dim" in sizes
+    if not is_by_head:  # Kimi's decays channel by channel, for each pair of tokens in a chunk
         kept += key * (3 * CHUNK + 40)
-    return ScanLayer("fla", heads * (4 * key + 3 * value + CHUNK), heads * kept, CHUNK, True)
+    return ScanLayer(
+        "fla", heads * (4 * key + 3 * value + CHUNK), heads * kept, 0.85 if is_by_head else 1, CHUNK, True
+    )
 
 
 def scan_chunk(model: PreTrainedModel, device: torch.device) -> int:
@@ -81,7 +88,7 @@ def estimate_activations(
     on_tree = packing in ("auto", "tree")
     by_layer = Counter[str]()
     for name, module in body_modules(model).items():
-        if ".lora_" not in name:  # which keeps a row as wide as its rank, and the input of its base layer
+        if ".lora_" not in name:
             by_layer[_layer_of(name)] += int(shares.get(module, 1) * _module_bytes(module, dtype))
     scans = find_scans(model, on_tree)
     for name, scan in scans.items():
@@ -102,6 +109,8 @@ def _layer_of(name: str) -> str:
 
 
 def _module_bytes(module: nn.Module, dtype: torch.dtype) -> float:
+    if isinstance(module, LoraLayer):  # which shares its input with its base layer
+        return _ranks(module) * dtype.itemsize
     if isinstance(module, nn.Linear):  # whose weight may be packed
         return _KEPT * (module.in_features + module.out_features) * dtype.itemsize
     if isinstance(module, nn.Conv1d):
@@ -116,9 +125,21 @@ def _module_bytes(module: nn.Module, dtype: torch.dtype) -> float:
     return total
 
 
+def _ranks(layer: LoraLayer) -> int:
+    """Adds up the ranks of a layer's adapters, one for each expert, as they are padded for the matmul."""
+    return int(getattr(layer, "num_experts", 1) * sum(rank + -rank % 8 for rank in layer.r.values()))
+
+
+def adapter_copies(model: nn.Module, dtype: torch.dtype) -> int:
+    """Counts the bytes of the experts' adapters as a pass keeps them, however few tokens it has."""
+    stacks = (module for module in model.modules() if isinstance(module, ParamWrapper))
+    return int(
+        sum(_ranks(layer) * (layer.in_features + layer.out_features) for layer in stacks) * dtype.itemsize
+    )
+
+
 def _scan_bytes(scan: ScanLayer, dtype: torch.dtype, device: torch.device, on_tree: bool) -> float:
     rows = _TREE_ROWS if on_tree and scan.follows_trees else 1
     if _has_kernels(scan, device):
         return rows * scan.with_kernels * dtype.itemsize
-    # Autocast halves the inputs of its matmuls, and leaves the rest in fp32.
-    return rows * scan.in_pytorch * (3.5 if dtype.itemsize == 2 else 4)
+    return rows * scan.in_pytorch * 4 * (1 if dtype == torch.float32 else scan.in_autocast)

@@ -21,7 +21,7 @@ from workers.model.tree_pass import checkpoint_contexts
 from workers.model.weight_bytes import dequantized_bytes, parameter_bytes
 from workers.sections import Compute
 from workers.spec import Spec
-from workers.step.activations import estimate_activations
+from workers.step.activations import adapter_copies, estimate_activations
 
 TARGET_TOKENS = {"cpu": 512, "cuda": 8192}  # a larger micro-batch is hardly faster
 _USABLE = {"cpu": 0.6, "cuda": 0.8}  # of the memory; the rest is for logits, the allocator and other programs
@@ -71,7 +71,7 @@ def choose_limits(
 
 
 def held_bytes(model: PreTrainedModel, compute: Compute, dtype: torch.dtype, ranks: Devices) -> float:
-    """Estimates the weights and optimizer state that a rank keeps on its device between steps."""
+    """Estimates the weights and optimizer state that a rank has on its device, whatever the batch."""
     weights = sum(parameter_bytes(parameter, dtype) for parameter in model.parameters())
     trained = sum(
         full_shape(parameter).numel() for parameter in model.parameters() if parameter.requires_grad
@@ -79,7 +79,7 @@ def held_bytes(model: PreTrainedModel, compute: Compute, dtype: torch.dtype, ran
     state = trained * (16 - dtype.itemsize)  # in fp32, with a gradient and two moments
     share = 0 if compute.offload and ranks.device.type == "cuda" else 1 / ranks.count
     held = {"ddp": weights + state, "zero2": weights + state * share, "zero3": (weights + state) * share}
-    return held[compute.strategy] + dequantized_bytes(model, dtype)
+    return held[compute.strategy] + dequantized_bytes(model, dtype) + adapter_copies(model, dtype)
 
 
 def device_bytes(device: torch.device) -> float:

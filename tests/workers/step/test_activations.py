@@ -13,7 +13,7 @@ from workers.model.matrices import expert_shares
 from workers.runtime.worker import Worker
 from workers.sections import Model
 from workers.step import activations
-from workers.step.activations import estimate_activations, scan_chunk
+from workers.step.activations import adapter_copies, estimate_activations, scan_chunk
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
 LENGTH = 256
@@ -55,7 +55,8 @@ def saved_bytes_per_token(engine, packing, rows):
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         _logprobs = engine.logprobs(pack, ForwardConfig(packing, True), 1)
     weights = {parameter.untyped_storage().data_ptr() for parameter in engine.model.parameters()}
-    return sum(size for address, size in kept.items() if address not in weights) / len(pack.tokens)
+    saved = sum(size for address, size in kept.items() if address not in weights)
+    return (saved - adapter_copies(engine.model, engine.dtype)) / len(pack.tokens)
 
 
 @pytest.mark.slow
