@@ -30,6 +30,10 @@ CONFIGS = FAMILIES | {
         "mamba",
         {"vocab_size": VOCABULARY, "hidden_size": 16, "num_hidden_layers": 1, "state_size": 4},
     ),
+    "jamba": (
+        "jamba",
+        SIZES | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 4, "intermediate_size": 16},
+    ),
     "longrope": ("phi3", SIZES | {"original_max_position_embeddings": 24, "rope_parameters": _LONG_ROPE}),
     "llama4": (
         "llama4_text",
