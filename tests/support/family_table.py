@@ -131,7 +131,7 @@ def _quantized(model, folder, kind):
     quantized, twin, rounded = load_model(job.spec.model, torch.float32), _base(model), set()
     for name, weight in twin.named_parameters():
         held, owner = quantized.get_parameter(name), quantized.get_submodule(name.rpartition(".")[0])
-        if parameter_bytes(held, torch.float32) < weight.nbytes / 2:
+        if parameter_bytes(held, torch.float32) < weight.nbytes:
             values = held.detach().clone() if weight.ndim == 3 else _matrix_of(owner)
             # With AVX-512, bitsandbytes mixes up the scales of a layer that is not whole blocks wide.
             is_toy = kind == "nf4" and weight.ndim == 2 and weight.shape[1] % 64

@@ -21,7 +21,7 @@ def expert_shares(model: PreTrainedModel) -> dict[nn.Module, float]:
     config = model.config.get_text_config()
     active = next(filter(None, (getattr(config, key, None) for key in _ACTIVE_EXPERTS)), 1)
     active = max(active) if isinstance(active, list | tuple) else active
-    shares = {}
+    shares: dict[nn.Module, float] = {}
     for mixture in find_mixtures(model):
         for name, count in _holders(model, mixture).items():
             shares |= dict.fromkeys(model.get_submodule(name).modules(), min(1, active / count))
