@@ -35,12 +35,17 @@ def table_rows():
     return {row[1]: row[0] for row in _ROW.finditer(PAGE.read_text())}
 
 
-def assert_row_is_proven(family, model, folder):
+def default_cells(family, model, folder):
+    """Proves the cells that need no quantization."""
     job, listener = local.make_job(model, folder / "default", SETTINGS, defaults={}), Listener()
     history = local.train(job, Worker(job, listener))
     _assert_equals_plain_loop(job, history, _base(model))
     route = re.match(r"Packing: (\w+)", listener.notes[0])[1]
-    cells = [f"`{family}`", f"`{type(_base(model)).__name__}`", f"`{route}`", _reloaded(job, history)]
+    return [f"`{family}`", f"`{type(_base(model)).__name__}`", f"`{route}`", _reloaded(job, history)]
+
+
+def assert_row_is_proven(family, model, folder):
+    cells = default_cells(family, model, folder)
     cells += [_quantized(model, folder / kind, kind) for kind in ("nf4", "int8")]
     row = f"| {' | '.join(cells)} |\n"
     if os.environ.get("WRITE_TABLE"):
