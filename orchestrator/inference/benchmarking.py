@@ -17,10 +17,10 @@ from orchestrator.inference.reports import Benchmark
 from orchestrator.text import counted
 from workers.data.example import Example, TokenSequence
 from workers.errors import InputError, RunError, is_out_of_memory
+from workers.generation.decoding import generate
 from workers.generation.generator import Generator
 from workers.model.load import DTYPES
 from workers.model.pretrained import context_length, load_config
-from workers.model.standalone.generation import generate
 from workers.objectives import Objective, make_objective
 from workers.runtime.in_process import in_process_runner
 from workers.spec import Spec

@@ -6,9 +6,9 @@ from pathlib import Path
 from transformers import PreTrainedTokenizerBase
 from transformers.utils import CHAT_TEMPLATE_DIR, CHAT_TEMPLATE_FILE, GENERATION_CONFIG_NAME
 
+from workers.generation.decoding import GREEDY
 from workers.generation.prompt_defaults import PromptDefaults
-from workers.model.standalone import Settings
-from workers.model.standalone.generation import GREEDY
+from workers.model.settings import Settings
 from workers.model.template_preambles import with_defaults
 
 # transformers refuses to save these beside greedy decoding, and a server would sample by them.

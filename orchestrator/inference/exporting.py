@@ -32,13 +32,13 @@ from workers.compat.transformers import open_processor
 from workers.data.example import Example
 from workers.data.images.processor import ImageProcessor
 from workers.errors import InputError, RunError, first_line, is_disk_full, is_out_of_memory
+from workers.model.adapter_files import ADAPTER_FILE
 from workers.model.load import CPU, DTYPES, load_skeleton
+from workers.model.quantization.loading import keeps_quantization
+from workers.model.settings import Settings
 from workers.model.special_tokens import get_trained_tokens, set_trained_tokens
-from workers.model.standalone import Settings
-from workers.model.standalone.adapters import ADAPTER_FILE
-from workers.model.standalone.names import own_names, pin_to_class, rename_config
-from workers.model.standalone.quantization import keeps_quantization
 from workers.model.template_preambles import remove_defaults
+from workers.model.tensor_names import own_names, pin_to_class, rename_config
 from workers.model.weights import merge_adapter
 from workers.runtime.in_process import local_device
 from workers.sections import Compute

@@ -13,10 +13,10 @@ from orchestrator.inference.model_source import ModelSource
 from orchestrator.inference.settings import complete_settings
 from workers.data.images.processor import ImageProcessor
 from workers.errors import InputError, first_line, is_out_of_memory
+from workers.model.adapter_files import alters_base, tensor_names
 from workers.model.pretrained import load_config, load_tokenizer
-from workers.model.standalone import Settings
-from workers.model.standalone.adapters import alters_base, tensor_names
-from workers.model.standalone.loading import UnusableModel, load_saved
+from workers.model.saved import UnusableModel, load_saved
+from workers.model.settings import Settings
 from workers.model.vision.processors import load_image_processor
 
 

@@ -11,7 +11,7 @@ from workers.data.tokenize.render import Renderer
 from workers.generation.prompt_defaults import PromptDefaults, reading_defaults
 from workers.generation.replies import probe_replies
 from workers.model.load import load_settings, loading_class
-from workers.model.standalone import Settings
+from workers.model.settings import Settings
 from workers.sections import Model, Vision
 from workers.storage import Folder
 

@@ -30,8 +30,8 @@ from workers.generation.prompt_defaults import PromptDefaults
 from workers.generation.prompts import conversation_of
 from workers.generation.replies import Replies, probe_replies
 from workers.generation.requests import is_conversation, list_prompts
+from workers.model.adapter_files import load_tensors, read_tensors
 from workers.model.load import choose_dtype
-from workers.model.standalone.adapters import load_tensors, read_tensors
 from workers.model.vision.processors import load_image_processor, supports_images
 from workers.runtime.in_process import local_device
 from workers.sections import Compute, Vision

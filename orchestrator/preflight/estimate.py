@@ -22,8 +22,8 @@ from workers.model.load import choose_dtype, load_skeleton
 from workers.model.logprobs import ForwardConfig, chunk_rows
 from workers.model.matrices import body_modules, expert_shares
 from workers.model.pretrained import load_vocabulary
+from workers.model.quantization.weight_bytes import quantize_skeleton
 from workers.model.vision.parts import modules_of, release_encoders, train_in_full
-from workers.model.weight_bytes import quantize_skeleton
 from workers.model.weights import lora_config
 from workers.spec import Spec
 from workers.step.activations import estimate_activations, find_scans, scan_chunk

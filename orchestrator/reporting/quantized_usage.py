@@ -59,7 +59,7 @@ def quantized_usage(settings: dict[str, Any], is_adapter: bool) -> QuantizedUsag
     # These load torch, which the driver can otherwise do without.
     from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
-    from workers.model.standalone.quantization import BITSANDBYTES, QUANTIZATION
+    from workers.model.quantization.loading import BITSANDBYTES, QUANTIZATION
 
     imports = "import bitsandbytes as bnb\n" if kind or method == BITSANDBYTES else ""
     if method == BITSANDBYTES:

@@ -8,7 +8,7 @@ import torch
 from tests.support import local
 from tests.support.trees import as_a_tree, bush, one_by_one
 from workers.model.load import load_model
-from workers.model.tree_pass import branch_by_branch
+from workers.model.tree.tree_pass import branch_by_branch
 from workers.sections import Model
 
 

@@ -10,9 +10,9 @@ from tests.support import local
 from tests.support.local import make_job
 from tests.support.processes import on_ranks
 from tests.support.tiny import save_model
+from workers.compat.quantized_tensor import quantize
 from workers.model.load import load_model
-from workers.model.standalone.quantized_tensor import quantize
-from workers.model.weight_bytes import parameter_bytes
+from workers.model.quantization.weight_bytes import parameter_bytes
 from workers.sections import Model
 
 pytest.importorskip("bitsandbytes")

@@ -17,7 +17,7 @@ from tests.support.families import FAMILIES
 from tests.support.local import EVAL_ROWS, TRAIN_ROWS, Listener, column
 from tests.support.yardstick import step_gradients
 from workers.model.load import load_model
-from workers.model.weight_bytes import parameter_bytes
+from workers.model.quantization.weight_bytes import parameter_bytes
 from workers.runtime.worker import Worker
 
 PAGE = Path(__file__).parents[2] / "docs/models.md"

@@ -5,8 +5,8 @@ import torch
 
 from workers.data.example import Example, TokenSequence
 from workers.data.packing.pack import make_pack
-from workers.model.attention import use_tree_attention
 from workers.model.logprobs import ForwardConfig, LogProbModel
+from workers.model.tree.attention import use_tree_attention
 
 
 def example(ids):

@@ -14,9 +14,9 @@ from workers.data.formats.conversations import Conversation
 from workers.data.images.processor import ImageProcessor
 from workers.data.tokenize.render import Renderer
 from workers.errors import InputError, is_out_of_memory
+from workers.generation import decoding
+from workers.generation.decoding import BATCH_TOKENS, plan_batches
 from workers.generation.replies import PLACEHOLDER_REPLY, Replies
-from workers.model.standalone import generation
-from workers.model.standalone.generation import BATCH_TOKENS, plan_batches
 
 _MIN_TEMPERATURE = 0.001
 # A model's own defaults for these would make it sample from another distribution than the one that is scored.
@@ -89,7 +89,7 @@ class Completer:
         """Generates up to `room` tokens for one batch, in halves if there is no memory for all of it."""
         ids, options = [prompt.ids for prompt in batch], extra | self._options(batch, temperature)
         try:
-            return generation.generate(self.model, ids, self.replies.stop_ids, room, self.device, **options)
+            return decoding.generate(self.model, ids, self.replies.stop_ids, room, self.device, **options)
         except Exception as error:
             if not is_out_of_memory(error) or len(batch) == 1:
                 raise

@@ -16,8 +16,8 @@ from workers.generation.prompt_defaults import PromptDefaults
 from workers.generation.prompts import conversation_of
 from workers.generation.replies import probe_replies
 from workers.generation.requests import list_prompts
-from workers.model.standalone import SETTINGS, Settings
-from workers.model.standalone.loading import load_saved
+from workers.model.saved import load_saved
+from workers.model.settings import SETTINGS, Settings
 
 PARAMS = ("max_new_tokens", "max_tokens", "temperature")
 # Fields of an OpenAI request that would change its answer.

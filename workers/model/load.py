@@ -11,9 +11,9 @@ from workers.compat.transformers import drop_unused_renamings
 from workers.errors import InputError
 from workers.model.from_scratch import disable_dropout, invalid_config_error
 from workers.model.pretrained import explain_load_errors, load_config, load_tokenizer
-from workers.model.quantization import is_quantized, quantization_settings
-from workers.model.standalone import Settings
-from workers.model.standalone.loading import UnusableModel, auto_class, load_pretrained
+from workers.model.quantization.selection import is_quantized, quantization_settings
+from workers.model.saved import UnusableModel, auto_class, load_pretrained
+from workers.model.settings import Settings
 from workers.model.vision.llava import LlavaBuilder
 from workers.sections import Model, Vision
 

@@ -15,7 +15,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from workers.data.packing.pack import Pack, Targets, on_device
 from workers.data.packing.padding import Padding
-from workers.model.attention import attend_over
+from workers.model.tree.attention import attend_over
 
 CHUNK_LOGITS = 2**26  # 256 MB in fp32
 _CPU_CHUNK_ROWS = 160  # more are no faster there

@@ -15,15 +15,15 @@ from workers.model.direct_reads import is_read_directly
 from workers.model.experts import expert_stacks
 from workers.model.load import load_skeleton
 from workers.model.pretrained import explain_load_errors, load_config
-from workers.model.quantization import format_error, is_quantized, linear_layers
-from workers.model.standalone.quantization import (
+from workers.model.quantization.loading import (
     BITSANDBYTES,
     keeps_quantization,
     stored_method,
     stored_quantizer,
 )
+from workers.model.quantization.selection import format_error, is_quantized, linear_layers
+from workers.model.quantization.weight_bytes import quantize_skeleton
 from workers.model.vision.parts import modules_of, parts_in
-from workers.model.weight_bytes import quantize_skeleton
 from workers.sections import Model
 from workers.spec import Spec
 

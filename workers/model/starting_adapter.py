@@ -11,8 +11,8 @@ from safetensors import SafetensorError
 from transformers import PreTrainedModel
 
 from workers.errors import InputError, first_line
-from workers.model.standalone import adapters
-from workers.model.standalone.names import PEFT_PREFIX
+from workers.model import adapter_files
+from workers.model.tensor_names import PEFT_PREFIX
 from workers.model.vision.parts import released_modules
 from workers.storage import Folder
 
@@ -20,7 +20,7 @@ from workers.storage import Folder
 def starting_config(base: PreTrainedModel, folder: str, dropout: float) -> LoraConfig:
     """The config that goes on training the adapter."""
     with _opened(folder) as local:
-        config = adapters.read_config(base, local)
+        config = adapter_files.read_config(base, local)
     config.inference_mode, config.lora_dropout = False, dropout
     config.base_model_name_or_path = config.revision = None
     if base.device.type == "meta":  # there are no weights to decompose
@@ -34,14 +34,14 @@ def needs_released_weights(base: PreTrainedModel, folder: str | None) -> bool:
     if not (folder and released):
         return False
     with _opened(folder) as local:
-        return any(name.startswith(released) for name in adapters.tensor_names(local))
+        return any(name.startswith(released) for name in adapter_files.tensor_names(local))
 
 
 def load_adapter(model: PeftModel, folder: str) -> None:
     with _opened(folder) as local:
-        tensors = adapters.read_tensors(model.get_base_model(), local)
+        tensors = adapter_files.read_tensors(model.get_base_model(), local)
         weights = model.state_dict()
-        for name in adapters.base_tensors(model, tensors):
+        for name in adapter_files.base_tensors(model, tensors):
             saved, own = tensors.pop(name), weights[name]
             # Checkpoints would not hold it, and the next trial's base would keep it.
             if not torch.equal(saved.to(own), own):
@@ -49,7 +49,7 @@ def load_adapter(model: PeftModel, folder: str) -> None:
                     f"model.adapter: {folder} replaces the base's {name.removeprefix(PEFT_PREFIX)}. "
                     "Use export --merge, and name the merged model."
                 )
-        adapters.load_tensors(model, tensors)
+        adapter_files.load_tensors(model, tensors)
 
 
 @contextmanager
@@ -59,7 +59,7 @@ def _opened(folder: str) -> Iterator[Path]:
         try:
             yield local
         except (OSError, SafetensorError) as error:
-            problem = f"cannot read {folder}/{adapters.ADAPTER_FILE} ({first_line(error)})"
+            problem = f"cannot read {folder}/{adapter_files.ADAPTER_FILE} ({first_line(error)})"
             raise InputError(f"model.adapter: {problem}. Save it again.") from None
         except ValueError as error:
             raise InputError(

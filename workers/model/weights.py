@@ -13,15 +13,15 @@ from transformers.pytorch_utils import Conv1D
 
 from workers.compat.deepspeed import cast_parameter
 from workers.compat.peft import add_dropout, save_adapter
+from workers.model.adapter_files import alters_base
 from workers.model.embeddings import resize_embeddings, trainable_token_indices
 from workers.model.experts import expert_stacks
 from workers.model.load import load_model
 from workers.model.lora_targets import resolve_targets
 from workers.model.routers import route_as_at_inference
 from workers.model.special_tokens import Vocabulary
-from workers.model.standalone.adapters import alters_base
-from workers.model.standalone.names import pin_to_class
 from workers.model.starting_adapter import load_adapter, needs_released_weights, starting_config
+from workers.model.tensor_names import pin_to_class
 from workers.model.vision.parts import modules_to_save, release_encoders, train_in_full
 from workers.sections import Lora
 from workers.spec import Spec

@@ -12,7 +12,7 @@ from workers.generation.generator import Generator
 from workers.model.load import choose_dtype, load_skeleton
 from workers.model.logprobs import ForwardConfig
 from workers.model.pretrained import load_vocabulary
-from workers.model.standalone.names import own_names
+from workers.model.tensor_names import own_names
 from workers.model.weights import BaseModelCache, adapter_notes
 from workers.objectives.reference import ReferenceModel, open_split
 from workers.runtime.metric_thread import MetricThread

@@ -10,9 +10,9 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from workers.compat.deepspeed import full_shape
-from workers.model.attention import uses_eager_attention
 from workers.model.matrices import body_modules, expert_shares
-from workers.model.scan_rows import CHUNK
+from workers.model.tree.attention import uses_eager_attention
+from workers.model.tree.scan_rows import CHUNK
 
 _KEPT = 1.25  # of a matrix's inputs and outputs, with what the elementwise steps between matrices keep
 

@@ -17,8 +17,8 @@ from workers.compat.deepspeed import full_shape
 from workers.contract.protocol import MicroBatchLimits
 from workers.errors import InputError
 from workers.model.pretrained import context_length
-from workers.model.tree_pass import checkpoint_contexts
-from workers.model.weight_bytes import dequantized_bytes, parameter_bytes
+from workers.model.quantization.weight_bytes import dequantized_bytes, parameter_bytes
+from workers.model.tree.tree_pass import checkpoint_contexts
 from workers.sections import Compute
 from workers.spec import Spec
 from workers.step.activations import adapter_copies, estimate_activations

@@ -11,9 +11,9 @@ from workers.data.packing.pack import Pack, make_pack
 from workers.data.packing.padding import Padding
 from workers.engine import Engine
 from workers.errors import InputError, RunError, first_line, is_out_of_memory
-from workers.model.attention import use_tree_attention
 from workers.model.logprobs import ForwardConfig, Packing, usual_head
-from workers.model.tree_pass import branch_by_branch
+from workers.model.tree.attention import use_tree_attention
+from workers.model.tree.tree_pass import branch_by_branch
 from workers.step.padding_probe import PaddingProbe
 
 _FASTEST_FIRST: tuple[Packing, ...] = ("tree", "flat", "padded")

@@ -18,8 +18,8 @@ from workers.data.images.processor import ImageProcessor
 from workers.data.packing.pack import Targets
 from workers.engine import Engine
 from workers.errors import is_out_of_memory
-from workers.model.attention import use_tree_attention
 from workers.model.logprobs import ForwardConfig
+from workers.model.tree.attention import use_tree_attention
 from workers.step.images import ImagePlanner
 from workers.step.memory import set_activation_checkpointing
 from workers.step.oom import shrink

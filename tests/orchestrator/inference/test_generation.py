@@ -18,8 +18,8 @@ from tests.support.finished import finished_run
 from tests.support.previews import THINKING
 from tests.workers.model.test_special_tokens import CHATML
 from workers.data.sources import find_sources
+from workers.generation import decoding
 from workers.generation.pyfunc import PyfuncModel
-from workers.model.standalone import generation
 from workers.storage import Folder
 
 CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": '{"a": 1}'}}]}
@@ -30,13 +30,13 @@ CHAT = [{"role": "user", "content": "one"}, CALL, {"role": "tool", "content": "2
 @pytest.fixture
 def prompts_sent(monkeypatch):
     """The prompts that reach the model."""
-    prompts, generate = [], generation.generate
+    prompts, generate = [], decoding.generate
 
     def watched(model, batch, *rest, **options):
         prompts.extend(batch)
         return generate(model, batch, *rest, **options)
 
-    monkeypatch.setattr(generation, "generate", watched)
+    monkeypatch.setattr(decoding, "generate", watched)
     return prompts
 
 
@@ -139,7 +139,7 @@ def test_a_bf16_run_generates_from_the_logits_that_evaluation_has(
     run = finished_run(
         tiny(architecture), tmp_path, settings, held_out=[{"prompt": "cat", "completion": "no"}]
     )
-    logits, generate = [], generation.generate
+    logits, generate = [], decoding.generate
 
     def record(_ids, scores):
         logits[-1].append(scores.clone())
@@ -149,7 +149,7 @@ def test_a_bf16_run_generates_from_the_logits_that_evaluation_has(
         logits.append([])
         return generate(*arguments, logits_processor=[record], **options)
 
-    monkeypatch.setattr(generation, "generate", watched)
+    monkeypatch.setattr(decoding, "generate", watched)
     orc.evaluate(run, overrides={"model.dtype": "fp32"})
     orc.evaluate(run)
     run.generate("cat")

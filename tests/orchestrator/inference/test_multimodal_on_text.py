@@ -17,9 +17,8 @@ from tests.support.adapters import logits, save_adapter
 from tests.support.finished import finished_run
 from tests.workers.model.test_special_tokens import CHATML
 from workers.contract.protocol import Segment
-from workers.model import load
+from workers.model import load, saved
 from workers.model.special_tokens import Vocabulary
-from workers.model.standalone import loading
 from workers.model.weights import BaseModelCache
 from workers.runtime.worker import Worker
 
@@ -132,7 +131,7 @@ def test_an_adapter_of_the_text_only_class_stays_out_of_a_tower_with_the_same_na
 def text_only_class():
     """Loads models as the releases did whose stored runs have that class's names."""
     with pytest.MonkeyPatch.context() as patch:
-        for module in (load, loading):
+        for module in (load, saved):
             patch.setattr(module, "auto_class", lambda *_, **__: AutoModelForCausalLM)
         yield
 

@@ -12,7 +12,7 @@ from bitsandbytes.nn import Linear4bit, Linear8bitLt
 from torch import nn
 
 from workers.compat.bitsandbytes import EightBitAdamW
-from workers.model.standalone.quantized_layers import use_training_kernels
+from workers.compat.quantized_layers import use_training_kernels
 
 KERNEL = "kernels-community/quantization-bitsandbytes"
 

@@ -21,8 +21,8 @@ from workers.compat.transformers import (
     open_processor,
     set_max_pixels,
 )
-from workers.model.attention import use_tree_attention
 from workers.model.load import load_model
+from workers.model.tree.attention import use_tree_attention
 from workers.sections import Model, Vision
 
 IDS = torch.arange(6)[None]

@@ -55,6 +55,7 @@ JOBS = {
     "delta rule": ("qwen3_5", HYBRID_TREE, EVAL_ROWS),
     "mamba 2": ("falcon_h1", HYBRID_TREE, EVAL_ROWS),
     "shared keys": ("gemma4_text", HYBRID_TREE, EVAL_ROWS),
+    "a released encoder": ("qwen3_5", {}, EVAL_ROWS),
     "all weights": ("tied", {"lora": None}, EVAL_ROWS),
     "task metrics": (
         "llama",

@@ -6,10 +6,10 @@ from transformers import AutoConfig
 
 from tests.support import tiny as tiny_data
 from workers.generation.completions import Completer, Prompt
+from workers.generation.decoding import plan_batches
 from workers.generation.replies import Replies
 from workers.model.load import CPU, load_model
-from workers.model.standalone.generation import plan_batches
-from workers.model.standalone.loading import load_saved
+from workers.model.saved import load_saved
 from workers.sections import Model
 
 

@@ -13,9 +13,9 @@ from tests.support import tiny as tiny_data
 from tests.support.tasks import GRPO
 from workers.contract.protocol import GenerateSamples
 from workers.data.shards import SplitReader
+from workers.generation import decoding
 from workers.generation.completions import Completion
 from workers.generation.generator import Generator
-from workers.model.standalone import generation
 from workers.runtime.worker import Worker
 
 _TURNS = "{% for m in messages %}<|{{ m.role }}|>"
@@ -90,9 +90,9 @@ def test_generation_stops_at_each_eos_token_of_the_model_as_transformers_does(ti
     assert len(plain()) <= 3 < len(unstopped)
     assert orc.open_model(base).generate("cat", max_new_tokens=6) == expected
 
-    outputs, generate = [], generation.generate
+    outputs, generate = [], decoding.generate
     monkeypatch.setattr(
-        generation, "generate", lambda *a, **k: outputs.append(generate(*a, **k)) or outputs[-1]
+        decoding, "generate", lambda *a, **k: outputs.append(generate(*a, **k)) or outputs[-1]
     )
     rows = [{"prompt": "cat", "completion": "no", "letter": "e"}]
     job = local.make_job(str(base), tmp_path, GRPO | {"train.max_steps": 1}, rows, rows)

@@ -14,12 +14,13 @@ from tests.support.local import make_job
 from tests.support.quantized import held_by, rounded, rounded_copy, spec_of
 from tests.support.warm_ranks import WarmRanks
 from tests.support.yardstick import assert_equals_plain_loop
+from workers.compat import quantized_tensor
+from workers.compat.quantized_tensor import QuantizedTensor, quantize
 from workers.errors import InputError
 from workers.model.load import CPU, load_model, load_skeleton
+from workers.model.quantization import loading
+from workers.model.quantization.weight_bytes import parameter_bytes, quantize_skeleton
 from workers.model.quantization_checks import check_quantization
-from workers.model.standalone import quantization, quantized_tensor
-from workers.model.standalone.quantized_tensor import QuantizedTensor, quantize
-from workers.model.weight_bytes import parameter_bytes, quantize_skeleton
 from workers.sections import Model
 
 PROJECTIONS = r"(?<!router\.)(?<!mamba\.out_)(?<!mixer\.out_)(proj(?!_bias)\w*|_linear)(\.weight)?$"
@@ -105,7 +106,7 @@ def test_one_stack_at_a_time_is_held_unquantized_while_loading(tiny, monkeypatch
         seen.append(StorageWeakRef(weight.untyped_storage()))
         return quantize(weight, *rest)
 
-    monkeypatch.setattr(quantization, "quantize", watched)
+    monkeypatch.setattr(loading, "quantize", watched)
     load_model(Model(name=tiny("qwen3_moe"), quantization="nf4"), torch.float32)
     assert alive == [0] * 4
 

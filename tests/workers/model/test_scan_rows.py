@@ -5,8 +5,8 @@ import pytest
 
 from tests.support.trees import bush
 from workers.data.packing.prefix_tree import build_tree
-from workers.model.mixers import SCAN_COSTS
-from workers.model.scan_rows import ScanCosts, scan_calls
+from workers.model.tree.mixers import SCAN_COSTS
+from workers.model.tree.scan_rows import ScanCosts, scan_calls
 
 COSTS = SCAN_COSTS | {"free calls": ScanCosts(0, 0), "few sizes": ScanCosts(1, 0, few_batch_sizes=True)}
 TREES = {

@@ -13,9 +13,9 @@ from tests.support.quantized import bitsandbytes_checkpoint, fp8_checkpoint, hel
 from tests.support.tiny import tokenizer
 from workers.errors import InputError
 from workers.model.load import CPU, load_model, load_settings, load_skeleton
+from workers.model.quantization.weight_bytes import parameter_bytes, quantize_skeleton
 from workers.model.quantization_checks import check_quantization
-from workers.model.standalone.loading import load_saved
-from workers.model.weight_bytes import parameter_bytes, quantize_skeleton
+from workers.model.saved import load_saved
 from workers.sections import Model
 
 IDS = torch.arange(2, 14)[None]

@@ -11,10 +11,10 @@ from tests.support.trees import as_a_tree, bush, one_by_one
 from workers.compat.transformers import MIXER_FUNCTIONS, _Wrapped
 from workers.contract.protocol import Segment
 from workers.errors import InputError
-from workers.model import mixers
 from workers.model.load import load_model
-from workers.model.scan_rows import ScanCosts
-from workers.model.tree_pass import branch_by_branch
+from workers.model.tree import mixers
+from workers.model.tree.scan_rows import ScanCosts
+from workers.model.tree.tree_pass import branch_by_branch
 from workers.runtime.in_process import in_process_runner
 from workers.runtime.worker import Worker
 from workers.sections import Model

@@ -9,9 +9,9 @@ from tests.support.trees import as_a_tree, bush, example, one_by_one
 from workers.compat.transformers import attn_implementation
 from workers.contract.protocol import Baseline
 from workers.data.packing.pack import make_pack
-from workers.model import attention
 from workers.model.load import load_model
 from workers.model.logprobs import ForwardConfig, LogProbModel
+from workers.model.tree import attention
 from workers.runtime.worker import Worker
 from workers.sections import Model
 

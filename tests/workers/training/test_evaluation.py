@@ -16,7 +16,7 @@ from workers.data.shards import SplitReader
 from workers.data.sources import Source
 from workers.errors import InputError
 from workers.generation.pyfunc import PyfuncModel
-from workers.model.standalone import SETTINGS
+from workers.model.settings import SETTINGS
 from workers.runtime.worker import Worker
 from workers.sections import Columns
 from workers.storage import Folder

@@ -6,7 +6,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from workers.errors import InputError
-from workers.model.standalone.names import has_towers
+from workers.model.tensor_names import has_towers
 from workers.sections import Modes
 from workers.spec import Spec
 

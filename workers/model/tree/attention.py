@@ -21,8 +21,8 @@ from workers.compat.transformers import attn_implementation, can_set_attn_implem
 from workers.data.packing.pack import on_device
 from workers.data.packing.partition import cheapest_cuts
 from workers.data.packing.prefix_tree import Tree
-from workers.model.mixers import use_tree_mixers
-from workers.model.tree_pass import TreePass, current_pass
+from workers.model.tree.mixers import use_tree_mixers
+from workers.model.tree.tree_pass import TreePass, current_pass
 
 # The cost of one attention call, and of fetching one ancestor's key, in query-key pairs.
 CALL_COST = {"cpu": 2**12, "cuda": 2**18}

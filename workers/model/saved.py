@@ -10,10 +10,10 @@ import transformers
 from peft import PeftConfig, PeftModel, get_peft_model
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from . import Settings
-from .adapters import load_tensors, read_config, read_tensors
-from .names import has_towers
-from .quantization import from_pretrained
+from workers.model.adapter_files import load_tensors, read_config, read_tensors
+from workers.model.quantization.loading import from_pretrained
+from workers.model.settings import Settings
+from workers.model.tensor_names import has_towers
 
 _LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 

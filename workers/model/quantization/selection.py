@@ -14,9 +14,9 @@ from workers.errors import InputError
 from workers.model.direct_reads import is_read_directly
 from workers.model.experts import expert_stacks, router_layers
 from workers.model.pretrained import load_config
-from workers.model.standalone import Settings
-from workers.model.standalone.names import has_towers
-from workers.model.standalone.quantization import keeps_quantization, stored_method, stored_quantizer
+from workers.model.quantization.loading import keeps_quantization, stored_method, stored_quantizer
+from workers.model.settings import Settings
+from workers.model.tensor_names import has_towers
 from workers.model.vision.parts import text_modules, unquantized_modules
 from workers.sections import Model
 

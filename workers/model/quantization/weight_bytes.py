@@ -8,10 +8,10 @@ from transformers import BitsAndBytesConfig, PreTrainedModel
 from transformers.quantizers import AutoHfQuantizer
 
 from workers.compat.deepspeed import full_shape
+from workers.compat.quantized_tensor import NF4_BLOCK, NF4_SCALE_BLOCK
 from workers.model.pretrained import load_config
-from workers.model.quantization import is_quantized, quantization_settings
-from workers.model.standalone.quantization import BITSANDBYTES, QUANTIZATION, stored_method, stored_quantizer
-from workers.model.standalone.quantized_tensor import NF4_BLOCK, NF4_SCALE_BLOCK
+from workers.model.quantization.loading import BITSANDBYTES, QUANTIZATION, stored_method, stored_quantizer
+from workers.model.quantization.selection import is_quantized, quantization_settings
 from workers.spec import Spec
 
 

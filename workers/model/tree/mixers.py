@@ -17,8 +17,8 @@ from torch.nn import functional
 from workers.compat.transformers import MixerFunctions, wrap_mixer_functions
 from workers.data.packing.pack import on_device
 from workers.data.packing.prefix_tree import Tree
-from workers.model.scan_rows import CHUNK, ScanCosts, scan_calls
-from workers.model.tree_pass import TreePass, current_pass
+from workers.model.tree.scan_rows import CHUNK, ScanCosts, scan_calls
+from workers.model.tree.tree_pass import TreePass, current_pass
 
 SCAN_COSTS = {"cpu": ScanCosts(call=64, row=16), "cuda": ScanCosts(call=2048, row=32, few_batch_sizes=True)}
 

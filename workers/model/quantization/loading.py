@@ -14,9 +14,9 @@ from torch.nn.modules import module as hooks
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.quantizers import AutoHfQuantizer, AutoQuantizationConfig, HfQuantizer
 
-from . import Settings
-from .quantized_layers import use_training_kernels
-from .quantized_tensor import quantize
+from workers.compat.quantized_layers import use_training_kernels
+from workers.compat.quantized_tensor import quantize
+from workers.model.settings import Settings
 
 # The keywords of `BitsAndBytesConfig` for each value of `model.quantization`.
 QUANTIZATION: dict[str, dict[str, Any]] = {

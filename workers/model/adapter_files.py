@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from .names import own_names, rename_config
+from workers.model.tensor_names import own_names, rename_config
 
 ADAPTER_FILE = "adapter_model.safetensors"
 # These start by taking a part out of the base's weights, which PEFT does again whenever the adapter loads.

@@ -1,0 +1,1 @@
+"""Quantized bases: those that `model.quantization` makes, and those that are stored so."""

@@ -1,0 +1,1 @@
+"""Runs the layers that mix tokens over a prefix tree: attention, convolutions and scans."""
