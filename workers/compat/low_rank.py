@@ -26,7 +26,8 @@ class LowRankSum(Tensor):
 
     @classmethod
     def of(cls, base: Tensor, left: Tensor, right: Tensor) -> "LowRankSum":
-        lazy = left.new_empty(()).expand(base.shape).as_subclass(cls)
+        # NaN, so that a kernel which reads the memory itself gives no plausible result.
+        lazy = left.new_full((), torch.nan).expand(base.shape).as_subclass(cls)
         lazy.parts = base, left, right
         return lazy
 
@@ -56,10 +57,10 @@ class LowRankSum(Tensor):
             case "linear", (x, LowRankSum() as weight, *bias):
                 base, left, right = weight.parts
                 return func(x, base, *bias, **kwargs) + func(func(x, right), left)
-            case _, (x, LowRankSum() as weight, *rest) if name in _PRODUCTS and kwargs.get("bias") is None:
+            case _, (x, LowRankSum() as weight, *rest) if name in _PRODUCTS and _is_plain(x, kwargs):
                 options = kwargs
                 return _multiply(lambda a, b: func(a, b, *rest, **options), x, *weight.parts)
-            case "bmm", (LowRankSum() as weight, x):
+            case "bmm", (LowRankSum() as weight, x) if _is_plain(x, kwargs):
                 base, left, right = weight.parts
                 return func(base, x) + func(left, func(right, x))
         args, kwargs = tree_map_only(cls, _summed, (args, kwargs))
@@ -69,6 +70,11 @@ class LowRankSum(Tensor):
 def _summed(weight: LowRankSum) -> Tensor:
     base, left, right = weight.parts
     return base + (left @ right).to(base.dtype)
+
+
+def _is_plain(x: Tensor, options: dict[str, Any]) -> bool:
+    """Whether a product can be taken one factor after the other."""
+    return x.ndim > 1 and options.get("bias") is None and options.get("out") is None
 
 
 def _are_last(weight: Tensor, *dims: int) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 Rows = slice | Tensor  # an index into the first dimension: for a stack of experts, some of them
 Compute = Callable[[Rows], Tensor]
@@ -49,11 +49,13 @@ class QuantizedTensor(Tensor):
         kwargs, weight, rest = kwargs or {}, args[0], args[1:]
         if func._can_decompose():  # in inference mode, where `linear` and `reshape` arrive whole
             return func.decompose(*args, **kwargs)
+        if func is aten.set_.source_Tensor and rest[0] is weight:  # as a parametrization is registered
+            return weight
+        if func._schema.is_mutable and any(
+            isinstance(t, cls) for t in tree_leaves(kwargs.get("out", weight))
+        ):
+            raise RuntimeError(f"A quantized weight cannot be changed in place, as {func} would.")
         if isinstance(weight, cls):
-            if func is aten.set_.source_Tensor and rest[0] is weight:  # as a parametrization is registered
-                return weight
-            if func._schema.is_mutable and "out" not in kwargs:
-                raise RuntimeError(f"A quantized weight cannot be changed in place, as {func} would.")
             if func is aten.index.Tensor and len(rest[0]) == 1:  # a decoding step's few experts
                 return weight.compute(rest[0][0])
             if func is aten.baddbmm.default:

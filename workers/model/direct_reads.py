@@ -1,4 +1,4 @@
-"""Finds the linear layers whose weights are used without calling them, which bypasses LoRA."""
+"""Finds the modules whose weights are used without calling them, which bypasses LoRA."""
 
 import dis
 import inspect
@@ -22,6 +22,7 @@ class _Uses:
     whole: set[str] = field(default_factory=set)  # called, or passed on
     read: set[str] = field(default_factory=set)  # for their `.weight`
     read_in_training: set[str] = field(default_factory=set)  # by a method that branches on `self.training`
+    chains: set[tuple[str, str]] = field(default_factory=set)  # an attribute, and then one of its own
 
 
 def is_read_directly(model: nn.Module, name: str) -> bool:
@@ -34,6 +35,12 @@ def is_read_directly(model: nn.Module, name: str) -> bool:
     uses = _uses(type(holder))  # type: ignore[arg-type]
     is_bypassed = leaf not in uses.whole or leaf in uses.read_in_training or hasattr(holder, "A_log")
     return leaf in uses.read and is_bypassed
+
+
+def is_stack_read_directly(model: nn.Module, name: str) -> bool:
+    """Tells whether a stack of experts is taken from outside its module, as in DBRX. PEFT would hide it."""
+    *parent, holder, leaf = name.split(".")
+    return (holder, leaf) in _uses(type(model.get_submodule(".".join(parent)))).chains  # type: ignore[arg-type]
 
 
 @cache
@@ -61,5 +68,6 @@ def _add_uses(function: Callable[..., Any], uses: _Uses) -> None:
         elif name and second not in ("weight", "bias"):
             uses.whole.add(name)
     uses.read |= read
+    uses.chains |= {(name, second) for name, second in pairwise(names) if name and second}
     if any(step.argval == "training" and "JUMP_" in after.opname for step, after in pairwise(steps)):
         uses.read_in_training |= read

@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from workers.compat.deepspeed import full_shape
 from workers.compat.peft import CONVERTED_NAMES, refused_names
 from workers.errors import InputError, nearest
-from workers.model.direct_reads import is_read_directly
+from workers.model.direct_reads import is_read_directly, is_stack_read_directly
 from workers.model.experts import Mixture, find_mixtures, router_layers
 from workers.model.vision.parts import modules_of, parts_in
 from workers.sections import Lora, Modes
@@ -32,7 +32,11 @@ class LoraTargets:
 def resolve_targets(model: PreTrainedModel, lora: Lora, modes: Modes | None = None) -> LoraTargets:
     adapted = parts_in(modes, "lora") if modes else ["language"]
     modules = modules_of(model, *adapted)
-    mixtures = [mixture for mixture in find_mixtures(model) if mixture.block in modules]
+    mixtures = [
+        mixture
+        for mixture in find_mixtures(model)
+        if mixture.block in modules and not any(is_stack_read_directly(model, n) for n in mixture.stacks)
+    ]
     with_weights = [name for name, module in modules.items() if name and list(module.parameters())]
     saved = _match("lora.modules_to_save", lora.modules_to_save, with_weights)
     if lora.experts == "legacy":
@@ -58,7 +62,7 @@ def _choose(
     experts = dict.fromkeys([*stacks, *(name for mixture in mixtures for name in mixture.layers)])
     is_asked_for = lora.experts not in ("auto", False)
     if is_asked_for and not experts:
-        raise InputError("lora.experts is set, but this model has no experts to adapt. Remove the key.")
+        raise InputError("lora.experts is set, but this model has no experts that PEFT can adapt. Remove it.")
     if lora.targets == "all-linear":
         chosen = [name for name in linear if name not in routers] + stacks
     else:

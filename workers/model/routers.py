@@ -20,7 +20,7 @@ def route_as_at_inference(model: nn.Module) -> None:
     A jitter of 0 in the config would be another model: PhiMoE also weighs its experts by it at inference.
     """
     for module in model.modules():
-        has_jitter = any("jitter_noise" in name for name in vars(module))
+        has_jitter = any("jitter" in name for name in vars(module))
         if has_jitter and _leave_training not in module._forward_pre_hooks.values():
             module.register_forward_pre_hook(_leave_training)
 

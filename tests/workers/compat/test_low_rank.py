@@ -59,9 +59,18 @@ def test_it_equals_pefts_sum_without_forming_it(tiny, monkeypatch, architecture,
 def test_an_unforeseen_operation_gets_the_sum():
     base, left, right = torch.randn(2, 4, 6), torch.randn(2, 4, 3, requires_grad=True), torch.randn(2, 3, 6)
     lazy, real = LowRankSum.aligned(base, left, right), base + left @ right
-    for operation in (lambda w: 2 * w, lambda w: w[:, 1], lambda w: w.mT, lambda w: torch.cat([w, w])):
+    for operation in (
+        lambda w: 2 * w,
+        lambda w: w[:, 1],
+        lambda w: w.mT,
+        lambda w: torch.cat([w, w]),
+        lambda w: torch.ones(4).matmul(w),
+    ):
         torch.testing.assert_close(operation(lazy), operation(real))
         assert operation(lazy).requires_grad
+    with torch.no_grad():
+        torch.bmm(x := torch.randn(2, 5, 4), lazy, out=(written := torch.empty(0)))
+    torch.testing.assert_close(written, x @ real)
 
 
 def test_a_partitioned_stack_is_not_kept_between_the_passes():

@@ -14,11 +14,9 @@ from workers.sections import Lora
 
 MIXTURES = ["qwen3_moe", "qwen3_next", "qwen3_5_moe", "gemma4_moe", "gpt_oss", "mixtral", "deepseek_v3"]
 MIXTURES += ["glm4_moe", "glm4_moe_lite", "granitemoehybrid", "nemotron_h", "lfm2_moe", "llama4_text"]
-_DBRX = {"d_model": 32, "n_heads": 4, "n_layers": 2, "attn_config": {"rope_theta": 1e4}}
 OTHERS = {
     "phimoe": ("phimoe", SIZES | {"num_local_experts": 4}),
     "jetmoe": ("jetmoe", {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}),
-    "dbrx": ("dbrx", _DBRX | {"ffn_config": {"hidden_size": 32, "ffn_hidden_size": 48}}),
 }
 # The published sizes of an expert layer: model type, hidden size, experts, their width.
 PUBLISHED = {
@@ -62,9 +60,7 @@ def adapted(model, **keys):
 @pytest.mark.parametrize("name", [*MIXTURES, *OTHERS])
 def test_by_default_every_expert_is_adapted_and_no_router(name):
     model = family(name)
-    fused = {
-        n for n, p in model.named_parameters() if (p.ndim == 3 and "conv" not in n) or ".experts.mlp." in n
-    }
+    fused = {n for n, p in model.named_parameters() if p.ndim == 3 and "conv" not in n}
     tuner = with_lora(model).base_model
     assert set(tuner.targeted_parameter_names) == fused != set()
     layers = tuner.targeted_module_names

@@ -55,8 +55,13 @@ def test_a_quantized_stack_has_the_rounded_values_however_it_is_read(monkeypatch
         for mode in (torch.enable_grad, torch.inference_mode):
             with mode():
                 torch.testing.assert_close(read(stack).clone(), read(expected))
-    with pytest.raises(RuntimeError, match="cannot be changed in place"):
-        stack.data += 1
+    for write in (
+        lambda w: w.data.add_(1),
+        lambda w: torch.neg(weight, out=w),
+        lambda w: torch._foreach_zero_([w]),
+    ):
+        with pytest.raises(RuntimeError, match="cannot be changed in place"):
+            write(stack)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from orchestrator.preflight.adapted import frozen_experts
 from tests.support import local, plain, tasks
 from tests.support import tiny as tiny_data
 from tests.support.families import SIZES
@@ -45,6 +46,22 @@ def test_a_router_with_jitter_trains_as_it_runs_at_inference(phimoe, tmp_path):
     job = make_job(phimoe, tmp_path)
     assert_equals_plain_loop(job, history := local.train(job))
     assert_reloads(job, history)
+
+
+@pytest.mark.slow
+def test_experts_that_peft_cannot_wrap_stay_frozen_while_attention_trains(tmp_path):
+    """DBRX takes its experts' weights from outside their module. Its router has jitter too."""
+    attention = {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}
+    experts = {"hidden_size": 32, "ffn_hidden_size": 16, "moe_top_k": 2, "moe_jitter_eps": 0.3}
+    sizes = {"vocab_size": SIZES["vocab_size"], "d_model": 32, "n_heads": 4, "n_layers": 1}
+    config = AutoConfig.for_model("dbrx", **sizes, attn_config=attention, ffn_config=experts)
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder := tmp_path / "dbrx")
+    tiny_data.tokenizer().save_pretrained(folder)
+    job = make_job(str(folder), tmp_path)
+    assert_equals_plain_loop(job, local.train(job))
+    assert saved_config(job)["target_modules"] == ["Wqkv", "out_proj"]
+    assert frozen_experts(AutoPeftModelForCausalLM.from_pretrained(weights_folder(job))) == 3 * 4 * 16 * 32
 
 
 @pytest.mark.acceptance
