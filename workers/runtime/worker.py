@@ -32,6 +32,8 @@ class Worker:
 
     def __init__(self, job: WorkerJob, channel: Channel) -> None:
         torch.set_num_threads(job.threads)
+        # cuDNN builds a plan for each shape, and a tree's blocks and padded batches have any shape.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         if not job.use_gpu:
             keep_freed_memory()
         dtype = choose_dtype(job.spec.model, torch.device("cuda" if job.use_gpu else "cpu"))
