@@ -1,14 +1,10 @@
 """Refuses what cannot be trained on a quantized base, before any weights are downloaded."""
 
-import json
 import re
 from importlib.util import find_spec
-from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
 from torch import nn
 from transformers import PreTrainedModel
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from workers.errors import InputError
 from workers.model.direct_reads import is_read_directly
@@ -21,7 +17,12 @@ from workers.model.quantization.loading import (
     stored_method,
     stored_quantizer,
 )
-from workers.model.quantization.selection import format_error, is_quantized, linear_layers
+from workers.model.quantization.selection import (
+    format_error,
+    is_quantized,
+    linear_layers,
+    stored_tensor_names,
+)
 from workers.model.quantization.weight_bytes import quantize_skeleton
 from workers.model.vision.parts import modules_of, parts_in
 from workers.sections import Model
@@ -71,7 +72,9 @@ def _check_stored(spec: Spec, method: str) -> None:
     if spec.compute.strategy == "zero3":
         raise InputError(f"compute.strategy: {stored}, which zero3 cannot partition. Set it to ddp or zero2.")
     if method != BITSANDBYTES:
-        if name := next((name for name in _tensor_names(model_spec) if name.endswith(".weight_scale")), None):
+        if name := next(
+            (name for name in stored_tensor_names(model_spec) if name.endswith(".weight_scale")), None
+        ):
             raise format_error(
                 model_spec, method, f"with scales that transformers does not apply, such as {name}"
             )
@@ -91,22 +94,8 @@ def _check_stored(spec: Spec, method: str) -> None:
 def _check_experts_load(model_spec: Model, model: PreTrainedModel) -> None:
     """Experts that were quantized as separate layers, by transformers 4, cannot be fused into one tensor."""
     holders = {name.split(".")[-2] for name in expert_stacks(model)}
-    for name in _tensor_names(model_spec) if holders else []:
+    for name in stored_tensor_names(model_spec) if holders else []:
         if re.search(r"\.(absmax|SCB)$", name) and holders & set(name.split(".")):
             raise format_error(
                 model_spec, BITSANDBYTES, "with experts in a layout that transformers cannot load"
             )
-
-
-def _tensor_names(model_spec: Model) -> list[str]:
-    """Reads the index, or a local file's header. For one file on the Hub, only loading it will tell."""
-    name = str(model_spec.name)
-    with explain_load_errors("model.name", name):
-        options = {"revision": model_spec.revision, "_raise_exceptions_for_missing_entries": False}
-        if index := cached_file(name, SAFE_WEIGHTS_INDEX_NAME, **options):
-            return list(json.loads(Path(index).read_bytes()).get("weight_map", []))
-    try:
-        with safe_open(Path(name, SAFE_WEIGHTS_NAME), "pt") as file:
-            return list(file.keys())
-    except (OSError, SafetensorError):
-        return []

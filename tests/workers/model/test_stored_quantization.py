@@ -1,16 +1,18 @@
 """A base that is stored quantized trains as its ordinary twin does, or is refused by name."""
 
+import re
 from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from tests.support import local, quantized
+from tests.support.families import FAMILIES
 from tests.support.local import make_job
 from tests.support.quantized import bitsandbytes_checkpoint, fp8_checkpoint, held_by, spec_of, variant
-from tests.support.tiny import tokenizer
+from tests.support.tiny import save_model, tokenizer
 from workers.errors import InputError
 from workers.model.load import CPU, load_model, load_settings, load_skeleton
 from workers.model.quantization.weight_bytes import parameter_bytes, quantize_skeleton
@@ -141,6 +143,18 @@ def test_fp8_that_transformers_would_dequantize_wrongly_is_refused(tiny, tmp_pat
             attempt(spec_of(partial_blocks))
         with pytest.raises(InputError, match=r"does not apply.*weight_scale"):
             attempt(spec_of(other_names))
+
+
+def test_partial_blocks_in_a_tower_are_refused_only_if_it_is_quantized(tmp_path):
+    tower = FAMILIES["gemma3"][1]["vision_config"] | {"hidden_size": 24}
+    text = FAMILIES["gemma3"][1]["text_config"] | {"intermediate_size": 48}
+    source = save_model("gemma3", tmp_path / "source", vision_config=tower, text_config=text)
+    stored, _ = fp8_checkpoint(source, tmp_path)
+    with pytest.raises(InputError, match=r"do not divide model\.vision_tower"):
+        check_quantization(spec_of(stored))
+    tensors = load_file(file := Path(stored, "model.safetensors"))
+    save_file({name: t.clone() for name, t in tensors.items() if not re.search("vision.*scale", name)}, file)
+    check_quantization(spec_of(stored))
 
 
 def test_bitsandbytes_weights_that_cannot_be_used_are_refused(tiny, tmp_path):

@@ -1,19 +1,23 @@
 """Works out from a model's skeleton which of its weights are quantized, and how they load."""
 
+import json
 import re
 from collections.abc import Iterable
+from pathlib import Path
 
+from safetensors import SafetensorError, safe_open
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 from transformers.quantizers import HfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from workers.compat.deepspeed import full_shape
 from workers.errors import InputError
 from workers.model.direct_reads import is_read_directly
 from workers.model.experts import expert_stacks, router_layers
-from workers.model.pretrained import load_config
+from workers.model.pretrained import explain_load_errors, load_config
 from workers.model.quantization.loading import keeps_quantization, stored_method, stored_quantizer
 from workers.model.settings import Settings
 from workers.model.tensor_names import has_towers
@@ -66,7 +70,15 @@ def _check_whole_blocks(skeleton: PreTrainedModel, model_spec: Model, method: st
     if not (block := getattr(stored, "weight_block_size", None)):
         return
     language, head = text_modules(skeleton), skeleton.get_output_embeddings()
-    layers = [name for name in linear_layers(skeleton) if language.get(name, head) is not head]
+    # A tower or a head is often stored whole without the config saying so, which only its scales tell.
+    scaled = {
+        part for key in stored_tensor_names(model_spec) if "_scale_inv" in key for part in key.split(".")
+    }
+    layers = [
+        name
+        for name in linear_layers(skeleton)
+        if language.get(name, head) is not head or name.removeprefix("model.").partition(".")[0] in scaled
+    ]
     weights = {name: skeleton.get_parameter(f"{name}.weight") for name in layers} | expert_stacks(skeleton)
     for name, weight in weights.items():
         sides = zip(full_shape(weight)[-2:], block, strict=True)
@@ -74,6 +86,20 @@ def _check_whole_blocks(skeleton: PreTrainedModel, model_spec: Model, method: st
         if is_partial and should_convert_module(name, stored.modules_to_not_convert):
             problem = f"in blocks of {list(block)} that do not divide {name}, which transformers cannot undo"
             raise format_error(model_spec, method, problem)
+
+
+def stored_tensor_names(model_spec: Model) -> list[str]:
+    """Reads the index, or a local file's header. For one file on the Hub, only loading it will tell."""
+    name = str(model_spec.name)
+    with explain_load_errors("model.name", name):
+        options = {"revision": model_spec.revision, "_raise_exceptions_for_missing_entries": False}
+        if index := cached_file(name, SAFE_WEIGHTS_INDEX_NAME, **options):
+            return list(json.loads(Path(index).read_bytes()).get("weight_map", []))
+    try:
+        with safe_open(Path(name, SAFE_WEIGHTS_NAME), "pt") as file:
+            return list(file.keys())
+    except (OSError, SafetensorError):
+        return []
 
 
 def format_error(model_spec: Model, method: str, problem: str) -> InputError:
