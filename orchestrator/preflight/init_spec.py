@@ -161,7 +161,8 @@ def _thinking_switch(spec: Spec, results: list[Kept | Dropped]) -> dict[str, Any
     """The template's variable that turns thinking on, if rows were refused for their reasoning."""
     from workers.model.pretrained import load_tokenizer
 
-    if not any(isinstance(result, Dropped) and "reasoning" in result.detail for result in results):
+    drops = [result for result in results if isinstance(result, Dropped)]
+    if not any(drop.reason == "unsupported" and "reasoning" in drop.detail for drop in drops):
         return {}
     tokenizer = load_tokenizer(spec.model)
     return ReplyRenderer(ChatTemplate(tokenizer)).thinking_switch if tokenizer.chat_template else {}

@@ -111,10 +111,59 @@ def test_a_thought_that_the_prompt_opens_is_closed_once(body):
         assert trained(source, messages) == ["Rails climb.</think>Uphill.<|end|>"]
 
 
-@pytest.mark.parametrize(("opener", "closer"), [("<own:thought>", "</own:thought>"), ("[THINK]", "[/THINK]")])
-def test_reasoning_gets_the_tags_that_the_prompt_uses(opener, closer):
+@pytest.mark.parametrize(
+    ("opener", "closer", "body"),
+    [
+        ("<own:thought>", "</own:thought>", "{{ m.content }}"),
+        ("[THINK]", "[/THINK]", "{{ m.content }}"),
+        ("<|begin_muse|>", "<|end_muse|>", "<|end_muse|>{{ m.content }}"),
+        ("<|muse|>", "<|/muse|>", "{{ m.content.split('<|/muse|>')[-1] }}"),
+        ("[muse]", "[/muse]", "{{ '[muse]' ~ m.thinking ~ '[/muse]' if m.thinking }}{{ m.content }}"),
+    ],
+)
+def test_a_thought_is_closed_in_the_tags_that_the_prompt_uses(opener, closer, body):
+    source = template(body, opener)
+    assert trained(source, CHATS["plain"]) == [f"{closer}Uphill.<|end|>"]
     for text in ("<think>Rails.</think>Up.", f"{opener}Rails.{closer}Up."):
-        assert trained(template(prompt=opener), [ASK, reply(text)]) == [f"Rails.{closer}Up.<|end|>"]
+        assert trained(source, [ASK, reply(text)]) == [f"Rails.{closer}Up.<|end|>"]
+
+
+def test_tags_that_hold_the_answer_are_no_thought():
+    assert trained(template("<out>{{ m.content }}</out>", "<out>"), CHATS["plain"]) == [
+        "Uphill.</out><|end|>"
+    ]
+
+
+def test_an_empty_pair_of_any_name_is_a_closed_thought():
+    with pytest.raises(InputError, match="thinking turned off"):
+        trained(template(prompt="<muse></muse>"), written_as(THOUGHT, "inline"))
+
+
+@pytest.mark.parametrize("in_chats", ["Notes:", ""])
+def test_a_thought_that_the_prompt_opens_without_tags_is_closed_as_the_template_would(in_chats):
+    source = template(
+        "{{ '" + in_chats + "' ~ m.thinking ~ '. Done. ' if m.thinking }}{{ m.content }}", "Notes:"
+    )
+    assert trained(source, CHATS["plain"]) == [". Done. Uphill.<|end|>"]
+
+
+def test_a_thought_is_closed_once_if_the_prompt_writes_its_first_words():
+    source = template(prompt="<think>\nWell, ")
+    assert trained(source, CHATS["plain"]) == ["</think>Uphill.<|end|>"]
+    assert trained(source, THOUGHT) == ["Rails climb.</think>Uphill.<|end|>"]
+
+
+def test_a_thought_under_a_key_of_the_templates_own_is_not_closed_before_it_starts():
+    source = template("<think>{{ m.musing }}</think>{{ m.content }}", "<think>")
+    assert trained(source, [ASK, reply("Up.") | {"musing": "Rails."}]) == ["Rails.</think>Up.<|end|>"]
+
+
+def test_other_tags_that_the_template_strips_lose_nothing():
+    source = template("{{ m.content.split('</thought>')[-1] }}")
+    assert trained(source, THOUGHT) == ["<thought>Rails climb.</thought>Uphill.<|end|>"]
+    messages = [ASK, reply("<muse>Rails.</muse>Up."), AGAIN, reply("Down.")]
+    first, _ = trained(source.replace("thought", "muse"), messages, train_on="all")
+    assert first == "<muse>Rails.</muse>Up.<|end|>"
 
 
 @pytest.mark.parametrize("form", FORMS)

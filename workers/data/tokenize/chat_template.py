@@ -18,7 +18,7 @@ from workers.storage import digest
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]|◁/?\w+▷")  # text that has the look of a control token
+TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Za-z_]+\]|◁/?\w+▷")  # which looks like a control token
 CALL_ID = "call00000"
 _FITTING_ID = re.compile("[A-Za-z0-9]{9}")  # which some templates insist on
 _AS_PART = "content"  # in place of a key for reasoning: it is a part of the content

@@ -13,9 +13,8 @@ from workers.data.tokenize.turn_markers import strings_in
 _WORD = re.compile("[A-Za-z0-9]+")  # which no template needs to escape
 
 
-def left_out(part: str) -> BadRow:
-    cause = f"the chat template leaves out {part}"
-    return BadRow("template", cause, "Set model.chat_template: chatml, which shows it")
+def left_out(part: str, fix: str = "Set model.chat_template: chatml, which shows it") -> BadRow:
+    return BadRow("template", f"the chat template leaves out {part}", fix)
 
 
 class OmissionCheck:
@@ -51,9 +50,10 @@ class OmissionCheck:
                 raise left_out("a call to a tool") from None  # which says more than its own error
             raise
         if tools and TOOL["function"]["name"] not in text:
-            refusal = left_out("the row's tools")
-            own_fix = "Describe them in the system prompt instead, as this model expects"
-            raise BadRow(refusal.reason, refusal.cause, own_fix) if self._shows_calls else refusal
+            if not self._shows_calls:
+                raise left_out("the row's tools")
+            fix = "Describe them in the system prompt, and list their column in data.ignore_columns"
+            raise left_out("the row's tools", fix)
 
         def shows(index: int, part: str) -> bool:
             """Some templates show a part of a reply only while that is the newest."""
@@ -61,12 +61,17 @@ class OmissionCheck:
 
         for index, message in enumerate(probe):
             calls = [call["function"] for call in message.get("tool_calls", ())]
-            if missing := [call for call in calls if call["arguments"]["key"] not in text]:
-                raise left_out("a call to a tool" if missing == calls else "one of a reply's several calls")
+            missing = [call for call in calls if call["arguments"]["key"] not in text]
+            if missing and missing == calls:
+                raise left_out("a call to a tool")
+            if missing:
+                raise left_out("one of a reply's several calls", "Give each call a reply of its own")
             if not all(call["name"] in text for call in calls):
                 raise left_out("the name of the tool that is called")
             if calls and not shows(index, message["content"]):
-                raise left_out("the text beside a call")
+                raise left_out(
+                    "the text beside a call", "Remove the text, or set model.chat_template: chatml"
+                )
             if not calls and message["content"] not in text:
                 raise left_out(f"the {message['role']} message")
             usual = ["role", "content", "tool_calls"]

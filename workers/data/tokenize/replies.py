@@ -19,7 +19,8 @@ from workers.data.readers.written_numbers import to_json
 from workers.data.tokenize.chat_template import QUESTION, REPLY, TAG, THOUGHT, ChatTemplate
 from workers.data.tokenize.omissions import OmissionCheck, left_out, lost_from_calls
 from workers.data.tokenize.stops import Stops
-from workers.data.tokenize.thoughts import THINK, ReplyText, Thoughts
+from workers.data.tokenize.thought_tags import THINK
+from workers.data.tokenize.thoughts import ReplyText, Thoughts
 
 # These stand in for a row's text while the template's own is taken apart. No row can have them.
 _REASONING, _ANSWER, _PLACE = (f"Mask{secrets.token_hex(8)}" for _ in range(3))
@@ -72,7 +73,8 @@ class ReplyRenderer:
         texts = {}
         for index in chat.replies[:-1]:
             reasoning, answer, _ = self._thoughts.read(message := chat.messages[index])
-            texts[index] = [reasoning or "", answer if self._needs_mask(message, answer) else ""]
+            may_be_cut = self._needs_mask(message, answer) or TAG.search(answer)
+            texts[index] = [reasoning or "", answer if may_be_cut else ""]
         if not any(map(any, texts.values())):
             return []
         prompt = self._template.apply(chat.messages[:-1], chat.tools, True, bool(chat.images))
@@ -109,7 +111,7 @@ class ReplyRenderer:
         reasoning = text.reasoning and _masked(text.reasoning, _REASONING)
         answer = _masked(text.answer, _ANSWER) if masks_answer else text.answer
         if text.is_inline:
-            message = message | {"content": f"{THINK.opener}{reasoning}{THINK.closer}{answer}"}
+            message = message | {"content": THINK.around(reasoning or "", answer)}
         else:
             message = message | {"content": answer} | ({REASONING: reasoning} if reasoning else {})
 
@@ -117,8 +119,7 @@ class ReplyRenderer:
         stem, begun = tags.split_prompt(prompt) if tags else (prompt, "")
         if has_reasoning and tags and tags.closer in begun:
             raise self._reasoning_refusal(len(messages), is_closed=True)
-        whole = self._template.apply([*context, message], tools, False, images)
-        body = whole[len(stem) :] if whole.startswith(stem) else self._align(context, message, tools, images)
+        body = self._after(stem, context, message, tools, images)
         if has_reasoning and (body is None or not (tags or _REASONING in body)):
             raise self._reasoning_refusal(len(messages), is_closed=body is None)
         if body is None:
@@ -133,14 +134,25 @@ class ReplyRenderer:
         texts = {_REASONING: text.reasoning or "", _ANSWER: text.answer}
         return _MASKS.sub(lambda mask: texts[mask[0]].strip(), reply)
 
+    def _after(
+        self, stem: str, context: list[Message], reply: Message, tools: list[Tool], images: bool
+    ) -> str | None:
+        """What the template writes for a reply after `stem`, which is its prompt without a tagged thought."""
+        if REASONING not in reply and self._thoughts.may_open_untagged:
+            # Only the template knows how to close such a thought, so it gets one, which is then emptied.
+            body = self._after(stem, context, reply | {REASONING: _REASONING}, tools, images)
+            if body and body.lstrip().startswith(_REASONING):
+                return body.replace(_REASONING, "")
+        whole = self._template.apply([*context, reply], tools, False, images)
+        return whole[len(stem) :] if whole.startswith(stem) else self._align(context, reply, tools, images)
+
     def _align(self, context: list[Message], reply: Message, tools: list[Tool], images: bool) -> str | None:
         """Finds a reply in a chat that does not begin with its prompt, by what follows the message before."""
         marked = [*context[:-1], context[-1] | {"content": context[-1]["content"] + _PLACE}]
 
         def following(*replies: Message) -> str:
-            return self._template.apply(marked + list(replies), tools, not replies, images).partition(_PLACE)[
-                2
-            ]
+            text = self._template.apply(marked + list(replies), tools, not replies, images)
+            return text.partition(_PLACE)[2]
 
         prompt, whole, tags = following(), following(reply), self._thoughts.tags
         stem = tags.split_prompt(prompt)[0] if tags else prompt
@@ -157,8 +169,8 @@ class ReplyRenderer:
         return whole[len(shared) :].removeprefix("" if is_the_replys else header)
 
     def _reasoning_refusal(self, number: int, is_closed: bool) -> BadRow:
-        cause = f'message {number} has "{REASONING}", which the chat template leaves out'
-        fix = "Remove it, or put it in the content"
+        cause = f'message {number} has "{REASONING}", which the chat template leaves out under any name'
+        fix = "Remove it" if self._thoughts.exist else "Remove it, or put it in the content"
         if is_closed:
             cause = f"message {number} has reasoning, but the chat template's prompt has thinking turned off"
             fix = "Remove the reasoning, or use a template that lets the model think"

@@ -1,8 +1,5 @@
-"""Finds how a chat template marks reasoning, and gives a reply exactly one thought, which is closed."""
+"""Reads a reply's reasoning in any form, and hands it to a chat template in the form that it takes."""
 
-import os
-import re
-from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -10,55 +7,9 @@ from workers.data.example import BadRow
 from workers.data.formats.messages import Message
 from workers.data.formats.turns import REASONING
 from workers.data.tokenize.chat_template import CALLING, REPLY, TAG, THOUGHT, ChatTemplate
+from workers.data.tokenize.thought_tags import THINK, ThoughtTags, find_tags
 
-_NAMED_FOR_THOUGHT = re.compile("think|thought|reason", re.IGNORECASE)
-_PROMPT_END = 200  # characters, which hold any thought that a generation prompt writes
-
-
-@dataclass(frozen=True)
-class ThoughtTags:
-    opening: str  # each with the whitespace that the template puts between it and the reasoning
-    closing: str
-
-    @cached_property
-    def opener(self) -> str:
-        return self.opening.strip()
-
-    @cached_property
-    def closer(self) -> str:
-        return self.closing.strip()
-
-    def split_prompt(self, prompt: str) -> tuple[str, str]:
-        """Parts a generation prompt from the thought that it ends with, which may be open or closed."""
-        opener, closer = re.escape(self.opener), re.escape(self.closer)
-        found = re.search(rf"(({opener}\s*)?{closer}|{opener})\s*\Z", prompt[-_PROMPT_END:])
-        return (prompt.removesuffix(found[0]), found[0]) if found else (prompt, "")
-
-    def complete(self, begun: str, body: str, reasoning: str | None) -> str:
-        """Returns what follows a prompt that has `begun` a thought, or not.
-
-        `body` is how the template writes the reply in a finished chat, with or without its `reasoning`.
-        """
-        if body.lstrip().startswith(self.opener) and self.closer not in body:  # left for the content to close
-            body, reasoning = body.partition(self.opener)[2].lstrip(), reasoning or ""
-        opener, closer = re.escape(self.opener), re.escape(self.closer)
-        empty = re.match(rf"\s*({opener}\s*)?{closer}", body)
-        answer = body[empty.end() :] if empty else body
-        if self.closer in begun:
-            return body.removeprefix(begun) if body.startswith(begun) or not empty else answer.lstrip()
-        if reasoning and reasoning.strip():
-            if reasoning.strip() not in body:
-                body = self.opening + reasoning + self.closing + answer
-        elif not empty and (begun or reasoning is not None):
-            body = self.opening + (reasoning or "") + self.closer + body
-        if not begun:
-            return body
-        body = body.lstrip().removeprefix(self.opener)
-        return body.removeprefix(os.path.commonprefix([begun.removeprefix(self.opener), body]))  # noqa: RUF071
-
-
-THINK = ThoughtTags("<think>", "</think>")
-_INLINE = REPLY | {"content": THINK.opener + THOUGHT + THINK.closer + REPLY["content"]}
+_INLINE = REPLY | {"content": THINK.around(THOUGHT, REPLY["content"])}
 
 
 class ReplyText(NamedTuple):
@@ -79,18 +30,14 @@ class Thoughts:
     @cached_property
     def tags(self) -> ThoughtTags | None:
         """None too where reasoning is a message of its own, which only the template can write."""
-        if self._shown:
-            return self._tags_around(self._shown)
-        prompt, plain = self._template.after_question(as_prompt=True), self._template.after_question(REPLY)
-        if re.search("</?think>", prompt + plain):
-            return THINK
-        if (inline := self._template.after_question(_INLINE)) and THOUGHT not in inline:
-            return THINK
-        for variables in ({}, {"enable_thinking": False}, {"enable_thinking": True}):
-            prompt = ChatTemplate(self._template.tokenizer, **variables).after_question(as_prompt=True)
-            if tags := _tags_ending(prompt):
-                return tags
-        return None
+        return find_tags(self._template, self._shown)
+
+    @cached_property
+    def may_open_untagged(self) -> bool:
+        """Whether it shows reasoning without tags, and its prompt ends with what a plain reply lacks."""
+        prompt = self._template.after_question(as_prompt=True)
+        is_untagged = self.exist and not self.tags
+        return is_untagged and not self._template.after_question(REPLY).startswith(prompt)
 
     def read(self, message: Message) -> ReplyText:
         """Parts the reasoning of a reply that has been `fit` from its answer."""
@@ -161,29 +108,3 @@ class Thoughts:
         text = self._template.after_question(_INLINE)
         is_only_one = text.count(THINK.opener) <= 1 and text.count(THINK.closer) <= 1
         return bool(text) and is_only_one and THOUGHT not in after_call
-
-    def _tags_around(self, shown: str) -> ThoughtTags | None:
-        before, _, after = shown.partition(THOUGHT)
-        openers, closer = list(TAG.finditer(before)), TAG.match(after.lstrip())
-        if not (openers and closer):
-            return None
-        plain = self._template.after_question(REPLY)
-        ends_any_message = plain.lstrip().startswith(closer[0])
-        opens_any_reply = openers[-1][0] in plain and closer[0] not in plain
-        if ends_any_message or opens_any_reply:
-            return None
-        return ThoughtTags(before[openers[-1].start() :], "".join(after.partition(closer[0])[:2]))
-
-
-def _tags_ending(prompt: str) -> ThoughtTags | None:
-    """Reads the tags from a generation prompt that ends with an open thought, or with an empty one."""
-    if not (tags := list(TAG.finditer(prompt))) or prompt[tags[-1].end() :].strip():
-        return None
-    last = tags[-1][0]
-    if _NAMED_FOR_THOUGHT.search(last):
-        opener = last.replace("/", "", 1)
-        closer = f"{opener[0]}/{opener[1:]}"
-        return None if "|" in last else ThoughtTags(opener, closer)
-    opening = prompt[tags[-2].start() : tags[-1].start()] if len(tags) > 1 else ""
-    is_pair = len(tags) > 1 and re.findall(r"\w+", tags[-2][0]) == re.findall(r"\w+", last)
-    return ThoughtTags(opening, last) if is_pair and _NAMED_FOR_THOUGHT.search(opening) else None

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from workers.data.example import BadRow
 from workers.data.formats.conversations import Conversation
 from workers.data.tokenize.chat_template import ChatTemplate
+from workers.data.tokenize.thoughts import Thoughts
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -60,7 +61,8 @@ def strings_in(value: Any) -> Iterator[str]:
 def _find_markers(tokenizer: "PreTrainedTokenizerBase") -> frozenset[str]:
     """Leaves out the tags of calls and reasoning, such as <tool_call>, and tokens that the user added."""
     source = str(tokenizer.chat_template or "")
-    in_chats, with_tools = ChatTemplate(tokenizer).frames if source else ("", "")
+    template = ChatTemplate(tokenizer)
+    in_chats, with_tools = template.frames if source else ("", "")
     markers = {tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token} - {tokenizer.unk_token}
     markers |= {tokenizer.eos_token, *USUAL_MARKERS.findall(in_chats)}  # some are several tokens
     for token in tokenizer.added_tokens_decoder.values():
@@ -70,6 +72,8 @@ def _find_markers(tokenizer: "PreTrainedTokenizerBase") -> frozenset[str]:
             markers.add(text)
     trained = tokenizer.init_kwargs.get("trained_tokens", [])
     markers -= {text for text in trained if text not in source + in_chats}
+    if source and (thought := Thoughts(template).tags):
+        markers -= {thought.opener, thought.closer}
     # Some vocabularies list words, punctuation or whitespace among their added tokens.
     tags = (text for text in markers if text and re.search(r"\w[^\w\s]|[^\w\s]\w|<\|", text))
     return frozenset(text for text in tags if not _CONTENT_NAMES.search(text))
