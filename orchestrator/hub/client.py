@@ -27,7 +27,7 @@ class Repository:
             raise InputError(f'"{name}" is not a repository on the Hub. Write owner/name.')
         if not (token := (token or "").strip() or hf.get_token()):
             raise InputError(f"Pushing to {name} needs a Hugging Face token. {_LOG_IN}.")
-        self.name, self._private, self._token = name, private, token
+        self.name, self.private, self._token = name, private, token
         self._api = hf.HfApi(token=token)
         self.url = f"{self._api.endpoint}/{name}"
 
@@ -52,7 +52,7 @@ class Repository:
         """
         digests = {name: digest_of(content) for name, content in files.items()}
         with self._hub_call(_UPLOAD_SECONDS):
-            self._api.create_repo(self.name, private=self._private, exist_ok=True)
+            self._api.create_repo(self.name, private=self.private, exist_ok=True)
             info = self._api.model_info(self.name, files_metadata=True)
             ours, theirs = self._inspect(info, digests)
             new = {name: content for name, content in files.items() if name not in theirs}
@@ -107,9 +107,9 @@ class Repository:
                 "replaces. Rename or delete that on the Hub, or name another repository."
             )
         # A change of visibility would affect the whole history.
-        if self._private and not info.private:
+        if self.private and not info.private:
             raise InputError(f"{self.name} is public. To push there, add --public or set hub.private: false.")
-        if info.private and not self._private:
+        if info.private and not self.private:
             raise InputError(f"{self.name} is private. Make it public in its settings, or push privately.")
         return ours, theirs
 

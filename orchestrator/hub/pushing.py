@@ -3,6 +3,7 @@
 import sys
 import tempfile
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from orchestrator.filenames import CARD, SETTINGS, SPEC
@@ -23,6 +24,7 @@ from workers.storage import Folder, files_under
 
 _PUSHED = ".pushed"  # in a run's folder: the winner that `hub.repo` has
 _ALWAYS_WRITTEN = (SETTINGS, SPEC, "tokenizer.json", "tokenizer_config.json")
+_FROM_ROWS = {"system": "system prompt", "tools": "tools"}
 
 
 def push(
@@ -49,6 +51,8 @@ def push(
 def _push_model(source: ModelSource, repository: Repository, merge: bool, dtype: str, steps: Steps) -> str:
     from orchestrator.inference.exporting import write_adapter, write_checked
 
+    withheld = [] if repository.private else _defaults_from_rows(source)
+    source = replace(source, saved=source.saved.model_copy(update=dict.fromkeys(withheld)))
     with tempfile.TemporaryDirectory() as scratch:
         stage = Path(scratch)
         if source.is_adapter and not merge:
@@ -59,7 +63,15 @@ def _push_model(source: ModelSource, repository: Repository, merge: bool, dtype:
         files: dict[str, Path | bytes] = {str(file.relative_to(stage)): file for file in files_under(stage)}
         for name in [name for name in files if name.endswith("config.json")]:
             files[name] = config_without_paths((stage / name).read_bytes())
-        files[CARD] = in_repository((stage / CARD).read_text("utf-8"), repository.name).encode()
+        card = in_repository((stage / CARD).read_text("utf-8"), repository.name)
+        if withheld:
+            what = " and ".join(_FROM_ROWS[key] for key in withheld)
+            note = (
+                f"These files lack the {what} of the training rows, which each prompt must therefore bring."
+            )
+            card += f"\n{note}\n"
+            print(f"{repository.name} is public, so no text of the rows is pushed. {note}", file=sys.stderr)
+        files[CARD] = card.encode()
         if origin := source.origin:
             folder = Folder(origin.run.path)
             identity, spec = read_identity(folder), read_spec(folder)
@@ -68,6 +80,15 @@ def _push_model(source: ModelSource, repository: Repository, merge: bool, dtype:
         if repository.commit(files | metrics, f"Upload {source.name}", "" if metrics else "metrics/.*"):
             print(f"{repository.name} keeps its own {CARD}. The export has this model's.", file=sys.stderr)
     return repository.url
+
+
+def _defaults_from_rows(source: ModelSource) -> list[str]:
+    """The keys of generation.json whose text is in a run's rows, and not in its spec."""
+    if not source.origin:
+        return []
+    saved = source.saved
+    in_spec = [source.origin.spec.data.system, *(own.format.system for own in saved.columns if own.format)]
+    return [key for key in _FROM_ROWS if getattr(saved, key) not in (None, *in_spec)]
 
 
 def _check_base_is_on_hub(base: str | None, how_to_merge: str) -> None:

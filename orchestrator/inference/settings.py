@@ -21,7 +21,7 @@ def write_settings(run: Folder, inputs: Inputs, sources: list[Source], shared: d
     spec = inputs.spec
     saved = SavedSettings(
         chat=not all(source.is_plain_text for source in sources),
-        system=spec.data.system or shared.get("system"),
+        system=shared.get("system") or spec.data.system,
         tools=shared.get("tools"),
         # The shards of a run that an earlier release began may end on another token than today's would.
         stop_ids=run.read_json(SETTINGS, SETTINGS_FORMAT)["stop_ids"] if run.has(SETTINGS) else (),

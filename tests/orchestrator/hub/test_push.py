@@ -14,9 +14,11 @@ import orchestrator as orc
 from orchestrator.cli import app
 from orchestrator.hub.client import Repository
 from orchestrator.hub.metrics import MetricsUploader
+from tests.support import tiny as tiny_data
 from tests.support.finished import card_output, finished_run
 from tests.support.hub import FINE_READER, FINE_WRITER, READER, WRITER
 from tests.support.local import EVAL_ROWS, TRAIN_ROWS
+from tests.support.served import TEMPLATE
 from workers.sections import Hub
 
 COMMON = {".gitattributes", "README.md", "spec.yaml", "generation.json", "chat_template.jinja"}
@@ -52,6 +54,28 @@ def test_the_card_has_the_facts_and_a_program_that_works(trained, hub, capsys, m
     assert (
         card_output(card, capsys) == trained.generate("Hello") == orc.open_model("me/tuned").generate("Hello")
     )
+
+
+def test_a_system_prompt_and_tools_from_the_rows_go_only_to_a_private_repository(trained, hub, tmp_path):
+    texts = {"system": "Ledger 4471", "tools": [{"type": "function", "function": {"name": "wire_funds"}}]}
+    tiny_data.tokenizer(TEMPLATE).save_pretrained(tmp_path)
+    settings = {"model.chat_template": str(tmp_path / "chat_template.jinja"), "data.system": "Unused"}
+    settings["data.columns"] = {name: name for name in texts}
+    rows = [[row | texts for row in split] for split in (TRAIN_ROWS, EVAL_ROWS)]
+    run = finished_run("team/base", tmp_path, settings | {"train.max_steps": 1}, *rows, reads_files=True)
+
+    def holders(repo, text):
+        return {name for name, content in hub.files(repo).items() if text.encode() in content}
+
+    orc.push(run, "me/closed")
+    orc.push(run, "me/open", private=False)
+    orc.push(run.best.path, "me/merged", private=False, merge=True)
+    for text in ("Ledger 4471", "wire_funds"):
+        assert holders("me/closed", text) == {"README.md", "chat_template.jinja", "generation.json"}
+        assert not holders("me/open", text) | holders("me/merged", text)
+    assert holders("me/open", "lack the system prompt and tools") == {"README.md"}
+    orc.push(trained, "me/from-spec", private=False)
+    assert "chat_template.jinja" in holders("me/from-spec", 'Say \\"sun')
 
 
 def test_visibility_is_never_changed_or_mistaken(trained, hub):
