@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from workers.data.example import BadRow
+from workers.data.formats.cells import texts_in
 from workers.data.formats.column_names import image_column, is_metadata
 from workers.data.formats.columns import ColumnConfig, choose_columns, used_columns
 from workers.data.formats.conversations import ANSWER_COLUMN, Conversation, Formats, Row, read_prompt
@@ -31,8 +32,11 @@ def conversation_of(prompt: Any, defaults: PromptDefaults, images: Any = ()) -> 
         prompt = [{"role": "user", "content": [{"type": "image"}] * len(images)}]
     given = as_cell(prompt if isinstance(prompt, dict) else {"messages": prompt})
     row = {name: cell for name, cell in given.items() if cell is not None}
-    if "prompt" in row and "messages" in row:
-        raise InputError(f'{_PLACE}: it has both "prompt" and "messages". Keep one.')
+    if isinstance(text := row.get("messages"), str) and not text.lstrip().startswith(("[", "{")):  # no JSON
+        row["messages"] = [{"role": "user", "content": text}]
+    # Many data sets repeat a message in "prompt".
+    if "messages" in row and not set(texts_in(row.pop("prompt", []))) <= set(texts_in(row["messages"])):
+        raise InputError(f'{_PLACE}: it has both "prompt" and "messages", which differ. Keep one.')
     if images:
         row["images"] = as_cell(images)
     try:

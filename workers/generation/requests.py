@@ -10,7 +10,12 @@ _SHAPES = 'Give a text, chat messages, a row with "prompt" or "messages", or a l
 
 
 def is_conversation(value: Any) -> bool:
-    return isinstance(value, list) and any(isinstance(item, dict) and "role" in item for item in value)
+    return isinstance(value, list) and any(map(_is_message, value))
+
+
+def _is_message(value: Any) -> bool:
+    """A row may have a column named "role" too."""
+    return isinstance(value, dict) and "role" in value and not value.keys() & {"prompt", "messages"}
 
 
 def list_prompts(given: Any) -> list[Any]:
@@ -21,7 +26,7 @@ def list_prompts(given: Any) -> list[Any]:
         given = list(given)
     if isinstance(given := as_cell(given), dict):
         given = _rows_of(given)
-    if is_conversation(given) and all(isinstance(item, dict) and "role" in item for item in given):
+    if is_conversation(given) and all(map(_is_message, given)):
         # A table gives each message the columns of all the others.
         return [[{key: cell for key, cell in item.items() if cell is not None} for item in given]]
     return [_checked(item) for item in (given if isinstance(given, list) else [given])]
@@ -50,7 +55,7 @@ def _checked(item: Any) -> Any:
     if isinstance(item, dict):
         # A number may have been any text before it was parsed as one, as 007 in CSV.
         cells = item.values() if len(item) == 1 else [item.get("prompt"), item.get("messages")]
-        is_prompt = "role" not in item and not any(isinstance(cell, int | float) for cell in cells)
+        is_prompt = not _is_message(item) and not any(isinstance(cell, int | float) for cell in cells)
     else:
         is_prompt = isinstance(item, str) or is_conversation(item)
     if not (is_prompt and item != {}):
