@@ -17,13 +17,17 @@ def original_of(loader: ModelLoader) -> tuple[Original, PreTrainedConfig, bool]:
 
     A run of all weights stands alone if its base is gone, or is of another architecture.
     """
-    source = loader.source
+    source, vocabulary_files = loader.source, loader.tokenizer.vocab_files_names.values()
     if source.origin and not source.is_adapter and source.base_model.name and not source.base_model.init:
         with suppress(InputError):
             config = load_config(source.base_model)
             if type(loader.config) in (type(config), type(config.get_text_config())):
-                return open_original(source.base_model), config, True
-    return open_original(source.model), loader.config, source.is_adapter or not source.origin
+                return open_original(source.base_model, vocabulary_files), config, True
+    return (
+        open_original(source.model, vocabulary_files),
+        loader.config,
+        source.is_adapter or not source.origin,
+    )
 
 
 def complete_files(loader: ModelLoader, original: Original, is_base: bool, stage: Path) -> None:

@@ -19,7 +19,8 @@ from tests.workers.model.test_special_tokens import CHATML
 
 KEPT = ("tokenizer.model", "preprocessor_config.json", "video_preprocessor_config.json", "LICENSE")
 STALE = ("consolidated.safetensors", "pytorch_model.bin", "model.gguf", "original/consolidated.00.pth")
-PRIVATE = ("train.jsonl", "trainer_state.json", "train.py", ".env")
+PRIVATE = ("train.jsonl", "trainer_state.json", "train.py", ".env", "access_tokens.json", "churn.model")
+PRIVATE += ("tokenized_rows.json", "customer_vocab.csv", "preprocessor.log", "POLICY_HOLDERS.csv")
 NEXT_TOKEN, IN_FP32 = "mtp.fc.weight", "model.norm.weight"
 SHARDS = ("model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors")
 ONE_STEP = {"train.lr": 0.02, "train.max_steps": 1}
@@ -181,12 +182,15 @@ def test_a_base_that_is_dequantized_as_it_loads_is_merged_into_plain_weights(tin
     assert plain.saved_loss(out, ROWS[1]) == pytest.approx(run.best.eval_loss, rel=1e-5)
 
 
-@pytest.mark.acceptance
-def test_a_base_with_its_own_code_gives_it_to_the_merge(tiny, tmp_path):
+def test_a_base_with_its_own_code_gives_it_to_the_merge_but_not_its_other_scripts(tiny, tmp_path):
     base = Path(break_training(tiny(), tmp_path / "base", "pass"))
+    (base / "broken.py").write_text("from .layers import WIDTH\n" + (base / "broken.py").read_text())
+    (base / "layers.py").write_text("WIDTH = 1\n")
+    (base / "upload.py").write_text("PASSWORD = 'secret'\n")
     save_adapter(tiny(), tmp_path / "adapter")
     file = tmp_path / "adapter/adapter_config.json"
     file.write_text(json.dumps(read(file) | {"base_model_name_or_path": str(base)}))
     out = orc.export(file.parent, tmp_path / "out", merge=True, trust_remote_code=True).path
     shutil.rmtree(base)
+    assert {file.name for file in Path(out).glob("*.py")} == {"broken.py", "layers.py"}
     assert type(AutoModelForCausalLM.from_pretrained(out, trust_remote_code=True)).__name__ == "Broken"
