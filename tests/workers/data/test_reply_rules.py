@@ -134,6 +134,12 @@ def test_tags_that_hold_the_answer_are_no_thought():
     ]
 
 
+def test_a_tag_that_the_prompt_forces_is_no_thought_unless_the_template_closes_it_before_the_answer():
+    source = "Answer between <out> and </out>." + template(prompt="<out>")
+    assert trained(source, [ASK, reply("Up.</out>")]) == ["Up.</out><|end|>"]
+    assert trained(source, CHATS["plain"]) == ["Uphill.<|end|>"]
+
+
 def test_an_empty_pair_of_any_name_is_a_closed_thought():
     with pytest.raises(InputError, match="thinking turned off"):
         trained(template(prompt="<muse></muse>"), written_as(THOUGHT, "inline"))

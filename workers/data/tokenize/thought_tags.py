@@ -102,18 +102,21 @@ def _by_their_use(template: ChatTemplate, prompt: str, plain: str) -> ThoughtTag
     pairs = [tags for tags in _pairs(template, prompts) if tags.closer not in after_reply]
     for tags in pairs:
         for text in prompts:
-            if found := _ending_of(text, tags, plain):
+            if found := _ending_of(template, text, tags):
                 return found
     # Any other stripped pair may need a label, as a channel does, which nothing here would reveal.
     named = (tags for tags in pairs if _NAMED_FOR_THOUGHT.search(tags.opener))
     return next((tags for tags in named if _is_stripped(template, tags)), None)
 
 
-def _ending_of(prompt: str, tags: ThoughtTags, plain: str) -> ThoughtTags | None:
-    """Returns the tags if the prompt ends in their thought, and not just in a turn's header."""
+def _ending_of(template: ChatTemplate, prompt: str, tags: ThoughtTags) -> ThoughtTags | None:
+    """Returns the tags if the prompt ends in their thought, and not in a header or the answer's opener."""
     begun = tags.split_prompt(prompt)[1].strip()
-    if begun and (_NAMED_FOR_THOUGHT.search(begun) or (tags.opener in begun and begun not in plain)):
+    if _NAMED_FOR_THOUGHT.search(begun) or (tags.opener in begun and tags.closer in begun):
         return tags
+    if begun == tags.opener:
+        lead_in = template.after_question(REPLY).partition(REPLY["content"])[0]
+        return tags if tags.closer in lead_in or _is_stripped(template, tags) else None
     label = prompt.rstrip().removesuffix(tags.closer).partition(tags.opener)[2]  # as of a channel
     is_labelled = begun == tags.closer and _NAMED_FOR_THOUGHT.search(label) and not TAG.search(label)
     return ThoughtTags(tags.opener + label, tags.closer) if is_labelled else None
