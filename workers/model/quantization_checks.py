@@ -72,9 +72,8 @@ def _check_stored(spec: Spec, method: str) -> None:
     if spec.compute.strategy == "zero3":
         raise InputError(f"compute.strategy: {stored}, which zero3 cannot partition. Set it to ddp or zero2.")
     if method != BITSANDBYTES:
-        if name := next(
-            (name for name in stored_tensor_names(model_spec) if name.endswith(".weight_scale")), None
-        ):
+        names = stored_tensor_names(model_spec)
+        if name := next((name for name in names if name.endswith(".weight_scale")), None):
             raise format_error(
                 model_spec, method, f"with scales that transformers does not apply, such as {name}"
             )

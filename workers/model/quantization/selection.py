@@ -71,9 +71,8 @@ def _check_whole_blocks(skeleton: PreTrainedModel, model_spec: Model, method: st
         return
     language, head = text_modules(skeleton), skeleton.get_output_embeddings()
     # A tower or a head is often stored whole without the config saying so, which only its scales tell.
-    scaled = {
-        part for key in stored_tensor_names(model_spec) if "_scale_inv" in key for part in key.split(".")
-    }
+    scales = [key for key in stored_tensor_names(model_spec) if key.endswith("_scale_inv")]
+    scaled = {part for key in scales for part in key.split(".")}
     layers = [
         name
         for name in linear_layers(skeleton)
