@@ -115,6 +115,7 @@ def _save_model(scratch: Path, run_folder: str, best: Trial) -> str:
         data_path=str(weights),
         code_paths=[str(code)],
         pip_requirements=[f"{name}=={metadata.version(name).partition('+')[0]}" for name in needed],
+        input_example=["Hello"],
         # MLflow would force every request into an input schema's columns, and drop the rest unseen.
         signature=ModelSignature(outputs=Schema([ColSpec("string")]), params=params),
     )
