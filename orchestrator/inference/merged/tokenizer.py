@@ -18,7 +18,7 @@ def restore_files(
     tokenizer: PreTrainedTokenizerBase, original: Original | None, trusted: bool, stage: Path
 ) -> bool:
     """Rewrites what `tokenizer` has saved in `stage`. Returns whether it has the original's vocabulary."""
-    saved = {key: value for key, value in read_json(stage / _CONFIG).items() if key not in _HOW_IT_WAS_LOADED}
+    saved = read_json(stage / _CONFIG)
     earlier = _load(original, trusted) if original else None
     if not (original and earlier and earlier.get_vocab().items() <= tokenizer.get_vocab().items()):
         write_json(stage / _CONFIG, _for_transformers_4(saved))
@@ -41,7 +41,7 @@ def restore_files(
         changes["added_tokens_decoder"] = {str(id_): token.__getstate__() for id_, token in added}
         new = {token.content: id_ for id_, token in added if id_ >= earlier.vocab_size}
         write_json(stage / "added_tokens.json", read_json(original.folder / "added_tokens.json") | new)
-    write_json(stage / _CONFIG, read_json(original.folder / _CONFIG) | changes)
+    write_json(stage / _CONFIG, _for_transformers_4(read_json(original.folder / _CONFIG)) | changes)
     return True
 
 
@@ -73,7 +73,7 @@ def _content(file: Path) -> bytes | None:
 
 def _for_transformers_4(settings: dict[str, Any]) -> dict[str, Any]:
     """Uses the names that both major releases read. llama.cpp's converter pins the older one."""
-    settings = dict(settings)
+    settings = {key: value for key, value in settings.items() if key not in _HOW_IT_WAS_LOADED}
     if settings.get("tokenizer_class") == "TokenizersBackend":
         settings["tokenizer_class"] = "PreTrainedTokenizerFast"
     if isinstance(settings.get("extra_special_tokens"), list):

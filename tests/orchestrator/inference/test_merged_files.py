@@ -14,7 +14,7 @@ import orchestrator as orc
 from tests.support import local, plain, quantized
 from tests.support.adapters import logits, save_adapter
 from tests.support.finished import finished_run
-from tests.support.tiny import TEMPLATE, break_training
+from tests.support.tiny import TEMPLATE, break_training, tokenizer
 from tests.workers.model.test_special_tokens import CHATML
 
 KEPT = ("tokenizer.model", "preprocessor_config.json", "video_preprocessor_config.json", "LICENSE")
@@ -93,6 +93,16 @@ def test_a_merge_in_the_bases_precision_differs_from_the_base_only_in_what_was_t
         assert torch.equal(after[name], tensor) != ("q_proj" in name or "down_proj" in name)
 
 
+def test_a_base_that_transformers_5_saved_gives_a_tokenizer_that_transformers_4_reads(tiny, tmp_path):
+    base = shutil.copytree(tiny(), tmp_path / "base")
+    tokenizer(extra_special_tokens=["<|end|>"]).save_pretrained(base)
+    assert read(base / "tokenizer_config.json")["tokenizer_class"] == "TokenizersBackend"
+    out = Path(orc.export(base, tmp_path / "out").path)
+    settings = read(out / "tokenizer_config.json")
+    assert settings["tokenizer_class"] == "PreTrainedTokenizerFast" and "extra_special_tokens" not in settings
+    assert "<|end|>" in AutoTokenizer.from_pretrained(out).all_special_tokens
+
+
 def test_a_base_on_the_hub_gives_its_files_and_its_other_weights_are_not_downloaded(base, tmp_path, hub):
     files = [file for file in base.rglob("*") if file.is_file()]
     hub.commit("me/base", {file.relative_to(base).as_posix(): file.read_bytes() for file in files})
@@ -108,13 +118,13 @@ def test_new_tokens_and_another_template_reach_every_file_that_has_them(base, tm
     run = finished_run(str(base), tmp_path, ONE_STEP | CHATML, *ROWS)
     out = Path(orc.export(run, tmp_path / "out", merge=True).path)
     assert_has_the_bases_files(out, base)
-    tokenizer, settings = AutoTokenizer.from_pretrained(out), read(out / "tokenizer_config.json")
-    new = {token: tokenizer.convert_tokens_to_ids(token) for token in ("<sku>", "<|im_end|>")}
+    saved, settings = AutoTokenizer.from_pretrained(out), read(out / "tokenizer_config.json")
+    new = {token: saved.convert_tokens_to_ids(token) for token in ("<sku>", "<|im_end|>")}
     assert new.items() <= read(out / "added_tokens.json").items()
     assert all(settings["added_tokens_decoder"][str(id_)]["content"] == token for token, id_ in new.items())
     assert read(out / "special_tokens_map.json")["eos_token"] == settings["eos_token"] == "<|im_end|>"
     assert "<|im_start|>" in settings["chat_template"] == read(out / "chat_template.json")["chat_template"]
-    assert read(out / "config.json")["vocab_size"] == len(weights(out)["lm_head.weight"]) >= len(tokenizer)
+    assert read(out / "config.json")["vocab_size"] == len(weights(out)["lm_head.weight"]) >= len(saved)
     # What transformers 4 cannot read.
     assert settings["tokenizer_class"] == "PreTrainedTokenizerFast" and "extra_special_tokens" not in settings
 
