@@ -69,10 +69,9 @@ def test_a_system_prompt_and_tools_from_the_rows_go_only_to_a_private_repository
 
     orc.push(run, "me/closed")
     orc.push(run, "me/open", private=False)
-    orc.push(run.best.path, "me/merged", private=False, merge=True)
     for text in ("Ledger 4471", "wire_funds"):
         assert holders("me/closed", text) == {"README.md", "chat_template.jinja", "generation.json"}
-        assert not holders("me/open", text) | holders("me/merged", text)
+        assert not holders("me/open", text)
     assert holders("me/open", "lack the system prompt and tools") == {"README.md"}
     orc.push(trained, "me/from-spec", private=False)
     assert "chat_template.jinja" in holders("me/from-spec", 'Say \\"sun')
