@@ -63,6 +63,11 @@ def rename_config(model: PreTrainedModel, config: LoraConfig, tensors: Collectio
         wanted = [name for name in names if name in old_names and selects(old_names[name])]
         return setting if wanted == list(filter(selects, names)) else wanted
 
+    layers = {name.removeprefix(PEFT_PREFIX).partition(".lora_")[0] for name in tensors}
+    stacks = config.target_parameters or []
+    adapted = [name for name in old_names.values() if name in layers or _ends_with(name, stacks)]
+    config.rank_pattern = _spelled_out(config.rank_pattern, adapted)
+    config.alpha_pattern = _spelled_out(config.alpha_pattern, adapted)
     if config.target_modules:
         targets = selection(None, modules, lambda name: check_target_module_exists(config, name))
         if targets is not None:
@@ -70,12 +75,10 @@ def rename_config(model: PreTrainedModel, config: LoraConfig, tensors: Collectio
             config.layers_to_transform = config.layers_pattern = None
     if saved := config.modules_to_save:
         config.modules_to_save = selection(saved, modules, lambda name: _ends_with(name, saved))
-    if fused := config.target_parameters:
-        config.target_parameters = selection(fused, parameters, lambda name: _ends_with(name, fused))
+    if stacks:
+        config.target_parameters = selection(stacks, parameters, lambda name: _ends_with(name, stacks))
     if isinstance(rows := config.trainable_token_indices, dict):
         config.trainable_token_indices = {_moved(name, moves): ids for name, ids in rows.items()}
-    config.rank_pattern = _spelled_out(config.rank_pattern, old_names.values())
-    config.alpha_pattern = _spelled_out(config.alpha_pattern, old_names.values())
 
 
 def _ends_with(name: str, ends: Collection[str]) -> bool:

@@ -65,6 +65,7 @@ def theirs(request, tiny, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("error:.*_pattern keys did not match")
 def test_it_is_scored_prompted_and_exported_as_plain_peft_loads_it(theirs, tmp_path):
     base, folder, expected = theirs
     alone, tokenizer = AutoModelForCausalLM.from_pretrained(base), AutoTokenizer.from_pretrained(base)
