@@ -35,7 +35,9 @@ def adapter_bytes(run):
 
 def assert_reproduced(session, run):
     spec = orc.load_spec(Path(run.path, "winner.yaml"))
-    assert "auto" not in flatten(spec.model_dump(include={"data", "lora", "train"})).values()
+    values = flatten(spec.model_dump(include={"data", "lora", "train"}))
+    # The experts' rank follows from the model and lora.r alone.
+    assert [key for key, value in values.items() if value == "auto"] == ["lora.experts"]
     again = session.run(spec)
     assert again.path != run.path and again.best.eval_loss == run.best.eval_loss
     assert adapter_bytes(again) == adapter_bytes(run)
