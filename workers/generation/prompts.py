@@ -19,6 +19,7 @@ from workers.tasks.grpo import PROMPT_ONLY
 
 _BESIDE_A_PROMPT = ("system", "tools")
 _PLACE = "The prompt cannot be used"
+_LEFT_OUT_FIX = "Move it into the prompt, name it as in training, or drop it"
 
 
 def conversation_of(prompt: Any, defaults: PromptDefaults, images: Any = ()) -> Conversation:
@@ -63,7 +64,7 @@ def read_prompt_row(
     taken = {*used_columns(columns, formats), *formats, *columns.named}
     columns = columns.model_copy(update={role: role for role in _BESIDE_A_PROMPT if role not in taken})
     columns = find_images(row, columns, formats)
-    refuse_left_out(place, row, columns, formats, config)
+    refuse_left_out(place, row, columns, formats, config, _LEFT_OUT_FIX)
 
     formats = {"prompt" if role == "text" else role: text for role, text in formats.items()}
     formats.pop("completion", None)

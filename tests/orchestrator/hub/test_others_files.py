@@ -132,7 +132,8 @@ def test_the_files_of_the_first_release_are_recognised(hub):
 
 def test_a_real_push_without_its_manifest_is_recognised_whole(trained, hub, capsys):
     orc.push(trained, REPO)
-    hub.commit(REPO, {name: content for name, content in hub.files(REPO).items() if name != MANIFEST})
+    newer = (MANIFEST, "generation_config.json")  # which a released adapter's push did not have
+    hub.commit(REPO, {name: content for name, content in hub.files(REPO).items() if name not in newer})
     Repository(REPO, private=True).commit({}, "Upload nothing", keeping="")
     assert held(hub) == {}
     edit(hub, {"README.md": "Mine"})

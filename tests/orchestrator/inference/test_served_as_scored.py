@@ -238,7 +238,7 @@ def test_a_served_row_has_its_own_system_prompt_and_tools(run, registered):
         ({"inputs": {"prompt": ["cat", "dog"], "system": ["one"]}}, "differ in length"),
         ({"prompt": "cat", "messages": CHAT}, "has both"),
         ({"messages": CHAT, "top_p": 0.5}, 'cannot set "top_p"'),
-        ({"messages": CHAT, "chat_template_kwargs": {"enable_thinking": True}}, "would not see"),
+        ({"messages": CHAT, "chat_template_kwargs": {"enable_thinking": True}}, "not see. Move it into"),
         ({"messages": [{"role": "user", "content": [{"type": "image", "path": "a.png"}]}]}, "only text"),
         ({"inputs": ["cat " * 300]}, "the context is 256"),
         ({"inputs": ["cat"], "params": {"max_new_tokens": -1}}, "above 0"),

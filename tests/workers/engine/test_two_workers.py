@@ -176,7 +176,7 @@ def hand_over_and_take_over(job):
 
 def run_out_of_memory_on_one_rank(job):
     worker = Worker(job, listener := Listener())
-    with room_for(20 if worker.ranks.rank else 10**6, "keeping"):
+    with room_for(30 if worker.ranks.rank else 10**6, "keeping"):  # the probe needs 24
         history = local.train(job, worker)
     return history, worker.ranks.gather(sum("Out of memory" in note for note in listener.notes))
 

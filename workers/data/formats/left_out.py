@@ -40,9 +40,14 @@ _RECORDING = re.compile(
 _MARK = re.compile(r"<(image|audio|video)>")
 
 
-def refuse_left_out(place: str, row: Row, columns: Columns, formats: Formats, config: ColumnConfig) -> None:
+def refuse_left_out(
+    place: str, row: Row, columns: Columns, formats: Formats, config: ColumnConfig, fix: str = ""
+) -> None:
+    """`fix` is for a caller who has no spec to change."""
     for name, meaning in left_out(row, columns, formats, config):
         if not _is_left_out_by_mapping(name, meaning, row, config):
+            if fix:
+                raise InputError(f"{place}: {_cause(name, meaning)}. {fix}.")
             raise left_out_error(place, name, meaning, columns, config)
 
 
@@ -52,8 +57,12 @@ def left_out_error(
     is_homeless = columns.messages and meaning.role in ("input", "history")
     fix = "Move it into the messages" if is_homeless else meaning.fix
     fix = fix.format(key=config.key, name=name, messages=columns.messages)
-    cause = f'column "{name}" seems to hold {meaning.holds}, which the model would not see'
+    cause = _cause(name, meaning)
     return InputError(f"{place}: {cause}. {fix}. To leave it out, list it in data.ignore_columns.")
+
+
+def _cause(name: str, meaning: Meaning) -> str:
+    return f'column "{name}" seems to hold {meaning.holds}, which the model would not see'
 
 
 def _is_left_out_by_mapping(name: str, meaning: Meaning, row: Row, config: ColumnConfig) -> bool:
