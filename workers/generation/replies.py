@@ -10,11 +10,12 @@ from transformers import PreTrainedTokenizerBase
 from workers.data.example import BadRow
 from workers.data.formats.conversations import Conversation
 from workers.data.formats.messages import Message
+from workers.data.formats.turns import REASONING
+from workers.data.tokenize.chat_template import THOUGHT
 from workers.data.tokenize.render import Renderer
 
 PLACEHOLDER_REPLY = {"role": "assistant", "content": "Reply"}
 _QUESTION, _SYSTEM = {"role": "user", "content": "Question"}, {"role": "system", "content": "Rules"}
-_THOUGHT = "Thought0"
 _LAST_TAG = re.compile(r"[<\[]?[^<\[\n]*$")
 _PROMPT_END = 32  # tokens, which hold any tag that opens a thought
 
@@ -77,8 +78,8 @@ def probe_replies(tokenizer: PreTrainedTokenizerBase, stop_ids: list[int], is_ch
         return "", ""
 
     prefix, has_reply, suffix = rendered(PLACEHOLDER_REPLY)[1].partition(reply)
-    prompt, reasoned = rendered(PLACEHOLDER_REPLY | {"reasoning_content": _THOUGHT})
-    before, _, after = reasoned.partition(_THOUGHT)
+    prompt, reasoned = rendered(PLACEHOLDER_REPLY | {REASONING: THOUGHT})
+    before, _, after = reasoned.partition(THOUGHT)
     last_tag = _LAST_TAG.search(prompt.rstrip())
     opening = before.strip() or (last_tag[0] if last_tag else "")
     tags = ThoughtTags(opening, after.partition(reply)[0].strip())

@@ -15,7 +15,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from workers.data.packing.pack import Pack, Targets, on_device
 from workers.data.packing.padding import Padding
-from workers.model.tree.attention import attend_over
+from workers.model.tree.tree_pass import TreePass
 
 CHUNK_LOGITS = 2**26  # 256 MB in fp32
 _CPU_CHUNK_ROWS = 160  # more are no faster there
@@ -123,7 +123,7 @@ class LogProbModel(nn.Module):
             inputs = {"input_ids": pack.tokens[None], "position_ids": pack.positions[None]}
             if forward_config.shares_prefixes:
                 inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
-            with attend_over(pack.tree) if forward_config.shares_prefixes else nullcontext():
+            with TreePass(pack.tree) if forward_config.shares_prefixes else nullcontext():
                 return self._call_model(inputs, targets, chunks, chunked)
         calls = pack.calls(padded=forward_config.packing == "padded")
         logprobs = torch.cat([self._call_model(call.inputs, call.targets, chunks, chunked) for call in calls])

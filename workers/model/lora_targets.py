@@ -13,6 +13,7 @@ from workers.compat.peft import CONVERTED_NAMES, refused_names
 from workers.errors import InputError, nearest
 from workers.model.direct_reads import is_read_directly, is_stack_read_directly
 from workers.model.experts import Mixture, find_mixtures, router_layers
+from workers.model.tensor_names import ends_with
 from workers.model.vision.parts import modules_of, parts_in
 from workers.sections import Lora, Modes
 
@@ -155,7 +156,7 @@ def _match(key: str, suffixes: list[str], names: list[str]) -> list[str]:
     for suffix in suffixes:
         if not _ending_in(suffix, names):
             raise _unknown(key, suffix, _short_names(names))
-    return [name for name in names if any(f".{name}".endswith(f".{suffix}") for suffix in suffixes)]
+    return [name for name in names if ends_with(name, suffixes)]
 
 
 def _unknown(key: str, name: str, choices: list[str]) -> InputError:
@@ -173,7 +174,7 @@ def _short_if_exact(short: list[str], chosen: list[str], names: list[str]) -> li
 
 
 def _ending_in(suffix: str, names: list[str]) -> list[str]:
-    return [name for name in names if f".{name}".endswith(f".{suffix}")]
+    return [name for name in names if ends_with(name, [suffix])]
 
 
 def _short_names(names: list[str]) -> list[str]:

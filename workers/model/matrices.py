@@ -32,7 +32,7 @@ def _holders(model: PreTrainedModel, mixture: Mixture) -> dict[str, int]:
     """Names the block's children that hold experts, with how many each has."""
 
     def holder(name: str) -> str:
-        return f"{mixture.block}.{name.removeprefix(f'{mixture.block}.').partition('.')[0]}"
+        return f"{mixture.block}.{mixture.local(name).partition('.')[0]}"
 
     lists = {name: len(list(model.get_submodule(name).children())) for name in map(holder, mixture.layers)}
     return lists | {holder(name): full_shape(stack)[0] for name, stack in mixture.stacks.items()}

@@ -37,7 +37,7 @@ def pin_to_class(model: PreTrainedModel, config: LoraConfig) -> bool:
         config.target_modules = {name for name in modules if check_target_module_exists(config, name)}
     if usual and (fused := config.target_parameters):
         parameters = (name.replace(".base_layer", "") for name, _ in model.named_parameters())
-        config.target_parameters = [name for name in parameters if _ends_with(name, fused)]
+        config.target_parameters = [name for name in parameters if ends_with(name, fused)]
     return True
 
 
@@ -65,7 +65,7 @@ def rename_config(model: PreTrainedModel, config: LoraConfig, tensors: Collectio
 
     layers = {name.removeprefix(PEFT_PREFIX).partition(".lora_")[0] for name in tensors}
     stacks = config.target_parameters or []
-    adapted = [name for name in old_names.values() if name in layers or _ends_with(name, stacks)]
+    adapted = [name for name in old_names.values() if name in layers or ends_with(name, stacks)]
     config.rank_pattern = _spelled_out(config.rank_pattern, adapted)
     config.alpha_pattern = _spelled_out(config.alpha_pattern, adapted)
     if config.target_modules:
@@ -74,14 +74,14 @@ def rename_config(model: PreTrainedModel, config: LoraConfig, tensors: Collectio
             config.target_modules, config.exclude_modules = set(targets), None
             config.layers_to_transform = config.layers_pattern = None
     if saved := config.modules_to_save:
-        config.modules_to_save = selection(saved, modules, lambda name: _ends_with(name, saved))
+        config.modules_to_save = selection(saved, modules, lambda name: ends_with(name, saved))
     if stacks:
-        config.target_parameters = selection(stacks, parameters, lambda name: _ends_with(name, stacks))
+        config.target_parameters = selection(stacks, parameters, lambda name: ends_with(name, stacks))
     if isinstance(rows := config.trainable_token_indices, dict):
         config.trainable_token_indices = {_moved(name, moves): ids for name, ids in rows.items()}
 
 
-def _ends_with(name: str, ends: Collection[str]) -> bool:
+def ends_with(name: str, ends: Collection[str]) -> bool:
     return any(f".{name}".endswith(f".{end}") for end in ends)
 
 

@@ -22,7 +22,7 @@ from workers.data.packing.pack import on_device
 from workers.data.packing.partition import cheapest_cuts
 from workers.data.packing.prefix_tree import Tree
 from workers.model.tree.mixers import use_tree_mixers
-from workers.model.tree.tree_pass import TreePass, current_pass
+from workers.model.tree.tree_pass import current_pass
 
 # The cost of one attention call, and of fetching one ancestor's key, in query-key pairs.
 CALL_COST = {"cpu": 2**12, "cuda": 2**18}
@@ -56,7 +56,7 @@ class _Blocks:
 def use_tree_attention(model: PreTrainedModel, enabled: bool) -> bool:
     """Switches the language model's attention, and returns whether it is now tree attention.
 
-    Its convolutions and scans follow the tree too. Outside `attend_over`, all act as the model's own.
+    Its convolutions and scans follow the tree too. Outside a `TreePass`, all act as the model's own.
     """
     if enabled:
         use_tree_mixers(model)
@@ -74,10 +74,6 @@ def use_tree_attention(model: PreTrainedModel, enabled: bool) -> bool:
 def uses_eager_attention(config: PreTrainedConfig) -> bool:
     """Eager attention keeps a weight for each pair of tokens until the backward pass."""
     return attn_implementation(config) in ("eager", _NAMES["eager"])
-
-
-def attend_over(tree: Tree) -> TreePass:
-    return TreePass(tree)
 
 
 def cut_into_blocks(tree: Tree, call_cost: int) -> list[tuple[int, int]]:
