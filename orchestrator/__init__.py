@@ -8,7 +8,9 @@ from orchestrator.driver.maintenance import cancel
 from orchestrator.driver.session import Session, run, run_all, session
 from orchestrator.hub.pushing import push
 from orchestrator.inference import benchmark, evaluate, export, open_model
-from orchestrator.inference.reports import Benchmark, Evaluation, Export
+from orchestrator.inference.reports.benchmark import Benchmark
+from orchestrator.inference.reports.evaluation import Evaluation
+from orchestrator.inference.reports.export import Export
 from orchestrator.jobs.client import Job, open_job, submit
 from orchestrator.preflight import Check, check
 from orchestrator.reporting.frames import compare

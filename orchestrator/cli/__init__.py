@@ -2,7 +2,7 @@
 
 import typer
 
-from orchestrator.cli import clean, inference, preflight, runs, train
+from orchestrator.cli import clean, evaluate, export, generate, preflight, runs, train
 from orchestrator.cli.utf8 import use_utf8
 from orchestrator.process import unbreakable_output
 
@@ -18,11 +18,11 @@ app.command("cancel")(runs.cancel_command)
 app.command("clean")(clean.clean_command)
 app.command("report")(runs.report_command)
 app.command("dashboard")(runs.dashboard_command)
-app.command("eval")(inference.eval_command)
-app.command("generate")(inference.generate_command)
-app.command("benchmark")(inference.benchmark_command)
-app.command("export")(inference.export_command)
-app.command("push")(inference.push_command)
+app.command("eval")(evaluate.eval_command)
+app.command("generate")(generate.generate_command)
+app.command("benchmark")(evaluate.benchmark_command)
+app.command("export")(export.export_command)
+app.command("push")(export.push_command)
 app.command("tokenizer")(train.tokenizer_command)
 app.command("ui")(runs.ui_command)
 app.command("schema")(preflight.schema_command)

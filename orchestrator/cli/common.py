@@ -20,6 +20,13 @@ SpecFile = Annotated[Path, Argument(metavar="SPEC", help="A YAML or JSON file.")
 RunFolder = Annotated[str, Argument(metavar="RUN", help="Its folder or name.")]
 KeyValues = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as train.lr=1e-4.")]
 Json = Annotated[bool, Option("--json", help="Print only JSON on standard output.")]
+RunOrModel = Annotated[str, Argument(metavar="RUN", help="A run, an adapter or model folder, or a Hub id.")]
+DataOverrides = Annotated[
+    list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as data.columns.prompt=text.")
+]
+DataOption = Annotated[str | None, Option(metavar="FILE", help="By default, the run's held-out rows.")]
+RowsOption = Annotated[int | None, Option(min=1, help="Score a seeded sample of this many.")]
+Trust = Annotated[bool, Option("--trust-remote-code", help="Let the model's own code run.")]
 
 
 @contextmanager

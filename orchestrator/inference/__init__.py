@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.inference.model_source import ModelSource, RunLike, open_source
-from orchestrator.inference.reports import Benchmark, Evaluation, Export
+from orchestrator.inference.reports.benchmark import Benchmark
+from orchestrator.inference.reports.evaluation import Evaluation
+from orchestrator.inference.reports.export import Export
 from orchestrator.run_folder.folder import expanded
 from workers.errors import InputError, nearest
 from workers.tasks import DEFAULT_TASK

@@ -13,7 +13,7 @@ import torch
 from orchestrator.inference.eval_data import open_eval_data
 from orchestrator.inference.evaluation import MAX_LOSS
 from orchestrator.inference.model_source import ModelSource
-from orchestrator.inference.reports import Benchmark
+from orchestrator.inference.reports.benchmark import Benchmark
 from orchestrator.text import counted
 from workers.data.example import Example, TokenSequence
 from workers.errors import InputError, RunError, is_out_of_memory

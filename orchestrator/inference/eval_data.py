@@ -21,7 +21,7 @@ from orchestrator.dataprep.in_memory import save_rows
 from orchestrator.dataprep.inputs import open_inputs
 from orchestrator.dataprep.row_counts import SPLIT_COLUMNS, RowCounts
 from orchestrator.inference.model_source import ModelSource, SourceRun
-from orchestrator.inference.reports import Rows
+from orchestrator.inference.reports.base import Rows
 from orchestrator.run_folder.fingerprint import LABELS, data_digests
 from orchestrator.run_folder.folder import read_identity
 from orchestrator.run_folder.trained_rows import held_out_again, trained_on

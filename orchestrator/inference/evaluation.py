@@ -10,7 +10,8 @@ import pyarrow as pa
 
 from orchestrator.inference.eval_data import open_eval_data
 from orchestrator.inference.model_source import ModelSource, Overrides
-from orchestrator.inference.reports import Evaluation, Interval, Score
+from orchestrator.inference.reports.base import Interval
+from orchestrator.inference.reports.evaluation import Evaluation, Score
 from orchestrator.sweep.bootstrap import INTERVAL, Floats, resampled, unit_totals
 from workers.errors import RunError
 from workers.generation.generator import Generator

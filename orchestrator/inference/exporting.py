@@ -26,7 +26,7 @@ from orchestrator.inference.merged.files import complete_files, original_of
 from orchestrator.inference.merged.tokenizer import align_templates
 from orchestrator.inference.merged.weights import WeightWriter, write_config
 from orchestrator.inference.model_source import ADAPTER_CONFIG, ModelSource
-from orchestrator.inference.reports import Export
+from orchestrator.inference.reports.export import Export
 from orchestrator.reporting.model_card import MADE_WITH, Facts, render_card, training_facts
 from workers.compat.transformers import open_processor
 from workers.data.example import Example

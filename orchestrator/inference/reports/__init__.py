@@ -1,0 +1,1 @@
+"""What each command that uses a model finds. `to_dict()` is what its `--json` prints."""

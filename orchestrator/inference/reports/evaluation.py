@@ -1,0 +1,53 @@
+"""What `evaluate` finds."""
+
+from dataclasses import dataclass
+
+from orchestrator.inference.reports.base import (
+    Interval,
+    Report,
+    Rows,
+    aligned,
+    describe_rows,
+    format_interval,
+    left_out_lines,
+)
+from orchestrator.reporting.formatting import score_label
+
+
+@dataclass(frozen=True)
+class Score:
+    """`change` is tuned minus base, row by row. A whole model without its run has no base."""
+
+    tuned: Interval
+    base: Interval | None
+    change: Interval | None
+    start: Interval | None = None  # of `model.adapter`, if the run began from one
+    change_from_start: Interval | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class Evaluation(Report):
+    name: str
+    data: Rows
+    scores: dict[str, Score]  # eval_loss, perplexity, and each task metric
+    missing_start: str | None = None  # the adapter that the run began from, if it is gone or has changed
+
+    def _lines(self) -> list[str]:
+        has_base = all(score.base for score in self.scores.values())
+        table = [["", "base", "tuned", "change"] if has_base else ["", "score"]]
+        if any(score.start for score in self.scores.values()):
+            table = [["", "base", "start", "tuned", "change from base", "change from start"]]
+        for name, score in self.scores.items():
+            cells = [format_interval(value) for value in (score.base, score.start, score.tuned)]
+            cells += [format_interval(change, "+") for change in (score.change, score.change_from_start)]
+            table.append([score_label(name), *filter(None, cells)])
+        note = "In brackets are 95% intervals."
+        if next(iter(self.scores.values())).tuned.low is None:
+            note = "Intervals need two distinct prompts or more."
+        elif has_base:
+            note += " A change whose interval includes 0 may be noise."
+        heading = [f"{self.name}, on {describe_rows(self.data)}", *left_out_lines(self.data)]
+        if self.missing_start:
+            cause = f"The run began from {self.missing_start}, which is gone or has changed"
+            heading.append(f"{cause}. So `start` is missing, and all is measured against the base.")
+        return [*heading, "", *aligned(table), "", note]
