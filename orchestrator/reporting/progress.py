@@ -1,7 +1,10 @@
 """Progress of runs: a live table on a terminal or in a notebook, and plain lines elsewhere."""
 
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Self, TextIO
 
@@ -12,13 +15,14 @@ from rich.text import Text
 from orchestrator.reporting import formatting
 from orchestrator.reporting.formatting import STATUS_STYLES, format_param, format_score, score_label
 from orchestrator.reporting.screens import open_screen
-from orchestrator.text import duration, printable
+from orchestrator.text import counted, duration, printable
 from workers.sections import LOSS, Params
 from workers.storage import Folder
 
 _LOG_INTERVAL_SECONDS = 30
 _MAX_ROWS = 16
 _BAR_WIDTH = 10
+_CURRENT: ContextVar["Progress | None"] = ContextVar("progress", default=None)
 
 
 @dataclass(frozen=True)
@@ -129,10 +133,16 @@ class Progress:
 
     def __enter__(self) -> Self:
         self._screen.start()
+        self._token = _CURRENT.set(self)
         return self
 
     def __exit__(self, *exception: object) -> None:
+        _CURRENT.reset(self._token)
         self._screen.stop()
+
+    @property
+    def is_live(self) -> bool:
+        return self._screen.live
 
     def of(self, run: Folder) -> JobProgress:
         if run not in self._jobs:
@@ -161,6 +171,31 @@ class Progress:
         last = jobs[0].headline() if jobs and not (self.several or self._stage) else Text(self._stage)
         self._spinner.update(text=Text.assemble(last, (f"  {self._elapsed()}", "dim")))
         return Group(*parts, self._spinner)
+
+
+@contextmanager
+def counter(stage: str, total: int | None) -> Iterator[Callable[[int], None]]:
+    """Yields a function that counts rows as done. A log gets a line only now and then."""
+    current, done = _CURRENT.get(), 0
+    started = logged_at = time.monotonic()
+
+    def advance(rows: int) -> None:
+        nonlocal done, logged_at
+        done, now = done + rows, time.monotonic()
+        line = (
+            f"{stage}: {done:,} of {counted(total, 'row')}" if total else f"{stage}: {counted(done, 'row')}"
+        )
+        if total and 0 < done < total:
+            line += f", about {duration((now - started) * (total - done) / done)} left"
+        if progress.is_live:
+            progress.stage(line)
+        elif now - logged_at > _LOG_INTERVAL_SECONDS:
+            logged_at = now
+            print(printable(line), file=sys.stderr, flush=True)
+
+    with nullcontext(current) if current else Progress(sys.stderr) as progress:
+        advance(0)
+        yield advance
 
 
 def _plain_row(row: TrialProgress, sweep: SweepProgress) -> str:
