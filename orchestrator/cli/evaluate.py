@@ -18,19 +18,29 @@ from orchestrator.cli.common import (
 )
 from orchestrator.specs import parse_overrides
 
+RowsOutput = Annotated[
+    str | None,
+    Option(
+        "--output", "-o", metavar="FILE", help="Write every row to a new .csv, .jsonl, .parquet or .xlsx."
+    ),
+]
+
 
 def eval_command(
     run: RunOrModel,
     overrides: DataOverrides = None,
     data: DataOption = None,
     rows: RowsOption = None,
+    output: RowsOutput = None,
     trust: Trust = False,
     as_json: Json = False,
 ) -> None:
     """Score the tuned model against its base: loss, perplexity and task metrics, with intervals."""
     with exit_codes(), spinner("Evaluating"):
         changes = parse_overrides(overrides or [])
-        report = evaluate(run, data=data, rows=rows, overrides=changes, trust_remote_code=trust)
+        report = evaluate(
+            run, data=data, rows=rows, output=output, overrides=changes, trust_remote_code=trust
+        )
     print_report(report, as_json)
 
 

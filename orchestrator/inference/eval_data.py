@@ -3,16 +3,12 @@
 import heapq
 import os
 import tempfile
-from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from itertools import islice
 from operator import attrgetter
 from typing import Any
-
-import numpy as np
 
 from orchestrator.dataprep import rows
 from orchestrator.dataprep.cache import ShardCache
@@ -20,11 +16,10 @@ from orchestrator.dataprep.image_detection import with_images
 from orchestrator.dataprep.in_memory import save_rows
 from orchestrator.dataprep.inputs import open_inputs
 from orchestrator.dataprep.row_counts import SPLIT_COLUMNS, RowCounts
+from orchestrator.inference.held_out import ChangedData, split_again
 from orchestrator.inference.model_source import ModelSource, SourceRun
 from orchestrator.inference.reports.base import Rows
-from orchestrator.run_folder.fingerprint import LABELS, data_digests
-from orchestrator.run_folder.folder import read_identity
-from orchestrator.run_folder.trained_rows import held_out_again, trained_on
+from orchestrator.run_folder.trained_rows import trained_on
 from workers.data.example import Example, truncate
 from workers.data.formats.conversations import Conversation, Formats, Row
 from workers.data.shards import SplitReader, write_split
@@ -38,7 +33,7 @@ from workers.spec import Spec
 from workers.storage import Folder
 from workers.tasks import DEFAULT_TASK
 
-_BY_KEY = attrgetter("key")
+_BY_KEY, _IN_FILE_ORDER = attrgetter("key"), attrgetter("source", "row")
 
 
 class EvalData:
@@ -119,37 +114,21 @@ def held_out_examples(origin: SourceRun, spec: Spec, max_rows: int | None) -> It
     if cached := ShardCache(trained.output, summary.fingerprint).find():
         reader = SplitReader(cached.eval)
         return (reader.take([position])[0] for position in range(count))
-    gone = f"The held-out rows of {origin.run.name} are no longer in {trained.output}/.shards, and"
     try:
-        sources = find_sources(trained.data, trained.dataset_type)
-        sources = with_images(trained, sources)[1] if trained.vision else sources
-    except InputError as error:
-        raise InputError(f"{gone} its data cannot be read. Name a file with --data. {error}") from None
-    spec = spec.model_copy(update={"data": trained.data, "task": trained.task})
-    identity, now = read_identity(Folder(origin.run.path)), data_digests(spec, sources)
-    if identity and identity.first_format == 1:  # which did not record the names of labels
-        now = {key: value for key, value in now.items() if not key.endswith(LABELS)}
-    if not identity or any(identity.contents.get(key) != now[key] for key in now):
-        raise InputError(f"{gone} its data has changed. Name a file with --data.")
-
-    # One pass over all rows repeats the run's split, and a second fetches the held-out ones.
-    encoder, counts = open_inputs(spec).encoder, RowCounts(*SPLIT_COLUMNS)
-    records, over_limit = rows.read_within_limit(spec.data, sources)
-    deque(_examples(encoder, sources, records, counts), maxlen=0)
-    split = partial(counts.split, spec.data, sources, over_limit, encoder.block_length)
-    if (evaluated := held_out_again(Folder(origin.run.path), trained, summary, split)) is None:
-        raise InputError(f"{gone} its files now give others. Name a file with --data.")
-    wanted = set(np.sort(counts["key"][evaluated])[: None if encoder.block_length else count].tolist())
-    found = (keyed for keyed in rows.read_sources(spec.data, sources) if keyed.key in wanted)
-    return islice(_examples(encoder, sources, sorted(found, key=_BY_KEY), RowCounts()), count)
+        split = split_again(origin, spec)
+    except ChangedData as changed:
+        gone = f"The held-out rows of {origin.run.name} are no longer in {trained.output}/.shards"
+        message = f"{gone}, and {changed.cause}. Name a file with --data. {changed.detail}"
+        raise InputError(message.rstrip()) from None
+    return islice(_examples(split.encoder, split.sources, split.held_out, RowCounts()), count)
 
 
 def _file_examples(
     model: ModelSource, spec: Spec, max_rows: int | None, counts: RowCounts
 ) -> tuple[Iterator[Example], int, list[Source]]:
     """Returns the examples of `data.train`, how many rows `max_rows` leaves unused, and the sources."""
-    spec, sources = with_images(spec, _find_with_runs_mapping(model, spec))
-    encoder = _with_defaults(open_inputs(spec).encoder, model, spec)
+    spec, sources = with_images(spec, find_with_runs_mapping(model, spec))
+    encoder = with_defaults(open_inputs(spec).encoder, model, spec)
     if spec.metrics and (plain := [source.path for source in sources if source.is_plain_text]):
         key = spec.metrics[0].key
         raise InputError(f"{key}: {plain[0]} is plain text, with no prompts to answer. Set it to [].")
@@ -157,10 +136,10 @@ def _file_examples(
         return _examples(encoder, sources, rows.read_sources(spec.data, sources), counts), 0, sources
     records = heapq.nsmallest(max_rows, rows.read_sources(spec.data, sources), key=_BY_KEY)
     unused = sum(source.count_rows() for source in sources) - len(records)
-    return _examples(encoder, sources, records, counts), unused, sources
+    return _examples(encoder, sources, sorted(records, key=_IN_FILE_ORDER), counts), unused, sources
 
 
-def _with_defaults(encoder: Encoder, model: ModelSource, spec: Spec) -> Encoder:
+def with_defaults(encoder: Encoder, model: ModelSource, spec: Spec) -> Encoder:
     """Gives rows the model's tools and format, as `generate` does. Its system prompt is in the spec."""
     defaults, read_row = model.saved, encoder.dataset_type.read_row
     keeps_format = not model.origin or _mapping(model.origin.spec.data) == _mapping(spec.data)
@@ -190,7 +169,7 @@ def _examples(
     return join_into_blocks(kept(), encoder.block_length) if encoder.block_length else kept()
 
 
-def _find_with_runs_mapping(model: ModelSource, spec: Spec) -> list[Source]:
+def find_with_runs_mapping(model: ModelSource, spec: Spec) -> list[Source]:
     """Opens the file with the first of the run's column mappings that fits, or else by its columns' names."""
     trained = model.origin.spec if model.origin else spec
     mappings: list[dict[str, Any]] = [{}]

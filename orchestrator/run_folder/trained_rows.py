@@ -4,7 +4,7 @@ The record is in the run's folder and beside its weights: it outlasts the shards
 """
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,9 +13,8 @@ import pyarrow as pa
 
 from orchestrator.dataprep.cache import DataSummary, Prepared, ShardCache
 from orchestrator.dataprep.prompts import hashes_after, tokens_hash
-from orchestrator.dataprep.row_counts import Assignment
 from orchestrator.dataprep.split import History
-from orchestrator.dataprep.subsample import Flags, Numbers
+from orchestrator.dataprep.subsample import Numbers
 from orchestrator.filenames import IDENTITY
 from orchestrator.run_folder.folder import read_result, read_spec
 from workers.data.shards import Split, read_table, shard_name, write_table
@@ -36,12 +35,23 @@ class _Record:
 
 def trained_on(weights: str | None, visited: tuple[Folder, ...] = ()) -> Numbers:
     """Returns the hashes of all that these weights were trained on here, or none if that is unknown."""
-    record = None
-    if weights and (is_remote(weights) or Path(weights).is_absolute()):  # and no Hub id
-        record = _read(folder := Folder(weights))
-        if not record and (run := _run_of(folder)) and run not in visited:
-            record = _read(run) or _recover(run, (*visited, run))
+    record = _record_of(weights, visited)
     return np.concatenate([record.own, record.history.trained]) if record else History().trained
+
+
+def has_record(weights: str | None) -> bool:
+    """Whether `trained_on` knows the rows of the run that made these weights. An export's are not known."""
+    record = _record_of(weights, ())
+    return record is not None and len(record.own) > 0
+
+
+def runs_behind(weights: str | None, visited: tuple[Folder, ...] = ()) -> Iterator[Folder]:
+    """Yields the run that made these weights, and those that it began from, as far as they are there."""
+    if (folder := _folder(weights)) and (run := _run_of(folder)) and run not in visited:
+        yield run
+        model = read_spec(run).model
+        for earlier in (model.adapter, model.name):
+            yield from runs_behind(earlier, (*visited, run))
 
 
 def history_of(spec: Spec, run: Folder | None = None, summary: DataSummary | None = None) -> History:
@@ -67,14 +77,6 @@ def has_same_split(run: Folder, before: DataSummary, now: DataSummary, split: st
     return (before.train_rows, before.eval_rows) == (now.train_rows, now.eval_rows)
 
 
-def held_out_again(
-    run: Folder, spec: Spec, summary: DataSummary, split: Callable[[History], Assignment]
-) -> Flags | None:
-    """Repeats a run's split. Returns the mask of its evaluated rows, or None if they would be others."""
-    again = split(history_of(spec, run, summary))
-    return again.evaluated if has_same_split(run, summary, again.summary, again.layout.fingerprint) else None
-
-
 def record_trained_rows(run: Folder, spec: Spec, data: Prepared) -> None:
     """Writes the record of a run that is about to train on this data, unless it has one."""
     if not run.has(TRAINED_ROWS):
@@ -92,6 +94,19 @@ def keep_trained_rows(run: Folder) -> None:
 def copy_trained_rows(run: Folder, weights: Path) -> None:
     if run.has(TRAINED_ROWS):
         (weights / TRAINED_ROWS).write_bytes(run.read(TRAINED_ROWS))
+
+
+def _folder(weights: str | None) -> Folder | None:
+    """None for a Hub id."""
+    return Folder(weights) if weights and (is_remote(weights) or Path(weights).is_absolute()) else None
+
+
+def _record_of(weights: str | None, visited: tuple[Folder, ...]) -> _Record | None:
+    if not (folder := _folder(weights)):
+        return None
+    if not (record := _read(folder)) and (run := _run_of(folder)) and run not in visited:
+        return _read(run) or _recover(run, (*visited, run))
+    return record
 
 
 def _history(spec: Spec, summary: DataSummary | None, visited: tuple[Folder, ...]) -> History:

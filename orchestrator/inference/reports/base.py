@@ -74,3 +74,7 @@ def left_out_lines(data: Rows) -> list[str]:
 def aligned(table: list[list[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     return ["   ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+
+
+def written_lines(output: str | None, rows: int) -> list[str]:
+    return [f"Wrote {counted(rows, 'row')} to {output}."] if output else []
