@@ -10,6 +10,7 @@ DEPTH = 100  # of lists and objects, in a row or a spec
 SPEC_BYTES = 2**20
 SPEC_VALUES = 100_000  # with each alias counted as what it stands for
 TRIALS = 100_000
+LABELS = 10_000  # of a classifier, which scores each for every row
 
 
 def is_too_deep(value: Any) -> bool:

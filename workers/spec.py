@@ -142,6 +142,11 @@ class Spec(Section):
         return list(by_name.values())
 
     @property
+    def scores_answers(self) -> bool:
+        """Whether an evaluation answers each held-out prompt."""
+        return bool(self.metrics) or self.dataset_type.has_labels
+
+    @property
     def score_names(self) -> list[str]:
         """The names of all that an evaluation measures."""
         reward = [REWARD] if self.objective.rewards else []

@@ -13,14 +13,29 @@ if TYPE_CHECKING:
 
 
 def answer(model: "TunedModel", prompt: Any, shown: str, options: dict[str, Any], as_json: bool) -> str:
+    if model.labels:
+        return _classify(model, prompt, shown, options, as_json)
     show = None if as_json else lambda piece: print(printable(piece), end="", flush=True)
     reply = model.generate(prompt, on_text=show, **options)
     print(json.dumps({"prompt": shown, "answer": reply}) if as_json else "", flush=True)
     return reply
 
 
+def _classify(model: "TunedModel", prompt: Any, shown: str, options: dict[str, Any], as_json: bool) -> str:
+    """Keeps the confidence off standard output, where a script expects the label alone."""
+    from workers.generation.labels import refuse_decoding
+
+    refuse_decoding(options["max_new_tokens"], options["temperature"])
+    (found,) = model.classify([prompt], images=[options.get("images", ())], base=options["base"])
+    row = {"prompt": shown, "answer": found.label, "confidence": found.confidence}
+    print(json.dumps(row) if as_json else printable(found.label), flush=True)
+    if not as_json:
+        print(f"confidence {found.confidence:.3f}", file=sys.stderr)
+    return found.label
+
+
 def converse(model: "TunedModel", options: dict[str, Any], as_json: bool) -> None:
-    """Takes each line as a turn. A model with no chat template is given no history."""
+    """Takes each line as a turn. A classifier, or a model with no chat template, is given no history."""
     on_terminal = sys.stdin.isatty()
     history: list[dict[str, str]] = []
     if on_terminal:
@@ -43,5 +58,5 @@ def converse(model: "TunedModel", options: dict[str, Any], as_json: bool) -> Non
                     raise
                 print(printable(str(error)), file=sys.stderr)
                 continue
-            if model.is_chat and (reply := model.as_history(reply)).strip():
+            if model.has_history and (reply := model.as_history(reply)).strip():
                 history = [*messages, {"role": "assistant", "content": reply}]

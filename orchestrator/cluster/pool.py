@@ -41,8 +41,8 @@ class JobAllocation:
     lacks_nodes_since: float | None = None
     reservations: Reservations = field(default_factory=Reservations)
 
-    def provide_data(self, train: Split, held_out: Split, longest: int) -> None:
-        self.job = replace(self.job, train=train, eval=held_out, longest=longest)
+    def provide_data(self, train: Split, held_out: Split, longest: int, labels: tuple[str, ...]) -> None:
+        self.job = replace(self.job, train=train, eval=held_out, longest=longest, labels=labels)
         self.queue.call(WorkQueue.provide_data, self.job)
 
     def poll(self, trials_left: int) -> QueueStatus:

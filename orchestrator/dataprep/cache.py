@@ -65,6 +65,7 @@ class Prepared:
     notes: tuple[str, ...] = ()  # on the split
     split: str = ""  # a digest of which rows are held out; empty in the shards of the first release
     shared: dict[str, str] = field(default_factory=dict)  # the system prompt and tools that all rows have
+    labels: tuple[str, ...] = ()  # of a classifier's training rows
 
 
 def fingerprint(
@@ -100,7 +101,7 @@ class ShardCache:
 
     def write_manifest(self, prepared: Prepared) -> None:
         """Marks the cache as complete, so it must come after every shard is written."""
-        names = ("longest", "first_drops", "notes", "split", "shared")
+        names = ("longest", "first_drops", "notes", "split", "shared", "labels")
         manifest = {name: getattr(prepared, name) for name in names}
         self.folder.write_json(
             _MANIFEST, {"format": FORMAT, "summary": prepared.summary.to_dict()} | manifest
@@ -115,6 +116,15 @@ class ShardCache:
         if not (train.is_whole() and held_out.is_whole()) or (split and not self.folder.has(_TRAINED)):
             return None
         notes, shared = tuple(manifest.get("notes", ())), manifest.get("shared", {})
+        labels = tuple(manifest.get("labels", ()))
         return Prepared(
-            train, held_out, summary, manifest["longest"], manifest["first_drops"], notes, split, shared
+            train,
+            held_out,
+            summary,
+            manifest["longest"],
+            manifest["first_drops"],
+            notes,
+            split,
+            shared,
+            labels,
         )

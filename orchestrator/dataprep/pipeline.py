@@ -98,7 +98,7 @@ def _prepare(
     split, lengths = counts.split(data, sources, over_limit, length, history), counts["longest"]
     summary = replace(split.summary, fingerprint=cache.folder.name)
     longest = min(length, int(lengths.sum())) if length else int(lengths.max())
-    notes = tuple(filter(None, [*split.notes, split.overlap]))
+    notes = tuple(filter(None, [*split.notes, *split.label_problems, split.overlap]))
     prepared = Prepared(
         *cache.splits(summary),
         summary,
@@ -107,6 +107,7 @@ def _prepare(
         notes,
         split.layout.fingerprint,
         counts.shared,
+        split.labels,
     )
 
     def write_all(tasks: list[Callable[[], None]]) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from orchestrator.dataprep.cache import DataSummary
+from orchestrator.dataprep.labels import LabelColumn
 from orchestrator.dataprep.prompts import Prompts
 from orchestrator.dataprep.split import History, Layout, hold_out, hold_out_by_opening
 from orchestrator.dataprep.subsample import HELD_OUT, Flags, Numbers, pool_of, sample_mixture
@@ -25,7 +26,7 @@ SPLIT_COLUMNS = ("source", "key", "place", "longest", "is_unscored", *_IDENTITY)
 _KEPT = ["kept", "truncated"]  # any other status is the reason for a drop
 _TYPES = dict.fromkeys(("status", "detail", "unit"), pa.string()) | {"messages": pa.list_(pa.int64())}
 _SHARED = ("system", "tools")  # long texts that are often the same in all rows; plain text has neither
-_TYPES |= dict.fromkeys(_SHARED, pa.dictionary(pa.int32(), pa.string()))
+_TYPES |= dict.fromkeys((*_SHARED, "label"), pa.dictionary(pa.int32(), pa.string()))
 
 
 def index_table(entries: list[dict[str, Any]], *more_columns: str) -> pa.Table:
@@ -44,6 +45,8 @@ class Assignment(NamedTuple):
     notes: list[str]
     train: Flags
     evaluated: Flags
+    labels: tuple[str, ...]  # of a classifier's training rows
+    label_problems: list[str]
 
 
 class RowCounts:
@@ -54,6 +57,7 @@ class RowCounts:
         self.overlong: dict[int, array[int]] = defaultdict(lambda: array("q"))  # lengths, for each source
         self._columns = {name: array("q") for name in columns}
         self._texts: dict[str, set[str]] = {name: set() for name in _SHARED}  # until two differ
+        self._labels = LabelColumn()
         self._units: dict[int, str] = {}  # "line" or "row", for each source
         self._first_drops: dict[tuple[int, str], tuple[int, str]] = {}  # source and reason → row and detail
 
@@ -64,6 +68,7 @@ class RowCounts:
         self.statuses[entry["status"]] += 1
         if entry["status"] in _KEPT:
             self._units[entry["source"]] = entry["unit"]
+            self._labels.extend([entry.get("label")])
             for name in _SHARED:
                 self._add_texts(name, [entry.get(name)])
             for name, values in self._columns.items():
@@ -81,6 +86,8 @@ class RowCounts:
         self.statuses.update(kept["status"].to_pylist())
         sources, firsts = np.unique(kept["source"].to_numpy(), return_index=True)
         self._units.update(zip(sources.tolist(), kept["unit"].take(firsts).to_pylist(), strict=True))
+        if "label" in kept.column_names and kept["label"].null_count < len(kept):
+            self._labels.extend(kept["label"].to_pylist())
         for name in set(_SHARED) & set(kept.column_names):
             self._add_texts(name, kept[name].unique().to_pylist())
         for name, values in self._columns.items():
@@ -165,7 +172,14 @@ class RowCounts:
             train_blocks, eval_blocks = (block_count(count, block_length) for count in tokens)
             summary = replace(summary, train_blocks=train_blocks, eval_blocks=eval_blocks)
         overlap = self._overlap(sources, leaked, train) if leaked.any() else None
-        return Assignment(layout, summary, trained, overlap, notes, train, evaluated)
+        labels, problems = tuple[str, ...](), []
+        if self._labels:
+            labels = self._labels.trained(train)
+            problems = list(
+                self._labels.problems(train, evaluated, lambda rows: self.place(self._first(rows), sources))
+            )
+            notes.append(f"The training rows have {len(labels):,} labels.")
+        return Assignment(layout, summary, trained, overlap, notes, train, evaluated, labels, problems)
 
     @cached_property
     def _prompts(self) -> Prompts:
@@ -179,7 +193,8 @@ class RowCounts:
         if history.held_out_by_opening is not None:
             return hold_out_by_opening(self["opening"], used, history.held_out_by_opening), []
         trained = used & self.among(history.trained)
-        held_out = hold_out(data, self._prompts, self["opening"], used, trained)
+        labels = self._labels.numbers if self._labels else None
+        held_out = hold_out(data, self._prompts, self["opening"], used, trained, labels)
         rows = counted(int(trained.sum()), "row")
         note = f"The starting model was trained on the prompts of {rows}, so only others are held out."
         return held_out, [note] if trained.any() else []

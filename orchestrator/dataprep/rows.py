@@ -93,6 +93,7 @@ def index_entry(keyed: KeyedRecord, result: Kept | Dropped) -> dict[str, Any]:
     if isinstance(chat := result.content, Conversation):
         entry["system"] = chat.messages[0]["content"] if chat.messages[0]["role"] == "system" else ""
         entry["tools"] = to_json(chat.tools) if chat.tools else ""
+        entry["label"] = chat.written_label
     return entry | {
         "status": "truncated" if result.truncated else "kept",
         "unit": unit,

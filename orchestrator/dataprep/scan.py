@@ -143,6 +143,7 @@ class Scan:
         split = self.rows.split(self._data, self._sources, over_limit, length, history)
         self.summary, self.train, self.eval = split.summary, split.train, split.evaluated
         self.overlap, self.notes = split.overlap, split.notes
+        self.labels, self.label_problems = split.labels, split.label_problems
         if length:  # what is trained is blocks, in which every token is a target
             whole, rest = divmod(self.train_total("tokens") - 1, length - 1)
             self.lengths = array("q", [length] * whole + ([rest + 1] if rest else []))

@@ -18,6 +18,7 @@ from workers.sections import Data
 from workers.sections.data import MAX_HELD_OUT_SHARE
 from workers.storage import hashed
 
+_RARE = 4  # prompts that each label keeps in training, while other labels have some to give
 _NONE_HELD_OUT = (
     "so none can be held out. Add {rows}, name a file in data.eval, or set data.eval_fraction: 0."
 )
@@ -63,11 +64,19 @@ def _shard_ends(ordered: Numbers) -> Numbers:
     return np.union1d(ordered[SHARD_ROWS - 1 :: SHARD_ROWS], ordered[-1:])
 
 
-def hold_out(data: Data, prompts: Prompts, openings: Numbers, used: Flags, trained: Flags) -> Flags:
+def hold_out(
+    data: Data,
+    prompts: Prompts,
+    openings: Numbers,
+    used: Flags,
+    trained: Flags,
+    labels: Numbers | None = None,
+) -> Flags:
     """Holds out as near to the fraction as the groups allow, with at least one group on each side.
 
     `openings` has the seeded hash of each row's first message. A group with a row that was `trained` on
-    already stays in training, as does a bare stock opening, which other rows train.
+    already stays in training, as does a bare stock opening, which other rows train. With a number for
+    each row in `labels`, rare labels stay too.
     """
     distinct, group, sizes = np.unique(prompts.prompt[used], return_inverse=True, return_counts=True)
     if len(distinct) < 2:
@@ -80,10 +89,25 @@ def hold_out(data: Data, prompts: Prompts, openings: Numbers, used: Flags, train
     if not len(order):
         cause = "the starting model was trained on all its prompts"
         raise InputError(f"data.train: {cause}, {_NONE_HELD_OUT.format(rows='new rows')}")
+    if labels is not None:
+        order = _sparing_rare_labels(order, group, labels[used], len(distinct))
     rows = int(used.sum())
     most = int(MAX_HELD_OUT_SHARE * rows) if data.eval_fraction == "auto" else rows - 1
     chosen = order[_nearest(sizes[order], data.held_out_fraction(rows) * rows, most)]
     return used & np.isin(prompts.prompt, distinct[chosen])
+
+
+def _sparing_rare_labels(order: Numbers, group: Numbers, labels: Numbers, groups: int) -> Numbers:
+    """Moves each label's last few groups to the end of the order, and takes its very last one out."""
+    ranks = np.full(groups, len(order))  # a group that is not in the order stays in training anyway
+    ranks[order] = np.arange(len(order))
+    label, _, owner = np.unique([labels, ranks[group], group], axis=1)
+    behind = label.searchsorted(label, "right") - 1 - np.arange(len(label))  # of the label's groups
+    spare = np.full(groups, _RARE)
+    np.minimum.at(spare, owner, behind)
+    if not len(order := order[spare[order] > 0]):
+        raise InputError(f"data.train: no label has two texts, {_NONE_HELD_OUT.format(rows='rows')}")
+    return order[(-spare[order]).argsort(kind="stable")]
 
 
 def hold_out_by_opening(openings: Numbers, used: Flags, rows: int) -> Flags:

@@ -96,7 +96,7 @@ class JobRunner:
         model, contents = self.inputs.spec.model, self.request.contents
         identity = start_run(folder, spec, model.revision, contents, commits, model.template_date)
         record_trained_rows(folder, spec, self.data)
-        write_settings(folder, self.inputs, self.request.sources, self.data.shared)
+        write_settings(folder, self.inputs, self.request.sources, self.data.shared, self.data.labels)
         summary = self.data.summary
         self._plan = summary.plan(spec, self.inputs.hidden_size)
         self._sink = StepSink(folder, self._plan, self._journal, self.progress)

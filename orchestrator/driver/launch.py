@@ -60,7 +60,7 @@ def launch(jobs: list[Request], address: str | None, progress: Progress, log: Pa
             allocation = allocation or _add_job(pool, request, inputs, placement)
             if line := gpus_line(placement):
                 note(line)
-            allocation.provide_data(data.train, data.eval, data.longest)
+            allocation.provide_data(data.train, data.eval, data.longest, data.labels)
             runners.append(JobRunner(request, inputs, data, allocation, progress.of(request.folder), log))
         except BaseException as error:
             if allocation:

@@ -12,7 +12,8 @@ from orchestrator.inference.eval_data import open_eval_data
 from orchestrator.inference.model_source import ModelSource, Overrides
 from orchestrator.inference.reports.base import Interval
 from orchestrator.inference.reports.evaluation import Evaluation, Score
-from orchestrator.sweep.bootstrap import INTERVAL, Floats, resampled, unit_totals
+from orchestrator.reporting.classes import classification_of
+from orchestrator.sweep.bootstrap import INTERVAL, Floats, bootstrap
 from workers.errors import RunError
 from workers.generation.generator import Generator
 from workers.generation.metric_set import MetricSet
@@ -57,7 +58,7 @@ def compare_with_base(
         def score_rows(name: str) -> pa.Table:
             is_reference = name != "tuned" and name == next(iter(models))
             gc.collect()  # the last model's hooks hold it in a cycle
-            generator = Generator(eval_data.with_vision(spec))
+            generator = Generator(eval_data.with_vision(spec), labels=source.saved.labels)
             model_spec = eval_data.with_vision(models[name])
             with spreading(device):
                 runner = in_process_runner(model_spec, eval_data.longest, generator.image_processor)
@@ -75,17 +76,19 @@ def compare_with_base(
         scores["perplexity"] = _score(tables, LOSS, lambda loss: np.exp(np.minimum(loss, MAX_LOSS)))
     scores |= {name: _score(tables, name) for name in spec.score_names if name != LOSS}
     began_from = source.origin.spec.model.adapter if source.origin else None
-    return Evaluation(source.name, rows, scores, missing_start=None if "start" in models else began_from)
+    classes = (
+        classification_of(tables["tuned"], source.saved.labels) if spec.dataset_type.has_labels else None
+    )
+    return Evaluation(source.name, rows, scores, None if "start" in models else began_from, classes)
 
 
 def _score(tables: dict[str, pa.Table], metric: str, scale: Callable[[Floats], Floats] = np.asarray) -> Score:
     """Scores each model, and the tuned one's change from the others. Row 0 is the point estimate."""
-    totals, sizes = unit_totals(list(tables.values()), metric)
-    scores = scale(np.vstack([totals.sum(0) / sizes.sum(), resampled(totals, sizes)]))
+    scores = scale(bootstrap(list(tables.values()), metric))
     columns = dict(zip(tables, scores.T, strict=True))
 
     def interval(column: Floats) -> Interval:
-        low, high = np.percentile(column[1:], INTERVAL).tolist() if len(sizes) > 1 else (None, None)
+        low, high = np.percentile(column[1:], INTERVAL).tolist() if len(column) > 1 else (None, None)
         return Interval(float(column[0]), low, high)
 
     def with_change(name: str) -> tuple[Interval | None, Interval | None]:

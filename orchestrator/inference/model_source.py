@@ -20,12 +20,13 @@ from workers.errors import InputError, first_line
 from workers.generation.prompt_defaults import PromptDefaults, reading_defaults
 from workers.model.special_tokens import get_trained_tokens
 from workers.sections import REPOSITORY, TEMPLATES, Compute, Model, Vision
-from workers.sections.base import Count, Natural
+from workers.sections.base import Count, Natural, Text
 from workers.sections.evaluation import Generation
 from workers.sections.vision import PROCESSOR_FILE
 from workers.spec import Spec
 from workers.storage import Folder, folder_digest, is_folder
 from workers.tasks import DEFAULT_TASK
+from workers.tasks.classify import CLASSIFY
 
 RunLike = RunResult | str | os.PathLike[str]
 Overrides = Mapping[str, Any]
@@ -54,6 +55,7 @@ class SavedSettings(PromptDefaults):
     quantization: Literal["nf4", "int8"] | None = None
     quantize_experts: bool = False  # as it was for files that lack the key
     images: bool = False
+    labels: tuple[Text, ...] = ()  # of a classifier
 
 
 @dataclass(frozen=True)
@@ -101,11 +103,14 @@ class ModelSource:
                 raise InputError(f"{key} cannot be set here. Use one of: {', '.join(_OVERRIDABLE)}.")
             if key.startswith("data.") and data is None:
                 raise InputError(f"{key} says how to read a file. Name one with --data, or remove it.")
-        task = self.origin.spec.task if self.origin else DEFAULT_TASK.name
+        task = (
+            self.origin.spec.task if self.origin else (CLASSIFY if self.saved.labels else DEFAULT_TASK).name
+        )
         if overrides.get("task", task) != task and (data is None or overrides["task"] != DEFAULT_TASK.name):
             raise InputError(f"task can only be set to {DEFAULT_TASK.name} here, to score rows from --data.")
         tree: dict[str, Any] = {
             "name": "eval",
+            "task": task,
             "output": tempfile.gettempdir(),  # which evaluation never writes to
             "model": self.model.model_dump(),
             "vision": {} if self.vision else None,

@@ -16,7 +16,9 @@ from workers.sections import Model, Vision
 from workers.storage import Folder
 
 
-def write_settings(run: Folder, inputs: Inputs, sources: list[Source], shared: dict[str, str]) -> None:
+def write_settings(
+    run: Folder, inputs: Inputs, sources: list[Source], shared: dict[str, str], labels: tuple[str, ...]
+) -> None:
     """`shared` has the system prompt and the tools, if all rows have the same."""
     spec = inputs.spec
     saved = SavedSettings(
@@ -26,6 +28,7 @@ def write_settings(run: Folder, inputs: Inputs, sources: list[Source], shared: d
         # The shards of a run that an earlier release began may end on another token than today's would.
         stop_ids=run.read_json(SETTINGS, SETTINGS_FORMAT)["stop_ids"] if run.has(SETTINGS) else (),
         max_new_tokens=spec.eval.generation.max_new_tokens,
+        labels=labels,
         **reading_defaults(spec.data),
     )
     run.write_json(SETTINGS, complete_settings(saved, spec.model, spec.vision, inputs.tokenizer))
@@ -51,6 +54,7 @@ def complete_settings(
         "reply_prefix": replies.prefix,
         "reply_suffix": replies.suffix,
         "max_new_tokens": saved.max_new_tokens,
+        **({"labels": list(saved.labels)} if saved.labels else {}),
         "auto_class": loading_class(model, vision),
         **load_settings(model, vision),
     }

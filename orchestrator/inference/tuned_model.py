@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from peft import PeftModel
@@ -28,6 +28,7 @@ from workers.data.tokenize.turn_markers import TurnMarkers
 from workers.engine.base import fuse_layers
 from workers.errors import InputError
 from workers.generation.completions import Completer, Prompt, check_decoding, encode_prompt, with_seeds
+from workers.generation.labels import LabelScorer, Prediction, refuse_decoding
 from workers.generation.prompt_defaults import PromptDefaults
 from workers.generation.prompts import conversation_of
 from workers.generation.replies import Replies, probe_replies
@@ -36,11 +37,15 @@ from workers.model import precision
 from workers.model.adapter_files import load_tensors, read_tensors
 from workers.model.load import choose_dtype
 from workers.model.offloading import grow_embeddings
+from workers.model.pretrained import context_length
 from workers.model.vision.processors import load_image_processor, supports_images
 from workers.runtime.in_process import local_device
 from workers.sections import Compute, Vision
+from workers.step.local import scoring_runner
+from workers.step.runner import StepRunner
 
 _PROMPTS_AT_ONCE = 64
+T = TypeVar("T")
 
 
 class TunedModel:
@@ -55,9 +60,11 @@ class TunedModel:
         self._tokenizer, self._settings = loader.tokenizer, loader.settings
         self.is_chat: bool = self._settings["chat"]  # if not, it takes one text and continues it
         self.takes_images = bool(source.vision) or supports_images(source.model, loader.config)
+        self.labels = source.saved.labels  # of a classifier
         self._defaults = PromptDefaults.model_validate(self._settings)
         self._replies = probe_replies(self._tokenizer, self._settings["stop_ids"], self.is_chat)
         self._renderer = Renderer(self._tokenizer, "last", self._image_processor if source.vision else None)
+        self._label_scorer = LabelScorer(self.labels, self._replies, context_length(loader.config))
         self._load(loader, choose_dtype(source.model, self._device))
 
     def _load(self, loader: ModelLoader, dtype: torch.dtype) -> None:
@@ -67,6 +74,7 @@ class TunedModel:
         self._model = self._as_evaluated(loader.load(self._device, dtype=weights_dtype))
         self._can_disable_adapter = loader.can_disable_adapter(self._model)
         self._completer = Completer(self._model, self._replies, None, self._device, self._dtype)
+        self._runners: dict[PreTrainedModel, StepRunner] = {}
 
     def generate(
         self,
@@ -85,18 +93,33 @@ class TunedModel:
         """
         encoded = self._encode(conversation_of(prompt, self._defaults, images))
         streamer = _Streamer(self._replies, on_text) if on_text else None
-        return self._complete([encoded], max_new_tokens, temperature, base, streamer=streamer)[0]
+        (text,) = self._complete([encoded], max_new_tokens, temperature, base, streamer=streamer)
+        if on_text and self.labels:
+            on_text(text)
+        return text
+
+    def classify(
+        self, prompts: Sequence[Any], *, images: Sequence[Any] = (), base: bool = False
+    ) -> list[Prediction]:
+        """Scores every label for each of a list of prompts. `images` has an entry for each."""
+        if not self.labels:
+            raise InputError(
+                f"{self._source.name} has no labels. Train it with task: classify, or use generate."
+            )
+        return self._predict(self._encode_all(prompts, images), base)
 
     def generate_greedy(self, prompt: Any, images: Sequence[Any], limit: int | None) -> str | list[str]:
         """Completes one prompt, or several in batches, for `Run.generate`."""
         if isinstance(prompt, str) or is_conversation(prompt):
             return self.generate(prompt, images=images, max_new_tokens=limit)
-        prompts = list_prompts(prompt)
+        return self._complete(self._encode_all(prompt, images), limit, 0, base=False)
+
+    def _encode_all(self, given: Any, images: Sequence[Any]) -> list[Prompt]:
+        prompts = list_prompts(given)
         if images and (not isinstance(images, list | tuple) or len(images) != len(prompts)):
             raise InputError(f"images must be a list, with an entry for each of the {len(prompts)} prompts.")
         pairs = zip(prompts, images or [()] * len(prompts), strict=True)
-        encoded = [self._encode(conversation_of(item, self._defaults, own)) for item, own in pairs]
-        return self._complete(encoded, limit, 0, base=False)
+        return [self._encode(conversation_of(item, self._defaults, own)) for item, own in pairs]
 
     def generate_file(
         self,
@@ -134,6 +157,11 @@ class TunedModel:
             for conversation, text in zip(block, texts, strict=True):
                 yield {"prompt": labelled_prompt(conversation), "answer": text}
 
+    @property
+    def has_history(self) -> bool:
+        """Whether a chat goes on from its earlier turns. A classifier takes each text by itself."""
+        return self.is_chat and not self.labels
+
     def as_history(self, completion: str) -> str:
         """A completion as the content of an earlier turn in a chat, which is without its reasoning."""
         return self._replies.as_history(completion)
@@ -152,7 +180,9 @@ class TunedModel:
         renderer = self._renderer
         if conversation.images and not self._source.vision:
             renderer = Renderer(self._image_processor.processor.tokenizer, "last", self._image_processor)
-        return encode_prompt(self._completer, renderer, conversation, self.is_chat)
+        prompt = encode_prompt(self._completer, renderer, conversation, self.is_chat)
+        self._label_scorer.check(prompt)
+        return prompt
 
     @cached_property
     def _image_processor(self) -> ImageProcessor:
@@ -169,37 +199,58 @@ class TunedModel:
     def _complete(
         self, prompts: list[Prompt], limit: int | None, temperature: float, base: bool, **options: Any
     ) -> list[str]:
+        if self.labels:
+            refuse_decoding(limit, temperature)
+            return [prediction.label for prediction in self._predict(prompts, base)]
         limit = self._settings["max_new_tokens"] if limit is None else limit
         check_decoding(limit, temperature)
         prompts = with_seeds(prompts, temperature)
+
+        def decode(model: PreTrainedModel) -> list[str]:
+            if streamer := options.get("streamer"):
+                streamer.restart()
+            completer = replace(self._completer, model=model, image_processor=self._processor_for(prompts))
+            return [done.text for done in completer.complete(prompts, limit, temperature, **options)]
+
+        return self._with_model(decode, base)
+
+    def _predict(self, prompts: list[Prompt], base: bool) -> list[Prediction]:
+        def predict(model: PreTrainedModel) -> list[Prediction]:
+            if model not in self._runners:
+                self._runners[model] = scoring_runner(model, self._device, self._dtype)
+            runner = replace(self._runners[model], processor=self._processor_for(prompts))
+            self._runners[model] = runner  # which keeps the limits that it has lowered
+            return self._label_scorer.predict(runner, prompts)
+
+        return self._with_model(predict, base)
+
+    def _processor_for(self, prompts: list[Prompt]) -> ImageProcessor | None:
+        return self._image_processor if any(prompt.images for prompt in prompts) else None
+
+    def _with_model(self, work: Callable[[PreTrainedModel], T], base: bool) -> T:
+        """Does the work with the tuned model or its base, and again in fp32 if fp16 overflows."""
         try:
-            return self._decode(prompts, limit, temperature, base, **options)
+            return self._work_on(work, base)
         except precision.NotFinite:
             if not precision.has_fallback(self._source.model.dtype, self._dtype):
                 raise
         self._reload_in_fp32()  # outside the handler, whose traceback holds the model
-        if streamer := options.get("streamer"):
-            streamer.restart()
-        return self._decode(prompts, limit, temperature, base, **options)
+        return self._work_on(work, base)
+
+    def _work_on(self, work: Callable[[PreTrainedModel], T], base: bool) -> T:
+        can_disable = self._can_disable_adapter
+        model = self._base_model if base and not can_disable else self._model
+        with model.disable_adapter() if base and can_disable else nullcontext():
+            return work(model)
 
     def _reload_in_fp32(self) -> None:
         print(precision.FALLBACK_NOTE, file=sys.stderr)
-        for holder in ("_model", "_base_model", "_completer"):
+        for holder in ("_model", "_base_model", "_completer", "_runners"):
             vars(self).pop(holder, None)
         gc.collect()
         is_here = Path(self._source.weights).exists()
         with nullcontext(self._source) if is_here else self._reopen() as source:
             self._load(ModelLoader(source), torch.float32)
-
-    def _decode(
-        self, prompts: list[Prompt], limit: int, temperature: float, base: bool, **options: Any
-    ) -> list[str]:
-        can_disable = self._can_disable_adapter
-        model = self._base_model if base and not can_disable else self._model
-        processor = self._image_processor if any(prompt.images for prompt in prompts) else None
-        completer = replace(self._completer, model=model, image_processor=processor)
-        with model.disable_adapter() if base and can_disable else nullcontext():
-            return [done.text for done in completer.complete(prompts, limit, temperature, **options)]
 
     @cached_property
     def _base_model(self) -> PreTrainedModel:

@@ -78,6 +78,7 @@ def assemble(spec: Spec, sources: list[Source], report: Report) -> Check:
     notes = [*source_lines(sources), *scan.notes, *history_notes(spec, history)]
     notes += [*unscored_lines(scan.summary, spec), *adapter_notes(spec, model)]
     problems = [*_repeats(scan), *special_tokens.problems(), *_costly_evaluation(spec, estimate, scan)]
+    problems += [Problem("labels", message) for message in scan.label_problems]
     problems += disk_problems(spec.output, disk)
     notes += filter(None, [kept_defaults, machine.note])
     if spec.vision:

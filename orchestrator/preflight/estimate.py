@@ -128,7 +128,13 @@ class CostModel:
         text = (body * tokens.sum() + attention * pairs) * computed + head * rows["trained"][mask].sum()
         per_image = self._images.training_flops if training else self._images.evaluation_flops
         rollouts = (body + head) * self._rollout_tokens * len(tokens) if training else 0
-        return float(text + per_image * rows["images"][mask].sum() + rollouts)
+        images = per_image * rows["images"][mask].sum()
+        if not training and (labels := len(self._scan.labels)):  # each is scored after each prompt
+            replies = rows["trained"][mask].sum()
+            shares_prompts = self._plan.config.shares_prefixes and not images
+            again = (body + head) * replies if shares_prompts else text + images
+            return float(2 * (text + images) + (labels - 1) * again)
+        return float(text + images + rollouts)
 
     def _matmul_throughput(self) -> float:
         """Measures FLOPs per second, in matmuls of training's shapes, up to a size that is quick."""

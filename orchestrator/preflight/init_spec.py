@@ -12,6 +12,7 @@ from orchestrator.dataprep.prompts import has_several_prompts
 from orchestrator.dataprep.rows import encode_records, read_sources
 from orchestrator.dataprep.sources import resolve_sources
 from orchestrator.preflight.column_guess import Setting, guess_mapping, guess_other_columns
+from orchestrator.preflight.label_guess import count_labels
 from orchestrator.reporting.console import source_lines
 from orchestrator.run_folder.folder import expanded
 from orchestrator.specs import load_spec
@@ -19,13 +20,14 @@ from orchestrator.specs.yaml_file import yaml
 from orchestrator.text import printable
 from workers.data.formats.conversations import MARKED_BAD
 from workers.data.readers.record import REPEATED_HEADER
-from workers.data.sources import Source
+from workers.data.sources import Source, find_sources
 from workers.data.tokenize.chat_template import ChatTemplate
 from workers.data.tokenize.encode import Dropped, Kept, all_dropped_error
 from workers.data.tokenize.replies import ReplyRenderer
 from workers.errors import InputError
 from workers.sections import Lora, Train
 from workers.spec import Spec
+from workers.tasks.classify import CLASSIFY
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -83,6 +85,11 @@ def write_initial_spec(
         settings["model.name"] = Setting(DEFAULT_VISION_MODEL, "the rows have images", is_new=True)
         spec = spec.with_params({"model.name": DEFAULT_VISION_MODEL})
     spec, sources, others = guess_other_columns(with_images(spec, sources)[0], sources)
+    if spec.has_default_task and (labels := count_labels(sources)):
+        why = f"the answers look like {labels:,} labels. For answers in free text, set it to {spec.task}"
+        others["task"] = Setting(CLASSIFY.name, why, is_new=True)
+        spec = spec.with_params({"task": CLASSIFY.name})
+        sources = find_sources(spec.data, spec.dataset_type)
     fitted, rows = _fit(*with_images(spec, sources))
     settings = {
         key: setting for key, setting in (settings | others | fitted).items() if setting.value is not None

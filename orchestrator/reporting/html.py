@@ -3,10 +3,14 @@
 import os
 from pathlib import Path
 
+from orchestrator.filenames import SETTINGS, SETTINGS_FORMAT
+from orchestrator.reporting.classes import classification_of
 from orchestrator.reporting.formatting import load_template
 from orchestrator.reporting.leaderboard import data_line, leaderboard, verdict
 from orchestrator.run_folder.folder import read_spec, spec_text
 from orchestrator.run_folder.result import RunResult
+from workers.contract.checkpoint import SCORED_ROWS
+from workers.data.shards import read_table
 from workers.errors import InputError
 from workers.storage import Folder, is_remote
 
@@ -24,10 +28,22 @@ def write_report(run: RunResult, path: str | os.PathLike[str] | None) -> Path:
     target = target / "report.html" if target.is_dir() else target
     svg = render_figure(overview(run), "svg").decode()
     parts = {"leaderboard": fragment(run), "chart": svg[svg.index("<svg") :], "data": data_line(run.data)}
-    page = load_template("report.html").render(parts, run=run, spec=spec_text(read_spec(Folder(run.path))))
+    page = load_template("report.html").render(
+        parts, run=run, class_tables=_class_tables(run), spec=spec_text(read_spec(Folder(run.path)))
+    )
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         target.write_text(page, encoding="utf-8", errors="replace")
     except OSError as error:
         raise InputError(f"{target} cannot be written ({error.strerror}). Name another file.") from None
     return target
+
+
+def _class_tables(run: RunResult) -> dict[str, list[list[str]]]:
+    folder = Folder(run.path)
+    if not (
+        run.best and folder.has(SETTINGS) and (trial := folder / "trials" / run.best.id).has(SCORED_ROWS)
+    ):
+        return {}
+    labels = tuple(folder.read_json(SETTINGS, SETTINGS_FORMAT).get("labels", ()))
+    return classification_of(read_table(trial, SCORED_ROWS), labels).tables() if labels else {}

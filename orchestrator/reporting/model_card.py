@@ -91,6 +91,7 @@ def render_card(
     header |= {"base_name": _public_name(name), "base_metadata": metadata}
     usage = {
         "is_adapter": is_adapter,
+        "labels": settings.get("labels"),
         "program": card_program(settings, tokenizer, base_model.dtype, is_adapter),
     }
     # Not `ModelCard.from_template`, which parses the YAML header and writes it again in its own way.

@@ -20,7 +20,9 @@ def free_keys(old: Spec, new: Spec) -> tuple[str, ...]:
         "eval.generation": not any(spec.metrics for spec in both),  # without which only samples are generated
         "data.eval_fraction": all(spec.data.eval for spec in both),
         "data.encoding": old.data.encoding is None,  # its files could be read only as they were
-        "data.ignore_columns": _ignore_alike(*({*spec.data.ignore_columns} for spec in both)),
+        # A classifier may take any column that is left for its text or its label.
+        "data.ignore_columns": not new.dataset_type.has_labels
+        and _ignore_alike(*({*spec.data.ignore_columns} for spec in both)),
         "data.overlong": {spec.data.overlong for spec in both} <= {"auto", "drop"},
         "train.epochs": all(spec.train.max_steps for spec in both),
         **dict.fromkeys(("train.select", "train.eval_every"), not any(spec.data.evaluated for spec in both)),

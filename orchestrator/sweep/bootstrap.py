@@ -1,5 +1,6 @@
 """Which differences between trials are noise: a paired bootstrap over the held-out rows."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from orchestrator.run_folder.result import RunResult, ScoreDifference
 from workers.contract.checkpoint import SCORED_ROWS, score_columns
 from workers.data.shards import read_table
+from workers.metrics.classification import MACRO_F1, weighted_macro_f1
 from workers.storage import Folder
 
 Floats = NDArray[Any]
@@ -38,36 +40,48 @@ def with_gaps(run: RunResult) -> RunResult:
 
 def gaps(tables: list[pa.Table], metric: str) -> list[ScoreDifference]:
     """Returns each later table's score minus the first's. Empty if there is nothing to resample."""
-    totals, sizes = unit_totals(tables, metric)
-    if len(sizes) < 2 or len(tables) < 2:
+    scores = bootstrap(tables, metric)
+    if len(scores) < 2 or len(tables) < 2:
         return []
-    differences = totals[:, 1:] - totals[:, :1]
-    lows, highs = np.percentile(resampled(differences, sizes), INTERVAL, axis=0).tolist()
-    means = (differences.sum(0) / sizes.sum()).tolist()
-    intervals = zip(means, lows, highs, strict=True)
+    differences = scores[:, 1:] - scores[:, :1]
+    lows, highs = np.percentile(differences[1:], INTERVAL, axis=0).tolist()
+    intervals = zip(differences[0].tolist(), lows, highs, strict=True)
     return [ScoreDifference(mean, low, high, low <= 0 <= high) for mean, low, high in intervals]
 
 
-def unit_totals(tables: list[pa.Table], metric: str) -> tuple[Floats, Floats]:
-    """Sums a score's numerator, as (units, tables), and its denominator: tokens for a loss, else rows.
+def bootstrap(tables: list[pa.Table], metric: str) -> Floats:
+    """Scores each table, and then each resample of its rows, as (1 + resamples, tables).
 
-    Rows with the same prompt are correlated, so they are resampled as one unit.
+    Rows with the same prompt are correlated, so they are resampled as one unit. One unit has no resamples.
     """
-    total, size = score_columns(tables[0].column_names, metric)
+    is_mean = metric != MACRO_F1 or metric in tables[0].column_names
+    total, size = score_columns(tables[0].column_names, metric) if is_mean else ("answer", None)
     tables = [table.filter(table[total].is_valid()) for table in tables]  # a cut prompt has no metrics
-    prompts = tables[0]["prompt"].to_pylist()
     units: dict[str | int, int] = {}
+    prompts = tables[0]["prompt"].to_pylist()
     unit = [units.setdefault(prompt or row, len(units)) for row, prompt in enumerate(prompts)]
-    totals = np.stack([np.bincount(unit, table[total].to_numpy()) for table in tables], 1)
-    return totals, np.bincount(unit, tables[0][size].to_numpy() if size else None)
+    if not is_mean:
+        return _macro_f1s(tables, unit, len(units))
+    totals = [np.bincount(unit, table[total].to_numpy()) for table in tables]
+    sizes = np.bincount(unit, tables[0][size].to_numpy() if size else None)
+    # A product for each table, since one for all may round equal columns differently.
+    parts = [[drawn @ column / (drawn @ sizes) for column in totals] for drawn in _draws(len(units))]
+    return np.concatenate(parts, 1).T
 
 
-def resampled(totals: Floats, sizes: Floats) -> Floats:
-    """Returns each column's score in each bootstrap resample of the units, as (resamples, columns)."""
-    random, count = np.random.RandomState(0), len(sizes)
-    scores = []
-    at_once = max(1, _CELLS_AT_ONCE // count)
-    for start in range(0, _RESAMPLES, at_once):
-        drawn = random.multinomial(count, np.full(count, 1 / count), min(at_once, _RESAMPLES - start))
-        scores.append(drawn @ totals / (drawn @ sizes)[:, None])
-    return np.concatenate(scores)
+def _macro_f1s(tables: list[pa.Table], unit: list[int], units: int) -> Floats:
+    """Centres the resamples on the estimate. They repeat some of a small class's rows, and so score low."""
+    labels = [(table["reference"].to_pylist(), table["answer"].to_pylist()) for table in tables]
+    parts = [[weighted_macro_f1(*pair, drawn[:, unit]) for pair in labels] for drawn in _draws(units)]
+    scores: Floats = np.concatenate(parts, 1).T
+    if len(scores) > 1:
+        scores[1:] += scores[0] - scores[1:].mean(0)
+    return scores.clip(0, 1)
+
+
+def _draws(units: int) -> Iterator[Floats]:
+    """Yields how often each unit is drawn, as (resamples, units). The first row has each unit once."""
+    yield np.ones((1, units))
+    random, at_once = np.random.RandomState(0), max(1, _CELLS_AT_ONCE // units)
+    for start in range(0, _RESAMPLES if units > 1 else 0, at_once):
+        yield random.multinomial(units, np.full(units, 1 / units), min(at_once, _RESAMPLES - start))

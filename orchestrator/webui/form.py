@@ -7,14 +7,16 @@ from typing import Any
 from orchestrator.dataprep.image_detection import have_images, named_images
 from orchestrator.dataprep.sources import resolve_sources
 from orchestrator.preflight.column_guess import with_other_roles
+from orchestrator.preflight.label_guess import count_labels
 from orchestrator.specs import load_spec
 from orchestrator.webui.path_policy import PathPolicy
 from workers.data.formats.column_names import image_column
 from workers.data.formats.columns import UnknownColumns
 from workers.data.sources import find_sources
 from workers.errors import InputError
-from workers.sections import TEMPLATES, Data
+from workers.sections import TEMPLATES, Columns, Data
 from workers.storage.encodings import codec_name
+from workers.tasks.classify import CLASSIFY
 
 FORMATS = {"prompt": "a prompt and answer", "messages": "a chat", "text": "plain text"}
 OWN_TEMPLATE = "the model's own"
@@ -70,6 +72,7 @@ class Form:
     name: str
     encoding: str | None = UNICODE
     ignored: list[str] | None = None  # data.ignore_columns
+    classify: bool = False
 
 
 def chosen_encoding(choice: str | None) -> str | None:
@@ -97,6 +100,16 @@ def find_mapping(file: Path, encoding: str | None = None, ignored: list[str] | N
     return ColumnMapping(names, shape, roles.get(shape), roles.get("completion"), image, is_guess)
 
 
+def has_labels(file: Path, encoding: str | None, found: ColumnMapping) -> bool:
+    """Whether the answers look like labels, with the columns that `find_mapping` chose."""
+    roles = {found.shape: found.first, "completion": found.answer, "image": found.image}
+    try:
+        data = Data(train=str(file), encoding=encoding, columns=Columns(**roles) if found.is_guess else None)
+        return bool(count_labels(find_sources(data)))
+    except InputError:  # which Preview and Start will show
+        return False
+
+
 def spec_tree(form: Form, policy: PathPolicy, keep_upload: bool = False) -> dict[str, Any]:
     """Builds and validates a spec that has only what was chosen."""
     file = policy.data_file(form.upload, form.path)
@@ -118,6 +131,8 @@ def spec_tree(form: Form, policy: PathPolicy, keep_upload: bool = False) -> dict
         model["chat_template"] = form.template
     name = (form.name or "").strip() or file.name.partition(".")[0][:80] or "run"
     tree = {"name": name, "output": str(policy.output), "model": model, "data": data}
+    if form.classify and form.shape != "text":
+        tree["task"] = CLASSIFY.name
     train = {"epochs": _number_or_auto("Epochs", form.epochs)}
     train["batch_size"] = _positive("Batch size", form.batch_size)
     if form.search:

@@ -20,6 +20,7 @@ from orchestrator.webui.form import (
     Form,
     chosen_encoding,
     find_mapping,
+    has_labels,
     spec_tree,
 )
 from orchestrator.webui.panels import Updates
@@ -62,6 +63,8 @@ class NewRunTab:
         with gr.Row():
             for name, label in _COLUMN_LABELS.items():
                 fields[name] = gr.Dropdown([], label=label, interactive=True, allow_custom_value=True)
+        hint = "The model then picks one of them, and is scored by accuracy and F1."
+        fields["classify"] = gr.Checkbox(label="The answers are labels", info=hint)
         fields["ignored"] = gr.Dropdown(
             [], label=_IGNORED_LABEL, multiselect=True, interactive=True, allow_custom_value=True
         )
@@ -100,9 +103,11 @@ class NewRunTab:
 
         upload, path, encoding, last_source = fields["upload"], fields["path"], fields["encoding"], gr.State()
         data_changed = [upload.upload, upload.clear, path.blur, path.submit, encoding.change]
-        mapping = [fields["shape"], *columns, fields["ignored"], *feedback, last_source]
+        mapping = [fields["shape"], *columns, fields["ignored"], fields["classify"], *feedback, last_source]
         gr.on(data_changed, self._read_columns, [upload, path, encoding, last_source], mapping, **quiet)
-        fields["shape"].change(self._on_format_change, fields["shape"], columns, **quiet)
+        fields["shape"].change(
+            self._on_format_change, fields["shape"], [*columns, fields["classify"]], **quiet
+        )
         search = fields["search"]
         search.change(lambda on: [gr.update(interactive=not on)] * len(searched), search, searched, **quiet)
         form = set(fields.values())
@@ -114,23 +119,26 @@ class NewRunTab:
     ) -> tuple[Any, ...]:
         """Fills in the column mapping when the file changes. Until then, the visitor's choices stand."""
         if (source := (upload, (path or "").strip(), encoding)) == (last_source or (None, "", UNICODE)):
-            return (gr.skip(),) * 8
+            return (gr.skip(),) * 9
         empty = gr.update(choices=[], value=None)
         try:
-            found = find_mapping(self._policy.data_file(upload, path), chosen_encoding(encoding))
+            file, codec = self._policy.data_file(upload, path), chosen_encoding(encoding)
+            found = find_mapping(file, codec)
         except OrchestratorError as error:
             problem = self._show_error(error)[self._message] if any(source[:2]) else ""
-            return gr.skip(), empty, empty, empty, gr.update(choices=[], value=[]), problem, "", source
+            return gr.skip(), empty, empty, empty, gr.update(choices=[], value=[]), False, problem, "", source
         first, answer = (gr.update(choices=found.names, value=name) for name in (found.first, found.answer))
         image = gr.update(choices=[NO_IMAGES, *found.names], value=found.image or NO_IMAGES)
         text = f"The columns are {'a guess' if found.is_guess else 'chosen by name'}. Check with Preview."
         if found.image:
             text += f" Images need a vision-language model, such as {DEFAULT_VISION_MODEL}."
+        if classify := has_labels(file, codec, found):
+            text += " The answers look like labels, so a classifier is proposed."
         ignored = gr.update(choices=found.names, value=[])
-        return found.shape, first, answer, image, ignored, panels.message(text), "", source
+        return found.shape, first, answer, image, ignored, classify, panels.message(text), "", source
 
     def _on_format_change(self, shape: str) -> tuple[Any, ...]:
-        shown = (gr.update(visible=on) for on in (shape == "prompt", shape != "text"))
+        shown = (gr.update(visible=on) for on in (shape == "prompt", shape != "text", shape != "text"))
         return gr.update(label=_FIRST_LABELS[shape]), *shown
 
     def _preview(self, values: Updates) -> Updates:

@@ -30,7 +30,8 @@ def finished_run(
     model, folder, settings=None, train=local.TRAIN_ROWS, held_out=local.EVAL_ROWS, reads_files=False
 ):
     """Its spec is folder/runs/job/spec.yaml. With `reads_files`, rows are read as the spec's `data` says."""
-    settings = {"eval.generation.max_new_tokens": 6} | (settings or {})
+    if (settings := settings or {}).get("task") != "classify":
+        settings = {"eval.generation.max_new_tokens": 6} | settings
     data = {"train": tiny.write_jsonl(folder / "train.jsonl", train)}
     data["eval"] = tiny.write_jsonl(folder / "eval.jsonl", held_out)
     if held_out == train:  # a blank line makes it another file, since a copy would not be trained on
@@ -47,13 +48,15 @@ def finished_run(
     if reads_files:
         prepared = prepare_spec(spec)
         ShardCache(spec.output, prepared.summary.fingerprint).write_manifest(prepared)
-        job = replace(job, train=prepared.train, eval=prepared.eval, longest=prepared.longest)
+        job = replace(
+            job, train=prepared.train, eval=prepared.eval, longest=prepared.longest, labels=prepared.labels
+        )
         rows, shared = prepared.summary, prepared.shared
     worker = Worker(job := replace(job, spec=inputs.spec, trials=run / "trials"), local.Listener())
 
     pinned = inputs.spec.model
     start_run(run, spec, pinned.revision, request.contents, template_date=pinned.template_date)
-    write_settings(run, inputs, request.sources, shared)
+    write_settings(run, inputs, request.sources, shared, job.labels)
     journal = Journal(run)
     journal.record_baseline(worker.do(Baseline()).scores)
     state = journal.record_suggestion({})

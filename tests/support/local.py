@@ -77,7 +77,10 @@ def make_job(
         )
         splits.append(write_split(Folder(str(folder)) / name, examples))
         longest = max([longest, *(len(sequence) for example in examples for sequence in example.sequences)])
-    return WorkerJob(spec, Folder(str(folder)) / "trials", *splits, longest, use_gpu, threads, base=model)
+    labels = tuple(sorted({row["completion"] for row in train})) if spec.dataset_type.has_labels else ()
+    return WorkerJob(
+        spec, Folder(str(folder)) / "trials", *splits, longest, use_gpu, threads, base=model, labels=labels
+    )
 
 
 class Listener:

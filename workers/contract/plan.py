@@ -82,7 +82,7 @@ class Plan:
     @property
     def evaluation_cost(self) -> float:
         """What one evaluation costs, in training steps."""
-        generates = self.spec.metrics and not self.spec.objective.rewards  # with rewards, a step does too
+        generates = self.spec.scores_answers and not self.spec.objective.rewards  # or a step does too
         return self.eval_rows * (_GENERATION_COST if generates else 1) / self.spec.train.batch_size
 
     def schedule(self) -> Schedule:

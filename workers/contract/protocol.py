@@ -32,6 +32,7 @@ class WorkerJob:
     threads: int
     base: str  # equal for jobs that can share one loaded base model
     worker_env: WorkerEnv = field(default_factory=WorkerEnv)
+    labels: tuple[str, ...] = ()  # of a classifier
 
 
 @dataclass(frozen=True)

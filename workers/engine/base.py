@@ -55,7 +55,8 @@ class Engine(ABC):
         self.text_config = self.logprob_model.text_config
         self.trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.max_grad_norm = train.clip
-        self.optimizer = make_optimizer(model, train)
+        if self.trainable:  # or it was loaded only to score
+            self.optimizer = make_optimizer(model, train)
         if not self.partitions_weights:  # ZeRO-3 gathers a layer's weights only when that layer is called
             fuse_layers(model)
         self._fused_layers = fused_layers(model)

@@ -1,6 +1,7 @@
 """Collectives over plain Python values."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import TypeVar
 
@@ -14,6 +15,16 @@ T = TypeVar("T")
 
 # Rank 0 may upload or score for hours. A rank that dies ends the wait at once, by closing its connections.
 _NO_TIMEOUT = timedelta(days=14)
+
+
+@dataclass
+class _OneProcess:
+    """Takes the place of an `Accelerator`, whose state is global and may be the caller's."""
+
+    device: torch.device
+    num_processes, process_index = 1, 0
+    backward = staticmethod(torch.Tensor.backward)
+    clip_grad_norm_ = staticmethod(torch.nn.utils.clip_grad_norm_)
 
 
 class Ranks:
@@ -69,3 +80,7 @@ class Ranks:
         tensor = torch.tensor(values, dtype=torch.float64, device="cpu")
         dist.all_reduce(tensor, operation, self._group)
         return tensor.tolist()
+
+
+def one_process(device: torch.device) -> Ranks:
+    return Ranks(_OneProcess(device), 1)

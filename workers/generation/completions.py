@@ -40,6 +40,7 @@ class Completion:
     images: tuple[ImageFile, ...]
     ids: list[int]  # with the stop token, if it got that far
     text: str
+    confidence: float | None = None  # of a classifier's label
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Completions for a job's examples, generated across its ranks, and their metrics and rewards."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -16,10 +16,11 @@ from workers.engine.ranks import Ranks
 from workers.errors import InputError
 from workers.generation.batching import memory_budget
 from workers.generation.completions import Completer, Completion, Prompt
+from workers.generation.labels import LabelScorer
 from workers.generation.metric_set import MetricSet
 from workers.generation.replies import Replies, probe_replies
 from workers.model.precision import NotFinite
-from workers.model.pretrained import load_tokenizer
+from workers.model.pretrained import context_length, load_config, load_tokenizer
 from workers.model.vision.processors import load_image_processor
 from workers.spec import Spec
 from workers.step.runner import StepRunner
@@ -30,9 +31,17 @@ Scores = dict[str, list[float]]
 class Generator:
     """Serves all of a job's trials. Every rank must make the same calls, and gets the same results."""
 
-    def __init__(self, spec: Spec, watch: Callable[[Callable[[], Scores]], Scores] = operator.call) -> None:
-        """`watch` makes each call to the metrics, and may raise `Abandoned` in place of waiting for it."""
-        self._spec, self._watch = spec, watch
+    def __init__(
+        self,
+        spec: Spec,
+        watch: Callable[[Callable[[], Scores]], Scores] = operator.call,
+        labels: Sequence[str] = (),
+    ) -> None:
+        """`watch` makes each call to the metrics, and may raise `Abandoned` in place of waiting for it.
+
+        If the task has labels, each completion is one of `labels`.
+        """
+        self._spec, self._watch, self._labels = spec, watch, labels
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -65,6 +74,8 @@ class Generator:
         """Continues the tokens that training puts before each reply. Sampling needs a seed for each."""
         engine, ranks = runner.engine, runner.ranks
         prompts = list(map(self._prompt, examples, seeds or [0] * len(examples)))
+        if self._spec.dataset_type.has_labels:
+            return self._label_scorer.complete(runner, prompts)
         completer = Completer(engine.model, self.replies, self.image_processor, engine.device, engine.dtype)
         if engine.partitions_weights and ranks.count > 1:
             # Each call gathers the weights, so all ranks take all prompts, and go by the main rank's tokens.
@@ -117,6 +128,11 @@ class Generator:
         is_cut_off = completion.ids[-1] not in replies.stop_ids
         found = replies.answer(prompt, replies.decode(completion.ids), is_cut_off)
         return found, replies.answer(prompt, example.reply)
+
+    @cached_property
+    def _label_scorer(self) -> LabelScorer:
+        assert self._labels
+        return LabelScorer(self._labels, self.replies, context_length(load_config(self._spec.model)))
 
     @cached_property
     def _metrics(self) -> MetricSet:

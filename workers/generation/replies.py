@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from workers.data.example import BadRow
+from workers.data.example import BadRow, TokenSequence
 from workers.data.formats.conversations import Conversation
 from workers.data.formats.messages import Message
 from workers.data.formats.turns import REASONING
@@ -63,6 +63,14 @@ class Replies:
         return text.split(self.tags.closing, 1)[-1].lstrip() if self.tags else text
 
 
+def render_reply(renderer: Renderer, reply: Message) -> TokenSequence:
+    """Renders a reply to a made-up question, after a system prompt if the template needs one."""
+    try:
+        return renderer.render(Conversation([_QUESTION, reply], [1]))[-1]
+    except BadRow:
+        return renderer.render(Conversation([_SYSTEM, _QUESTION, reply], [2]))[-1]
+
+
 def probe_replies(tokenizer: PreTrainedTokenizerBase, stop_ids: list[int], is_chat: bool = True) -> Replies:
     """Finds what surrounds a reply by rendering made-up ones as training would."""
     if not (is_chat and tokenizer.chat_template):
@@ -70,11 +78,10 @@ def probe_replies(tokenizer: PreTrainedTokenizerBase, stop_ids: list[int], is_ch
     renderer, reply = Renderer(tokenizer, "last"), PLACEHOLDER_REPLY["content"]
 
     def rendered(message: Message) -> tuple[str, str]:
-        for messages in ([_QUESTION, message], [_SYSTEM, _QUESTION, message]):
-            with suppress(BadRow):
-                sequence = renderer.render(Conversation(messages, [len(messages) - 1]))[-1]
-                ids, start = sequence.ids.tolist(), sequence.reply_start
-                return tokenizer.decode(ids[:start]), tokenizer.decode(ids[start:-1])
+        with suppress(BadRow):
+            sequence = render_reply(renderer, message)
+            ids, start = sequence.ids.tolist(), sequence.reply_start
+            return tokenizer.decode(ids[:start]), tokenizer.decode(ids[start:-1])
         return "", ""
 
     prefix, has_reply, suffix = rendered(PLACEHOLDER_REPLY)[1].partition(reply)

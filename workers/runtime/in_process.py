@@ -1,13 +1,10 @@
 """A `StepRunner` in the caller's own process, for scoring and timing a model outside a run."""
 
-from dataclasses import dataclass
-
 import torch
-from torch import Tensor, nn
 
 from workers.data.images.processor import ImageProcessor
 from workers.engine.ddp import DDPEngine
-from workers.engine.ranks import Ranks
+from workers.engine.ranks import one_process
 from workers.errors import InputError
 from workers.model.devices import default_device, find_gpus, without_cudnn_attention
 from workers.model.load import choose_dtype
@@ -20,16 +17,6 @@ from workers.step.memory import length_bounds
 from workers.step.memory_plan import Hardware, plan_memory
 from workers.step.probe import choose_forward_config
 from workers.step.runner import StepRunner
-
-
-@dataclass
-class _OneProcess:
-    """Takes the place of an `Accelerator`, whose state is global and may be the caller's."""
-
-    device: torch.device
-    num_processes, process_index = 1, 0
-    backward = staticmethod(Tensor.backward)
-    clip_grad_norm_ = staticmethod(nn.utils.clip_grad_norm_)
 
 
 def local_device(compute: Compute) -> torch.device:
@@ -46,7 +33,7 @@ def in_process_runner(spec: Spec, longest: int, image_processor: ImageProcessor 
     """Loads the model that a trial of this spec would start from, for sequences of up to `longest` tokens."""
     device = local_device(spec.compute)
     dtype = choose_dtype(spec.model, device)
-    ranks = Ranks(_OneProcess(device), 1)
+    ranks = one_process(device)
     model = BaseModelCache(spec, dtype, device).attach_adapter(spec, load_vocabulary(spec.model), None)
     limits = plan_memory(model, spec, dtype, Hardware.of(ranks), longest).limits
     set_activation_checkpointing(model, limits.checkpointed_layers)

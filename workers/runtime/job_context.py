@@ -52,7 +52,7 @@ class JobContext:
         cache = Folder(job.trials.parent.path, job.trials.fence) / "reference"
         self.train = open_split(job.spec.task_definition, job.train, cache / "train")
         self.eval = open_split(job.spec.task_definition, job.eval, cache / "eval")
-        self.generator = Generator(job.spec, MetricThread(job.spec, channel, self.ranks.device))
+        self.generator = Generator(job.spec, MetricThread(job.spec, channel, self.ranks.device), job.labels)
         self.evaluator = Evaluator(job.spec, self.eval, self.generator)
 
         self.engine: Engine | None = None  # of the loaded model

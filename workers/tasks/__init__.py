@@ -1,6 +1,7 @@
 """One torch-free definition for each value of `task`. The losses are in `workers.objectives`."""
 
 from workers.tasks.base import TaskDefinition
+from workers.tasks.classify import CLASSIFY
 from workers.tasks.dpo import DPO, DPOKeys
 from workers.tasks.grpo import GRPO, GRPOKeys
 from workers.tasks.pretrain import PRETRAIN
@@ -8,7 +9,7 @@ from workers.tasks.sft import SFT, SFTKeys, SFTLossKeys
 
 __all__ = ["DEFAULT_TASK", "TASKS", "ObjectiveConfig", "TaskDefinition"]
 
-TASKS = {task.name: task for task in (SFT, PRETRAIN, DPO, GRPO)}
+TASKS = {task.name: task for task in (SFT, CLASSIFY, PRETRAIN, DPO, GRPO)}
 DEFAULT_TASK = SFT
 
 

@@ -11,6 +11,7 @@ from workers.data.example import Example
 from workers.data.shards import SplitReader
 from workers.errors import InputError
 from workers.generation.generator import Generator
+from workers.metrics.classification import ACCURACY, CONFIDENCE, MACRO_F1, macro_f1
 from workers.objectives import Objective, ScoreColumns
 from workers.sections import LOSS
 from workers.spec import Spec
@@ -62,17 +63,24 @@ class Evaluator:
 
     def _metrics(self, runner: StepRunner, examples: list[Example]) -> ScoreColumns:
         is_asked = list(map(self._generator.is_answerable, examples))
-        if not (self._spec.metrics and (asked := list(compress(examples, is_asked)))):
+        if not (self._spec.scores_answers and (asked := list(compress(examples, is_asked)))):
             return {}
         completions = self._generator.generate(runner, asked, self._spec.eval.generation.max_new_tokens)
         answers = [completion.text for completion in completions]
         scores = self._generator.score(runner.ranks, asked, completions)
         columns: ScoreColumns = {"reference": [example.reply for example in asked], "answer": answers}
+        if self._spec.dataset_type.has_labels:
+            columns[CONFIDENCE] = [completion.confidence for completion in completions]
+            columns[ACCURACY] = [
+                float(row.reply == answer) for row, answer in zip(asked, answers, strict=True)
+            ]
         remaining = {name: iter(values) for name, values in (columns | scores).items()}
         return {name: [next(remaining[name]) if has else None for has in is_asked] for name in remaining}
 
 
 def _mean(table: pa.Table, name: str) -> float:
+    if name == MACRO_F1 and name not in table.column_names:  # which is no mean over rows
+        return macro_f1(table["reference"].to_pylist(), table["answer"].to_pylist())
     total, size = score_columns(table.column_names, name)
     values = table[total].drop_null().to_pylist()
     return math.fsum(values) / (sum(table[size].to_pylist()) if size else len(values))

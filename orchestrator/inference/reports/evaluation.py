@@ -11,6 +11,7 @@ from orchestrator.inference.reports.base import (
     format_interval,
     left_out_lines,
 )
+from orchestrator.reporting.classes import Classification
 from orchestrator.reporting.formatting import score_label
 
 
@@ -31,6 +32,7 @@ class Evaluation(Report):
     data: Rows
     scores: dict[str, Score]  # eval_loss, perplexity, and each task metric
     missing_start: str | None = None  # the adapter that the run began from, if it is gone or has changed
+    classification: Classification | None = None  # of a tuned classifier
 
     def _lines(self) -> list[str]:
         has_base = all(score.base for score in self.scores.values())
@@ -50,4 +52,8 @@ class Evaluation(Report):
         if self.missing_start:
             cause = f"The run began from {self.missing_start}, which is gone or has changed"
             heading.append(f"{cause}. So `start` is missing, and all is measured against the base.")
-        return [*heading, "", *aligned(table), "", note]
+        details = []
+        for title, rows in self.classification.tables().items() if self.classification else ():
+            details += [title, *aligned([[" ".join(cell.split()) for cell in row] for row in rows]), ""]
+        # The scores come last, where a long list of classes leaves them on the screen.
+        return [*heading, "", *details, *aligned(table), "", note]

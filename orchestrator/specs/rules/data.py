@@ -13,6 +13,8 @@ def check_data(spec: Spec) -> Faults:
         yield "data.overlong", f"has no effect on task: {spec.task}, {reason}. Remove it"
     if data.overlong == "truncate" and spec.objective.rewards:
         yield "data.overlong", "is truncate, which would cut off the end of a prompt. Set it to drop or error"
+    if data.overlong == "truncate" and dataset_type.has_labels:
+        yield "data.overlong", "is truncate, which would cut off the label. Set it to drop or error"
     if data.max_eval_rows and not data.evaluated:
         yield "data.max_eval_rows", "limits an evaluation that is off. Remove it"
 

@@ -2,7 +2,9 @@
 
 from pathlib import Path
 
+from workers.metrics.classification import CONFIDENCE
 from workers.sections import REWARD
+from workers.sections.evaluation import Generation
 from workers.spec import Spec
 from workers.tasks import TASKS, ObjectiveConfig
 from workers.tasks.base import Faults
@@ -20,6 +22,8 @@ def check_keys(spec: Spec) -> Faults:
 def check_metrics(spec: Spec) -> Faults:
     if spec.eval.metrics and not spec.data.evaluated:
         yield "eval.metrics", "need held-out rows. Set data.eval or data.eval_fraction"
+    if spec.dataset_type.has_labels and spec.eval.generation != Generation():
+        yield "eval.generation", f"has no effect on task: {spec.task}, whose answers are labels. Remove it"
     rewards = {reward.name: reward for reward in spec.objective.rewards}
     for metric in [*spec.eval.metrics, *spec.objective.rewards]:
         key, name = metric.key, metric.name
@@ -36,5 +40,7 @@ def check_metrics(spec: Spec) -> Faults:
 def _is_reserved(spec: Spec, name: str) -> bool:
     if name == REWARD and {reward.name: reward.weight for reward in spec.objective.rewards} == {REWARD: 1}:
         return False  # a lone reward of weight 1 is the same as the rewards' sum
+    if name == CONFIDENCE and spec.dataset_type.has_labels:
+        return True
     logs_terms = spec.objective != ObjectiveConfig()  # plain cross-entropy logs only the loss
     return (logs_terms and name.startswith(("train_", "loss_"))) or spec.score_names.count(name) > 1

@@ -2,8 +2,9 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from scipy import stats
+from sklearn.metrics import f1_score
 
-from orchestrator.sweep.bootstrap import gaps
+from orchestrator.sweep.bootstrap import bootstrap, gaps
 
 ROWS = 200
 
@@ -58,3 +59,23 @@ def test_a_task_metric_counts_rows_and_not_tokens():
 
 def test_one_row_gives_no_interval():
     assert gaps([table([1.0]), table([2.0])], "eval_loss") == []
+
+
+def test_macro_f1s_interval_holds_the_true_score_although_classes_are_small():
+    random = np.random.default_rng(0)
+
+    def answers(rows):
+        wanted = random.integers(0, 30, rows)
+        given = np.where(random.random(rows) < 0.75, wanted, random.integers(0, 30, rows))
+        return table(np.zeros(rows), reference=wanted.astype(str), answer=given.astype(str))
+
+    def score(rows):
+        return f1_score(rows["reference"].to_pylist(), rows["answer"].to_pylist(), average="macro")
+
+    true, samples = score(answers(20_000)), [answers(ROWS) for _ in range(20)]
+    found = bootstrap(samples, "macro_f1")
+    assert found[0] == pytest.approx(list(map(score, samples)))
+    low, high = np.percentile(found[1:], [2.5, 97.5], axis=0)
+    assert ((low < true) & (true < high)).mean() >= 0.85 and (high - low).max() < 0.2
+    (same,) = gaps([samples[0], samples[0]], "macro_f1")
+    assert (same.low, same.high) == (0, 0)

@@ -13,7 +13,7 @@ import pytest
 import requests
 
 import orchestrator as orc
-from orchestrator.webui.form import OWN_TEMPLATE, Form, find_mapping, spec_tree
+from orchestrator.webui.form import OWN_TEMPLATE, Form, find_mapping, has_labels, spec_tree
 from orchestrator.webui.path_policy import PathPolicy
 from orchestrator.webui.run_processes import RunProcesses
 from tests.support.processes import free_port
@@ -229,3 +229,12 @@ def test_the_form_takes_the_encoding_of_a_file_that_is_not_unicode(policy, tmp_p
     assert spec_tree(replace(FORM, encoding="windows-1250"), policy)["data"]["encoding"] == "cp1250"
     with pytest.raises(orc.InputError, match='Encoding "zlib" is not a known encoding'):
         spec_tree(replace(FORM, encoding="zlib"), policy)
+
+
+@pytest.mark.parametrize(("answers", "is_proposed"), [("ab" * 5, True), ("abcdefghij", False)])
+def test_the_form_proposes_a_classifier_for_labels(policy, tmp_path, answers, is_proposed):
+    file = tmp_path / "inside/rows.csv"
+    file.write_text("text,label\n" + "".join(f"row {n},{answer}\n" for n, answer in enumerate(answers)))
+    assert has_labels(file, None, find_mapping(file)) == is_proposed
+    task = spec_tree(replace(FORM, classify=is_proposed), policy).get("task")
+    assert task == ("classify" if is_proposed else None)

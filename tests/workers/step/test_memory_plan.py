@@ -20,10 +20,9 @@ from workers.compat.compiled import COMPILERS
 from workers.contract.protocol import MicroBatchLimits, Segment
 from workers.data.example import Example, TokenSequence
 from workers.engine.ddp import DDPEngine
-from workers.engine.ranks import Ranks
+from workers.engine.ranks import one_process
 from workers.model import device_memory
 from workers.model.meta import meta_model
-from workers.runtime.in_process import _OneProcess
 from workers.runtime.overflow import try_step
 from workers.runtime.worker import Worker
 from workers.spec import Spec
@@ -121,7 +120,7 @@ def peak_of_two_steps(spec, model, dtype, plan, examples):
                     fakes[old] = torch.nn.Parameter(new, old.requires_grad) if is_weight else new
                 setattr(module, name, fakes[old])
         set_activation_checkpointing(model, plan.limits.checkpointed_layers)
-        engine = DDPEngine(Ranks(_OneProcess(torch.device("cpu")), 1), model, spec.train, dtype, None)
+        engine = DDPEngine(one_process(torch.device("cpu")), model, spec.train, dtype, None)
         runner = StepRunner(engine, plan.config, plan.limits, print, None)
         for _ in range(2):  # the optimizer has its state from the second on
             try_step(runner, examples)

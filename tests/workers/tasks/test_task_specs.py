@@ -79,7 +79,7 @@ def test_a_reward_cannot_take_the_name_of_a_value_that_its_own_task_logs():
     ("overrides", "message"),
     [
         ({"objective.beta": 0.1}, "objective.beta is for task: dpo or grpo, and this one is sft"),
-        ({"task": "dpo", "objective.label_smoothing": 0.1}, "is for task: sft or pretrain"),
+        ({"task": "dpo", "objective.label_smoothing": 0.1}, "is for task: sft or classify or pretrain"),
         ({"task": "pretrain", "objective.token_weights": {}}, "token_weights is for task: sft,"),
         ({"task": "dpo", "objective.beta": 0}, "is 0, so nothing is learned"),
         ({"task": "grpo"}, "objective.rewards is needed"),

@@ -108,7 +108,7 @@ def test_a_saved_model_is_prompted_with_the_tokens_that_it_was_trained_on(tiny, 
     inputs = open_inputs(job.spec)
     inputs.tokenizer.save_pretrained(weights_folder(job))
     write_settings(
-        Folder(str(tmp_path)), inputs, [Source("", Columns(prompt="p", completion="c"), (), False)], {}
+        Folder(str(tmp_path)), inputs, [Source("", Columns(prompt="p", completion="c"), (), False)], {}, ()
     )
     pyfunc = PyfuncModel(str(weights_folder(job)), json.loads((tmp_path / SETTINGS).read_text()))
     examples = SplitReader(job.eval).take(range(job.eval.rows))

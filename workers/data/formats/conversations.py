@@ -31,6 +31,7 @@ class Conversation:
     images: list[str] = field(default_factory=list)  # a path or URI for each `SLOT` in the messages
     folder: str | None = ""  # as in `ImageRef`
     has_reference: bool = True  # False if the last reply only holds a completion's place
+    written_label: str | None = None  # a classifier's, with any spaces that the last reply has lost
 
     @property
     def opening(self) -> list[str]:

@@ -29,6 +29,7 @@ class DatasetType:
     is_prompt_only: bool = False  # its completions are sampled during training
     joins_documents: bool = False  # rows are plain text, concatenated and cut into blocks
     is_supervised: bool = False  # any of a row's tokens may be targets, as `data.train_on` says
+    has_labels: bool = False  # its last reply is one of a few texts, and an answer is the likeliest of those
 
     @property
     def takes_pairs(self) -> bool:
