@@ -1,8 +1,10 @@
 """`eval`: the tuned model, its base and any starting adapter on the same rows, with a paired bootstrap."""
 
 import gc
+import os
 import sys
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,20 +14,16 @@ from orchestrator.inference.eval_data import open_eval_data
 from orchestrator.inference.model_source import ModelSource, Overrides
 from orchestrator.inference.reports.base import Interval
 from orchestrator.inference.reports.evaluation import Evaluation, Score
+from orchestrator.inference.scored_rows import write_scored_rows
+from orchestrator.inference.scoring import RowScorer, interval
 from orchestrator.reporting.classes import classification_of
-from orchestrator.sweep.bootstrap import INTERVAL, Floats, bootstrap
-from workers.errors import RunError
-from workers.generation.generator import Generator
+from orchestrator.sweep.bootstrap import Floats, bootstrap
 from workers.generation.metric_set import MetricSet
 from workers.model import precision
 from workers.model.load import choose_dtype
-from workers.model.placement import spreading
-from workers.objectives import make_objective
-from workers.objectives.reference import ReferenceModel, open_split
-from workers.runtime.in_process import in_process_runner, local_device
+from workers.runtime.in_process import local_device
 from workers.sections import LOSS
 from workers.spec import Spec
-from workers.training.evaluate import Evaluator
 
 MAX_LOSS = 700  # whose exponential a float still holds
 T = TypeVar("T")
@@ -45,32 +43,25 @@ def with_fp32_fallback(spec: Spec, overrides: Overrides, work: Callable[[Spec, O
 
 
 def compare_with_base(
-    source: ModelSource, spec: Spec, data: Any, max_rows: int | None, overrides: Mapping[str, Any]
+    source: ModelSource,
+    spec: Spec,
+    data: Any,
+    max_rows: int | None,
+    overrides: Mapping[str, Any],
+    output: Path | None = None,
 ) -> Evaluation:
     MetricSet(spec.metrics)  # so that a faulty metric is reported before any model loads
     # The first is the model before training, which is the reference model of the others.
     candidates = {"start": source.start_spec(overrides), "base": source.base_spec(overrides), "tuned": spec}
     models = {name: model_spec for name, model_spec in candidates.items() if model_spec}
-    device = local_device(spec.compute)
+    local_device(spec.compute)  # and likewise a missing GPU
+    reference = next(name for name in (*models, None) if name != "tuned")
     with open_eval_data(source, spec, data, max_rows) as (eval_data, rows):
-        reader = open_split(spec.task_definition, eval_data.split, eval_data.split.folder / "reference")
-
-        def score_rows(name: str) -> pa.Table:
-            is_reference = name != "tuned" and name == next(iter(models))
-            gc.collect()  # the last model's hooks hold it in a cycle
-            generator = Generator(eval_data.with_vision(spec), labels=source.saved.labels)
-            model_spec = eval_data.with_vision(models[name])
-            with spreading(device):
-                runner = in_process_runner(model_spec, eval_data.longest, generator.image_processor)
-            objective = make_objective(spec, generator, is_baseline=is_reference)
-            if is_reference:
-                objective.setup(ReferenceModel(runner.ranks, {reader: range(reader.rows)}, lambda: runner))
-            scores, table = Evaluator(spec, reader, generator).evaluate(runner, objective)
-            if scores[LOSS] is None:
-                raise RunError(f"The {name} model's loss is not finite. Try model.dtype=fp32.")
-            return table
-
-        tables = {name: score_rows(name) for name in models}
+        scorer = RowScorer(spec, eval_data, source.saved.labels, with_answers=output is not None)
+        tables = {name: scorer.score(f"the {name} model", models[name], name == reference) for name in models}
+        if output:
+            is_in_memory = not (data is None or isinstance(data, str | os.PathLike))
+            write_scored_rows(output, eval_data, spec, tables, rows.source if is_in_memory else None)
     scores = {LOSS: _score(tables, LOSS)} if spec.task_definition.has_eval_loss else {}
     if "nll" in tables["tuned"].column_names:
         scores["perplexity"] = _score(tables, LOSS, lambda loss: np.exp(np.minimum(loss, MAX_LOSS)))
@@ -79,17 +70,16 @@ def compare_with_base(
     classes = (
         classification_of(tables["tuned"], source.saved.labels) if spec.dataset_type.has_labels else None
     )
-    return Evaluation(source.name, rows, scores, None if "start" in models else began_from, classes)
+    missing_start = None if "start" in models else began_from
+    return Evaluation(
+        source.name, rows, scores, missing_start, classes, output=str(output) if output else None
+    )
 
 
 def _score(tables: dict[str, pa.Table], metric: str, scale: Callable[[Floats], Floats] = np.asarray) -> Score:
     """Scores each model, and the tuned one's change from the others. Row 0 is the point estimate."""
     scores = scale(bootstrap(list(tables.values()), metric))
     columns = dict(zip(tables, scores.T, strict=True))
-
-    def interval(column: Floats) -> Interval:
-        low, high = np.percentile(column[1:], INTERVAL).tolist() if len(column) > 1 else (None, None)
-        return Interval(float(column[0]), low, high)
 
     def with_change(name: str) -> tuple[Interval | None, Interval | None]:
         if name not in columns:

@@ -7,6 +7,7 @@ from orchestrator.filenames import SETTINGS, SETTINGS_FORMAT
 from orchestrator.reporting.classes import classification_of
 from orchestrator.reporting.formatting import load_template
 from orchestrator.reporting.leaderboard import data_line, leaderboard, verdict
+from orchestrator.reporting.worst_rows import worst_rows
 from orchestrator.run_folder.folder import read_spec, spec_text
 from orchestrator.run_folder.result import RunResult
 from workers.contract.checkpoint import SCORED_ROWS
@@ -28,8 +29,9 @@ def write_report(run: RunResult, path: str | os.PathLike[str] | None) -> Path:
     target = target / "report.html" if target.is_dir() else target
     svg = render_figure(overview(run), "svg").decode()
     parts = {"leaderboard": fragment(run), "chart": svg[svg.index("<svg") :], "data": data_line(run.data)}
+    spec = read_spec(Folder(run.path))
     page = load_template("report.html").render(
-        parts, run=run, class_tables=_class_tables(run), spec=spec_text(read_spec(Folder(run.path)))
+        parts, run=run, class_tables=_class_tables(run), worst=worst_rows(run, spec), spec=spec_text(spec)
     )
     try:
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""The held-out rows that a run's winner did worst on. They are the user's data, so only the report has them."""
+"""The held-out rows that a run's winner did worst on. Being the user's data, they are only in the report."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-from workers.metrics.classification import ACCURACY, CONFIDENCE, MACRO_F1
 
 from orchestrator.dataprep.in_memory import save_rows
 from orchestrator.inference.comparison.metrics import BITS_PER_BYTE, LOSSES, deciding_goal
@@ -21,6 +20,7 @@ from orchestrator.inference.reports.comparison import Changes, Comparison, Paire
 from orchestrator.inference.scored_rows import Columns, score_columns_of, text_columns, write_columns
 from orchestrator.inference.scoring import interval
 from orchestrator.sweep.bootstrap import bootstrap
+from workers.metrics.classification import ACCURACY, CONFIDENCE, MACRO_F1
 from workers.sections import LOSS
 from workers.spec import Spec
 

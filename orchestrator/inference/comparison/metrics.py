@@ -21,7 +21,8 @@ def with_shared_metrics(specs: Sequence[Spec]) -> list[Spec]:
         for metric in spec.metrics:
             found.setdefault(metric.name, {})[label] = metric
     entries = [entry for _, by_side in sorted(found.items()) for entry in _entries(by_side)]
-    limit = max(spec.eval.generation.max_new_tokens for spec in specs)
+    generating = [spec for spec in specs if not spec.dataset_type.has_labels] or specs
+    limit = max(spec.eval.generation.max_new_tokens for spec in generating)
     changes = {
         "eval.metrics": [entry for entry in entries if "weight" not in entry],
         "objective.rewards": [entry for entry in entries if "weight" in entry],

@@ -8,7 +8,6 @@ from itertools import chain
 
 import numpy as np
 import pyarrow as pa
-from workers.metrics.classification import ACCURACY, MACRO_F1
 
 from orchestrator.inference.comparison.metrics import BITS_PER_BYTE, has_same_rewards, with_shared_metrics
 from orchestrator.inference.comparison.rows import PairedRows
@@ -22,6 +21,7 @@ from workers.data.shards import SplitReader
 from workers.data.tokenize.encode import is_answerable
 from workers.errors import InputError
 from workers.generation.metric_set import MetricSet
+from workers.metrics.classification import ACCURACY, MACRO_F1
 from workers.sections import LOSS, REWARD
 from workers.spec import Spec
 from workers.storage import Folder

@@ -13,7 +13,7 @@ _FEWEST_CHANGES = 6
 
 
 def verdict_of(goal: Goal, difference: Interval, prompts: int, changed: int, is_same: bool) -> Verdict:
-    """`changed` of the distinct `prompts` have another deciding score. `is_same` if no score or answer has."""
+    """`changed` of the distinct `prompts` differ in the deciding score. With `is_same`, nothing differs."""
     by = f"by {score_label(goal.metric)} ({'lower' if goal.mode == 'min' else 'higher'} is better)"
     gap, more = f"B minus A is {format_interval(difference, '+')}", "Compare on more rows, with --data."
     if is_same:

@@ -104,8 +104,8 @@ class Comparison(Report):
 
     def _change_lines(self) -> list[str]:
         changes = self.changes
-        counts = f"A is better on {changes.a_better:,}, B on {changes.b_better:,}, and {changes.same:,} are the same"
-        lines = [f"Rows, by {changes.column}: {counts}."]
+        better = f"A is better on {changes.a_better:,}, B on {changes.b_better:,}"
+        lines = [f"Rows, by {changes.column}: {better}, and neither on {changes.same:,}."]
         if changes.answers is not None:
             lines[0] += f" The answers differ on {changes.answers:,}."
         for side in "AB":

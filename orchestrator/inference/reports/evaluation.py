@@ -10,6 +10,7 @@ from orchestrator.inference.reports.base import (
     describe_rows,
     format_interval,
     left_out_lines,
+    written_lines,
 )
 from orchestrator.reporting.classes import Classification
 from orchestrator.reporting.formatting import score_label
@@ -33,6 +34,7 @@ class Evaluation(Report):
     scores: dict[str, Score]  # eval_loss, perplexity, and each task metric
     missing_start: str | None = None  # the adapter that the run began from, if it is gone or has changed
     classification: Classification | None = None  # of a tuned classifier
+    output: str | None = None  # the file that has each row
 
     def _lines(self) -> list[str]:
         has_base = all(score.base for score in self.scores.values())
@@ -56,4 +58,12 @@ class Evaluation(Report):
         for title, rows in self.classification.tables().items() if self.classification else ():
             details += [title, *aligned([[" ".join(cell.split()) for cell in row] for row in rows]), ""]
         # The scores come last, where a long list of classes leaves them on the screen.
-        return [*heading, "", *details, *aligned(table), "", note]
+        return [
+            *heading,
+            "",
+            *details,
+            *aligned(table),
+            "",
+            note,
+            *written_lines(self.output, self.data.rows),
+        ]
