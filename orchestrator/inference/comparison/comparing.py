@@ -109,7 +109,8 @@ def _text_columns(paired: PairedRows, data_name: str | None) -> Columns:
     if "text" in a:  # the whole of a document, and not its first block
         a["text"] = [text and (row[0].text or text) for text, row in zip(a["text"], paired.rows, strict=True)]
     if a.get("reference") != b.get("reference"):
-        a |= {"a_reference": a.pop("reference", b.get("reference")), "b_reference": b.get("reference")}
+        none = [""] * len(paired.rows)
+        a["a_reference"], a["b_reference"] = a.pop("reference", none), b.get("reference", none)
     return a
 
 

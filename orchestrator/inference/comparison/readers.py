@@ -90,15 +90,20 @@ def _is_supervised(task: TaskDefinition) -> bool:
 def _for_task(spec: Spec, task: TaskDefinition) -> Spec:
     if spec.task == task.name or (_is_supervised(task) and _is_supervised(spec.task_definition)):
         return spec
-    changes = {"task": task.name, "objective": {"rewards": spec.objective.model_dump()["rewards"]}}
-    return spec.with_params(changes | {"data.columns": None, "data.format": None})
+    changes: dict[str, Any] = {
+        "task": task.name,
+        "objective": {"rewards": spec.objective.model_dump()["rewards"]},
+    }
+    if task.dataset_type.mapping_fault(spec.data.columns, spec.data.format, task.name):
+        changes |= {"data.columns": None, "data.format": None}
+    return spec.with_params(changes)
 
 
 def _data_files(sides: Sides, specs: list[Spec]) -> OpenedFiles:
     readers, opened = [], _open_for_both(sides, specs)
     for side, given, own in zip(sides, specs, opened, strict=True):
         spec, sources = with_images(given, own)
-        encoder = with_defaults(open_inputs(spec).encoder, side.source, spec)
+        encoder = with_defaults(open_inputs(spec).encoder, side.source, side.spec)
         readers.append([Reader(encoder, source) for source in sources])
     files = [
         SharedFile(partial(rows.read_source, specs[0].data, number, pair[0].source), pair, is_held_out=False)
@@ -120,17 +125,23 @@ def _held_out_files(sides: Sides, specs: list[Spec]) -> OpenedFiles:
         except InputError:
             notes.append(f"{owner.label}'s held-out rows are left out, since they do not suit both tasks.")
     if not files:
-        raise InputError(" ".join([*notes, "Name a file that neither was trained on with --data."]))
+        fix = "Name a file with --data. Any of its rows that either was trained on are left out."
+        raise InputError(" ".join([*notes, fix]))
     return OpenedFiles(specs, files, notes)
 
 
 def _files_of(owner: Side, split: RunSplit, sides: Sides, specs: list[Spec]) -> Iterator[SharedFile]:
     encoder_of = cache(lambda index, has_images: _encoder(owner, sides[index], specs[index], has_images))
     dataset_type = specs[[side.label for side in sides].index(owner.label)].dataset_type
+    ignored = {name for spec in specs for name in spec.data.ignore_columns}
     for number in sorted({keyed.source for keyed in split.held_out}):
         source, readers = split.sources[number], []
-        reading = {"data.train": [{"path": source.path, "sheet": source.sheet}], "data.bad_rows": "skip"}
-        naming = [spec.with_params(reading | {"data.encoding": source.encoding}) for spec in specs]
+        reading: dict[str, Any] = {
+            "data.train": [{"path": source.path, "sheet": source.sheet}],
+            "data.bad_rows": "skip",
+        }
+        reading |= {"data.encoding": source.encoding, "data.ignore_columns": sorted(ignored)}
+        naming = [spec.with_params(reading) for spec in specs]
         known = {owner.label: [source]} if source.config.dataset_type is dataset_type else {}
         for index, (found,) in enumerate(_open_for_both(sides, naming, known)):
             # The entry says whether the file may name local images.
@@ -143,10 +154,7 @@ def _files_of(owner: Side, split: RunSplit, sides: Sides, specs: list[Spec]) -> 
 def _encoder(owner: Side, side: Side, spec: Spec, has_images: bool) -> Encoder:
     """A system prompt that all the owner's rows have is a setting of its run, and no part of a row."""
     spec = spec.with_params({"vision": {}}) if has_images and not spec.vision else spec
-    encoder = open_inputs(spec).encoder.lenient()
-    if side is owner:
-        return encoder
-    encoder = with_defaults(encoder, side.source, spec)
+    encoder = with_defaults(open_inputs(spec).encoder.lenient(), side.source, side.spec)
     read_row, theirs, own = encoder.dataset_type.read_row, owner.source.saved.system, side.source.saved.system
     if not (theirs and own):
         return encoder
@@ -171,14 +179,21 @@ def _open_for_both(
                 opened[side.label] = find_with_runs_mapping(side.source, spec)
         except InputError as error:
             refusals.append(error)
+    # A model that has no run only guesses at the columns, and one called text may be the other's prompt.
     lent = [opened[side.label] for side in sides if side.label in opened]
-    # A column that is called text may be the prompt of a model that knows the file.
     lent = [sources for sources in lent if not sources[0].is_plain_text] or lent
+    if any(map(_is_mapped, lent)):
+        guessed = [opened.get(side.label) for side in sides if not side.source.origin]
+        lent = [sources for sources in lent if _is_mapped(sources) or sources not in guessed]
     if not lent or (lent[0][0].is_plain_text and any(spec.dataset_type.has_labels for spec in specs)):
         raise refusals[0]
     return [
         own if (own := opened.get(side.label, [])) in lent else list(map(_bare, lent[0])) for side in sides
     ]
+
+
+def _is_mapped(sources: list[Source]) -> bool:
+    return bool(sources[0].config.columns or sources[0].config.format)
 
 
 def _bare(source: Source) -> Source:

@@ -106,7 +106,7 @@ def _choose(
             results = file.encode(keyed)
             if drop := _drop(results, f"{file.path} {keyed.record.place}"):
                 dropped[drop.reason] += 1
-                first_drop = first_drop or drop.detail
+                first_drop = first_drop or drop.detail.rstrip(".")
                 continue
             pair = [row for row in results if isinstance(row, Kept)]
             if file.is_held_out:  # two files may have the same row
@@ -128,7 +128,13 @@ def _choose(
     left = sorted(np.flatnonzero(~is_trained).tolist(), key=draws.__getitem__)
     chosen = {positions[index] for index in left[:max_rows]}
     counts = ComparedRows(
-        data_name, len(chosen), int(is_trained.sum()), trained_by, dict(dropped), len(left) - len(chosen)
+        data_name,
+        len(chosen),
+        int(is_trained.sum()),
+        trained_by,
+        dict(dropped),
+        first_drop or None,
+        len(left) - len(chosen),
     )
     return chosen, counts
 

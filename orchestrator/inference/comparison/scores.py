@@ -45,7 +45,8 @@ def choose_scoring(sides: Sides, paired: PairedRows) -> Scoring:
     specs, kind = with_shared_metrics(paired.specs), paired.specs[0].dataset_type
     has_prompts = any(is_answerable(row[0].examples[0], kind) for row in paired.rows)
     scoring = _of_pairs(sides, specs) if kind.takes_pairs else _of_losses(paired, specs)
-    names, changes = list(scoring.names), {}
+    names = list(scoring.names)
+    changes: Overrides = {}
     if any(spec.dataset_type.has_labels for spec in specs):
         names += [ACCURACY, MACRO_F1]
     if not has_prompts:

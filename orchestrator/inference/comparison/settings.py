@@ -20,20 +20,14 @@ def differing_settings(a: ModelSource, b: ModelSource) -> dict[str, dict[str, An
     for key in first | second:
         if not (a.origin and b.origin) and not (key in first and key in second):
             continue
-        values, contents = (
-            [first.get(key), second.get(key)],
-            [first_contents.get(key), second_contents.get(key)],
-        )
-        if all(contents):  # a file is known by its contents, and not by its path
-            if contents[0] == contents[1]:
-                continue
-            if not key.startswith("objective."):
-                values = [
-                    f"{value} (contents {str(own)[:8]})" for value, own in zip(values, contents, strict=True)
-                ]
-        elif values[0] == values[1]:
+        values = [_redacted(first.get(key)), _redacted(second.get(key))]
+        contents = [first_contents.get(key, ""), second_contents.get(key, "")]
+        # A file is known by its contents, and not by its path.
+        if contents[0] == contents[1] if all(contents) else first.get(key) == second.get(key):
             continue
-        found[key] = dict(zip("ab", map(_redacted, values), strict=True))
+        if all(contents) and values[0] == values[1]:
+            values = [f"{value} (contents {own[:8]})" for value, own in zip(values, contents, strict=True)]
+        found[key] = dict(zip("ab", values, strict=True))
     return found
 
 

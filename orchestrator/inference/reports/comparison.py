@@ -19,6 +19,7 @@ class ComparedRows:
     trained_on: int = 0  # left out, since either model was trained on their prompts
     trained_on_by: dict[str, int] = field(default_factory=lambda: {"a": 0, "b": 0})
     dropped: dict[str, int] = field(default_factory=dict)  # by reason, for either model
+    first_drop: str | None = None  # its place and cause
     unused: int = 0  # beyond the sample
 
 
@@ -92,6 +93,8 @@ class Comparison(Report):
             by = ", ".join(f"{side.upper()} on {count:,}" for side, count in data.trained_on_by.items())
             lines.append(f"Left out {counted(data.trained_on, 'row')} that either was trained on ({by}).")
         lines += [f"Dropped {counted(count, 'row')} ({reason})." for reason, count in data.dropped.items()]
+        if data.first_drop:
+            lines.append(f"The first is {data.first_drop}.")
         if data.unused:
             lines.append(f"The sample leaves out {counted(data.unused, 'row')}.")
         return lines

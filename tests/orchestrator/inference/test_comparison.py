@@ -242,6 +242,36 @@ def test_a_run_with_rewards_has_both_judged_by_them(train, short):
 
 
 @pytest.mark.acceptance
+def test_a_run_keeps_its_format_when_rows_are_read_for_another_task(train, other, tiny, tmp_path):
+    rewarded = train(tasks.GRPO | {"objective.rewards": ["exact_match"], "eval.generation.max_new_tokens": 6})
+    orc.compare_runs(other, rewarded, data=ROWS[30:36], output=tmp_path / "rows.jsonl")
+    table, model = written(tmp_path / "rows.jsonl"), orc.open_model(other)
+    assert table.a_answer.tolist() == [model.generate(row["prompt"]) for row in ROWS[30:36]]
+    pairs = [row | {"rejected": "cat dog"} for row in ROWS]
+    preferring = train(PAIRS, pairs[:8], pairs[30:36])
+    mixed = orc.compare_runs(other, preferring).scores["log_ratio_margin"].a.value
+    rendered = as_other_renders(ROWS[30:36])
+    tokenizer = transformers.AutoTokenizer.from_pretrained(other.best.path)
+
+    def logprob(weights, completion):
+        rows = [row | {"completion": completion} for row in rendered]
+        return -plain.saved_loss(weights, rows) * int((plain.labelled(tokenizer, rows[0])[1] != -100).sum())
+
+    tuned, base = (
+        logprob(weights, "yes no") - logprob(weights, "cat dog") for weights in (other.best.path, tiny())
+    )
+    assert mixed == pytest.approx(tuned - base, abs=1e-4)
+
+
+@pytest.mark.acceptance
+def test_a_model_with_no_run_reads_the_columns_that_the_run_names(train, tiny):
+    rows = [row | {"completion": "cat", "corrected": row["completion"]} for row in ROWS]
+    run = train({"data.columns": {"prompt": "prompt", "completion": "corrected"}}, rows[:8], rows[8:12])
+    found = orc.compare_runs(tiny(), run, overrides={"eval.generation.max_new_tokens": 3})
+    assert values(found) == pytest.approx([run.base.eval_loss, run.best.eval_loss], rel=1e-5)
+
+
+@pytest.mark.acceptance
 def test_pretraining_runs_are_compared_by_document_whatever_their_blocks(train, tmp_path):
     texts = [{"text": f"{row['prompt']} {row['completion']}"} for row in tiny_data.rows(20)]
     a, b = (train({"task": "pretrain", "data.max_length": size}, texts[:8], texts[8:]) for size in (16, 200))
