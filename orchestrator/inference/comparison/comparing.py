@@ -3,6 +3,7 @@
 import math
 import os
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -37,14 +38,14 @@ def compare_sources(
     overrides: Overrides,
 ) -> Comparison:
     is_in_memory = not (data is None or isinstance(data, str | os.PathLike))
-    data_name = None if data is None else "data" if is_in_memory else os.fspath(data)
-    with tempfile.TemporaryDirectory() as scratch:
-        reading = {"data.train": save_rows(data, scratch, specs[0].data.columns)} if is_in_memory else {}
-        sides = [
-            Side(label, source, _as_prompted(spec, source, data).with_params(reading))
-            for label, source, spec in zip("AB", sources, specs, strict=True)
-        ]
-        paired = pair_rows(sides, data_name, max_rows)
+    if data is None:  # the other run's held-out rows may lack the system prompt that all of this one's had
+        pairs = zip(specs, sources, strict=True)
+        specs = [spec.with_params({"data.system": source.saved.system}) for spec, source in pairs]
+    sides = list(map(Side, "AB", sources, specs))
+    if is_in_memory:
+        paired = _pair_rows_in_memory(sides, data, max_rows)
+    else:
+        paired = pair_rows(sides, None if data is None else os.fspath(data), max_rows)
     scoring = choose_scoring(sides, paired)
     goal = deciding_goal(sides, scoring.names, metric)
     texts = _text_columns(paired, "data" if is_in_memory else None)
@@ -56,8 +57,8 @@ def compare_sources(
     scores = {name: _paired_score(tables, name) for name in scoring.names}
     judged = ACCURACY if goal.metric == MACRO_F1 else _column(goal.metric)
     columns = texts | _score_columns(tables, scoring)
-    pairs = zip(columns[f"a_{judged}"], columns[f"b_{judged}"], strict=True)
-    gains = [goal.sign * _change(b, a) for a, b in pairs]  # of B
+    by_row = zip(columns[f"a_{judged}"], columns[f"b_{judged}"], strict=True)
+    gains = [goal.sign * _change(b, a) for a, b in by_row]  # of B
     columns["better"] = ["B" if gain > 0 else "A" if gain < 0 else "" for gain in gains]
     changes = _changes(columns, judged, gains)
 
@@ -74,9 +75,13 @@ def compare_sources(
     return Comparison(a, b, paired.counts, scores, verdict, settings, changes, notes, written)
 
 
-def _as_prompted(spec: Spec, source: ModelSource, data: Any) -> Spec:
-    """The other run's held-out rows may lack the system prompt that all of this run's rows had."""
-    return spec.with_params({"data.system": source.saved.system}) if data is None else spec
+def _pair_rows_in_memory(sides: list[Side], data: Any, max_rows: int | None) -> PairedRows:
+    with tempfile.TemporaryDirectory() as scratch:
+        file = save_rows(data, scratch, sides[0].spec.data.columns)
+        reading = [replace(side, spec=side.spec.with_params({"data.train": file})) for side in sides]
+        paired = pair_rows(reading, "data", max_rows)
+    first_drop = paired.counts.first_drop and paired.counts.first_drop.replace(file, "data")
+    return replace(paired, counts=replace(paired.counts, first_drop=first_drop))
 
 
 def _described(source: ModelSource) -> str:

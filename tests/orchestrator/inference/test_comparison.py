@@ -201,6 +201,7 @@ def test_other_references_leave_the_loss_out_and_other_limits_leave_rows_out(tra
     narrow = train({"data.max_length": 30, "data.overlong": "truncate"})
     found = orc.compare_runs(short, narrow, data=[*ROWS[8:12], {"prompt": "1", "completion": "yes " * 40}])
     assert (found.data.rows, found.data.dropped) == (4, {"overlong": 1})
+    assert found.data.first_drop.startswith("data line 5")
 
 
 @pytest.mark.acceptance
