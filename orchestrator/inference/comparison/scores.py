@@ -22,7 +22,7 @@ from workers.data.tokenize.encode import is_answerable
 from workers.errors import InputError
 from workers.generation.metric_set import MetricSet
 from workers.metrics.classification import ACCURACY, MACRO_F1
-from workers.sections import LOSS, REWARD
+from workers.sections import LOSS, REWARD, Params
 from workers.spec import Spec
 from workers.storage import Folder
 from workers.tasks import dpo
@@ -46,7 +46,7 @@ def choose_scoring(sides: Sides, paired: PairedRows) -> Scoring:
     has_prompts = any(is_answerable(row[0].examples[0], kind) for row in paired.rows)
     scoring = _of_pairs(sides, specs) if kind.takes_pairs else _of_losses(paired, specs)
     names = list(scoring.names)
-    changes: Overrides = {}
+    changes: Params = {}
     if any(spec.dataset_type.has_labels for spec in specs):
         names += [ACCURACY, MACRO_F1]
     if not has_prompts:
