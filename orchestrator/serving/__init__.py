@@ -102,4 +102,6 @@ def _listen(host: str, port: int, has_key: bool) -> socket.socket:
     except (OSError, UnicodeError) as error:
         number = getattr(error, "errno", None) or 0
         cause = os.strerror(number) if number > 0 else "no such address"
-        raise InputError(f"Cannot listen on {host}:{port} ({cause}). Choose another --port or --host.") from None
+        raise InputError(
+            f"Cannot listen on {host}:{port} ({cause}). Choose another --port or --host."
+        ) from None

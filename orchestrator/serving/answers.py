@@ -60,7 +60,8 @@ class ReplyReader:
         return text[: min((text.index(stop) for stop in self._request.stops if stop in text), default=None)]
 
     def _as_chosen(self, calls: list[Call]) -> list[Call]:
-        assert isinstance(request := self._request, ChatRequest)
+        request = self._request
+        assert isinstance(request, ChatRequest)
         if isinstance(choice := request.tool_choice, NamedChoice):
             calls = [call for call in calls if call.name == choice.function.name][:1]
         if self._prepared.opening and not calls:
@@ -72,6 +73,9 @@ class ReplyReader:
 def _without_start_of(text: str, endings: list[str]) -> str:
     """Holds back the end of a text, where that is the start of one of these."""
     sizes = (
-        size for ending in endings for size in range(min(len(ending), len(text)) + 1) if text.endswith(ending[:size])
+        size
+        for ending in endings
+        for size in range(min(len(ending), len(text)) + 1)
+        if text.endswith(ending[:size])
     )
     return text[: len(text) - max(sizes, default=0)]

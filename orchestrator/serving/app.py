@@ -33,7 +33,12 @@ class App:
 
     def __init__(self, endpoint: Endpoint, address: str, key: str | None) -> None:
         self._endpoint, self._address, self._key = endpoint, address, key
-        self._model = {"id": endpoint.name, "object": "model", "created": int(time.time()), "owned_by": "local"}
+        self._model = {
+            "id": endpoint.name,
+            "object": "model",
+            "created": int(time.time()),
+            "owned_by": "local",
+        }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
@@ -141,7 +146,9 @@ def _reported(error: Exception) -> ApiError:
 
 def _log_answer(request: ChatRequest | TextRequest, answer: Answer) -> None:
     user = f", for {request.user!r:.100}" if request.user else ""
-    _log.info("200 %d + %d tokens, %s%s", answer.prompt_tokens, answer.completion_tokens, answer.finish_reason, user)
+    _log.info(
+        "200 %d + %d tokens, %s%s", answer.prompt_tokens, answer.completion_tokens, answer.finish_reason, user
+    )
 
 
 class _Server(uvicorn.Server):

@@ -53,7 +53,9 @@ class Prompter:
         self._defaults = PromptDefaults.model_validate(settings)
         self._skeleton = load_skeleton(source.model, source.vision)
         self.context: int | None = getattr(loader.config.get_text_config(), "max_position_embeddings", None)
-        refuses_markers = self.is_chat and source.origin and source.origin.spec.data.special_tokens == "bad_row"
+        refuses_markers = (
+            self.is_chat and source.origin and source.origin.spec.data.special_tokens == "bad_row"
+        )
         self._markers = TurnMarkers(self.tokenizer) if refuses_markers else None
         self._template = lru_cache(_TEMPLATES_KEPT)(self._probe)
         self._template("{}")
@@ -105,7 +107,11 @@ class Prompter:
     def _check_names(self, request: ChatRequest, prompt: Prompt) -> None:
         """Training passes over a speaker's name that the template does not show."""
         for index, message in enumerate(request.messages):
-            if message.name and message.role != "tool" and message.name not in self.tokenizer.decode(prompt.ids):
+            if (
+                message.name
+                and message.role != "tool"
+                and message.name not in self.tokenizer.decode(prompt.ids)
+            ):
                 place = f"messages[{index}].name"
                 raise ApiError(f"{place} is not shown by the model's chat template. Leave it out.", place)
 
@@ -116,11 +122,15 @@ class Prompter:
         if not (calls and tools) or (name and all(tool["function"]["name"] != name for tool in tools)):
             wanted = f'the tool "{name}"' if name else "a tool"
             raise ApiError(f"tool_choice asks for {wanted}, which is not in tools. Add it.", "tool_choice")
+        if len(tools) == 1:
+            name = tools[0]["function"]["name"]
         return list(self.tokenizer.encode(calls.opening(name), add_special_tokens=False))
 
     def _variables(self, request: ChatRequest) -> dict[str, Any]:
         """Takes only the template's own variables. An argument such as `chat_template` would replace it."""
-        given = {f"chat_template_kwargs.{name}": value for name, value in request.chat_template_kwargs.items()}
+        given = {
+            f"chat_template_kwargs.{name}": value for name, value in request.chat_template_kwargs.items()
+        }
         if request.reasoning_effort:
             given["reasoning_effort"] = request.reasoning_effort
         source = str(self.tokenizer.chat_template) if self.is_chat and given else ""

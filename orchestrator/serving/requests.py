@@ -191,7 +191,9 @@ def _unsupported(name: str, fix: str = "Leave it out") -> ApiError:
 
 def _refusal(error: ValidationError, fields: dict[str, Any]) -> ApiError:
     """Reports the deepest fault, which for a field of several forms is in the form that was meant."""
-    place, fault = max(((_place(fault, fields), fault) for fault in error.errors()), key=lambda pair: len(pair[0]))
+    place, fault = max(
+        ((_place(fault, fields), fault) for fault in error.errors()), key=lambda pair: len(pair[0])
+    )
     if fault["type"] == "extra_forbidden":
         return _unsupported(place)
     return ApiError(f"{place}: {fault['msg']}.", place)

@@ -1,7 +1,7 @@
 """Reads tool calls as a chat template writes them, which made-up calls reveal.
 
-A call is a head with the tool's name, then its arguments: as a JSON object, or as keys and values between texts
-of the template's own.
+A call is a head with the tool's name, then its arguments: as a JSON object, or as keys and values between
+texts of the template's own.
 """
 
 import json

@@ -19,7 +19,7 @@ from orchestrator.serving.errors import ApiError
 from workers.compat.fused_lora import cast_adapters, fused_layers
 from workers.compat.transformers_server import Listener, Runner
 from workers.data.images.processor import ImageProcessor
-from workers.errors import first_line
+from workers.errors import InputError, first_line
 from workers.generation.completions import Completer, Prompt
 from workers.generation.decoding import GREEDY, SeededSampler
 from workers.model.devices import without_cudnn_attention
@@ -45,7 +45,14 @@ class TransformersEngine:
 
     async def call(self, function: Callable[[], Any]) -> Any:
         """Calls a function that uses the model, in its turn among the requests."""
-        async with aclosing(self._results(partial(self._runner.start_calling, function))) as results:
+
+        def refusing() -> Any:
+            try:
+                return function()
+            except InputError as error:  # which the runner would report as the model's fault
+                return ApiError(str(error), "messages")
+
+        async with aclosing(self._results(partial(self._runner.start_calling, refusing))) as results:
             return (await anext(results))[1]
 
     def failure(self) -> None:
@@ -61,6 +68,8 @@ class TransformersEngine:
         try:
             while not has_ended:
                 tokens, has_ended, result = await queue.get()
+                if isinstance(result, ApiError):
+                    raise result
                 if isinstance(result, Exception):
                     raise ApiError(f"The model failed ({first_line(result)}).", status=500)
                 yield tokens, result

@@ -22,8 +22,8 @@ from workers.errors import RunError, first_line
 from workers.generation.completions import Prompt
 from workers.model.load import DTYPES, choose_dtype
 from workers.runtime.in_process import local_device
-from workers.sections import Compute
 from workers.secrets import redact
+from workers.sections import Compute
 
 _KEEPER = Path(__file__).with_name("keeper.py")
 _LOG_TAIL = 2000

@@ -59,6 +59,8 @@ class Runner(GenerateRunner):  # type: ignore[misc]
                 listener([], True, result)
 
     def _process_requests(self) -> None:
-        with suppress(SystemExit):
-            super()._process_requests()
-        self._has_ended.set()
+        try:
+            with suppress(SystemExit):  # from `close`
+                super()._process_requests()
+        finally:
+            self._has_ended.set()
