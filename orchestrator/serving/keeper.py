@@ -1,7 +1,7 @@
 """A program that cleans up after an engine, also when its parent is killed. It imports nothing of ours.
 
-It runs the command in its input's first line, which is JSON. Once that input closes, the command ends or
-SIGTERM comes, it ends the command's process group, and removes the folders that are its arguments.
+It runs the command in its input's first line, which is JSON. At an empty line or the input's end, when the
+command ends, or on SIGTERM, it ends the command's process group, and removes the folders in its arguments.
 """
 
 import json
@@ -23,7 +23,7 @@ def keep(folders: list[str]) -> None:
     try:
         while not stopped and (engine is None or engine.poll() is None):
             if select.select([sys.stdin], [], [], 0.1)[0]:
-                if not (line := sys.stdin.readline()):
+                if not (line := sys.stdin.readline().strip()):
                     break
                 engine = subprocess.Popen(json.loads(line), stdin=subprocess.DEVNULL, start_new_session=True)
     finally:

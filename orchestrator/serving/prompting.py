@@ -25,6 +25,7 @@ from workers.generation.prompt_defaults import PromptDefaults
 from workers.generation.prompts import conversation_of
 from workers.generation.replies import Replies, probe_replies
 from workers.model.load import CPU, load_skeleton
+from workers.model.pretrained import context_length
 
 _TEMPLATES_KEPT = 16
 
@@ -52,7 +53,7 @@ class Prompter:
         self.image_processor = loader.image_processor if source.vision else None
         self._defaults = PromptDefaults.model_validate(settings)
         self._skeleton = load_skeleton(source.model, source.vision)
-        self.context: int | None = getattr(loader.config.get_text_config(), "max_position_embeddings", None)
+        self.context = context_length(loader.config)
         refuses_markers = (
             self.is_chat and source.origin and source.origin.spec.data.special_tokens == "bad_row"
         )

@@ -110,8 +110,7 @@ class VllmEngine:
         return f"vLLM stopped:\n{output}\nCorrect that, or use --engine transformers."
 
     def close(self) -> None:
-        self._keeper.terminate()
-        self._keeper.communicate()
+        self._keeper.communicate(b"\n")  # closing would not do, if a forked process has the pipe too
         self._log.close()
 
     def _is_ready(self) -> bool:

@@ -134,10 +134,13 @@ def test_a_template_of_the_users_own_may_list_its_calls_with_their_ids():
 def test_a_trained_model_calls_a_tool_and_answers_from_its_result(tiny, tmp_path):
     tools, call = [tool("sun", one="integer")], ("sun", {"one": 2})
     result = {"role": "tool", "content": "red"}
-    chats = [[*user("cat"), calling(call), result, calling(text="green")], [*user("dog"), calling(text="no")]]
+    chats = [[*user("cat"), calling(call), result, calling(text="green")], [*user("dog"), calling(call)]]
+    chats += [
+        [*user("dog"), calling(text=f"no {word}")] for word in ("red", "cat", "two")
+    ]  # its likelier reply
     rows = [{"messages": chat, "tools": tools} for chat in chats]
     settings = {"model.chat_template": "chatml", "lora": None, "train.max_steps": 400, "train.lr": 0.01}
-    settings |= {"train.select": "last", "train.weight_decay": 0, "eval.generation.max_new_tokens": 80}
+    settings |= {"train.select": "last", "train.batch_size": 5, "eval.generation.max_new_tokens": 80}
     run = finished_run(tiny("long"), tmp_path, settings, rows, rows, reads_files=True)
     with orc.serve(run, port=0) as server:
         first = ask(server, "cat")
@@ -148,7 +151,7 @@ def test_a_trained_model_calls_a_tool_and_answers_from_its_result(tiny, tmp_path
             last = ask(server, [*user("cat"), echoed, result])
             assert (last.message.content, last.finish_reason) == ("green", "stop")
 
-        assert ask(server, "dog").message.content == "no"
+        assert ask(server, "dog").message.content.startswith("no ")
         for choice in ("required", {"type": "function", "function": {"name": "sun"}}):
             assert calls_in(ask(server, "dog", tool_choice=choice).message) == [call]
         without = ask(server, "cat", tool_choice="none")
