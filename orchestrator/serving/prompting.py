@@ -78,10 +78,17 @@ class Prompter:
                 message["content"] = replies.as_history(message["content"])
         tools = [] if request.tool_choice == "none" else request.written_tools
         row = {"messages": messages} | ({} if tools is None else {"tools": tools})
+        if not calls and (self._defaults.tools if tools is None else tools):
+            raise ApiError(
+                "The model's chat template has no calls that can be read. Send tools: [].", "tools"
+            )
         chat, prompt = self._encode(row, renderer, replies, "messages")
-        self._check_names(request, prompt)
-        if chat.tools and not calls:
-            raise ApiError("The model's chat template has no calls that can be read. Send no tools.", "tools")
+        # Training passes over a speaker's name that the template does not show.
+        if named := [at for at, turn in enumerate(request.messages) if turn.name and turn.role != "tool"]:
+            unnamed = [turn | {"name": None} if at in named else turn for at, turn in enumerate(messages)]
+            if self._encode(row | {"messages": unnamed}, renderer, replies, "messages")[1].ids == prompt.ids:
+                place = f"messages[{named[0]}].name"
+                raise ApiError(f"{place} is not shown by the model's chat template. Leave it out.", place)
         # A run may have been taught calls without being shown the tools.
         if not (chat.tools or (tools is None and calls and calls.is_tagged)):
             calls = None
@@ -104,17 +111,6 @@ class Prompter:
         except InputError as error:
             code = "context_length_exceeded" if "but the context is" in str(error) else None
             raise ApiError(str(error), param, code=code) from None
-
-    def _check_names(self, request: ChatRequest, prompt: Prompt) -> None:
-        """Training passes over a speaker's name that the template does not show."""
-        for index, message in enumerate(request.messages):
-            if (
-                message.name
-                and message.role != "tool"
-                and message.name not in self.tokenizer.decode(prompt.ids)
-            ):
-                place = f"messages[{index}].name"
-                raise ApiError(f"{place} is not shown by the model's chat template. Leave it out.", place)
 
     def _opening(self, request: ChatRequest, tools: list[Tool], calls: CallFormat | None) -> list[int]:
         if (choice := request.tool_choice) in ("auto", "none"):

@@ -180,6 +180,8 @@ def _check_chat(request: ChatRequest) -> None:
                 raise ApiError(f'{place} has a part of type {part.type}. Give it only "{part.type}".', place)
             if part.image_url and not part.image_url.url.startswith("data:"):
                 raise ApiError(f"{place} names an image, which is never opened. Send a data: URL.", place)
+    if all(message.role != "user" for message in request.messages):
+        raise ApiError("messages has no message of the user. Add one.", "messages")
     if request.messages[-1].role not in ("user", "tool"):
         cause = f'messages ends with the role "{request.messages[-1].role}", so there is nothing to answer'
         raise ApiError(f"{cause}. End with a user's or a tool's message.", "messages")
@@ -196,7 +198,8 @@ def _refusal(error: ValidationError, fields: dict[str, Any]) -> ApiError:
     )
     if fault["type"] == "extra_forbidden":
         return _unsupported(place)
-    return ApiError(f"{place}: {fault['msg']}.", place)
+    rule = "Input should be an object" if fault["type"] == "model_type" else fault["msg"]
+    return ApiError(f"{place}: {rule}.", place)
 
 
 def _place(fault: Any, value: Any) -> str:

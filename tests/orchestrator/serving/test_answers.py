@@ -101,10 +101,12 @@ def test_the_user_goes_into_the_log_and_no_text_does(served, caplog):
             {"tools": [{"type": "function", "function": {"name": "f", "strict": True}}]},
             "tools[0].function.strict",
         ),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+        ({"messages": [{"role": "tool", "content": "cat"}]}, "messages"),
         ({"messages": None}, "messages"),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "wizard", "content": "cat"}]}, "messages[0].role"),
-        ({"messages": [{"role": "user", "content": "cat", "name": "ada"}]}, "messages[0].name"),
+        ({"messages": [{"role": "user", "content": "cat", "name": "cat"}]}, "messages[0].name"),
         ({"messages": [{"role": "user", "content": "cat", "images": ["a.png"]}]}, "messages[0].images"),
         ({"messages": [*user("cat"), {"role": "assistant", "content": "dog"}]}, "messages"),
         ({"messages": user([{"type": "input_audio"}])}, "messages[0].content[0].type"),
@@ -120,7 +122,6 @@ def test_any_other_field_is_refused_by_name(served, fields, param):
 def test_a_prompt_that_training_would_refuse_is_refused_with_the_cause(served):
     assert "empty" in refusal(served, messages=user("")).message
     assert "<|end|>" in refusal(served, messages=user("cat<|end|>")).message
-    assert "tools" in refusal(served, tools=[{"type": "function", "function": {"name": "f"}}]).message
     assert "chat/completions" in refusal(served, route="/completions", prompt="cat").message
     for stream in (False, True):
         error = refusal(served, messages=user("cat " * 300), stream=stream)
@@ -203,7 +204,7 @@ def test_a_classifier_answers_with_its_label_and_confidence(tiny, tmp_path):
         {"prompt": word, "completion": ("yes", "no", "no sun")[i % 3]}
         for i, word in enumerate(tiny_data.WORDS)
     ]
-    settings = LEARNS | {"task": "classify", "eval.generation.max_new_tokens": None}
+    settings = LEARNS | {"task": "classify"}
     run = finished_run(tiny(), tmp_path, settings, rows, rows, reads_files=True)
     model = orc.open_model(run)
     with orc.serve(run, port=0) as server:
