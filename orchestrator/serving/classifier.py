@@ -21,7 +21,7 @@ class Classifier:
     def check(self, request: ChatRequest | TextRequest) -> None:
         """Refuses what would change the likeliest label, or cut it."""
         cuts = request.limit is not None and request.limit < max(self._tokens.values())
-        changes = {
+        changes: dict[str, object] = {
             "temperature": request.temperature,
             "top_p": request.top_p < 1 and request.temperature is None,
             "max_tokens" if request.max_tokens else "max_completion_tokens": cuts,

@@ -15,7 +15,6 @@ from tests.support.finished import finished_run
 
 PROMPTS = ["cat", "3 one", "dog red"]
 LEARNS = {"train.max_steps": 8, "train.lr": 0.02}
-acceptance = pytest.mark.acceptance
 
 
 @pytest.fixture(scope="module")
@@ -175,18 +174,16 @@ def test_a_model_without_a_template_continues_one_text(tiny, tmp_path):
         assert refusal(server, route="/completions", prompt="cat", echo=True).param == "echo"
 
 
+@pytest.mark.acceptance
 @pytest.mark.parametrize(
     ("architecture", "settings"),
     [
         ("llama", {"model.dtype": "bf16"}),
-        pytest.param("llama", {"model.dtype": "fp16"}, marks=acceptance),
-        pytest.param("llama", {"model.quantization": "nf4"}, marks=acceptance),
-        pytest.param("llama", {"lora": None, "model.dtype": "bf16"}, marks=acceptance),
-        pytest.param("llama", {"lora.variant": "dora", "model.special_tokens": ["<new>"]}, marks=acceptance),
-        *(
-            pytest.param(name, {}, marks=acceptance)
-            for name in ("gpt2", "gemma2", "mamba", "jamba", "longrope")
-        ),
+        ("llama", {"model.dtype": "fp16"}),
+        ("llama", {"model.quantization": "nf4"}),
+        ("llama", {"lora": None, "model.dtype": "bf16"}),
+        ("llama", {"lora.variant": "dora", "model.special_tokens": ["<new>"]}),
+        *((name, {}) for name in ("gpt2", "gemma2", "mamba", "jamba", "longrope")),
     ],
     ids=str,
 )
@@ -219,7 +216,7 @@ def test_a_classifier_answers_with_its_label_and_confidence(tiny, tmp_path):
         orc.serve(run, port=0, engine="vllm")
 
 
-@acceptance
+@pytest.mark.acceptance
 @pytest.mark.parametrize("family", ["smolvlm", "qwen"])
 def test_an_image_is_taken_as_data_and_never_from_a_path(seeing, served, tmp_path, family):
     rows = tiny_vision.coloured(8)
