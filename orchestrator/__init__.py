@@ -16,6 +16,7 @@ from orchestrator.preflight import Check, check
 from orchestrator.reporting.frames import compare
 from orchestrator.results import Run, open_run
 from orchestrator.run_folder.result import Trial
+from orchestrator.serving import Server, serve
 from orchestrator.specs import load_spec
 from orchestrator.tokenizer import train_tokenizer
 from orchestrator.tokenizer.report import TrainedTokenizer
@@ -34,6 +35,7 @@ __all__ = [
     "Page",
     "Run",
     "RunError",
+    "Server",
     "Session",
     "Spec",
     "TrainedTokenizer",
@@ -51,6 +53,7 @@ __all__ = [
     "push",
     "run",
     "run_all",
+    "serve",
     "session",
     "submit",
     "train_tokenizer",

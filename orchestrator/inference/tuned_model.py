@@ -162,6 +162,11 @@ class TunedModel:
         """Whether a chat goes on from its earlier turns. A classifier takes each text by itself."""
         return self.is_chat and not self.labels
 
+    @property
+    def completer(self) -> Completer:
+        """The loaded weights, with their device and precision, for a server's engine."""
+        return self._completer
+
     def as_history(self, completion: str) -> str:
         """A completion as the content of an earlier turn in a chat, which is without its reasoning."""
         return self._replies.as_history(completion)
