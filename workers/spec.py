@@ -10,6 +10,7 @@ from pydantic import AfterValidator, Field, PrivateAttr, model_validator
 from workers.data.formats.dataset_type import DatasetType
 from workers.sections.base import Section, Text
 from workers.sections.data import Data
+from workers.sections.eval_sets import loss_name
 from workers.sections.evaluation import LOSS, REWARD, Eval, Metric, Sampling
 from workers.sections.hooks import Hooks
 from workers.sections.sweep import Params, Sweep
@@ -111,7 +112,7 @@ class Spec(Section):
     def goal(self) -> Goal:
         metric = self.sweep.metric if self.sweep else self.task_definition.goal
         mode = self.sweep.mode if self.sweep else None
-        return Goal(metric, mode or ("min" if metric == LOSS else "max"))
+        return Goal(metric, mode or ("min" if metric in (LOSS, *self.set_losses) else "max"))
 
     @property
     def modes(self) -> Modes:
@@ -143,9 +144,14 @@ class Spec(Section):
 
     @property
     def score_names(self) -> list[str]:
-        """The names of all that an evaluation measures."""
+        """The names of all that an evaluation measures on the held-out rows."""
         reward = [REWARD] if self.objective.rewards else []
         return [LOSS, *self.task_definition.scores, *reward, *(metric.name for metric in self.metrics)]
+
+    @property
+    def set_losses(self) -> list[str]:
+        """The names of the losses on `eval.sets`."""
+        return list(map(loss_name, self.eval.sets))
 
     @property
     def max_rollout_tokens(self) -> int:

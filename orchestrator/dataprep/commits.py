@@ -3,6 +3,7 @@
 from workers.data.sources import Commits
 from workers.data.sources.hub import at_commit
 from workers.sections import Params
+from workers.sections.eval_sets import SETS
 from workers.sections.revisions import REVISION_KEYS, split_revision
 from workers.spec import Spec
 
@@ -21,4 +22,7 @@ def with_commits(spec: Spec, commits: Commits) -> Spec:
             pinned[f"data.{split}"] = [
                 entry | {"path": own} for entry, own in zip(written, paths, strict=True)
             ]
+    for name, settings in spec.eval.sets.items():
+        if (own := [at_commit(path, commits) for path in settings.paths]) != settings.paths:
+            pinned[f"{SETS}.{name}.path"] = own
     return spec.with_params(pinned) if pinned else spec

@@ -142,7 +142,7 @@ class Scan:
         length = self.encoder.block_length
         split = self.rows.split(self._data, self._sources, over_limit, length, history)
         self.summary, self.train, self.eval = split.summary, split.train, split.evaluated
-        self.overlap, self.notes = split.overlap, split.notes
+        self.overlap, self.notes, self.trained = split.overlap, split.notes, split.trained
         if length:  # what is trained is blocks, in which every token is a target
             whole, rest = divmod(self.train_total("tokens") - 1, length - 1)
             self.lengths = array("q", [length] * whole + ([rest + 1] if rest else []))
@@ -167,7 +167,7 @@ def _scan_block(
         if isinstance(result, Dropped):
             named = f"{PurePath(source.path).name} {place}" if len(sources) > 1 else place
             found.drops.append((result.reason, named))
-            found.error = found.error or _error_at(encoder, source, keyed, result)
+            found.error = found.error or error_at(encoder, source, keyed, result)
             continue
         example = result.example
         images = sum(len(sequence.images) for sequence in example.sequences)
@@ -183,7 +183,7 @@ def _scan_block(
     return found
 
 
-def _error_at(encoder: Encoder, source: Source, keyed: KeyedRecord, drop: Dropped) -> str | None:
+def error_at(encoder: Encoder, source: Source, keyed: KeyedRecord, drop: Dropped) -> str | None:
     """Returns the error with which a run would stop at this dropped row, if it would."""
     if (encoder.data.overlong if drop.reason == "overlong" else encoder.data.bad_rows) == "error":
         try:

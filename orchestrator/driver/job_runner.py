@@ -13,7 +13,9 @@ from typing import TypeVar
 from orchestrator.cluster.connection import ray_thread
 from orchestrator.cluster.pool import JobAllocation
 from orchestrator.dataprep.cache import Prepared
+from orchestrator.dataprep.eval_sets import EncodedSet
 from orchestrator.dataprep.inputs import Inputs
+from orchestrator.driver.eval_sets import store_sets
 from orchestrator.driver.publish import publish_trial
 from orchestrator.driver.recorder import Recorder
 from orchestrator.driver.request import Request, RunOutcome
@@ -35,7 +37,6 @@ from orchestrator.sweep.retention import trim_checkpoints
 from orchestrator.sweep.tuner import SweepRun, run_sweep
 from workers.contract.protocol import Baseline, GenerateSamples
 from workers.contract.work_queue import QueueStatus, WorkQueue
-from workers.data.sources import commits_of
 from workers.errors import InputError, OrchestratorError, RunError, as_store_error, first_line
 
 logger = logging.getLogger(__name__)
@@ -56,6 +57,7 @@ class JobRunner:
     allocation: JobAllocation
     progress: JobProgress
     log: Path
+    sets: list[EncodedSet]  # that the run folder lacks
     outcome: Future[RunOutcome] = field(default_factory=Future)
     _stage: str = ""
     _next_cancel_check: float = 0.0
@@ -92,10 +94,11 @@ class JobRunner:
         for trial in trials_to_reopen(folder, spec, self._journal, self._budget):
             self._journal.record_reopening(replace(trial, cut_short=False))
         forget_stale_samples(folder, spec, self._journal)
-        commits = commits_of(self.request.sources) | self.inputs.commits
+        commits = self.request.commits | self.inputs.commits
         model, contents = self.inputs.spec.model, self.request.contents
         identity = start_run(folder, spec, model.revision, contents, commits, model.template_date)
         record_trained_rows(folder, spec, self.data)
+        store_sets(self.request, self.sets, self.data.shared, self.progress.note)
         write_settings(folder, self.inputs, self.request.sources, self.data.shared)
         summary = self.data.summary
         self._plan = summary.plan(spec, self.inputs.hidden_size)

@@ -12,9 +12,11 @@ from orchestrator.cluster.node_checks import check_nodes, worker_env_for
 from orchestrator.cluster.placement import Placement
 from orchestrator.cluster.pool import JobAllocation, Pool
 from orchestrator.dataprep.cache import Prepared, ShardCache, fingerprint
+from orchestrator.dataprep.eval_sets import EncodedSet
 from orchestrator.dataprep.inputs import Inputs, check_early, check_settings, open_inputs
 from orchestrator.dataprep.pipeline import prepare
 from orchestrator.dataprep.unchanged import unchanged
+from orchestrator.driver.eval_sets import encode_missing_sets
 from orchestrator.driver.job_runner import TICK_SECONDS, JobRunner, user_error
 from orchestrator.driver.placing import Placer, gpus_line
 from orchestrator.driver.request import Request, RunOutcome, naming_errors
@@ -39,13 +41,13 @@ _RESULT_FILE_SECONDS = 5  # for a job to write its result, when the driver must 
 
 def launch(jobs: list[Request], address: str | None, progress: Progress, log: Path, on_end: OnEnd) -> None:
     """Runs the jobs, and calls `on_end` for each. An input error that shows before Ray starts is raised."""
-    checked = [(request, _open_inputs(request, progress)) for request in jobs]
+    checked = [(request, *_open_inputs(request, progress)) for request in jobs]
     progress.stage("Starting Ray")
     pool = shared_pool().start(address, log)
-    models = len({base_key(inputs.spec, request.contents) for request, inputs in checked})
+    models = len({base_key(inputs.spec, request.contents) for request, inputs, _ in checked})
 
     runners = []
-    for request, inputs in checked:
+    for request, inputs, sets in checked:
         allocation, spec, note = None, request.spec, progress.of(request.folder).note
         try:
             if line := gpu_note(spec.compute, cluster.nodes()):
@@ -61,7 +63,9 @@ def launch(jobs: list[Request], address: str | None, progress: Progress, log: Pa
             if line := gpus_line(placement):
                 note(line)
             allocation.provide_data(data.train, data.eval, data.longest)
-            runners.append(JobRunner(request, inputs, data, allocation, progress.of(request.folder), log))
+            runners.append(
+                JobRunner(request, inputs, data, allocation, progress.of(request.folder), log, sets)
+            )
         except BaseException as error:
             if allocation:
                 allocation.close()
@@ -74,7 +78,7 @@ def launch(jobs: list[Request], address: str | None, progress: Progress, log: Pa
     _run_together(runners, pool, progress, on_end)
 
 
-def _open_inputs(request: Request, progress: Progress) -> Inputs:
+def _open_inputs(request: Request, progress: Progress) -> tuple[Inputs, list[EncodedSet]]:
     if identity := read_identity(request.folder):
         progress.of(request.folder).note(f"Resuming {request.folder.path}.")
     with naming_errors(request.spec, progress.several):
@@ -83,7 +87,7 @@ def _open_inputs(request: Request, progress: Progress) -> Inputs:
             check_settings(inputs.spec)
         else:
             check_early(inputs, request.sources)
-    return inputs
+        return inputs, encode_missing_sets(request, inputs)
 
 
 def _stored_shards(request: Request) -> Prepared | None:

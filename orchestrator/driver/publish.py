@@ -18,6 +18,7 @@ from orchestrator.run_folder.result import RunResult, Sample, Scores, Trial, can
 from orchestrator.run_folder.trained_rows import copy_trained_rows
 from orchestrator.specs.yaml_file import yaml_text
 from workers.contract.checkpoint import SCORED_ROWS, WEIGHTS, Checkpoints
+from workers.contract.eval_sets import scored_rows_file
 from workers.contract.plan import Plan
 from workers.errors import StoreError
 from workers.sections import LOSS
@@ -60,8 +61,8 @@ def publish_trial(
                 f"{cause}. The same command goes on from those that are back, or from the start."
             )
     checkpoint = checkpoints.at(step)
-    if checkpoint.has(SCORED_ROWS):
-        folder.write(SCORED_ROWS, checkpoint.read(SCORED_ROWS))
+    for name in filter(checkpoint.has, [SCORED_ROWS, *map(scored_rows_file, spec.eval.sets)]):
+        folder.write(name, checkpoint.read(name))
     with (folder / weights_name(spec)).staged() as stage:
         (checkpoint / WEIGHTS).copy_to(stage)
         processor.save_pretrained(stage)

@@ -21,6 +21,7 @@ from orchestrator.sweep.planner import next_trials
 from orchestrator.tracking import Tracker
 from orchestrator.tracking.registry import registered_before
 from orchestrator.tracking.sync import PARENT
+from workers.contract.eval_sets import read_summaries
 from workers.contract.protocol import Steps
 from workers.errors import StoreError
 from workers.spec import Spec
@@ -37,11 +38,13 @@ class Recorder:
     ) -> None:
         self._folder, self._spec, self._data, self._journal = folder, spec, data, journal
         self._earlier = self._written = read_result(folder)
+        self._sets = read_summaries(folder) or (self._earlier.sets if self._earlier else {})
         self._was_cancelled = folder.has(CANCEL)  # which stays until a driver locks the folder
         self.tracker = Tracker(folder, spec, run_id, self._earlier, note)
 
     def result(self) -> RunResult:
-        result = self._with_mlflow_ids(summarize(self._folder, self._spec, self._data, self._journal))
+        result = summarize(self._folder, self._spec, self._data, self._journal)
+        result = self._with_mlflow_ids(replace(result, sets=self._sets))
         version = registered_before(self._earlier, self._spec.tracking.register, result.best)
         return replace(result, registered_model=version)  # which an outage must not make it forget
 

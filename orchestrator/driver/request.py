@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from orchestrator.dataprep.eval_sets import SetSources, files_of_sets
 from orchestrator.dataprep.image_detection import refuse_unreached_parts
 from orchestrator.results import Run
 from orchestrator.run_folder.fingerprint import has_training_images
 from orchestrator.run_folder.folder import choose_folder
 from orchestrator.run_folder.s3_lease import fenced
 from orchestrator.run_folder.stored_data import resolve_data
-from workers.data.sources import Source
+from workers.data.sources import Commits, Source, commits_of
 from workers.errors import InputError, OrchestratorError
 from workers.spec import Spec
 from workers.storage import Folder
@@ -26,6 +27,12 @@ class Request:
     folder: Folder
     note: str | None  # why this is a new run beside an old one of the same name, or has an old one's defaults
     refusal: InputError | None = None  # to raise if the run has work left
+    sets: SetSources = field(default_factory=dict)
+
+    @property
+    def commits(self) -> Commits:
+        """Those of its Hub data sets."""
+        return commits_of([*self.sources, *files_of_sets(self.sets)])
 
 
 def make_requests(specs: list[Spec]) -> list[Request]:
@@ -39,7 +46,9 @@ def make_requests(specs: list[Spec]) -> list[Request]:
             folder, spec, note = choose_folder(data.spec, data.contents)
             if folder in requests:
                 raise InputError(f"two specs would both run in {folder.path}. Give each its own name.")
-            requests[folder] = Request(spec, data.sources, data.contents, fenced(folder), note, data.refusal)
+            requests[folder] = Request(
+                spec, data.sources, data.contents, fenced(folder), note, data.refusal, data.sets
+            )
     return list(requests.values())
 
 

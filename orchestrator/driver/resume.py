@@ -12,7 +12,6 @@ from orchestrator.sweep.planner import next_trials
 from orchestrator.sweep.race import shared_start
 from workers.contract.checkpoint import Checkpoints
 from workers.contract.protocol import StepRecord
-from workers.data.sources import commits_of
 from workers.sections.sweep import trial_limit
 from workers.spec import Spec
 from workers.storage import Folder
@@ -34,7 +33,7 @@ def finished_result(request: Request, note: Note) -> Run | None:
         settings = folder.read_json(SETTINGS, SETTINGS_FORMAT)
         folder.write_json(SETTINGS, settings | {"max_new_tokens": spec.eval.generation.max_new_tokens})
         forget_stale_samples(folder, spec, journal)
-    start_run(folder, spec, identity.commit, request.contents, commits_of(request.sources))
+    start_run(folder, spec, identity.commit, request.contents, request.commits)
     return Recorder(folder, identity.id, spec, result.data, journal, note).finish("finished")
 
 

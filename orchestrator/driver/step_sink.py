@@ -80,6 +80,7 @@ class StepSink:
 
     def _row(self, state: TrialState) -> TrialProgress:
         spec, recent = self._job.spec, self._recent(state)
+        scores = state.scores(spec)
         seconds = sum(record["seconds"] for record in recent)
         return TrialProgress(
             id=state.id,
@@ -88,6 +89,7 @@ class StepSink:
             step=recent[-1]["step"] if recent else 0,
             steps=state.pause_at or state.schedule_in(self._job).steps,
             loss=recent[-1]["loss"] if recent else None,
-            score=state.scores(spec).get(spec.goal.metric),
+            score=scores.get(spec.goal.metric),
             tokens_per_second=sum(record["tokens"] for record in recent) / seconds if recent else None,
+            set_losses={name: scores.get(name) for name in spec.set_losses if name != spec.goal.metric},
         )

@@ -18,7 +18,9 @@ _TEXT_KEYS = re.compile(
 def spec_without_paths(spec: Spec) -> bytes:
     """Returns spec.yaml. It also lacks `tracking` and `hooks`, which name the user's own servers."""
     tree = spec.with_params({"output": "runs", "tracking": {}, "hooks": []}).model_dump()
-    return yaml_text(_cut(tree)).encode()
+    cut = _cut(tree)
+    cut["eval"]["sets"] = {name: _cut(own) for name, own in tree["eval"]["sets"].items()}  # whatever its name
+    return yaml_text(cut).encode()
 
 
 def config_without_paths(content: bytes) -> bytes:

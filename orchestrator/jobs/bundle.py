@@ -16,6 +16,7 @@ from orchestrator.dataprep.sources import resolve_sources
 from workers.data.sources.files import find_files
 from workers.errors import InputError
 from workers.sections import HUB
+from workers.sections.eval_sets import SETS
 from workers.spec import Spec, without
 from workers.storage import files_under, is_remote
 
@@ -85,6 +86,9 @@ class Bundle:
                 settings = entry.model_dump(exclude={"path"}, exclude_none=True)
                 entries += [settings | {"path": files}] if settings else files
             data[key] = entries or None
+        for name, own in spec.eval.sets.items():
+            files = [file for pattern in own.paths for file in self._add_data(f"{SETS}.{name}", pattern)]
+            tree["eval"]["sets"][name]["path"] = files
         return without(tree, spec.defaults)
 
     def _add_data(self, key: str, pattern: str) -> list[str]:

@@ -4,6 +4,7 @@ import sys
 import tempfile
 from typing import Any
 
+from orchestrator.dataprep.eval_sets import open_sets
 from orchestrator.dataprep.in_memory import spec_with_rows
 from orchestrator.dataprep.sources import resolve_run_sources
 from orchestrator.preflight.report import Check
@@ -11,6 +12,7 @@ from orchestrator.reporting.progress import Progress
 from orchestrator.run_folder.stored_data import on_recorded_commits
 from orchestrator.specs import SpecLike, load_spec
 from orchestrator.text import counted
+from workers.data.sources import commits_of
 from workers.storage import is_remote
 
 __all__ = ["Check", "check"]
@@ -30,9 +32,10 @@ def check(spec: SpecLike, *, data: Any = None, progress: bool = True) -> Check:
     given = load_spec(spec)
     recorded = None if is_remote(given.output) else on_recorded_commits(given)
     resolved, sources = (recorded.spec, recorded.sources) if recorded else resolve_run_sources(given)
+    sets = recorded.sets if recorded else open_sets(resolved, commits_of(sources))
     with Progress(sys.stderr, progress) as shown:
         if (size := sum(source.size for source in sources)) >= _LARGE_BYTES:
             shown.stage(f"Checking {size / 1e6:,.0f} MB of rows in {counted(len(sources), 'file')}")
         from orchestrator.preflight.assemble import assemble  # which takes seconds to import
 
-        return assemble(resolved, sources, shown.stage)
+        return assemble(resolved, sources, sets, shown.stage)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from orchestrator.dataprep.eval_sets import SetSources, encode_sets
 from orchestrator.dataprep.image_detection import refuse_unreached_parts
 from orchestrator.dataprep.inputs import check_references, check_settings, open_inputs
 from orchestrator.dataprep.meter import Report
@@ -37,8 +38,8 @@ _BINS = 10
 _NOTICEABLE_SECONDS = 30
 
 
-def assemble(spec: Spec, sources: list[Source], report: Report) -> Check:
-    spec, kept_defaults = as_it_would_resume(spec, sources)
+def assemble(spec: Spec, sources: list[Source], sets: SetSources, report: Report) -> Check:
+    spec, kept_defaults = as_it_would_resume(spec, sources, sets)
     inputs = open_inputs(spec)
     check_settings(inputs.spec)
     check_references(inputs, sources)
@@ -46,6 +47,9 @@ def assemble(spec: Spec, sources: list[Source], report: Report) -> Check:
     special_tokens = SpecialTokenChecker(inputs.tokenizer, inputs.spec.model)
     history = history_of(spec)
     scan = Scan(inputs, sources, special_tokens.marker_in, special_tokens.note, history, report)
+    encoded = encode_sets(spec, inputs.encoder, sets)
+    trained, system = np.concatenate([scan.trained, history.trained]), scan.rows.shared.get("system")
+    summaries = {found.name: found.summarize(trained, system or spec.data.system) for found in encoded}
     if not (images := scan.train_total("images")):
         refuse_unreached_parts(spec)
     cheapest, costliest = min_max_trials(inputs.spec)
@@ -74,10 +78,12 @@ def assemble(spec: Spec, sources: list[Source], report: Report) -> Check:
     )
     cost = CostModel(footprint, size, machine, scan)
     disk = disk_bytes(job, total, max(trainable), scan.train_total("tokens"))
-    estimate = cost.estimate(least, most, disk)
+    estimate = cost.estimate(least, most, disk, [row for found in encoded for row in found.examples])
     notes = [*source_lines(sources), *scan.notes, *history_notes(spec, history)]
     notes += [*unscored_lines(scan.summary, spec), *adapter_notes(spec, model)]
     problems = [*_repeats(scan), *special_tokens.problems(), *_costly_evaluation(spec, estimate, scan)]
+    notes += [line for found in encoded for line in found.notes()]
+    problems += [Problem("set_overlap", line, found.overlap) for found, line in summaries.values() if line]
     problems += disk_problems(spec.output, disk)
     notes += filter(None, [kept_defaults, machine.note])
     if spec.vision:
@@ -100,7 +106,8 @@ def assemble(spec: Spec, sources: list[Source], report: Report) -> Check:
         plan=plan,
         estimate=estimate,
         problems=problems,
-        error=scan.error,
+        error=scan.error or next((found.error for found in encoded if found.error), None),
+        sets={name: summary for name, (summary, _) in summaries.items()},
     )
 
 
@@ -144,10 +151,14 @@ def _repeats(scan: Scan) -> Iterator[Problem]:
 
 def _costly_evaluation(spec: Spec, estimate: Estimate, scan: Scan) -> Iterator[Problem]:
     training, evaluation = estimate.training_seconds, estimate.evaluation_seconds
-    if spec.data.eval and training and evaluation and evaluation > max(training / 2, _NOTICEABLE_SECONDS):
-        share, rows = evaluation / (training + evaluation), counted(scan.summary.eval_rows, "held-out row")
-        fix = "Set data.max_eval_rows, or raise train.eval_every"
-        yield Problem("evaluation", f"Scoring {rows} will take {share:.0%} of a trial's time. {fix}.")
+    if not (training and evaluation):
+        return
+    sets, held_out = estimate.sets_seconds or 0, counted(scan.summary.eval_rows, "held-out row")
+    costs = [(held_out, evaluation - sets, "Set data.max_eval_rows")] if spec.data.eval else []
+    for rows, seconds, fix in [*costs, ("eval.sets", sets, "Lower their max_rows or max_length")]:
+        if seconds > max(training / 2, _NOTICEABLE_SECONDS):
+            cause = f"Scoring {rows} will take {seconds / (training + evaluation):.0%} of a trial's time"
+            yield Problem("evaluation", f"{cause}. {fix}, or raise train.eval_every.")
 
 
 def _shortfalls(scan: Scan, plan: Trials) -> Iterator[Problem]:

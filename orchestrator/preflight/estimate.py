@@ -4,11 +4,12 @@ import statistics
 import time
 from dataclasses import replace
 
+import numpy as np
 import torch
 
 from orchestrator.cluster.placement import GroupSize
 from orchestrator.dataprep.scan import Scan
-from orchestrator.dataprep.subsample import Flags
+from orchestrator.dataprep.subsample import Flags, Numbers
 from orchestrator.preflight.footprint import Footprint
 from orchestrator.preflight.machines import Machine
 from orchestrator.preflight.report import Estimate
@@ -47,7 +48,7 @@ class CostModel:
         separate = sum(sum(self._pack_lengths([example], 1)) for example in self._examples)
         return max(0, 1 - sum(self._packs) / separate)
 
-    def estimate(self, least: Work, most: Work, disk_bytes: int) -> Estimate:
+    def estimate(self, least: Work, most: Work, disk_bytes: int, set_rows: list[Example]) -> Estimate:
         """Estimates the trial, and a job that does this much work at the trial's speed."""
         size, scan, on_gpu = self._size, self._scan, bool(self._size.gpu_bytes)
         share = self._spec.compute.gpus_per_worker
@@ -76,8 +77,11 @@ class CostModel:
         evaluation, reference = self._flops(scan.eval, training=False) / rate, 0.0
         if self._spec.task_definition.precomputes_reference:
             reference = self._flops(scan.train, training=False) * min(1, plan.steps / plan.epoch_steps) / rate
+        sets = self._set_flops(set_rows) / rate
+        evaluation += sets
         low, high = (work.steps * step + work.evaluations * evaluation + reference for work in (least, most))
         scoring = len(plan.schedule().stops) * evaluation + reference
+        untimed = replace(untimed, sets_seconds=len(plan.schedule().stops) * sets or None)
         return replace(
             untimed, training_seconds=plan.steps * step, evaluation_seconds=scoring, total_seconds=(low, high)
         )
@@ -109,8 +113,20 @@ class CostModel:
 
     def _flops(self, mask: Flags, training: bool) -> float:
         """Counts the FLOPs of one pass over these rows."""
-        config, rows = self._model.config.get_text_config(), self._scan.rows
-        tokens, hidden = rows["tokens"][mask].astype(float), getattr(config, "hidden_size", 1024)
+        rows = {name: self._scan.rows[name][mask] for name in ("tokens", "longest", "trained", "images")}
+        return self._flops_of(rows, training, sum(self._packs) / sum(map(len, self._examples)))
+
+    def _set_flops(self, examples: list[Example]) -> float:
+        """Counts those of scoring the rows of `eval.sets`, as if they shared no prefix."""
+        tokens = np.array(list(map(len, examples)))
+        trained = np.array([example.trained_tokens for example in examples])
+        rows = {"tokens": tokens, "longest": tokens, "trained": trained, "images": np.zeros_like(tokens)}
+        return self._flops_of(rows, training=False, computed=1)
+
+    def _flops_of(self, rows: dict[str, Numbers], training: bool, computed: float) -> float:
+        """`computed` is the fraction of the tokens that shared prefixes leave."""
+        config = self._model.config.get_text_config()
+        tokens, hidden = rows["tokens"].astype(float), getattr(config, "hidden_size", 1024)
         # A weight is used forward, for its input's gradient, and for its own if it is trained.
         passes = head_passes = attention_passes = 1.0
         if training:
@@ -123,12 +139,11 @@ class CostModel:
         )
         head = 2 * hidden * config.vocab_size * head_passes
         attention = 4 * hidden * getattr(config, "num_hidden_layers", 32) * attention_passes
-        pairs = (tokens * rows["longest"][mask]).sum() / 2  # of a token and one that it attends to
-        computed = sum(self._packs) / sum(map(len, self._examples))
-        text = (body * tokens.sum() + attention * pairs) * computed + head * rows["trained"][mask].sum()
+        pairs = (tokens * rows["longest"]).sum() / 2  # of a token and one that it attends to
+        text = (body * tokens.sum() + attention * pairs) * computed + head * rows["trained"].sum()
         per_image = self._images.training_flops if training else self._images.evaluation_flops
         rollouts = (body + head) * self._rollout_tokens * len(tokens) if training else 0
-        return float(text + per_image * rows["images"][mask].sum() + rollouts)
+        return float(text + per_image * rows["images"].sum() + rollouts)
 
     def _matmul_throughput(self) -> float:
         """Measures FLOPs per second, in matmuls of training's shapes, up to a size that is quick."""

@@ -13,6 +13,7 @@ from orchestrator.cluster.sizing import describe_gpus
 from orchestrator.dataprep.cache import DataSummary
 from orchestrator.reporting import leaderboard
 from orchestrator.text import counted
+from workers.contract.eval_sets import SetSummary
 
 _BAR = 30
 
@@ -89,6 +90,7 @@ class Estimate:
     training_seconds: float | None = None
     evaluation_seconds: float | None = None
     total_seconds: tuple[float, float] | None = None  # the least and the most, of the whole job on one group
+    sets_seconds: float | None = None  # the part of `evaluation_seconds` that `eval.sets` take
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,7 @@ class Check:
     estimate: Estimate
     problems: list[Problem]
     error: str | None
+    sets: dict[str, SetSummary] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
         """Returns what `check --json` prints."""
@@ -207,6 +210,8 @@ def _estimate_lines(estimate: Estimate, trials: int) -> list[str]:
         return [*lines, "Time: unknown. Name a known card in compute.accelerator, such as A10G."]
     total = " to ".join(dict.fromkeys(map(_estimated, estimate.total_seconds)))
     trial = f"{_estimated(training)} to train and {_estimated(evaluation)} to evaluate"
+    if estimate.sets_seconds:
+        trial += f", of which eval.sets take {_estimated(estimate.sets_seconds)}"
     lines.append(f"Time: {total} for the whole job{', on one group' if trials > 1 else ''}.")
     lines += [f"The longest trial takes {trial}.", "Start-up and generated answers come on top."]
     if estimate.uncalibrated:

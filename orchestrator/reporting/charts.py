@@ -11,12 +11,13 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from orchestrator.reporting.formatting import format_param, score_label, searched_keys
-from orchestrator.reporting.leaderboard import score_names
+from orchestrator.reporting.leaderboard import score_names, score_title
 from orchestrator.run_folder.journal import Journal
 from orchestrator.run_folder.live_metrics import read_live
 from orchestrator.run_folder.result import RunResult, Trial, can_win, scores_of
 from workers.contract.protocol import StepRecord
 from workers.sections import LOSS
+from workers.sections.eval_sets import loss_name
 from workers.storage import Folder
 
 # Users' text is never read as mathematics.
@@ -49,9 +50,10 @@ def overview(run: RunResult) -> Figure:
     scored = [trial for trial in run.trials if can_win(trial) and trial.eval_loss is not None]
     keys = list(searched_keys(trial.params for trial in scored))
     rows = math.ceil(len(keys) / _COLUMNS)
+    height = 0.6 + 2.7 * math.ceil(len(_curve_names(run)) / _COLUMNS)
     with rc_context(_STYLE):
-        figure = _Chart(figsize=(9.6, 3.3 + 2.7 * rows), layout="constrained")
-        panels: Any = figure.subfigures(2, height_ratios=[3.3, 2.7 * rows]) if keys else [figure]
+        figure = _Chart(figsize=(9.6, height + 2.7 * rows), layout="constrained")
+        panels: Any = figure.subfigures(2, height_ratios=[height, 2.7 * rows]) if keys else [figure]
         _plot_curves(panels[0], run)
         if keys:
             grid = panels[1].subplots(rows, min(len(keys), _COLUMNS), sharey=True, squeeze=False)
@@ -70,6 +72,11 @@ def _kind(run: RunResult, trial: Trial) -> str:
     return "finished" if trial.status == "finished" else "not finished"
 
 
+def _curve_names(run: RunResult) -> list[str]:
+    scores = dict.fromkeys([LOSS, run.metric, *map(loss_name, run.sets)])
+    return ["loss", *(name for name in scores if run.data.eval_rows and name in score_names(run))]
+
+
 def _plot_curves(panel: SubFigure | Figure, run: RunResult) -> None:
     histories = {trial: state.history for trial, state in Journal(Folder(run.path)).trials.items()}
     if run.status != "finished":
@@ -78,9 +85,12 @@ def _plot_curves(panel: SubFigure | Figure, run: RunResult) -> None:
             histories[trial_id] = recorded + [record for record in steps if record["step"] > len(recorded)]
     # A diverged trial's curve would flatten all the others.
     shown = [trial for trial in run.trials if trial.status != "diverged" or not run.best]
-    held_out = [name for name in dict.fromkeys([LOSS, run.metric]) if name in score_names(run)]
-    names = ["loss", *held_out] if run.data.eval_rows else ["loss"]
-    for axes, name in zip(panel.subplots(1, len(names), sharex=True, squeeze=False).flat, names, strict=True):
+    names = _curve_names(run)
+    rows = math.ceil(len(names) / _COLUMNS)
+    grid = panel.subplots(rows, math.ceil(len(names) / rows), sharex=True, squeeze=False)
+    for axes in grid.flat[len(names) :]:
+        axes.remove()
+    for axes, name in zip(grid.flat, names, strict=False):
         first = scores_of(run.start or run.base).get(name)
         start = [] if first is None else [(0.0, first)]
         if run.start and (base := scores_of(run.base).get(name)) is not None:
@@ -91,8 +101,8 @@ def _plot_curves(panel: SubFigure | Figure, run: RunResult) -> None:
                 marker = "o" if name != "loss" or len(points) == 1 else None
                 style = _TRIAL_STYLES[_kind(run, trial)]
                 axes.plot(*zip(*points, strict=True), marker=marker, ms=3, lw=1.3, **style)
-        titles = {"loss": "Training loss", LOSS: "Held-out loss"}
-        axes.set(title=titles.get(name, f"Held-out {name}"), xlabel="step")
+        axes.set(title="Training loss" if name == "loss" else score_title(run, name), xlabel="step")
+        axes.tick_params(labelbottom=True)
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
         axes.grid(alpha=0.25)
     kinds = [kind for kind in _TRIAL_STYLES if any(_kind(run, trial) == kind for trial in shown)]

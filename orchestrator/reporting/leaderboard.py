@@ -7,7 +7,9 @@ from orchestrator.reporting import formatting
 from orchestrator.reporting.formatting import format_param, format_score
 from orchestrator.run_folder.result import RunResult, ScoreDifference, Scores, Trial, scores_of
 from orchestrator.text import counted
+from workers.contract.eval_sets import SetSummary
 from workers.sections import LOSS
+from workers.sections.eval_sets import SETS, loss_name
 
 
 @dataclass(frozen=True)
@@ -19,7 +21,21 @@ class LeaderboardRow:
 
 def score_names(run: RunResult) -> list[str]:
     """Lists the scores to show, led by the one that ranks the trials."""
-    return list(dict.fromkeys([run.metric, *formatting.distinct_scores(scores_of(run.start or run.base))]))
+    measured = formatting.distinct_scores(scores_of(run.start or run.base))
+    return list(dict.fromkeys([run.metric, *measured, *map(loss_name, run.sets)]))
+
+
+def score_title(run: RunResult, score: str) -> str:
+    titles = {loss_name(name): f"Loss on {name}" for name in run.sets} | {LOSS: "Held-out loss"}
+    return titles.get(score, f"Held-out {score}")
+
+
+def set_overlap_lines(sets: dict[str, SetSummary]) -> list[str]:
+    return [
+        f"{SETS}.{name} may hide forgetting: {found.overlap:,} of its {found.rows:,} rows are trained on."
+        for name, found in sets.items()
+        if found.overlap
+    ]
 
 
 def leaderboard(run: RunResult) -> tuple[list[str], list[LeaderboardRow]]:
@@ -60,14 +76,15 @@ def verdict(run: RunResult) -> list[str]:
     best, smallest = run.best, run.smallest_tied
     if best is None or best.eval_loss is None:
         return lines + run.findings
+    sets = {loss_name(name): summary for name, summary in run.sets.items()}
     for name in score_names(run):
         base, after = (format_score(scores_of(holder).get(name)) for holder in (run.base, best))
         change = f"{base} → {after}"
         if run.start:
             change = f"base {base}, start {format_score(scores_of(run.start).get(name))} → {after}"
-        label = "loss" if name == LOSS else name
-        lines.append(f"Held-out {label}: {change} on {counted(run.data.eval_rows, 'row')}")
-    lines += run.findings
+        rows = sets[name].rows if name in sets else run.data.eval_rows
+        lines.append(f"{score_title(run, name)}: {change} on {counted(rows, 'row')}")
+    lines += set_overlap_lines(run.sets) + run.findings
     if any((trial.status == "stopped" or trial.cut_short) and trial != best for trial in run.trials):
         lines.append(
             "Trials that ended early had fewer steps, so their scores are not what they could reach."

@@ -8,7 +8,7 @@ from typing import Any
 from orchestrator.filenames import SETTINGS, SETTINGS_FORMAT
 from orchestrator.reporting.card_program import card_program
 from orchestrator.reporting.formatting import load_template
-from orchestrator.reporting.leaderboard import data_line
+from orchestrator.reporting.leaderboard import data_line, score_title
 from orchestrator.run_folder.folder import read_identity
 from orchestrator.run_folder.result import RunResult, Scores, Trial, scores_of
 from orchestrator.specs.yaml_file import yaml_text
@@ -59,7 +59,7 @@ def training_facts(trained: Spec, result: RunResult, trial: Trial) -> Facts:
         if score is not None and (name != LOSS or task.has_eval_loss):
             scores = {stage: scores_of(holder).get(name) for stage, holder in stages.items()}
             shown = [f"{value:.4f} {stage}" for stage, value in scores.items() if value is not None]
-            facts[f"Held-out {'loss' if name == LOSS else name}"] = ", ".join(shown)
+            facts[score_title(result, name)] = ", ".join(shown)
     return facts
 
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self, TextIO
 
 from rich.console import Group, RenderableType
@@ -35,6 +35,7 @@ class TrialProgress:
     loss: float | None
     score: float | None  # on the metric that trials are ranked by
     tokens_per_second: float | None
+    set_losses: dict[str, float | None] = field(default_factory=dict)  # at the same step as `score`
 
     @property
     def speed(self) -> str:
@@ -99,7 +100,8 @@ class JobProgress:
     def table(self, max_rows: int) -> list[RenderableType]:
         rows, metric = self._sweep.trials, self._sweep.metric
         keys = formatting.searched_keys(row.params for row in rows)
-        headers = ["trial", *keys.values(), "progress", "loss", score_label(metric), "tok/s"]
+        sets = rows[0].set_losses if rows else {}
+        headers = ["trial", *keys.values(), "progress", "loss", score_label(metric), *sets, "tok/s"]
         table = formatting.plain_table(*headers, left=("trial", "progress"))
         visible = {row.id for row in sorted(rows, key=lambda row: row.status == "running")[-max_rows:]}
         for row in (row for row in rows if row.id in visible):
@@ -110,7 +112,7 @@ class JobProgress:
             state = bar if running else Text(label.ljust(_BAR_WIDTH), STATUS_STYLES[row.status])
             params = [format_param(row.params.get(key, "–")) for key in keys]
             progress = Text.assemble(state, f" {row.step}/{row.steps}")
-            scores = map(format_score, (row.loss, row.score))
+            scores = map(format_score, (row.loss, row.score, *row.set_losses.values()))
             table.add_row(row.id, *params, progress, *scores, row.speed)
         return ["", table, ""] if rows else []
 
@@ -202,5 +204,5 @@ def _plain_row(row: TrialProgress, sweep: SweepProgress) -> str:
     params = "".join(f" {key}={format_param(setting)}" for key, setting in row.params.items())
     place = f" ({sweep.trials.index(row) + 1} {sweep.of_total})" if sweep.planned > 1 else ""
     state = (sweep.time_left if row.status == "running" else "") or formatting.status_label(row.status)
-    scores = formatting.scores_line({"loss": row.loss, sweep.metric: row.score})
+    scores = formatting.scores_line({"loss": row.loss, sweep.metric: row.score} | row.set_losses)
     return f"{row.id}{place}{params}: step {row.step}/{row.steps}, {scores}, {row.speed} tokens/s, {state}"

@@ -5,12 +5,14 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from orchestrator.dataprep.eval_sets import SetSources
 from orchestrator.dataprep.image_detection import images_digest
 from orchestrator.run_folder.free_keys import free_keys
 from orchestrator.specs.errors import shown
 from orchestrator.specs.search_space import default_space
 from workers.data.sources import Source
 from workers.sections import Params
+from workers.sections.eval_sets import SETS
 from workers.sections.sweep import RANK
 from workers.spec import Spec, flatten, value_at
 from workers.storage import Folder, digest, file_digest, folder_digest, is_remote
@@ -35,8 +37,16 @@ def data_digests(spec: Spec, sources: list[Source]) -> Digests:
     return contents
 
 
-def content_digests(spec: Spec, sources: list[Source]) -> Digests:
-    contents = data_digests(spec, sources)
+def set_digests(sets: SetSources) -> Digests:
+    """Digests the files of `eval.sets`, with their labels' names, in place of each set's path."""
+    return {
+        f"{SETS}.{name}.path": digest([[file_digest(s.path), s.labels, s.own_settings] for s in sources])
+        for name, sources in sets.items()
+    }
+
+
+def content_digests(spec: Spec, sources: list[Source], sets: SetSources | None = None) -> Digests:
+    contents = data_digests(spec, sources) | set_digests(sets or {})
     for key, name in spec.model_files.items():
         if (path := Path(name)).is_absolute() and path.exists():
             contents[key] = folder_digest(path) if path.is_dir() else file_digest(path)
@@ -127,6 +137,9 @@ def differences(
         if (getattr(old, section) is None) != (getattr(new, section) is None):
             found.append(f"{section} was {'added' if getattr(new, section) else 'removed'}")
             before, after = (_without(keys, (section,)) for keys in (before, after))
+    for name in sorted(old.eval.sets.keys() ^ new.eval.sets.keys()):
+        found.append(f"{SETS}.{name} was {'added' if name in new.eval.sets else 'removed'}")
+        before, after = (_without(keys, (f"{SETS}.{name}",)) for keys in (before, after))
     for key in before | after:
         if before.get(key) == after.get(key):
             continue

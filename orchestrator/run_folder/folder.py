@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.dataprep.commits import with_commits
+from orchestrator.dataprep.eval_sets import SetSources
 from orchestrator.filenames import IDENTITY, LOG, RESULT, SPEC, is_folder_of
 from orchestrator.run_folder import migrations
 from orchestrator.run_folder.fingerprint import (
@@ -151,11 +152,13 @@ def choose_folder(spec: Spec, contents: dict[str, str]) -> tuple[Folder, Spec, s
     return free, spec, f"{change}. Starting {free.name}."
 
 
-def as_it_would_resume(spec: Spec, sources: list[Source]) -> tuple[Spec, str | None]:
+def as_it_would_resume(
+    spec: Spec, sources: list[Source], sets: SetSources | None = None
+) -> tuple[Spec, str | None]:
     """Returns the spec with the defaults of its run on this machine, if any, and a note if those differ."""
     if is_remote(spec.output) or not _folders_named_for(spec):
         return spec, None  # which spares reading a model's weights for their digest
-    closest, changes = _closest_run(spec, content_digests(spec, sources))
+    closest, changes = _closest_run(spec, content_digests(spec, sources, sets))
     return (
         (closest.identity.dated(closest.spec), closest.note(spec))
         if closest and not changes

@@ -34,8 +34,8 @@ class TrialState:
 
     def scores(self, spec: Spec) -> dict[str, float]:
         """Returns the scores of the evaluation that the trial keeps; empty before the first."""
-        kept = self._kept(spec)
-        return {name: kept[name] for name in spec.score_names} if kept else {}
+        kept, names = self._kept(spec) or {}, [*spec.score_names, *spec.set_losses]
+        return {name: kept[name] for name in names if name in kept}
 
     def cost(self, spec: Spec) -> float | None:
         """Returns the trial's score on the sweep's metric, signed so that lower is better."""

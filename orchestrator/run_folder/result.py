@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.dataprep.cache import DataSummary
+from workers.contract.eval_sets import SetSummary
 from workers.sections import LOSS
 from workers.spec import Goal
 
@@ -78,6 +79,7 @@ class RunResult:
     start: Scores | None = None  # of `model.adapter`, if the run began from one; `base` is without it
     # Why what the spec asked for after training was not done, by its key: `hub.repo` or `tracking.register`.
     publish_errors: dict[str, str] = field(default_factory=dict)
+    sets: dict[str, SetSummary] = field(default_factory=dict)  # `eval.sets`, whose losses are in `metrics`
 
     @property
     def name(self) -> str:
@@ -120,4 +122,5 @@ def run_from_dict(content: dict[str, Any], path: str) -> RunResult:
     parsed["start"] = Scores(**content["start"]) if content.get("start") else None
     parsed["trials"] = [trial(values) for values in content["trials"]]
     parsed["samples"] = [Sample(**values) for values in content["samples"]]
+    parsed["sets"] = {name: SetSummary(**counts) for name, counts in content.get("sets", {}).items()}
     return RunResult(**parsed)

@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from orchestrator.dataprep.cache import ShardCache
 from orchestrator.dataprep.commits import with_commits
+from orchestrator.dataprep.eval_sets import SetSources, open_sets
 from orchestrator.dataprep.sources import resolve_run_sources
 from orchestrator.filenames import SETTINGS, SETTINGS_FORMAT
 from orchestrator.run_folder.fingerprint import IMAGES, Digests, content_digests, data_digests
 from orchestrator.run_folder.folder import FORMAT, StoredRun, read_result, stored_runs
-from workers.data.sources import Source, list_sources
+from workers.data.sources import Source, commits_of, list_sources
 from workers.errors import InputError
 from workers.sections import HUB, Columns, Vision
 from workers.spec import Spec
@@ -22,6 +23,7 @@ class RunData:
     sources: list[Source]
     contents: Digests
     refusal: InputError | None = None  # that stands in the way of training, but not of a finished result
+    sets: SetSources = field(default_factory=dict)
 
 
 def resolve_data(given: Spec) -> RunData:
@@ -36,18 +38,21 @@ def resolve_data(given: Spec) -> RunData:
         if not lacks_encoding and (unopened := _unopened(given, refusal)):
             return unopened
         raise
-    return RunData(spec, sources, content_digests(spec, sources))
+    sets = open_sets(spec, commits_of(sources))
+    return RunData(spec, sources, content_digests(spec, sources, sets), sets=sets)
 
 
 def on_recorded_commits(given: Spec) -> RunData | None:
     """Opens the Hub data sets at a stored run's commits, if the spec then is that run."""
-    if not any(path.startswith(HUB) for path in given.data.paths):
+    set_paths = [path for settings in given.eval.sets.values() for path in settings.paths]
+    if not any(path.startswith(HUB) for path in [*given.data.paths, *set_paths]):
         return None
     for run in _with_the_same_settings(given):
         with suppress(InputError):  # the Hub may no longer have a commit
             sources = resolve_run_sources(with_commits(run.spec, run.identity.commits))[1]
-            if not run.differences(contents := content_digests(run.spec, sources)):
-                return RunData(_with_vision_of(run, given), sources, contents)
+            sets = open_sets(run.spec, run.identity.commits)
+            if not run.differences(contents := content_digests(run.spec, sources, sets)):
+                return RunData(_with_vision_of(run, given), sources, contents, sets=sets)
     return None
 
 

@@ -1,12 +1,13 @@
 """Turns pydantic's findings into one message with the key, the value, the rule and the fix."""
 
 import json
+import re
 from typing import Any
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from orchestrator.specs.keys import fields, suggestion
+from orchestrator.specs.keys import fields, set_fields, suggestion
 
 _RULES = {  # by pydantic's error type, where its own message would not do
     "model_type": "a section of keys",
@@ -49,7 +50,7 @@ def explain(error: ValidationError) -> tuple[str, str]:
         if key in fields(entries=True):
             return key, f"{key} is written as one key. Nest it, with each part on its own indented line."
         known = [*fields(entries=key.startswith(("data.train.", "data.eval."))), "extends"]
-        return key, f"{_visible(key)} is not a spec key. {suggestion(key, known)}"
+        return key, f"{_visible(key)} is not a spec key. {suggestion(key, [*set_fields(key)] or known)}"
     if first["type"] == "missing":
         return key, f"{key} is required. {_example(key)}".rstrip()
     if first["type"] == "value_error":
@@ -85,7 +86,10 @@ def _key(finding: ErrorDetails) -> str:
     parts = [str(part) for part in finding["loc"]]
     if parts[:2] == ["sweep", "space"]:
         return ".".join(parts[:3])
-    while parts and ".".join(parts) not in fields(entries=True):
+    known = {*fields(entries=True), *set_fields(".".join(parts))}
+    if parts[:2] == ["eval", "sets"]:
+        known.add(".".join(parts[:3]))
+    while parts and ".".join(parts) not in known:
         parts.pop()
     return ".".join(parts)
 
@@ -98,7 +102,10 @@ def _rule(finding: ErrorDetails) -> str:
 
 
 def _example(key: str) -> str:
-    default = fields()[key].default if key in fields() else None
+    known = set_fields(key) or fields()
+    default = known[key].default if key in known else None
+    if re.fullmatch(r"eval\.sets\.[^.]+(\.path)?", key):
+        return f"For example, {key.split('.')[2]}: {{path: general.jsonl}}"
     if key in _EXAMPLES:
         return f"For example, {key.rpartition('.')[2]}: {_EXAMPLES[key]}"
     if key == "sweep.metric":

@@ -9,6 +9,7 @@ from pydantic.fields import FieldInfo
 
 from workers.errors import nearest
 from workers.sections import Entry
+from workers.sections.eval_sets import SETS, EvalSet
 from workers.spec import Spec
 
 # These decide when things are saved and measured, not what is learned.
@@ -46,6 +47,13 @@ def fields(entries: bool = False) -> dict[str, FieldInfo]:
     return dict([*_walk(Spec, ""), *in_entries])
 
 
+def set_fields(key: str) -> dict[str, FieldInfo]:
+    """The keys of the one of `eval.sets` that this key is in, if it is in one."""
+    if not key.startswith(f"{SETS}."):
+        return {}
+    return dict(_walk(EvalSet, f"{SETS}.{key.split('.')[2]}."))
+
+
 @cache
 def leaves() -> list[str]:
     """The keys that are not sections."""
@@ -59,7 +67,8 @@ def searchable() -> list[str]:
 
 def holds_text(key: str) -> bool:
     """Whether a key takes text and nothing else."""
-    annotation = fields()[key].annotation if key in fields() else None
+    known = set_fields(key) or fields()
+    annotation = known[key].annotation if key in known else None
     options = [option for option in get_args(annotation) or [annotation] if option is not type(None)]
     is_single = len(options) == 1 and get_origin(annotation) is not list
     return is_single and (get_args(options[0]) or options)[0] is str

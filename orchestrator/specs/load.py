@@ -17,6 +17,7 @@ from orchestrator.specs.rules.uris import check_uris
 from orchestrator.specs.search_space import default_space
 from orchestrator.specs.yaml_file import check_size, read_document
 from workers.sections import TEMPLATES
+from workers.sections.eval_sets import SETS, with_path
 from workers.sections.sweep import default_search
 from workers.spec import (
     PATH_KEYS,
@@ -63,6 +64,7 @@ def load_spec(spec: SpecLike, overrides: Mapping[str, Any] | None = None) -> Spe
     sweep = document.tree.get("sweep")
     keeps_default_space = isinstance(sweep, dict) and sweep.get("space") is None
     keeps_default_space &= not overrides.keys() & {"sweep", "sweep.space"}
+    _anchor_sets(document.tree, Path.cwd())  # so that an override adds a key to a set that is only a path
     document.override(overrides)
     _anchor_paths(document.tree, Path.cwd())
     document.raise_first(check_uris(document.tree))
@@ -110,6 +112,7 @@ def _anchor_paths(tree: dict[str, Any], base: Path) -> None:
     for key in PATH_KEYS:
         if (value := value_at(tree, key)) and _is_path(key, value, base):
             assign(tree, key, anchored(value, base, may_be_glob=key.startswith("data.")))
+    _anchor_sets(tree, base)
     for key in ("eval.metrics", "objective.rewards"):
         metrics = value_at(tree, key)
         for metric in metrics if isinstance(metrics, list) else []:
@@ -117,6 +120,11 @@ def _anchor_paths(tree: dict[str, Any], base: Path) -> None:
                 file, _, name = function.rpartition(":")
                 if file.endswith(".py"):
                     metric["function"] = f"{anchored(file, base)}:{name}"
+
+
+def _anchor_sets(tree: dict[str, Any], base: Path) -> None:
+    if isinstance(sets := value_at(tree, SETS), dict):
+        sets |= {name: anchored(with_path(written), base, may_be_glob=True) for name, written in sets.items()}
 
 
 def _is_path(key: str, value: Any, base: Path) -> bool:
@@ -163,7 +171,8 @@ def _merged(base: dict[str, Any], own: dict[str, Any], prefix: str) -> dict[str,
         drop_alternatives(merged, f"{prefix}{name}", value)
     for name, value in own.items():
         key, inherited = f"{prefix}{name}", base.get(name)
-        if isinstance(value, dict) and isinstance(inherited, dict) and key not in _REPLACED_WHOLE:
+        is_whole = key in _REPLACED_WHOLE or prefix == f"{SETS}."
+        if isinstance(value, dict) and isinstance(inherited, dict) and not is_whole:
             is_same_architecture = value.get("architecture") in (None, inherited.get("architecture"))
             if key != "model.init" or is_same_architecture:  # another one has other sizes
                 value = _merged(inherited, value, f"{key}.")

@@ -9,7 +9,10 @@ from numpy.typing import NDArray
 
 from orchestrator.run_folder.result import RunResult, ScoreDifference
 from workers.contract.checkpoint import SCORED_ROWS, score_columns
+from workers.contract.eval_sets import scored_rows_file
 from workers.data.shards import read_table
+from workers.sections import LOSS
+from workers.sections.eval_sets import loss_name
 from workers.storage import Folder
 
 Floats = NDArray[Any]
@@ -22,13 +25,15 @@ _CELLS_AT_ONCE = 2**22
 def with_gaps(run: RunResult) -> RunResult:
     """Adds each finished trial's gap to the winner, and the smallest trial that is tied with it."""
     best = run.best
+    of_sets = {loss_name(name): (scored_rows_file(name), LOSS) for name in run.sets}
+    file, metric = of_sets.get(run.metric, (SCORED_ROWS, run.metric))
     folders = {trial.id: Folder(run.path) / "trials" / trial.id for trial in run.trials}
-    scored = {id_ for id_, folder in folders.items() if folder.has(SCORED_ROWS)}  # some may have been deleted
+    scored = {id_ for id_, folder in folders.items() if folder.has(file)}  # some may have been deleted
     if best is None or best.id not in scored:
         return run
     whole = [trial for trial in run.trials if trial.status == "finished" and not trial.cut_short]
     others = [trial for trial in whole if trial.id in scored - {best.id}]
-    found = gaps([read_table(folders[trial.id], SCORED_ROWS) for trial in (best, *others)], run.metric)
+    found = gaps([read_table(folders[trial.id], file) for trial in (best, *others)], metric)
     by_id = {trial.id: gap for trial, gap in zip(others, found, strict=False)}
     trials = [replace(trial, gap=by_id.get(trial.id)) for trial in run.trials]
     tied = [trial for trial in replace(run, trials=trials).ranked() if trial.gap and trial.gap.tied]

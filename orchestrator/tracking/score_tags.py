@@ -9,6 +9,7 @@ from orchestrator.run_folder.result import RunResult, scores_of
 from workers.data.example import Example
 from workers.data.shards import Split, SplitReader
 from workers.sections import Reward
+from workers.sections.eval_sets import SETS, loss_name
 from workers.spec import Spec
 from workers.storage import Folder, digest
 
@@ -27,6 +28,9 @@ def score_tags(spec: Spec, run: RunResult) -> dict[str, str]:
     measured: dict[str, Any] = {name: [texts, targets, objective] for name in spec.score_names}
     for metric in spec.metrics:  # which scores text, so it compares across tokenizers
         measured[metric.name] = [texts, metric.options, metric.function and identity.contents.get(metric.key)]
+    for name, settings in spec.eval.sets.items():  # `targets` stands for the tokenizer
+        rows = identity.contents.get(f"{SETS}.{name}.path")
+        measured[loss_name(name)] = [rows, settings.model_dump(exclude={"path"}), targets]
     scored = [name for name, score in scores_of(run.best).items() if score is not None and name in measured]
     return {name: f"orchestrator_{name}_{digest(measured[name])[:12]}" for name in scored}
 

@@ -57,16 +57,18 @@ class Checkpoints:
             Folder(str(stage)).write_json(_MANIFEST, manifest)
 
     def add_scores(
-        self, step: int, scores: StepRecord, rows: bytes, kept_step: int | None, loss_scale: float
+        self, step: int, scores: StepRecord, rows: dict[str, bytes], kept_step: int | None, loss_scale: float
     ) -> None:
         """Adds the evaluation that followed a checkpoint. It counts once the manifest is replaced.
 
+        `rows` has `SCORED_ROWS`, and a like file for each of `eval.sets`.
         The loss scale has become 1 if the evaluation overflowed fp16, and the trial goes on in fp32.
         """
         folder = self.at(step)
         manifest = folder.read_json(_MANIFEST, FORMAT)
-        folder.write(SCORED_ROWS, rows)
-        files = manifest["files"] | {SCORED_ROWS: hashlib.sha256(rows).hexdigest()}
+        for name, content in rows.items():
+            folder.write(name, content)
+        files = manifest["files"] | {name: hashlib.sha256(rows[name]).hexdigest() for name in rows}
         added = {"format": FORMAT, "scores": scores, "kept_step": kept_step, "files": files}
         folder.write_json(_MANIFEST, manifest | added | {"loss_scale": loss_scale})
 

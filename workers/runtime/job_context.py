@@ -33,6 +33,7 @@ from workers.step.memory_plan import Hardware, MemoryPlan, plan_memory, sample_s
 from workers.step.probe import choose_forward_config
 from workers.step.runner import StepRunner
 from workers.storage import Folder
+from workers.training.eval_sets import SetEvaluator
 from workers.training.evaluate import Evaluator
 from workers.training.loop import ActiveTrial, trained_positions
 
@@ -53,7 +54,8 @@ class JobContext:
         self.train = open_split(job.spec.task_definition, job.train, cache / "train")
         self.eval = open_split(job.spec.task_definition, job.eval, cache / "eval")
         self.generator = Generator(job.spec, MetricThread(job.spec, channel, self.ranks.device))
-        self.evaluator = Evaluator(job.spec, self.eval, self.generator)
+        sets = SetEvaluator(job.spec, job.trials.parent, job.longest)
+        self.evaluator = Evaluator(job.spec, self.eval, self.generator, sets)
 
         self.engine: Engine | None = None  # of the loaded model
         self.trial: ActiveTrial | None = None  # that the loaded model belongs to

@@ -79,7 +79,7 @@ def _baseline_scores(job: JobContext, baseline: Baseline) -> dict[str, float | N
     else:
         runner = job.load(job.spec)
         objective.setup(replace(job.reference_model(job.spec), load=lambda: runner))
-    return job.evaluator.evaluate(runner, objective)[0] if job.eval.rows else {}
+    return job.evaluator.evaluate_all(runner, objective)[0] if job.eval.rows else {}
 
 
 def _train_segment(job: JobContext, segment: Segment) -> WorkResult:

@@ -59,11 +59,10 @@ class Format(_Roles):
     system: FormatString | None = None
 
 
-class Entry(Section):
-    """An item of data.train or data.eval: some files, and how to read them."""
+class DataFiles(Section):
+    """Some files, and how to read them."""
 
     path: Text | Texts
-    share: Positive | None = None
     columns: Columns | None = None
     format: Format | None = None
     split: Text | None = None
@@ -82,6 +81,12 @@ class Entry(Section):
         return self
 
 
+class Entry(DataFiles):
+    """An item of data.train or data.eval."""
+
+    share: Positive | None = None
+
+
 def _with_entries(value: Any) -> Any:
     """Checks each entry by itself, so that a fault in one is not reported as a list that should be text."""
     if not isinstance(value, dict | list):
@@ -91,16 +96,18 @@ def _with_entries(value: Any) -> Any:
 
 _Listed = Annotated[list[Text | Entry], Field(min_length=1)]
 _Written = Text | Entry | _Listed
+Encoding = Annotated[Text, AfterValidator(codec_name)]
+ColumnNames = Annotated[list[Text], BeforeValidator(as_list, Text | list[Text])]
 
 
 class Data(Section):
     train: Annotated[Text | _Listed, BeforeValidator(_with_entries, _Written)]
     eval: Annotated[Text | _Listed | None, BeforeValidator(_with_entries, _Written | None)] = None
     eval_fraction: Fraction | Literal["auto"] = "auto"
-    encoding: Annotated[Text, AfterValidator(codec_name)] | None = None
+    encoding: Encoding | None = None
     columns: Columns | None = None
     format: Format | None = None
-    ignore_columns: Annotated[list[Text], BeforeValidator(as_list, Text | list[Text])] = Field(default=[])
+    ignore_columns: ColumnNames = Field(default=[])
     system: Text | None = None
     train_on: Literal["assistant", "last", "all"] = "assistant"
     max_length: Annotated[int, Field(ge=2)] = MAX_LENGTH

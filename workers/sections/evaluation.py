@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from workers.errors import nearest
 from workers.metrics import METRICS
 from workers.sections.base import Count, Natural, Section, Text
+from workers.sections.eval_sets import EvalSets
 
 LOSS = "eval_loss"
 REWARD = "reward"  # the weighted sum of a job's rewards
@@ -117,5 +118,6 @@ class Sampling(Section):
 
 class Eval(Section):
     metrics: Metrics = Field(default=[])
+    sets: EvalSets = Field(default={})
     samples: Natural = 3
     generation: Generation = Generation()

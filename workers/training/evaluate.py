@@ -6,7 +6,7 @@ from itertools import compress
 
 import pyarrow as pa
 
-from workers.contract.checkpoint import score_columns
+from workers.contract.checkpoint import SCORED_ROWS, score_columns
 from workers.data.example import Example
 from workers.data.shards import SplitReader
 from workers.errors import InputError
@@ -15,6 +15,7 @@ from workers.objectives import Objective, ScoreColumns
 from workers.sections import LOSS
 from workers.spec import Spec
 from workers.step.runner import StepRunner
+from workers.training.eval_sets import SetEvaluator
 
 _ROWS_AT_ONCE = 256
 
@@ -22,9 +23,19 @@ _ROWS_AT_ONCE = 256
 class Evaluator:
     """Every rank must make the same calls."""
 
-    def __init__(self, spec: Spec, reader: SplitReader, generator: Generator) -> None:
+    def __init__(
+        self, spec: Spec, reader: SplitReader, generator: Generator, sets: SetEvaluator | None = None
+    ) -> None:
         self._spec, self._reader, self._generator = spec, reader, generator
-        self.rows = reader.rows
+        self.rows, self._sets = reader.rows, sets
+
+    def evaluate_all(
+        self, runner: StepRunner, objective: Objective
+    ) -> tuple[dict[str, float | None], dict[str, pa.Table]]:
+        """Scores the held-out rows, and then `eval.sets`. Returns each table by its file's name."""
+        scores, table = self.evaluate(runner, objective)
+        losses, tables = self._sets.evaluate(runner) if self._sets and scores[LOSS] is not None else ({}, {})
+        return scores | losses, {SCORED_ROWS: table} | tables
 
     def evaluate(self, runner: StepRunner, objective: Objective) -> tuple[dict[str, float | None], pa.Table]:
         """Returns the scores by name, and a table with a row per example. A non-finite loss is None.

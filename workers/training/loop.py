@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from workers.contract.checkpoint import OPTIMIZER, WEIGHTS, Checkpoints
@@ -107,13 +108,18 @@ def _positions(spec: Spec, rows: int, step: int) -> list[int]:
 
 def _evaluate(trial: ActiveTrial, evaluator: Evaluator) -> None:
     """Scores the last step, and adds that to its record and its checkpoint."""
-    scores, rows = evaluator.evaluate(trial.runner, trial.objective)
+    scores, tables = evaluator.evaluate_all(trial.runner, trial.objective)
     trial.history[-1] |= scores
     if trial.runner.ranks.is_main and not has_diverged(scores):
-        pq.write_table(rows, content := io.BytesIO())
+        files = {name: _parquet(table) for name, table in tables.items()}
         kept_step, loss_scale = _kept_step(trial.history, trial.spec), trial.runner.engine.loss_scale
-        trial.checkpoints.add_scores(len(trial.history), scores, content.getvalue(), kept_step, loss_scale)
+        trial.checkpoints.add_scores(len(trial.history), scores, files, kept_step, loss_scale)
     trial.runner.ranks.barrier()
+
+
+def _parquet(table: pa.Table) -> bytes:
+    pq.write_table(table, content := io.BytesIO())
+    return content.getvalue()
 
 
 def _kept_step(history: list[StepRecord], spec: Spec) -> int | None:

@@ -12,6 +12,7 @@ _RULES = (
     objective.check_metrics,
     sweep.check_sweep,
     data.check_data,
+    data.check_sets,
     compute.check_compute,
 )
 

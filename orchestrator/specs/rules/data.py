@@ -1,5 +1,7 @@
-"""Rules for the `data` section."""
+"""Rules for the `data` section, and for `eval.sets`."""
 
+from workers.data.formats.dataset_type import SUPERVISED
+from workers.sections.eval_sets import SETS, loss_name
 from workers.spec import Spec
 from workers.tasks.base import Faults
 
@@ -35,3 +37,17 @@ def check_data(spec: Spec) -> Faults:
         yield "data.train", f"has shares that leave nothing for the entries without one. {fix}"
     if any(entry.share for entry in held_out):
         yield "data.eval", "has a share, but all of its rows are scored. Remove it"
+
+
+def check_sets(spec: Spec) -> Faults:
+    if spec.eval.sets and not spec.data.evaluated:
+        yield SETS, "need held-out rows, with which they are scored. Set data.eval or data.eval_fraction"
+    for name, settings in spec.eval.sets.items():
+        key = f"{SETS}.{name}"
+        if loss_name(name) in spec.score_names:
+            yield key, f"gives {loss_name(name)}, which is a metric's name too. Rename one"
+        mapping = f"{key}.{'columns' if settings.columns else 'format'}"
+        if settings.columns and (settings.columns.chosen or settings.columns.rejected):
+            yield mapping, "names a preference pair, but a set has one reply. Name it as completion"
+        if fault := SUPERVISED.mapping_fault(settings.columns, settings.format, spec.task):
+            yield mapping, fault

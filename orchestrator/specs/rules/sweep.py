@@ -21,13 +21,13 @@ def check_sweep(spec: Spec) -> Faults:
     if trial_count(spec.sweep) > limits.TRIALS:
         yield "sweep", f"has more than {limits.TRIALS:,} trials, which is the limit. Lower sweep.trials"
     key, goal = "sweep.metric", spec.goal
-    if goal.metric not in (names := spec.score_names):
+    if goal.metric not in (names := [*spec.score_names, *spec.set_losses]):
         fix = f"Use one of {', '.join(names)}" if len(names) > 1 else "List it in eval.metrics"
         yield key, f"is {goal.metric}, which is not measured. {fix}"
     is_custom = any(metric.function for metric in spec.metrics if metric.name == goal.metric)
     if is_custom and not spec.sweep.mode:
         yield key, "is your own function, so say which way is better: set sweep.mode to max or min"
-    if not is_custom and (goal.mode == "min") != (goal.metric == LOSS):
+    if not is_custom and (goal.mode == "min") != (goal.metric in (LOSS, *spec.set_losses)):
         yield "sweep.mode", f"is {goal.mode}, which would pick the worst {goal.metric}. Remove it"
 
 

@@ -4,7 +4,8 @@ import re
 from typing import Any
 
 from workers.sections import HUB
-from workers.spec import MODEL_FILE_KEYS, PATH_KEYS, flatten
+from workers.sections.eval_sets import SETS
+from workers.spec import MODEL_FILE_KEYS, PATH_KEYS, flatten, value_at
 from workers.storage import is_remote
 from workers.tasks.base import Faults
 
@@ -13,10 +14,12 @@ def check_uris(tree: dict[str, Any]) -> Faults:
     for written_key, value in flatten(tree).items():
         if (key := written_key.removesuffix(".path")) in PATH_KEYS:
             yield from _check_value(key, value)
+    for name, written in sets.items() if isinstance(sets := value_at(tree, SETS), dict) else ():
+        yield from _check_value(f"{SETS}.{name}", written)
 
 
 def _check_value(key: str, value: Any) -> Faults:
-    is_data = key.startswith("data.")
+    is_data = key.startswith(("data.", SETS))
     if isinstance(value, list):
         for item in value:
             yield from _check_value(key, item)

@@ -49,9 +49,10 @@ def list_sources(data: Data) -> list[Source]:
                 own = replace(blank, labels=found.labels, commits=found.commits)
                 sources += [replace(own, path=file) for file in found.paths]
     held_out = [source for source in sources if source.held_out]
-    first, *train = _without(held_out, [source for source in sources if not source.held_out], notes.append)
-    _note_other_splits([first, *train], notes.append)
-    return [replace(first, notes=tuple(notes)), *train, *held_out]
+    train = _without(held_out, [source for source in sources if not source.held_out], notes.append)
+    _note_other_splits(train, notes.append)
+    first, *others = *train, *held_out
+    return [replace(first, notes=tuple(notes)), *others]
 
 
 def commits_of(sources: list[Source]) -> Commits:
