@@ -13,8 +13,7 @@ import numpy as np
 from orchestrator.dataprep.image_detection import have_images
 from orchestrator.dataprep.prompts import hashes_after
 from orchestrator.dataprep.row_counts import SPLIT_COLUMNS, RowCounts
-from orchestrator.dataprep.rows import KeyedRecord, encode_records, index_entry, read_sources
-from orchestrator.dataprep.scan import error_at
+from orchestrator.dataprep.rows import KeyedRecord, encode_records, error_at, index_entry, read_sources
 from orchestrator.dataprep.subsample import Numbers
 from orchestrator.text import counted
 from workers.contract.eval_sets import SetSummary

@@ -82,6 +82,16 @@ def encode_records(
             yield keyed, Dropped(ERROR, str(error))
 
 
+def error_at(encoder: Encoder, source: Source, keyed: KeyedRecord, drop: Dropped) -> str | None:
+    """Returns the error with which a run would stop at this dropped row, if it would."""
+    if (encoder.data.overlong if drop.reason == "overlong" else encoder.data.bad_rows) == "error":
+        try:
+            encoder.encode(source, keyed.record)
+        except InputError as error:
+            return str(error)
+    return None
+
+
 def index_entry(keyed: KeyedRecord, result: Kept | Dropped) -> dict[str, Any]:
     """Returns what `RowCounts` needs to know of a row."""
     entry: dict[str, Any] = {"source": keyed.source, "row": keyed.row, "key": keyed.key}

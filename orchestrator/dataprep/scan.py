@@ -18,7 +18,14 @@ from orchestrator.dataprep.cores import map_on_all_cores
 from orchestrator.dataprep.meter import Meter, Report, unreported
 from orchestrator.dataprep.overlong import overlong_refusal
 from orchestrator.dataprep.row_counts import SPLIT_COLUMNS, RowCounts, index_table
-from orchestrator.dataprep.rows import KeyedRecord, blocks, encode_records, index_entry, read_within_limit
+from orchestrator.dataprep.rows import (
+    KeyedRecord,
+    blocks,
+    encode_records,
+    error_at,
+    index_entry,
+    read_within_limit,
+)
 from orchestrator.dataprep.split import History
 from orchestrator.text import counted
 from workers.data.example import Example, TokenSequence
@@ -181,13 +188,3 @@ def _scan_block(
             found.image_sequences.append(example.sequences[-1])
     found.index = index_table(entries, *_MEASURES)
     return found
-
-
-def error_at(encoder: Encoder, source: Source, keyed: KeyedRecord, drop: Dropped) -> str | None:
-    """Returns the error with which a run would stop at this dropped row, if it would."""
-    if (encoder.data.overlong if drop.reason == "overlong" else encoder.data.bad_rows) == "error":
-        try:
-            encoder.encode(source, keyed.record)
-        except InputError as error:
-            return str(error)
-    return None

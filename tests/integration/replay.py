@@ -23,9 +23,9 @@ def prepared(spec):
 
 
 def alone(spec, params, folder, until):
-    """The trial's history, and the weights that it keeps."""
+    """The trial's history, and the weights that it keeps. It has no `eval.sets`, which change neither."""
     data = prepared(spec)
-    plain = spec.with_params(params | {"sweep": None, "compute": {}})
+    plain = spec.with_params(params | {"sweep": None, "compute": {}, "eval.sets": {}})
     job = WorkerJob(
         plain, Folder(str(folder)), data.train, data.eval, data.longest, False, threads=1, base=""
     )

@@ -18,7 +18,7 @@ import orchestrator as orc
 from orchestrator.cli import app
 from orchestrator.sweep.tuner import registered_trainable
 from tests.integration.replay import alone, assert_mirrored, metrics
-from tests.support import local
+from tests.support import eval_sets, local, plain, tiny
 from tests.support.commands import eventually, everything_is_free, is_alive, is_loopback, sockets
 from tests.support.local import without_times
 from tests.support.processes import free_port, fresh_process_loss
@@ -27,13 +27,17 @@ pytestmark = pytest.mark.slow
 
 # In grid order: a good rate, one that blows up, and one too low to keep up.
 SPACE = {"lora.r": [4], "lora.alpha": [8, 9], "train.lr": [1e-2, 1e30, 1e-6]}
+SCORES = ["eval_loss", "eval_chat_loss"]
 
 
 @pytest.fixture(scope="module")
 def swept(cluster, write_job, tmp_path_factory):
     """A sweep of three trials, then extended to six on two groups."""
+    folder = tmp_path_factory.mktemp("sweep")
+    tiny.write_jsonl(folder / "chat.jsonl", [*eval_sets.ROWS, *tiny.rows(1)])
     job = write_job(
-        tmp_path_factory.mktemp("sweep"),
+        folder,
+        eval={"generation": {"max_new_tokens": 4}, "sets": {"chat": "chat.jsonl"}},
         lora={"dropout": 0.1},
         train={"batch_size": 3, "epochs": 2, "clip": 0, "eval_every": None},
         sweep={"space": SPACE, "search": "grid", "trials": 3},
@@ -74,7 +78,7 @@ def test_a_trial_inside_the_sweep_equals_its_spec_run_alone(swept, tmp_path):
     spec, run, _, _ = swept
     for trial in (run.trials[2], run.trials[3]):
         history, weights = alone(spec, trial.params, tmp_path / trial.id, until=trial.steps)
-        assert without_times(metrics(run, trial)) == without_times(history)
+        assert eval_sets.without_sets(metrics(run, trial)) == without_times(history)
         assert local.identical(local.tensors(trial.path), weights)
 
 
@@ -83,6 +87,18 @@ def test_plain_peft_in_a_fresh_process_gets_the_reported_loss(swept, tmp_path):
     loss = fresh_process_loss(Path(run.path, "adapter"), local.EVAL_ROWS, tmp_path)
     assert loss == pytest.approx(run.best.eval_loss, rel=1e-5)
     assert loss < 0.99 * run.base.eval_loss
+
+
+def test_a_set_is_scored_before_during_and_after_training_and_reaches_mlflow(swept):
+    spec, run, _, _ = swept
+    rows = [*eval_sets.ROWS, *tiny.rows(1)]
+    for scores, weights in ((run.base, spec.model.name), (run.best, run.best.path)):
+        assert scores.metrics["eval_chat_loss"] == pytest.approx(plain.saved_loss(weights, rows), rel=1e-5)
+    assert (run.sets["chat"].rows, run.sets["chat"].overlap) == (len(rows), 1)
+    client = MlflowClient(f"sqlite:///{spec.output}/mlflow.db")
+    logged = client.get_metric_history(run.best.mlflow_run_id, "eval_chat_loss")
+    assert sorted(point.step for point in logged) == [2, 4, 6, 8]
+    assert {"base_eval_chat_loss", "best_eval_chat_loss"} <= {*client.get_run(run.mlflow_run_id).data.metrics}
 
 
 def test_the_run_folder_is_as_documented(swept):
@@ -94,7 +110,7 @@ def test_the_run_folder_is_as_documented(swept):
     assert saved >= {"adapter_config.json", "tokenizer.json", "chat_template.jinja", "README.md"}
     steps = metrics(run, run.trials[0])
     assert [record["step"] for record in steps] == list(range(1, 9))
-    assert list(steps[1]) == ["step", "loss", "lr", "grad_norm", "tokens", "seconds", "eval_loss"]
+    assert list(steps[1]) == ["step", "loss", "lr", "grad_norm", "tokens", "seconds", *SCORES]
     assert "eval_loss" not in steps[0]
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 import orchestrator as orc
 from orchestrator.dataprep.cache import DataSummary, ShardCache
 from orchestrator.dataprep.inputs import open_inputs
+from orchestrator.driver.eval_sets import encode_missing_sets, store_sets
 from orchestrator.driver.publish import publish_trial, publish_winner, summarize
 from orchestrator.driver.request import make_requests
 from orchestrator.filenames import RESULT
@@ -13,6 +14,7 @@ from orchestrator.run_folder.folder import start_run
 from orchestrator.run_folder.journal import Journal
 from tests.support import local, tiny
 from tests.support.preparing import prepare_spec
+from workers.contract.eval_sets import read_summaries
 from workers.contract.protocol import Baseline
 from workers.runtime.worker import Worker
 
@@ -53,13 +55,14 @@ def finished_run(
 
     pinned = inputs.spec.model
     start_run(run, spec, pinned.revision, request.contents, template_date=pinned.template_date)
+    store_sets(request, encode_missing_sets(request, inputs), shared, lambda _: None)
     write_settings(run, inputs, request.sources, shared)
     journal = Journal(run)
     journal.record_baseline(worker.do(Baseline()).scores)
     state = journal.record_suggestion({})
     state = replace(state, status="finished", history=local.train(job, worker, state.id))
     journal.record_report(publish_trial(run, spec, inputs.processor, state))
-    result = replace(summarize(run, spec, rows, journal), status="finished")
+    result = replace(summarize(run, spec, rows, journal), status="finished", sets=read_summaries(run))
     publish_winner(run, spec, result)
     run.write_json(RESULT, result.to_dict())
     return orc.open_run(run.path)

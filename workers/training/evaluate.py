@@ -35,6 +35,8 @@ class Evaluator:
         """Scores the held-out rows, and then `eval.sets`. Returns each table by its file's name."""
         scores, table = self.evaluate(runner, objective)
         losses, tables = self._sets.evaluate(runner) if self._sets and scores[LOSS] is not None else ({}, {})
+        if None in losses.values():
+            return {LOSS: None}, {}
         return scores | losses, {SCORED_ROWS: table} | tables
 
     def evaluate(self, runner: StepRunner, objective: Objective) -> tuple[dict[str, float | None], pa.Table]:

@@ -13,7 +13,7 @@ from unittest import mock
 import pytest
 
 from orchestrator.dataprep.inputs import check_settings
-from tests.support import local, plain, tasks, tiny_vision
+from tests.support import eval_sets, local, plain, tasks, tiny_vision
 from tests.support.local import EVAL_ROWS, Listener, identical, make_job, tensors, weights_folder
 from tests.support.scarce import room_for
 from tests.support.warm_ranks import WarmRanks
@@ -226,6 +226,19 @@ def resuming_with_dropout_is_bit_for_bit(comparison, _):
         local.assert_same_training(history, without_dropout)
 
 
+def a_set_gets_its_plain_loss_though_a_rank_has_no_row_of_it(comparison, _):
+    def build(folder, settings):
+        return eval_sets.with_sets(comparison.llama_job(folder, settings), **sets)
+
+    sets = {"chat": [*eval_sets.ROWS, eval_sets.LONG_ROW], "one": eval_sets.ROWS[:1]}
+    job, (history, _) = comparison.on_two(train_with_and_without_a_break, build, {})
+    assert_resumed_exactly(job)
+    local.assert_same_training(history, comparison.trial_on_one("first")[1])
+    for name, rows in sets.items():
+        expected = plain.saved_loss(weights_folder(job, "resumed"), rows, job.spec.model.name)
+        assert history[-1][f"eval_{name}_loss"] == pytest.approx(expected, rel=1e-5)
+
+
 def a_checkpoint_moves_between_worker_counts_and_strategies(comparison, _):
     single = comparison.llama_job(comparison.new_folder(), {})
     Worker(single, Listener()).do(Segment("taken over", {}, 2))
@@ -335,6 +348,7 @@ CASES = [
     (resuming_with_dropout_is_bit_for_bit, ["dropout"], ALL),
     (each_group_is_sampled_on_one_rank_unless_weights_are_partitioned, ["rollouts"], ALL),
     (a_checkpoint_moves_between_worker_counts_and_strategies, ["checkpoint"], ALL),
+    (a_set_gets_its_plain_loss_though_a_rank_has_no_row_of_it, ["eval.sets"], ALL),
     (a_job_equals_one_worker_and_reloads, JOBS, ALL),
     (an_objective_equals_one_worker_and_resumes_exactly, OBJECTIVES, ALL),
     (zero_resumes_from_its_fp32_weights_wherever_they_are, ZERO_JOBS, ["zero2", "zero3"]),
