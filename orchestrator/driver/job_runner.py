@@ -99,7 +99,7 @@ class JobRunner:
         identity = start_run(folder, spec, model.revision, contents, commits, model.template_date)
         record_trained_rows(folder, spec, self.data)
         store_sets(self.request, self.sets, self.data.shared, self.progress.note)
-        write_settings(folder, self.inputs, self.request.sources, self.data.shared)
+        write_settings(folder, self.inputs, self.request.sources, self.data.shared, self.data.labels)
         summary = self.data.summary
         self._plan = summary.plan(spec, self.inputs.hidden_size)
         self._sink = StepSink(folder, self._plan, self._journal, self.progress)

@@ -82,6 +82,7 @@ def assemble(spec: Spec, sources: list[Source], sets: SetSources, report: Report
     notes = [*source_lines(sources), *scan.notes, *history_notes(spec, history)]
     notes += [*unscored_lines(scan.summary, spec), *adapter_notes(spec, model)]
     problems = [*_repeats(scan), *special_tokens.problems(), *_costly_evaluation(spec, estimate, scan)]
+    problems += [Problem("labels", message) for message in scan.label_problems]
     notes += [line for found in encoded for line in found.notes()]
     problems += [Problem("set_overlap", line, found.overlap) for found, line in summaries.values() if line]
     problems += disk_problems(spec.output, disk)

@@ -114,16 +114,17 @@ class CostModel:
     def _flops(self, mask: Flags, training: bool) -> float:
         """Counts the FLOPs of one pass over these rows."""
         rows = {name: self._scan.rows[name][mask] for name in ("tokens", "longest", "trained", "images")}
-        return self._flops_of(rows, training, sum(self._packs) / sum(map(len, self._examples)))
+        computed = sum(self._packs) / sum(map(len, self._examples))
+        return self._flops_of(rows, training, computed, 0 if training else len(self._scan.labels))
 
     def _set_flops(self, examples: list[Example]) -> float:
         """Counts those of scoring the rows of `eval.sets`, as if they shared no prefix."""
         tokens = np.array(list(map(len, examples)))
         trained = np.array([example.trained_tokens for example in examples])
         rows = {"tokens": tokens, "longest": tokens, "trained": trained, "images": np.zeros_like(tokens)}
-        return self._flops_of(rows, training=False, computed=1)
+        return self._flops_of(rows, training=False, computed=1, labels=0)
 
-    def _flops_of(self, rows: dict[str, Numbers], training: bool, computed: float) -> float:
+    def _flops_of(self, rows: dict[str, Numbers], training: bool, computed: float, labels: int) -> float:
         """`computed` is the fraction of the tokens that shared prefixes leave."""
         config = self._model.config.get_text_config()
         tokens, hidden = rows["tokens"].astype(float), getattr(config, "hidden_size", 1024)
@@ -143,7 +144,13 @@ class CostModel:
         text = (body * tokens.sum() + attention * pairs) * computed + head * rows["trained"].sum()
         per_image = self._images.training_flops if training else self._images.evaluation_flops
         rollouts = (body + head) * self._rollout_tokens * len(tokens) if training else 0
-        return float(text + per_image * rows["images"].sum() + rollouts)
+        images = per_image * rows["images"].sum()
+        if labels:  # each is scored after each prompt
+            replies = rows["trained"].sum()
+            shares_prompts = self._plan.config.shares_prefixes and not images
+            again = (body + head) * replies if shares_prompts else text + images
+            return float(2 * (text + images) + (labels - 1) * again)
+        return float(text + images + rollouts)
 
     def _matmul_throughput(self) -> float:
         """Measures FLOPs per second, in matmuls of training's shapes, up to a size that is quick."""
