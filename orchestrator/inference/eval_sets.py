@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from orchestrator.inference.model_source import ModelSource
 from orchestrator.reporting.leaderboard import set_overlap_lines
+from orchestrator.reporting.progress import counter
 from orchestrator.text import counted
 from workers.contract.eval_sets import find_sets, read_summaries
 from workers.data.shards import SplitReader
@@ -40,7 +41,9 @@ class SetScores:
     def add(self, model: str, runner: StepRunner, longest: int) -> None:
         """Scores one model. `longest` is the length that the runner was planned for."""
         for name, reader in list(self._readers.items()):
-            if math.isfinite(mean_loss(table := score_set(runner, reader, longest))):
+            with counter(f"Scoring the {model} model on {name}", reader.rows) as advance:
+                table = score_set(runner, reader, longest, advance)
+            if math.isfinite(mean_loss(table)):
                 self.tables[loss_name(name)][model] = table
             else:
                 del self._readers[name], self.tables[loss_name(name)]

@@ -1,7 +1,7 @@
 """Scores a model on `eval.sets`, in a way that leaves its training as it would be without them."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import pyarrow as pa
@@ -16,7 +16,7 @@ from workers.spec import Spec
 from workers.step.runner import StepRunner
 from workers.storage import Folder
 
-_ROWS_AT_ONCE = 256
+_ROWS_AT_ONCE = 64
 
 
 class SetEvaluator:
@@ -57,7 +57,9 @@ class SetEvaluator:
         return self._readers[name]
 
 
-def score_set(runner: StepRunner, reader: SplitReader, longest: int) -> pa.Table:
+def score_set(
+    runner: StepRunner, reader: SplitReader, longest: int, advance: Callable[[int], None] = lambda _: None
+) -> pa.Table:
     """Returns the prompt, negative log-likelihood and predicted tokens of each row.
 
     Memory was planned, and packing probed, for sequences of up to `longest` tokens, so a longer row goes
@@ -74,6 +76,7 @@ def score_set(runner: StepRunner, reader: SplitReader, longest: int) -> pa.Table
             {"prompt": example.prompt, "nll": nll[row], "tokens": example.trained_tokens}
             for row, example in examples.items()
         ]
+        advance(len(examples))
     return pa.Table.from_pylist(scored)
 
 

@@ -60,6 +60,16 @@ def test_eval_says_when_a_sets_rows_are_gone_and_samples_the_others(copy):
     assert f"{CHAT} is on 2 rows" in repr(report)
 
 
+@pytest.mark.acceptance
+def test_a_classifier_scores_a_set_as_text_and_not_by_its_labels(tiny, tmp_path):
+    rows = [{"prompt": f"{number} sun", "completion": ("red", "blue")[number % 2]} for number in range(10)]
+    settings = {"task": "classify", "eval.sets": {"chat": write_jsonl(tmp_path / "chat.jsonl", ROWS)}}
+    run = finished_run(tiny(), tmp_path, settings, rows[:6], rows[6:], reads_files=True)
+    expected = pytest.approx(plain.saved_loss(run.best.path, ROWS), rel=1e-5)
+    assert run.best.metrics[CHAT] == expected and run.metric != CHAT
+    assert orc.evaluate(run).scores[CHAT].tuned.value == expected
+
+
 def test_a_set_that_decides_ranks_the_trials_and_gives_their_gaps(copy):
     first, trials = copy.best, Path(copy.path, "trials")
     shutil.copytree(trials / first.id, trials / "t002")

@@ -1,5 +1,7 @@
 """A worker scores `eval.sets` as a plain loop would, and trains as it would without them."""
 
+from operator import itemgetter
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -98,5 +100,5 @@ def test_a_set_chooses_the_kept_step_only_when_asked_and_also_after_a_resume(tin
     Worker(job, Listener()).do(Segment("t", {}, 2))
     history = local.train(job)
     asked = job.spec.with_params({"sweep": {"metric": CHAT}})
-    assert (kept_record(history, job.spec)["step"], kept_record(history, asked)["step"]) == (6, 2)
-    assert history[1][CHAT] < history[5][CHAT]
+    best = {name: min(history[1::2], key=itemgetter(name)) for name in ("eval_loss", CHAT)}
+    assert kept_record(history, job.spec) == best["eval_loss"] != best[CHAT] == kept_record(history, asked)
