@@ -48,8 +48,8 @@ def assemble(spec: Spec, sources: list[Source], sets: SetSources, report: Report
     history = history_of(spec)
     scan = Scan(inputs, sources, special_tokens.marker_in, special_tokens.note, history, report)
     encoded = encode_sets(spec, inputs.encoder, sets)
-    trained, system = np.concatenate([scan.trained, history.trained]), scan.rows.shared.get("system")
-    summaries = {found.name: found.summarize(trained, system or spec.data.system) for found in encoded}
+    hashes, system = np.concatenate([scan.trained, history.trained]), scan.rows.shared.get("system")
+    summaries = {found.name: found.summarize(hashes, system or spec.data.system) for found in encoded}
     if not (images := scan.train_total("images")):
         refuse_unreached_parts(spec)
     cheapest, costliest = min_max_trials(inputs.spec)
