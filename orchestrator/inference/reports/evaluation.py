@@ -1,6 +1,6 @@
 """What `evaluate` finds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from orchestrator.inference.reports.base import (
     Interval,
@@ -33,6 +33,7 @@ class Evaluation(Report):
     scores: dict[str, Score]  # eval_loss, perplexity, and each task metric
     missing_start: str | None = None  # the adapter that the run began from, if it is gone or has changed
     classification: Classification | None = None  # of a tuned classifier
+    set_notes: list[str] = field(default_factory=list)  # on the rows of `eval.sets`
 
     def _lines(self) -> list[str]:
         has_base = all(score.base for score in self.scores.values())
@@ -48,7 +49,7 @@ class Evaluation(Report):
             note = "Intervals need two distinct prompts or more."
         elif has_base:
             note += " A change whose interval includes 0 may be noise."
-        heading = [f"{self.name}, on {describe_rows(self.data)}", *left_out_lines(self.data)]
+        heading = [f"{self.name}, on {describe_rows(self.data)}", *left_out_lines(self.data), *self.set_notes]
         if self.missing_start:
             cause = f"The run began from {self.missing_start}, which is gone or has changed"
             heading.append(f"{cause}. So `start` is missing, and all is measured against the base.")
