@@ -4,6 +4,7 @@ import gc
 import os
 import sys
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from orchestrator.inference.eval_data import open_eval_data
+from orchestrator.inference.eval_sets import SetScores
 from orchestrator.inference.model_source import ModelSource, Overrides
 from orchestrator.inference.reports.base import Interval
 from orchestrator.inference.reports.evaluation import Evaluation, Score
@@ -56,9 +58,13 @@ def compare_with_base(
     models = {name: model_spec for name, model_spec in candidates.items() if model_spec}
     local_device(spec.compute)  # and likewise a missing GPU
     reference = next(name for name in (*models, None) if name != "tuned")
+    sets = SetScores(source, data is None, max_rows)
     with open_eval_data(source, spec, data, max_rows) as (eval_data, rows):
         scorer = RowScorer(spec, eval_data, source.saved.labels, with_answers=output is not None)
-        tables = {name: scorer.score(f"the {name} model", models[name], name == reference) for name in models}
+        tables = {}
+        for name, model in models.items():
+            score_sets = partial(sets.add, name, longest=eval_data.longest)
+            tables[name] = scorer.score(f"the {name} model", model, name == reference, score_sets)
         if output:
             is_in_memory = not (data is None or isinstance(data, str | os.PathLike))
             write_scored_rows(output, eval_data, spec, tables, rows.source if is_in_memory else None)
@@ -66,13 +72,14 @@ def compare_with_base(
     if "nll" in tables["tuned"].column_names:
         scores["perplexity"] = _score(tables, LOSS, lambda loss: np.exp(np.minimum(loss, MAX_LOSS)))
     scores |= {name: _score(tables, name) for name in spec.score_names if name != LOSS}
+    scores |= {name: _score(of_set, LOSS) for name, of_set in sets.tables.items()}
     began_from = source.origin.spec.model.adapter if source.origin else None
     classes = (
         classification_of(tables["tuned"], source.saved.labels) if spec.dataset_type.has_labels else None
     )
     missing_start = None if "start" in models else began_from
     return Evaluation(
-        source.name, rows, scores, missing_start, classes, output=str(output) if output else None
+        source.name, rows, scores, missing_start, classes, sets.notes, str(output) if output else None
     )
 
 

@@ -1,6 +1,7 @@
 """Loads one model, scores each row with it, and lets it go."""
 
 import gc
+from collections.abc import Callable
 
 import numpy as np
 import pyarrow as pa
@@ -34,8 +35,17 @@ class RowScorer:
             spec.task_definition, data.split, data.split.folder / "reference"
         )
 
-    def score(self, name: str, model: Spec, is_reference: bool = False) -> pa.Table:
-        """Returns an evaluation's table. A task that has a reference model needs that scored first."""
+    def score(
+        self,
+        name: str,
+        model: Spec,
+        is_reference: bool = False,
+        then: Callable[[StepRunner], None] = lambda _: None,
+    ) -> pa.Table:
+        """Returns an evaluation's table. A task that has a reference model needs that scored first.
+
+        `then` is called with the model's runner, before that is let go.
+        """
         spec, reader = self._spec, self.reader
         with counter(f"Scoring {name}", reader.rows) as advance:
             runner, generator = self._load(model)
@@ -49,6 +59,7 @@ class RowScorer:
             answers = self._answers(name, runner, generator)
             if any(answer is not None for answer in answers):
                 table = table.append_column("answer", pa.array(answers, pa.string()))
+        then(runner)
         return table
 
     def precompute_reference(self, model: Spec) -> None:
