@@ -6,8 +6,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from itertools import islice
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,13 +15,12 @@ from peft import PeftModel
 from peft.utils import ModulesToSaveWrapper
 from transformers import PreTrainedModel
 
+from orchestrator.inference.answerer import WINDOW_ROWS, Answer, Answerer, answer_in_order, check_options
 from orchestrator.inference.load import ModelLoader, load_weights
 from orchestrator.inference.model_source import ModelSource
-from orchestrator.inference.prompts import read_prompts
-from workers.data.example import BadRow
+from orchestrator.inference.prompts import PromptReader, find_prompt_files
 from workers.data.formats.conversations import Conversation
 from workers.data.images.processor import ImageProcessor
-from workers.data.tokenize.encode import labelled_prompt
 from workers.data.tokenize.render import Renderer
 from workers.data.tokenize.turn_markers import TurnMarkers
 from workers.engine.base import fuse_layers
@@ -44,7 +42,6 @@ from workers.sections import Compute, Vision
 from workers.step.local import scoring_runner
 from workers.step.runner import StepRunner
 
-_PROMPTS_AT_ONCE = 64
 T = TypeVar("T")
 
 
@@ -128,34 +125,37 @@ class TunedModel:
         max_new_tokens: int | None = None,
         temperature: float = 0.0,
         base: bool = False,
+        column: str | None = None,
+        sheet: str | None = None,
         encoding: str | None = None,
-    ) -> Iterator[dict[str, str]]:
-        """Yields `prompt` and `answer` for each row, in order, once all rows have been checked.
+    ) -> Iterator[Answer]:
+        """Yields `prompt`, `answer` and a classifier's `confidence` for each row, once all have been checked.
 
         `encoding` is for a file that is not Unicode. The default is the run's `data.encoding`.
         """
-        origin, has_vision = self._source.origin, bool(self._source.vision)
-        trained = origin.spec.data if origin else None
-        encoding = trained.encoding if trained and encoding is None else encoding
-        rows = partial(read_prompts, os.fspath(path), self._defaults, self.takes_images, has_vision, encoding)
-        refuses_markers = self.is_chat and trained and trained.special_tokens == "bad_row"
-        markers, count = TurnMarkers(self._tokenizer), 0
-        for count, conversation in enumerate(rows(), 1):
-            try:
-                self._encode(conversation)
-                if refuses_markers:
-                    markers.check(replace(conversation, messages=conversation.messages[:-1]))
-            except BadRow as bad:
-                raise InputError(f"{path} row {count}: {bad.cause}. Remove it.") from None
-            except InputError as error:
-                raise InputError(f"{path} row {count}: {error}") from None
-        if not count:
-            raise InputError(f"{path} has no prompts. Add some.")
-        remaining = rows()
-        while block := list(islice(remaining, _PROMPTS_AT_ONCE)):
-            texts = self._complete(list(map(self._encode, block)), max_new_tokens, temperature, base)
-            for conversation, text in zip(block, texts, strict=True):
-                yield {"prompt": labelled_prompt(conversation), "answer": text}
+        files = find_prompt_files(os.fspath(path), self._source, column, sheet, encoding)
+        yield from answer_in_order(self.answerer(column, max_new_tokens, temperature, base), files)
+
+    def answerer(self, column: str | None, limit: int | None, temperature: float, base: bool) -> Answerer:
+        """Binds the options for a file of prompts, whose rows are held to the run's rule for markers."""
+        check_options(self._source.saved, limit, temperature)
+        origin, markers = self._source.origin, TurnMarkers(self._tokenizer)
+
+        def encode(conversation: Conversation) -> Prompt:
+            prompt = self._encode(conversation)
+            if self.is_chat and origin and origin.spec.data.special_tokens == "bad_row":
+                markers.check(replace(conversation, messages=conversation.messages[:-1]))
+            return prompt
+
+        def answer(prompts: list[Prompt]) -> list[Answer]:
+            if not self.labels:
+                return [{"answer": text} for text in self._complete(prompts, limit, temperature, base)]
+            predictions = self._predict(prompts, base)
+            return [{"answer": found.label, "confidence": found.confidence} for found in predictions]
+
+        reader = PromptReader(self._defaults, self.takes_images, bool(self._source.vision), column)
+        options = [self._source.saved.model_dump(), str(self._dtype), limit, float(temperature), base]
+        return Answerer(reader, encode, answer, WINDOW_ROWS[self._device.type], options)
 
     @property
     def has_history(self) -> bool:

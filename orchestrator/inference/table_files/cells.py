@@ -3,14 +3,13 @@
 import datetime
 import math
 import re
-from dataclasses import dataclass
 from decimal import Decimal
 from enum import Enum
 from typing import Any
 
 import numpy as np
 
-from workers.data.readers.record import image_uri
+from workers.data.readers.record import Formatted, image_uri
 from workers.data.readers.written_numbers import WrittenFloat, to_json
 
 _STARTS_A_FORMULA = re.compile("[\\s\0\ufeff]*[-+=@\uff0d\uff0b\uff1d\uff20]")  # full-width signs too
@@ -31,15 +30,6 @@ class Verbatim(str):
     __slots__ = ()
 
 
-@dataclass(frozen=True)
-class Formatted:
-    """A workbook's cell that is no text: a number, a date, a truth value or an error such as #N/A."""
-
-    value: Any
-    number_format: str
-    shown: str
-
-
 def looks_like_formula(text: str) -> bool:
     """Whether a spreadsheet would compute this text, if it were typed or read from a CSV file."""
     return bool(_STARTS_A_FORMULA.match(text)) and not _NUMBER_OR_SIGN.fullmatch(text)
@@ -47,12 +37,9 @@ def looks_like_formula(text: str) -> bool:
 
 def plain(cell: Any) -> Any:
     """Returns a cell's value, for a format that has types but no number formats."""
-    if isinstance(cell, Formatted):  # 007 and 5% are more than their values
-        is_value = isinstance(cell.value, bool) or not isinstance(cell.value, int | float)
-        if is_value or cell.shown == str(cell.value):
-            return cell.value
-        is_number = re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?", cell.shown)
-        return WrittenFloat(cell.shown) if is_number else cell.shown
+    if isinstance(cell, Formatted):
+        is_padded = isinstance(cell.value, int | float) and re.match(r"-?0\d", cell.shown)  # as 007 is
+        return cell.shown if is_padded else cell.value
     if isinstance(cell, np.generic | np.ndarray):
         return cell.tolist()
     return None if cell is ABSENT else cell

@@ -6,7 +6,7 @@ import pickle
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
-from itertools import islice
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,6 +17,7 @@ from orchestrator.inference.table_files.cells import as_text, plain
 from workers.data.readers.written_numbers import WrittenFloat
 
 GROUP_ROWS = 2048
+_GROUP_BYTES = 2**24
 _MISFITS = (pa.ArrowException, OverflowError, TypeError, ValueError)
 
 Columns = list[tuple[Any, ...]]
@@ -26,28 +27,53 @@ def write_parquet(file: Path, names: Sequence[str], rows: Iterable[Sequence[Any]
     """The last row may still change a column's type, so the rows wait on the disk until it has been seen."""
     types: list[pa.DataType | None] = [pa.null()] * len(names)
     with tempfile.TemporaryFile(dir=file.parent) as spill:
-        remaining = iter(rows)
-        while group := list(islice(remaining, GROUP_ROWS)):
+        for group in _in_groups(rows):
             columns = list(zip(*group, strict=True))
             types = [_widened(kind, cells) for kind, cells in zip(types, columns, strict=True)]
             pickle.dump(columns, spill)
-        for columns in _groups(spill):
+        for columns in _spilled(spill):
             types = [
                 kind if _holds(kind, cells) else None for kind, cells in zip(types, columns, strict=True)
             ]
         schema = pa.schema(zip(names, [kind or pa.string() for kind in types], strict=True))
         with pq.ParquetWriter(file, schema) as writer:
-            for columns in _groups(spill):
+            for columns in _spilled(spill):
                 writer.write_batch(pa.record_batch(list(map(_array, types, columns)), schema=schema))
     mixed = [f'"{name}"' for name, kind in zip(names, types, strict=True) if kind is None]
     return [f"Wrote {', '.join(mixed)} as text, since no type of Parquet holds every cell."] if mixed else []
 
 
-def _groups(spill: IO[bytes]) -> Iterator[Columns]:
+def write_batches(file: Path, batches: Iterable[pa.RecordBatch]) -> None:
+    """Writes one or more batches of the same schema, joined into row groups."""
+    remaining = iter(batches)
+    first = next(remaining)
+    group: list[pa.RecordBatch] = []
+    with pq.ParquetWriter(file, first.schema) as writer:
+        for batch in chain([first], remaining):
+            if sum(map(len, group)) >= GROUP_ROWS or sum(held.nbytes for held in group) >= _GROUP_BYTES:
+                writer.write_table(pa.Table.from_batches(group))
+                group = []
+            group.append(batch)
+        writer.write_table(pa.Table.from_batches(group))
+
+
+def _spilled(spill: IO[bytes]) -> Iterator[Columns]:
     end = spill.seek(0, io.SEEK_END)
     spill.seek(0)
     while spill.tell() < end:
         yield pickle.load(spill)
+
+
+def _in_groups(rows: Iterable[Sequence[Any]]) -> Iterator[list[Sequence[Any]]]:
+    group, size = [], 0
+    for row in rows:
+        group.append(row)
+        size += len(repr(row))
+        if len(group) == GROUP_ROWS or size >= _GROUP_BYTES:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
 
 
 def _widened(kind: pa.DataType | None, cells: Sequence[Any]) -> pa.DataType | None:

@@ -9,8 +9,9 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from orchestrator.inference.table_files.cells import Formatted, as_text, looks_like_formula, plain
+from orchestrator.inference.table_files.cells import as_text, looks_like_formula, plain
 from orchestrator.text import counted
+from workers.data.readers.record import Formatted
 from workers.data.readers.written_numbers import WrittenFloat
 from workers.errors import InputError
 

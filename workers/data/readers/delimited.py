@@ -56,7 +56,8 @@ def read_delimited(text: TextFile, options: ReaderOptions) -> Iterator[Record]:
         options.note(f"{cause}, so spaces that start a cell are left out")
     # Some programs end each row with a separator, but not the header.
     ragged = bool(layout.body) and all(cells[len(layout.header) :] == [""] for cells in layout.body)
-    yield from table.records(text.path, _rows(text, lines, layout.dialect), layout.skip, options, ragged)
+    rows = _rows(text, lines, layout.dialect)
+    yield from table.records(text.path, rows, layout.skip, options, ragged, layout.dialect["delimiter"])
 
 
 def _best(layouts: list[_Layout]) -> _Layout:

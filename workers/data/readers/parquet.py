@@ -11,35 +11,54 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from workers import limits
-from workers.data.readers.record import ReaderOptions, Record, bytes_as_text, drop_null_tool_keys, too_large
+from workers.data.readers.record import (
+    Cells,
+    ReaderOptions,
+    Record,
+    bytes_as_text,
+    drop_null_tool_keys,
+    too_large,
+)
 from workers.data.readers.signatures import PARQUET, START_BYTES, check_signature
 from workers.data.readers.written_numbers import WrittenFloat, to_json
 from workers.errors import InputError, first_line
-from workers.storage import opened
+from workers.storage import is_remote, opened
 
 _MAX_BATCH_ROWS = 256
+_READ_BYTES = 1 << 20
 _BYTES_OF_A_CHARACTER = 4  # at most
 
 
 def read_parquet(path: str, options: ReaderOptions) -> Iterator[Record]:
     try:
-        with opened(path) as raw:
-            check_signature(path, raw.read(START_BYTES), PARQUET)
-            for number, row in enumerate(_rows(path, pq.ParquetFile(raw)), 1):
-                if len(text := to_json(drop_null_tool_keys(row), _as_text)) > limits.ROW_CHARACTERS:
-                    raise too_large(f"{path} row {number}")
-                yield Record(f"row {number}", text)
+        for number, (row, cells) in enumerate(_rows(path, options.keeps_cells), 1):
+            if len(text := to_json(drop_null_tool_keys(row), _as_text)) > limits.ROW_CHARACTERS:
+                raise too_large(f"{path} row {number}")
+            yield Record(f"row {number}", text, cells=cells)
     except (pa.ArrowException, UnicodeDecodeError) as error:
         raise InputError(f"{path} is not readable Parquet ({first_line(error)}). Export it again.") from None
 
 
-def _rows(path: str, file: pq.ParquetFile) -> Iterator[dict[str, Any]]:
-    names, features = file.schema_arrow.names, _features(file.schema_arrow)
-    if twice := [name for name in names if names.count(name) > 1]:
-        raise InputError(f'{path}: two columns are named "{twice[0]}". Rename one.')
-    for batch in file.iter_batches(batch_size=_rows_at_once(path, file.metadata)):
-        columns = [_values(batch[name], features.get(name)) for name in names]
-        yield from (dict(zip(names, cells, strict=True)) for cells in zip(*columns, strict=True))
+def read_batches(path: str) -> Iterator[pa.RecordBatch]:
+    with opened(path) as raw:
+        check_signature(path, raw.read(START_BYTES), PARQUET)
+        # Arrow keeps all that it has read ahead, which only pays where each read is a request.
+        file = pq.ParquetFile(raw, pre_buffer=is_remote(path), buffer_size=_READ_BYTES)
+        names = file.schema_arrow.names
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise InputError(f'{path}: two columns are named "{twice[0]}". Rename one.')
+        yield from file.iter_batches(batch_size=_rows_at_once(path, file.metadata))
+
+
+def _rows(path: str, keeps_cells: bool) -> Iterator[tuple[dict[str, Any], Cells | None]]:
+    features = None
+    for batch in read_batches(path):
+        features = _features(batch.schema) if features is None else features
+        columns = {name: _values(batch[name], features.get(name)) for name in batch.schema.names}
+        stored = {name: _stored(batch[name], None) for name in columns if keeps_cells}
+        for row in range(len(batch)):
+            cells = Cells({name: values[row] for name, values in stored.items()}) if keeps_cells else None
+            yield {name: values[row] for name, values in columns.items()}, cells
 
 
 def _rows_at_once(path: str, metadata: pq.FileMetaData) -> int:
@@ -66,6 +85,10 @@ def _values(column: pa.Array, feature: Any) -> list[Any]:
     if pa.types.is_float32(column.type):
         # Arrow spells a float32 as it was written, where Python would add digits.
         return [None if text == "nan" else text for text in column.cast(pa.string()).to_pylist()]
+    return _stored(column, feature)
+
+
+def _stored(column: pa.Array, feature: Any) -> list[Any]:
     try:
         values = list(column.to_pylist())
     except OverflowError:  # a date that Python has no room for, such as a database's "infinity"

@@ -4,7 +4,7 @@ import base64
 import json
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from workers import limits
@@ -27,6 +27,27 @@ class ReaderOptions:
     encoding: str | None = None  # of text files that are not Unicode
     note: Callable[[str], None] = lambda _: None  # is told of each choice made, such as "is read as…"
     encoding_setting: str = "data.encoding"  # by which the user gives `encoding`
+    sheet_setting: str = '{{path: …, sheet: "{}"}}'  # and `sheet`, as a format string
+    # For a caller that writes the rows again. Records then have `cells`, and a table keeps its blank rows.
+    keeps_cells: bool = False
+
+
+@dataclass(frozen=True)
+class Formatted:
+    """A workbook's cell that is no text: a number, a date, a truth value or an error such as #N/A."""
+
+    value: Any
+    number_format: str
+    shown: str
+
+
+@dataclass(frozen=True)
+class Cells:
+    """A row as its file has it, with the file's own types."""
+
+    values: dict[str, Any]
+    headings: dict[str, str] = field(default_factory=dict)  # of columns whose own is blank or a duplicate
+    separator: str | None = None  # of a CSV file
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -53,6 +74,7 @@ class Record:
     place: str  # "line 41"
     text: str
     problem: str = ""  # why the reader could not make a row of it
+    cells: Cells | None = None  # on request, unless `text` says it all
 
     def parse(self) -> dict[str, Any]:
         if self.problem == REPEATED_HEADER:

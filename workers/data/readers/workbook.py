@@ -11,7 +11,7 @@ from typing import IO, Any
 
 from workers import limits
 from workers.data.readers import table
-from workers.data.readers.record import ReaderOptions, Record, too_large
+from workers.data.readers.record import Formatted, ReaderOptions, Record, too_large
 from workers.data.readers.signatures import START_BYTES, WORKBOOK, check_signature
 from workers.data.readers.table import TableRow
 from workers.errors import InputError, first_line
@@ -26,20 +26,24 @@ _EXACT = Context(prec=400, rounding=ROUND_HALF_UP)
 
 
 def read_workbook(path: str, options: ReaderOptions) -> Iterator[Record]:
-    import openpyxl
-
     try:
         with opened(path) as raw:
             check_signature(path, raw.read(START_BYTES), WORKBOOK)
             _check_sizes(path, file := io.BufferedReader(raw, _READ_BYTES))
-            with warnings.catch_warnings(action="ignore"):  # of styles and extensions that it passes over
-                book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
-            sheet, start = _choose(path, book, options)
+            sheet, start = _choose(path, _load(file, data_only=True), options)
             skip = table.find_header(start, options).at
-            yield from table.records(path, _rows(path, sheet), skip, options, ragged=True)
+            rows = _rows(path, sheet, options.keeps_cells)
+            yield from table.records(path, rows, skip, options, ragged=True)
     except (zipfile.BadZipFile, KeyError, IndexError, ValueError, TypeError, SyntaxError) as error:
         fix = "Save it as .xlsx, with no password"
         raise InputError(f"{path} is not a readable workbook ({first_line(error)}). {fix}.") from None
+
+
+def _load(file: IO[bytes], data_only: bool) -> Any:
+    import openpyxl
+
+    with warnings.catch_warnings(action="ignore"):  # of styles and extensions that it passes over
+        return openpyxl.load_workbook(file, read_only=True, data_only=data_only, keep_links=False)
 
 
 def _check_sizes(path: str, file: IO[bytes]) -> None:
@@ -74,18 +78,45 @@ def _choose(path: str, book: Any, options: ReaderOptions) -> tuple[Any, list[Tab
         return used[0] if used else (book.worksheets[0], [])
     fitting = [(sheet, start) for sheet, start in used if table.find_header(start, options).is_wanted]
     if len(fitting) != 1:
-        example = (fitting or used)[0][0].title
-        raise InputError(f'{path} has the sheets {names}. Choose one, as in {{path: …, sheet: "{example}"}}.')
+        example = options.sheet_setting.format((fitting or used)[0][0].title)
+        raise InputError(f"{path} has the sheets {names}. Choose one, as in {example}.")
     options.note(f'is read from the sheet "{fitting[0][0].title}", since no other has the columns')
     return fitting[0]
 
 
-def _rows(path: str, sheet: Any) -> Iterator[TableRow]:
+def _rows(path: str, sheet: Any, keeps_cells: bool = False) -> Iterator[TableRow]:
     sheet.reset_dimensions()  # some programs declare fewer rows than they write
+    with_formulas = enumerate(_with_formulas(path, sheet.title), 1)  # which is read only as far as needed
     for number, row in enumerate(sheet.iter_rows(), 1):
         if sum(map(len, cells := [_shown(cell) for cell in row])) > limits.ROW_CHARACTERS:
             raise too_large(f"{path} row {number}")
-        yield TableRow(f"row {number}", cells)
+        values = list(map(_as_stored, row, cells)) if keeps_cells else None
+        if values and any(map(_may_be_uncomputed, row)):
+            formulas = next(again for at, again in with_formulas if at == number)
+            for column, cell in enumerate(formulas):
+                if cell.data_type == "f" and _may_be_uncomputed(row[column]):
+                    values[column] = getattr(cell.value, "text", cell.value)  # an array formula has a text
+        yield TableRow(f"row {number}", cells, values=values)
+
+
+def _as_stored(cell: Any, shown: str) -> Any:
+    if cell.value is None:
+        return None
+    if cell.data_type == "s":
+        return shown
+    return Formatted(cell.value, cell.number_format, cell.value if cell.data_type == "e" else shown)
+
+
+def _may_be_uncomputed(cell: Any) -> bool:
+    """A formula that a program wrote has no value until a spreadsheet has saved it, and reads as blank."""
+    return cell.value is None and cell.data_type == "n" and hasattr(cell, "row")  # a gap has no row
+
+
+def _with_formulas(path: str, title: str) -> Iterator[Any]:
+    with opened(path) as raw:
+        sheet = _load(io.BufferedReader(raw, _READ_BYTES), data_only=False)[title]
+        sheet.reset_dimensions()
+        yield from sheet.iter_rows()
 
 
 def _shown(cell: Any) -> str:
