@@ -123,7 +123,7 @@ def test_each_row_gets_the_answer_that_its_prompt_gets_alone(trained):
 def test_a_classifier_adds_its_confidence_under_a_free_name(tiny, tmp_path):
     rows = [{"prompt": text, "completion": WORDS[at % 2]} for at, text in enumerate(PROMPTS)]
     run = finished_run(tiny(), tmp_path, {"task": "classify"}, rows, rows[:2])
-    put("rows.csv", "prompt,Confidence\ncat,high\n,none\nsun dog,low\n")
+    put("rows.csv", "text,label,Confidence\ncat,red,high\n,,none\nsun dog,,low\n")
     report = orc.generate_file(run, "rows.csv", "out.parquet")
     model, table = orc.open_model(run), pq.read_table("out.parquet").to_pydict()
     first, last = model.classify(["cat", "sun dog"])

@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import islice, repeat
 from statistics import median_low
 from typing import Any, NamedTuple
 
@@ -115,13 +115,15 @@ def _with_cells(
     names, blanks, first_blank = _distinct(header), 0, ""
     for place, cells, _, values in rows:
         if not filled(cells):
-            if cells or separator is None or len(header) == 1:  # and is not just an empty line
+            if len(cells) > 1 or separator is None or len(header) == 1:  # and is not just an empty line
                 blanks, first_blank = blanks + 1, first_blank if blanks else place
             continue
         if separator is None and _width(cells) > len(header):
             names = _distinct(header := _fitted(header, _width(cells)))
         headings = {name: heading for name, heading in zip(names, header, strict=True) if name != heading}
-        yield from [Record(first_blank, "{}", cells=Cells({}, headings, separator))] * blanks
+        if blanks:
+            blank = Cells(dict.fromkeys(names, "" if separator else None), headings, separator)
+            yield from repeat(Record(first_blank, "{}", cells=blank), blanks)
         blanks, cells = 0, _fitted(cells, len(header)) if ragged else cells
         if problem := _problem(header, cells):
             yield Record(place, "", problem)
