@@ -17,6 +17,7 @@ from workers.data.formats.column_names import (
 )
 from workers.data.formats.columns import quoted, used_columns
 from workers.data.formats.conversations import Conversation, Formats, Row
+from workers.data.formats.image_cells import looks_like_images
 from workers.data.formats.messages import is_chat
 from workers.data.readers import ReaderOptions, Record, kind_of, read
 from workers.data.readers.record import REPEATED_HEADER
@@ -141,8 +142,7 @@ class PromptReader:
             return conversation_of(row["prompt"], self.defaults)
         defaults, names = self.defaults, {name: name for name in row}
         if self.column:
-            name = find_column(given.place, self.column, list(row))
-            names = {"messages" if is_chat(row[name]) else "prompt": name} | self._image_names(row, name)
+            names = self._by_role(row, find_column(given.place, self.column, list(row)))
             defaults = defaults.model_copy(update={"columns": [], "ignore_columns": []})
         cells, used = {key: row[name] for key, name in names.items()}, set[str]()
 
@@ -164,11 +164,15 @@ class PromptReader:
             shown.update(names[key] for key in used)
         return replace(conversation, folder=given.folder)
 
-    def _image_names(self, row: Row, prompt: str) -> dict[str, str]:
+    def _by_role(self, row: Row, chosen: str) -> dict[str, str]:
+        """Gives the chosen column its role, beside the column of the row's images."""
+        if self.takes_images and looks_like_images(row[chosen]):
+            return {"image": chosen}
         trained = [mapping.columns.image for mapping in self.defaults.columns if mapping.columns]
-        others = [name for name in row if name != prompt]
-        name = first_match(others, *filter(None, trained)) or image_column(others)
-        return {"image": name} if name and self.takes_images else {}
+        others = [name for name in row if name != chosen]
+        image = first_match(others, *filter(None, trained)) or image_column(others)
+        names = {"messages" if is_chat(row[chosen]) else "prompt": chosen}
+        return names | {"image": image} if image and self.takes_images else names
 
     def _with_image(self, place: str, row: Row, columns: Columns, formats: Formats) -> Columns:
         if columns.image or not (self.expects_images or (self.takes_images and usual_image_column(row))):

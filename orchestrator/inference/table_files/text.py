@@ -2,7 +2,6 @@
 
 import codecs
 import csv
-import shutil
 import tempfile
 from collections.abc import Iterable, Sequence
 from itertools import chain
@@ -39,7 +38,7 @@ def write_delimited(
         body.seek(0)
         with file.open("wb") as whole:
             whole.write(b"" if is_ascii else codecs.BOM_UTF8)
-            shutil.copyfileobj(body.buffer, whole)
+            whole.writelines(body.buffer)
     if not escaped:
         return []
     change = (

@@ -92,7 +92,7 @@ def _cell(sheet: Any, given: Any) -> Any:
 
 def _is_a_number(value: Any, text: str) -> bool:
     if isinstance(value, int):
-        return abs(value) < 10**_DIGITS
+        return len(str(abs(value))) <= _DIGITS
     if not (isinstance(value, float | Decimal) and math.isfinite(value)):
         return False
     return Decimal(text) == Decimal(repr(float(value)))

@@ -27,6 +27,7 @@ from orchestrator.inference.tuned_model import TunedModel
 from tests.support import saving
 from tests.support.finished import finished_run
 from tests.support.tiny import WORDS
+from tests.support.tiny_vision import noise
 from workers.data.readers import read
 
 PROMPTS = [" ".join(WORDS[: 1 + at % 3] + WORDS[at : at + 1]) for at in range(7)]
@@ -134,6 +135,20 @@ def test_a_classifier_adds_its_confidence_under_a_free_name(tiny, tmp_path):
     assert printed == {"prompt": "cat", "answer": first.label, "confidence": pytest.approx(first.confidence)}
     with pytest.raises(orc.InputError, match="temperature has no use"):
         orc.generate_file(run, "rows.csv", "hot.csv", temperature=1.0)
+
+
+@pytest.mark.acceptance
+def test_a_row_is_answered_with_its_image(seeing):
+    for number in range(2):
+        noise(number).save(f"{number}.png")
+    put("rows.csv", "id,ask,image\n1,one,0.png\n2,one,1.png\n3,one,gone.png\n")
+    model, options = orc.open_model(seeing()), {"max_new_tokens": 8, "skip_bad_rows": True}
+    for column, prompt in (("ask", "one"), ("image", "")):
+        report = orc.generate_file(seeing(), "rows.csv", f"{column}.csv", column=column, **options)
+        alone = [model.generate(prompt, images=[f"{number}.png"], max_new_tokens=8) for number in range(2)]
+        with Path(report.path).open(encoding="utf-8-sig", newline="") as file:
+            assert [row["answer"].removeprefix("'") for row in csv.DictReader(file)] == [*alone, ""]
+        assert report.skipped == 1 and alone[0] != alone[1]
 
 
 @pytest.mark.usefixtures("asked")
