@@ -38,7 +38,7 @@ def write_delimited(
         body.seek(0)
         with file.open("wb") as whole:
             whole.write(b"" if is_ascii else codecs.BOM_UTF8)
-            whole.writelines(body.buffer)
+            whole.writelines(map(str.encode, body))
     if not escaped:
         return []
     change = (
