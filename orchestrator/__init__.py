@@ -8,6 +8,8 @@ from orchestrator.driver.maintenance import cancel
 from orchestrator.driver.session import Session, run, run_all, session
 from orchestrator.hub.pushing import push
 from orchestrator.inference import benchmark, evaluate, export, open_model
+from orchestrator.inference.batch_answers import generate_file
+from orchestrator.inference.reports.answers import Answers
 from orchestrator.inference.reports.benchmark import Benchmark
 from orchestrator.inference.reports.evaluation import Evaluation
 from orchestrator.inference.reports.export import Export
@@ -25,6 +27,7 @@ from workers.errors import InputError, OrchestratorError, RunError
 from workers.spec import Spec
 
 __all__ = [
+    "Answers",
     "Benchmark",
     "Check",
     "Evaluation",
@@ -46,6 +49,7 @@ __all__ = [
     "compare",
     "evaluate",
     "export",
+    "generate_file",
     "load_spec",
     "open_job",
     "open_model",

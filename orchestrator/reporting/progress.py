@@ -196,8 +196,18 @@ def counter(stage: str, total: int | None) -> Iterator[Callable[[int], None]]:
             print(printable(line), file=sys.stderr, flush=True)
 
     with nullcontext(current) if current else Progress(sys.stderr) as progress:
+        before = progress._stage
         advance(0)
         yield advance
+        progress.stage(before)
+
+
+def log_note(note: str) -> None:
+    """Writes a line to standard error, above the spinner if there is one."""
+    if (progress := _CURRENT.get()) and progress.is_live:
+        progress._log(note)
+    else:
+        print(printable(note), file=sys.stderr, flush=True)
 
 
 def _plain_row(row: TrialProgress, sweep: SweepProgress) -> str:

@@ -6,15 +6,17 @@ from typing import Any
 
 from workers.data.example import BadRow
 from workers.data.formats.cells import texts_in
-from workers.data.formats.column_names import image_column, is_metadata
+from workers.data.formats.column_names import image_column, is_metadata, plain_name
 from workers.data.formats.columns import ColumnConfig, choose_columns, used_columns
 from workers.data.formats.conversations import ANSWER_COLUMN, Conversation, Formats, Row, read_prompt
+from workers.data.formats.image_cells import looks_like_images
 from workers.data.formats.left_out import refuse_left_out
 from workers.data.formats.messages import chat_in, is_transcript
 from workers.data.python_values import as_cell
 from workers.errors import InputError
 from workers.generation.prompt_defaults import ColumnMapping, PromptDefaults
 from workers.sections import Columns
+from workers.tasks.classify import LABEL_NAMES, LABELLED
 from workers.tasks.grpo import PROMPT_ONLY
 
 _BESIDE_A_PROMPT = ("system", "tools")
@@ -97,6 +99,11 @@ def _prompt_columns(place: str, row: Row, mappings: list[ColumnMapping]) -> tupl
         return Columns(messages=chosen), {}
     if len(names) == 1 and names[0] not in (*_BESIDE_A_PROMPT, "role"):
         return Columns(prompt=names[0]), {}
+    # A classifier's run may have found its text's column by these rules, and so saved no mapping.
+    unlabelled = [name for name in names if plain_name(name) not in (*LABEL_NAMES, *_BESIDE_A_PROMPT, "role")]
+    text = (LABELLED.detect_columns(unlabelled, {"completion"}) or {}).get("prompt")
+    if text and not looks_like_images(row[text]):
+        return Columns(prompt=text), {}
     raise InputError(
         f"{place}: cannot tell which of the columns {', '.join(names)} has the prompt. "
         'Name them as in training, or head one with "prompt".'
