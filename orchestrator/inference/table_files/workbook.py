@@ -9,8 +9,9 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from orchestrator.inference.table_files.cells import Formatted, as_text, looks_like_formula, plain
+from orchestrator.inference.table_files.cells import as_text, looks_like_formula, plain
 from orchestrator.text import counted
+from workers.data.readers.record import Formatted
 from workers.data.readers.written_numbers import WrittenFloat
 from workers.errors import InputError
 
@@ -91,7 +92,7 @@ def _cell(sheet: Any, given: Any) -> Any:
 
 def _is_a_number(value: Any, text: str) -> bool:
     if isinstance(value, int):
-        return abs(value) < 10**_DIGITS
+        return len(str(abs(value))) <= _DIGITS
     if not (isinstance(value, float | Decimal) and math.isfinite(value)):
         return False
     return Decimal(text) == Decimal(repr(float(value)))
