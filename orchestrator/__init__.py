@@ -9,8 +9,10 @@ from orchestrator.driver.session import Session, run, run_all, session
 from orchestrator.hub.pushing import push
 from orchestrator.inference import benchmark, evaluate, export, open_model
 from orchestrator.inference.batch_answers import generate_file
+from orchestrator.inference.comparison import compare_runs
 from orchestrator.inference.reports.answers import Answers
 from orchestrator.inference.reports.benchmark import Benchmark
+from orchestrator.inference.reports.comparison import Comparison
 from orchestrator.inference.reports.evaluation import Evaluation
 from orchestrator.inference.reports.export import Export
 from orchestrator.jobs.client import Job, open_job, submit
@@ -30,6 +32,7 @@ __all__ = [
     "Answers",
     "Benchmark",
     "Check",
+    "Comparison",
     "Evaluation",
     "Export",
     "InputError",
@@ -47,6 +50,7 @@ __all__ = [
     "cancel",
     "check",
     "compare",
+    "compare_runs",
     "evaluate",
     "export",
     "generate_file",

@@ -2,7 +2,7 @@
 
 import typer
 
-from orchestrator.cli import clean, evaluate, export, generate, preflight, runs, serve, train
+from orchestrator.cli import clean, compare, evaluate, export, generate, preflight, runs, serve, train
 from orchestrator.cli.utf8 import use_utf8
 from orchestrator.process import unbreakable_output
 
@@ -19,6 +19,7 @@ app.command("clean")(clean.clean_command)
 app.command("report")(runs.report_command)
 app.command("dashboard")(runs.dashboard_command)
 app.command("eval")(evaluate.eval_command)
+app.command("compare")(compare.compare_command)
 app.command("generate")(generate.generate_command)
 app.command("serve")(serve.serve_command)
 app.command("benchmark")(evaluate.benchmark_command)

@@ -14,6 +14,7 @@ from orchestrator.inference.model_source import ModelSource, RunLike, open_sourc
 from orchestrator.inference.reports.benchmark import Benchmark
 from orchestrator.inference.reports.evaluation import Evaluation
 from orchestrator.inference.reports.export import Export
+from orchestrator.inference.table_files import check_output
 from orchestrator.run_folder.folder import expanded
 from workers.errors import InputError, nearest
 from workers.tasks import DEFAULT_TASK
@@ -29,22 +30,27 @@ def evaluate(
     *,
     data: Any = None,
     rows: int | None = None,
+    output: str | os.PathLike[str] | None = None,
     overrides: Mapping[str, Any] | None = None,
     trust_remote_code: bool = False,
 ) -> Evaluation:
     """Scores the tuned model against its base, on the run's held-out rows or on `data`.
 
     `data` is a path or URI, or rows in memory as for `run`. `rows` takes a seeded sample. `overrides` has
-    dotted keys, such as `data.columns` and `eval.metrics`.
+    dotted keys, such as `data.columns` and `eval.metrics`. `output` is a new file for each row's answers
+    and scores.
     """
     _check_counts(rows=rows)
+    target = None if output is None else check_output(output)
     with open_source(run, trust_remote_code) as source:
-        spec = source.eval_spec(data, overrides or {})
+        spec = source.eval_spec(data, overrides or {}, with_answers=target is not None)
         _check_rows(source, data)
         from orchestrator.inference.evaluation import compare_with_base, with_fp32_fallback
 
         return with_fp32_fallback(
-            spec, overrides or {}, lambda spec, keys: compare_with_base(source, spec, data, rows, keys)
+            spec,
+            overrides or {},
+            lambda spec, keys: compare_with_base(source, spec, data, rows, keys, target),
         )
 
 

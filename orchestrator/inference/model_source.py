@@ -96,7 +96,9 @@ class ModelSource:
     def has_held_out_rows(self) -> bool:
         return bool(self.origin and self.origin.run.data.eval_rows)
 
-    def eval_spec(self, data: Any, overrides: Overrides, with_metrics: bool = True) -> Spec:
+    def eval_spec(
+        self, data: Any, overrides: Overrides, with_metrics: bool = True, with_answers: bool = False
+    ) -> Spec:
         """The job that evaluates these weights on `data`, reading and scoring rows as their run did."""
         for key in overrides:
             if not any(f"{key}.".startswith(f"{known}.") for known in _OVERRIDABLE):
@@ -125,7 +127,7 @@ class ModelSource:
         # Held-out rows and rows in memory are in no file, and are passed beside the spec.
         tree["data"]["train"] = data if isinstance(data, str | os.PathLike) else "data.jsonl"
         spec = load_spec(tree, overrides)
-        if not spec.metrics and any(key.startswith("eval.generation") for key in overrides):
+        if not (spec.metrics or with_answers) and any(key.startswith("eval.generation") for key in overrides):
             raise InputError("eval.generation is for task metrics. Set eval.metrics, or remove it.")
         return spec
 

@@ -1,6 +1,7 @@
 """Scores a model on the held-out rows, and keeps each row's part in the score."""
 
 import math
+from collections.abc import Callable
 from functools import cache, partial
 from itertools import compress
 
@@ -40,7 +41,9 @@ class Evaluator:
             return {LOSS: None}, {}
         return scores | losses, {SCORED_ROWS: table} | tables
 
-    def evaluate(self, runner: StepRunner, objective: Objective) -> tuple[dict[str, float | None], pa.Table]:
+    def evaluate(
+        self, runner: StepRunner, objective: Objective, advance: Callable[[int], None] = lambda _: None
+    ) -> tuple[dict[str, float | None], pa.Table]:
         """Returns the scores by name, and a table with a row per example. A non-finite loss is None.
 
         A row that was truncated before its last reply has a loss, and nulls for its metrics.
@@ -52,7 +55,9 @@ class Evaluator:
             losses = objective.evaluate(examples, runner, metrics)
             if not math.isfinite(sum(map(sum, losses.values()))):
                 return {LOSS: None}, pa.table({})
-            tables.append(pa.table({"prompt": [example.prompt for example in examples]} | losses | metrics()))
+            texts = {"prompt": [row.prompt for row in examples], "reference": [row.reply for row in examples]}
+            tables.append(pa.table(texts | losses | metrics()))
+            advance(len(examples))
         table = pa.concat_tables(tables, promote_options="default")
         if self._spec.metrics and "answer" not in table.column_names:
             raise InputError(
