@@ -20,6 +20,7 @@ from workers.step.runner import StepRunner
 from workers.training.eval_sets import SetEvaluator
 
 _ROWS_AT_ONCE = 256
+_LABELLED_ROWS_AT_ONCE = 32  # each is a sequence for every label, and progress should show
 
 
 class Evaluator:
@@ -49,8 +50,8 @@ class Evaluator:
         A row that was truncated before its last reply has a loss, and nulls for its metrics.
         """
         tables = []
-        for start in range(0, self.rows, _ROWS_AT_ONCE):
-            examples = self._reader.take(range(start, min(start + _ROWS_AT_ONCE, self.rows)))
+        for start in range(0, self.rows, self._rows_at_once):
+            examples = self._reader.take(range(start, min(start + self._rows_at_once, self.rows)))
             metrics = cache(partial(self._metrics, runner, examples))
             losses = objective.evaluate(examples, runner, metrics)
             if not math.isfinite(sum(map(sum, losses.values()))):

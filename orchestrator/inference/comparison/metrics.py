@@ -6,6 +6,7 @@ from typing import Any
 
 from orchestrator.inference.comparison.sides import Sides
 from workers.errors import InputError
+from workers.metrics.classification import ACCURACY
 from workers.sections import LOSS, Metric
 from workers.spec import Goal, Spec
 from workers.storage import file_digest
@@ -68,7 +69,7 @@ def _definition(metric: Metric) -> tuple[Any, ...]:
 
 
 def deciding_goal(sides: Sides, names: list[str], chosen: str | None) -> Goal:
-    """Takes the score that ranked the runs' trials. Where they differ, a task metric goes before the loss."""
+    """Takes the score that ranked the runs' trials. A task metric or accuracy goes before the loss."""
     goals = {side.source.origin.spec.goal for side in sides if side.source.origin}
     own = sorted((goal for goal in goals if goal.metric != LOSS), key=lambda goal: (goal.metric, goal.mode))
     own = [goal for goal in own if goal.metric in names]
@@ -76,6 +77,7 @@ def deciding_goal(sides: Sides, names: list[str], chosen: str | None) -> Goal:
         raise InputError(
             f'metric is "{chosen}", which these two are not scored by. Use one of: {", ".join(names)}.'
         )
-    metric = chosen or (own[0].metric if own else names[0])
+    usual = ACCURACY if ACCURACY in names and any(side.source.saved.labels for side in sides) else names[0]
+    metric = chosen or (own[0].metric if own else usual)
     mode = next((goal.mode for goal in own if goal.metric == metric), "min" if metric in LOSSES else "max")
     return Goal(metric, mode)

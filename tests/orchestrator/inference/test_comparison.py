@@ -296,3 +296,4 @@ def test_a_classifier_and_a_model_that_generates_have_the_same_scores(train, tmp
     ]
     assert len(table) == 18 and values(found, "macro_f1") == pytest.approx(expected)
     assert found.changes.column == "accuracy" and "a_confidence" in table and "b_confidence" not in table
+    assert orc.compare_runs(classifier, generating).verdict.metric == "accuracy"
