@@ -50,8 +50,9 @@ class Evaluator:
         A row that was truncated before its last reply has a loss, and nulls for its metrics.
         """
         tables = []
-        for start in range(0, self.rows, self._rows_at_once):
-            examples = self._reader.take(range(start, min(start + self._rows_at_once, self.rows)))
+        at_once = _LABELLED_ROWS_AT_ONCE if self._spec.dataset_type.has_labels else _ROWS_AT_ONCE
+        for start in range(0, self.rows, at_once):
+            examples = self._reader.take(range(start, min(start + at_once, self.rows)))
             metrics = cache(partial(self._metrics, runner, examples))
             losses = objective.evaluate(examples, runner, metrics)
             if not math.isfinite(sum(map(sum, losses.values()))):
