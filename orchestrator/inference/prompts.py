@@ -13,6 +13,7 @@ from workers.data.formats.column_names import (
     first_match,
     image_column,
     matching_names,
+    plain_name,
     usual_image_column,
 )
 from workers.data.formats.columns import quoted, used_columns
@@ -27,10 +28,11 @@ from workers.generation.prompt_defaults import PromptDefaults
 from workers.generation.prompts import conversation_of, read_prompt_row
 from workers.sections import HUB, Columns, Entry
 from workers.storage.encodings import codec_name
+from workers.tasks.classify import LABEL_NAMES, LABELLED
 
 Note = Callable[[str], None]
 
-_COLUMN_FIX = "To show the model one column alone, name it with --column."
+COLUMN_FIX = "To show the model one column alone, name it with --column."
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class FileRow:
     file: str
     record: Record
     folder: str | None  # that its images' paths start from
+    is_classified: bool
 
     @property
     def place(self) -> str:
@@ -57,12 +60,13 @@ class PromptFiles:
     path: str
     files: list[str]
     options: ReaderOptions
+    is_classified: bool
 
     def rows(self, note: Note = lambda _: None) -> Iterator[FileRow]:
         for file in self.files:
             folder = None if self.path.startswith(HUB) else file.rpartition("/")[0]
             for record in self._records(file, note):
-                yield FileRow(file, record, folder)
+                yield FileRow(file, record, folder, self.is_classified)
 
     def _records(self, file: str, note: Note) -> Iterator[Record]:
         if kind_of(file) == ".txt":  # each line is a prompt, whether or not it is in a paragraph
@@ -110,7 +114,7 @@ def find_prompt_files(
         encoding_setting="--encoding",
         sheet_setting='--sheet "{}"',
     )
-    return PromptFiles(path, files, options)
+    return PromptFiles(path, files, options, bool(source.saved.labels))
 
 
 def _trained_names(defaults: PromptDefaults) -> Iterator[str]:
@@ -140,7 +144,7 @@ class PromptReader:
             if shown is not None:
                 shown.add("prompt")
             return conversation_of(row["prompt"], self.defaults)
-        defaults, names = self.defaults, {name: name for name in row}
+        defaults, names = self.defaults, {name: name for name in row if name}  # "" stands for no column
         if self.column:
             names = self._by_role(row, find_column(given.place, self.column, list(row)))
             defaults = defaults.model_copy(update={"columns": [], "ignore_columns": []})
@@ -148,6 +152,8 @@ class PromptReader:
 
         def find_images(row: Row, columns: Columns, formats: Formats) -> Columns:
             columns = self._with_image(given.place, row, columns, formats)
+            if given.is_classified:
+                columns = self._with_text(given.place, row, columns)
             formats = {role: text for role, text in formats.items() if role != "completion"}
             in_prompt = used_columns(columns.model_copy(update={"completion": None}), formats)
             used.update(key for key in row if key in in_prompt)
@@ -157,7 +163,7 @@ class PromptReader:
             conversation = read_prompt_row(given.place, cells, defaults, find_images)
         except InputError as error:
             if shown is None or not used:
-                raise InputError(f"{error} {_COLUMN_FIX}" if len(row) > 1 else str(error)) from None
+                raise InputError(f"{error} {COLUMN_FIX}" if len(row) > 1 else str(error)) from None
             cells = {key: cell for key, cell in cells.items() if key in used}
             conversation = read_prompt_row(given.place, cells, defaults, find_images)
         if shown is not None:
@@ -173,6 +179,17 @@ class PromptReader:
         image = first_match(others, *filter(None, trained)) or image_column(others)
         names = {"messages" if is_chat(row[chosen]) else "prompt": chosen}
         return names | {"image": image} if image and self.takes_images else names
+
+    def _with_text(self, place: str, row: Row, columns: Columns) -> Columns:
+        """Finds a classifier's text as its training does, so that `user` beside `text` is not the prompt."""
+        sure = [*_trained_names(self.defaults), "prompt", "instruction"]
+        if not columns.prompt or first_match([columns.prompt], *sure):
+            return columns
+        taken = set(columns.named.values()) - {columns.prompt, columns.completion}
+        names = [name for name in row if name not in taken and plain_name(name) not in LABEL_NAMES]
+        if not (text := (LABELLED.detect_columns([*names, "label"], set()) or {}).get("prompt")):
+            raise InputError(f"{place}: cannot tell which of the columns {quoted(names)} has the text.")
+        return columns.model_copy(update={"prompt": text})
 
     def _with_image(self, place: str, row: Row, columns: Columns, formats: Formats) -> Columns:
         if columns.image or not (self.expects_images or (self.takes_images and usual_image_column(row))):

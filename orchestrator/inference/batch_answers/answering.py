@@ -12,13 +12,14 @@ from orchestrator.inference.answerer import Answerer
 from orchestrator.inference.batch_answers.saved import SavedAnswers
 from orchestrator.inference.batch_answers.table import Table
 from orchestrator.inference.model_source import ModelSource
-from orchestrator.inference.prompts import FileRow, Note
+from orchestrator.inference.prompts import COLUMN_FIX, FileRow, Note
 from orchestrator.reporting.progress import counter
 from orchestrator.text import counted
 from workers.data.example import BadRow
 from workers.data.formats.column_names import CHAT_NAMES, PROMPT_NAMES, first_match
 from workers.data.formats.columns import quoted
 from workers.data.formats.fields import has_content
+from workers.data.readers import TABLES, kind_of
 from workers.errors import InputError
 from workers.generation.completions import Prompt
 from workers.storage import digest, folder_digest, hashed
@@ -76,21 +77,28 @@ def check_rows(answerer: Answerer, table: Table, skip_bad_rows: bool, note: Note
     if bad.count:
         row, message = bad.first[0]
         if not skip_bad_rows:
-            fix = f"To leave {bad} without an answer, give --skip-bad-rows"
-            raise InputError(f"{row.place}: {message} {fix}.")
+            fix = f"To leave {bad} without an answer, give --skip-bad-rows."
+            # A column such as "history" or "tools" may mean something else in this table.
+            if len(table.headings) > 1 and message.startswith("column ") and not answerer.reader.column:
+                fix += f" {COLUMN_FIX}"
+            raise InputError(f"{row.place}: {message} {fix}")
         note(f"No answer for {bad} that the model cannot take. The first: {message}")
     if empty.count + bad.count == table.count:
         row, message = (bad.first or empty.first)[0]
         raise InputError(f"{table.files.path} has no prompt to answer. {row.place}: {message}")
     if empty.count:
         note(f"No answer for {empty} with an empty prompt.")
+    has_header = all(kind_of(file) in TABLES for file in table.files.files)
+    if has_header and len(table.headings) == 1 and len(columns[0].split()) > 2 and not answerer.reader.column:
+        fix = 'If it is a prompt, put the heading "prompt" above it'
+        note(f"{quoted(columns)} is taken for a heading, and gets no answer. {fix}.")
     only = "only " if len(columns) < len(table.headings) else ""
     note(f"The model is shown {only}the column{'s' if len(columns) > 1 else ''} {quoted(columns)}.")
     return Checked(prompts.hexdigest(), columns, empty.count, bad.count)
 
 
 def _prompt_of(answerer: Answerer, table: Table, given: FileRow, shown: set[str]) -> Prompt | _Unusable:
-    row = given.parse()
+    row = {name: None if cell == [] and name in CHAT_NAMES else cell for name, cell in given.parse().items()}
     if not any(map(has_content, row.values())):
         return _Unusable("the row is empty. Fill it in.", is_empty=True)
     # JSON may leave an empty prompt's key out, and what remains of the row must not pass for the prompt.

@@ -121,10 +121,10 @@ def test_each_row_gets_the_answer_that_its_prompt_gets_alone(trained):
     assert names_here() == ["base.jsonl", "out.csv", "rows.csv"]
 
 
-def test_a_classifier_adds_its_confidence_under_a_free_name(tiny, tmp_path):
+def test_a_classifier_finds_its_text_and_adds_its_confidence_under_a_free_name(tiny, tmp_path):
     rows = [{"prompt": text, "completion": WORDS[at % 2]} for at, text in enumerate(PROMPTS)]
     run = finished_run(tiny(), tmp_path, {"task": "classify"}, rows, rows[:2])
-    put("rows.csv", "text,label,Confidence\ncat,red,high\n,,none\nsun dog,,low\n")
+    put("rows.csv", "text,user,label,Confidence\ncat,Al,red,high\n,Bo,,none\nsun dog,Cy,,low\n")
     report = orc.generate_file(run, "rows.csv", "out.parquet")
     model, table = orc.open_model(run), pq.read_table("out.parquet").to_pydict()
     first, last = model.classify(["cat", "sun dog"])
@@ -133,6 +133,9 @@ def test_a_classifier_adds_its_confidence_under_a_free_name(tiny, tmp_path):
     assert table["confidence_2"] == [pytest.approx(first.confidence), None, pytest.approx(last.confidence)]
     (printed,) = model.generate_file(put("one.txt", "cat"))
     assert printed == {"prompt": "cat", "answer": first.label, "confidence": pytest.approx(first.confidence)}
+    for header in ("message,user", "text,question"):
+        with pytest.raises(orc.InputError, match=r"has the text.*--column"):
+            list(model.generate_file(put("unclear.csv", f"{header}\ncat,dog\n")))
     with pytest.raises(orc.InputError, match="temperature has no use"):
         orc.generate_file(run, "rows.csv", "hot.csv", temperature=1.0)
 
@@ -261,6 +264,10 @@ class TestPrompts:
             ("a.csv", "id,text\n1,cat\n2, \n,\n4,dog\n\n,\n"),
             ("a.csv", "utterance\ncat\n\n\ndog\n\n"),
             ("a.jsonl", '{"id": 1, "text": "cat"}\n{"id": 2}\n{}\n{"text": "dog"}'),
+            (
+                "a.jsonl",
+                '{"": "0", "prompt": "cat"}\n{"messages": []}\n{"": "2"}\n{"": "3", "prompt": "dog"}',
+            ),
         ],
     )
     def test_a_row_with_an_empty_prompt_keeps_its_place(self, trained, asked, name, content):
@@ -297,6 +304,17 @@ class TestPrompts:
         assert 'shown only the column "prompt"' in repr(report)
         with pytest.raises(orc.InputError, match='"code" seems to hold'):  # where no note could say so
             list(orc.open_model(trained).generate_file("a.csv"))
+
+    def test_a_column_that_only_has_a_roles_name_can_be_left_out(self, trained, asked):
+        put("a.csv", "prompt,history\ncat,3 orders\n")
+        with pytest.raises(orc.InputError, match=r'"history" is not valid.*--column'):
+            orc.generate_file(trained, "a.csv", "out.csv")
+        assert orc.generate_file(trained, "a.csv", "out.csv", column="prompt").answered == len(asked) == 1
+
+    def test_a_prompt_that_is_taken_for_a_heading_is_told(self, trained, asked):
+        for name, first, is_told in (("a", "where is it", True), ("b", "My text", False)):
+            report = orc.generate_file(trained, put("in.csv", f"{first}\ncat\n"), f"{name}.csv")
+            assert ("taken for a heading" in repr(report)) == is_told
 
     def test_a_sheet_is_named_where_several_have_prompts(self, trained, asked):
         sheets = {"Notes": [["Read me"]], "May": [["prompt"], ["cat"]]}
