@@ -20,11 +20,9 @@ class Classifier:
 
     def check(self, request: ChatRequest | TextRequest) -> None:
         """Refuses what would change the likeliest label, or cut it."""
-        cuts = request.limit is not None and request.limit < max(self._tokens.values())
         changes: dict[str, object] = {
             "temperature": request.temperature,
-            "top_p": request.top_p < 1 and request.temperature is None,
-            "max_tokens" if request.max_tokens else "max_completion_tokens": cuts,
+            "top_p": 0 < request.top_p < 1 and request.temperature is None,
             "stop": any(stop in label for stop in request.stops for label in self._tokens),
         }
         if isinstance(request, ChatRequest):
@@ -38,7 +36,11 @@ class Classifier:
             cause = f"{name} does not suit a classifier, which answers with its likeliest label, whole"
             raise ApiError(f"{cause}. Leave it out.", name, code="unsupported_parameter")
 
-    async def answer(self, prepared: Prepared) -> Answer:
+    async def answer(self, request: ChatRequest | TextRequest, prepared: Prepared) -> Answer:
         found = await self._engine.call(lambda: self._model.classify([prepared.row])[0])
+        if request.limit is not None and request.limit < (needed := self._tokens[found.label]):
+            name = "max_tokens" if request.max_tokens else "max_completion_tokens"
+            cause = f"{name} is {request.limit}, but the label has {needed} tokens, and is never cut"
+            raise ApiError(f"{cause}. Leave it out, or send {max(self._tokens.values())} or more.", name)
         scores = {"confidence": found.confidence, "probabilities": dict(found.probabilities)}
         return Answer(found.label, [], "stop", len(prepared.prompt.ids), self._tokens[found.label], scores)

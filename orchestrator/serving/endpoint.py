@@ -41,7 +41,7 @@ class Endpoint:
         loop = asyncio.get_running_loop()
         prepared = await loop.run_in_executor(self.renderer, self.prompter.prepare, request)
         if self.classifier:
-            answer = await self.classifier.answer(prepared)
+            answer = await self.classifier.answer(request, prepared)
             yield answer.content
             yield answer
             return

@@ -209,6 +209,10 @@ def test_a_classifier_answers_with_its_label_and_confidence(tiny, tmp_path):
             choice, (found,) = ask(server, text, temperature=0, max_tokens=50), model.classify([text])
             assert (choice.message.content, choice.confidence) == (found.label, found.confidence)
             assert choice.probabilities == found.probabilities and 1 / 3 < choice.confidence < 1
+        needed = choice.usage.completion_tokens  # fewer than the longest label has
+        assert choice.message.content != "no sun"
+        assert ask(server, text, max_tokens=needed).message.content == choice.message.content
+        assert f"has {needed} tokens" in refusal(server, messages=user(text), max_tokens=needed - 1).message
         for fields in ({"temperature": 0.7}, {"max_tokens": 1}, {"stop": "sun"}, {"tool_choice": "required"}):
             assert refusal(server, **fields).param in fields
         assert "context" in refusal(server, messages=user("cat " * 300)).message
