@@ -20,7 +20,7 @@ from workers.errors import InputError, first_line
 from workers.generation.prompt_defaults import PromptDefaults, reading_defaults
 from workers.model.special_tokens import get_trained_tokens
 from workers.sections import REPOSITORY, TEMPLATES, Compute, Model, Vision
-from workers.sections.base import Count, Natural, Text
+from workers.sections.base import Count, Natural
 from workers.sections.evaluation import Generation
 from workers.sections.vision import PROCESSOR_FILE
 from workers.spec import Spec
@@ -55,7 +55,6 @@ class SavedSettings(PromptDefaults):
     quantization: Literal["nf4", "int8"] | None = None
     quantize_experts: bool = False  # as it was for files that lack the key
     images: bool = False
-    labels: tuple[Text, ...] = ()  # of a classifier
 
 
 @dataclass(frozen=True)

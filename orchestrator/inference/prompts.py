@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from string import Formatter
 
 from orchestrator.dataprep.image_detection import refuse_unnamed_images
 from orchestrator.inference.model_source import ModelSource
@@ -13,7 +12,6 @@ from workers.data.formats.column_names import (
     first_match,
     image_column,
     matching_names,
-    plain_name,
     usual_image_column,
 )
 from workers.data.formats.columns import quoted, used_columns
@@ -28,7 +26,6 @@ from workers.generation.prompt_defaults import PromptDefaults
 from workers.generation.prompts import conversation_of, read_prompt_row
 from workers.sections import HUB, Columns, Entry
 from workers.storage.encodings import codec_name
-from workers.tasks.classify import LABEL_NAMES, LABELLED
 
 Note = Callable[[str], None]
 
@@ -40,7 +37,6 @@ class FileRow:
     file: str
     record: Record
     folder: str | None  # that its images' paths start from
-    is_classified: bool
 
     @property
     def place(self) -> str:
@@ -60,13 +56,12 @@ class PromptFiles:
     path: str
     files: list[str]
     options: ReaderOptions
-    is_classified: bool
 
     def rows(self, note: Note = lambda _: None) -> Iterator[FileRow]:
         for file in self.files:
             folder = None if self.path.startswith(HUB) else file.rpartition("/")[0]
             for record in self._records(file, note):
-                yield FileRow(file, record, folder, self.is_classified)
+                yield FileRow(file, record, folder)
 
     def _records(self, file: str, note: Note) -> Iterator[Record]:
         if kind_of(file) == ".txt":  # each line is a prompt, whether or not it is in a paragraph
@@ -106,7 +101,7 @@ def find_prompt_files(
         raise InputError(f"{others[0]} is not a workbook, so it has no sheet. Remove --sheet.")
     for text in notes:
         note(text)
-    wanted = [column] if column else [*_trained_names(source.saved), *PROMPT_NAMES, "text"]
+    wanted = [column] if column else [*source.saved.prompt_columns, *PROMPT_NAMES, "text"]
     options = ReaderOptions(
         lambda names, _: first_match(names, *wanted) is not None,
         sheet,
@@ -114,15 +109,7 @@ def find_prompt_files(
         encoding_setting="--encoding",
         sheet_setting='--sheet "{}"',
     )
-    return PromptFiles(path, files, options, bool(source.saved.labels))
-
-
-def _trained_names(defaults: PromptDefaults) -> Iterator[str]:
-    """Yields the columns that the run's prompts were made of."""
-    for mapping in defaults.columns:
-        columns, template = mapping.columns or Columns(), mapping.format.prompt if mapping.format else None
-        fields = [name for _, name, _, _ in Formatter().parse(template or "")]
-        yield from filter(None, [columns.prompt, columns.messages, columns.text, columns.image, *fields])
+    return PromptFiles(path, files, options)
 
 
 @dataclass(frozen=True)
@@ -152,8 +139,6 @@ class PromptReader:
 
         def find_images(row: Row, columns: Columns, formats: Formats) -> Columns:
             columns = self._with_image(given.place, row, columns, formats)
-            if given.is_classified:
-                columns = self._with_text(given.place, row, columns)
             formats = {role: text for role, text in formats.items() if role != "completion"}
             in_prompt = used_columns(columns.model_copy(update={"completion": None}), formats)
             used.update(key for key in row if key in in_prompt)
@@ -179,17 +164,6 @@ class PromptReader:
         image = first_match(others, *filter(None, trained)) or image_column(others)
         names = {"messages" if is_chat(row[chosen]) else "prompt": chosen}
         return names | {"image": image} if image and self.takes_images else names
-
-    def _with_text(self, place: str, row: Row, columns: Columns) -> Columns:
-        """Finds a classifier's text as its training does, so that `user` beside `text` is not the prompt."""
-        sure = [*_trained_names(self.defaults), "prompt", "instruction"]
-        if not columns.prompt or first_match([columns.prompt], *sure):
-            return columns
-        taken = set(columns.named.values()) - {columns.prompt, columns.completion}
-        names = [name for name in row if name not in taken and plain_name(name) not in LABEL_NAMES]
-        if not (text := (LABELLED.detect_columns([*names, "label"], set()) or {}).get("prompt")):
-            raise InputError(f"{place}: cannot tell which of the columns {quoted(names)} has the text.")
-        return columns.model_copy(update={"prompt": text})
 
     def _with_image(self, place: str, row: Row, columns: Columns, formats: Formats) -> Columns:
         if columns.image or not (self.expects_images or (self.takes_images and usual_image_column(row))):

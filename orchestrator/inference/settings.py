@@ -40,7 +40,7 @@ def complete_settings(
     """Adds what follows from the tokenizer and the model to the keys that are read back."""
     renderer, is_chat = Renderer(tokenizer, "last"), saved.chat and bool(tokenizer.chat_template)
     replies = probe_replies(tokenizer, sorted({*renderer.stop_ids, *saved.stop_ids}), is_chat)
-    defaults = saved.model_dump(include=set(PromptDefaults.model_fields), exclude_none=True)
+    defaults = saved.model_dump(include=set(PromptDefaults.model_fields) - {"labels"}, exclude_none=True)
     prompting = (
         {"system": saved.system, "tools": saved.tools} if is_chat else dict.fromkeys(("system", "tools"))
     )

@@ -1,5 +1,6 @@
 """What all of a run's prompts had in common, which a prompt therefore gets unless it brings its own."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from string import Formatter
 from typing import Any
@@ -29,6 +30,7 @@ class PromptDefaults(BaseModel):
     prompt_format: list[str] = []  # the texts around the one column of `data.format.prompt`
     columns: list[ColumnMapping] = []  # by which the run read its files
     ignore_columns: list[str] = []
+    labels: tuple[Text, ...] = ()  # of a classifier
 
     @field_validator("tools")
     @classmethod
@@ -40,6 +42,17 @@ class PromptDefaults(BaseModel):
     @property
     def tool_list(self) -> list[Tool]:
         return list(parse_json(self.tools)) if self.tools else []
+
+    @property
+    def prompt_columns(self) -> Iterator[str]:
+        """Yields the columns that the run's spec made prompts of."""
+        for mapping in self.columns:
+            columns, template = (
+                mapping.columns or Columns(),
+                mapping.format.prompt if mapping.format else None,
+            )
+            fields = [name for _, name, _, _ in Formatter().parse(template or "")]
+            yield from filter(None, [columns.prompt, columns.messages, columns.text, columns.image, *fields])
 
     def with_tools(self, chat: Conversation) -> Conversation:
         return chat if chat.tools else replace(chat, tools=self.tool_list)

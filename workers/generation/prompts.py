@@ -1,13 +1,13 @@
 """Reads a prompt into a conversation, by the code that reads training rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any
 
 from workers.data.example import BadRow
 from workers.data.formats.cells import texts_in
-from workers.data.formats.column_names import image_column, is_metadata, plain_name
-from workers.data.formats.columns import ColumnConfig, choose_columns, used_columns
+from workers.data.formats.column_names import first_match, image_column, is_metadata, plain_name
+from workers.data.formats.columns import ColumnConfig, choose_columns, quoted, used_columns
 from workers.data.formats.conversations import ANSWER_COLUMN, Conversation, Formats, Row, read_prompt
 from workers.data.formats.image_cells import looks_like_images
 from workers.data.formats.left_out import refuse_left_out
@@ -62,7 +62,11 @@ def read_prompt_row(
     )
     if len(row) > 1:
         row = {name: cell for name, cell in row.items() if not config.ignores(name)}
-    columns, formats = _prompt_columns(place, row, defaults.columns)
+    columns, formats = _prompt_columns(place, row, defaults)
+    is_sure = first_match([columns.prompt or "prompt"], *defaults.prompt_columns, "prompt", "instruction")
+    if defaults.labels and not is_sure:
+        taken_names = set(columns.named.values()) - {columns.prompt, columns.completion}
+        columns = columns.model_copy(update={"prompt": _text_column(place, row, taken_names)})
     taken = {*used_columns(columns, formats), *formats, *columns.named}
     columns = columns.model_copy(update={role: role for role in _BESIDE_A_PROMPT if role not in taken})
     columns = find_images(row, columns, formats)
@@ -77,9 +81,10 @@ def read_prompt_row(
     return chat if "prompt" in formats else defaults.with_format(chat)
 
 
-def _prompt_columns(place: str, row: Row, mappings: list[ColumnMapping]) -> tuple[Columns, Formats]:
+def _prompt_columns(place: str, row: Row, defaults: PromptDefaults) -> tuple[Columns, Formats]:
     """Finds the prompt's columns. Where the completion is missing, a made-up one lets them be recognised."""
     names, chats = list(row), [name for name, cell in row.items() if chat_in(cell, is_reply=False)]
+    mappings = defaults.columns
     if "messages" in row and row.keys() <= {"messages", "images", *_BESIDE_A_PROMPT}:
         return Columns(messages="messages"), {}
     for mapping in [*mappings, ColumnMapping()]:
@@ -99,12 +104,20 @@ def _prompt_columns(place: str, row: Row, mappings: list[ColumnMapping]) -> tupl
         return Columns(messages=chosen), {}
     if len(names) == 1 and names[0] not in (*_BESIDE_A_PROMPT, "role"):
         return Columns(prompt=names[0]), {}
-    # A classifier's run may have found its text's column by these rules, and so saved no mapping.
-    unlabelled = [name for name in names if plain_name(name) not in (*LABEL_NAMES, *_BESIDE_A_PROMPT, "role")]
-    text = (LABELLED.detect_columns(unlabelled, {"completion"}) or {}).get("prompt")
-    if text and not looks_like_images(row[text]):
-        return Columns(prompt=text), {}
+    if defaults.labels:
+        return Columns(prompt=_text_column(place, row, ())), {}
     raise InputError(
         f"{place}: cannot tell which of the columns {', '.join(names)} has the prompt. "
         'Name them as in training, or head one with "prompt".'
     )
+
+
+def _text_column(place: str, row: Row, taken: Collection[str]) -> str:
+    """Finds a classifier's text as its training does, so that `user` beside `text` is not the prompt."""
+    others = (*LABEL_NAMES, *_BESIDE_A_PROMPT, "role")
+    names = [name for name in row if name not in taken and plain_name(name) not in others]
+    texts = [name for name in names if not looks_like_images(row[name])]
+    if not (text := (LABELLED.detect_columns([*texts, "label"], set()) or {}).get("prompt")):
+        cause = f"cannot tell which of the columns {quoted(names or list(row))} has the text"
+        raise InputError(f'{place}: {cause}. Name it as in training, or head it with "prompt".')
+    return text

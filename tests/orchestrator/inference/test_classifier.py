@@ -80,6 +80,8 @@ def test_the_sdk_and_the_command_give_the_scored_label_and_confidence(run, score
     assert [prediction.label for prediction in found] == scored["answer"] == run.generate(scored["prompt"])
     assert [prediction.confidence for prediction in found] == pytest.approx(scored["confidence"], 1e-4)
     assert model.classify(scored["prompt"], base=True) != found == model.classify(scored["prompt"])
+    rows = [{"user": "green", "text": text} for text in scored["prompt"]]  # as training would read them
+    assert model.classify(rows) == found
     lines = "\n".join(scored["prompt"][:3])  # each without the turns before it
     printed = CliRunner().invoke(app, ["generate", run.path, "--json"], input=lines).stdout.splitlines()
     assert [json.loads(line)["confidence"] for line in printed] == pytest.approx(

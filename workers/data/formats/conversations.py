@@ -187,8 +187,7 @@ def _optional(row: Row, name: str | None) -> str:
 
 def read_prompt(row: Row, columns: Columns, formats: Formats, system: str | None) -> Conversation:
     """Reads a prompt. The last reply is the row's reference completion, or else a placeholder."""
-    given = as_text(row.get(columns.completion or ""), f'column "{columns.completion}"')
-    has_reference = bool(given.strip()) or "completion" in formats
+    has_reference = bool(_optional(row, columns.completion).strip()) or "completion" in formats
     if columns.messages:
         request = _request(_cell(row, columns.messages), f'column "{columns.messages}"')
         if (messages := read_messages(request["messages"])) and messages[-1]["role"] != "assistant":
