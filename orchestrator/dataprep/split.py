@@ -106,7 +106,8 @@ def _sparing_rare_labels(order: Numbers, group: Numbers, labels: Numbers, groups
     spare = np.full(groups, _RARE)
     np.minimum.at(spare, owner, behind)
     if not len(order := order[spare[order] > 0]):
-        raise InputError(f"data.train: no label has two texts, {_NONE_HELD_OUT.format(rows='rows')}")
+        doubt = "If these are not the labels, name their column in data.columns.completion."
+        raise InputError(f"data.train: no label has two texts, {_NONE_HELD_OUT.format(rows='rows')} {doubt}")
     return order[(-spare[order]).argsort(kind="stable")]
 
 

@@ -32,6 +32,8 @@ def _detect_columns(names: list[str], known: set[str]) -> dict[str, str] | None:
     for role, usual in (("completion", LABEL_NAMES), ("prompt", _TEXT_NAMES)):
         if role not in known:
             free = [name for name in names if not (is_metadata(name) or name in found.values())]
+            if role == "prompt" and "image" in known and not free:  # the image is the whole prompt
+                break
             if len(named := [name for name in free if plain_name(name) in usual] or free) != 1:
                 return None
             found[role] = named[0]

@@ -57,6 +57,8 @@ class DatasetType:
             return f"names {min(both)}, which has a format string too. Keep one"
         if (sides := roles & PAIR_NAMES.keys()) and not self.takes_pairs:
             return f"names {min(sides)}, which is for preference pairs. Set task: dpo, or remove it"
+        if "label" in roles and self.has_labels:
+            return f"names label, but must name {self.roles_help.format(task=task)}"
         if (marks := roles & {*_REPLY_ROLES}) and not self.is_supervised:
             return f"names {min(marks)}, which task: {task} has no use for. Remove it"
         is_detected = formatted or not columns or (mapped and mapped <= OPTIONAL_NAMES.keys())

@@ -36,7 +36,10 @@ def with_guesses(error: UnknownColumns, row: Row, config: ColumnConfig) -> Unkno
     if dataset_type.is_supervised and matching_names(names, "text") and "text" not in guess:
         other = ", or {text: text} for plain text"
     if (image := _image_column(row, config)) and len(row) > 1:
-        roles = _guess({name: cell for name, cell in row.items() if name != image}, config)
+        others = {name: cell for name, cell in row.items() if name != image}
+        roles = _guess(others, config)
+        if dataset_type.has_labels and len(texts := text_columns([*others])) == 1:
+            roles = {"completion": texts[0]}
         vision_guess = {"image": image} | ({"completion": roles["text"]} if "text" in roles else roles)
         other = f", or {_as_yaml(vision_guess)} for a vision-language model"
     if not dataset_type.takes_pairs and has_pairs(names):

@@ -7,11 +7,12 @@ from dataclasses import replace
 from itertools import chain, islice
 
 from workers.data.example import BadRow
-from workers.data.formats.column_names import has_pairs
+from workers.data.formats.column_names import PROMPT_NAMES, first_match, has_pairs, image_column
 from workers.data.formats.columns import ColumnConfig, UnknownColumns, choose_columns, used_columns
 from workers.data.formats.conversations import Row
 from workers.data.formats.dataset_type import DatasetType
 from workers.data.formats.guesses import with_guesses
+from workers.data.formats.image_cells import looks_like_images
 from workers.data.formats.messages import chat_in, roles_in
 from workers.data.readers import TABLES, ReaderOptions, Record, kind_of, read
 from workers.data.readers.record import REPEATED_HEADER
@@ -40,6 +41,8 @@ def open_source(
     config = replace(config, first_names=frozenset(names))
     columns, formats = choose_columns(path, list(row), config, names, _chats(row))
     columns = _without_false_matches(columns, row, config)
+    if dataset_type.has_labels and not config.lists_columns:
+        _refuse_images_as_text(path, columns, row, config.key)
     for role in config.columns.named if config.columns else ():
         if (name := columns.named[role]) not in names:
             notes.append(f'{path} has no "{name}" in its first rows. Check {config.key}.columns.{role}.')
@@ -61,6 +64,15 @@ def _without_false_matches(columns: Columns, row: Row, config: ColumnConfig) -> 
         if name != "tools" and isinstance(cell, str) and cell.strip()[:1] not in "[{":
             columns = columns.model_copy(update={role: None})
     return columns
+
+
+def _refuse_images_as_text(path: str, columns: Columns, row: Row, key: str) -> None:
+    """A classifier's text may be any column beside its labels, and file names often give the label away."""
+    if not (name := columns.prompt) or first_match([name], *PROMPT_NAMES):
+        return
+    if looks_like_images(row[name], or_any_url=bool(image_column([name]))):
+        fix = f"Set {key}.columns to {{image: {name}, completion: {columns.completion}}}"
+        raise InputError(f'{path}: column "{name}" seems to hold images. {fix}, for a vision-language model.')
 
 
 def _first_row(path: str, records: Iterator[Record], config: ColumnConfig, bad_rows: str) -> Row:
