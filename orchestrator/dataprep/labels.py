@@ -1,10 +1,11 @@
 """A classifier's labels: which there are, and what the user should know of them."""
 
 import json
+import re
 import unicodedata
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -66,13 +67,13 @@ class LabelColumn:
             yield f"Spaces around a label are ignored: {shown}."
         spellings: dict[str, list[str]] = defaultdict(list)
         for label in sorted(labels, key=lambda label: (-labels[label], label)):
-            spellings["".join(unicodedata.normalize("NFKC", label).casefold().split())].append(label)
+            spellings[_spelling(label)].append(label)
         if alike := [(group[0], other) for group in spellings.values() for other in group[1:]]:
             pairs = [
                 f"{_quoted(usual)} and {described(labels, other, used, str.strip)}"
                 for usual, other in alike[:_SHOWN]
             ]
-            cause = "Labels that differ only by case or spaces count as different classes"
+            cause = "Labels that differ only by case, spaces or a final .0 count as different classes"
             yield f"{cause}: {_listed(pairs, len(alike))}. If they are one class, spell them alike."
         trained, held_out = self._counts(train, str.strip), self._counts(evaluated, str.strip)
         if unseen := sorted(held_out.keys() - trained.keys()):
@@ -89,6 +90,24 @@ class LabelColumn:
         for text, size in zip(self._numbers, sizes.tolist(), strict=True):
             counts[key(text)] += size
         return +counts
+
+
+def unknown_labels_note(model: str, labels: Sequence[str], references: Iterable[str]) -> str | None:
+    """Says which of the rows that a classifier is scored on it cannot get right."""
+    known, by_spelling = set(labels), {_spelling(label): label for label in labels}
+    if not (unknown := Counter(label for label in references if label not in known)):
+        return None
+    shown = []
+    for label, _ in unknown.most_common(_SHOWN):
+        own = by_spelling.get(_spelling(label))
+        shown.append(_quoted(label) + (f", which it spells {_quoted(own)}" if own else ""))
+    cause = f"{model} is wrong on {counted(unknown.total(), 'row')} whose label it was not trained on"
+    return f"{cause}: {_listed(shown, len(unknown))}."
+
+
+def _spelling(label: str) -> str:
+    """Equal for labels that differ only by case or spaces, or by the .0 that pandas adds to a number."""
+    return re.sub(r"^(-?\d+)\.0$", r"\1", "".join(unicodedata.normalize("NFKC", label).casefold().split()))
 
 
 def _quoted(label: str) -> str:

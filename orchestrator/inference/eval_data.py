@@ -186,7 +186,7 @@ def find_with_runs_mapping(model: ModelSource, spec: Spec) -> list[Source]:
         except InputError as error:
             refusals.append(str(error))
     message = refusals[0].replace("data.train", "--data")
-    if not spec.dataset_type.is_supervised and "data.columns" in message:
+    if not (spec.dataset_type.is_supervised or spec.dataset_type.has_labels) and "data.columns" in message:
         message += f" For ordinary rows, add task={DEFAULT_TASK.name}."
     raise InputError(message)
 

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 import pyarrow as pa
 
+from orchestrator.dataprep.labels import unknown_labels_note
 from orchestrator.inference.eval_data import open_eval_data
 from orchestrator.inference.eval_sets import SetScores
 from orchestrator.inference.model_source import ModelSource, Overrides
@@ -74,12 +75,14 @@ def compare_with_base(
     scores |= {name: _score(tables, name) for name in spec.score_names if name != LOSS}
     scores |= {name: _score(of_set, LOSS) for name, of_set in sets.tables.items()}
     began_from = source.origin.spec.model.adapter if source.origin else None
-    classes = (
-        classification_of(tables["tuned"], source.saved.labels) if spec.dataset_type.has_labels else None
-    )
+    classes, notes = None, sets.notes
+    if spec.dataset_type.has_labels:
+        labels, references = source.saved.labels, tables["tuned"]["reference"].to_pylist()
+        classes = classification_of(tables["tuned"], labels)
+        notes = [*filter(None, [unknown_labels_note("The model", labels, references)]), *notes]
     missing_start = None if "start" in models else began_from
     return Evaluation(
-        source.name, rows, scores, missing_start, classes, sets.notes, str(output) if output else None
+        source.name, rows, scores, missing_start, classes, notes, str(output) if output else None
     )
 
 

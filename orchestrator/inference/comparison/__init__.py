@@ -4,10 +4,12 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from orchestrator.inference.model_source import RunLike, open_source
+from orchestrator.inference.model_source import ModelSource, Overrides, RunLike, open_source
 from orchestrator.inference.reports.comparison import Comparison
 from orchestrator.inference.table_files import check_output
 from workers.errors import InputError
+from workers.spec import Spec
+from workers.tasks import DEFAULT_TASK
 
 
 def compare_runs(
@@ -30,7 +32,7 @@ def compare_runs(
         raise InputError(f"rows is {rows!r}. Give a whole number above 0.")
     target = None if output is None else check_output(output)
     with open_source(a, trust_remote_code) as first, open_source(b, trust_remote_code) as second:
-        specs = [source.eval_spec(data, overrides or {}, with_answers=True) for source in (first, second)]
+        specs = [_spec_beside(*pair, data, overrides or {}) for pair in ((first, second), (second, first))]
         if data is None and not (first.has_held_out_rows or second.has_held_out_rows):
             raise InputError(
                 f"Neither {first.name} nor {second.name} has held-out rows. Name a file with --data."
@@ -38,3 +40,10 @@ def compare_runs(
         from orchestrator.inference.comparison.comparing import compare_sources
 
         return compare_sources([first, second], specs, data, rows, metric, target, overrides or {})
+
+
+def _spec_beside(source: ModelSource, other: ModelSource, data: Any, overrides: Overrides) -> Spec:
+    """A classifier refuses `eval.generation`, so beside a model that generates, that is the other's alone."""
+    if source.saved.labels and not other.saved.labels and overrides.get("task") != DEFAULT_TASK.name:
+        overrides = {key: value for key, value in overrides.items() if not key.startswith("eval.generation")}
+    return source.eval_spec(data, overrides, with_answers=True)

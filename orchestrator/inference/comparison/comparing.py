@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from orchestrator.dataprep.in_memory import save_rows
+from orchestrator.dataprep.labels import unknown_labels_note
 from orchestrator.inference.comparison.metrics import BITS_PER_BYTE, LOSSES, deciding_goal
 from orchestrator.inference.comparison.rows import PairedRows, pair_rows
 from orchestrator.inference.comparison.scores import Scoring, choose_scoring, score_side
@@ -70,6 +71,10 @@ def compare_sources(
     if output:
         write_columns(output, columns)
     notes = [*paired.notes, *filter(None, (side.unknown_rows_note() for side in sides)), *scoring.notes]
+    for side, spec, table in zip(sides, scoring.specs, tables, strict=True):
+        if spec.dataset_type.has_labels:
+            references = table["reference"].to_pylist()
+            notes += filter(None, [unknown_labels_note(side.label, side.source.saved.labels, references)])
     a, b = map(_described, sources)
     settings, written = differing_settings(*sources), str(output) if output else None
     return Comparison(a, b, paired.counts, scores, verdict, settings, changes, notes, written)

@@ -61,6 +61,8 @@ def open_files(sides: Sides, has_data: bool) -> OpenedFiles:
     tasks = [task for _, task in sorted(own.items()) if not _is_supervised(task)]
     if len(own) > 1:  # SFT reads plain text too
         tasks = [task for task in tasks if not task.dataset_type.joins_documents]
+    if any(side.spec.dataset_type.has_labels for side in sides):  # under those, it would generate freely
+        tasks = []
     refusals = []
     for task in [*tasks, DEFAULT_TASK]:
         specs = [

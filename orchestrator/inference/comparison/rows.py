@@ -104,17 +104,19 @@ def _choose(
         for position, (file, keyed) in enumerate(_records(files)):
             advance(1)
             results = file.encode(keyed)
-            if drop := _drop(results, f"{file.path} {keyed.record.place}"):
-                dropped[drop.reason] += 1
-                first_drop = first_drop or drop.detail.rstrip(".")
-                continue
+            drop = _drop(results, f"{file.path} {keyed.record.place}")
             pair = [row for row in results if isinstance(row, Kept)]
             if file.is_held_out:  # two files may have the same row
-                seen = copies[tuple(rows.index_entry(keyed, row)["content"] for row in pair)]
+                contents = tuple(rows.index_entry(keyed, row)["content"] for row in pair)
+                seen = copies[(hashed(keyed.record.text),) if drop else contents]
                 most = max(seen.values(), default=0)
                 seen[file.path] += 1
                 if seen[file.path] <= most:
                     continue
+            if drop:
+                dropped[drop.reason] += 1
+                first_drop = first_drop or drop.detail.rstrip(".")
+                continue
             hashes.add(keyed, pair)
             positions.append(position)
             draws.append(hashed(keyed.row, keyed.record.text))

@@ -34,7 +34,7 @@ class Evaluation(Report):
     scores: dict[str, Score]  # eval_loss, perplexity, and each task metric
     missing_start: str | None = None  # the adapter that the run began from, if it is gone or has changed
     classification: Classification | None = None  # of a tuned classifier
-    set_notes: list[str] = field(default_factory=list)  # on the rows of `eval.sets`
+    notes: list[str] = field(default_factory=list)  # on labels that it lacks, and on `eval.sets`
     output: str | None = None  # the file that has each row
 
     def _lines(self) -> list[str]:
@@ -51,7 +51,7 @@ class Evaluation(Report):
             note = "Intervals need two distinct prompts or more."
         elif has_base:
             note += " A change whose interval includes 0 may be noise."
-        heading = [f"{self.name}, on {describe_rows(self.data)}", *left_out_lines(self.data), *self.set_notes]
+        heading = [f"{self.name}, on {describe_rows(self.data)}", *left_out_lines(self.data)]
         if self.missing_start:
             cause = f"The run began from {self.missing_start}, which is gone or has changed"
             heading.append(f"{cause}. So `start` is missing, and all is measured against the base.")
@@ -66,5 +66,6 @@ class Evaluation(Report):
             *aligned(table),
             "",
             note,
+            *self.notes,
             *written_lines(self.output, self.data.rows),
         ]

@@ -8,12 +8,14 @@ from typer.testing import CliRunner
 
 import orchestrator as orc
 from orchestrator.cli import app
+from orchestrator.dataprep.labels import unknown_labels_note
 from orchestrator.preflight.label_guess import count_labels
 from tests.support.preparing import prepare_rows
 from tests.support.tiny import write_jsonl
 from workers.data.shards import SplitReader
 from workers.data.sources import find_sources
 from workers.sections import Data
+from workers.tasks.classify import LABELLED
 
 
 def rows_of(labels, names=("prompt", "completion")):
@@ -85,10 +87,25 @@ def test_the_usual_columns_need_no_naming(show, content):
     assert show(content, "task=classify", name="rows.csv") == show([{"prompt": "red", "completion": "1"}])
 
 
+def test_a_named_image_needs_no_text_beside_its_label(tmp_path):
+    file = write_jsonl(tmp_path / "rows.jsonl", [{"file": "1.png", "animal": "cat", "id": 1}])
+    (source,) = find_sources(Data(train=file, columns={"image": "file"}), LABELLED)
+    assert (source.columns.prompt, source.columns.completion) == (None, "animal")
+
+
+def test_scored_rows_with_a_label_that_the_model_lacks_are_named():
+    note = unknown_labels_note("A", ["1", "yes"], ["1", "1.0", "YES", "YES", "new"])
+    assert "4 rows" in note and '"YES", which it spells "yes"; "1.0", which it spells "1"; "new".' in note
+    assert unknown_labels_note("A", ["1", "yes"], ["yes"]) is None
+
+
 @pytest.mark.parametrize(
     ("content", "name", "setting", "message"),
     [
         ("text,label,category\nred,a,b\n", "rows.csv", "name=a", "data.columns"),
+        ("file,label\ncats/1.png,cat\n", "rows.csv", "name=a", "{image: file, completion: label}"),
+        ("image,animal\n1.png,cat\n", "rows.csv", "name=a", "{image: image, completion: animal}"),
+        ("a,b\nred,1\n", "rows.csv", "data.columns={prompt: a, label: b}", "completion for its label"),
         ("red\n\nblue\n", "rows.txt", "name=a", "rows.txt"),
         (rows_of("ab"), "rows.jsonl", "data.overlong=truncate", "cut off the label"),
         (rows_of("ab"), "rows.jsonl", "eval.generation.max_new_tokens=3", "has no effect"),

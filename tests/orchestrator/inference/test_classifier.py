@@ -66,6 +66,7 @@ def test_eval_shows_classes_confusions_and_coverage(run, scored):
         ]
         assert (part.rows, part.accuracy) == (len(right), sum(right) / len(right) if right else None)
     assert "<b>cat</b> (not in training)" in repr(report)
+    assert repr(report).endswith('wrong on 1 row whose label it was not trained on: "<b>cat</b>".')
 
 
 def test_the_report_shows_labels_as_text(run, tmp_path):

@@ -297,3 +297,21 @@ def test_a_classifier_and_a_model_that_generates_have_the_same_scores(train, tmp
     assert len(table) == 18 and values(found, "macro_f1") == pytest.approx(expected)
     assert found.changes.column == "accuracy" and "a_confidence" in table and "b_confidence" not in table
     assert orc.compare_runs(classifier, generating).verdict.metric == "accuracy"
+
+
+@pytest.mark.acceptance
+def test_a_classifier_keeps_to_its_labels_beside_a_run_of_another_task(train):
+    rows = [row | {"completion": ("yes", "no")[at % 2]} for at, row in enumerate(ROWS)]
+    held_out = [*rows[8:12], rows[12] | {"completion": "YES"}, rows[13] | {"completion": "red " * 50}]
+    classifier = train({"task": "classify"}, rows[:8], held_out)
+    own = {"objective.rewards": ["exact_match"], "data.max_length": 30}
+    rewarded = train(tasks.GRPO | own, rows[:8], held_out)
+    found = orc.compare_runs(classifier, rewarded, overrides={"eval.generation.max_new_tokens": 1})
+    assert {row["a_answer"] for row in found.changes.rows} <= {"yes", "no"} and "accuracy" in found.scores
+    assert all(len(row["b_answer"].split()) <= 1 for row in found.changes.rows) and found.changes.rows
+    assert found.data.dropped == {"overlong": 1}  # though both runs held it out
+    assert found.notes == [
+        'A is wrong on 1 row whose label it was not trained on: "YES", which it spells "yes".'
+    ]
+    with pytest.raises(orc.InputError, match="has no effect"):
+        orc.compare_runs(classifier, classifier, overrides={"eval.generation.max_new_tokens": 1})
