@@ -10,6 +10,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from orchestrator.inference.gguf.options import DEFAULT_ROWS, check_gguf_options, refuse_images
+from orchestrator.inference.gguf.tools import find_tools
 from orchestrator.inference.model_source import ModelSource, RunLike, open_source
 from orchestrator.inference.reports.benchmark import Benchmark
 from orchestrator.inference.reports.evaluation import Evaluation
@@ -109,22 +111,36 @@ def export(
     *,
     merge: bool = False,
     dtype: str | None = None,
+    gguf: str | None = None,
+    llama_cpp: str | os.PathLike[str] | None = None,
+    data: Any = None,
+    rows: int | None = None,
     trust_remote_code: bool = False,
 ) -> Export:
     """Writes the adapter, or with `merge` a standalone model in `dtype` (fp32 by default), to a new folder.
 
     The folder appears only once its files have been loaded again and found to give the same logits.
+
+    `gguf` (f16, q8_0 or q4_k_m) writes a GGUF file and Ollama's Modelfile instead, with the tools in the
+    checkout `llama_cpp` or on the PATH. The file is asked up to `rows` (100) rows, held out or of `data`.
     """
+    gguf = check_gguf_options(gguf, dtype, llama_cpp, data, rows)
     if "://" in os.fspath(folder):
         raise InputError(f"{folder} is a URL. Export to a folder, or use push for the Hub.")
     target = Path(os.path.realpath(expanded(folder)))
     if os.path.lexists(target) and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{target} exists already. Name a new or an empty folder.")
     with open_source(run, trust_remote_code) as source:
-        check_dtype(source, merge, dtype)
-        from orchestrator.inference.exporting import export_to
+        if gguf:
+            refuse_images(source)
+            tools = find_tools(llama_cpp, with_server=rows != 0)
+            from orchestrator.inference.gguf.exporting import export_gguf
 
-        return export_to(source, target, merge, dtype or "fp32")
+            return export_gguf(source, target, tools, gguf, data, DEFAULT_ROWS if rows is None else rows)
+        check_dtype(source, merge, dtype)
+        from orchestrator.inference.exporting import export_to, write_checked
+
+        return export_to(target, lambda stage: write_checked(source, stage, merge, dtype or "fp32"))
 
 
 def _check_counts(above: int = 0, **counts: int | None) -> None:

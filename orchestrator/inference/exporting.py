@@ -4,6 +4,7 @@ import gc
 import json
 import shutil
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -48,15 +49,17 @@ from workers.storage import PARTIAL, files_under
 _LOSS_ROWS = 32
 
 
-def export_to(source: ModelSource, target: Path, merge: bool, dtype: str) -> Export:
+def export_to(target: Path, write: Callable[[Path], Export]) -> Export:
+    """Has `write` fill an empty folder, whose files then appear in `target`. Its parent is scratch space."""
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         exists = target.exists()  # and may be a mount point, or where a shell stands
         with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=target if exists else target.parent) as scratch:
             (stage := Path(scratch, "export")).mkdir()
-            done = write_checked(source, stage, merge, dtype)
+            (ordinary := Path(scratch, "ordinary")).touch()
+            done = write(stage)
             for file in files_under(stage):  # safetensors makes its files private
-                shutil.copymode(stage / SETTINGS, file)
+                shutil.copymode(ordinary, file)
             for path in sorted(stage.iterdir()) if exists else [stage]:
                 path.rename(target / path.relative_to(stage))
     except Exception as error:
