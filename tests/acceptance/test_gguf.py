@@ -93,7 +93,7 @@ def awkward(small, tmp_path_factory):
 
 
 def test_llama_server_answers_with_the_runs_defaults_and_stops_at_its_token(awkward, tmp_path):
-    run, report = awkward
+    _, report = awkward
     check = report.gguf.check
     assert (check.same_prompts, check.answers.unchanged) == (4, 1)
     assert check.answers.scores["exact_match"].exported.value == 1
@@ -319,9 +319,7 @@ def measure(run, type_, ollama, folder, rows=None):
     for program, found in {"trained": trained, **answers}.items():
         unchanged[program] = sum(map(str.__eq__, found, trained)) / len(rows)
         right = sum(answer.strip() == row["completion"] for answer, row in zip(found, rows, strict=True))
-        print(
-            f"{type_}, {program}: of {len(rows)}, {unchanged[program] * len(rows):.0f} unchanged, {right} right"
-        )
+        print(f"{type_}, {program}: {unchanged[program]:.1%} unchanged, {right} of {len(rows)} right")
     print(report)
     return report.gguf.check, unchanged
 

@@ -56,7 +56,8 @@ def read_questions(loader: ModelLoader, data: Any, max_rows: int) -> Questions:
         files = source.origin.spec if source.origin and data is None else spec
         defaults = PromptDefaults.model_validate(loader.settings)
         requests = find_requests(examples, prompts, loader.tokenizer, defaults, files)
-    rows = replace(rows, rows=len(examples), tokens=0, unscored=rows.rows - len(examples))
+    unasked = {"no whole prompt": rows.rows - len(examples)} if len(examples) < rows.rows else {}
+    rows = replace(rows, rows=len(examples), tokens=0, unscored=0, dropped=rows.dropped | unasked)
     return Questions(spec, rows, examples, prompts, requests, source.saved.labels)
 
 
