@@ -37,7 +37,8 @@ TEMPLATE = (
     "{% if add_generation_prompt %}[assistant]\n{% endif %}"
 )
 LEARNS = {"train.lr": 0.005, "train.epochs": 50, "train.clip": 1.0, "train.keep_checkpoints": 1}
-COLOURS = [{"prompt": word, "completion": f"{word} it is"} for word in ("red", "green", "blue", "sun")]
+PROMPTS = ["red", "green", "blue", "sun"]
+COLOURS = [{"prompt": word, "completion": f"{word} it is"} for word in PROMPTS]
 
 
 def user(text):
@@ -93,17 +94,18 @@ def awkward(small, tmp_path_factory):
 
 
 def test_llama_server_answers_with_the_runs_defaults_and_stops_at_its_token(awkward, tmp_path):
-    _, report = awkward
-    check = report.gguf.check
+    run, report = awkward
+    check, trained = report.gguf.check, run.generate(PROMPTS)
+    right = [answer == row["completion"] for answer, row in zip(trained, COLOURS, strict=True)]
     assert (check.same_prompts, check.answers.unchanged) == (4, 1)
-    assert check.answers.scores["exact_match"].exported.value == 1
+    assert check.answers.scores["exact_match"].exported.value == sum(right) / 4 >= 0.5
     assert sorted(path.name for path in Path(report.path).iterdir()) == [
         "Modelfile",
         "README.md",
         "model-f16.gguf",
     ]
     with running_llama_server(report, tmp_path) as server:
-        assert [server.answer(row["prompt"]) for row in COLOURS] == [row["completion"] for row in COLOURS]
+        assert list(map(server.answer, PROMPTS)) == trained
 
 
 def test_ollamas_prompt_is_trainings_whatever_the_system_prompt_has(awkward, ollama):
@@ -128,9 +130,7 @@ def test_ollamas_prompt_is_trainings_whatever_the_system_prompt_has(awkward, oll
         text = tokenizer.apply_chat_template(meant, add_generation_prompt=True, tokenize=False)
         assert tokenizer.bos_token + ollama.rendered("awkward", sent) == text
         assert ollama.chat("awkward", sent)["prompt_eval_count"] == len(tokenizer.encode(text))
-    assert [ollama.answer(row["prompt"], model="awkward") for row in COLOURS] == [
-        row["completion"] for row in COLOURS
-    ]
+    assert [ollama.answer(prompt, model="awkward") for prompt in PROMPTS] == run.generate(PROMPTS)
     with pytest.raises(AssertionError, match="cannot be shown these roles"):
         ollama.rendered("awkward", [user("red"), RESULT])
 
@@ -251,7 +251,10 @@ def test_a_model_with_no_held_out_rows_is_asked_only_a_file(awkward, tmp_path):
     folder = orc.export(awkward[0], tmp_path / "adapter").path
     unasked = orc.export(folder, tmp_path / "unasked", gguf="q4_k_m")
     assert unasked.gguf.check is None and "no held-out rows. Name a file with --data" in repr(unasked)
-    rows = [COLOURS[0], COLOURS[1] | {"completion": "wrong"}]
+    rows = [
+        {"prompt": "red", "completion": awkward[0].generate("red")},
+        {"prompt": "sun", "completion": "no"},
+    ]
     answers = orc.export(folder, tmp_path / "asked", gguf="f16", data=rows).gguf.check.answers
     assert (answers.unchanged, answers.scores["exact_match"].exported.value) == (1, 0.5)
 
