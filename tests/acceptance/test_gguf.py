@@ -37,6 +37,7 @@ TEMPLATE = (
     "{% if add_generation_prompt %}[assistant]\n{% endif %}"
 )
 LEARNS = {"train.lr": 0.005, "train.epochs": 50, "train.clip": 1.0, "train.keep_checkpoints": 1}
+PADDED_SYSTEM = "whitespace around a message of the role system"
 PROMPTS = ["red", "green", "blue", "sun"]
 COLOURS = [{"prompt": word, "completion": f"{word} it is"} for word in PROMPTS]
 
@@ -164,12 +165,13 @@ def test_each_of_trls_templates_renders_the_same_in_ollama_or_is_reported(
     ollama.create("family", modelfile_for(awkward, tokenizer, defaults, tmp_path))
     turns = [(user if at % 2 == 0 else reply)(f' Turn {at}: "{{{{ é }}}}"\n') for at in range(9)]
     chats = [(turns[:count], turns[:count]) for count in (1, 3, 9)]
-    if tools_ and "a chat with a tool's result" not in inexact:
+    if tools_ and not any("tool" in kind for kind in inexact):
         renderer = ReplyRenderer(template)
         call = renderer.stops.pattern.split(renderer.render(tools_, False, [QUESTION, CALLING]).reply)[0]
         chats.append(([turns[0], reply(call), RESULT], [turns[0], CALLING, RESULT]))
-    assert set(inexact) <= {"a chat with a tool's result"}
-    for before, (sent, meant) in product([[], [{"role": "system", "content": " Be brief.\n"}]], chats):
+    assert all("tool" in kind or kind == PADDED_SYSTEM for kind in inexact)
+    system = {"role": "system", "content": "Be brief." if PADDED_SYSTEM in inexact else " Be brief.\n"}
+    for before, (sent, meant) in product([[], [system]], chats):
         try:
             expected = template.apply(before + meant, tools_, as_prompt=True)
         except BadRow:
