@@ -37,7 +37,6 @@ TEMPLATE = (
     "{% if add_generation_prompt %}[assistant]\n{% endif %}"
 )
 LEARNS = {"train.lr": 0.005, "train.epochs": 50, "train.clip": 1.0, "train.keep_checkpoints": 1}
-PADDED_SYSTEM = "whitespace around a message of the role system"
 PROMPTS = ["red", "green", "blue", "sun"]
 COLOURS = [{"prompt": word, "completion": f"{word} it is"} for word in PROMPTS]
 
@@ -169,8 +168,8 @@ def test_each_of_trls_templates_renders_the_same_in_ollama_or_is_reported(
         renderer = ReplyRenderer(template)
         call = renderer.stops.pattern.split(renderer.render(tools_, False, [QUESTION, CALLING]).reply)[0]
         chats.append(([turns[0], reply(call), RESULT], [turns[0], CALLING, RESULT]))
-    assert all("tool" in kind or kind == PADDED_SYSTEM for kind in inexact)
-    system = {"role": "system", "content": "Be brief." if PADDED_SYSTEM in inexact else " Be brief.\n"}
+    assert all("tool" in kind for kind in inexact)
+    system = {"role": "system", "content": " Be brief.\n"}
     for before, (sent, meant) in product([[], [system]], chats):
         try:
             expected = template.apply(before + meant, tools_, as_prompt=True)

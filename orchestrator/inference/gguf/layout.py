@@ -3,6 +3,7 @@
 import re
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
@@ -34,7 +35,7 @@ class Step(NamedTuple):
 @dataclass(frozen=True)
 class Layout:
     texts: dict[Step, str]  # without the steps that the template refuses
-    trimmed: frozenset[str]  # the roles whose content it strips
+    trimmed: dict[str, str]  # by role: strip or rstrip, if it does that to the content
     inexact: tuple[str, ...]  # the kinds of chat for which these texts give another prompt, or none
 
 
@@ -44,25 +45,24 @@ def find_layout(tokenizer: PreTrainedTokenizerBase, tools: list[Tool], has_syste
     for shape, kind in (_CHATS | _TOOL_CHATS if tools else _CHATS).items():
         for with_system in (False, True):
             found = probe.steps(shape, with_system)
-            agrees = all([texts.setdefault(step, text) == text for step, text in found])  # noqa: C419
-            if kind and with_system == has_system and not (found and agrees):
+            conflicts = [step for step, text in found if texts.setdefault(step, text) != text]
+            if kind and with_system == has_system and (conflicts or not found):
                 inexact.append(kind)
 
-    trimmed = set()
+    trimmed = {}
     for role, shape, mark in probe.marks_by_role(has_system):
-        if not (plain := probe.render(shape, has_system or role == "system")):
-            continue
-
-        def shown(pattern: str, shape: str = shape, mark: str = mark, role: str = role) -> str:
-            return probe.render(shape, has_system or role == "system", {mark: pattern.format(mark)})
-
-        if shown(_PADDED) == plain:
-            trimmed.add(role)
-        elif shown(_PADDED) != plain.replace(mark, _PADDED.format(mark)):
+        render = partial(probe.render, shape, has_system or role == "system")
+        plain, padded, awkward = render(), _PADDED.format(mark), _AWKWARD.format(mark)
+        forms = {"": padded, "strip": padded.strip(), "rstrip": padded.rstrip()}
+        shown = render({mark: padded})
+        method = next((name for name, form in forms.items() if shown == plain.replace(mark, form)), None)
+        if method:
+            trimmed[role] = method
+        elif method is None:
             inexact.append(f"whitespace around a message of the role {role}")
-        if shown(_AWKWARD) != plain.replace(mark, _AWKWARD.format(mark)):
+        if render({mark: awkward}) != plain.replace(mark, awkward):
             inexact.append(f"quotes, tags or line breaks in a message of the role {role}")
-    return Layout(texts, frozenset(trimmed), tuple(dict.fromkeys(inexact)))
+    return Layout(texts, trimmed, tuple(dict.fromkeys(inexact)))
 
 
 @dataclass(frozen=True)

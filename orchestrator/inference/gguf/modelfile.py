@@ -3,7 +3,6 @@
 All text is in Go's string literals, where neither the Modelfile's parser nor Go's takes it for syntax.
 """
 
-from collections.abc import Callable
 from functools import partial
 
 from orchestrator.inference.gguf.layout import SYSTEM_MARK, Layout, Step
@@ -11,11 +10,14 @@ from workers.generation.prompt_defaults import PromptDefaults
 
 _ESCAPES = {'"': '\\"', "\\": "\\\\", "\n": "\\n", "\t": "\\t"}
 # Ollama's templates have no such function, and no subtraction: `len (slice . 1)` is the length less one.
-_TRIM = r"""{{- define "trim" }}
-  {{- if not . }}
-  {{- else if eq (slice . 0 1) " " "\n" "\t" "\r" }}{{ template "trim" slice . 1 }}
-  {{- else if eq (slice . (len (slice . 1))) " " "\n" "\t" "\r" }}
-    {{- template "trim" slice . 0 (len (slice . 1)) }}
+_STRIP = r"""{{- define "strip" }}
+  {{- if and . (eq (slice . 0 1) " " "\n" "\t" "\r") }}{{ template "strip" slice . 1 }}
+  {{- else }}{{ template "rstrip" . }}
+  {{- end }}
+{{- end }}
+{{- define "rstrip" }}
+  {{- if and . (eq (slice . (len (slice . 1))) " " "\n" "\t" "\r") }}
+    {{- template "rstrip" slice . 0 (len (slice . 1)) }}
   {{- else }}{{ . }}
   {{- end }}
 {{- end }}"""
@@ -56,7 +58,7 @@ def _chat_template(layout: Layout, prompt_format: list[str], system: str, added_
         step: text if step.previous else text.removeprefix(added_bos) for step, text in layout.texts.items()
     }
     pairs = list(dict.fromkeys((step.previous, step.role) for step in texts))
-    write = partial(_between, texts, "system" in layout.trimmed)
+    write = partial(_between, texts, layout.trimmed.get("system"))
 
     def branch(previous: str, role: str) -> str:
         test = (
@@ -64,10 +66,10 @@ def _chat_template(layout: Layout, prompt_format: list[str], system: str, added_
         )
         return f"{{{{- else if {test} }}}}{write(previous, role)}"
 
-    content = "{{- $text }}"
-    if roles := " ".join(f'"{role}"' for role in sorted(layout.trimmed - {"system"})):
-        content = '{{- if eq .Role ROLES }}{{ template "trim" $text }}{{ else }}{{ $text }}{{ end }}'
-        content = content.replace("ROLES", roles)
+    content = "{{ $text }}"
+    for role, method in layout.trimmed.items():
+        if role != "system":
+            content = _either(f'eq .Role "{role}"', f'{{{{ template "{method}" $text }}}}', content)
     formatting = [f"  {line}" for line in _formatting(prompt_format)]
     body = [
         '{{- if eq .Role "system" }}{{ continue }}',
@@ -78,11 +80,11 @@ def _chat_template(layout: Layout, prompt_format: list[str], system: str, added_
         "{{- end }}",
         "{{- $text := .Content }}",
         *(['{{- if eq .Role "user" }}', *formatting, "{{- end }}"] if formatting else []),
-        content,
+        content.replace("{{", "{{-", 1),
         "{{- $previous = .Role }}",
     ]
     return [
-        *([_TRIM] if layout.trimmed else []),
+        *([_STRIP] if layout.trimmed else []),
         f"{{{{- $system := {f'or .System {_literal(system)}' if system else '.System'} }}}}",
         '{{- $previous := "" }}',
         "{{- range $index, $_ := .Messages }}",
@@ -94,9 +96,9 @@ def _chat_template(layout: Layout, prompt_format: list[str], system: str, added_
     ]
 
 
-def _between(texts: dict[Step, str], trims_system: bool, previous: str, role: str) -> str:
+def _between(texts: dict[Step, str], strip: str | None, previous: str, role: str) -> str:
     """The actions that write the text between two messages, with only the conditions that matter."""
-    system = '{{ template "trim" $system }}' if trims_system else "{{ $system }}"
+    system = f'{{{{ template "{strip}" $system }}}}' if strip else "{{ $system }}"
 
     def actions(has_system: bool, is_last: bool) -> str:
         step = Step(previous, role, has_system, is_last)
@@ -106,14 +108,14 @@ def _between(texts: dict[Step, str], trims_system: bool, previous: str, role: st
         return system.join(f"{{{{ {_literal(part)} }}}}" if part else "" for part in text.split(SYSTEM_MARK))
 
     is_last = "eq (len (slice $.Messages $index)) 1"
-    return _either("$system", lambda has_system: _either(is_last, partial(actions, has_system)))
+    by_system = (_either(is_last, actions(has, True), actions(has, False)) for has in (True, False))
+    return _either("$system", *by_system)
 
 
-def _either(condition: str, actions: Callable[[bool], str]) -> str:
-    then, otherwise = actions(True), actions(False)
-    return (
-        then if then == otherwise else f"{{{{ if {condition} }}}}{then}{{{{ else }}}}{otherwise}{{{{ end }}}}"
-    )
+def _either(condition: str, then: str, otherwise: str) -> str:
+    if then == otherwise:
+        return then
+    return f"{{{{ if {condition} }}}}{then}{{{{ else }}}}{otherwise}{{{{ end }}}}"
 
 
 def _formatting(pieces: list[str]) -> list[str]:

@@ -124,7 +124,7 @@ def test_the_texts_between_messages_are_found_by_rendering():
     layout = layout_of("{{ m.content | trim if m.role == 'user' else m.content }}")
     assert layout.texts[Step("", "user", True, True)] == f"<|system|>{SYSTEM_MARK}<|end|><|user|>"
     assert layout.texts[Step("assistant", "user", False, False)] == "<|end|><|user|>"
-    assert (layout.trimmed, layout.inexact) == ({"user"}, ())
+    assert (layout.trimmed, layout.inexact) == ({"user": "strip"}, ())
 
 
 @pytest.mark.parametrize(
