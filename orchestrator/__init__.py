@@ -8,7 +8,11 @@ from orchestrator.driver.maintenance import cancel
 from orchestrator.driver.session import Session, run, run_all, session
 from orchestrator.hub.pushing import push
 from orchestrator.inference import benchmark, evaluate, export, open_model
+from orchestrator.inference.batch_answers import generate_file
+from orchestrator.inference.comparison import compare_runs
+from orchestrator.inference.reports.answers import Answers
 from orchestrator.inference.reports.benchmark import Benchmark
+from orchestrator.inference.reports.comparison import Comparison
 from orchestrator.inference.reports.evaluation import Evaluation
 from orchestrator.inference.reports.export import Export
 from orchestrator.jobs.client import Job, open_job, submit
@@ -16,6 +20,7 @@ from orchestrator.preflight import Check, check
 from orchestrator.reporting.frames import compare
 from orchestrator.results import Run, open_run
 from orchestrator.run_folder.result import Trial
+from orchestrator.serving import Server, serve
 from orchestrator.specs import load_spec
 from orchestrator.tokenizer import train_tokenizer
 from orchestrator.tokenizer.report import TrainedTokenizer
@@ -24,8 +29,10 @@ from workers.errors import InputError, OrchestratorError, RunError
 from workers.spec import Spec
 
 __all__ = [
+    "Answers",
     "Benchmark",
     "Check",
+    "Comparison",
     "Evaluation",
     "Export",
     "InputError",
@@ -34,6 +41,7 @@ __all__ = [
     "Page",
     "Run",
     "RunError",
+    "Server",
     "Session",
     "Spec",
     "TrainedTokenizer",
@@ -42,8 +50,10 @@ __all__ = [
     "cancel",
     "check",
     "compare",
+    "compare_runs",
     "evaluate",
     "export",
+    "generate_file",
     "load_spec",
     "open_job",
     "open_model",
@@ -51,6 +61,7 @@ __all__ = [
     "push",
     "run",
     "run_all",
+    "serve",
     "session",
     "submit",
     "train_tokenizer",

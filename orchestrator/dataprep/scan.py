@@ -18,7 +18,14 @@ from orchestrator.dataprep.cores import map_on_all_cores
 from orchestrator.dataprep.meter import Meter, Report, unreported
 from orchestrator.dataprep.overlong import overlong_refusal
 from orchestrator.dataprep.row_counts import SPLIT_COLUMNS, RowCounts, index_table
-from orchestrator.dataprep.rows import KeyedRecord, blocks, encode_records, index_entry, read_within_limit
+from orchestrator.dataprep.rows import (
+    KeyedRecord,
+    blocks,
+    encode_records,
+    error_at,
+    index_entry,
+    read_within_limit,
+)
 from orchestrator.dataprep.split import History
 from orchestrator.text import counted
 from workers.data.example import Example, TokenSequence
@@ -142,7 +149,7 @@ class Scan:
         length = self.encoder.block_length
         split = self.rows.split(self._data, self._sources, over_limit, length, history)
         self.summary, self.train, self.eval = split.summary, split.train, split.evaluated
-        self.overlap, self.notes = split.overlap, split.notes
+        self.overlap, self.notes, self.trained = split.overlap, split.notes, split.trained
         self.labels, self.label_problems = split.labels, split.label_problems
         if length:  # what is trained is blocks, in which every token is a target
             whole, rest = divmod(self.train_total("tokens") - 1, length - 1)
@@ -168,7 +175,7 @@ def _scan_block(
         if isinstance(result, Dropped):
             named = f"{PurePath(source.path).name} {place}" if len(sources) > 1 else place
             found.drops.append((result.reason, named))
-            found.error = found.error or _error_at(encoder, source, keyed, result)
+            found.error = found.error or error_at(encoder, source, keyed, result)
             continue
         example = result.example
         images = sum(len(sequence.images) for sequence in example.sequences)
@@ -182,13 +189,3 @@ def _scan_block(
             found.image_sequences.append(example.sequences[-1])
     found.index = index_table(entries, *_MEASURES)
     return found
-
-
-def _error_at(encoder: Encoder, source: Source, keyed: KeyedRecord, drop: Dropped) -> str | None:
-    """Returns the error with which a run would stop at this dropped row, if it would."""
-    if (encoder.data.overlong if drop.reason == "overlong" else encoder.data.bad_rows) == "error":
-        try:
-            encoder.encode(source, keyed.record)
-        except InputError as error:
-            return str(error)
-    return None

@@ -1,12 +1,13 @@
 """Scores a model on the held-out rows, and keeps each row's part in the score."""
 
 import math
+from collections.abc import Callable
 from functools import cache, partial
 from itertools import compress
 
 import pyarrow as pa
 
-from workers.contract.checkpoint import score_columns
+from workers.contract.checkpoint import SCORED_ROWS, score_columns
 from workers.data.example import Example
 from workers.data.shards import SplitReader
 from workers.errors import InputError
@@ -16,30 +17,48 @@ from workers.objectives import Objective, ScoreColumns
 from workers.sections import LOSS
 from workers.spec import Spec
 from workers.step.runner import StepRunner
+from workers.training.eval_sets import SetEvaluator
 
 _ROWS_AT_ONCE = 256
+_LABELLED_ROWS_AT_ONCE = 32  # each is a sequence for every label, and progress should show
 
 
 class Evaluator:
     """Every rank must make the same calls."""
 
-    def __init__(self, spec: Spec, reader: SplitReader, generator: Generator) -> None:
+    def __init__(
+        self, spec: Spec, reader: SplitReader, generator: Generator, sets: SetEvaluator | None = None
+    ) -> None:
         self._spec, self._reader, self._generator = spec, reader, generator
-        self.rows = reader.rows
+        self.rows, self._sets = reader.rows, sets
 
-    def evaluate(self, runner: StepRunner, objective: Objective) -> tuple[dict[str, float | None], pa.Table]:
+    def evaluate_all(
+        self, runner: StepRunner, objective: Objective
+    ) -> tuple[dict[str, float | None], dict[str, pa.Table]]:
+        """Scores the held-out rows, and then `eval.sets`. Returns each table by its file's name."""
+        scores, table = self.evaluate(runner, objective)
+        losses, tables = self._sets.evaluate(runner) if self._sets and scores[LOSS] is not None else ({}, {})
+        if None in losses.values():
+            return {LOSS: None}, {}
+        return scores | losses, {SCORED_ROWS: table} | tables
+
+    def evaluate(
+        self, runner: StepRunner, objective: Objective, advance: Callable[[int], None] = lambda _: None
+    ) -> tuple[dict[str, float | None], pa.Table]:
         """Returns the scores by name, and a table with a row per example. A non-finite loss is None.
 
         A row that was truncated before its last reply has a loss, and nulls for its metrics.
         """
         tables = []
-        for start in range(0, self.rows, _ROWS_AT_ONCE):
-            examples = self._reader.take(range(start, min(start + _ROWS_AT_ONCE, self.rows)))
+        for start in range(0, self.rows, self._rows_at_once):
+            examples = self._reader.take(range(start, min(start + self._rows_at_once, self.rows)))
             metrics = cache(partial(self._metrics, runner, examples))
             losses = objective.evaluate(examples, runner, metrics)
             if not math.isfinite(sum(map(sum, losses.values()))):
                 return {LOSS: None}, pa.table({})
-            tables.append(pa.table({"prompt": [example.prompt for example in examples]} | losses | metrics()))
+            texts = {"prompt": [row.prompt for row in examples], "reference": [row.reply for row in examples]}
+            tables.append(pa.table(texts | losses | metrics()))
+            advance(len(examples))
         table = pa.concat_tables(tables, promote_options="default")
         if self._spec.metrics and "answer" not in table.column_names:
             raise InputError(

@@ -1,6 +1,6 @@
 """What `evaluate` finds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from orchestrator.inference.reports.base import (
     Interval,
@@ -10,6 +10,7 @@ from orchestrator.inference.reports.base import (
     describe_rows,
     format_interval,
     left_out_lines,
+    written_lines,
 )
 from orchestrator.reporting.classes import Classification
 from orchestrator.reporting.formatting import score_label
@@ -33,6 +34,8 @@ class Evaluation(Report):
     scores: dict[str, Score]  # eval_loss, perplexity, and each task metric
     missing_start: str | None = None  # the adapter that the run began from, if it is gone or has changed
     classification: Classification | None = None  # of a tuned classifier
+    set_notes: list[str] = field(default_factory=list)  # on the rows of `eval.sets`
+    output: str | None = None  # the file that has each row
 
     def _lines(self) -> list[str]:
         has_base = all(score.base for score in self.scores.values())
@@ -48,7 +51,7 @@ class Evaluation(Report):
             note = "Intervals need two distinct prompts or more."
         elif has_base:
             note += " A change whose interval includes 0 may be noise."
-        heading = [f"{self.name}, on {describe_rows(self.data)}", *left_out_lines(self.data)]
+        heading = [f"{self.name}, on {describe_rows(self.data)}", *left_out_lines(self.data), *self.set_notes]
         if self.missing_start:
             cause = f"The run began from {self.missing_start}, which is gone or has changed"
             heading.append(f"{cause}. So `start` is missing, and all is measured against the base.")
@@ -56,4 +59,12 @@ class Evaluation(Report):
         for title, rows in self.classification.tables().items() if self.classification else ():
             details += [title, *aligned([[" ".join(cell.split()) for cell in row] for row in rows]), ""]
         # The scores come last, where a long list of classes leaves them on the screen.
-        return [*heading, "", *details, *aligned(table), "", note]
+        return [
+            *heading,
+            "",
+            *details,
+            *aligned(table),
+            "",
+            note,
+            *written_lines(self.output, self.data.rows),
+        ]
