@@ -4,7 +4,6 @@ import gc
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import torch
 from workers.metrics.classification import ACCURACY
@@ -13,10 +12,10 @@ from orchestrator.inference.evaluation import with_fp32_fallback
 from orchestrator.inference.gguf.prompting import Prompting
 from orchestrator.inference.gguf.questions import Questions
 from orchestrator.inference.gguf.server import LlamaServer, serving
-from orchestrator.inference.reports.base import Interval
 from orchestrator.inference.reports.gguf import Answers, ChangedAnswer, GgufCheck, GgufScore
+from orchestrator.inference.scoring import interval
 from orchestrator.reporting.progress import counter
-from orchestrator.sweep.bootstrap import INTERVAL, Floats, bootstrap
+from orchestrator.sweep.bootstrap import bootstrap
 from workers.engine.ranks import Ranks
 from workers.generation.completions import Completion
 from workers.generation.generator import Generator
@@ -113,10 +112,5 @@ def _paired(trained: pa.Table, exported: pa.Table, names: list[str]) -> Answers:
     scores = {}
     for name in names:
         before, after = bootstrap([trained, exported], name).T
-        scores[name] = GgufScore(_interval(before), _interval(after), _interval(after - before))
+        scores[name] = GgufScore(interval(before), interval(after), interval(after - before))
     return Answers(1 - len(changed) / len(trained), scores, changed)
-
-
-def _interval(resamples: Floats) -> Interval:
-    low, high = np.percentile(resamples[1:], INTERVAL).tolist() if len(resamples) > 1 else (None, None)
-    return Interval(float(resamples[0]), low, high)
