@@ -6,7 +6,6 @@ from typing import Any
 
 import pyarrow as pa
 import torch
-from workers.metrics.classification import ACCURACY
 
 from orchestrator.inference.evaluation import with_fp32_fallback
 from orchestrator.inference.gguf.prompting import Prompting
@@ -19,6 +18,7 @@ from orchestrator.sweep.bootstrap import bootstrap
 from workers.engine.ranks import Ranks
 from workers.generation.completions import Completion
 from workers.generation.generator import Generator
+from workers.metrics.classification import ACCURACY
 from workers.runtime.in_process import in_process_runner
 from workers.spec import Spec
 

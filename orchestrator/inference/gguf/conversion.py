@@ -48,7 +48,9 @@ def quantize(
         "general.sampling.temp": "float:0",
     }
     options = [part for key, value in metadata.items() for part in ("--override-kv", f"{key}={value}")]
-    command = [tools.quantizer, *options, source, file, type_.upper(), str(torch.get_num_threads())]
+    command = list(
+        map(str, [tools.quantizer, *options, source, file, type_.upper(), torch.get_num_threads()])
+    )
     fix = f"It may be older than the converter, or the disk may be full. {NEWER_OR_MERGE}"
     found = _FALLBACKS.search(run_to_end(QUANTIZER, command, fix))
     return (int(found[1]), int(found[2])) if found else None

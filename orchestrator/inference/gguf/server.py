@@ -58,7 +58,7 @@ def serving(server: Path, file: Path, context: int) -> Iterator[LlamaServer]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     key = secrets.token_hex()  # against the machine's other users
-    command = [server, "--model", file, "--jinja", "--host", "127.0.0.1", "--port", str(port)]
+    command = [str(server), "--model", str(file), "--jinja", "--host", "127.0.0.1", "--port", str(port)]
     command += ["--ctx-size", str(context), "--parallel", "1", "--threads", str(torch.get_num_threads())]
     with running(SERVER, command, {"LLAMA_API_KEY": key}) as program, requests.Session() as session:
         session.trust_env = False  # which would send loopback's traffic to a proxy
