@@ -17,6 +17,8 @@ from workers.data.formats.messages import Message, Tool
 from workers.errors import first_line
 
 _POLL_SECONDS = 0.1
+# llama-server fails a request whose answer is not valid UTF-8, so a user gets none either.
+_NO_ANSWER = {"tokens": [], "stop_type": "eos"}
 _FIX = "Try a newer llama.cpp, or add --rows 0 to export the file without asking it."
 
 
@@ -46,6 +48,8 @@ class LlamaServer:
             response = self.session.post(f"{self.url}/{route}", json=request)
             if response.ok:
                 return response.json()
+            if route == "completion" and "Failed to parse input" in response.text:
+                return _NO_ANSWER
             cause = " ".join(response.text.split())[:300]
         except requests.RequestException as error:
             cause = first_line(error)
