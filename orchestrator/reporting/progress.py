@@ -175,6 +175,12 @@ class Progress:
         return Group(*parts, self._spinner)
 
 
+def announce(stage: str) -> None:
+    """Names what is happening now, where progress is being shown."""
+    if progress := _CURRENT.get():
+        progress.stage(stage)
+
+
 @contextmanager
 def counter(stage: str, total: int | None) -> Iterator[Callable[[int], None]]:
     """Yields a function that counts rows as done. A log gets a line only now and then."""
