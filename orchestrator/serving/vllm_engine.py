@@ -14,7 +14,7 @@ from pathlib import Path
 
 import aiohttp
 
-from orchestrator.inference.exporting import export_to
+from orchestrator.inference.exporting import export_to, write_checked
 from orchestrator.inference.model_source import ModelSource
 from orchestrator.serving.engine import Decoding
 from orchestrator.serving.errors import ApiError
@@ -55,7 +55,8 @@ class VllmEngine:
     def start(self, program: str, source: ModelSource) -> None:
         """Returns once vLLM answers."""
         dtype, model = choose_dtype(source.model, local_device(Compute())), self._folder / "model"
-        export_to(source, model, True, next(name for name in DTYPES if DTYPES[name] == dtype))
+        dtype_name = next(name for name in DTYPES if DTYPES[name] == dtype)
+        export_to(model, lambda stage: write_checked(source, stage, True, dtype_name))
         command = [program, "serve", str(model), "--uds", self._socket, "--served-model-name", "model"]
         # With the folder's own generation config, the run's max_new_tokens would cap every request.
         command += ["--dtype", str(dtype).removeprefix("torch."), "--generation-config", "vllm"]
