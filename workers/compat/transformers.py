@@ -51,7 +51,9 @@ MIXER_FUNCTIONS = {
 
 
 class _Wrapped(partial[Any]):
-    """Marks a function that has its wrapper."""
+    """A function in a wrapper. A registered model has a copy of this module, which adds one of its own."""
+
+    wrapped_by: tuple[str, ...]
 
 
 def wrap_mixer_functions(model: "nn.Module", wrappers: MixerFunctions) -> None:
@@ -59,8 +61,10 @@ def wrap_mixer_functions(model: "nn.Module", wrappers: MixerFunctions) -> None:
     for file in {base.__module__ for module in model.modules() for base in type(module).__mro__}:
         defined = vars(sys.modules[file]) if file in sys.modules else {}
         for name, kind in MIXER_FUNCTIONS.items():
-            if callable(native := defined.get(name)) and not isinstance(native, _Wrapped):
+            wrapped_by = getattr(native := defined.get(name), "wrapped_by", ())
+            if callable(native) and __name__ not in wrapped_by:
                 defined[name] = _Wrapped(getattr(wrappers, kind), native)
+                defined[name].wrapped_by = (*wrapped_by, __name__)
 
 
 def unset_deepspeed_config() -> None:

@@ -101,10 +101,23 @@ def test_an_export_is_still_a_classifier(run, tmp_path, merge):
     assert "classifier with 4 labels" in Path(folder, "README.md").read_text()
 
 
-def test_a_registered_model_answers_with_labels(run, scored, tmp_path):
+def test_a_registered_model_answers_with_labels_and_leaves_other_models_alone(run, scored, tmp_path):
+    other = orc.open_model(run)
+    before = other.classify(scored["prompt"])
     model = mlflow.pyfunc.load_model(saved_for_mlflow(run, tmp_path / "saved"))
     assert list(model.predict(scored["prompt"])) == scored["answer"]
     assert model.predict(["dog " * 30])[0] in LABELS
+    assert other.classify(scored["prompt"]) == before
+
+
+@pytest.mark.acceptance
+def test_a_registered_hybrid_and_another_both_keep_their_tree(tiny, tmp_path):
+    run = classifier_run(tiny("qwen3_5"), tmp_path, {"train.max_steps": 1})
+    other, prompts = orc.open_model(run), ["red", "one two"]
+    before = other.classify(prompts)
+    model = mlflow.pyfunc.load_model(saved_for_mlflow(run, tmp_path / "saved"))
+    assert list(model.predict(prompts)) == [found.label for found in before]
+    assert other.classify(prompts) == before
 
 
 def test_another_model_has_no_labels_to_score(trained):

@@ -31,7 +31,7 @@ IDS = torch.arange(6)[None]
 def test_tree_attention_is_switched_in_the_language_model_alone(seeing):
     model = AutoModelForImageTextToText.from_pretrained(seeing("gemma"))
     configs = model.config.text_config, model.config.vision_config
-    for enabled, name in [(True, "prefix_tree"), (False, "sdpa"), (True, "prefix_tree")]:
+    for enabled, name in [(True, "workers_prefix_tree"), (False, "sdpa"), (True, "workers_prefix_tree")]:
         assert use_tree_attention(model, enabled) == enabled
         assert [attn_implementation(config) for config in configs] == [name, "sdpa"]
 

@@ -90,7 +90,9 @@ def test_every_family_is_accepted_in_half_precision(tiny, tmp_path, family, dtyp
 
 
 @pytest.mark.parametrize("factor", [0.9, 1.1])
-@pytest.mark.parametrize(("family", "name"), [("gpt2", "prefix_tree"), ("gpt_oss", "prefix_tree_explicit")])
+@pytest.mark.parametrize(
+    ("family", "name"), [("gpt2", "workers_prefix_tree"), ("gpt_oss", "workers_prefix_tree_explicit")]
+)
 def test_a_softmax_scale_that_is_a_tenth_off_is_rejected(tiny, tmp_path, family, name, factor):
     def wrong(module, query, key, value, mask, scaling, **options):
         return sound(

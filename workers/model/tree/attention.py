@@ -20,7 +20,10 @@ from workers.model.tree.mixers import use_tree_mixers
 from workers.model.tree.tree_pass import TreePass, current_pass
 from workers.model.tree.varlen import Sequences, as_sequences, kernel_takes, varlen_attention
 
-_NAMES = {"sdpa": "prefix_tree", "eager": "prefix_tree_explicit"}  # by the model's own implementation
+# By the model's own implementation. A registered model has a copy of this module, with another `TreePass`,
+# and transformers has one table for the process, so each copy's names begin with its package's.
+_NAME = __name__.partition(".")[0] + "_prefix_tree"
+_NAMES = {"sdpa": _NAME, "eager": f"{_NAME}_explicit"}
 
 
 @dataclass(frozen=True)
