@@ -81,7 +81,7 @@ def main() -> None:
     )
     parser.add_argument("--data", type=Path, required=True, help="the folder of public data")
     parser.add_argument("--output", default="runs")
-    parser.add_argument("--test-rows", type=int, default=600)
+    parser.add_argument("--test-rows", type=int, default=500)
     options = parser.parse_args()
     train, test = (works.existing(options.data / f"banking77/{name}.csv") for name in ("train", "test"))
     spec = {"name": "banking77", "task": "classify", "output": options.output, "model": {"name": works.SMOL}}
