@@ -51,6 +51,8 @@ class Evaluation(Report):
             note = "Intervals need two distinct prompts or more."
         elif has_base:
             note += " A change whose interval includes 0 may be noise."
+        if any(score.tuned.low == score.tuned.value == score.tuned.high for score in self.scores.values()):
+            note += "\nAn interval of no width means that these rows all scored alike. Other rows may not."
         heading = [f"{self.name}, on {describe_rows(self.data)}", *left_out_lines(self.data)]
         if self.missing_start:
             cause = f"The run began from {self.missing_start}, which is gone or has changed"
