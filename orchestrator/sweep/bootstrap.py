@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -45,19 +46,18 @@ def with_gaps(run: RunResult) -> RunResult:
 
 def gaps(tables: list[pa.Table], metric: str) -> list[ScoreDifference]:
     """Returns each later table's score minus the first's. Empty if there is nothing to resample."""
-    scores = bootstrap(tables, metric)
-    if len(scores) < 2 or len(tables) < 2:
+    if len(tables) < 2 or len(differences := bootstrap(tables, metric, as_gaps=True)) < 2:
         return []
-    differences = scores[:, 1:] - scores[:, :1]
     lows, highs = np.percentile(differences[1:], INTERVAL, axis=0).tolist()
     intervals = zip(differences[0].tolist(), lows, highs, strict=True)
     return [ScoreDifference(mean, low, high, low <= 0 <= high) for mean, low, high in intervals]
 
 
-def bootstrap(tables: list[pa.Table], metric: str) -> Floats:
+def bootstrap(tables: list[pa.Table], metric: str, as_gaps: bool = False) -> Floats:
     """Scores each table, and then each resample of its rows, as (1 + resamples, tables).
 
     Rows with the same prompt are correlated, so they are resampled as one unit. One unit has no resamples.
+    With `as_gaps`, the columns are the later tables' scores minus the first's.
     """
     is_mean = metric != MACRO_F1 or metric in tables[0].column_names
     total, size = score_columns(tables[0].column_names, metric) if is_mean else ("answer", None)
@@ -66,18 +66,20 @@ def bootstrap(tables: list[pa.Table], metric: str) -> Floats:
     prompts = tables[0]["prompt"].to_pylist()
     unit = [units.setdefault(prompt or row, len(units)) for row, prompt in enumerate(prompts)]
     if not is_mean:
-        return _macro_f1s(tables, unit, len(units))
-    totals = [np.bincount(unit, table[total].to_numpy()) for table in tables]
+        scores = _macro_f1s(tables, unit, len(units))
+        return scores[:, 1:] - scores[:, :1] if as_gaps else scores
+    totals = np.stack([np.bincount(unit, table[total].to_numpy()) for table in tables], 1)
+    totals = totals[:, 1:] - totals[:, :1] if as_gaps else totals  # first, so that equal rows cancel exactly
     sizes = np.bincount(unit, tables[0][size].to_numpy() if size else None)
-    # A product for each table, since one for all may round equal columns differently.
-    parts = [[drawn @ column / (drawn @ sizes) for column in totals] for drawn in _draws(len(units))]
-    return np.concatenate(parts, 1).T
+    resamples = (drawn @ totals / (drawn @ sizes)[:, None] for drawn in _draws(len(units)))
+    return np.vstack([totals.sum(0) / sizes.sum(), *resamples])
 
 
 def _macro_f1s(tables: list[pa.Table], unit: list[int], units: int) -> Floats:
     """Centres the resamples on the estimate. They repeat some of a small class's rows, and so score low."""
     labels = [(table["reference"].to_pylist(), table["answer"].to_pylist()) for table in tables]
-    parts = [[weighted_macro_f1(*pair, drawn[:, unit]) for pair in labels] for drawn in _draws(units)]
+    draws = chain([np.ones((1, units))], _draws(units))
+    parts = [[weighted_macro_f1(*pair, drawn[:, unit]) for pair in labels] for drawn in draws]
     scores: Floats = np.concatenate(parts, 1).T
     if len(scores) > 1:
         scores[1:] += scores[0] - scores[1:].mean(0)
@@ -85,8 +87,7 @@ def _macro_f1s(tables: list[pa.Table], unit: list[int], units: int) -> Floats:
 
 
 def _draws(units: int) -> Iterator[Floats]:
-    """Yields how often each unit is drawn, as (resamples, units). The first row has each unit once."""
-    yield np.ones((1, units))
+    """Yields how often each unit is drawn, as (resamples, units)."""
     random, at_once = np.random.RandomState(0), max(1, _CELLS_AT_ONCE // units)
     for start in range(0, _RESAMPLES if units > 1 else 0, at_once):
         yield random.multinomial(units, np.full(units, 1 / units), min(at_once, _RESAMPLES - start))

@@ -44,6 +44,6 @@ def compare_runs(
 
 def _spec_beside(source: ModelSource, other: ModelSource, data: Any, overrides: Overrides) -> Spec:
     """A classifier refuses `eval.generation`, so beside a model that generates, that is the other's alone."""
-    if source.saved.labels and not other.saved.labels and overrides.get("task") != DEFAULT_TASK.name:
+    if source.saved.labels and not other.saved.labels and "task" not in overrides:
         overrides = {key: value for key, value in overrides.items() if not key.startswith("eval.generation")}
     return source.eval_spec(data, overrides, with_answers=True)

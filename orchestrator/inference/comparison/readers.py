@@ -90,7 +90,9 @@ def _is_supervised(task: TaskDefinition) -> bool:
 
 
 def _for_task(spec: Spec, task: TaskDefinition) -> Spec:
-    if spec.task == task.name or (_is_supervised(task) and _is_supervised(spec.task_definition)):
+    if spec.dataset_type is task.dataset_type or (
+        _is_supervised(task) and _is_supervised(spec.task_definition)
+    ):
         return spec
     changes: dict[str, Any] = {
         "task": task.name,

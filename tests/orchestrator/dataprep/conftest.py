@@ -51,7 +51,8 @@ def begin(monkeypatch):
     def begin(spec, meanwhile=lambda: None):
         (request,), output = make_requests([spec]), io.StringIO()
         progress, folder = Progress(output), request.folder
-        data = launch._find_or_prepare(request, launch._open_inputs(request, progress), progress, meanwhile)
+        inputs, _ = launch._open_inputs(request, progress)
+        data = launch._find_or_prepare(request, inputs, progress, meanwhile)
         start_run(folder, request.spec, None, request.contents)
         record_trained_rows(folder, request.spec, data)
         folder.write_json(
