@@ -9,7 +9,6 @@ from orchestrator.inference.reports.comparison import Comparison
 from orchestrator.inference.table_files import check_output
 from workers.errors import InputError
 from workers.spec import Spec
-from workers.tasks import DEFAULT_TASK
 
 
 def compare_runs(
