@@ -95,6 +95,11 @@ class ModelSource:
     def has_held_out_rows(self) -> bool:
         return bool(self.origin and self.origin.run.data.eval_rows)
 
+    @property
+    def refuses_markers(self) -> bool:
+        """Whether its run took a turn marker in a row's text for a fault, as it then is in a prompt."""
+        return bool(self.origin and self.origin.spec.data.special_tokens == "bad_row")
+
     def eval_spec(
         self, data: Any, overrides: Overrides, with_metrics: bool = True, with_answers: bool = False
     ) -> Spec:

@@ -1,6 +1,5 @@
 """Each row with its texts and each model's scores, as `--output` writes them."""
 
-import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ import pyarrow as pa
 
 from orchestrator.inference.eval_data import EvalData
 from orchestrator.inference.table_files import write_rows
-from orchestrator.text import printable
+from orchestrator.reporting.progress import log_note
 from workers.data.example import Example
 from workers.model.pretrained import load_tokenizer
 from workers.spec import Spec
@@ -72,4 +71,4 @@ def write_scored_rows(
 
 def write_columns(path: Path, columns: Columns) -> None:
     for note in write_rows(path, list(columns), zip(*columns.values(), strict=True)):
-        print(printable(note), file=sys.stderr)
+        log_note(note)

@@ -139,11 +139,11 @@ class TunedModel:
     def answerer(self, column: str | None, limit: int | None, temperature: float, base: bool) -> Answerer:
         """Binds the options for a file of prompts, whose rows are held to the run's rule for markers."""
         check_options(self._source.saved, limit, temperature)
-        origin, markers = self._source.origin, TurnMarkers(self._tokenizer)
+        markers = TurnMarkers(self._tokenizer)
 
         def encode(conversation: Conversation) -> Prompt:
             prompt = self._encode(conversation)
-            if self.is_chat and origin and origin.spec.data.special_tokens == "bad_row":
+            if self.is_chat and self._source.refuses_markers:
                 markers.check(replace(conversation, messages=conversation.messages[:-1]))
             return prompt
 

@@ -54,10 +54,7 @@ class Prompter:
         self._defaults = PromptDefaults.model_validate(settings)
         self._skeleton = load_skeleton(source.model, source.vision)
         self.context = context_length(loader.config)
-        refuses_markers = (
-            self.is_chat and source.origin and source.origin.spec.data.special_tokens == "bad_row"
-        )
-        self._markers = TurnMarkers(self.tokenizer) if refuses_markers else None
+        self._markers = TurnMarkers(self.tokenizer) if self.is_chat and source.refuses_markers else None
         self._template = lru_cache(_TEMPLATES_KEPT)(self._probe)
         self._template("{}")
 
