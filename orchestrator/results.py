@@ -60,7 +60,7 @@ class Run(RunResult):
 
         `images` are paths, URIs, bytes or Pillow images. For a list, give an entry for each prompt.
         """
-        return self._model.generate_greedy(prompt, images, max_new_tokens)
+        return self._model.generate(prompt, images=images, max_new_tokens=max_new_tokens)
 
     @cached_property
     def _model(self) -> "TunedModel":

@@ -25,10 +25,12 @@ _FLOAT32 = ("float32", "float", "float[pyarrow]")  # as NumPy, Arrow and pandas 
 _is_image_name = cache(lambda name: bool(image_column([name])))  # asked of every cell
 
 
-def spec_with_rows(spec: SpecLike, data: Any, folder: str | None = None) -> Spec:
+def spec_with_rows(
+    spec: SpecLike, data: Any, folder: str | None = None, overrides: Mapping[str, Any] | None = None
+) -> Spec:
     """Loads a spec whose `data.train` is these rows, saved under `folder`, or else under its output."""
     # The spec is checked before any row is read, and must name some data for that.
-    checked = load_spec(spec, {"data.train": "data.jsonl"})
+    checked = load_spec(spec, {**(overrides or {}), "data.train": "data.jsonl"})
     return load_spec(checked, {"data.train": save_rows(data, folder or checked.output, checked.data.columns)})
 
 

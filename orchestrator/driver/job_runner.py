@@ -34,6 +34,7 @@ from orchestrator.sweep.early_stopping import EarlyStopper
 from orchestrator.sweep.findings import lost_weights
 from orchestrator.sweep.planner import is_race, trials_left
 from orchestrator.sweep.retention import trim_checkpoints
+from orchestrator.sweep.tune_objects.relay import Relay
 from orchestrator.sweep.tuner import SweepRun, run_sweep
 from workers.contract.protocol import Baseline, GenerateSamples
 from workers.contract.work_queue import QueueStatus, WorkQueue
@@ -151,9 +152,10 @@ class JobRunner:
         self._stage = "Training"
         folder, plan = self.request.folder, self._plan
         trim, take_over = partial(trim_checkpoints, folder, plan), partial(take_over_steps, folder, journal)
-        stopper = EarlyStopper(plan, journal)
+        stopper, budget = EarlyStopper(plan, journal), self._budget
+        relay = Relay(self.request.tune, plan, journal, folder, self.progress.line)
         run_sweep(
-            SweepRun(plan, journal, stopper, self.allocation, self._budget, self._publish, trim, take_over)
+            SweepRun(plan, journal, stopper, self.allocation, budget, self._publish, trim, take_over, relay)
         )
         if not queue.call(WorkQueue.is_open):
             return

@@ -11,6 +11,7 @@ from orchestrator.run_folder.fingerprint import has_training_images
 from orchestrator.run_folder.folder import choose_folder
 from orchestrator.run_folder.s3_lease import fenced
 from orchestrator.run_folder.stored_data import resolve_data
+from orchestrator.sweep.tune_objects import TuneObjects
 from workers.data.sources import Commits, Source, commits_of
 from workers.errors import InputError, OrchestratorError
 from workers.spec import Spec
@@ -28,6 +29,7 @@ class Request:
     note: str | None  # why this is a new run beside an old one of the same name, or has an old one's defaults
     refusal: InputError | None = None  # to raise if the run has work left
     sets: SetSources = field(default_factory=dict)
+    tune: TuneObjects = field(default_factory=TuneObjects)
 
     @property
     def commits(self) -> Commits:
@@ -35,8 +37,9 @@ class Request:
         return commits_of([*self.sources, *files_of_sets(self.sets)])
 
 
-def make_requests(specs: list[Spec]) -> list[Request]:
+def make_requests(specs: list[Spec], tune: TuneObjects | None = None) -> list[Request]:
     """Checks all that can be checked without a heavy library, and writes nothing."""
+    tune = tune or TuneObjects()
     requests: dict[Folder, Request] = {}
     for given in specs:
         with naming_errors(given, len(specs) > 1):
@@ -46,8 +49,9 @@ def make_requests(specs: list[Spec]) -> list[Request]:
             folder, spec, note = choose_folder(data.spec, data.contents)
             if folder in requests:
                 raise InputError(f"two specs would both run in {folder.path}. Give each its own name.")
+            refusal = data.refusal or tune.refusal(spec, folder)
             requests[folder] = Request(
-                spec, data.sources, data.contents, fenced(folder), note, data.refusal, data.sets
+                spec, data.sources, data.contents, fenced(folder), note, refusal, data.sets, tune
             )
     return list(requests.values())
 

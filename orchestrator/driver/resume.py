@@ -12,7 +12,7 @@ from orchestrator.sweep.planner import next_trials
 from orchestrator.sweep.race import shared_start
 from workers.contract.checkpoint import Checkpoints
 from workers.contract.protocol import StepRecord
-from workers.sections.sweep import trial_limit
+from workers.sections.sweep import is_tune_object, trial_limit
 from workers.spec import Spec
 from workers.storage import Folder
 
@@ -26,6 +26,8 @@ def finished_result(request: Request, note: Note) -> Run | None:
             raise request.refusal
         return None
     note(f"{folder.path} is already finished.")
+    if request.tune:
+        note("Ray Tune's objects were not used. Raise sweep.trials to go on, or choose another name.")
     before, trials = read_spec(folder).sweep, journal.trials
     if spec.sweep and before and spec.sweep.space != before.space and len(trials) >= trial_limit(spec.sweep):
         note(f"To search the changed space, set sweep.trials above {len(trials)}.")
@@ -45,6 +47,9 @@ def _has_work_left(folder: Folder, spec: Spec, result: RunResult, journal: Journ
         return True
     if spec.eval.samples and result.data.eval_rows and _has_stale_samples(folder, spec, journal):
         return True
+    if spec.sweep and is_tune_object(spec.sweep.search):  # which may have ended the sweep before its limit
+        has_room = len(trials) < trial_limit(spec.sweep) and not budget.is_up
+        return has_room and spec.sweep != read_spec(folder).sweep
     return bool(next_trials(result.data.plan(spec), trials, budget.is_up))
 
 

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from orchestrator.dataprep.in_memory import is_ray_dataset, spec_with_rows
 from orchestrator.driver.hooks import HookRunner
@@ -25,18 +25,33 @@ from orchestrator.reporting.progress import Progress
 from orchestrator.results import Run
 from orchestrator.run_folder.lock import discard_unstarted, lock_run
 from orchestrator.specs import SpecLike, load_spec
+from orchestrator.specs.functions import keep_functions
+from orchestrator.sweep.tune_objects import TuneObjects
 from orchestrator.text import printable
 from orchestrator.tracking import impatient_client
 from workers.errors import InputError, OrchestratorError, RunError, StoreError, as_store_error
 from workers.spec import Spec
 from workers.storage import Folder
 
+if TYPE_CHECKING:
+    from orchestrator.sweep.tune_objects.checks import Callback, Searcher, TrialScheduler
 
-def run(spec: SpecLike, *, data: Any = None, address: str | None = None, progress: bool = True) -> Run:
+
+def run(
+    spec: SpecLike,
+    *,
+    data: Any = None,
+    search_alg: "Searcher | None" = None,
+    scheduler: "TrialScheduler | None" = None,
+    callbacks: "Iterable[Callback] | None" = None,
+    address: str | None = None,
+    progress: bool = True,
+) -> Run:
     """Trains, or sweeps if the spec has `sweep`. Run again, it resumes or returns the finished result.
 
     `data` takes the place of `data.train`: a pandas DataFrame, an Arrow table, a Ray or Hugging Face dataset,
-    or a list of dicts.
+    or a list of dicts. `search_alg`, `scheduler` and `callbacks` are Ray Tune's own objects. The first two
+    take the place of `sweep.search` and `sweep.scheduler`.
 
     It uses this process's Ray connection if there is one, else the cluster at `address` or RAY_ADDRESS,
     else a private local cluster. Progress goes to standard error, and other output to the run's ray.log.
@@ -45,7 +60,7 @@ def run(spec: SpecLike, *, data: Any = None, address: str | None = None, progres
     SIGTERM it checkpoints, then raises `KeyboardInterrupt`.
     """
     with Session(address, progress, keep_warm=False) as once:
-        return once.run(spec, data=data)
+        return once.run(spec, data=data, search_alg=search_alg, scheduler=scheduler, callbacks=callbacks)
 
 
 def run_all(
@@ -72,12 +87,23 @@ class Session:
         self._shared = shared_pool()
         self._release = weakref.finalize(self, self._shared.release, self._shared.acquire(keep_warm))
 
-    def run(self, spec: SpecLike, *, data: Any = None) -> Run:
+    def run(
+        self,
+        spec: SpecLike,
+        *,
+        data: Any = None,
+        search_alg: "Searcher | None" = None,
+        scheduler: "TrialScheduler | None" = None,
+        callbacks: "Iterable[Callback] | None" = None,
+    ) -> Run:
         """Runs one spec, as `orchestrator.run` does."""
         with self._exclusive():
+            tune = TuneObjects.checked(search_alg, scheduler, callbacks)
             if is_ray_dataset(data):
                 self._shared.free_a_cpu()
-            (outcome,) = self._run_specs([load_spec(spec) if data is None else spec_with_rows(spec, data)])
+            keys = tune.spec_keys
+            loaded = load_spec(spec, keys) if data is None else spec_with_rows(spec, data, overrides=keys)
+            (outcome,) = self._run_specs([tune.set_up(loaded)], tune)
         if isinstance(outcome, OrchestratorError):
             raise outcome
         return outcome
@@ -85,7 +111,7 @@ class Session:
     def run_all(self, specs: Iterable[SpecLike]) -> list[RunOutcome]:
         """Checks every spec, then runs them side by side. A job that fails leaves its error in the list."""
         with self._exclusive():
-            return self._run_specs([load_spec(spec) for spec in specs])
+            return self._run_specs([load_spec(spec) for spec in specs], TuneObjects())
 
     def close(self) -> None:
         """Frees the workers, and ends the Ray connection if this package opened it."""
@@ -102,11 +128,12 @@ class Session:
             raise InputError("This session is closed. Open another with orchestrator.session().")
         return self._shared.run_lock
 
-    def _run_specs(self, specs: list[Spec]) -> list[RunOutcome]:
+    def _run_specs(self, specs: list[Spec], tune: TuneObjects) -> list[RunOutcome]:
+        specs = list(map(keep_functions, specs))
         with terminating_like_ctrl_c(), HookRunner(specs) as hooks:
             with Progress(sys.stderr, self._progress and sys.stderr.isatty()) as progress:
                 progress.stage("Reading the input files")
-                requests = make_requests(specs)
+                requests = make_requests(specs, tune)
             hooks.follow(requests)
             for spec in specs:
                 with naming_errors(spec, len(specs) > 1):

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 import torch
 from peft import PeftModel
@@ -73,21 +73,30 @@ class TunedModel:
         self._completer = Completer(self._model, self._replies, None, self._device, self._dtype)
         self._runners: dict[PreTrainedModel, StepRunner] = {}
 
-    def generate(
+    @overload
+    def generate(self, prompt: str | list[dict[str, Any]] | dict[str, Any], **options: Any) -> str: ...
+    @overload
+    def generate(self, prompt: list[str] | list[list[dict[str, Any]]], **options: Any) -> list[str]: ...
+    def generate(  # type: ignore[misc]
         self,
-        prompt: str | list[dict[str, Any]] | dict[str, Any],
+        prompt: Any,
         *,
         images: Sequence[Any] = (),
         max_new_tokens: int | None = None,
         temperature: float = 0.0,
         base: bool = False,
         on_text: Callable[[str], object] | None = None,
-    ) -> str:
-        """Completes a text, chat messages, or a row such as `{"messages": …, "tools": …}`.
+    ) -> str | list[str]:
+        """Completes a text, chat messages or a row such as `{"messages": …, "tools": …}`, or each in a list.
 
-        Each of `images` is a path, a URI, bytes or a Pillow image. A `temperature` of 0 is greedy. `base`
-        uses the base model instead. `on_text` is given each piece of the completion as it is made.
+        Each of `images` is a path, a URI, bytes or a Pillow image; for a list, give an entry for each prompt.
+        A `temperature` of 0 is greedy. `base` uses the base model instead. `on_text` is given each piece of
+        one prompt's completion as it is made.
         """
+        if not (isinstance(prompt, str | dict) or is_conversation(prompt)):
+            if on_text:
+                raise InputError("on_text follows one prompt, and this is several. Remove it, or give one.")
+            return self._complete(self._encode_all(prompt, images), max_new_tokens, temperature, base)
         encoded = self._encode(conversation_of(prompt, self._defaults, images))
         streamer = _Streamer(self._replies, on_text) if on_text else None
         (text,) = self._complete([encoded], max_new_tokens, temperature, base, streamer=streamer)
@@ -104,12 +113,6 @@ class TunedModel:
                 f"{self._source.name} has no labels. Train it with task: classify, or use generate."
             )
         return self._predict(self._encode_all(prompts, images), base)
-
-    def generate_greedy(self, prompt: Any, images: Sequence[Any], limit: int | None) -> str | list[str]:
-        """Completes one prompt, or several in batches, for `Run.generate`."""
-        if isinstance(prompt, str) or is_conversation(prompt):
-            return self.generate(prompt, images=images, max_new_tokens=limit)
-        return self._complete(self._encode_all(prompt, images), limit, 0, base=False)
 
     def _encode_all(self, given: Any, images: Sequence[Any]) -> list[Prompt]:
         prompts = list_prompts(given)

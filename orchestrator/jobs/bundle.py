@@ -17,6 +17,7 @@ from workers.data.sources.files import find_files
 from workers.errors import InputError
 from workers.sections import HUB
 from workers.sections.eval_sets import SETS
+from workers.sections.evaluation import FUNCTION_FILES
 from workers.spec import Spec, without
 from workers.storage import files_under, is_remote
 
@@ -72,7 +73,9 @@ class Bundle:
         self._place_images(spec)
         for metric in tree["eval"]["metrics"] + tree["objective"]["rewards"]:
             place, _, name = (metric.get("function") or "").rpartition(":")
-            if place.endswith(".py"):
+            if is_remote(place):
+                continue
+            if place.endswith(FUNCTION_FILES):
                 metric["function"] = f"{self._add(Path(place))}:{name}"
             elif place:
                 self._add_module(place.partition(".")[0])

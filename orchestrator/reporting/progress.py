@@ -82,7 +82,10 @@ class JobProgress:
         """Prints a line that stays on the screen, once, however many worker groups send it."""
         if message not in self._noted:
             self._noted.add(message)
-            self._log(self._prefix + message)
+            self.line(message)
+
+    def line(self, message: str) -> None:
+        self._log(self._prefix + message)
 
     def trials(self, sweep: SweepProgress) -> None:
         resumed = not self._sweep.planned  # the first call has only the rows of an earlier attempt

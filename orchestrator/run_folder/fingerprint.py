@@ -13,6 +13,7 @@ from orchestrator.specs.search_space import default_space
 from workers.data.sources import Source
 from workers.sections import Params
 from workers.sections.eval_sets import SETS
+from workers.sections.evaluation import PICKLE
 from workers.sections.sweep import RANK
 from workers.spec import Spec, flatten, value_at
 from workers.storage import Folder, digest, file_digest, folder_digest, is_remote
@@ -55,15 +56,17 @@ def content_digests(spec: Spec, sources: list[Source], sets: SetSources | None =
             contents["model.adapter"] = folder_digest(local)
     for metrics in (spec.eval.metrics, spec.objective.rewards):
         if functions := [metric.function.rpartition(":") for metric in metrics if metric.function]:
-            code = [(_code_digest(place), name) for place, _, name in functions]
+            code = [(code_digest(place), name) for place, _, name in functions]
             options = [entry.model_dump(exclude={"name", "function"}, exclude_none=True) for entry in metrics]
             parts = [[metric.name for metric in metrics], code]
             contents[metrics[0].key] = digest([*parts, options] if any(options) else parts)
     return contents
 
 
-def _code_digest(place: str) -> str:
+def code_digest(place: str) -> str:
     """Digests a Python file or a module's file. A missing module is reported later, when it is loaded."""
+    if place.endswith(PICKLE):  # whose name is its digest, since a pickle's bytes vary
+        return place.rpartition("/")[2]
     if place.endswith(".py"):
         return file_digest(place)
     try:

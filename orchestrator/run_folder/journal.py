@@ -52,6 +52,10 @@ class TrialState:
         return kept_record([record for record in self.history if record["step"] not in self.lost], spec)
 
 
+def trial_id(index: int) -> str:
+    return f"t{index + 1:03d}"
+
+
 class Journal:
     """The state that a run's events add up to. Attributes are replaced, so any thread may read them."""
 
@@ -63,6 +67,7 @@ class Journal:
         self.base: dict[str, Any] | None = None  # those of the model beneath a starting adapter
         self.trials: dict[str, TrialState] = {}
         self.reports: list[tuple[str, int]] = []  # (trial, steps done), in the order they arrived
+        self.changes: list[TrialState] = []  # each state that a trial has had, oldest first; only appended to
         self.samples: dict[str | None, list[dict[str, str]]] = {}  # by trial; None is before training
         for name in self._folder.names():
             if name.removesuffix(".json").isdigit():
@@ -81,7 +86,7 @@ class Journal:
     def record_suggestion(
         self, params: Params, schedule: Schedule | None = None, pause_at: int | None = None
     ) -> TrialState:
-        trial = f"t{len(self.trials) + 1:03d}"
+        trial = trial_id(len(self.trials))
         course = {"schedule": schedule and asdict(schedule), "pause_at": pause_at}
         self._record("suggested", trial=trial, params=params, **course)
         return self.trials[trial]
@@ -146,4 +151,5 @@ class Journal:
         fields = {name: event[name] for name in (*_REPORTED_FIELDS, "pause_at") if name in event}
         if event.get("schedule"):
             fields["schedule"] = Schedule(**event["schedule"])
-        self.trials = self.trials | {state.id: replace(state, **fields)}
+        self.changes.append(changed := replace(state, **fields))
+        self.trials = self.trials | {state.id: changed}

@@ -47,6 +47,8 @@ def plain(value: Any) -> Any:
         return {key: plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
+    if callable(value):
+        return value
     if isinstance(value, datetime.date):
         return value.isoformat()
     return os.fspath(value) if isinstance(value, os.PathLike) else copy.copy(value)

@@ -11,6 +11,7 @@ from orchestrator.filenames import IDENTITY, RESULT, SPEC, is_folder_of
 from orchestrator.specs.adapter import inherit_from_adapter
 from orchestrator.specs.document import Document, anchored, plain
 from orchestrator.specs.errors import explain
+from orchestrator.specs.functions import pickle_functions
 from orchestrator.specs.keys import leaves
 from orchestrator.specs.rules import check_rules
 from orchestrator.specs.rules.uris import check_uris
@@ -18,6 +19,7 @@ from orchestrator.specs.search_space import default_space
 from orchestrator.specs.yaml_file import check_size, read_document
 from workers.sections import TEMPLATES
 from workers.sections.eval_sets import SETS, with_path
+from workers.sections.evaluation import FUNCTION_FILES, METRIC_KEYS
 from workers.sections.sweep import default_search
 from workers.spec import (
     PATH_KEYS,
@@ -67,6 +69,7 @@ def load_spec(spec: SpecLike, overrides: Mapping[str, Any] | None = None) -> Spe
     _anchor_sets(document.tree, Path.cwd())  # so that an override adds a key to a set that is only a path
     document.override(overrides)
     _anchor_paths(document.tree, Path.cwd())
+    pickle_functions(document.tree)
     document.raise_first(check_uris(document.tree))
     _fill_in(document, name)
     left_out = [key for key in leaves() if not lookup(document.tree, key)]
@@ -113,12 +116,12 @@ def _anchor_paths(tree: dict[str, Any], base: Path) -> None:
         if (value := value_at(tree, key)) and _is_path(key, value, base):
             assign(tree, key, anchored(value, base, may_be_glob=key.startswith("data.")))
     _anchor_sets(tree, base)
-    for key in ("eval.metrics", "objective.rewards"):
+    for key in METRIC_KEYS:
         metrics = value_at(tree, key)
         for metric in metrics if isinstance(metrics, list) else []:
             if isinstance(function := value_at(metric, "function"), str):
                 file, _, name = function.rpartition(":")
-                if file.endswith(".py"):
+                if file.endswith(FUNCTION_FILES):
                     metric["function"] = f"{anchored(file, base)}:{name}"
 
 

@@ -1,6 +1,7 @@
 """What a job trains next, and how much it has left, whichever search it has."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import islice, product
@@ -11,7 +12,7 @@ from orchestrator.sweep.plateau import shortest_schedule
 from orchestrator.sweep.race import Race
 from orchestrator.sweep.search import grid, propose
 from workers.contract.plan import Plan
-from workers.sections.sweep import trial_count
+from workers.sections.sweep import Params, trial_count
 
 _LENGTH_KEYS = ("train.epochs", "train.max_steps", "train.batch_size")
 
@@ -26,13 +27,22 @@ def is_race(job: Plan) -> bool:
     return job.spec.sweep is not None and job.spec.sweep.search == "auto"
 
 
-def next_trials(job: Plan, trials: list[TrialState], out_of_time: bool, groups: int = 1) -> list[TrialState]:
-    """Returns the trials to start, which have no id yet, and the ended ones to take up again."""
+def next_trials(
+    job: Plan,
+    trials: list[TrialState],
+    out_of_time: bool,
+    groups: int = 1,
+    searcher: Callable[[], Params | None] | None = None,
+) -> list[TrialState]:
+    """Returns the trials to start, which have no id yet, and the ended ones to take up again.
+
+    `searcher` asks the user's own, which takes the place of the spec's search.
+    """
     if out_of_time and trials:
         return _wind_down(job, trials) if is_race(job) else []
     if is_race(job):
         return Race(job, trials).next_trials(groups)
-    params = propose(job.spec, trials)
+    params = searcher() if searcher else propose(job.spec, trials)
     return [] if params is None else [TrialState("", params, schedule=job.for_trial(params).schedule())]
 
 

@@ -27,12 +27,12 @@ def propose(spec: Spec, trials: list[TrialState]) -> Params | None:
         return None if trials else {}
     if len(trials) >= trial_limit(sweep):
         return None
-    tried = [_settings(spec, trial.params) for trial in trials]
+    tried = [trial_settings(spec, trial.params) for trial in trials]
     candidates = SEARCHES[sweep.search](spec, sweep, trials)
-    return next((params for params in candidates if _settings(spec, params) not in tried), None)
+    return next((params for params in candidates if trial_settings(spec, params) not in tried), None)
 
 
-def _settings(spec: Spec, params: Params) -> Params:
+def trial_settings(spec: Spec, params: Params) -> Params:
     """Fills in the spec's own values, since older trials may predate a key of the space."""
     trial = spec.with_params(params)
     settings = flatten(trial.model_dump(include={"lora", "objective", "train"}))
@@ -107,7 +107,7 @@ def _ask(spec: Spec, sweep: Sweep, trials: list[TrialState], sampler: "BaseSampl
     space = {key: _distribution(domain) for key, domain in sweep.space.items()}
     study = optuna.create_study(sampler=sampler)
     for trial in trials:
-        point, score = _point(sweep, _settings(spec, trial.params)), trial.cost(spec)
+        point, score = _point(sweep, trial_settings(spec, trial.params)), trial.cost(spec)
         if point is None or trial.status == "running":
             continue
         # A stopped trial's score is not comparable with a whole one's; TPE ranks it below them all.

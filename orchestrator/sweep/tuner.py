@@ -23,6 +23,7 @@ from orchestrator.run_folder.journal import Journal, TrialState
 from orchestrator.run_folder.time_budget import TimeBudget
 from orchestrator.sweep.early_stopping import EarlyStopper
 from orchestrator.sweep.planner import next_trials
+from orchestrator.sweep.tune_objects.relay import Relay
 from workers.contract.checkpoint import Checkpoints
 from workers.contract.plan import Plan
 from workers.contract.protocol import Segment, StepRecord, WorkResult
@@ -43,15 +44,17 @@ class SweepRun:
     publish: Callable[[TrialState], TrialState]  # writes an ended trial's files
     trim: Callable[[TrialState], None]  # deletes the checkpoints that it then no longer needs
     take_over: Callable[[TrialState], list[StepRecord]]  # gives a new trial the steps that another has done
+    relay: Relay  # to the user's own Tune objects
 
     def record(self, state: TrialState, result: WorkResult) -> TrialState:
         """Decides on a trial's new steps, and records both."""
-        state = self.stopper.decide(state, result, self.budget.is_up)
+        state = self.relay.decide(self.stopper.decide(state, result, self.budget.is_up))
         if state.status != "running":
             state = self.publish(state)  # first, so that an ended trial in the journal has its files
         self.journal.record_report(state)
         if state.status != "running":
             self.trim(state)
+        self.relay.update()
         return state
 
 
@@ -105,6 +108,7 @@ class _JournalSearcher(NotCheckpointed, Searcher):
         if not (queue.call(WorkQueue.is_open) and (state := self._next_trial())):
             return None if self._running else Searcher.FINISHED  # a result may call for another trial
         self._running[trial_id] = state.id
+        self._sweep.relay.start(state)
         self._note_lost_steps(state)
         schedule = json.dumps(asdict(state.schedule_in(self._sweep.plan)))
         trial = {"trial": state.id, "params": json.dumps(state.params), "schedule": schedule}
@@ -126,9 +130,11 @@ class _JournalSearcher(NotCheckpointed, Searcher):
         for state in states:
             if state.status == "running" and state.id not in taken:
                 return state
-        for state in next_trials(sweep.plan, states, sweep.budget.is_up, sweep.allocation.working):
+        groups, searcher = sweep.allocation.working, sweep.relay.searcher
+        for state in next_trials(sweep.plan, states, sweep.budget.is_up, groups, searcher):
             if not state.id:
                 new = journal.record_suggestion(state.params, state.schedule, state.pause_at)
+                sweep.relay.start(new)
                 if history := sweep.take_over(new):
                     sweep.record(new, WorkResult(history=history))
                 return self._next_trial()
@@ -158,6 +164,17 @@ class _JournalScheduler(NotCheckpointed, FIFOScheduler):
         return TrialScheduler.CONTINUE if goes_on else TrialScheduler.STOP
 
 
+class _LoopCallback(NotCheckpointed, tune.Callback):
+    def __init__(self, relay: Relay) -> None:
+        self._relay = relay
+
+    def on_step_begin(self, iteration: int, trials: Any, **info: Any) -> None:
+        self._relay.callbacks.on_step("on_step_begin", iteration)
+
+    def on_step_end(self, iteration: int, trials: Any, **info: Any) -> None:
+        self._relay.callbacks.on_step("on_step_end", iteration)
+
+
 def run_sweep(sweep: SweepRun) -> None:
     """Runs trials until none or no time is left, or the job's queue has closed."""
     tune_config = tune.TuneConfig(
@@ -168,9 +185,14 @@ def run_sweep(sweep: SweepRun) -> None:
         trial_dirname_creator=lambda trial: str(trial.trial_id),
     )
     name, no_checkpoint = sweep.allocation.queue.key, tune.CheckpointConfig(checkpoint_at_end=False)
-    with tempfile.TemporaryDirectory(prefix="orchestrator-tune-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="orchestrator-tune-") as scratch, sweep.relay:
         run_config = tune.RunConfig(
-            name, scratch, verbose=0, progress_reporter=_Silent(), checkpoint_config=no_checkpoint
+            name,
+            scratch,
+            verbose=0,
+            progress_reporter=_Silent(),
+            checkpoint_config=no_checkpoint,
+            callbacks=[_LoopCallback(sweep.relay)],
         )
         try:
             tune.Tuner(registered_trainable(), tune_config=tune_config, run_config=run_config).fit()

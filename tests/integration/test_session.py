@@ -29,6 +29,7 @@ from tests.support.hub import WRITER
 from tests.support.paced import Paced
 from tests.support.receiver import Receiver
 from tests.support.servers import Mlflow
+from tests.support.tune_objects import Events, Listed, StopsSlowRates
 from workers.contract.checkpoint import Checkpoints
 from workers.storage import Folder, files_under
 
@@ -101,6 +102,39 @@ def test_the_next_run_finds_the_workers_warm(session, spec):
     assert train_workers() == workers != set()
     assert Path(second.path).name == f"{first.name}-2"
     assert list(orc.compare([first, second])["train.lr"]) == [1e-2, 1e-3]
+
+
+def test_tunes_objects_and_a_local_function_run_a_sweep_that_survives_a_failing_callback(
+    session, spec, capfd
+):
+    def length(completions):
+        return [len(text) + offset for text in completions]
+
+    class Fails(Events):
+        def on_trial_result(self, iteration, trials, trial, result, **info):
+            assert trial.trial_id == "t001", "full"
+
+    def run(callback):
+        objects = {
+            "search_alg": Listed({"train.lr": 1e-4}, {"train.lr": 1e-2}),
+            "scheduler": StopsSlowRates(),
+        }
+        return session.run(spec({"eval.metrics": [length]}), **objects, callbacks=[callback])
+
+    offset = 1000
+    with pytest.raises(orc.RunError, match=r"Fails\.on_trial_result failed \(AssertionError: full"):
+        run(Fails())
+    stored = folder_of(spec()) / "spec.yaml"
+    with pytest.raises(orc.InputError, match=r"only Python can give.*search_alg=Listed"):
+        session.run(stored)
+    done = run(events := Events())
+    assert [(trial.status, trial.steps) for trial in done.trials] == [("stopped", 1), ("finished", 4)]
+    assert events.events == ["start t002", "complete t002", "end of 2"]
+    assert [result["step"] for result in events.results] == [2, 3, 4]
+    assert events.results[-1]["length"] == metrics(done, done.trials[1])[-1]["length"] > offset
+    assert "t002 is at step 4" in capfd.readouterr().err
+    assert run(events := Events()) == done == session.run(stored) and not events.events
+    assert orc.evaluate(done).scores["length"].tuned.value == done.best.metrics["length"]
 
 
 def test_a_webhook_is_told_the_winner_and_its_failure_changes_nothing(session, spec, monkeypatch, capsys):

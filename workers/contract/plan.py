@@ -111,7 +111,7 @@ class Plan:
                 return [latest, 3 * latest]  # the fewest that can show a plateau before the decay
             return [interval, 2 * interval, *range(3 * interval, decay_start + 1, 2 * interval)]
         count = _FIXED_EVALUATIONS
-        if every == "auto" and not (sweep and sweep.scheduler == "asha"):  # whose rungs are quarters
+        if every == "auto" and not (sweep and sweep.scheduler not in (None, "none")):  # rungs are quarters
             count = min(count, max(1, steps // affordable))
         return sorted({math.ceil(steps * part / count) for part in range(1, count)})
 

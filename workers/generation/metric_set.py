@@ -4,16 +4,20 @@ import copy
 import importlib
 import inspect
 import math
+import pickle
 import runpy
+import sys
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from workers.data.example import Example
-from workers.errors import InputError, nearest
+from workers.errors import InputError, StoreError, nearest
 from workers.metrics import METRICS, MetricFunction
 from workers.sections import REWARD, Metric, Reward
+from workers.sections.evaluation import PICKLE
+from workers.storage import opened
 
 _MetricArguments = dict[str, list[Any]]  # the keyword arguments that a metric's function may take
 
@@ -152,12 +156,16 @@ def _row_name(example: Example, completion: str | None = None) -> str:
 
 
 def _load(metric: Metric) -> MetricFunction:
-    """Finds a built-in function, or the user's, given as `file.py:name` or `module:name`."""
+    """Finds a built-in function, or the user's, given as `file.py:name`, `module:name` or a pickle."""
     if metric.function is None:
         return METRICS["regex" if metric.pattern else metric.name]
     source, _, attribute = metric.function.rpartition(":")
     try:
+        if source.endswith(PICKLE):
+            return _unpickled(source)
         names = runpy.run_path(source) if source.endswith(".py") else vars(importlib.import_module(source))
+    except StoreError:
+        raise
     except Exception as error:
         raise InputError(f"{metric.key}: cannot load {source} ({_describe(error)}). Correct it.") from None
     functions: dict[str, MetricFunction] = {key: value for key, value in names.items() if callable(value)}
@@ -166,6 +174,14 @@ def _load(metric: Metric) -> MetricFunction:
         fix = f"Did you mean {match}?" if match else "Define it there."
         raise InputError(f"{metric.key}: {source} has no function {attribute}. {fix}")
     return functions[attribute]
+
+
+def _unpickled(path: str) -> MetricFunction:
+    if not path.endswith(f".{sys.implementation.cache_tag}{PICKLE}"):  # its bytecode could crash this one
+        raise ValueError("it is for the Python version in its name, so use that one")
+    with opened(path) as file:
+        function: MetricFunction = pickle.loads(file.read())
+    return function
 
 
 def _describe(error: BaseException) -> str:

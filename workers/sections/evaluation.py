@@ -12,6 +12,9 @@ from workers.sections.eval_sets import EvalSets
 
 LOSS = "eval_loss"
 REWARD = "reward"  # the weighted sum of a job's rewards
+METRIC_KEYS = ("eval.metrics", "objective.rewards")
+PICKLE = ".pkl"  # ends the file of a function that was given as a callable
+FUNCTION_FILES = (".py", PICKLE)
 # A metric's name becomes a key of metrics.jsonl, a column of eval.parquet and one of a run's DataFrame.
 _STEP_KEYS = {LOSS, "step", "loss", "lr", "grad_norm", "tokens", "seconds"}
 _EVAL_COLUMNS = {"prompt", "reference", "answer", "nll"}
@@ -32,9 +35,9 @@ class Metric(Section):
 
     @property
     def file(self) -> str:
-        """The Python file that defines its function, or "" if it names none."""
+        """The file that holds its function, or "" if it names none."""
         place = (self.function or "").rpartition(":")[0]
-        return place if place.endswith(".py") else ""
+        return place if place.endswith(FUNCTION_FILES) else ""
 
 
 class Reward(Metric):
@@ -47,7 +50,6 @@ def _normalized(entry: Any, kind: type[Metric]) -> Any:
     """Checks an entry in any of its written forms, and returns it as a dict with a name."""
     if isinstance(entry, kind):
         return entry
-    entry = {"function": entry} if callable(entry) else entry
     entry = {"name": entry} if isinstance(entry, str) else entry
     if not (isinstance(entry, dict) and entry.keys() & {"name", "function", "pattern"}):
         raise ValueError(f'has {entry!r}. Write a name, or {{function: "scores.py:correct"}}')
@@ -72,9 +74,8 @@ def _checked_name(entry: dict[str, Any]) -> Any:
     """Checks an entry's function, pattern or built-in metric, and returns the name that it goes by."""
     if (function := entry.get("function")) is not None:
         if not (isinstance(function, str) and re.fullmatch(r".+:\w+", function)):
-            written = getattr(function, "__name__", function)
             fix = 'Put it in a file, and write {function: "scores.py:correct"}'
-            raise ValueError(f"has the function {written}, which workers could not find. {fix}")
+            raise ValueError(f"has the function {function}, which workers could not find. {fix}")
         if "pattern" in entry:
             raise ValueError("has an entry with both a function and a pattern. Keep one")
         return entry.get("name") or function.rpartition(":")[2]

@@ -5,7 +5,15 @@ import re
 import sys
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag, model_serializer, model_validator
+from pydantic import (
+    BeforeValidator,
+    Discriminator,
+    Field,
+    Tag,
+    WrapValidator,
+    model_serializer,
+    model_validator,
+)
 
 from workers.sections.base import Count, Section, Text
 from workers.sections.evaluation import LOSS
@@ -14,6 +22,7 @@ Params = dict[str, Any]  # dotted key → value
 
 DEFAULT_TRIALS, AUTO_TRIALS = 16, 8
 RANK, LR = "lora.r", "train.lr"
+TUNE = "tune:"  # before the class name of a searcher or a scheduler that was passed to `run`
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _SPAN = r"(\d+(?:\.\d+)?) ?([smhd]) ?"
 
@@ -63,6 +72,13 @@ def _seconds(duration: str) -> float:
     return sum(float(number) * _UNITS[unit] for number, unit in re.findall(_SPAN, duration))
 
 
+def is_tune_object(value: Any) -> bool:
+    return isinstance(value, str) and value.startswith(TUNE)
+
+
+_OR_TUNE_OBJECT = WrapValidator(lambda value, handler: value if is_tune_object(value) else handler(value))
+
+
 def default_search(written: dict[str, Any]) -> str:
     """A space or a scheduler that the user gives is searched with TPE."""
     return "auto" if written.get("space") is None and written.get("scheduler") is None else "tpe"
@@ -71,8 +87,8 @@ def default_search(written: dict[str, Any]) -> str:
 class Sweep(Section):
     space: dict[str, Domain] = {}
     trials: Count | None = None
-    search: Literal["auto", "tpe", "random", "grid"] = "auto"
-    scheduler: Literal["asha", "none"] | None = None
+    search: Annotated[Literal["auto", "tpe", "random", "grid"], _OR_TUNE_OBJECT] = "auto"
+    scheduler: Annotated[Literal["asha", "none"] | None, _OR_TUNE_OBJECT] = None
     metric: Text = LOSS
     mode: Literal["min", "max"] | None = None
     max_time: Annotated[str, BeforeValidator(_duration)] | None = None
@@ -84,7 +100,7 @@ class Sweep(Section):
             return written
         written = {"search": default_search(written)} | written
         if written["search"] != "auto" and written.get("scheduler") is None:
-            written["scheduler"] = "asha"
+            written["scheduler"] = "none" if is_tune_object(written["search"]) else "asha"
         return written
 
     @model_validator(mode="after")
@@ -93,7 +109,7 @@ class Sweep(Section):
             raise ValueError(
                 "has search: auto, which pauses trials itself. Remove scheduler, or set search: tpe"
             )
-        if self.search != "auto" and not self.space:
+        if self.search != "auto" and not (self.space or is_tune_object(self.search)):
             raise ValueError("has an empty space. Name a key in it, such as {train.lr: [1e-4, 1e-3]}")
         for key, domain in self.space.items():
             if self.search == "grid" and self.choices(key) is None:
@@ -123,7 +139,7 @@ def trial_count(sweep: Sweep | None) -> int:
     """The most trials to run: 1 without a sweep, and no more than a finite space has."""
     if not sweep:
         return 1
-    if sweep.search == "auto":
+    if sweep.search == "auto" or is_tune_object(sweep.search):
         return int(trial_limit(sweep))
     sizes = [math.inf if values is None else len(values) for values in map(sweep.choices, sweep.space)]
     return int(min(trial_limit(sweep), math.prod(sizes)))

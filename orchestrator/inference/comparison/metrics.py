@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.inference.comparison.sides import Sides
+from orchestrator.run_folder.fingerprint import code_digest
 from workers.errors import InputError
 from workers.metrics.classification import ACCURACY
 from workers.sections import LOSS, Metric
 from workers.spec import Goal, Spec
-from workers.storage import file_digest
 
 BITS_PER_BYTE = "bits_per_byte"
 LOSSES = (LOSS, BITS_PER_BYTE)
@@ -64,7 +64,7 @@ def _definition(metric: Metric) -> tuple[Any, ...]:
     """A copy of a function's file, as in another folder of a project, is the same function."""
     function = metric.function
     if function and Path(metric.file).is_file():
-        function = file_digest(metric.file) + function.removeprefix(metric.file)
+        function = code_digest(metric.file) + function.removeprefix(metric.file)
     return function, metric.pattern, metric.rel_tol
 
 

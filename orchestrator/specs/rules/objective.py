@@ -6,6 +6,7 @@ from workers.metrics.classification import CONFIDENCE
 from workers.sections import REWARD
 from workers.sections.evaluation import Generation
 from workers.spec import Spec
+from workers.storage import is_remote
 from workers.tasks import TASKS, ObjectiveConfig
 from workers.tasks.base import Faults
 
@@ -27,7 +28,7 @@ def check_metrics(spec: Spec) -> Faults:
     rewards = {reward.name: reward for reward in spec.objective.rewards}
     for metric in [*spec.eval.metrics, *spec.objective.rewards]:
         key, name = metric.key, metric.name
-        if metric.file and not Path(metric.file).is_file():
+        if metric.file and not (is_remote(metric.file) or Path(metric.file).is_file()):
             hint = "A path in a spec file is relative to that file"
             yield key, f"names {metric.file}, which is not a file. {hint}"
         reward = rewards.get(name, metric)

@@ -83,7 +83,7 @@ def results(run):
     registered = PyfuncModel(run.best.path, json.loads(Path(run.path, "generation.json").read_text()))
     opened = orc.open_model(run)
     answers = [opened.generate("cat", base=base) for base in (False, True)]
-    answers += [*opened.generate_greedy(["red dog", "sun"], (), None), *registered.predict(["cat"])]
+    answers += [*opened.generate(["red dog", "sun"]), *registered.predict(["cat"])]
     scores = orc.evaluate(run).scores
     return answers, [side.value for score in scores.values() for side in (score.tuned, score.base)]
 
