@@ -1,4 +1,4 @@
-"""Every use of the internals of Tune's searchers, schedulers and trials. Each has a test of its own."""
+"""Every use of the internals of Tune's searchers, schedulers and trials. See test_tune_objects.py."""
 
 from pathlib import Path
 from typing import Any

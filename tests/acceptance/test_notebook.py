@@ -53,3 +53,33 @@ def test_the_example_runs_on_warm_workers_and_survives_an_interrupted_cell(tiny,
     assert "reminders-swept" in shown(compared, "text/html") and shown(answer, "text/plain")
     assert orc.open_run(here / "runs/other").data.rows_read == 20
     assert not [out.text for cell in (plain, swept) for out in cell.outputs if out.output_type == "stream"]
+
+
+def test_tunes_objects_and_a_metric_from_a_cell_run_a_sweep_that_a_new_kernel_extends(
+    tiny, tmp_path, monkeypatch
+):
+    shutil.copytree(ROOT / "configs", tmp_path / "configs")
+    (here := tmp_path / "examples").mkdir()
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
+
+    def execute(*changes):
+        text = (ROOT / "examples/tune.ipynb").read_text()
+        for old, new in [("HuggingFaceTB/SmolLM2-135M-Instruct", tiny()), *changes]:
+            assert old in text
+            text = text.replace(old, new)
+        notebook = nbformat.reads(text, as_version=4)
+        NotebookClient(notebook, resources={"metadata": {"path": str(here)}}).execute()
+        return shown(notebook.cells[-2], "text/html")
+
+    printed, run = execute(), orc.open_run(here / "runs/reminders-tuned")
+    assert len(run.trials) == 5 and run.trials[0].params == {"train.lr": 1e-3, "lora.r": 32}
+    assert {trial.status for trial in run.trials} == {"finished", "stopped"}
+    assert run.best.metrics["similarity"] == max(trial.metrics["similarity"] for trial in run.trials) > 0
+    assert all(f"{trial.id}: lr {trial.params['train.lr']:.2g} gave" in printed for trial in run.trials)
+
+    printed = execute(('trials\\": 5', 'trials\\": 6'))
+    assert len(orc.open_run(run.path).trials) == 6 and "t006: lr" in printed and "t005: lr" not in printed
+
+    printed = execute((".ratio()", ".quick_ratio()"), ('trials\\": 5', 'trials\\": 1'))
+    assert "the contents of eval.metrics changed" in printed
+    assert len(orc.open_run(f"{run.path}-2").trials) == 1

@@ -171,6 +171,15 @@ def test_a_run_takes_a_prompt_in_each_form(trained):
         trained.generate(texts, images=["a.png"])
 
 
+def test_an_opened_model_takes_a_list_with_the_same_options(trained):
+    model, texts = orc.open_model(trained), ["cat", "one two"]
+    of_base = [model.generate(text, base=True) for text in texts]
+    assert model.generate(texts, base=True) == of_base != model.generate(texts) == trained.generate(texts)
+    assert model.generate({"prompt": "cat"}) == trained.generate({"prompt": "cat"}) == model.generate("cat")
+    with pytest.raises(orc.InputError, match="on_text follows one prompt"):
+        model.generate(texts, on_text=print)
+
+
 def test_a_prompt_a_file_and_the_sdk_give_the_same_answers(trained, tmp_path):
     prompts = ["one two three", "cat", "no sun"]
     (tmp_path / "prompts.txt").write_text("{}\n{}\n\n{}".format(*prompts))
