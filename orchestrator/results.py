@@ -60,7 +60,8 @@ class Run(RunResult):
 
         `images` are paths, URIs, bytes or Pillow images. For a list, give an entry for each prompt.
         """
-        return self._model.generate(prompt, images=images, max_new_tokens=max_new_tokens)
+        answer: str | list[str] = self._model.generate(prompt, images=images, max_new_tokens=max_new_tokens)
+        return answer
 
     @cached_property
     def _model(self) -> "TunedModel":

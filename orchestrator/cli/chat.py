@@ -16,7 +16,7 @@ def answer(model: "TunedModel", prompt: Any, shown: str, options: dict[str, Any]
     if model.labels:
         return _classify(model, prompt, shown, options, as_json)
     show = None if as_json else lambda piece: print(printable(piece), end="", flush=True)
-    reply = model.generate(prompt, on_text=show, **options)
+    reply: str = model.generate(prompt, on_text=show, **options)
     print(json.dumps({"prompt": shown, "answer": reply}) if as_json else "", flush=True)
     return reply
 

@@ -43,7 +43,7 @@ class Relay(AbstractContextManager["Relay"]):
         for given in (self._objects.search_alg, self._objects.scheduler):
             if given is not None:
                 identity = read_identity(self._run)
-                self._binding(given).run = identity and identity.id
+                self._binding(given).run = identity.id if identity else None
                 self._note_own_metric(given)
         if (searcher := self._objects.search_alg) is not None:
             self._searcher = SearcherRelay(searcher, self._binding(searcher), self._job, self._say)
