@@ -7,11 +7,24 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, JsonValue, field_validator
 
-from workers.sections.base import Count, Fraction, Natural, NonNegative, Positive, Section, Seed, Text, Texts
+from workers.sections.base import (
+    Count,
+    Fraction,
+    Natural,
+    NonNegative,
+    Positive,
+    Section,
+    Seed,
+    Text,
+    Texts,
+    as_list,
+)
 
 TEMPLATES = ("chatml", "zephyr")  # built in: the files in workers/model/templates
 # A repository's id on the Hub.
 REPOSITORY = re.compile(r"(?!.*(--|\.\.|\.git$))\w([\w.-]{0,94}\w)?/\w([\w.-]{0,94}\w)?", re.ASCII)
+
+TrackerName = Literal["mlflow", "tensorboard", "wandb"]
 
 
 def _day(text: str) -> str:
@@ -144,3 +157,11 @@ with warnings.catch_warnings(action="ignore"):  # pydantic minds that `register`
         tags: dict[str, str | int | float | bool] = {}
         register: Text | None = None
         alias: Text | None = None
+        report_to: list[TrackerName] = []  # MLflow is used whether it is listed or not
+        wandb_project: Text | None = None
+        wandb_entity: Text | None = None
+
+        @field_validator("report_to", mode="before", json_schema_input_type=TrackerName | list[TrackerName])
+        @classmethod
+        def _one_as_list(cls, names: object) -> object:
+            return as_list(names)
