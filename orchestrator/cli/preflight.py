@@ -12,9 +12,10 @@ from typer import Argument, Exit, Option
 
 import orchestrator
 from orchestrator import text
-from orchestrator.cli.common import Json, KeyValues, SpecFile, exit_codes, quiet_hub
+from orchestrator.cli.common import Json, KeyValues, SpecFile, exit_codes, quiet_hub, spinner
 from orchestrator.dataprep.sources import resolve_sources
 from orchestrator.preflight.doctor import examine, print_findings
+from orchestrator.preflight.importing import TOOLS
 from orchestrator.preflight.init_spec import DEFAULT_MODEL, write_initial_spec
 from orchestrator.preflight.preview import PreviewExample, preview
 from orchestrator.preflight.report import print_check
@@ -27,26 +28,69 @@ from workers.data.tokenize.encode import Dropped
 
 
 def init_command(
-    data: Annotated[str, Argument(metavar="DATA", help="A file, folder, glob or URI.")],
+    data: Annotated[str | None, Argument(metavar="[DATA]", help="A file, folder, glob or URI.")] = None,
     output: Annotated[
-        Path | None, Option("--output", "-o", help="By default, the data's name with .yaml, here.")
+        Path | None, Option("--output", "-o", help="By default, a .yaml file here, named after the input.")
     ] = None,
     model: Annotated[
-        str | None, Option(help=f"A Hub id or a folder. By default {DEFAULT_MODEL}, or a vision model.")
+        str | None,
+        Option(help=f"A Hub id or a folder. By default the config's, {DEFAULT_MODEL}, or a vision model."),
     ] = None,
     encoding: Annotated[
         str | None, Option(metavar="NAME", help="Of files that are not Unicode, such as cp1252.")
     ] = None,
+    config: Annotated[
+        Path | None, Option("--from", metavar="CONFIG", help="A config of Axolotl, LLaMA-Factory or TRL.")
+    ] = None,
+    tool: Annotated[
+        str | None, Option(metavar="NAME", help=f"Whose config it is, if not detected: {', '.join(TOOLS)}.")
+    ] = None,
+    overrides: Annotated[
+        list[str] | None,
+        Option("--set", metavar="KEY=VALUE", help="Sets a key of the config; null removes it."),
+    ] = None,
+    examples_per_sequence: Annotated[
+        float | None,
+        Option(metavar="N", help="In a packed sequence of that tool. By default it is measured."),
+    ] = None,
+    as_json: Json = False,
 ) -> None:
-    """Write a commented spec for this data."""
+    """Write a commented spec for this data, or from another tool's config."""
     with exit_codes():
-        quiet_hub()
-        try:
-            path, notes = write_initial_spec(data, model, output, encoding)
-        except orchestrator.InputError as error:  # there is no spec yet to set the key in
-            raise orchestrator.InputError(str(error).replace("data.encoding", "--encoding")) from None
+        if config and (data or encoding):
+            raise orchestrator.InputError(
+                "--from takes the data that its config names. Remove DATA and --encoding."
+            )
+        if config:
+            with spinner(f"Importing {config}"):
+                imported = orchestrator.import_spec(
+                    config,
+                    output,
+                    tool=tool,
+                    model=model,
+                    overrides=parse_overrides(overrides or []),
+                    examples_per_sequence=examples_per_sequence,
+                )
+            path, report, lines = imported.path, imported.to_dict(), [repr(imported), ""]
+        else:
+            if tool or overrides or examples_per_sequence is not None:
+                raise orchestrator.InputError("--tool, --set and --examples-per-sequence need --from CONFIG.")
+            path, notes = _init_from_data(data, model, output, encoding)
+            report, lines = {"path": str(path), "notes": notes}, [f"Wrote {path}.", *notes]
     steps = [f"  orchestrator {command} {shlex.quote(str(path))}" for command in ("preview", "check", "run")]
-    print(printable("\n".join([f"Wrote {path}.", *notes, "Next:", *steps])))
+    print(json.dumps(report, indent=2) if as_json else printable("\n".join([*lines, "Next:", *steps])))
+
+
+def _init_from_data(
+    data: str | None, model: str | None, output: Path | None, encoding: str | None
+) -> tuple[Path, list[str]]:
+    if data is None:
+        raise orchestrator.InputError("init needs a data file, or --from with another tool's config.")
+    quiet_hub()
+    try:
+        return write_initial_spec(data, model, output, encoding)
+    except orchestrator.InputError as error:  # there is no spec yet to set the key in
+        raise orchestrator.InputError(str(error).replace("data.encoding", "--encoding")) from None
 
 
 def preview_command(

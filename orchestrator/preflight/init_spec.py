@@ -68,14 +68,10 @@ def write_initial_spec(
     section = {"train": data, "encoding": encoding, "bad_rows": "skip"}
     spec = load_spec({"model": {"name": model or DEFAULT_MODEL}, "data": section})
     stem = re.split(r"[.@*?\[]", str(spec.data.train).rpartition("/")[2])[0].strip("-_ ")
-    target = expanded(target or f"{stem or 'job'}.yaml")
-    if target.suffix.lower() not in (".yaml", ".yml"):
-        raise InputError(f"--output is {target}, but the spec has comments. Name a .yaml file.")
-    if target.exists():
-        raise InputError(f"{target} exists already. Name another file with --output.")
+    target = check_new_spec(target or f"{stem or 'job'}.yaml")
     settings = {
-        "model.name": Setting(_relative_to(target, str(spec.model.name)), "a Hub id, or a folder"),
-        "data.train": Setting(_relative_to(target, str(spec.data.train)), "a file, folder, glob or URI"),
+        "model.name": Setting(relative_to(target, str(spec.model.name)), "a Hub id, or a folder"),
+        "data.train": Setting(relative_to(target, str(spec.data.train)), "a file, folder, glob or URI"),
     }
     if encoding:
         settings["data.encoding"] = Setting(spec.data.encoding, "of the files that are not Unicode")
@@ -97,15 +93,28 @@ def write_initial_spec(
     train = Train(batch_size=min(Train().batch_size, max(1, rows // 10)))
     sections = {name: _section(settings, name) for name in ("model", "data")}
     task = "" if spec.has_default_task else f"task: {spec.task}\n\n"
+    write_new(target, _TEMPLATE.format(**sections, task=task, lora=Lora(), train=train))
+    new = [f"{key} is {as_yaml(value)}: {why}." for key, (value, why, is_new) in settings.items() if is_new]
+    return target, source_lines(sources) + new
+
+
+def check_new_spec(name: str | os.PathLike[str]) -> Path:
+    target = expanded(name)
+    if target.suffix.lower() not in (".yaml", ".yml"):
+        raise InputError(f"--output is {target}, but the spec has comments. Name a .yaml file.")
+    if target.exists():
+        raise InputError(f"{target} exists already. Name another file with --output.")
+    return target
+
+
+def write_new(target: Path, text: str) -> None:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with target.open("x", encoding="utf-8") as file:
-            file.write(_TEMPLATE.format(**sections, task=task, lora=Lora(), train=train))
+            file.write(text)
     except OSError as error:
         cause = f"{target} cannot be written ({error.strerror})"
         raise InputError(f"{cause}. Name another file with --output.") from None
-    new = [f"{key} is {_as_yaml(value)}: {why}." for key, (value, why, is_new) in settings.items() if is_new]
-    return target, source_lines(sources) + new
 
 
 def _fit(spec: Spec, sources: list[Source]) -> tuple[dict[str, Setting], int]:
@@ -183,9 +192,9 @@ def _encode_first_rows(spec: Spec, sources: list[Source]) -> list[Kept | Dropped
     return [result for _, result in encode_records(encoder, sources, records)]
 
 
-def _relative_to(target: Path, path: str) -> str:
+def relative_to(target: Path, path: str) -> str:
     """Makes a path relative to the spec file, unless the two have no folder in common."""
-    folder = target.resolve().parent
+    folder = Path(os.path.abspath(target)).parent  # noqa: PTH100 (links are not followed when it is read)
     if not Path(path).is_absolute() or Path(os.path.commonpath([folder, path])) == Path(folder.anchor):
         return path
     return os.path.relpath(path, folder)
@@ -193,18 +202,18 @@ def _relative_to(target: Path, path: str) -> str:
 
 def _section(settings: dict[str, Setting], section: str) -> str:
     return "\n".join(
-        f"  {key.partition('.')[2]}: {_as_yaml(value)}  # {' '.join(printable(comment).split())}"
+        f"  {key.partition('.')[2]}: {as_yaml(value)}  # {' '.join(printable(comment).split())}"
         for key, (value, comment, _) in settings.items()
         if key.startswith(f"{section}.")
     )
 
 
-def _as_yaml(value: Any) -> str:
+def as_yaml(value: Any) -> str:
     """Writes a value, with quotes only where YAML needs them."""
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{key}: {_as_yaml(item)}" for key, item in value.items()) + "}"
+        return "{" + ", ".join(f"{as_yaml(key)}: {as_yaml(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):
-        return "[" + ", ".join(map(_as_yaml, value)) + "]"
+        return "[" + ", ".join(map(as_yaml, value)) + "]"
     if isinstance(value, str) and re.fullmatch(r"[\w./][\w./-]*", value) and yaml().load(value) == value:
         return value
     return json.dumps(value, ensure_ascii=not str(value).isprintable())

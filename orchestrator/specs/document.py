@@ -14,6 +14,8 @@ from workers.errors import InputError
 from workers.spec import assign
 from workers.tasks.base import Faults
 
+_MOST_LINES = 100
+
 
 @dataclass
 class Document:
@@ -34,6 +36,21 @@ class Document:
             key = key.rpartition(".")[0]
         place = self.places.get(key, self.origin)
         return InputError(f"{place}: {message}" if place else message)
+
+    def errors(self, faults: list[tuple[str, str]]) -> InputError:
+        """One error for several keys and their messages, with a line for each."""
+        lines = [str(self.error(key, message)) for key, message in faults]
+        if len(lines) > _MOST_LINES:
+            lines[_MOST_LINES - 1 : -1] = [f"{len(lines) - _MOST_LINES:,} more are not shown."]
+        return InputError("\n".join(lines))
+
+    def raise_all(self, faults: Faults) -> None:
+        """Raises if there are faults, with the first of each key."""
+        messages: dict[str, str] = {}
+        for key, fault in faults:
+            messages.setdefault(key, f"{key} {fault}.")
+        if messages:
+            raise self.errors(list(messages.items()))
 
     def raise_first(self, faults: Faults) -> None:
         for key, fault in faults:

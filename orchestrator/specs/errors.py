@@ -1,4 +1,4 @@
-"""Turns pydantic's findings into one message with the key, the value, the rule and the fix."""
+"""Turns pydantic's findings into a message for each key, with the value, the rule and the fix."""
 
 import json
 import re
@@ -8,7 +8,12 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from orchestrator.specs.keys import fields, set_fields, suggestion
+from orchestrator.specs.peers import options_for
 
+_FOREIGN_KEYS = 4  # so many of other tools' keys at the top suggest that the whole file is theirs
+_IMPORT = (
+    "If this is a config of Axolotl, LLaMA-Factory or TRL, import it with: orchestrator init --from FILE"
+)
 _RULES = {  # by pydantic's error type, where its own message would not do
     "model_type": "a section of keys",
     "dict_type": "a section of keys",
@@ -39,24 +44,46 @@ _EXAMPLES = {
 }
 
 
+def explain_all(error: ValidationError) -> list[tuple[str, str]]:
+    """Returns each key at fault with its message, the unknown keys first."""
+    unknown: dict[str, str] = {}
+    by_key: dict[str, list[ErrorDetails]] = {}
+    for finding in error.errors():
+        if finding["type"] == "extra_forbidden":
+            key = ".".join(part for part in finding["loc"] if isinstance(part, str))
+            unknown[key] = _unknown(key)
+        else:
+            by_key.setdefault(_key(finding), []).append(finding)
+    faults = list(unknown.items())
+    for key, findings in by_key.items():
+        # A key that is missing because it is misspelt is one fault. So is a section with a fault inside.
+        is_misspelt = findings[0]["type"] == "missing" and any(f" {key}" in text for text in unknown.values())
+        if not (is_misspelt or any(other.startswith(f"{key}.") for other in (*unknown, *by_key))):
+            faults.append(_invalid(key, findings))
+    if sum(bool(options_for(key)) for key in unknown) >= _FOREIGN_KEYS:
+        faults.append(("", _IMPORT))
+    return faults
+
+
 def explain(error: ValidationError) -> tuple[str, str]:
-    """Returns the key at fault, and the message for it."""
-    # An unknown key comes first, since a typo is often why another one is missing.
-    findings = sorted(error.errors(), key=lambda finding: finding["type"] != "extra_forbidden")
-    first = findings[0]
-    key = _key(first)
-    if first["type"] == "extra_forbidden":
-        key = ".".join(map(str, first["loc"]))
-        if key in fields(entries=True):
-            return key, f"{key} is written as one key. Nest it, with each part on its own indented line."
-        known = [*fields(entries=key.startswith(("data.train.", "data.eval."))), "extends"]
-        return key, f"{_visible(key)} is not a spec key. {suggestion(key, [*set_fields(key)] or known)}"
+    """Returns the first key at fault, and the message for it."""
+    return explain_all(error)[0]
+
+
+def _unknown(key: str) -> str:
+    if key in fields(entries=True):
+        return f"{key} is written as one key. Nest it, with each part on its own indented line."
+    known = [*fields(entries=key.startswith(("data.train.", "data.eval."))), "extends"]
+    return f"{_visible(key)} is not a spec key. {suggestion(key, [*set_fields(key)] or known)}"
+
+
+def _invalid(key: str, options: list[ErrorDetails]) -> tuple[str, str]:
+    first = options[0]
     if first["type"] == "missing":
         return key, f"{key} is required. {_example(key)}".rstrip()
     if first["type"] == "value_error":
         return key, f"{key} {first['ctx']['error']}."
     # Of a union's options, the one that got past the type check has the rule that matters.
-    options = [finding for finding in findings if _key(finding) == key]
     if any("constrained-float" in finding["loc"] for finding in options):  # whose rule covers whole numbers
         options = [finding for finding in options if "constrained-int" not in finding["loc"]]
     own = [finding for finding in options if not finding["type"].endswith("_type")][:2] or options
@@ -83,7 +110,7 @@ def _visible(text: str) -> str:
 
 def _key(finding: ErrorDetails) -> str:
     """The location without list indexes and the names of union options."""
-    parts = [str(part) for part in finding["loc"]]
+    parts = [part for part in finding["loc"] if isinstance(part, str)]
     if parts[:2] == ["sweep", "space"]:
         return ".".join(parts[:3])
     known = {*fields(entries=True), *set_fields(".".join(parts))}
