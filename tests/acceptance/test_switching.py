@@ -13,6 +13,7 @@ from orchestrator.dataprep.inputs import open_inputs
 from orchestrator.dataprep.rows import encode_records, read_sources
 from orchestrator.dataprep.sources import resolve_sources
 from orchestrator.preflight.importing.batch_size import examples_per_sequence
+from orchestrator.preflight.preview import preview
 from tests.support import local
 from tests.support.tiny import write_jsonl
 from workers.contract.protocol import WorkerJob
@@ -36,7 +37,6 @@ CONFIG = {
     "train_sampling_strategy": "sequential",
     "bf16": False,
     "use_cpu": True,
-    "gradient_checkpointing": False,
     "logging_steps": 1,
     "save_strategy": "no",
 }
@@ -49,6 +49,11 @@ def chats(count):
     return [
         {"messages": [{"role": "user", "content": q}, {"role": "assistant", "content": a}]} for q, a in sums
     ]
+
+
+def completions(count):
+    pairs = [row["messages"] for row in chats(count)]
+    return [{"prompt": user["content"], "completion": " " + reply["content"]} for user, reply in pairs]
 
 
 def trl_trainer(folder, rows, **keys):
@@ -80,7 +85,7 @@ def our_losses(spec, folder):
 
 
 def test_an_imported_config_gives_trls_losses(tmp_path):
-    config, trainer = trl_trainer(tmp_path, chats(14))  # so that each epoch ends on a short step
+    config, trainer = trl_trainer(tmp_path, completions(14))  # so that each epoch ends on a short step
     trainer.model.save_pretrained(tmp_path / "start")
     trainer.train()
     theirs = [record["loss"] for record in trainer.state.log_history if "loss" in record]
@@ -95,6 +100,17 @@ def test_an_imported_config_gives_trls_losses(tmp_path):
     gap, control = (max(abs(a - b) for a, b in zip(theirs, losses, strict=True)) for losses in (ours, other))
     print(f"TRL {theirs}\nours {ours}\nlargest gap {gap:.2g}; with a cosine schedule {control:.2g}")
     assert len(theirs) == 8 and gap < 1e-3 < control
+
+
+@pytest.mark.parametrize("keys", [{}, {"max_length": 20}])
+def test_a_chat_has_trls_tokens_but_for_what_follows_its_stop_token(tmp_path, keys):
+    config, trainer = trl_trainer(tmp_path, chats(3), **keys)
+    spec = orc.load_spec(orc.import_spec(config, tmp_path / "ours.yaml").path)
+    for ours, theirs in zip(preview(*resolve_sources(spec), None), trainer.train_dataset, strict=True):
+        (sequence,) = ours.sequences
+        tail = [] if keys else trainer.processing_class.encode("\n")
+        assert sequence.input_ids + tail == theirs["input_ids"] == theirs["labels"]
+        assert all(sequence.weights[1:])
 
 
 def test_the_measured_packing_is_trls(tmp_path):
@@ -132,7 +148,7 @@ def test_each_example_imports_or_is_refused_by_its_key(variable, tmp_path, monke
     kinds = []
     for number, config in enumerate(sorted(Path(folder).rglob("*.y*ml"))):
         kind, keys = outcome(config, tmp_path / f"{number}.yaml", 4)
-        written = config.read_text("utf-8")
+        written = config.read_text("utf-8") + " dataset"  # whose lack is the fault of a config for inference
         assert not kind.startswith("refused") or any(key.partition(".")[0] in written for key in keys), config
         kinds.append(kind)
     assert kinds.count("imported") >= 20 and "refused" in kinds

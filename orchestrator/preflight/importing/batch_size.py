@@ -26,7 +26,7 @@ def set_batch_size(draft: Draft, load: Callable[[], Spec | None], given: float |
             else:
                 need = "a measurement of the examples in a packed sequence, for the batch size"
                 draft.refuse_unmeasured(config, batch.packing_key, need, "give --examples-per-sequence")
-        size *= examples or 1
+        size = round(size * (examples or 1))
         formula += f" × {examples or 1:.3g} examples to a packed sequence ({source})"
     elif given and not config.is_refused:
         raise InputError(

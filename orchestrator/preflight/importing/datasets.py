@@ -99,7 +99,8 @@ def set_training_data(draft: Draft, datasets: list[Dataset], shares: list[float]
 
 def _within_limits(draft: Draft, datasets: list[Dataset], limited: list[Dataset]) -> list[DataEntry]:
     entries = [dataset.entry for dataset in datasets]
-    if len(datasets) == 1 and not limited[0].is_percent:
+    is_remote = "://" in str(entries[0]["path"])  # so it is not fetched only to learn that the limit is idle
+    if len(datasets) == 1 and is_remote and not limited[0].is_percent:
         used = [int(limited[0].limit or 0)]
     else:
         counts = [count for entry in entries if (count := draft.count_rows(entry)) is not None]

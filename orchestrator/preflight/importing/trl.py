@@ -116,7 +116,7 @@ def _read_shape(draft: Draft, row: Row, unreadable: str) -> dict[str, Any]:
     is_chat = any(
         isinstance(row.get(name), list) for name in ("prompt", "messages", "conversations", "chosen")
     )
-    _read_template(draft, is_plain=bool(row) and not is_chat)
+    _read_template(draft, is_plain := bool(row) and not is_chat)
     if draft.task != "sft":
         if not row:
             fix = "If they are text and not messages, set model.chat_template: none, as in TRL"
@@ -128,6 +128,11 @@ def _read_shape(draft: Draft, row: Row, unreadable: str) -> dict[str, Any]:
         config.flag("assistant_only_loss"),
     )
     draft.set("data.train_on", "assistant" if on_completion or on_assistant else "all")
+    if not is_plain:
+        draft.note(
+            "A reply is trained through its stop token. TRL also trains what follows that, such as a "
+            "newline, so its loss may average over one more token for each reply."
+        )
     if not row:
         draft.note(
             f"The rows could not be read ({unreadable}), so they are assumed to be chats or plain text. "
