@@ -17,6 +17,7 @@ from orchestrator.inference.reports.evaluation import Evaluation
 from orchestrator.inference.reports.export import Export
 from orchestrator.jobs.client import Job, open_job, submit
 from orchestrator.preflight import Check, check
+from orchestrator.preflight.importing import ImportedSpec, import_spec
 from orchestrator.reporting.frames import compare
 from orchestrator.results import Run, open_run
 from orchestrator.run_folder.result import Trial
@@ -35,6 +36,7 @@ __all__ = [
     "Comparison",
     "Evaluation",
     "Export",
+    "ImportedSpec",
     "InputError",
     "Job",
     "OrchestratorError",
@@ -54,6 +56,7 @@ __all__ = [
     "evaluate",
     "export",
     "generate_file",
+    "import_spec",
     "load_spec",
     "open_job",
     "open_model",

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from orchestrator.filenames import IDENTITY, RESULT, SPEC, is_folder_of
 from orchestrator.specs.adapter import inherit_from_adapter
 from orchestrator.specs.document import Document, anchored, plain
-from orchestrator.specs.errors import explain
+from orchestrator.specs.errors import explain_all
 from orchestrator.specs.functions import pickle_functions
 from orchestrator.specs.keys import leaves
 from orchestrator.specs.rules import check_rules
@@ -80,7 +80,7 @@ def load_spec(spec: SpecLike, overrides: Mapping[str, Any] | None = None) -> Spe
     try:
         resolved = Spec.model_validate(document.tree)
     except ValidationError as error:
-        raise document.error(*explain(error)) from None
+        raise document.errors(explain_all(error)) from None
     check_rules(resolved, document)
     tree = resolved.model_dump(mode="json")
     return resolved.marking_defaults({key: value for key in left_out for value in lookup(tree, key)})

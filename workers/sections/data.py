@@ -3,7 +3,7 @@
 from string import Formatter
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, model_validator
 
 from workers.sections.base import Count, Fraction, Positive, Section, Seed, Text, Texts, as_list
 from workers.storage.encodings import codec_name
@@ -87,11 +87,16 @@ class Entry(DataFiles):
     share: Positive | None = None
 
 
+_ENTRIES = TypeAdapter(dict[int, Entry])  # by their places, so that the faults of all are found at once
+
+
 def _with_entries(value: Any) -> Any:
     """Checks each entry by itself, so that a fault in one is not reported as a list that should be text."""
     if not isinstance(value, dict | list):
         return value
-    return [Entry.model_validate(item) if isinstance(item, dict) else item for item in as_list(value)]
+    items = dict(enumerate(as_list(value)))
+    entries = _ENTRIES.validate_python({at: item for at, item in items.items() if isinstance(item, dict)})
+    return list((items | entries).values())
 
 
 _Listed = Annotated[list[Text | Entry], Field(min_length=1)]

@@ -1,4 +1,4 @@
-"""Rules that span several keys. Each is a generator of `(key, message)`, and the first fault is reported."""
+"""Rules that span several keys. Each is a generator of `(key, message)`, and all are reported at once."""
 
 from orchestrator.specs.document import Document
 from orchestrator.specs.rules import compute, data, model, objective, outputs, sweep
@@ -18,6 +18,5 @@ _RULES = (
 
 
 def check_rules(spec: Spec, document: Document) -> None:
-    for rule in _RULES:
-        document.raise_first(rule(spec))
+    document.raise_all(fault for rule in _RULES for fault in rule(spec))
     sweep.check_space(spec, document)

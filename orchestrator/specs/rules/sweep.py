@@ -32,9 +32,10 @@ def check_sweep(spec: Spec) -> Faults:
 
 
 def check_space(spec: Spec, document: Document) -> None:
-    """Raises for the first fault, since its message starts with `sweep.space`, not with the key at fault."""
+    """Raises by itself, since its messages start with `sweep.space`, not with the key at fault."""
     if not spec.sweep:
         return
+    faults = []
     for key, domain in spec.sweep.space.items():
         if key not in searchable():
             fault: str | None = f"{key} cannot be searched. {suggestion(key, searchable())}"
@@ -43,7 +44,9 @@ def check_space(spec: Spec, document: Document) -> None:
         else:
             fault = _value_fault(spec, key, domain)
         if fault:
-            raise document.error(f"sweep.space.{key}", f"sweep.space: {fault}")
+            faults.append((f"sweep.space.{key}", f"sweep.space: {fault}"))
+    if faults:
+        raise document.errors(faults)
 
 
 def _conflict(spec: Spec, sweep: Sweep, key: str) -> str | None:

@@ -23,7 +23,7 @@ _ROLES = {
     "assistant": ("assistant", "gpt", "model", "bot", "chatgpt", "ai", *_CALL_ROLES),
     "tool": ("tool", "function", "observation", "tool_response", "ipython"),
 }
-_ROLE_OF = {name: role for role, names in _ROLES.items() for name in names}
+ROLE_OF = {name: role for role, names in _ROLES.items() for name in names}
 _BODIES = {"content", "value", "parts", "tool_calls", "function_call"}
 # Items of OpenAI's Responses API that have no role: a key that each has, and the role that it stands for.
 _ITEMS = {
@@ -48,7 +48,7 @@ def role_of(written: Any) -> str | None:
     """Returns the role of a value that is a message in any known form."""
     fields = _unwrapped(written)
     name = fields.get("role", fields.get("from"))
-    return _ROLE_OF.get(str(name).strip().lower()) if _BODIES & fields.keys() else None
+    return ROLE_OF.get(str(name).strip().lower()) if _BODIES & fields.keys() else None
 
 
 def _unwrapped(written: Any) -> Fields:
@@ -97,7 +97,7 @@ def _draft(written: Any, what: str) -> _Draft:
         kind = f', of type "{as_text(fields["type"], what)}",' if "type" in fields else ""
         raise BadRow("malformed", f"{what}{kind} has no role", 'Write it as {"role": …, "content": …}')
     name = as_text(name, what).strip()
-    if not (role := _ROLE_OF.get(name.lower())):
+    if not (role := ROLE_OF.get(name.lower())):
         cause = f"{what} has the role {json.dumps(name, ensure_ascii=False)}"
         raise BadRow("unsupported", cause, f"Use one of {', '.join(_ROLES)}")
     weight = fields.pop("weight", int(role == "assistant"))
