@@ -81,4 +81,11 @@ def set_goal(searcher: Any, metric: Any, mode: Any) -> bool:
 
 
 def has_own_space(searcher: Any) -> bool:
-    return bool(getattr(searcher, "_space", None))
+    spaces = (getattr(searcher, name, None) for name in ("_space", "_dim_dict"))  # the second is ZOOpt's
+    return any(space is not None for space in spaces)
+
+
+def let_wandb_choose_ids(callback: Any) -> None:
+    """Its logger takes a trial's id for the W&B run's, and every sweep in the project would have a t001."""
+    if any(kind.__name__ == "WandbLoggerCallback" for kind in type(callback).__mro__):
+        callback.kwargs.setdefault("id", None)

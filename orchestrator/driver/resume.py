@@ -27,7 +27,8 @@ def finished_result(request: Request, note: Note) -> Run | None:
         return None
     note(f"{folder.path} is already finished.")
     if request.tune:
-        note("Ray Tune's objects were not used. Raise sweep.trials to go on, or choose another name.")
+        fix = "Raise sweep.trials to go on, or choose another name" if spec.sweep else "Choose another name"
+        note(f"Ray Tune's objects were not used. {fix}.")
     before, trials = read_spec(folder).sweep, journal.trials
     if spec.sweep and before and spec.sweep.space != before.space and len(trials) >= trial_limit(spec.sweep):
         note(f"To search the changed space, set sweep.trials above {len(trials)}.")

@@ -30,7 +30,7 @@ from workers.generation.labels import LabelScorer, Prediction, refuse_decoding
 from workers.generation.prompt_defaults import PromptDefaults
 from workers.generation.prompts import conversation_of
 from workers.generation.replies import Replies, probe_replies
-from workers.generation.requests import is_conversation, list_prompts
+from workers.generation.requests import is_one_prompt, list_prompts
 from workers.model import precision
 from workers.model.adapter_files import load_tensors, read_tensors
 from workers.model.load import choose_dtype
@@ -93,7 +93,7 @@ class TunedModel:
         A `temperature` of 0 is greedy. `base` uses the base model instead. `on_text` is given each piece of
         one prompt's completion as it is made.
         """
-        if not (isinstance(prompt, str | dict) or is_conversation(prompt)):
+        if not is_one_prompt(prompt):
             if on_text:
                 raise InputError("on_text follows one prompt, and this is several. Remove it, or give one.")
             return self._complete(self._encode_all(prompt, images), max_new_tokens, temperature, base)

@@ -39,6 +39,8 @@ def plain_table(*headers: str, left: Iterable[str] = ("trial", "status")) -> Tab
 
 
 def format_param(value: Any) -> str:
+    if isinstance(value, float):  # which a searcher of the user's does not round
+        value = float(f"{value:.6g}")
     return value if isinstance(value, str) else json.dumps(value)
 
 

@@ -1,16 +1,13 @@
 """A metric or reward that is given as a callable becomes a file, so that it resumes like any other."""
 
 import atexit
-import pickle
 import shutil
 import sys
-import sysconfig
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from workers.errors import InputError, first_line
@@ -19,6 +16,7 @@ from workers.spec import Spec, value_at
 from workers.storage import Folder, digest, file_digest
 
 FUNCTIONS = ".functions"  # in the output folder
+_NOT_USER_MODULES = {"__main__", "orchestrator", "workers", *sys.stdlib_module_names}
 
 
 def pickle_functions(tree: dict[str, Any]) -> None:
@@ -64,45 +62,42 @@ def _unwrapped(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _pickled(function: Callable[..., Any], place: str) -> Path:
     """Names the file by the function's code and all that it uses, which is the same in another process."""
-    from datasets.fingerprint import Hasher
+    from workers.compat.cloudpickle import digest_and_imports, dumps
 
-    from workers.compat.cloudpickle import dumps
-
-    module = _own_module(function)
     try:
-        with _by_value(module):
-            content = dumps(function)
-        # The copy is what workers run. Its module's file also covers classes, which are hashed by name.
-        parts = [Hasher.hash(pickle.loads(content)), module and file_digest(str(module.__file__))]
+        with _by_value(getattr(_unwrapped(function), "__module__", None) or ""):
+            content, (code, imports) = dumps(function), digest_and_imports(function)
     except Exception as error:
         fix = "Make what it uses, such as a client or an open file, inside the function"
         raise InputError(f"{place} cannot be sent to the workers ({first_line(error)}). {fix}.") from None
-    file = _scratch() / f"{digest(parts)[:16]}.{sys.implementation.cache_tag}{PICKLE}"
+    imported = {name: file_digest(own) for name in sorted(imports) if (own := _users_file(name))}
+    file = _scratch() / f"{digest([code, imported])[:16]}.{sys.implementation.cache_tag}{PICKLE}"
     file.write_bytes(content)
     return file
 
 
-def _own_module(function: Callable[..., Any]) -> ModuleType | None:
-    """Finds the function's module if that is a file of the user's, which workers may be unable to import."""
-    module = sys.modules.get(getattr(_unwrapped(function), "__module__", None) or "__main__")
-    if not module or module.__name__ == "__main__" or not (file := getattr(module, "__file__", None)):
+def _users_file(module: str) -> str | None:
+    """Finds a module's file, if it is neither installed nor the running program."""
+    file = getattr(sys.modules.get(module), "__file__", None)
+    if not file or module.partition(".")[0] in _NOT_USER_MODULES:
         return None
-    installed = (sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib"))
-    return None if any(map(Path(file).is_relative_to, installed)) else module
+    is_installed = {"site-packages", "dist-packages"} & {*Path(file).parts}
+    return file if Path(file).is_file() and not is_installed else None
 
 
 @contextmanager
-def _by_value(module: ModuleType | None) -> Iterator[None]:
+def _by_value(module: str) -> Iterator[None]:
+    """Has a module of the user's pickled with its functions, since workers may be unable to import it."""
     import cloudpickle
 
-    if not module or module.__name__ in cloudpickle.list_registry_pickle_by_value():
+    if not _users_file(module) or module in cloudpickle.list_registry_pickle_by_value():
         yield
         return
-    cloudpickle.register_pickle_by_value(module)
+    cloudpickle.register_pickle_by_value(sys.modules[module])
     try:
         yield
     finally:
-        cloudpickle.unregister_pickle_by_value(module)
+        cloudpickle.unregister_pickle_by_value(sys.modules[module])
 
 
 @cache

@@ -13,6 +13,14 @@ def is_conversation(value: Any) -> bool:
     return isinstance(value, list) and any(map(_is_message, value))
 
 
+def is_one_prompt(given: Any) -> bool:
+    """A dict is one row, unless its prompts are a column, as in a slice of a Hugging Face dataset."""
+    if not isinstance(given, dict):
+        return isinstance(given, str) or is_conversation(given)
+    names = given.keys() & {"prompt", "messages"} or given.keys()
+    return not (names and all(_is_column(name, given[name]) for name in names))
+
+
 def _is_message(value: Any) -> bool:
     """A row may have a column named "role" too."""
     return isinstance(value, dict) and "role" in value and not value.keys() & {"prompt", "messages"}

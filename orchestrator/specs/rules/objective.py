@@ -4,7 +4,7 @@ from pathlib import Path
 
 from workers.metrics.classification import CONFIDENCE
 from workers.sections import REWARD
-from workers.sections.evaluation import Generation
+from workers.sections.evaluation import PICKLE, Generation
 from workers.spec import Spec
 from workers.storage import is_remote
 from workers.tasks import TASKS, ObjectiveConfig
@@ -28,7 +28,8 @@ def check_metrics(spec: Spec) -> Faults:
     rewards = {reward.name: reward for reward in spec.objective.rewards}
     for metric in [*spec.eval.metrics, *spec.objective.rewards]:
         key, name = metric.key, metric.name
-        if metric.file and not (is_remote(metric.file) or Path(metric.file).is_file()):
+        is_kept_on_s3 = is_remote(metric.file) and metric.file.endswith(PICKLE)
+        if metric.file and not (is_kept_on_s3 or Path(metric.file).is_file()):
             hint = "A path in a spec file is relative to that file"
             yield key, f"names {metric.file}, which is not a file. {hint}"
         reward = rewards.get(name, metric)

@@ -17,6 +17,7 @@ class Binding:
     has_our_space: bool = False
     run: str | None = None  # the id of the run whose trials it knows
     changes: int = 0  # how many of the journal's it has been told of
+    stopped: set[str] = field(default_factory=set)  # the trials to which a scheduler has said STOP
     # The rest is a searcher's.
     used_ids: set[str] = field(default_factory=set)
     ids: dict[str, list[str]] = field(default_factory=dict)  # its own for each open trial, by ours

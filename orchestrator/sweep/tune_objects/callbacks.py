@@ -5,6 +5,7 @@ from typing import Any
 
 from ray.tune.experiment import Trial
 
+from orchestrator.cluster.tune_compat import let_wandb_choose_ids
 from orchestrator.sweep.tune_objects.results import Result, Say, call
 
 
@@ -17,6 +18,7 @@ class CallbackRelay:
 
     def setup(self, trials: int) -> None:
         for callback in self._callbacks:
+            let_wandb_choose_ids(callback)
             call(self._say, callback, "setup", stop=None, num_samples=trials, total_num_samples=trials)
 
     def on_step(self, method: str, iteration: int) -> None:

@@ -35,8 +35,7 @@ def set_up_searcher(searcher: Any, spec: Spec) -> bool:
         return binding.has_our_space
     inner = innermost(searcher)
     metric, mode = _goal("search_alg", searcher, inner.metric, inner.mode, spec)
-    given = tune_compat.points_to_evaluate(inner)
-    if given and not tune_compat.has_own_space(inner):
+    if not tune_compat.has_own_space(inner) and (given := tune_compat.points_to_evaluate(inner)):
         tune_compat.set_points_to_evaluate(inner, [_whole_point(point, spec, spec.sweep) for point in given])
     space = {key: _tune_domain(domain) for key, domain in spec.sweep.space.items()}
     try:
@@ -110,6 +109,6 @@ def _middle(domain: list[Any] | Range) -> Any:
     if isinstance(domain, list):
         return domain[len(domain) // 2]
     low, high = domain.low, domain.high
-    return {"int": (low + high) // 2, "uniform": (low + high) / 2, "log": abs(low * high) ** 0.5}[
-        domain.scale
-    ]
+    if domain.scale == "log":
+        return (low * high) ** 0.5
+    return (low + high) // 2 if domain.scale == "int" else (low + high) / 2

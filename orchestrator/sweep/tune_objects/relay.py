@@ -17,6 +17,7 @@ from orchestrator.sweep.tune_objects.binding import Binding, binding_of, class_n
 from orchestrator.sweep.tune_objects.callbacks import CallbackRelay
 from orchestrator.sweep.tune_objects.results import ERRORS, Say, call, flat_result, has_ended, last_result
 from orchestrator.sweep.tune_objects.searcher import SearcherRelay
+from orchestrator.text import counted
 from workers.contract.plan import Plan
 from workers.errors import RunError
 from workers.sections import Params
@@ -52,6 +53,9 @@ class Relay(AbstractContextManager["Relay"]):
         return self
 
     def __exit__(self, kind: Any, *exception: object) -> None:
+        if self._searcher and self._searcher.is_finished and len(self._states) < max_trials(self._job):
+            count = counted(len(self._states), "trial")
+            self._say(f"{class_name(self._objects.search_alg)} had nothing new to suggest after {count}.")
         with suppress(RunError) if kind else nullcontext():  # the first error is the one to report
             self.callbacks.on_experiment_end()
 
@@ -70,8 +74,9 @@ class Relay(AbstractContextManager["Relay"]):
         if self._objects.scheduler is None or not self._is_evaluated(state):
             return state
         # Tune takes a paused trial up again whenever it has room, so only STOP changes the outcome.
-        stops = self._ask_scheduler(state) == TrialScheduler.STOP
-        return replace(state, status="stopped") if stops and state.status == "running" else state
+        if self._scheduler_stops(state) and state.status in ("running", "stopped"):
+            return replace(state, status="stopped", cut_short=False)  # so more time does not reopen it
+        return state
 
     def update(self, is_replay: bool = False) -> None:
         """Passes on the journal's changes since the last call."""
@@ -136,19 +141,24 @@ class Relay(AbstractContextManager["Relay"]):
         if before is None or has_ended(before):  # a failed trial may be tried again
             call(self._say, scheduler, "on_trial_add", self, trial)
         if is_evaluated and self._decided != (state.id, len(state.history)):
-            self._ask_scheduler(state)
+            self._scheduler_stops(state)
         if state.status in ERRORS:
             call(self._say, scheduler, "on_trial_error", self, trial)
         elif has_ended(state):
             result = flat_result(self._job, trial.last_result)
             call(self._say, scheduler, "on_trial_complete", self, trial, result)
 
-    def _ask_scheduler(self, state: TrialState) -> Any:
+    def _scheduler_stops(self, state: TrialState) -> bool:
+        """As in Tune, it gets no result after its STOP, though the trial went on under an earlier one."""
         result = last_result(self._job, state)
         assert result
         self._decided = state.id, len(state.history)
-        trial, flat = self._trials[state.id], flat_result(self._job, result)
-        return call(self._say, self._objects.scheduler, "on_trial_result", self, trial, flat)
+        scheduler = self._objects.scheduler
+        if state.id not in (stopped := self._binding(scheduler).stopped):
+            trial, flat = self._trials[state.id], flat_result(self._job, result)
+            if call(self._say, scheduler, "on_trial_result", self, trial, flat) == TrialScheduler.STOP:
+                stopped.add(state.id)
+        return state.id in stopped
 
     def _note_own_metric(self, tune_object: Any) -> None:
         goal = self._job.spec.goal.metric

@@ -30,7 +30,7 @@ class SearcherRelay:
 
     def __init__(self, searcher: Any, binding: Binding, job: Plan, say: Say) -> None:
         self._searcher, self._binding, self._job, self._say = searcher, binding, job, say
-        self._is_finished = self._has_said_untold = False
+        self.is_finished = self._has_said_untold = False
 
     def suggest(self, trials: dict[str, TrialState]) -> Params | None:
         """Returns a configuration that no trial has had. It stays pending until the journal has it."""
@@ -42,7 +42,9 @@ class SearcherRelay:
             if sum(len(ids) - 1 for ids in binding.ids.values()) >= _MAX_WAITING:
                 return None
             if not (suggestion := binding.pending or self._ask(trial_id(len(trials)))):
-                return None
+                if self.is_finished or binding.ids:  # it may be waiting for a result
+                    return None
+                continue  # Tune asks again too: BayesOptSearch skips a repeat in this way
             own_id, params = binding.pending = suggestion
             if not (same := next((trial for trial in trials.values() if self._is_same(trial, params)), None)):
                 return params
@@ -50,7 +52,7 @@ class SearcherRelay:
             binding.ids.setdefault(same.id, []).append(own_id)
             if has_ended(same):
                 self._complete(same)
-        self._is_finished = True
+        self.is_finished = True
         return None
 
     def on_suggested(self, state: TrialState, earlier: dict[str, TrialState]) -> None:
@@ -68,13 +70,13 @@ class SearcherRelay:
             self._report(state)
 
     def _ask(self, next_trial: str) -> tuple[str, Params] | None:
-        if self._is_finished:
+        if self.is_finished:
             return None
         used = self._binding.used_ids
         own_id = f"{next_trial}_{len(used)}" if next_trial in used else next_trial
         config = call(self._say, self._searcher, "suggest", own_id)
-        self._is_finished = config == Searcher.FINISHED
-        if config is None or self._is_finished:
+        self.is_finished = config == Searcher.FINISHED
+        if config is None or self.is_finished:
             return None
         used.add(own_id)
         return own_id, self._checked(config)
@@ -115,11 +117,15 @@ class SearcherRelay:
     def _add_evaluated_point(self, state: TrialState) -> None:
         if not (result := self._result(state)):
             return
-        metric = innermost(self._searcher).metric
+        if isinstance(metric := innermost(self._searcher).metric, list):
+            self._say_untold("add_evaluated_point takes only one metric")
+            return
         try:
             self._searcher.add_evaluated_point(dict(state.params), result[metric])
         except (NotImplementedError, TypeError, ValueError) as error:  # as for a point outside its space
-            if not self._has_said_untold:
-                cause = first_line(error) if str(error) else "it has no add_evaluated_point"
-                self._say(f"{class_name(self._searcher)} goes on without some earlier results: {cause}.")
-            self._has_said_untold = True
+            self._say_untold(first_line(error) if str(error) else "it has no add_evaluated_point")
+
+    def _say_untold(self, cause: str) -> None:
+        if not self._has_said_untold:
+            self._say(f"{class_name(self._searcher)} goes on without some earlier results: {cause}.")
+        self._has_said_untold = True

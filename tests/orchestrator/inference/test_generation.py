@@ -164,6 +164,8 @@ def test_a_run_takes_a_prompt_in_each_form(trained):
     assert trained.generate(chats[0]) == expected[0] != trained.generate("cat", max_new_tokens=1)
     for several in (texts, chats, tuple(texts), pandas.DataFrame({"prompt": texts})):
         assert trained.generate(several) == expected
+    assert trained.generate({"prompt": texts}) == trained.generate({"messages": chats}) == expected
+    assert trained.generate({"prompt": "cat", "tags": ["a", "b"]}) == expected[0]
     assert trained.generate([]) == []
     with pytest.raises(orc.InputError, match="3 is no prompt"):
         trained.generate([3])

@@ -1,5 +1,7 @@
 """Metrics and rewards that are given as callables."""
 
+import importlib
+import os
 import subprocess
 import sys
 import threading
@@ -17,15 +19,33 @@ from workers.data.example import Example
 from workers.generation.metric_set import MetricSet
 
 CELL = """
-import re
+import dataclasses, enum, functools, re, typing
+import pydantic
 WORDS, PATTERN = {"sun", "cat", "red", "dog"}, re.compile("[a-z]+")
+class Size(enum.Enum):
+    ONE = 1
+class Checked(pydantic.BaseModel):
+    text: str = pydantic.Field(max_length=99)
+    note: str = ""
+    @pydantic.field_validator("text")
+    @classmethod
+    def lower(cls, text):
+        return text.lower()
+@dataclasses.dataclass
 class Scale:
-    def apply(self, count):
-        return count * 2
+    tags: frozenset = frozenset("abcdef")
+    @functools.cached_property
+    def unit(self):
+        return Size.ONE.value
+    def apply(self, count: typing.TypeVar("T")):
+        return self.unit * count * 2
+@functools.lru_cache(maxsize=None)
 def count(text):
+    if text in {"", "none", "nothing", "no idea", "n/a"}:
+        return 0
     return sum(word in WORDS for word in PATTERN.findall(text))
 def known(completions, bonus=0):
-    return [Scale().apply(count(text)) + bonus for text in completions]
+    return [Scale().apply(count(Checked(text=text).text)) + bonus for text in completions]
 """
 
 
@@ -77,11 +97,34 @@ def test_any_callable_scores_under_its_name(metric, wanted):
         ("* 2", "* 3"),
         ("in WORDS", "not in WORDS"),
         ("bonus=0", "bonus=1"),
+        ('"n/a"', '"?"'),
+        ("ONE = 1", "ONE = 2"),
+        ("=99", "=98"),
+        ('validator("text")', 'validator("note")'),
     ],
 )
 def test_a_change_to_the_function_or_to_what_it_uses_is_another_run(change):
-    same = defined("\n\nunused = 1" + CELL, "/tmp/ipykernel_7/123.py")
-    assert digests(defined(CELL)) == digests(same) != digests(defined(CELL.replace(*change)))
+    assert digests(defined(CELL)) != digests(defined(CELL.replace(*change)))
+
+
+def test_moving_commenting_or_calling_the_function_keeps_the_run():
+    commented = CELL.replace("    return [Scale", "    # doubled\n    return [Scale")
+    same = defined("\n\nunused = 1" + commented, "/tmp/ipykernel_7/123.py")
+    assert same(["a cat"]) == [2] and digests(same) == digests(defined(CELL))
+
+
+def test_a_file_of_the_users_counts_whole_only_if_the_function_imports_it(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    text = "TRIALS = 8\ndef size(completions):\n    return [len(text) for text in completions]\n"
+    (file := tmp_path / "own_scores.py").write_text(text)
+    size = importlib.import_module("own_scores").size
+    uses_it = defined("from own_scores import size\ndef known(completions): return size(completions)")
+    try:
+        before = digests(size), digests(uses_it)
+        file.write_text(text.replace("8", "16"))
+        assert digests(size) == before[0] and digests(uses_it) != before[1]
+    finally:
+        del sys.modules["own_scores"]
 
 
 def test_the_notebooks_own_classes_are_left_as_they_are():
@@ -105,16 +148,22 @@ def test_a_partials_argument_is_part_of_it():
 @pytest.mark.slow
 def test_another_process_finds_the_same_run_and_loads_the_function_without_its_module(tmp_path):
     kept = keep_functions(spec_with(partial(longer, than=3), output=str(tmp_path)))
-    program = f"""{CELL}
-import orchestrator as orc, pickle, sys
+    from_cell = spec_with(defined(CELL)).metrics[0].file
+    program = f"""import pickle, sys
+assert pickle.loads(open({from_cell!r}, "rb").read())(["a cat"]) == [2]
+exec({CELL!r})
+import orchestrator as orc
 print(pickle.loads(open({kept.metrics[0].file!r}, "rb").read())(["four"]), "tests" in sys.modules)
 tree = {{"model": {{"name": "org/m"}}, "data": {{"train": "a.csv"}}, "eval": {{"metrics": [known]}}}}
 print(orc.load_spec(tree).metrics[0].file)
 """
-    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
+    env = os.environ | {"PYTHONHASHSEED": "random"}
+    done = subprocess.run(
+        [sys.executable, "-c", program], cwd=tmp_path, env=env, stdout=subprocess.PIPE, text=True
+    )
     loaded, file = done.stdout.splitlines()
     assert loaded == "[True] False"
-    assert Path(file).name == Path(spec_with(defined(CELL)).metrics[0].file).name
+    assert Path(file).name == Path(from_cell).name
     assert not Path(file).exists()
 
 
@@ -126,6 +175,11 @@ def test_it_is_kept_in_an_output_on_s3_and_travels_with_a_submitted_job(bucket, 
     Bundle([orc.load_spec(spec, {"data.train": "s3://data/a.csv"})]).write(tmp_path / "job.zip")
     zipfile.ZipFile(tmp_path / "job.zip").extractall(tmp_path)
     assert scores(orc.load_spec(tmp_path / "job-specs/0000.json")) == {"known": [4]}
+
+
+def test_a_python_file_on_s3_is_still_refused():
+    with pytest.raises(orc.InputError, match="which is not a file"):
+        spec_with({"function": "s3://bucket/scores.py:size"})
 
 
 def test_one_that_cannot_be_named_or_sent_is_refused():

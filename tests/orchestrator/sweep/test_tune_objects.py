@@ -20,6 +20,7 @@ from ray.tune.search import BasicVariantGenerator, ConcurrencyLimiter, Repeater
 from ray.tune.search.optuna import OptunaSearch
 
 import orchestrator as orc
+from orchestrator.reporting.formatting import format_param
 from orchestrator.run_folder.folder import start_run
 from orchestrator.run_folder.journal import Journal
 from orchestrator.sweep.early_stopping import EarlyStopper
@@ -70,6 +71,7 @@ def sweep(folder, search_alg=None, scheduler=None, callbacks=None, segments=math
             history = [{"step": step, "loss": 1.0, "seconds": 20.0} for step in range(1, stop + 1)]
             loss = eval_loss(state.schedule.peak_lr, stop)
             history[-1] |= {"eval_loss": loss, "exact_match": loss}
+            budget.is_up = "max_time" in keys and segments == 1  # it runs out during the last
             running.record(state, WorkResult(history=history))
             segments -= 1
     return list(journal.trials.values())
@@ -142,6 +144,31 @@ def test_the_median_rule_stops_trials_by_their_training_time(tmp_path):
     assert [len(trial.history) for trial in trials] == [8, 8, 8, 4, 8] and trials[3].status == "stopped"
 
 
+def test_a_stricter_median_rule_takes_over_a_run_whose_trials_it_would_have_stopped(tmp_path):
+    keys = {"search": "grid", "space": {"train.lr": [1e-4, 1e-3, 1e-2, 1e-1]}}
+    sweep(tmp_path, scheduler=MedianStoppingRule(grace_period=999), segments=10, **keys)
+    trials = sweep(tmp_path, scheduler=MedianStoppingRule(grace_period=0, min_samples_required=1), **keys)
+    assert [len(trial.history) for trial in trials] == [8, 8, 6, 2]
+
+
+@pytest.mark.parametrize(("lr", "may_go_on"), [(1e-4, False), (1e-2, True)])
+def test_a_trial_that_the_scheduler_stops_as_time_runs_out_stays_stopped(tmp_path, lr, may_go_on):
+    (trial,) = sweep(tmp_path, Listed({"train.lr": lr}), StopsSlowRates(), segments=1, max_time="1m")
+    assert (trial.status, trial.cut_short) == ("stopped", may_go_on)
+
+
+def test_a_searcher_that_skips_a_turn_is_asked_again_and_one_that_ends_early_says_so(tmp_path):
+    configs, said = [{"train.lr": 1e-4}, None, {"train.lr": 1e-3}], []
+    assert len(sweep(tmp_path / "full", Listed(*configs), said=said, trials=2)) == 2 and not said
+    assert len(sweep(tmp_path, Listed(*configs), said=said, trials=3)) == 2
+    assert said == ["Listed had nothing new to suggest after 2 trials."]
+
+
+def test_a_searchers_values_are_shown_short_and_trained_whole(tmp_path):
+    (trial,) = sweep(tmp_path, Listed({"train.lr": math.pi / 1e4}))
+    assert trial.schedule.peak_lr == math.pi / 1e4 and format_param(trial.params["train.lr"]) == "0.000314159"
+
+
 def objects():
     return seeded(points_to_evaluate=[{"train.lr": 1e-3}]), ASHAScheduler(max_t=4, reduction_factor=2)
 
@@ -173,6 +200,13 @@ def test_a_searcher_that_cannot_be_told_of_earlier_trials_says_so(tmp_path):
     sweep(tmp_path, Listed({"train.lr": 1e-4}), trials=1)
     trials = sweep(tmp_path, Listed({"train.lr": 1e-3}), said=(said := []), trials=2)
     assert len(trials) == 2 and "it has no add_evaluated_point" in said[0]
+
+
+def test_a_searcher_with_two_metrics_says_that_it_lacks_the_earlier_results(tmp_path):
+    goals, said = {"metric": ["eval_loss", "exact_match"], "mode": ["min", "max"]}, []
+    for trials in (1, 2):
+        assert len(sweep(tmp_path, OptunaSearch(**goals), said=said, space=RATES, trials=trials)) == trials
+    assert len(said) == 1 and said[0].endswith("takes only one metric.")
 
 
 def test_tunes_loggers_write_to_the_run_folder_and_a_callbacks_prints_are_shown(tmp_path):
@@ -251,6 +285,18 @@ def test_an_object_serves_one_run_and_one_space(tmp_path):
         sweep(tmp_path / "other", searcher, space=RATES, trials=1)
     with pytest.raises(orc.InputError, match="set up for another space"):
         sweep(tmp_path, searcher, trials=2)
+
+
+@pytest.mark.acceptance
+def test_tunes_wandb_logger_gives_two_sweeps_different_runs(cluster, tmp_path, monkeypatch):
+    from ray.air.integrations.wandb import WandbLoggerCallback
+
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    for name in ("a", "b"):
+        logger = WandbLoggerCallback("project", mode="offline", settings={"x_disable_stats": True})
+        sweep(tmp_path / name, Listed({"train.lr": 1e-4}), callbacks=[logger])
+    files = {file.name for file in tmp_path.glob("*/job/tune/t001/wandb/offline-run-*/run-*.wandb")}
+    assert len(files) == 2
 
 
 @pytest.mark.acceptance
