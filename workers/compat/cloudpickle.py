@@ -10,11 +10,15 @@ from typing import Any, TypeVar
 import cloudpickle
 
 _LRU_CACHE = type(lru_cache(len))
-_CODE = ("code", "consts", "names", "varnames", "freevars", "cellvars", "exceptiontable", "flags")
-_CODE += ("argcount", "posonlyargcount", "kwonlyargcount")  # and nothing of files or lines
+_CODE = ["code", "consts", "names", "varnames", "freevars", "cellvars", "exceptiontable", "flags"]
+_CODE += ["argcount", "posonlyargcount", "kwonlyargcount"]  # and nothing of files or lines
 # Their pickles hold addresses, chunks or the last call's options, which the hasher of `datasets` leaves out.
-_HASHED_BY_DATASETS = ("torch.Tensor", "pyarrow.lib.ChunkedArray", "pyarrow.lib.Table")
-_HASHED_BY_DATASETS += ("transformers.tokenization_utils_base.PreTrainedTokenizerBase",)
+_HASHED_BY_DATASETS = {
+    "torch.Tensor",
+    "pyarrow.lib.ChunkedArray",
+    "pyarrow.lib.Table",
+    "transformers.tokenization_utils_base.PreTrainedTokenizerBase",
+}
 # What Python and Pydantic derive from a class's definition, some of it late or with addresses in it.
 _DERIVED = ("__slotnames__", "__annotations__", "__firstlineno__", "__signature__", "__pydantic_")
 
