@@ -1,8 +1,8 @@
-"""Keeps a run's lasting record in step with its journal: result.json, the winner and MLflow."""
+"""Keeps a run's lasting record in step with its journal: result.json, the winner and the trackers."""
 
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 
@@ -20,6 +20,7 @@ from orchestrator.sweep.findings import findings
 from orchestrator.sweep.planner import next_trials
 from orchestrator.tracking import Tracker
 from orchestrator.tracking.registry import registered_before
+from orchestrator.tracking.reporter import reporters
 from orchestrator.tracking.sync import PARENT
 from workers.contract.eval_sets import read_summaries
 from workers.contract.protocol import Steps
@@ -34,13 +35,21 @@ class Recorder:
     """While a run trains, call `tracker.start`, `update` and `finish`. Alone, `finish` syncs a stored run."""
 
     def __init__(
-        self, folder: Folder, run_id: str, spec: Spec, data: DataSummary, journal: Journal, note: Note
+        self,
+        folder: Folder,
+        run_id: str,
+        spec: Spec,
+        data: DataSummary,
+        journal: Journal,
+        note: Note,
+        only_mlflow: bool = False,
     ) -> None:
         self._folder, self._spec, self._data, self._journal = folder, spec, data, journal
         self._earlier = self._written = read_result(folder)
         self._sets = read_summaries(folder) or (self._earlier.sets if self._earlier else {})
         self._was_cancelled = folder.has(CANCEL)  # which stays until a driver locks the folder
         self.tracker = Tracker(folder, spec, run_id, self._earlier, note)
+        self._reporters = [] if only_mlflow else reporters(folder, spec, run_id, note)
 
     def result(self) -> RunResult:
         result = summarize(self._folder, self._spec, self._data, self._journal)
@@ -50,7 +59,9 @@ class Recorder:
 
     def update(self, steps: Callable[[], Steps]) -> None:
         result = self._write(self.result())  # before the steps are read, so that they cover all that it names
-        self.tracker.sync_soon(result, steps())
+        so_far = steps()
+        for mirror in (self.tracker, *self._reporters):
+            mirror.sync_soon(result, so_far)
 
     def finish(
         self,
@@ -59,7 +70,21 @@ class Recorder:
         steps: Steps | None = None,
         interrupted: threading.Event | None = None,
     ) -> Run:
-        """Stores the final result, and only then waits for MLflow. `steps` defaults to the journal's."""
+        """Stores the final result, and then waits for the trackers. `steps` defaults to the journal's."""
+        with ExitStack() as stack:
+            for reporter in self._reporters:
+                stack.callback(reporter.close)
+            result = self._store_final(status, error)
+            steps = steps or {trial.id: trial.history for trial in self._journal.trials.values()}
+            must_stop = partial(self._must_stop, interrupted)
+            for reporter in self._reporters:
+                reporter.sync_soon(result, steps)
+            run = self._finish_mlflow(result, steps, must_stop)
+            for reporter in self._reporters:
+                reporter.wait(lambda: status == "interrupted" or must_stop())
+            return run
+
+    def _store_final(self, status: str, error: str | None) -> RunResult:
         trials, job = list(self._journal.trials.values()), self._data.plan(self._spec)
         out_of_time = TimeBudget(self._folder, self._spec).is_up and (
             any(trial.cut_short for trial in trials) or bool(next_trials(job, trials, out_of_time=False))
@@ -70,9 +95,10 @@ class Recorder:
             winner = self._journal.trials[result.best.id]
             publish_winners_spec(self._folder, self._spec, self._data, winner)
             result = replace(result, findings=findings(job, trials, winner, out_of_time))
-        self._write(result)
-        steps = steps or {trial.id: trial.history for trial in trials}
-        registration = self.tracker.finish(result, steps, partial(self._must_stop, interrupted))
+        return self._write(result)
+
+    def _finish_mlflow(self, result: RunResult, steps: Steps, must_stop: Callable[[], bool]) -> Run:
+        registration = self.tracker.finish(result, steps, must_stop)
         result = self._with_mlflow_ids(
             replace(result, registered_model=registration.uri or result.registered_model)
         )

@@ -1,4 +1,4 @@
-"""Mirrors a run in MLflow. The run folder is the record, and no failure here reaches training."""
+"""Mirrors a run in MLflow, TensorBoard and W&B. The run folder is the record: no failure reaches training."""
 
 from orchestrator.tracking.store import OFFLINE, find_artifacts, impatient_client, tracking_uri, try_store
 from orchestrator.tracking.tracker import Tracker, is_behind

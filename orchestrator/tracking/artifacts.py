@@ -1,18 +1,22 @@
-"""The files that MLflow gets when a run has ended: its spec, and each trial's weights."""
+"""The files that MLflow gets when a run has ended: its spec, its sample answers, and each trial's weights."""
 
+import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, fields
 from functools import partial
 from pathlib import Path
 
 from orchestrator.filenames import SPEC
 from orchestrator.run_folder.folder import spec_text
-from orchestrator.run_folder.result import RunResult, Trial
+from orchestrator.run_folder.result import RunResult, Sample, Trial
 from orchestrator.tracking.sync import PARENT, Mirror, trial_state
 from workers.spec import Spec
 from workers.storage import Folder, digest, is_folder
 
 _SENT_TAG = "orchestrator.sent"  # names the spec, or the state of the trial, whose files have all arrived
+_SAMPLES_TAG = "orchestrator.samples"  # a digest of the table that has arrived
+_TABLES_TAG = "mlflow.loggedArtifacts"  # lists the files that the page shows as tables
+_SAMPLES = "samples.json"
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,9 @@ def missing_uploads(mirror: Mirror, spec: Spec, run: RunResult) -> list[Upload]:
         uploads.append(Upload(SPEC, partial(_send_spec, mirror, text)))
     if run.status == "interrupted":
         return uploads
+    table = _table(run.samples)
+    if run.samples and mirror.tags(PARENT).get(_SAMPLES_TAG) != digest(table):
+        uploads.append(Upload(_SAMPLES, partial(_send_samples, mirror, table)))
     for trial in run.ranked():
         if trial.path and mirror.tags(trial.id).get(_SENT_TAG) != trial_state(trial):
             uploads.append(Upload(f"the weights of {trial.id}", partial(_send_weights, mirror, trial)))
@@ -38,6 +45,18 @@ def missing_uploads(mirror: Mirror, spec: Spec, run: RunResult) -> list[Upload]:
 def _send_spec(mirror: Mirror, text: str) -> None:
     mirror.client.log_text(mirror.ids[PARENT], text, SPEC)
     mirror.set_tags(PARENT, {_SENT_TAG: digest(text)})
+
+
+def _table(samples: list[Sample]) -> str:
+    """Returns what `log_table` would write. That call adds to an earlier table, and cannot replace it."""
+    return json.dumps({"columns": [each.name for each in fields(Sample)], "data": [*map(astuple, samples)]})
+
+
+def _send_samples(mirror: Mirror, table: str) -> None:
+    mirror.client.log_text(mirror.ids[PARENT], table, _SAMPLES)
+    listed = json.loads(mirror.tags(PARENT).get(_TABLES_TAG, "[]"))
+    listed = [entry for entry in listed if entry["path"] != _SAMPLES] + [{"path": _SAMPLES, "type": "table"}]
+    mirror.set_tags(PARENT, {_TABLES_TAG: json.dumps(listed), _SAMPLES_TAG: digest(table)})
 
 
 def _send_weights(mirror: Mirror, trial: Trial) -> None:

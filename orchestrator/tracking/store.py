@@ -9,6 +9,7 @@ from filelock import FileLock
 
 from orchestrator.process import temporary_env
 from orchestrator.tracking.mlflow_compat import forget_artifact_paths, forget_database, request_timeout
+from orchestrator.tracking.mlflow_view import TRAINING_EXPERIMENT
 from orchestrator.tracking.relocation import ARTIFACTS, database_file, follow_move
 from workers.errors import InputError, first_line
 from workers.spec import Spec
@@ -83,7 +84,7 @@ def connect(spec: Spec, parent_id: str | None) -> tuple["MlflowClient", str]:
             return client, experiment.experiment_id
         # Left to itself, a database store puts artifacts under whichever folder is the current one.
         artifacts = (home / ARTIFACTS).as_uri() if client.tracking_uri.startswith("sqlite:") else None
-        return client, client.create_experiment(name, artifacts)
+        return client, client.create_experiment(name, artifacts, TRAINING_EXPERIMENT)
 
 
 def _experiment_by_id(client: "MlflowClient", parent_id: str | None) -> "Experiment | None":

@@ -5,6 +5,7 @@ It sends no file, so that no metric or status waits for one.
 """
 
 import json
+import logging
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,18 +13,25 @@ from itertools import chain
 from pathlib import Path
 
 from orchestrator.run_folder.result import RunResult, Trial, scores_of
+from orchestrator.tracking.mlflow_view import VIEW_TAG, description, saved_view, view_route
 from orchestrator.tracking.relocation import RUN_TAG
+from orchestrator.tracking.scalars import marked_winner, settings_with, trial_params
 from orchestrator.tracking.store import connect
 from workers.contract.protocol import StepRecord, Steps
 from workers.sections import HUB, Params
-from workers.spec import Spec, flatten
-from workers.storage import is_remote
+from workers.spec import Spec
+from workers.storage import digest, is_remote
+
+logger = logging.getLogger(__name__)
 
 _Point = tuple[str, int, float]  # a metric's name, step and value
 
 PARENT = ""
 _TRIAL_TAG = "orchestrator.trial"
 _LOGGED_TAG = "orchestrator.logged"  # the state in which an ended trial was last synced
+_DESCRIBED_TAG = "orchestrator.described"  # a digest of the description, which tells a user's edit from it
+_DESCRIPTION_TAG = "mlflow.note.content"
+_NAME_TAG = "mlflow.runName"
 _LONGEST_VALUE = 6000
 _STATUSES = {"finished": "FINISHED", "stopped": "FINISHED", "running": "RUNNING", "interrupted": "KILLED"}
 
@@ -52,6 +60,8 @@ class Mirror:
         self._spec, self._run_id = spec, run_id
         self.client, self._experiment = connect(spec, parent_id)
         self._stored: dict[str, _StoredRun] = {}
+        self._view: str | None = None  # as it was last saved
+        self._opened_ms = int(time.time() * 1000)
         query = f"tags.`{RUN_TAG}` = '{run_id}'"
         pages = [self.client.search_runs([self._experiment], query)]
         while pages[-1].token:
@@ -74,6 +84,10 @@ class Mirror:
         if run.status != "running" and run.best:
             self._log(parent, _points(scores_of(run.best), "best_", sum(trial.steps for trial in run.trials)))
             self._tag(parent, {"best_trial": run.best.id, "best_run_id": self._stored[run.best.id].id})
+        self._save_view(run, parent)
+        if run.status != "running":
+            self._mark_winner(run)
+            self._write_description(run, parent)
         self._set_status(parent, run.status)
 
     def tags(self, key: str) -> dict[str, str]:
@@ -83,11 +97,40 @@ class Mirror:
     def set_tags(self, key: str, tags: dict[str, str]) -> None:
         self._tag(self._stored[key], tags)
 
+    def _save_view(self, run: RunResult, parent: _StoredRun) -> None:
+        from mlflow.exceptions import MlflowException
+
+        if (view := saved_view(run, self._run_id, parent.id, self._opened_ms)) != self._view:
+            try:
+                self.client.set_experiment_tag(self._experiment, VIEW_TAG + parent.id, view)
+            except MlflowException as error:
+                if error.get_http_status_code() >= 500:
+                    raise
+                logger.warning("MLflow refused the view of the trials (%s)", error.error_code)
+            self._view = view
+
+    def _mark_winner(self, run: RunResult) -> None:
+        """Tags the winner, and says so in its name unless the user has given it another."""
+        for trial in run.trials:
+            child, name = self._stored[trial.id], f"{run.name}/{trial.id}"
+            is_winner, marked = trial.id == marked_winner(run), f"{name} (winner)"
+            if child.tags.get(_NAME_TAG) in (name, marked):
+                self._tag(child, {_NAME_TAG: marked if is_winner else name})
+            self._tag(child, {"winner": "true" if is_winner else ""})
+
+    def _write_description(self, run: RunResult, parent: _StoredRun) -> None:
+        """Leaves one that the user has edited, perhaps while the run trained."""
+        parent.tags = self.client.get_run(parent.id).data.tags
+        current = parent.tags.get(_DESCRIPTION_TAG)
+        if not current or digest(current) == parent.tags.get(_DESCRIBED_TAG):
+            text = description(run, view_route(self._experiment, parent.id))[:_LONGEST_VALUE]
+            self._tag(parent, {_DESCRIPTION_TAG: text, _DESCRIBED_TAG: digest(text)})
+
     def _sync_trial(self, run: RunResult, trial: Trial, parent_id: str, records: list[StepRecord]) -> None:
         tags = {_TRIAL_TAG: trial.id, "mlflow.parentRunId": parent_id}
-        params = ({"train.lr": trial.lr} if trial.lr else {}) | trial.params
-        child = self._open(run, trial.id, f"{run.name}/{trial.id}", tags, params)
+        child = self._open(run, trial.id, f"{run.name}/{trial.id}", tags, trial_params(trial))
         state = trial_state(trial)
+        self._tag(child, {"steps": str(trial.steps)})
         if trial.status != "running" and child.tags.get(_LOGGED_TAG) == state:
             return
         self._log(child, [point for record in records for point in _points(record, "", record["step"])])
@@ -103,7 +146,7 @@ class Mirror:
         if key not in self._stored:
             tags = tags | {RUN_TAG: self._run_id, "data_fingerprint": run.data.fingerprint}
             created = self.client.create_run(self._experiment, tags=tags, run_name=name)
-            self._stored[key] = _StoredRun(created.info.run_id, "RUNNING", tags, False, set())
+            self._stored[key] = _StoredRun(created.info.run_id, "RUNNING", created.data.tags, False, set())
         stored = self._stored[key]
         if not stored.has_params:
             self._describe(stored, run, params)
@@ -123,10 +166,9 @@ class Mirror:
         dataset = Dataset(Path(file).name, run.data.fingerprint, kind, source, profile=profile)
         self.client.log_inputs(stored.id, [DatasetInput(dataset)])
 
-        trained = self._spec.with_params(params or {})
-        settings = flatten(trained.model_dump(exclude={"tracking", "sweep", "hooks"}))
+        settings = settings_with(self._spec, params or {})
         searched = self._spec.sweep.space if self._spec.sweep and params is None else {}
-        values = {key: value for key, value in settings.items() if key not in searched and value is not None}
+        values = {key: value for key, value in settings.items() if key not in searched}
         logged = [Param(key, str(value)[:_LONGEST_VALUE]) for key, value in values.items()]
         self.client.log_batch(stored.id, params=logged)
 

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from importlib.util import find_spec
 from pathlib import Path
 
 from orchestrator.specs.rules.uris import check_uris
@@ -42,8 +43,23 @@ def check_outputs(spec: Spec) -> Faults:
         yield "tracking.alias", "names a registered version. Set tracking.register"
     if alias and not re.fullmatch(r"(?i)(?!latest$|v\d+$)[\w-]+", alias):
         yield "tracking.alias", "is one that MLflow refuses. Use a word such as champion"
+    yield from _check_report_to(spec)
     if _IN_A_RAY_JOB in os.environ:
         yield from check_registry_outlasts_node(spec, os.environ)
+
+
+def _check_report_to(spec: Spec) -> Faults:
+    tracking = spec.tracking
+    for name in dict.fromkeys(tracking.report_to):
+        # A folder of logs named wandb, in the current one, is found too, but has no origin.
+        if not ((package := find_spec(name)) and package.origin):
+            yield "tracking.report_to", f"needs {name}. Run: pip install 'lora-orchestrator[{name}]'"
+    for key, value in (("wandb_project", tracking.wandb_project), ("wandb_entity", tracking.wandb_entity)):
+        if value and "wandb" not in tracking.report_to:
+            yield f"tracking.{key}", "is for W&B. Add wandb to tracking.report_to, or remove it"
+        elif value and (len(value) > 128 or re.search(r"[/\\#?%:]", value)):
+            fix = "Use at most 128 characters, and none of / \\ # ? % :"
+            yield f"tracking.{key}", f"is a name that W&B refuses. {fix}"
 
 
 def check_registry_outlasts_node(spec: Spec, variables: Mapping[str, str]) -> Faults:
