@@ -9,6 +9,7 @@ from pathlib import Path
 from orchestrator.filenames import SPEC
 from orchestrator.run_folder.folder import spec_text
 from orchestrator.run_folder.result import RunResult, Sample, Trial
+from orchestrator.tracking.mlflow_view import SAMPLES
 from orchestrator.tracking.sync import PARENT, Mirror, trial_state
 from workers.spec import Spec
 from workers.storage import Folder, digest, is_folder
@@ -16,7 +17,6 @@ from workers.storage import Folder, digest, is_folder
 _SENT_TAG = "orchestrator.sent"  # names the spec, or the state of the trial, whose files have all arrived
 _SAMPLES_TAG = "orchestrator.samples"  # a digest of the table that has arrived
 _TABLES_TAG = "mlflow.loggedArtifacts"  # lists the files that the page shows as tables
-_SAMPLES = "samples.json"
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def missing_uploads(mirror: Mirror, spec: Spec, run: RunResult) -> list[Upload]:
         return uploads
     table = _table(run.samples)
     if run.samples and mirror.tags(PARENT).get(_SAMPLES_TAG) != digest(table):
-        uploads.append(Upload(_SAMPLES, partial(_send_samples, mirror, table)))
+        uploads.append(Upload(SAMPLES, partial(_send_samples, mirror, table)))
     for trial in run.ranked():
         if trial.path and mirror.tags(trial.id).get(_SENT_TAG) != trial_state(trial):
             uploads.append(Upload(f"the weights of {trial.id}", partial(_send_weights, mirror, trial)))
@@ -53,9 +53,9 @@ def _table(samples: list[Sample]) -> str:
 
 
 def _send_samples(mirror: Mirror, table: str) -> None:
-    mirror.client.log_text(mirror.ids[PARENT], table, _SAMPLES)
+    mirror.client.log_text(mirror.ids[PARENT], table, SAMPLES)
     listed = json.loads(mirror.tags(PARENT).get(_TABLES_TAG, "[]"))
-    listed = [entry for entry in listed if entry["path"] != _SAMPLES] + [{"path": _SAMPLES, "type": "table"}]
+    listed = [entry for entry in listed if entry["path"] != SAMPLES] + [{"path": SAMPLES, "type": "table"}]
     mirror.set_tags(PARENT, {_TABLES_TAG: json.dumps(listed), _SAMPLES_TAG: digest(table)})
 
 

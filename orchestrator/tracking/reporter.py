@@ -73,9 +73,9 @@ class Reporter:
             if deadline is None and must_stop():
                 deadline = time.monotonic() + _STOPPING_SECONDS
             if deadline is not None and time.monotonic() > deadline:
-                return self._warn("the run was stopped")
+                self._warn("the run was stopped")
+                return
             self._thread.join(_CHECK_SECONDS)
-        return None
 
     def close(self) -> None:
         self._closed.set()
@@ -87,8 +87,9 @@ class Reporter:
             run, steps = self._latest
             worked = self._try_sync(run, steps)
             if run.status != "running":
-                return
+                break
             self._ending.wait(self._writer.pause_seconds if worked else _RETRY_SECONDS)
+        self._writer.close()
 
     def _try_sync(self, run: RunResult, steps: Steps) -> bool:
         try:

@@ -51,7 +51,7 @@ def settled_steps(
 def _scalars(record: StepRecord, scores: set[str]) -> Scalars:
     values = {name: math.nan if value is None else value for name, value in record.items() if name != "step"}
     trained = {
-        f"train/{'learning_rate' if name == 'lr' else name}": value
+        f"train/{'learning_rate' if name == 'lr' else name.removeprefix('train_')}": value
         for name, value in values.items()
         if name not in scores
     }

@@ -13,7 +13,7 @@ from itertools import chain
 from pathlib import Path
 
 from orchestrator.run_folder.result import RunResult, Trial, scores_of
-from orchestrator.tracking.mlflow_view import VIEW_TAG, description, saved_view, view_route
+from orchestrator.tracking.mlflow_view import VIEW_TAG, description, saved_view
 from orchestrator.tracking.relocation import RUN_TAG
 from orchestrator.tracking.scalars import marked_winner, settings_with, trial_params
 from orchestrator.tracking.store import connect
@@ -100,7 +100,7 @@ class Mirror:
     def _save_view(self, run: RunResult, parent: _StoredRun) -> None:
         from mlflow.exceptions import MlflowException
 
-        if (view := saved_view(run, self._run_id, parent.id, self._opened_ms)) != self._view:
+        if (view := saved_view(run, self._run_id, self._opened_ms)) != self._view:
             try:
                 self.client.set_experiment_tag(self._experiment, VIEW_TAG + parent.id, view)
             except MlflowException as error:
@@ -123,7 +123,7 @@ class Mirror:
         parent.tags = self.client.get_run(parent.id).data.tags
         current = parent.tags.get(_DESCRIPTION_TAG)
         if not current or digest(current) == parent.tags.get(_DESCRIBED_TAG):
-            text = description(run, view_route(self._experiment, parent.id))[:_LONGEST_VALUE]
+            text = description(run, self._experiment, parent.id)[:_LONGEST_VALUE]
             self._tag(parent, {_DESCRIPTION_TAG: text, _DESCRIBED_TAG: digest(text)})
 
     def _sync_trial(self, run: RunResult, trial: Trial, parent_id: str, records: list[StepRecord]) -> None:

@@ -56,7 +56,7 @@ class _Runs:
         ended = json.loads(note.read_text()) if note.exists() else {"state": None, "next_step": 0}
         state = _digest([request["summary"], request["is_winner"], init["config"]])
         if init["id"] not in self._open:
-            if ended["state"] == state and request["summary"]["status"] != "interrupted":
+            if ended["state"] == state and all(step < ended["next_step"] for step, _ in request["steps"]):
                 return {"next_step": ended["next_step"], "where": ended["where"]}
             self._resume(init, ended["next_step"])
         run, next_step = self._open[init["id"]], self._next_steps[init["id"]]

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from orchestrator.run_folder.result import RunResult, Trial, can_win, scores_of
+from orchestrator.run_folder.result import RunResult, Trial, scores_of
 from orchestrator.tracking.scalars import (
     marked_winner,
     named_scores,
@@ -33,6 +33,8 @@ _OF_ANOTHER_RUN = (
     "WANDB_RESUME_FROM",
     "WANDB_FORK_FROM",
 )
+# W&B itself ends a run with 255 on Ctrl-C.
+_EXIT_CODES = {"running": None, "finished": 0, "stopped": 0, "interrupted": 255}
 
 
 class WandbWriter:
@@ -60,7 +62,7 @@ class WandbWriter:
             },
             "summary": {"status": status, "steps": trial.steps} | named_scores(scores_of(trial), "kept"),
             "is_winner": trial.id == marked_winner(run),
-            "exit_code": None if status == "running" else int(not can_win(trial)),
+            "exit_code": _EXIT_CODES.get(status, 1),
             "steps": sorted(steps.items()),
         }
         reply = self._ask(request)

@@ -48,7 +48,8 @@ def assert_mirrored(run, uri):
         *(t.mlflow_run_id for t in run.trials),
     }
     assert (parent.info.status, parent.data.metrics["best_eval_loss"]) == ("FINISHED", run.best.eval_loss)
-    assert [artifact.path for artifact in client.list_artifacts(run.mlflow_run_id)] == ["spec.yaml"]
+    files = {artifact.path for artifact in client.list_artifacts(run.mlflow_run_id)}
+    assert files == ({"spec.yaml", "samples.json"} if run.samples else {"spec.yaml"})
     for trial in run.trials:
         child = client.get_run(trial.mlflow_run_id)
         assert child.info.status == ("FAILED" if trial.status in ("diverged", "failed") else "FINISHED")
