@@ -29,10 +29,10 @@ def saved_view(run: RunResult, run_id: str, created_ms: int) -> str:
         *(f"kept_{name}" for name in _score_names(run)),
         f"{'start' if run.start else 'base'}_{run.metric}",
     ]
+    widths = {f"metrics.`{name}`": 50 + 8 * len(name) for name in metrics}
     searched = dict.fromkeys(key for trial in run.trials for key in trial_params(trial))
-    columns = [*(f"metrics.`{name}`" for name in metrics), *(f"params.`{key}`" for key in searched)]
+    columns = [*widths, *(f"params.`{key}`" for key in searched)]
     columns += ["tags.`status`", "tags.`steps`"]
-    widths = {f"$$$metric$$$-{name}": 50 + 8 * len(name) for name in metrics}
     curves = dict.fromkeys([run.metric, "loss", "lr", "grad_norm"])
     state = {
         "searchFilter": f"tags.`{RUN_TAG}` = '{run_id}'",
@@ -62,12 +62,11 @@ def _line_chart(metric: str) -> dict[str, Any]:
 
 
 def description(run: RunResult, experiment_id: str, parent_id: str) -> str:
-    """Returns Markdown with the winner's scores and the findings. The page shows its first four lines."""
-    paragraphs = [f"[All trials]({view_route(experiment_id, parent_id)})"]
+    """Returns Markdown. The links come first, since the page fades later lines and takes no click there."""
+    links = [f"[All trials]({view_route(experiment_id, parent_id)})"]
     if run.samples:
-        paragraphs[0] += (
-            f" · [Sample answers](#/experiments/{experiment_id}/runs/{parent_id}/artifacts/{SAMPLES})"
-        )
+        links.append(f"[Sample answers](#/experiments/{experiment_id}/runs/{parent_id}/artifacts/{SAMPLES})")
+    lines = [" · ".join(links)]
     if run.best and run.best.eval_loss is not None:
         before, after = scores_of(run.start or run.base), scores_of(run.best)
         changes = (
@@ -75,8 +74,8 @@ def description(run: RunResult, experiment_id: str, parent_id: str) -> str:
             for name in _score_names(run)
         )
         label = f"{run.best.id} (winner)" if marked_winner(run) else run.best.id
-        paragraphs.insert(0, f"**{label}:** {markdown_text(', '.join(changes))}")
-    return "\n\n".join([*paragraphs, *map(markdown_text, run.findings)])
+        lines.append(f"**{label}:** {markdown_text(', '.join(changes))}")
+    return "\n\n".join([*lines, *map(markdown_text, run.findings)])
 
 
 def _score_names(run: RunResult) -> list[str]:

@@ -40,7 +40,8 @@ def test_the_page_opens_at_the_ranked_trials_and_shows_the_samples_as_a_table(ti
         expect(headers.get_by_text("Source", exact=True)).to_have_count(0)
 
         tab.get_by_role("link", name="job", exact=True).last.click()
-        tab.get_by_role("link", name="Sample answers").click()
-        expect(tab.get_by_role("cell", name="<i>Asked</i>")).to_be_visible()
+        with tab.expect_popup() as samples:
+            tab.get_by_role("link", name="Sample answers").click()
+        expect(samples.value.get_by_role("cell", name="<i>Asked</i>")).to_be_visible()
     dashboard.process.terminate()
     dashboard.finish(130)

@@ -28,14 +28,14 @@ def test_the_marks_follow_the_winner_and_leave_what_the_user_has_written(finishe
     ids, runs = sync(trials[0], "first")
     assert [runs[trial.id].info.run_name for trial in trials] == ["job/t001 (winner)", "job/t002", "job/t003"]
     description = runs[PARENT].data.tags["mlflow.note.content"]
-    assert description.startswith("**t001 (winner):**") and "<b>" not in description
+    assert "**t001 (winner):**" in description and "<b>" not in description
     view = json.loads(client.get_experiment("1").tags[f"mlflow.sharedViewState.{ids[PARENT]}"])
     params = [column for column in json.loads(view["state"])["selectedColumns"] if "params" in column]
     assert params == ["params.`train.lr`", "params.`lora.r`"]
 
     _, runs = sync(trials[1], "second")
     assert [runs[trial.id].info.run_name for trial in trials] == ["job/t001", "job/t002 (winner)", "job/t003"]
-    assert runs[PARENT].data.tags["mlflow.note.content"].startswith("**t002")
+    assert "**t002" in runs[PARENT].data.tags["mlflow.note.content"]
     assert client.load_table("1", "samples.json")["after"].tolist() == ["second"]
 
     client.update_run(ids["t003"], name="mine")
