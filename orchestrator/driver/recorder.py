@@ -59,9 +59,9 @@ class Recorder:
 
     def update(self, steps: Callable[[], Steps]) -> None:
         result = self._write(self.result())  # before the steps are read, so that they cover all that it names
-        so_far = steps()
-        for mirror in (self.tracker, *self._reporters):
-            mirror.sync_soon(result, so_far)
+        self.tracker.sync_soon(result, so_far := steps())
+        for reporter in self._reporters:
+            reporter.sync_soon(result, so_far)
 
     def finish(
         self,

@@ -53,7 +53,9 @@ class _Runs:
         server = "offline" if self._is_offline else self._settings.base_url
         # What W&B had of this trial when its run last ended. Another project or server has none of that.
         note = self._home / "wandb/.sent" / _digest([server, init["entity"], init["project"], init["id"]])
-        ended = json.loads(note.read_text()) if note.exists() else {"state": None, "next_step": 0}
+        ended: dict[str, Any] = {"state": None, "next_step": 0}
+        if note.exists():
+            ended = json.loads(note.read_text())
         state = _digest([request["summary"], request["is_winner"], init["config"]])
         if init["id"] not in self._open:
             if ended["state"] == state and all(step < ended["next_step"] for step, _ in request["steps"]):
