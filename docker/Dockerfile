@@ -20,7 +20,7 @@ FROM base AS cpu
 # hadolint ignore=DL3013
 RUN pip install torch --index-url https://download.pytorch.org/whl/cpu --no-deps
 COPY . /src
-RUN pip install '/src[bitsandbytes,serve]'
+RUN pip install '/src[bitsandbytes,serve,tensorboard,wandb]'
 USER 1000
 WORKDIR /home/trainer
 CMD ["orchestrator", "--help"]
@@ -30,7 +30,7 @@ ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 # hadolint ignore=DL3013
 RUN pip install torch
 COPY . /src
-RUN pip install '/src[bitsandbytes,serve]'
+RUN pip install '/src[bitsandbytes,serve,tensorboard,wandb]'
 USER 1000
 WORKDIR /home/trainer
 CMD ["orchestrator", "--help"]

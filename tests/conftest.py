@@ -16,6 +16,8 @@ os.environ |= {
     "RAY_AUTH_TOKEN": "planted-ray-token",  # Ray reads it once in a process
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_worker_niceness": "0",  # or the other xdist process starves Ray's workers
+    "WANDB_ERROR_REPORTING": "false",
+    "WANDB_MODE": "offline",
 }
 for name in ("MLFLOW_TRACKING_URI", "ORCHESTRATOR_OUTPUT", "RAY_ADDRESS"):
     os.environ.pop(name, None)

@@ -71,7 +71,7 @@ def dashboard_command(
             print(f"These runs are tracked at {redact(store)}")
             return
         with mlflow_ui.serving(store, port) as server:
-            print(f"MLflow is at http://{mlflow_ui.HOST}:{port} (Ctrl-C stops it)", flush=True)
+            print(f"MLflow is at {mlflow_ui.first_page(folder, port)} (Ctrl-C stops it)", flush=True)
             raise orchestrator.RunError(f"MLflow's server stopped with status {server.wait()}.")
 
 

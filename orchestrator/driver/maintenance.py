@@ -39,5 +39,7 @@ def caught_up(path: str) -> Run:
         with diverted_output(log) as terminal, Progress(terminal) as progress, impatient_client():
             progress.stage(f"Catching MLflow up with {folder.name}")
             note = progress.of(folder).note
-            recorder = Recorder(folder, identity.id, read_spec(folder), run.data, Journal(folder), note)
+            # This shell may lack the WANDB_MODE=offline that kept the run off the network.
+            spec, journal = read_spec(folder), Journal(folder)
+            recorder = Recorder(folder, identity.id, spec, run.data, journal, note, only_mlflow=True)
             return recorder.finish("interrupted" if run.status == "running" else run.status, run.error)
