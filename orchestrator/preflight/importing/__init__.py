@@ -24,7 +24,7 @@ from orchestrator.specs.peers.option import AXOLOTL, LLAMA_FACTORY, TRL
 from orchestrator.specs.yaml_file import read_document
 from workers.errors import InputError
 from workers.secrets import redact
-from workers.spec import Spec
+from workers.spec import Spec, without
 
 __all__ = ["TOOLS", "ImportedSpec", "import_spec"]
 
@@ -40,6 +40,7 @@ _SIGNS = {
     "llama-factory": ("stage", "finetuning_type", "dataset", "template", "cutoff_len", "model_class"),
     "trl": ("model_name_or_path", "dataset_name", "use_peft"),
 }
+_MISSING_EXTRA = "Run: pip install"
 _AFTER_REFUSAL = (
     "Nothing was written. --set KEY=VALUE changes a key for this import, and KEY=null removes it."
 )
@@ -70,11 +71,7 @@ def import_spec(
     name, read = TOOLS[_tool_of(document, tool)]
     if model:
         document.tree["base_model" if name == AXOLOTL else "model_name_or_path"] = model
-        for key in (
-            "base_model_config",
-            "revision_of_model",
-            "model_revision",
-        ):  # of the model that it replaces
+        for key in ("base_model_config", "revision_of_model", "model_revision"):  # which are the old model's
             document.tree.pop(key, None)
     draft = Draft(Config(document.tree, name), path)
     read(draft)
@@ -120,13 +117,19 @@ def _override(document: Document, key: str, value: Any) -> None:
     document.places[key] = "--set"
 
 
-def _load(draft: Draft) -> Spec | None:
+def _load(draft: Draft, left_out: tuple[str, ...] = ()) -> Spec | None:
     """Checks the spec. A fault in it is put on the key that its value came from."""
     account, is_refused = draft.config.account, draft.config.is_refused
     try:
-        return load_spec(draft.tree() | {"name": "imported"})
+        return load_spec(without(draft.tree(), left_out) | {"name": "imported"})
     except InputError as error:
-        for line in str(error).splitlines():
+        lines = str(error).splitlines()
+        if extras := [line for line in lines if _MISSING_EXTRA in line]:  # the job may be for another machine
+            for line in extras:
+                draft.note(line)
+            keys = {line.split()[0].removesuffix(".report_to") for line in extras}
+            return _load(draft, tuple(keys))
+        for line in lines:
             ours = line.split()[0].rstrip(":")
             names = sources_of(ours, list(account.values()))
             is_new = ours in draft.settings and not ours.startswith("objective.")

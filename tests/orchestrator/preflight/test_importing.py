@@ -1,6 +1,7 @@
 """`init --from`. The configs and their rows are model-written."""
 
 import json
+import sys
 
 import pytest
 from typer.testing import CliRunner
@@ -263,3 +264,15 @@ def test_the_command_prints_json_and_overwrites_nothing(theirs):
     first, second = (CliRunner().invoke(app, arguments) for _ in range(2))
     assert json.loads(first.stdout)["tool"] == "LLaMA-Factory" and orc.load_spec("a.yaml").lora.alpha == 4
     assert second.exit_code == 2 and "exists already" in second.stderr
+
+
+def test_extras_that_this_machine_lacks_are_named_and_stop_no_import(theirs, tmp_path, monkeypatch):
+    keys = {"adapter": "qlora", "lora_r": 8, "lora_alpha": 8, "lora_target_linear": True}
+    path = theirs("axolotl", optimizer="adamw_8bit", wandb_project="mine", **keys)
+    with monkeypatch.context() as patch:
+        for package in ("bitsandbytes", "wandb"):
+            patch.setitem(sys.modules, package, None)
+        done = orc.import_spec(path, tmp_path / "ours.yaml")
+    assert sum("pip install" in note for note in done.notes) == 3
+    spec = orc.load_spec(done.path)
+    assert (spec.model.quantization, spec.tracking.wandb_project) == ("nf4", "mine")
