@@ -21,6 +21,10 @@ _FLAGS += [
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
 _MILLISECONDS = PATIENCE * 1000
+VIEWPORTS = {"desktop": {"width": 1180, "height": 820}, "phone": {"width": 390, "height": 844}}
+LEAST_CONTRAST = 4.5  # WCAG's level AA
+_LEGIBILITY = Path(__file__).with_name("legibility.js").read_text()
+_TWO_FRAMES = "new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))"
 
 
 @contextmanager
@@ -29,7 +33,7 @@ def browser_tab(url):
     requested, refused, dialogs = [], [], []
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM, args=_FLAGS)
-        tab = browser.new_page(viewport={"width": 1180, "height": 820})
+        tab = browser.new_page(viewport=VIEWPORTS["desktop"])
         tab.set_default_timeout(_MILLISECONDS)
         expect.set_options(timeout=_MILLISECONDS)
         tab.on("request", lambda request: requested.append(request.url))
@@ -51,5 +55,28 @@ def press(tab, name):
 
 
 def screenshot(tab, name):
+    """Saves NAME-desktop.png and NAME-phone.png, and each again in dark mode."""
     if folder := os.environ.get("SCREENSHOTS"):
-        tab.screenshot(path=Path(folder, f"{name}.png"), full_page=True)
+        for view in _views(tab):
+            tab.screenshot(path=Path(folder, f"{name}-{view}.png"), full_page=True, animations="disabled")
+
+
+def illegible(tab):
+    """Lists the texts that are too faint or are cut off, at either width, in light or dark mode."""
+    return [f"{view}: {fault}" for view in _views(tab) for fault in tab.evaluate(_LEGIBILITY, LEAST_CONTRAST)]
+
+
+def check_state(tab, name):
+    """Takes the screenshots of a state of the page, and checks that all of its text can be read."""
+    screenshot(tab, name)
+    assert not (faults := illegible(tab)), "\n".join([name, *faults])
+
+
+def _views(tab):
+    """Shows the page in each view, and ends with the one that a tab opens in."""
+    for device in ("phone", "desktop"):
+        tab.set_viewport_size(VIEWPORTS[device])
+        for scheme, suffix in (("dark", "-dark"), ("light", "")):
+            tab.emulate_media(color_scheme=scheme)
+            tab.evaluate(_TWO_FRAMES)  # for the page's scripts to follow
+            yield device + suffix
