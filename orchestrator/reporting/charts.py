@@ -6,7 +6,7 @@ from typing import Any
 
 from matplotlib import rc_context
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure, SubFigure
+from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
@@ -47,21 +47,39 @@ def render_figure(figure: Figure, kind: str) -> bytes:
 
 
 def overview(run: RunResult) -> Figure:
-    scored = [trial for trial in run.trials if can_win(trial) and trial.eval_loss is not None]
-    keys = list(searched_keys(trial.params for trial in scored))
-    rows = math.ceil(len(keys) / _COLUMNS)
-    height = 0.6 + 2.7 * math.ceil(len(_curve_names(run)) / _COLUMNS)
+    names, keys = _curve_names(run), list(searched_keys(trial.params for trial in _scored(run)))
+    curve_rows, rows = math.ceil(len(names) / _COLUMNS), math.ceil(len(keys) / _COLUMNS)
+    height = 0.6 + 2.7 * curve_rows
     with rc_context(_STYLE):
         figure = _Chart(figsize=(9.6, height + 2.7 * rows), layout="constrained")
         panels: Any = figure.subfigures(2, height_ratios=[height, 2.7 * rows]) if keys else [figure]
-        _plot_curves(panels[0], run)
+        grid = panels[0].subplots(curve_rows, math.ceil(len(names) / curve_rows), sharex=True, squeeze=False)
+        for axes in grid.flat[len(names) :]:
+            axes.remove()
+        _plot_curves(list(grid.flat), run)
         if keys:
             grid = panels[1].subplots(rows, min(len(keys), _COLUMNS), sharey=True, squeeze=False)
             for axes, key in zip(grid.flat, keys, strict=False):
-                _plot_against(axes, run, [trial for trial in scored if key in trial.params], key)
+                _plot_against(axes, run, key)
             for axes in grid.flat[len(keys) :]:
                 axes.set_visible(False)
     return figure
+
+
+def separate_charts(run: RunResult) -> list[Figure]:
+    """The overview's panels as figures that each fit a phone, for a web page to arrange."""
+    curves, keys = len(_curve_names(run)), searched_keys(trial.params for trial in _scored(run))
+    with rc_context(_STYLE):
+        figures = [Figure(figsize=(3.6, 2.7), layout="constrained") for _ in range(curves + len(keys))]
+        panels = [figure.subplots() for figure in figures]
+        _plot_curves(panels[:curves], run)
+        for axes, key in zip(panels[curves:], keys, strict=True):
+            _plot_against(axes, run, key)
+    return figures
+
+
+def _scored(run: RunResult) -> list[Trial]:
+    return [trial for trial in run.trials if can_win(trial) and trial.eval_loss is not None]
 
 
 def _kind(run: RunResult, trial: Trial) -> str:
@@ -77,7 +95,7 @@ def _curve_names(run: RunResult) -> list[str]:
     return ["loss", *(name for name in scores if run.data.eval_rows and name in score_names(run))]
 
 
-def _plot_curves(panel: SubFigure | Figure, run: RunResult) -> None:
+def _plot_curves(panels: list[Axes], run: RunResult) -> None:
     histories = {trial: state.history for trial, state in Journal(Folder(run.path)).trials.items()}
     if run.status != "finished":
         for trial_id, steps in read_live(Folder(run.path))[0].items():
@@ -85,12 +103,7 @@ def _plot_curves(panel: SubFigure | Figure, run: RunResult) -> None:
             histories[trial_id] = recorded + [record for record in steps if record["step"] > len(recorded)]
     # A diverged trial's curve would flatten all the others.
     shown = [trial for trial in run.trials if trial.status != "diverged" or not run.best]
-    names = _curve_names(run)
-    rows = math.ceil(len(names) / _COLUMNS)
-    grid = panel.subplots(rows, math.ceil(len(names) / rows), sharex=True, squeeze=False)
-    for axes in grid.flat[len(names) :]:
-        axes.remove()
-    for axes, name in zip(grid.flat, names, strict=False):
+    for axes, name in zip(panels, _curve_names(run), strict=False):
         first = scores_of(run.start or run.base).get(name)
         start = [] if first is None else [(0.0, first)]
         if run.start and (base := scores_of(run.base).get(name)) is not None:
@@ -109,7 +122,7 @@ def _plot_curves(panel: SubFigure | Figure, run: RunResult) -> None:
     if len(kinds) > 1 and run.best:
         labels = [f"{run.best.id}, best" if kind == "best" else kind for kind in kinds]
         handles = [Line2D([], [], **_TRIAL_STYLES[kind]) for kind in kinds]
-        panel.get_axes()[0].legend(handles, labels, frameon=False)
+        panels[0].legend(handles, labels, frameon=False)
 
 
 def _points(history: list[StepRecord], name: str) -> list[tuple[float, Any]]:
@@ -120,7 +133,8 @@ def _points(history: list[StepRecord], name: str) -> list[tuple[float, Any]]:
     return [(window[-1][0], sum(value for _, value in window) / len(window)) for window in windows]
 
 
-def _plot_against(axes: Axes, run: RunResult, trials: list[Trial], key: str) -> None:
+def _plot_against(axes: Axes, run: RunResult, key: str) -> None:
+    trials = [trial for trial in _scored(run) if key in trial.params]
     values = [trial.params[key] for trial in trials]
     if all(type(value) in (int, float) for value in values):
         positions, distinct = values, sorted(set(values))

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from orchestrator.reporting.few_rows import as_shown
 from orchestrator.reporting.formatting import searched_keys
 from orchestrator.reporting.leaderboard import score_names
 from orchestrator.run_folder.folder import open_result, read_spec
@@ -31,7 +32,7 @@ def leaderboard_frame(run: RunResult) -> "pandas.DataFrame":
         | {name: scores_of(trial).get(name) for name in score_names(run)}
         | {column: getattr(trial.gap, field, None) for column, field in _GAP_COLUMNS.items()}
         | {"parameters": trial.parameters, "path": trial.path}
-        for trial in run.ranked()
+        for trial in as_shown(run).ranked()
     )
 
 

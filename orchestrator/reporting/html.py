@@ -23,15 +23,16 @@ def fragment(run: RunResult) -> str:
 
 
 def write_report(run: RunResult, path: str | os.PathLike[str] | None) -> Path:
-    from orchestrator.reporting.charts import overview, render_figure
+    from orchestrator.reporting.charts import render_figure, separate_charts
 
     target = Path(path or (f"{run.name}.html" if is_remote(run.path) else run.path)).expanduser().absolute()
     target = target / "report.html" if target.is_dir() else target
-    svg = render_figure(overview(run), "svg").decode()
-    parts = {"leaderboard": fragment(run), "chart": svg[svg.index("<svg") :], "data": data_line(run.data)}
+    files = (render_figure(chart, "svg").decode() for chart in separate_charts(run))
+    charts = [svg[svg.index("<svg") :] for svg in files]
+    parts = {"leaderboard": fragment(run), "charts": charts, "data": data_line(run.data)}
     spec = read_spec(Folder(run.path))
     page = load_template("report.html").render(
-        parts, run=run, class_tables=_class_tables(run), worst=worst_rows(run, spec), spec=spec_text(spec)
+        parts, run=run, class_tables=class_tables(run), worst=worst_rows(run, spec), spec=spec_text(spec)
     )
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -41,7 +42,8 @@ def write_report(run: RunResult, path: str | os.PathLike[str] | None) -> Path:
     return target
 
 
-def _class_tables(run: RunResult) -> dict[str, list[list[str]]]:
+def class_tables(run: RunResult) -> dict[str, list[list[str]]]:
+    """The winner's results by class, if it is a classifier."""
     folder = Folder(run.path)
     if not (
         run.best and folder.has(SETTINGS) and (trial := folder / "trials" / run.best.id).has(SCORED_ROWS)

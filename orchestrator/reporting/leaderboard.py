@@ -4,12 +4,21 @@ from dataclasses import dataclass
 
 from orchestrator.dataprep.cache import DataSummary
 from orchestrator.reporting import formatting
+from orchestrator.reporting.few_rows import as_shown, few_rows_note
 from orchestrator.reporting.formatting import format_param, format_score
 from orchestrator.run_folder.result import RunResult, ScoreDifference, Scores, Trial, scores_of
 from orchestrator.text import counted
 from workers.contract.eval_sets import SetSummary
 from workers.sections import LOSS
 from workers.sections.eval_sets import SETS, loss_name
+
+_FEWER_STEPS = "It had fewer steps, so its score is not what it could reach."
+# The labels that do not speak for themselves.
+_MEANINGS = {
+    "set aside": f"was stopped early, to give the steps to other trials. {_FEWER_STEPS}",
+    "cut short": f"was stopped or shortened, since time ran out. {_FEWER_STEPS}",
+    "diverged": "got a loss or gradient that is not finite, as from too high a learning rate. It cannot win.",
+}
 
 
 @dataclass(frozen=True)
@@ -40,6 +49,7 @@ def set_overlap_lines(sets: dict[str, SetSummary]) -> list[str]:
 
 def leaderboard(run: RunResult) -> tuple[list[str], list[LeaderboardRow]]:
     """Returns the headings, and rows for the trials from best to worst and then for what they began from."""
+    run = as_shown(run)
     keys, names = formatting.searched_keys(trial.params for trial in run.trials), score_names(run)
     headings = ["trial", *keys.values(), "steps", *map(formatting.score_label, names)]
     if has_gaps := any(trial.gap for trial in run.trials):
@@ -53,7 +63,7 @@ def leaderboard(run: RunResult) -> tuple[list[str], list[LeaderboardRow]]:
     rows = []
     for trial in run.ranked():
         status = run.status if trial.status == "running" else trial.status
-        label = "cut short" if trial.cut_short else formatting.status_label(status)
+        label = _label(trial, status)
         if is_best := trial == run.best and len(run.trials) > 1:
             label += ", best"
         elif trial.gap and trial.gap.tied:
@@ -67,15 +77,22 @@ def leaderboard(run: RunResult) -> tuple[list[str], list[LeaderboardRow]]:
     return [*headings, "status"], rows
 
 
+def _label(trial: Trial, status: str) -> str:
+    return "cut short" if trial.cut_short else formatting.status_label(status)
+
+
 def verdict(run: RunResult) -> list[str]:
     """Returns the lines under the leaderboard: errors, the winner's gains, and the smallest tied adapter."""
+    run = as_shown(run)
     failures = [f"{trial.id} failed: {trial.error}" for trial in run.trials if trial.error]
     lines = [run.error] if run.error else failures
     if run.out_of_time:
         lines.append("sweep.max_time ended the sweep. Raise it and run again to go on.")
+    labels = {_label(trial, trial.status) for trial in run.trials}
+    meanings = [f'A trial marked "{label}" {_MEANINGS[label]}' for label in _MEANINGS if label in labels]
     best, smallest = run.best, run.smallest_tied
     if best is None or best.eval_loss is None:
-        return lines + run.findings
+        return lines + run.findings + meanings
     sets = {loss_name(name): summary for name, summary in run.sets.items()}
     for name in score_names(run):
         base, after = (format_score(scores_of(holder).get(name)) for holder in (run.base, best))
@@ -84,11 +101,8 @@ def verdict(run: RunResult) -> list[str]:
             change = f"base {base}, start {format_score(scores_of(run.start).get(name))} → {after}"
         rows = sets[name].rows if name in sets else run.data.eval_rows
         lines.append(f"{score_title(run, name)}: {change} on {counted(rows, 'row')}")
-    lines += set_overlap_lines(run.sets) + run.findings
-    if any((trial.status == "stopped" or trial.cut_short) and trial != best for trial in run.trials):
-        lines.append(
-            "Trials that ended early had fewer steps, so their scores are not what they could reach."
-        )
+    lines += filter(None, [few_rows_note(run)])
+    lines += set_overlap_lines(run.sets) + run.findings + meanings
     if smallest and any(trial.gap for trial in run.trials):
         lines.append("Gaps are 95% intervals. A trial whose gap includes 0 is tied with the best.")
         if smallest.id == best.id:

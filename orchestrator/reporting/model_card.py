@@ -7,6 +7,7 @@ from typing import Any
 
 from orchestrator.filenames import SETTINGS, SETTINGS_FORMAT
 from orchestrator.reporting.card_program import card_program
+from orchestrator.reporting.few_rows import few_rows_note
 from orchestrator.reporting.formatting import load_template
 from orchestrator.reporting.leaderboard import data_line, score_title
 from orchestrator.run_folder.folder import read_identity
@@ -60,6 +61,8 @@ def training_facts(trained: Spec, result: RunResult, trial: Trial) -> Facts:
             scores = {stage: scores_of(holder).get(name) for stage, holder in stages.items()}
             shown = [f"{value:.4f} {stage}" for stage, value in scores.items() if value is not None]
             facts[score_title(result, name)] = ", ".join(shown)
+    if note := few_rows_note(result):
+        facts["Caution"] = note
     return facts
 
 

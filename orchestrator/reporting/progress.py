@@ -14,7 +14,7 @@ from rich.text import Text
 
 from orchestrator.reporting import formatting
 from orchestrator.reporting.formatting import STATUS_STYLES, format_param, format_score, score_label
-from orchestrator.reporting.screens import open_screen
+from orchestrator.reporting.screens import Silent, open_screen
 from orchestrator.text import counted, duration, printable
 from workers.sections import LOSS, Params
 from workers.storage import Folder
@@ -173,6 +173,18 @@ class Progress:
         last = jobs[0].headline() if jobs and not (self.several or self._stage) else Text(self._stage)
         self._spinner.update(text=Text.assemble(last, (f"  {self._elapsed()}", "dim")))
         return Group(*parts, self._spinner)
+
+
+class Watcher(Progress):
+    """Passes each stage, and each count of rows, to a function. An error of that function ends the work."""
+
+    def __init__(self, on_stage: Callable[[str], object]) -> None:
+        super().__init__(sys.stderr, enabled=False)
+        self._screen, self._on_stage = Silent(), on_stage
+
+    def stage(self, message: str) -> None:
+        super().stage(message)
+        self._on_stage(message)
 
 
 def announce(stage: str) -> None:

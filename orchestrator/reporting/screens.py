@@ -35,6 +35,15 @@ class Screen:
         self._console.print(line, soft_wrap=True)
 
 
+class Silent(Screen):
+    """Draws nothing, for a caller who shows the progress elsewhere."""
+
+    live = True
+
+    def __init__(self) -> None:
+        super().__init__(text.console(io.StringIO()))
+
+
 class _Terminal(Screen):
     live = True
 

@@ -17,7 +17,9 @@ from orchestrator.driver.maintenance import cancel
 from orchestrator.filenames import RESULT, SPEC
 from orchestrator.results import Run, open_run
 from orchestrator.run_folder.folder import run_folders
+from orchestrator.run_folder.lock import CANCEL
 from orchestrator.specs.yaml_file import yaml
+from orchestrator.webui import run_log
 from orchestrator.webui.path_policy import PathPolicy
 from workers.errors import InputError
 from workers.sections.vision import PROCESSOR_FILE
@@ -26,17 +28,22 @@ from workers.storage import Folder
 LOGIN = "ORCHESTRATOR_LOGIN"
 FORMAT = 1
 _PROCESS, _LOG = "process.json", "log.txt"
-_LOG_BYTES = 20_000
+_NOT_RESUMABLE = ("starting", "running", "cancelling", "finished")
 
 
 @dataclass(frozen=True)
 class PageRun:
     name: str
-    status: str  # a run's, or starting, or "did not start"
+    status: str  # a run's, or starting, cancelling, cancelled or "did not start"
     run: Run | None
     log: str
     spec: str
     can_resume: bool
+    is_the_pages: bool = True  # and not started by a command
+
+    @property
+    def can_cancel(self) -> bool:
+        return self.status in ("starting", "running")
 
     @property
     def weights(self) -> str | None:
@@ -69,13 +76,36 @@ class RunProcesses:
         home, folder = self._home / name, self._output / name
         is_alive = bool(self._process(name))
         run = open_run(folder) if (folder / RESULT).exists() else None
-        status = run.status if run else "did not start"
-        if is_alive and status not in ("running", "finished"):
-            status = "starting"
+        status = self._status(name, run, is_alive)
         files = (home / SPEC, folder / SPEC)
         spec = next((file.read_text("utf-8") for file in files if file.is_file()), "")
-        can_resume = (home / SPEC).is_file() and not is_alive and status not in ("running", "finished")
-        return PageRun(name, status, run, _tail(home / _LOG), spec, can_resume)
+        is_the_pages = (home / SPEC).is_file()
+        can_resume = is_the_pages and not is_alive and status not in _NOT_RESUMABLE
+        return PageRun(name, status, run, run_log.read_end(home / _LOG), spec, can_resume, is_the_pages)
+
+    def trained(self, name: str | None) -> Run:
+        page_run = self.read(name)
+        if not (page_run.run and page_run.weights):
+            raise InputError(f"{page_run.name} has no trained weights yet. Let it finish.")
+        return page_run.run
+
+    def _status(self, name: str, run: Run | None, is_alive: bool) -> str:
+        """A process starts well before it writes a result, and takes a while to end after its last one."""
+        home = Folder(str(self._home / name))
+        earlier = home.read_json(_PROCESS, FORMAT).get("earlier_result") if home.has(_PROCESS) else None
+        status = run.status if run else ""
+        if status != "finished" and (not run or earlier == self._result_time(name)):
+            if home.has(CANCEL):
+                return "cancelling" if is_alive else "cancelled"
+            if is_alive or status != "running":  # which a command may be
+                return "starting" if is_alive else "did not start"
+        if status in ("running", "interrupted") and (self._output / name / CANCEL).exists():
+            return "cancelling" if is_alive or status == "running" else "cancelled"
+        return status
+
+    def _result_time(self, name: str) -> int | None:
+        file = self._output / name / RESULT
+        return file.stat().st_mtime_ns if file.exists() else None
 
     def start(self, tree: dict[str, Any]) -> str:
         """Starts a run under a name that no run has, and returns that name."""
@@ -99,11 +129,13 @@ class RunProcesses:
     def cancel(self, name: str | None) -> None:
         """Stops a run, which checkpoints first if it is training."""
         page_run = self.read(name)
-        if page_run.status == "running":
-            cancel(self._output / page_run.name)
-        elif process := self._process(page_run.name):
+        if page_run.status == "starting" and (process := self._process(page_run.name)):
+            (self._home / page_run.name / CANCEL).touch()
             with suppress(psutil.Error):
                 process.terminate()
+        if page_run.can_cancel:  # one that was starting may have locked its folder by now
+            with suppress(InputError):
+                cancel(self._output / page_run.name)
 
     def _check_idle(self) -> None:
         if name := self.active():
@@ -112,7 +144,10 @@ class RunProcesses:
     def _launch(self, name: str) -> None:
         home = self._home / name
         environment = {key: value for key, value in os.environ.items() if key != LOGIN}
-        with (home / _LOG).open("wb") as log:
+        for cancellation in (home / CANCEL, self._output / name / CANCEL):
+            cancellation.unlink(missing_ok=True)
+        record = {"format": FORMAT, "earlier_result": self._result_time(name)}
+        with run_log.open_for_a_start(home / _LOG) as log:
             process = subprocess.Popen(
                 [sys.executable, "-m", "orchestrator", "run", str(home / SPEC)],
                 cwd=home,
@@ -123,7 +158,7 @@ class RunProcesses:
                 start_new_session=True,
             )
         started = psutil.Process(process.pid).create_time()
-        Folder(str(home)).write_json(_PROCESS, {"format": FORMAT, "pid": process.pid, "started": started})
+        Folder(str(home)).write_json(_PROCESS, record | {"pid": process.pid, "started": started})
         threading.Thread(target=process.wait, daemon=True).start()
 
     def _process(self, name: str) -> psutil.Process | None:
@@ -135,11 +170,3 @@ class RunProcesses:
             if is_same and process.status() != psutil.STATUS_ZOMBIE:
                 return process
         return None
-
-
-def _tail(log: Path) -> str:
-    if not log.is_file():
-        return ""
-    with log.open("rb") as file:
-        file.seek(max(0, log.stat().st_size - _LOG_BYTES))
-        return file.read().decode(errors="replace").strip()

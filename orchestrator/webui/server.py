@@ -21,6 +21,16 @@ _TITLE = "LoRA Orchestrator"
 _CONTENT_POLICY = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; frame-ancestors 'self'"
 _LOOPBACK_NAMES = ("localhost", "127.0.0.1", "[::1]")
 _FEATURES_OFF = ("share", "inline", "ssr_mode", "mcp_server", "run_history", "enable_monitoring")
+# In place of those of Gradio's that give text a contrast below 4.5:1.
+_READABLE_COLOURS = {
+    "body_text_color_subdued": "*neutral_600",
+    "input_placeholder_color": "*neutral_500",
+    "input_placeholder_color_dark": "*neutral_400",
+    "button_primary_background_fill": "*primary_700",
+    "button_primary_background_fill_dark": "*primary_700",
+    "button_primary_background_fill_hover": "*primary_800",
+    "button_primary_background_fill_hover_dark": "*primary_800",
+}
 # Some of Gradio's other routes fetch from elsewhere, or run a program on an upload.
 _ALLOWED_ROUTES = (
     r"(GET|HEAD) /(config|logout|theme\.css|favicon\.ico|manifest\.json|(assets|static|svelte)/.+)?",
@@ -67,7 +77,7 @@ def serve(
     address = f"[{host}]" if ":" in host else host
     guard = Middleware(RouteGuard, hosts=() if login else (*_LOOPBACK_NAMES, address))
     theme = gr.themes.Default(font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"])
-    page = _build_page(policy)
+    page, templates = _build_page(policy), resources.files(__package__) / "templates"
     page.launch(
         server_name=address,
         server_port=port,
@@ -75,8 +85,9 @@ def serve(
         app_kwargs={"middleware": [guard]},
         allowed_paths=[str(policy.transfers)],
         max_file_size="2gb",
-        theme=theme.set(body_text_color_subdued="*neutral_500"),
-        css=resources.files(__package__).joinpath("templates/page.css").read_text("utf-8"),
+        theme=theme.set(**_READABLE_COLOURS),
+        css=(templates / "page.css").read_text("utf-8"),
+        head=f"<script>{(templates / 'follow_log.js').read_text('utf-8')}</script>",
         footer_links=[],
         prevent_thread_lock=True,
         quiet=True,
