@@ -2,6 +2,7 @@
 
 import io
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from matplotlib import rc_context
@@ -23,6 +24,7 @@ from workers.storage import Folder
 # Users' text is never read as mathematics.
 _STYLE: Any = {"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
 _STYLE |= {"axes.titlelocation": "left", "axes.titlesize": 10, "svg.fonttype": "none", "svg.hashsalt": "0"}
+_MARGINS = {"figure.constrained_layout.w_pad": 0.1, "figure.constrained_layout.h_pad": 0.1}  # inches
 _TRIAL_STYLES: dict[str, dict[str, Any]] = {
     "best": {"color": "#d9480f", "zorder": 4},
     "finished": {"color": "#1971c2", "zorder": 3},
@@ -60,21 +62,27 @@ def overview(run: RunResult) -> Figure:
         if keys:
             grid = panels[1].subplots(rows, min(len(keys), _COLUMNS), sharey=True, squeeze=False)
             for axes, key in zip(grid.flat, keys, strict=False):
-                _plot_against(axes, run, key)
+                _plot_against(axes, run, key, key)
             for axes in grid.flat[len(keys) :]:
                 axes.set_visible(False)
     return figure
 
 
-def separate_charts(run: RunResult) -> list[Figure]:
-    """The overview's panels as figures that each fit a phone, for a web page to arrange."""
-    curves, keys = len(_curve_names(run)), searched_keys(trial.params for trial in _scored(run))
-    with rc_context(_STYLE):
-        figures = [Figure(figsize=(3.6, 2.7), layout="constrained") for _ in range(curves + len(keys))]
+def separate_charts(run: RunResult, names: Mapping[str, str] = {}) -> list[Figure]:
+    """The panels as figures that each fit a phone, for a web page. `names` are shown in place of keys."""
+    settings = [trial.params for trial in _scored(run)]
+    varied = [
+        key
+        for key in searched_keys(settings)
+        if any(own.get(key) != settings[0].get(key) for own in settings)
+    ]
+    curves = len(_curve_names(run))
+    with rc_context(_STYLE | _MARGINS):
+        figures = [Figure(figsize=(3.6, 2.7), layout="constrained") for _ in range(curves + len(varied))]
         panels = [figure.subplots() for figure in figures]
         _plot_curves(panels[:curves], run)
-        for axes, key in zip(panels[curves:], keys, strict=True):
-            _plot_against(axes, run, key)
+        for axes, key in zip(panels[curves:], varied, strict=True):
+            _plot_against(axes, run, key, names.get(key, key))
     return figures
 
 
@@ -133,7 +141,7 @@ def _points(history: list[StepRecord], name: str) -> list[tuple[float, Any]]:
     return [(window[-1][0], sum(value for _, value in window) / len(window)) for window in windows]
 
 
-def _plot_against(axes: Axes, run: RunResult, key: str) -> None:
+def _plot_against(axes: Axes, run: RunResult, key: str, name: str) -> None:
     trials = [trial for trial in _scored(run) if key in trial.params]
     values = [trial.params[key] for trial in trials]
     if all(type(value) in (int, float) for value in values):
@@ -153,6 +161,6 @@ def _plot_against(axes: Axes, run: RunResult, key: str) -> None:
         axes.set_xticks(range(len(labels)), [label[:24] for label in labels], rotation=20, ha="right")
     for position, trial in zip(positions, trials, strict=True):
         axes.scatter(position, scores_of(trial)[run.metric], s=30, **_TRIAL_STYLES[_kind(run, trial)])
-    axes.set(title=f"{score_label(run.metric)} by {key}", xlabel=key)
+    axes.set(title=f"{score_label(run.metric)} by {name}", xlabel=name)
     axes.margins(0.12)
     axes.grid(alpha=0.25)

@@ -40,6 +40,7 @@ _STATUSES = {
     "failed": "An error ended it.",
     "did not start": "It ended before any training.",
 }
+_SETTINGS = {key: label.lower() for key, label in LABELS.items()}
 _NO_LAST_WORDS = "Its process ended with no message, as when the machine restarts or runs out of memory."
 _MAX_DROPS = 3
 _THUMBNAIL = (320, 160)
@@ -96,7 +97,7 @@ def status(page_run: PageRun, reword: Reword) -> str:
     lines = [reword(line) for line in (data_line(run.data), *verdict(run)) if line != run.error]
     headings, rows = leaderboard(run)
     for column, key in enumerate(searched_keys(trial.params for trial in trials), 1):
-        headings[column] = LABELS.get(key, headings[column]).lower()
+        headings[column] = _SETTINGS.get(key, headings[column])
     return str(heading + _MACROS.trials(running, lengths, headings, rows, _key(run), lines))
 
 
@@ -113,7 +114,7 @@ def curves(page_run: PageRun) -> str:
     if not (page_run.run and page_run.run.trials):
         return ""
     with _DRAWING:
-        charts = separate_charts(page_run.run)
+        charts = separate_charts(page_run.run, _SETTINGS)
         files = [base64.b64encode(render_figure(chart, "svg")).decode() for chart in charts]
     titles = ["Loss curves", *(chart.axes[0].get_title("left") for chart in charts[1:])]
     return str(_MACROS.curves(zip(titles, files, strict=True)))
@@ -134,6 +135,6 @@ def comparison(found: Comparison, a: str, b: str, reword: Reword) -> str:
     settings = [["setting", "A", "B"]]
     for key, values in found.settings.items():
         shown = ("–" if value is None else format_param(value) for value in values.values())
-        settings.append([LABELS.get(key, key), *map(reword, shown)])
+        settings.append([_SETTINGS.get(key, key), *map(reword, shown)])
     examples = {side: [row for row in found.changes.rows if row["better"] == side] for side in "AB"}
     return str(_MACROS.comparison(found, a, b, reword(found.verdict.text), lines, settings, examples))

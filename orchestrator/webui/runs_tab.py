@@ -24,6 +24,7 @@ from orchestrator.webui.run_processes import PageRun, RunProcesses
 from workers.errors import InputError, OrchestratorError, first_line
 
 _POLL_SECONDS = 2
+_NO_LOG = "A command started this run, so its log went to that terminal."
 
 
 class RunsTab:
@@ -40,18 +41,13 @@ class RunsTab:
         self._status, self._curves = gr.HTML(elem_id="status"), gr.HTML()
         with gr.Column(visible=False) as self._model_panel:
             self._lay_out_model_panel()
-        with gr.Row():
-            box = {
-                "lines": 10,
-                "max_lines": 10,
-                "interactive": False,
-                "autoscroll": False,
-                "buttons": ["copy"],
-            }
+        with gr.Row(visible=False) as texts:
+            box: dict[str, Any] = {"lines": 12, "max_lines": 12, "min_width": 300, "buttons": ["copy"]}
+            box |= {"interactive": False, "autoscroll": False}
             self._log = gr.Textbox(label="Log", info="What the run printed", elem_id="log", scale=3, **box)
-            hint = "Its settings, for the command orchestrator run"
+            hint = "Its settings, for the command line"
             self._spec = gr.Textbox(label="Spec", info=hint, elem_id="spec", scale=2, **box)
-        self._optional = [self._cancel, self._resume, self._model_panel, self._images]
+        self._optional = [self._cancel, self._resume, self._model_panel, self._images, texts]
         self._panels = {"status": self._status, "log": self._log, "spec": self._spec}
         self._per_run = [self._message, self._base, self._tuned, self._generated, self._exported]
         self._per_run += [self._batch.work.result, self._comparison.work.result]
@@ -67,8 +63,8 @@ class RunsTab:
         self._images = gr.File(label=label, file_count="multiple", height=130, elem_id="images")
         self._generated = gr.HTML()
         with gr.Row():
-            self._base = gr.Textbox(label="Base answer", lines=2, interactive=False)
-            self._tuned = gr.Textbox(label="Tuned answer", lines=2, interactive=False)
+            self._base = gr.Textbox(label="Base answer", lines=2, min_width=300, interactive=False)
+            self._tuned = gr.Textbox(label="Tuned answer", lines=2, min_width=300, interactive=False)
         with gr.Accordion("See its mistakes", open=False):
             self._mistakes = gr.HTML(elem_id="mistakes")
         with gr.Accordion("Answer a whole file", open=False):
@@ -138,10 +134,16 @@ class RunsTab:
             text = str(error) if isinstance(error, OrchestratorError) else damage
             status = panels.message(text if names else "There are no runs yet. Start one under New run.")
         now: dict[str, Any] = {"name": name, "names": names, "status": status}
-        now |= {"log": current.log, "spec": current.spec}
+        now |= {"log": current.log if current.is_the_pages else _NO_LOG, "spec": current.spec}
         best = current.run.best if current.run and current.weights else None
         now["winner"] = best and (best.id, best.steps)
-        now["visible"] = (current.can_cancel, current.can_resume, bool(current.weights), current.takes_images)
+        now["visible"] = (
+            current.can_cancel,
+            current.can_resume,
+            bool(current.weights),
+            current.takes_images,
+            bool(current.spec),
+        )
         changed = {key for key in now if now[key] != shown.get(key)}
         updates = {self._shown: now} | {self._panels[key]: now[key] for key in changed & self._panels.keys()}
         if "names" in changed:

@@ -21,11 +21,13 @@ _TITLE = "LoRA Orchestrator"
 _CONTENT_POLICY = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; frame-ancestors 'self'"
 _LOOPBACK_NAMES = ("localhost", "127.0.0.1", "[::1]")
 _FEATURES_OFF = ("share", "inline", "ssr_mode", "mcp_server", "run_history", "enable_monitoring")
-# In place of those of Gradio's that give text a contrast below 4.5:1.
+# In place of those of Gradio's that are too faint. Text needs a contrast of 4.5:1.
 _READABLE_COLOURS = {
     "body_text_color_subdued": "*neutral_600",
     "input_placeholder_color": "*neutral_500",
     "input_placeholder_color_dark": "*neutral_400",
+    "checkbox_border_color": "*neutral_500",
+    "checkbox_border_color_dark": "*neutral_400",
     "button_primary_background_fill": "*primary_700",
     "button_primary_background_fill_dark": "*primary_700",
     "button_primary_background_fill_hover": "*primary_800",

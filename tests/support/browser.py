@@ -54,6 +54,11 @@ def press(tab, name):
     tab.get_by_role("button", name=name, exact=True).click()
 
 
+def choose(tab, label, option):
+    tab.get_by_label(label, exact=True).click()
+    tab.get_by_role("option", name=option, exact=True).click()
+
+
 def screenshot(tab, name):
     """Saves NAME-desktop.png and NAME-phone.png, and each again in dark mode."""
     if folder := os.environ.get("SCREENSHOTS"):
