@@ -12,7 +12,6 @@ LABELS = {
     "model.chat_template_kwargs": "Turn thinking on",
     "model.quantization": "Load the model in 4 bits",
     "model.dtype": "Compute in fp32",
-    "model.router_loss": "Skip the router loss",
     "data.train": "Data",
     "data.train.sheet": "Sheet",
     "data.encoding": "Encoding",
@@ -20,11 +19,11 @@ LABELS = {
     "data.columns.messages": "Chat column",
     "data.columns.text": "Text column",
     "data.columns.completion": "Answer column",
-    "data.columns.chosen": "Better answer column",
-    "data.columns.rejected": "Worse answer column",
+    "data.columns.chosen": "Chosen column",
+    "data.columns.rejected": "Rejected column",
     "data.columns.image": "Image column",
     "data.columns.input": "Context column",
-    "data.columns.system": "System prompt column",
+    "data.columns.system": "System column",
     "data.columns.history": "History column",
     "data.columns.tools": "Tools column",
     "data.columns.reasoning": "Reasoning column",
@@ -53,7 +52,7 @@ TASK_LABELS = {
 }
 _CHECKBOXES = (
     r"data\.bad_rows: skip|data\.special_tokens: allow|model\.(?:quantization: nf4|dtype: fp32)"
-    r"|model\.router_loss: skip|model\.chat_template_kwargs: \{\w+: \w+\}"
+    r"|model\.chat_template_kwargs: \{\w+: \w+\}"
 )
 _QUOTED = r'"(?:[^"\\\n]|\\.)*"'
 _FILE = r"(?:(?!\. |: |, ).)*?\.(?i:csv|tsv|jsonl?|ndjson|txt|parquet|xlsx)\b"
@@ -83,8 +82,11 @@ _PHRASES = {
         "The page has one such option, {model.chat_template_kwargs}"
     ),
     r"(?<=data\.system\. )Remove that key": "Empty that field",
-    r"^model\.(?:dtype|router_loss)(?=: )": "{model.name}",
-    r"(?<=has no place\. )Remove the key": "Untick it",
+    r"^model\.(?:dtype|quantization)(?=: )": "{model.name}",
+    r"(?<=in bitsandbytes\. )Remove the key": "Untick {model.quantization}",
+    r"drop or error": "drop",
+    r"Leave it out for the default,": "The default is",
+    r"Set data\.eval or data\.eval_fraction": "Raise {data.eval_fraction}",
     r"Try model\.dtype=fp32": "Train again with {model.dtype}",
     r", name a file in data\.eval,": ",",
     r" or train\.max_steps(?=,)": "",

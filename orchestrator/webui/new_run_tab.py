@@ -1,160 +1,150 @@
 """The tab that starts a run."""
 
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import gradio as gr
 
-from orchestrator.dataprep.sources import resolve_sources
-from orchestrator.preflight.init_spec import DEFAULT_MODEL, DEFAULT_VISION_MODEL
-from orchestrator.preflight.preview import preview
-from orchestrator.specs import load_spec
-from orchestrator.webui import panels
-from orchestrator.webui.form import (
-    ENCODINGS,
-    FORMATS,
-    NO_IMAGES,
-    OWN_TEMPLATE,
-    UNICODE,
-    Form,
-    chosen_encoding,
-    find_mapping,
-    has_labels,
-    spec_tree,
-)
+from orchestrator.preflight.init_spec import DEFAULT_MODEL
+from orchestrator.webui.data_fields import DataFields
+from orchestrator.webui.form import AUTO, OWN_TEMPLATE, Form, spec_tree
+from orchestrator.webui.messages import LABELS
 from orchestrator.webui.panels import Updates
 from orchestrator.webui.path_policy import PathPolicy
+from orchestrator.webui.review import Review, message, review_steps
 from orchestrator.webui.run_processes import RunProcesses
 from workers.errors import OrchestratorError
 from workers.sections import TEMPLATES, Lora, Train
+from workers.sections.data import MAX_LENGTH
 
-_FIRST_LABELS = {"prompt": "Prompt column", "messages": "Chat column", "text": "Text column"}
-_COLUMN_LABELS = {"first": _FIRST_LABELS["prompt"], "answer": "Answer column", "image": "Image column"}
-_IGNORED_LABEL = "Columns to leave out"
-_EXAMPLES = 3
+_NOT_REVIEWED = "“Preview” shows what will be trained, checks every row and estimates the cost."
+_STALE = "The settings have changed. Press “Preview” to check them."
+_STYLE = """
+.message.warning { border-left: 4px solid #e8590c; }
+.message.ready { border-left: 4px solid #2f9e44; }
+h3 { margin: 12px 0 4px; font-size: 15px; }
+ul { padding-left: 18px; list-style-position: outside; }
+li { margin: 2px 0; overflow-wrap: anywhere; }
+.side { margin: 8px 0 -4px; font-weight: 600; }
+"""
 
 
 class NewRunTab:
     def __init__(self, policy: PathPolicy, processes: RunProcesses) -> None:
         self._policy, self._processes = policy, processes
-        self._fields: dict[str, gr.Component] = {}  # by the names in `Form`
+        self._fields: dict[str, Any] = {}  # by the names in `Form`
+        self._review = gr.State()
         with gr.Row():
             with gr.Column():
-                self._lay_out_data()
+                hint = "A Hugging Face id, or a folder on the server"
+                self._fields["model"] = gr.Textbox(DEFAULT_MODEL, label=LABELS["model.name"], info=hint)
+                self._data = DataFields(policy)
+                self._fields |= self._data.fields
+                self._lay_out_template()
             with gr.Column():
                 self._lay_out_training()
-                with gr.Row():
-                    self._preview_button = gr.Button("Preview")
-                    self._start_button = gr.Button("Start", variant="primary")
-                self._message = gr.HTML(elem_id="message")
-                self._examples = gr.HTML(elem_id="examples")
+                self._lay_out_limits()
+                self._lay_out_review()
 
-    def _lay_out_data(self) -> None:
-        fields = self._fields
-        hint = "A Hugging Face id, or a folder on the server"
-        fields["model"] = gr.Textbox(DEFAULT_MODEL, label="Model", info=hint)
-        fields["upload"] = gr.File(label="Data: CSV, JSON, Parquet, xlsx or text", height=170)
-        encodings = [(f"{name} ({label})", name) for name, label in ENCODINGS.items()]
-        fields["path"] = gr.Textbox(label="Or a file on the server", placeholder="data/train.csv")
-        fields["encoding"] = gr.Dropdown(encodings, value=UNICODE, label="Encoding", allow_custom_value=True)
-        formats = [(label, key) for key, label in FORMATS.items()]
-        fields["shape"] = gr.Radio(formats, value="prompt", label="Each row has")
-        with gr.Row():
-            for name, label in _COLUMN_LABELS.items():
-                fields[name] = gr.Dropdown([], label=label, interactive=True, allow_custom_value=True)
-        hint = "The model then picks one of them, and is scored by accuracy and F1."
-        fields["classify"] = gr.Checkbox(label="The answers are labels", info=hint)
-        fields["ignored"] = gr.Dropdown(
-            [], label=_IGNORED_LABEL, multiselect=True, interactive=True, allow_custom_value=True
-        )
+    def _lay_out_template(self) -> None:
+        fields, templates = self._fields, [OWN_TEMPLATE, *TEMPLATES]
         with gr.Accordion("System prompt and template", open=False):
-            fields["system"] = gr.Textbox(label="System prompt", lines=2)
-            templates = [OWN_TEMPLATE, *TEMPLATES]
-            fields["template"] = gr.Radio(templates, value=OWN_TEMPLATE, label="Chat template")
+            fields["system"] = gr.Textbox(label=LABELS["data.system"], lines=2)
+            fields["template"] = gr.Radio(templates, value=OWN_TEMPLATE, label=LABELS["model.chat_template"])
+            hint = "For rows with reasoning, if the model's template has it off"
+            fields["thinking"] = gr.Checkbox(label=LABELS["model.chat_template_kwargs"], info=hint)
+            hint = "A row that has the template's own markers in its text is otherwise a bad row"
+            fields["allow_markers"] = gr.Checkbox(label=LABELS["data.special_tokens"], info=hint)
 
     def _lay_out_training(self) -> None:
         fields, lora, train = self._fields, Lora(), Train()
         hint = "Finds the learning rate and the rank. It takes two to three times as long."
         fields["search"] = gr.Checkbox(label="Search for me", info=hint)
         with gr.Row():
-            fields["rank"] = gr.Number(lora.r, label="Rank", precision=0, min_width=90)
-            fields["alpha"] = gr.Number(lora.alpha, label="Alpha", min_width=90)
-            fields["learning_rate"] = gr.Textbox(train.lr, label="Learning rate", min_width=90)
+            fields["rank"] = _whole_number("lora.r", lora.r)
+            fields["alpha"] = gr.Number(lora.alpha, label=LABELS["lora.alpha"], min_width=110)
+            fields["learning_rate"] = _number_or_auto("train.lr")
         with gr.Row():
-            fields["epochs"] = gr.Textbox(train.epochs, label="Epochs", min_width=90)
-            fields["batch_size"] = gr.Number(train.batch_size, label="Batch size", precision=0, min_width=90)
-            fields["max_rows"] = gr.Number(0, label="Row limit (0: all)", precision=0, min_width=90)
+            fields["epochs"] = _number_or_auto("train.epochs")
+            fields["batch_size"] = _whole_number("train.batch_size", train.batch_size)
+            fields["max_rows"] = _whole_number("data.max_rows", 0, " (0: all)")
         fields["name"] = gr.Textbox(label="Name", placeholder="The data file's")
+
+    def _lay_out_limits(self) -> None:
+        fields = self._fields
+        with gr.Accordion("Length, held-out rows and memory", open=False):
+            with gr.Row():
+                fields["max_length"] = _whole_number("data.max_length", MAX_LENGTH, " (tokens)")
+                fields["held_out"] = _number_or_auto("data.eval_fraction", " (0 to 1)")
+            hint = "auto drops them, but refuses to lose many to the default limit"
+            choices = [AUTO, "drop", "truncate"]
+            fields["overlong"] = gr.Radio(choices, value=AUTO, label=LABELS["data.overlong"], info=hint)
+            hint = "For a model that does not fit in memory (QLoRA)"
+            fields["four_bits"] = gr.Checkbox(label=LABELS["model.quantization"], info=hint)
+            hint = "For a model that overflows half precision"
+            fields["fp32"] = gr.Checkbox(label=LABELS["model.dtype"], info=hint)
+
+    def _lay_out_review(self) -> None:
+        hint = "Trains without the rows that cannot be used. The preview counts them."
+        self._fields["skip_bad_rows"] = gr.Checkbox(label=LABELS["data.bad_rows"], info=hint)
+        with gr.Row():
+            self._preview_button = gr.Button("Preview", min_width=110)
+            self._start_button = gr.Button("Start", variant="primary", min_width=110)
+        first = {"message": message(_NOT_REVIEWED, self._policy), "findings": "", "examples": ""}
+        self._panels = [gr.HTML(html, elem_id=name, css_template=_STYLE) for name, html in first.items()]
 
     def bind_events(self, show_run: Callable[[str], Updates], run_outputs: list[gr.Component]) -> None:
         fields, quiet = self._fields, {"show_progress": "hidden"}
-        feedback = [self._message, self._examples]
-        columns = [fields[name] for name in _COLUMN_LABELS]
-        searched = [fields["rank"], fields["alpha"], fields["learning_rate"]]
 
-        def start(values: Updates) -> Updates:
+        def start(values: Updates) -> Iterator[Updates]:
+            """Starts only what has been shown. Anything else is reviewed, and takes another press."""
+            form, review = self._form(values), values[self._review]
+            if not (review and review.has_passed and review.is_of(form, self._policy)):
+                yield from self._preview(values)
+                return
             try:
-                self._render_examples(values)
-                name = self._processes.start(spec_tree(self._form(values), self._policy, keep_upload=True))
+                name = self._processes.start(spec_tree(form, self._policy, keep_upload=True))
             except OrchestratorError as error:
-                return self._show_error(error)
-            return {self._message: ""} | show_run(name)
+                yield {self._review: replace(review, message=message(str(error), self._policy, "problem"))}
+            else:
+                yield {self._review: None} | show_run(name)
 
-        upload, path, encoding, last_source = fields["upload"], fields["path"], fields["encoding"], gr.State()
-        data_changed = [upload.upload, upload.clear, path.blur, path.submit, encoding.change]
-        mapping = [fields["shape"], *columns, fields["ignored"], fields["classify"], *feedback, last_source]
-        gr.on(data_changed, self._read_columns, [upload, path, encoding, last_source], mapping, **quiet)
-        fields["shape"].change(
-            self._on_format_change, fields["shape"], [*columns, fields["classify"]], **quiet
-        )
-        search = fields["search"]
+        self._data.bind_events()
+        search, searched = fields["search"], [fields["rank"], fields["alpha"], fields["learning_rate"]]
         search.change(lambda on: [gr.update(interactive=not on)] * len(searched), search, searched, **quiet)
-        form = set(fields.values())
-        self._preview_button.click(self._preview, form, feedback, show_progress_on=self._examples)
-        self._start_button.click(start, form, [*feedback, *run_outputs], show_progress_on=self._message)
+        inputs = {*fields.values(), *self._data.columns.values(), self._review}
+        # A press may come before a file that was just named has been read, so each waits for that.
+        previewing, starting = (
+            self._data.read_on([b.click]) for b in (self._preview_button, self._start_button)
+        )
+        serial: dict[str, Any] = {"concurrency_id": "review", **quiet}  # a check may use every core
+        previewing.then(self._preview, inputs, [self._review], trigger_mode="always_last", **serial)
+        starting.then(start, inputs, [self._review, *run_outputs], **serial)
+        # Only this event writes the panels, and its last call has the last inputs. So a review that ends
+        # after they have changed is never left showing.
+        changes, shown = [field.change for field in inputs], [*self._panels, self._start_button]
+        gr.on(changes, self._show_review, inputs, shown, trigger_mode="always_last", **quiet)
 
-    def _read_columns(
-        self, upload: str | None, path: str, encoding: str, last_source: object
-    ) -> tuple[Any, ...]:
-        """Fills in the column mapping when the file changes. Until then, the visitor's choices stand."""
-        if (source := (upload, (path or "").strip(), encoding)) == (last_source or (None, "", UNICODE)):
-            return (gr.skip(),) * 9
-        empty = gr.update(choices=[], value=None)
-        try:
-            file, codec = self._policy.data_file(upload, path), chosen_encoding(encoding)
-            found = find_mapping(file, codec)
-        except OrchestratorError as error:
-            problem = self._show_error(error)[self._message] if any(source[:2]) else ""
-            return gr.skip(), empty, empty, empty, gr.update(choices=[], value=[]), False, problem, "", source
-        first, answer = (gr.update(choices=found.names, value=name) for name in (found.first, found.answer))
-        image = gr.update(choices=[NO_IMAGES, *found.names], value=found.image or NO_IMAGES)
-        text = f"The columns are {'a guess' if found.is_guess else 'chosen by name'}. Check with Preview."
-        if found.image:
-            text += f" Images need a vision-language model, such as {DEFAULT_VISION_MODEL}."
-        if classify := has_labels(file, codec, found):
-            text += " The answers look like labels, so a classifier is proposed."
-        ignored = gr.update(choices=found.names, value=[])
-        return found.shape, first, answer, image, ignored, classify, panels.message(text), "", source
+    def _preview(self, values: Updates) -> Iterator[Updates]:
+        for review in review_steps(self._form(values), self._policy):
+            yield {self._review: review}
 
-    def _on_format_change(self, shape: str) -> tuple[Any, ...]:
-        shown = (gr.update(visible=on) for on in (shape == "prompt", shape != "text", shape != "text"))
-        return gr.update(label=_FIRST_LABELS[shape]), *shown
-
-    def _preview(self, values: Updates) -> Updates:
-        try:
-            return {self._message: "", self._examples: self._render_examples(values)}
-        except OrchestratorError as error:
-            return self._show_error(error)
-
-    def _render_examples(self, values: Updates) -> str:
-        spec, sources = resolve_sources(load_spec(spec_tree(self._form(values), self._policy)))
-        return panels.examples(list(preview(spec, sources, _EXAMPLES)))
+    def _show_review(self, values: Updates) -> tuple[Any, ...]:
+        review: Review | None = values[self._review]
+        button = gr.update(interactive=not review or review.is_done)
+        if review and review.is_of(self._form(values), self._policy):
+            return review.message, review.findings, review.examples, button
+        return message(_STALE if review else _NOT_REVIEWED, self._policy), "", "", button
 
     def _form(self, values: Updates) -> Form:
-        return Form(**{name: values[field] for name, field in self._fields.items()})
+        columns = {role: values[field] for role, field in self._data.columns.items()}
+        return Form(columns=columns, **{name: values[field] for name, field in self._fields.items()})
 
-    def _show_error(self, error: OrchestratorError) -> Updates:
-        text = re.sub(re.escape(str(self._policy.transfers)) + r"/\w+/", "", str(error))
-        text = text.replace("data.encoding", "Encoding").replace("data.ignore_columns", _IGNORED_LABEL)
-        return {self._message: panels.message(text, "problem"), self._examples: ""}
+
+def _whole_number(key: str, value: int, unit: str = "") -> gr.Number:
+    return gr.Number(value, label=LABELS[key] + unit, precision=0, min_width=110)
+
+
+def _number_or_auto(key: str, unit: str = "") -> gr.Textbox:
+    return gr.Textbox(AUTO, label=LABELS[key] + unit, min_width=110)

@@ -37,7 +37,8 @@ class PathPolicy:
             raise InputError("There is no data yet. Upload a file, or name one.")
         path = self._inside(upload, (self.transfers,)) if upload else self._inside(named, self.folders)
         if not (path and path.is_file()):
-            raise InputError(f"{named or 'The upload'} is not a file in {self._places}. Check the name.")
+            what = f'"{named}"' if named else "The upload"
+            raise InputError(f"{what} is not a file in {self._places}. Check the name.")
         if not kind_of(str(path)):
             raise InputError(f"{path.name} is not a known kind of data file. Convert it to one of: {KINDS}.")
         return path
@@ -58,11 +59,15 @@ class PathPolicy:
         return copy
 
     def check_image(self, image: ImageRef, place: str) -> None:
-        """Refuses an image that would make the server read outside the folders, or fetch a URL."""
-        is_local = image.path and "://" not in image.path and self._inside(image.path, self.folders)
+        """Refuses an image that would make the server read outside the folders, or fetch a URL.
+
+        One that is only missing passes, since its row is a bad row like any other.
+        """
+        path = image.path if image.path and "://" not in image.path else None
+        is_local = path and self._inside(path, self.folders, must_exist=False)
         if not (is_local or image.written.startswith(INLINE)):
             raise InputError(
-                f"{place}: the image {image.label} is not a file in {self._places}. "
+                f'{place}: the image "{image.label}" is not a file in {self._places}. '
                 "Name a data file there that lies beside its images, upload Parquet that holds them, "
                 "or choose no image column."
             )
@@ -80,11 +85,12 @@ class PathPolicy:
     def _places(self) -> str:
         return " or ".join(map(str, self.folders))
 
-    def _inside(self, named: str, folders: tuple[Path, ...]) -> Path | None:
+    def _inside(self, named: str, folders: tuple[Path, ...], must_exist: bool = True) -> Path | None:
         """Resolves a name to a path in these folders, following links. A hidden file counts as missing."""
         with suppress(OSError, RuntimeError, ValueError):  # too long, a loop of links, or a null character
             for path in ((start / named).resolve() for start in folders):
                 inner = [path.relative_to(folder) for folder in folders if path.is_relative_to(folder)]
-                if any(all(part[0] != "." for part in tail.parts) for tail in inner) and path.exists():
+                is_inside = any(all(part[0] != "." for part in tail.parts) for tail in inner)
+                if is_inside and (path.exists() or not must_exist):
                     return path
         return None
