@@ -18,7 +18,7 @@ from orchestrator.webui.column_mapping import (
     roles_of,
     shapes_of,
 )
-from orchestrator.webui.form import REWARDS, UNICODE, data_file
+from orchestrator.webui.form import ENCODINGS, REWARDS, data_file
 from orchestrator.webui.messages import LABELS, TASK_LABELS
 from orchestrator.webui.panels import Updates
 from orchestrator.webui.path_policy import PathPolicy
@@ -28,21 +28,6 @@ from workers.data.readers.workbook import sheet_names
 from workers.errors import OrchestratorError
 from workers.tasks import DEFAULT_TASK, TASKS
 
-_ENCODINGS = {
-    UNICODE: "UTF-8 or UTF-16",
-    "cp1252": "Western European",
-    "cp1250": "Central European",
-    "cp1251": "Cyrillic",
-    "cp1253": "Greek",
-    "cp1254": "Turkish",
-    "cp1255": "Hebrew",
-    "cp1256": "Arabic",
-    "cp932": "Japanese, Shift JIS",
-    "gb18030": "Simplified Chinese",
-    "cp950": "Traditional Chinese, Big5",
-    "cp949": "Korean",
-    "mac-roman": "Western European, Mac",
-}
 _TASK_HINTS = {
     "sft": "The model learns to write each row's answer.",
     "classify": "The answers are labels. The model picks one, and is scored by accuracy and F1.",
@@ -92,7 +77,7 @@ class DataFields:
         label = f"{LABELS['data.train']}: CSV, JSON, Parquet, xlsx or text"
         fields["upload"] = gr.File(label=label, height=170, elem_id="data")
         fields["path"] = gr.Textbox(label="Or a file on the server", placeholder="data/train.csv")
-        encodings = [(f"{name} ({label})", name) for name, label in _ENCODINGS.items()]
+        encodings = [(f"{name} ({label})", name) for name, label in ENCODINGS.items()]
         fields["encoding"] = _dropdown("data.encoding", encodings)
         fields["sheet"] = _dropdown("data.train.sheet", [_AUTOMATIC], visible=False)
         self._note = gr.HTML(elem_id="file-note")

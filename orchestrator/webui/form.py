@@ -19,6 +19,21 @@ from workers.tasks import DEFAULT_TASK, TASKS
 OWN_TEMPLATE = "the model's own"
 AUTO = "auto"
 UNICODE = "Unicode"
+ENCODINGS = {
+    UNICODE: "UTF-8 or UTF-16",
+    "cp1252": "Western European",
+    "cp1250": "Central European",
+    "cp1251": "Cyrillic",
+    "cp1253": "Greek",
+    "cp1254": "Turkish",
+    "cp1255": "Hebrew",
+    "cp1256": "Arabic",
+    "cp932": "Japanese, Shift JIS",
+    "gb18030": "Simplified Chinese",
+    "cp950": "Traditional Chinese, Big5",
+    "cp949": "Korean",
+    "mac-roman": "Western European, Mac",
+}
 REWARDS = {
     "exact_match": "It equals the row's answer",
     "numeric_match": "It ends with the same number as the row's answer",
