@@ -22,18 +22,13 @@ from orchestrator.webui.path_policy import PathPolicy
 from orchestrator.webui.run_messages import LABELS, run_message
 from orchestrator.webui.run_processes import RunProcesses
 from workers.data.readers import ReaderOptions, kind_of, read
+from workers.data.readers.workbook import sheet_names
 from workers.errors import InputError, OrchestratorError
 from workers.storage import digest, file_digest
 
 _START = "Answer every row"
 _AS_TRAINED = "As in training"
 _ROWS_SHOWN = 5
-
-
-def sheet_names(file: Path) -> list[str]:
-    import openpyxl
-
-    return openpyxl.load_workbook(file, read_only=True).sheetnames if file.suffix == ".xlsx" else []
 
 
 class BatchPanel:
@@ -50,7 +45,7 @@ class BatchPanel:
             self._encoding = gr.Dropdown(encodings, value="", label=LABELS["--encoding"], **choosing)
         hint = "Such as a prompt that is too long. Otherwise no row is answered until those are corrected."
         self._skip = gr.Checkbox(label=LABELS["--skip-bad-rows"], info=hint)
-        self.work = LongWork(_START, "answers", policy, memory)
+        self.work = LongWork(_START, "answers", "The answered file", policy, memory)
 
     def bind_events(self, choice: gr.Dropdown) -> None:
         inputs = [choice, self._upload, self._sheet, self._column, self._encoding]
@@ -74,7 +69,8 @@ class BatchPanel:
             return {self.work.result: "", self.work.file: gr.update(visible=False)}
         sheets, names, problem = list[str](), list[str](), ""
         try:
-            sheets = sheet_names(file := self._file(upload))
+            file = self._file(upload)
+            sheets = sheet_names(str(file)) if kind_of(str(file)) == ".xlsx" else []
             sheet = sheet if sheet in sheets else None
             with open_source(self._processes.trained(name)) as source:
                 files = find_prompt_files(str(file), source, None, sheet, encoding or None)
@@ -105,6 +101,6 @@ class BatchPanel:
         shown = [*report.prompt_columns, report.answer_column, *filter(None, [report.confidence_column])]
         options = ReaderOptions(lambda names, _: report.answer_column in names)
         rows = [record.parse() for record in islice(read(str(target), options), _ROWS_SHOWN)]
-        summary = f"{run.name} answered {report.answered:,} of {counted(report.rows, 'row')}."
+        summary = f"Answered {report.answered:,} of {counted(report.rows, 'row')} with {run.name}."
         notes = [run_message(note, self._policy, _START) for note in report.notes]
         return panels.answers(summary, notes, [{key: row.get(key) for key in shown} for row in rows]), target

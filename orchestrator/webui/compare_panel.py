@@ -26,7 +26,7 @@ class ComparePanel:
         text = "Both are scored on their held-out rows, or on a file of prompts and answers that you upload."
         gr.HTML(panels.legend(f"{text} Rows that either was trained on are left out."))
         self._upload = gr.File(label=LABELS["--data"], height=150, elem_id="compared-rows")
-        self.work = LongWork(_START, "comparison", policy, memory)
+        self.work = LongWork(_START, "comparison", "Every compared row", policy, memory)
 
     def bind_events(self, choice: gr.Dropdown) -> None:
         self.work.bind(self._prepare, [choice, self.other, self._upload])

@@ -60,12 +60,14 @@ class _Task:
 class LongWork:
     """A button that starts the work, with its progress, a way to stop it, its result and its file."""
 
-    def __init__(self, label: str, name: str, policy: PathPolicy, memory: ModelMemory) -> None:
+    def __init__(
+        self, label: str, name: str, file_label: str, policy: PathPolicy, memory: ModelMemory
+    ) -> None:
         self._label, self._policy, self._memory = label, policy, memory
         self._task = gr.State()
         self._start, self._stop = gr.Button(label, variant="primary"), gr.Button("Stop", visible=False)
+        self.file = gr.File(label=file_label, visible=False, interactive=False, elem_id=f"{name}-file")
         self.result = gr.HTML(elem_id=name)
-        self.file = gr.File(label="Download", visible=False, interactive=False, elem_id=f"{name}-file")
 
     def bind(self, prepare: Callable[..., Callable[[], Outcome]], inputs: list[Any]) -> None:
         """`prepare` checks the inputs at once, and returns the work."""

@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any
 
 from orchestrator.inference.reports.comparison import Comparison
-from orchestrator.preflight.preview import PreviewExample
 from orchestrator.reporting.charts import render_figure, separate_charts
 from orchestrator.reporting.formatting import format_param, load_template, score_label, searched_keys
 from orchestrator.reporting.html import class_tables
@@ -20,9 +19,6 @@ from orchestrator.run_folder.result import RunResult
 from orchestrator.webui.messages import LABELS
 from orchestrator.webui.run_log import last_words
 from orchestrator.webui.run_processes import PageRun
-from workers.data.example import ImageFile
-from workers.data.images.decode import decode, image_bytes
-from workers.data.tokenize.encode import Dropped
 from workers.storage import Folder
 
 Updates = dict[Any, Any]  # from a Gradio component to its value, or to a `gr.update`
@@ -42,24 +38,10 @@ _STATUSES = {
 }
 _SETTINGS = {key: label.lower() for key, label in LABELS.items()}
 _NO_LAST_WORDS = "Its process ended with no message, as when the machine restarts or runs out of memory."
-_MAX_DROPS = 3
-_THUMBNAIL = (320, 160)
 
 
 def message(text: str, kind: str = "note") -> str:
     return str(_MACROS.message(text, kind))
-
-
-def examples(items: list[PreviewExample | Dropped]) -> str:
-    drops = [item.detail for item in items if isinstance(item, Dropped)][:_MAX_DROPS]
-    shown = [(item, list(map(_thumbnail, item.images))) for item in items if isinstance(item, PreviewExample)]
-    return str(_MACROS.examples(shown, drops))
-
-
-def _thumbnail(image: ImageFile) -> str:
-    decoded = decode(image.read())
-    decoded.thumbnail(_THUMBNAIL)
-    return base64.b64encode(image_bytes(decoded)).decode()
 
 
 def legend(text: str) -> str:

@@ -9,8 +9,8 @@ from orchestrator.webui.path_policy import PathPolicy
 LABELS = {
     "--file": "File to answer",
     "--column": "Column to answer",
-    "--sheet": "Part of the workbook",
-    "--encoding": "Character set",
+    "--sheet": "Sheet to answer",
+    "--encoding": "Text encoding",
     "--skip-bad-rows": "Leave unusable rows unanswered",
     "--data": "Rows to compare on",
 }

@@ -207,8 +207,8 @@ def test_a_file_is_answered_with_a_way_out_of_each_refusal(visit, train, tmp_pat
 
         expect_refusal("Upload one under “File to answer”")
         upload(tab, "prompts", tmp_path / "tickets.xlsx")
-        expect(result).to_contain_text("Choose one under “Part of the workbook”")
-        choose(tab, "Part of the workbook", "Tickets")
+        expect(result).to_contain_text("Choose one under “Sheet to answer”")
+        choose(tab, "Sheet to answer", "Tickets")
         expect(result).to_have_text("")
         expect_refusal("choose it under “Column to answer”")
         choose(tab, "Column to answer", "first")
@@ -216,7 +216,7 @@ def test_a_file_is_answered_with_a_way_out_of_each_refusal(visit, train, tmp_pat
         check_state(tab, "answers-refused")
         tab.get_by_label("Leave unusable rows unanswered").check()
         press(tab, "Answer every row")
-        expect(result).to_contain_text("words answered 2 of 3 rows")
+        expect(result).to_contain_text("Answered 2 of 3 rows with words")
         expect(result).to_contain_text(MARKUP)
         with download(tab, "answers-file").open("rb") as file:
             assert list(openpyxl.load_workbook(file).active.values)[2] == (
@@ -227,8 +227,8 @@ def test_a_file_is_answered_with_a_way_out_of_each_refusal(visit, train, tmp_pat
         check_state(tab, "answers")
 
         upload(tab, "prompts", write_csv(tmp_path / "old [1].csv", [["prompt"], ["żółw"]], "cp1250"))
-        expect(result).to_contain_text("“Character set”")
-        choose(tab, "Character set", "cp1250 (Central European)")
+        expect(result).to_contain_text("“Text encoding”")
+        choose(tab, "Text encoding", "cp1250 (Central European)")
         expect(result).to_have_text("")
         press(tab, "Answer every row")
         expect(result).to_contain_text("żółw")
