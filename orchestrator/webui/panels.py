@@ -61,12 +61,7 @@ def status(page_run: PageRun, reword: Reword) -> str:
         problem = last_words(page_run.log).removeprefix(f"{page_run.name}: ") or _NO_LAST_WORDS
     elif run and page_run.status == "failed":
         problem = run.error or ""
-    meaning = _STATUSES[page_run.status]
-    if page_run.can_resume:
-        meaning += " “Resume” goes on from where it was." if run else " “Resume” starts it again."
-    elif run and not page_run.is_the_pages and page_run.status in ("cancelled", "interrupted", "failed"):
-        meaning += " It was started by a command, and that command resumes it."
-    heading = _MACROS.heading(page_run, meaning, reword(problem))
+    heading = _MACROS.heading(page_run, _meaning(page_run), reword(problem))
     if not run:
         return str(heading)
     steps, lengths = read_live(Folder(run.path))
@@ -81,6 +76,17 @@ def status(page_run: PageRun, reword: Reword) -> str:
     for column, key in enumerate(searched_keys(trial.params for trial in trials), 1):
         headings[column] = _SETTINGS.get(key, headings[column])
     return str(heading + _MACROS.trials(running, lengths, headings, rows, _key(run), lines))
+
+
+def _meaning(page_run: PageRun) -> str:
+    meaning = _STATUSES[page_run.status]
+    if not page_run.is_the_pages and page_run.status in ("cancelled", "interrupted", "failed"):
+        return f"{meaning} It was started by a command, and that command resumes it."
+    if not page_run.can_resume:
+        return meaning
+    if page_run.status in ("failed", "did not start"):
+        return f"{meaning} “Resume” tries again with the same settings. To change them, start a new run."
+    return f"{meaning} “Resume” goes on from where it was."
 
 
 def _key(run: RunResult) -> str:

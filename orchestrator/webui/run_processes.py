@@ -58,7 +58,7 @@ class PageRun:
 class RunProcesses:
     def __init__(self, policy: PathPolicy) -> None:
         self._output, self._home = policy.output, policy.home / "jobs"
-        self._starting = threading.Lock()
+        self._starting = threading.RLock()
 
     def names(self) -> list[str]:
         """Lists all runs in the output folder, however they were started, newest first."""
@@ -74,9 +74,10 @@ class RunProcesses:
         if name is None or name not in self.names():
             raise InputError("There is no such run. Choose one from the list.")
         home, folder = self._home / name, self._output / name
-        is_alive = bool(self._process(name))
-        run = open_run(folder) if (folder / RESULT).exists() else None
-        status = self._status(name, run, is_alive)
+        with self._starting:  # since a start changes several files
+            is_alive = bool(self._process(name))
+            run = open_run(folder) if (folder / RESULT).exists() else None
+            status = self._status(name, run, is_alive)
         files = (home / SPEC, folder / SPEC)
         spec = next((file.read_text("utf-8") for file in files if file.is_file()), "")
         is_the_pages = (home / SPEC).is_file()

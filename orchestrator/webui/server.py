@@ -28,6 +28,8 @@ _READABLE_COLOURS = {
     "input_placeholder_color_dark": "*neutral_400",
     "checkbox_border_color": "*neutral_500",
     "checkbox_border_color_dark": "*neutral_400",
+    "button_cancel_background_fill": "#b91c1c",
+    "button_cancel_background_fill_hover": "#991b1b",
     "button_primary_background_fill": "*primary_700",
     "button_primary_background_fill_dark": "*primary_700",
     "button_primary_background_fill_hover": "*primary_800",

@@ -36,6 +36,9 @@ def url(command, tiny, tmp_path):
     server = command("ui", "--port", port := free_port())
     server.until(lambda: "The page is at" in server.stdout)
     yield f"http://127.0.0.1:{port}"
+    processes = RunProcesses(PathPolicy(tmp_path / "runs", ()))
+    if name := processes.active():  # which would outlive the server
+        processes.cancel(name)
     assert "Traceback" not in server.stderr, server.stderr
 
 
