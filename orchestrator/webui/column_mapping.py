@@ -18,6 +18,7 @@ from workers.tasks.dpo import DPO
 
 # A row's shape is named for the role of its first column.
 SHAPES = {"prompt": "a prompt", "messages": "a chat", "text": "plain text"}
+SHAPE_LABEL = "Each row has"
 MAIN_ROLES = (*SHAPES, "completion", *PAIR_NAMES, "image")
 OTHER_ROLES = ("input", "system", "history", "tools", "reasoning", "label")  # found by name, unless chosen
 

@@ -9,6 +9,7 @@ from orchestrator.preflight.init_spec import DEFAULT_VISION_MODEL
 from orchestrator.webui.column_mapping import (
     MAIN_ROLES,
     OTHER_ROLES,
+    SHAPE_LABEL,
     SHAPES,
     ColumnMapping,
     DataFile,
@@ -76,28 +77,28 @@ class DataFields:
         fields = self.fields
         label = f"{LABELS['data.train']}: CSV, JSON, Parquet, xlsx or text"
         fields["upload"] = gr.File(label=label, height=170, elem_id="data")
-        fields["path"] = gr.Textbox(label="Or a file on the server", placeholder="data/train.csv")
+        fields["path"] = gr.Textbox("", label="Or a file on the server", placeholder="data/train.csv")
         encodings = [(f"{name} ({label})", name) for name, label in ENCODINGS.items()]
-        fields["encoding"] = _dropdown("data.encoding", encodings)
-        fields["sheet"] = _dropdown("data.train.sheet", [_AUTOMATIC], visible=False)
+        fields["encoding"] = _dropdown(LABELS["data.encoding"], encodings)
+        fields["sheet"] = _dropdown(LABELS["data.train.sheet"], [_AUTOMATIC], visible=False)
         self._note = gr.HTML(elem_id="file-note")
 
     def _lay_out_columns(self) -> None:
         fields, task = self.fields, DEFAULT_TASK.name
         shown = roles_of(task, "prompt")
         fields["task"] = gr.Dropdown(_pairs(TASK_LABELS), value=task, label="Task", info=_TASK_HINTS[task])
-        fields["shape"] = gr.Radio(_pairs(SHAPES), value="prompt", label="Each row has")
+        fields["shape"] = _dropdown(SHAPE_LABEL, _pairs(SHAPES))
         with gr.Row():
             for role in MAIN_ROLES:
-                self.columns[role] = _dropdown(f"data.columns.{role}", [_NONE], visible=role in shown)
+                self.columns[role] = _dropdown(LABELS[f"data.columns.{role}"], [_NONE], visible=role in shown)
         label, hint = LABELS["objective.rewards"], "What makes the model's answer a good one"
         fields["reward"] = gr.Dropdown(_pairs(REWARDS), label=label, info=hint, visible=False)
-        with gr.Accordion("Other columns", open=False):
-            fields["ignored"] = _dropdown("data.ignore_columns", [], multiselect=True)
+        with gr.Accordion("Other columns", open=False) as self.other_columns:
+            fields["ignored"] = _dropdown(LABELS["data.ignore_columns"], [], multiselect=True)
             with gr.Row():
                 for role in OTHER_ROLES:
                     self.columns[role] = _dropdown(
-                        f"data.columns.{role}", [_AUTOMATIC], info=_ROLE_HINTS[role]
+                        LABELS[f"data.columns.{role}"], [_AUTOMATIC], info=_ROLE_HINTS[role]
                     )
 
     def bind_events(self) -> None:
@@ -209,6 +210,6 @@ def _pairs(labels: dict[str, str]) -> list[tuple[str, str]]:
     return [(label, name) for name, label in labels.items()]
 
 
-def _dropdown(key: str, choices: list[tuple[str, str]], **options: Any) -> gr.Dropdown:
-    """It takes any value, since Gradio would show one that it refuses as HTML."""
-    return gr.Dropdown(choices, label=LABELS[key], interactive=True, allow_custom_value=True, **options)
+def _dropdown(label: str, choices: list[tuple[str, str]], **options: Any) -> gr.Dropdown:
+    """It takes any value, since an event that is under way may hold one of its earlier choices."""
+    return gr.Dropdown(choices, label=label, interactive=True, allow_custom_value=True, **options)

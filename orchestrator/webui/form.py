@@ -7,7 +7,7 @@ from orchestrator.dataprep.image_detection import named_images
 from orchestrator.dataprep.sources import resolve_sources
 from orchestrator.preflight.column_guess import with_other_roles
 from orchestrator.specs import load_spec
-from orchestrator.webui.column_mapping import MAIN_ROLES, DataFile, find_mapping, roles_of, shapes_of
+from orchestrator.webui.column_mapping import MAIN_ROLES, SHAPE_LABEL, DataFile, find_mapping, roles_of, shapes_of
 from orchestrator.webui.path_policy import PathPolicy
 from workers.data.readers import kind_of
 from workers.errors import InputError
@@ -93,7 +93,9 @@ def spec_tree(form: Form, policy: PathPolicy, keep_upload: bool = False) -> dict
         tree["task"] = task.name
     tree |= {"model": _model(form, policy), "data": _data(form, file)} | _training(form)
     if task.dataset_type.is_prompt_only:
-        tree["objective"] = {"rewards": [_one_of("objective.rewards", form.reward, REWARDS)]}
+        if form.reward not in REWARDS:  # any other could name a Python function
+            raise InputError("objective.rewards has no such choice. Choose one from its list.")
+        tree["objective"] = {"rewards": [form.reward]}
     spec = load_spec(tree)
     if columns := with_other_roles(spec.data, task.dataset_type):
         tree["data"]["columns"] = columns
@@ -147,8 +149,9 @@ def _data(form: Form, file: DataFile) -> dict[str, Any]:
 
 def _columns(form: Form, file: DataFile) -> dict[str, str]:
     """Returns `data.columns`. It lacks main roles that are detected, so that the others are too."""
-    found, shapes = find_mapping(file, form.task), shapes_of(form.task)
-    roles = roles_of(form.task, form.shape if form.shape in shapes else shapes[0])
+    found, roles = find_mapping(file, form.task), roles_of(form.task, form.shape)
+    if form.shape not in shapes_of(form.task):
+        raise InputError(f'"{form.shape}" is not a choice of “{SHAPE_LABEL}”. Choose one from its list.')
     chosen = {role: name for role in roles if (name := form.columns.get(role))}
     main = {role: name for role, name in chosen.items() if role in MAIN_ROLES}
     for role, name in chosen.items():
@@ -170,12 +173,6 @@ def _training(form: Form) -> dict[str, Any]:
         return {"train": train, "sweep": {}}
     lora = {"r": _positive("lora.r", form.rank), "alpha": _positive("lora.alpha", form.alpha)}
     return {"lora": lora, "train": {"lr": _number_or_auto("train.lr", form.learning_rate)} | train}
-
-
-def _one_of(key: str, choice: str, choices: dict[str, str]) -> str:
-    if choice not in choices:
-        raise InputError(f"{key} is not one of its choices. Choose one.")
-    return choice
 
 
 def _number_or_auto(key: str, text: str | None) -> float | str:

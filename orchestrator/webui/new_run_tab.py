@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import gradio as gr
@@ -49,8 +50,8 @@ class NewRunTab:
 
     def _lay_out_template(self) -> None:
         fields, templates = self._fields, [OWN_TEMPLATE, *TEMPLATES]
-        with gr.Accordion("System prompt and template", open=False):
-            fields["system"] = gr.Textbox(label=LABELS["data.system"], lines=2)
+        with gr.Accordion("System prompt and template", open=False) as self._template_section:
+            fields["system"] = gr.Textbox("", label=LABELS["data.system"], lines=2)
             fields["template"] = gr.Radio(templates, value=OWN_TEMPLATE, label=LABELS["model.chat_template"])
             hint = "For rows with reasoning, if the model's template has it off"
             fields["thinking"] = gr.Checkbox(label=LABELS["model.chat_template_kwargs"], info=hint)
@@ -69,11 +70,11 @@ class NewRunTab:
             fields["epochs"] = _number_or_auto("train.epochs")
             fields["batch_size"] = _whole_number("train.batch_size", train.batch_size)
             fields["max_rows"] = _whole_number("data.max_rows", 0, " (0: all)")
-        fields["name"] = gr.Textbox(label="Name", placeholder="The data file's")
+        fields["name"] = gr.Textbox("", label="Name", placeholder="The data file's")
 
     def _lay_out_limits(self) -> None:
         fields = self._fields
-        with gr.Accordion("Length, held-out rows and memory", open=False):
+        with gr.Accordion("Length, held-out rows and memory", open=False) as self._limits_section:
             with gr.Row():
                 fields["max_length"] = _whole_number("data.max_length", MAX_LENGTH, " (tokens)")
                 fields["held_out"] = _number_or_auto("data.eval_fraction", " (0 to 1)")
@@ -125,6 +126,10 @@ class NewRunTab:
         # after they have changed is never left showing.
         changes, shown = [field.change for field in inputs], [*self._panels, self._start_button]
         gr.on(changes, self._show_review, inputs, shown, trigger_mode="always_last", **quiet)
+        sections = [self._data.other_columns, self._template_section, self._limits_section]
+        self._review.change(
+            partial(_open_named, sections), self._review, sections, trigger_mode="always_last", **quiet
+        )
 
     def _preview(self, values: Updates) -> Iterator[Updates]:
         for review in review_steps(self._form(values), self._policy):
@@ -140,6 +145,20 @@ class NewRunTab:
     def _form(self, values: Updates) -> Form:
         columns = {role: values[field] for role, field in self._data.columns.items()}
         return Form(columns=columns, **{name: values[field] for name, field in self._fields.items()})
+
+
+def _open_named(sections: list[gr.Accordion], review: Review | None) -> list[Any]:
+    """Opens each section that has a control which the review's advice names."""
+    advice = review.message + review.findings if review else ""
+    named = tuple(label for label in LABELS.values() if f"“{label}”" in advice)
+    has_named = (any(label.startswith(named) for label in _labels_in(section)) for section in sections)
+    return [gr.update(open=True) if is_named else gr.skip() for is_named in has_named]
+
+
+def _labels_in(block: Any) -> Iterator[str]:
+    for child in getattr(block, "children", ()):
+        yield getattr(child, "label", None) or ""
+        yield from _labels_in(child)
 
 
 def _whole_number(key: str, value: int, unit: str = "") -> gr.Number:

@@ -4,7 +4,7 @@ import base64
 import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -36,7 +36,7 @@ _UNEXPECTED = "The check failed unexpectedly. The cause is in the server's log."
 class Review:
     """The HTML of the panels, which holds for these inputs only."""
 
-    form: Form
+    form: Form = field(hash=False)  # Gradio hashes a state to see that it has changed
     version: object  # of the data file
     message: str = ""
     findings: str = ""
@@ -135,7 +135,8 @@ def _row_lines(check: Check, spec: Spec) -> Iterator[str]:
     if not spec.dataset_type.joins_documents:
         lengths = check.lengths
         typical = f"A typical row has {text.counted(lengths.median, 'token')}"
-        yield f"{typical}, and the longest {lengths.longest:,}. The limit is {lengths.limit:,}."
+        limit = "The limit is" if lengths.limit == spec.data.max_length else "The model can take"
+        yield f"{typical}, and the longest {lengths.longest:,}. {limit} {lengths.limit:,}."
     yield from check.notes
 
 
@@ -144,7 +145,7 @@ def _cost_lines(check: Check, spec: Spec) -> Iterator[str]:
     if estimate.total_seconds:
         time = " to ".join(dict.fromkeys(text.duration(max(1, end)) for end in estimate.total_seconds))
         answers = "the answers that the model tries" if spec.objective.rewards else "sample answers"
-        yield f"Time: {time}. Start-up and {answers} come on top."
+        yield f"Time: about {time}, not counting start-up and {answers}."
     steps = " to ".join(f"{end:,}" for end in dict.fromkeys(plan.total_steps))
     yield f"Steps: {steps}{f', over at most {plan.trials} trials' if plan.trials > 1 else ''}."
     gpus = f" on each of {estimate.workers} workers" if estimate.workers > 1 else ""

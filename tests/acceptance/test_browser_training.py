@@ -16,6 +16,7 @@ from tests.support import tiny as tiny_data
 from tests.support.browser import CHROMIUM, browser_tab, field, press, screenshot
 from tests.support.commands import is_loopback, sockets
 from tests.support.hub import WRITER
+from tests.support.new_run_form import choose, preview
 from tests.support.processes import free_port
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on the PATH")]
@@ -66,13 +67,13 @@ def _fill_in_the_form(tab, folder):
     expect(tab.get_by_role("alert")).to_contain_text("is not a folder in")
     screenshot(tab, "2-wrong-model")
     field(tab, "Model").fill("tiny")
-    _choose(tab, "Answer column", "<b>cue</b>")
+    choose(tab, "Answer column", "<b>cue</b>")
     press(tab, "Preview")
     expect(tab.get_by_role("alert")).to_contain_text("a column of its own")
-    _choose(tab, "Answer column", "words")
+    choose(tab, "Answer column", "words")
     for label, value in {"Rank": 4, "Learning rate": 0.01, "Epochs": 4, "Batch size": 4}.items():
         field(tab, label).fill(str(value))
-    press(tab, "Preview")
+    preview(tab)
     expect(tab.locator(".example").first).to_contain_text(MARKUP)
     expect(tab.locator(".example mark").first).to_have_text("no<|end|>")
     screenshot(tab, "3-preview")
@@ -113,8 +114,3 @@ def _use_the_adapter(tab, hub, folder):
     press(tab, "Push")
     expect(tab.locator("#exported")).to_contain_text("Pushed to")
     assert "model.safetensors" in hub.files("me/words")
-
-
-def _choose(tab, label, option):
-    tab.get_by_label(label).click()
-    tab.get_by_role("option", name=option).click()

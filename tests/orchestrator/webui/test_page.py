@@ -13,15 +13,15 @@ import pytest
 import requests
 
 import orchestrator as orc
-from orchestrator.webui.form import OWN_TEMPLATE, Form, find_mapping, has_labels, spec_tree
+from orchestrator.webui.column_mapping import DataFile, find_mapping, propose_task
+from orchestrator.webui.form import Form, spec_tree
 from orchestrator.webui.path_policy import PathPolicy
 from orchestrator.webui.run_processes import RunProcesses
 from tests.support.processes import free_port
 from tests.support.tiny_vision import noise
 
 FORM = Form(
-    **{"model": "team/base", "upload": None, "path": "rows.csv", "system": "", "template": OWN_TEMPLATE},
-    **{"shape": "prompt", "first": "text", "answer": "label", "image": None, "search": False, "name": ""},
+    **{"model": "team/base", "path": "rows.csv", "columns": {"prompt": "text", "completion": "label"}},
     **{"rank": 4, "alpha": 8, "learning_rate": "1e-3", "epochs": "1", "batch_size": 2, "max_rows": 0},
 )
 # Of the installed Gradio's routes, by method.
@@ -61,8 +61,8 @@ def test_the_form_makes_a_spec_of_only_what_was_chosen(policy, tmp_path):
         ["lora.r"],
     )
     (tmp_path / "inside/alpaca.csv").write_text("instruction,input,output\na,b,c\n")
-    found = find_mapping(tmp_path / "inside/alpaca.csv")
-    alpaca = replace(FORM, path="alpaca.csv", first=found.first, answer=found.answer)
+    found = find_mapping(DataFile(tmp_path / "inside/alpaca.csv"))
+    alpaca = replace(FORM, path="alpaca.csv", columns=found.roles)
     assert "columns" not in spec_tree(alpaca, policy)["data"]  # which would lose the input
 
 
@@ -85,8 +85,10 @@ def test_a_visitor_names_nothing_outside_the_folders(policy, tmp_path, change):
         spec_tree(replace(FORM, **{key: value.format(tmp=tmp_path) for key, value in change.items()}), policy)
 
 
-def test_a_visitor_names_no_template_file_and_no_run_outside_the_output(policy, trained, tmp_path):
+def test_a_visitor_names_no_template_file_no_function_and_no_run_outside_the_output(policy, trained, tmp_path):
     assert "chat_template" not in spec_tree(replace(FORM, template="outside/rows.csv"), policy)["model"]
+    with pytest.raises(orc.InputError, match="no such choice"):
+        spec_tree(replace(FORM, task="grpo", reward="outside/rows.py:reward"), policy)
     with pytest.raises(orc.InputError, match="no such run"):
         RunProcesses(policy).read(trained.path)
 
@@ -192,21 +194,25 @@ def test_a_hub_model_cannot_take_a_file_of_the_servers_for_its_vocabulary(policy
 
 def test_the_form_finds_images_and_keeps_them_inside_the_folders(policy, seeing, tmp_path):
     shutil.copytree(seeing(), tmp_path / "inside/seeing")
-    form = replace(FORM, model="seeing", path="shown.csv", first=None, answer="said", image="picture")
+    form = replace(FORM, model="seeing", path="shown.csv", columns={"completion": "said", "image": "picture"})
     for folder in ("inside", "outside"):
         noise(0).save(tmp_path / folder / "a.png")
     (file := tmp_path / "inside/shown.csv").write_text("picture,said\na.png,cat\n")
-    assert (find_mapping(file).image, find_mapping(file).answer) == ("picture", "said")
+    assert find_mapping(DataFile(file)).roles == find_mapping(DataFile(file), "classify").roles == form.columns
     assert spec_tree(form, policy)["data"]["columns"] == {"image": "picture", "completion": "said"}
     for name in (
         "../outside/a.png",
+        "../outside/missing.png",
         "link/a.png",
+        ".hidden/missing.png",
         f"file://{tmp_path}/outside/a.png",
         "http://127.0.0.1:9/a.png",
     ):
         file.write_text(f"picture,said\na.png,cat\n{name},dog\n")
         with pytest.raises(orc.InputError, match=r"shown\.csv line 3: the image .* is not a file in"):
             spec_tree(form, policy)
+    file.write_text("picture,said\na.png,cat\nmissing.png,dog\n")
+    assert spec_tree(form, policy)  # that is a bad row, which can be skipped
 
 
 def test_the_form_keeps_a_passage_and_a_system_prompt_beside_the_chosen_columns(policy, tmp_path):
@@ -217,8 +223,8 @@ def test_the_form_keeps_a_passage_and_a_system_prompt_beside_the_chosen_columns(
 
 def test_the_form_leaves_out_the_columns_that_the_visitor_chooses(policy, tmp_path):
     (file := tmp_path / "inside/rows.csv").write_text("prompt,answer,context,system\ncat,no,a passage,crm\n")
-    assert find_mapping(file).names == ["prompt", "answer", "system", "context"]
-    form = replace(FORM, first="prompt", answer="answer", ignored=["context", "system"])
+    assert find_mapping(DataFile(file)).names == ["prompt", "answer", "system", "context"]
+    form = replace(FORM, columns={"prompt": "prompt", "completion": "answer"}, ignored=["context", "system"])
     assert spec_tree(form, policy)["data"] == {"train": str(file), "ignore_columns": ["context", "system"]}
 
 
@@ -227,7 +233,7 @@ def test_the_form_takes_the_encoding_of_a_file_that_is_not_unicode(policy, tmp_p
     with pytest.raises(orc.InputError, match="line 2 is not valid UTF-8"):
         spec_tree(FORM, policy)
     assert spec_tree(replace(FORM, encoding="windows-1250"), policy)["data"]["encoding"] == "cp1250"
-    with pytest.raises(orc.InputError, match='Encoding "zlib" is not a known encoding'):
+    with pytest.raises(orc.InputError, match='encoding "zlib" is not a known encoding'):
         spec_tree(replace(FORM, encoding="zlib"), policy)
 
 
@@ -235,6 +241,5 @@ def test_the_form_takes_the_encoding_of_a_file_that_is_not_unicode(policy, tmp_p
 def test_the_form_proposes_a_classifier_for_labels(policy, tmp_path, answers, is_proposed):
     file = tmp_path / "inside/rows.csv"
     file.write_text("text,label\n" + "".join(f"row {n},{answer}\n" for n, answer in enumerate(answers)))
-    assert has_labels(file, None, find_mapping(file)) == is_proposed
-    task = spec_tree(replace(FORM, classify=is_proposed), policy).get("task")
+    task = spec_tree(replace(FORM, task=propose_task(DataFile(file))), policy).get("task")
     assert task == ("classify" if is_proposed else None)
