@@ -111,6 +111,7 @@ def _plot_curves(panels: list[Axes], run: RunResult) -> None:
             histories[trial_id] = recorded + [record for record in steps if record["step"] > len(recorded)]
     # A diverged trial's curve would flatten all the others.
     shown = [trial for trial in run.trials if trial.status != "diverged" or not run.best]
+    last_step = max((record["step"] for trial in shown for record in histories[trial.id]), default=1)
     for axes, name in zip(panels, _curve_names(run), strict=False):
         first = scores_of(run.start or run.base).get(name)
         start = [] if first is None else [(0.0, first)]
@@ -123,6 +124,7 @@ def _plot_curves(panels: list[Axes], run: RunResult) -> None:
                 style = _TRIAL_STYLES[_kind(run, trial)]
                 axes.plot(*zip(*points, strict=True), marker=marker, ms=3, lw=1.3, **style)
         axes.set(title="Training loss" if name == "loss" else score_title(run, name), xlabel="step")
+        axes.set_xlim(-0.05 * last_step, 1.05 * last_step)
         axes.tick_params(labelbottom=True)
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
         axes.grid(alpha=0.25)

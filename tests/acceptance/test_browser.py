@@ -42,10 +42,10 @@ def url(command, tiny, tmp_path):
     assert "Traceback" not in server.stderr, server.stderr
 
 
-def start(folder, **sections):
+def start(folder):
     tree = {"name": "words", "output": str(folder / "runs"), "model": {"name": str(folder / "tiny")}}
     tree |= {"data": {"train": str(folder / "words.jsonl")}, "train": {"epochs": 40, "batch_size": 4}}
-    RunProcesses(PathPolicy(folder / "runs", (folder,))).start(tree | sections)
+    RunProcesses(PathPolicy(folder / "runs", (folder,))).start(tree)
 
 
 def test_a_visitor_comes_back_to_a_run_and_cancels_and_resumes_it(url, tmp_path):
@@ -110,17 +110,6 @@ def test_a_run_that_is_cancelled_as_it_starts_or_cannot_start_says_which(url, tm
         expect(status).to_have_text("did not start")
         expect(tab.get_by_role("alert")).to_contain_text(re.compile("line 1.*tick “Skip bad rows”"))
         check_state(tab, "did-not-start")
-
-
-def test_a_failed_runs_error_names_the_pages_control(url, tmp_path):
-    start(tmp_path, train={"lr": 1e30, "epochs": 2})
-    with browser_tab(url) as tab:
-        tab.get_by_role("tab", name="Runs").click()
-        expect(tab.locator("#status .status")).to_have_text("failed")
-        expect(tab.get_by_role("alert")).to_contain_text("Lower “Learning rate”")
-        expect(tab.locator("#status")).to_contain_text('A trial marked "diverged"')
-        expect(tab.get_by_role("button", name="Resume")).to_be_visible()
-        check_state(tab, "failed")
 
 
 def _workers(process_file):

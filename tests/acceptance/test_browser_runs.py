@@ -105,6 +105,28 @@ def test_a_sweep_is_explained_and_has_no_intervals_from_two_rows(visit, tmp_path
         check_state(tab, "report")
 
 
+def test_a_failed_and_a_killed_run_say_what_happened_and_what_to_do(visit, tmp_path):
+    error = "Training diverged in every trial: a loss or gradient was not finite. Lower train.lr."
+    for name, end in {
+        "broken": {"status": "failed", "error": error},
+        "killed": {"status": "running"},
+    }.items():
+        run = made_up(tmp_path / "runs" / name, [(4, "diverged", TRIALS[0][2])])
+        Path(run.path, "result.json").write_text(json.dumps(run.to_dict() | end))
+    (home := tmp_path / "runs/.page/jobs/broken").mkdir(parents=True)
+    shutil.copy(tmp_path / "runs/broken/spec.yaml", home)
+    with visit("broken") as tab:
+        status, resume = tab.locator("#status"), tab.get_by_role("button", name="Resume")
+        expect(tab.get_by_role("alert")).to_contain_text("Lower “Learning rate”")
+        expect(status).to_contain_text('A trial marked "diverged"')
+        expect(resume).to_be_visible()
+        check_state(tab, "failed")
+        show(tab, "killed")
+        expect(status).to_contain_text(re.compile("interrupted.*that command resumes it", re.DOTALL))
+        expect(resume).to_be_hidden()
+        check_state(tab, "interrupted")
+
+
 def test_the_log_follows_its_end_unless_the_reader_has_scrolled_up(visit, tmp_path):
     for name in ("one", "other"):
         run = made_up(tmp_path / "runs" / name)
