@@ -36,7 +36,7 @@ class BatchPanel:
         self._policy, self._processes = policy, processes
         gr.HTML(panels.legend("You get the file back, with the tuned model's answer added to each row."))
         self._upload = gr.File(label=LABELS["--file"], height=150, elem_id="prompts")
-        choosing: dict[str, Any] = {"interactive": True, "allow_custom_value": True}
+        choosing: dict[str, Any] = {"interactive": True, "allow_custom_value": True, "min_width": 240}
         with gr.Row():
             self._sheet = gr.Dropdown([], label=LABELS["--sheet"], visible=False, **choosing)
             self._column = gr.Dropdown([(_AS_TRAINED, "")], value="", label=LABELS["--column"], **choosing)

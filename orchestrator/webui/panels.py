@@ -123,6 +123,6 @@ def comparison(found: Comparison, a: str, b: str, reword: Reword) -> str:
     settings = [["setting", "A", "B"]]
     for key, values in found.settings.items():
         shown = ("–" if value is None else format_param(value) for value in values.values())
-        settings.append([_SETTINGS.get(key, key), *map(reword, shown)])
+        settings.append([_SETTINGS.get(key, key), *(map(reword, shown) if key == "data.train" else shown)])
     examples = {side: [row for row in found.changes.rows if row["better"] == side] for side in "AB"}
     return str(_MACROS.comparison(found, a, b, reword(found.verdict.text), lines, settings, examples))

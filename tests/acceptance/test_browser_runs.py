@@ -192,7 +192,12 @@ def test_two_runs_are_compared_on_their_held_out_rows_or_an_upload(visit, train,
         press(tab, "Compare the runs")
         found, result = orc.compare_runs(short, good), tab.locator("#comparison")
         assert found.verdict.result == "b"
-        for words in (found.verdict.text, "A is short, and B is good", "95% intervals", "Where B gains most"):
+        for words in (
+            found.verdict.text,
+            "A is “short”, and B is “good”",
+            "95% intervals",
+            "Where B gains most",
+        ):
             expect(result).to_contain_text(words)
         with download(tab, "comparison-file").open(newline="") as file:
             assert [row["better"] for row in csv.DictReader(file)].count("B") == found.changes.b_better > 0
