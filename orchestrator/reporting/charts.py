@@ -2,11 +2,12 @@
 
 import io
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from matplotlib import rc_context
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure, SubFigure
+from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
@@ -23,6 +24,7 @@ from workers.storage import Folder
 # Users' text is never read as mathematics.
 _STYLE: Any = {"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
 _STYLE |= {"axes.titlelocation": "left", "axes.titlesize": 10, "svg.fonttype": "none", "svg.hashsalt": "0"}
+_MARGINS = {"figure.constrained_layout.w_pad": 0.1, "figure.constrained_layout.h_pad": 0.1}  # inches
 _TRIAL_STYLES: dict[str, dict[str, Any]] = {
     "best": {"color": "#d9480f", "zorder": 4},
     "finished": {"color": "#1971c2", "zorder": 3},
@@ -47,21 +49,45 @@ def render_figure(figure: Figure, kind: str) -> bytes:
 
 
 def overview(run: RunResult) -> Figure:
-    scored = [trial for trial in run.trials if can_win(trial) and trial.eval_loss is not None]
-    keys = list(searched_keys(trial.params for trial in scored))
-    rows = math.ceil(len(keys) / _COLUMNS)
-    height = 0.6 + 2.7 * math.ceil(len(_curve_names(run)) / _COLUMNS)
+    names, keys = _curve_names(run), list(searched_keys(trial.params for trial in _scored(run)))
+    curve_rows, rows = math.ceil(len(names) / _COLUMNS), math.ceil(len(keys) / _COLUMNS)
+    height = 0.6 + 2.7 * curve_rows
     with rc_context(_STYLE):
         figure = _Chart(figsize=(9.6, height + 2.7 * rows), layout="constrained")
         panels: Any = figure.subfigures(2, height_ratios=[height, 2.7 * rows]) if keys else [figure]
-        _plot_curves(panels[0], run)
+        grid = panels[0].subplots(curve_rows, math.ceil(len(names) / curve_rows), sharex=True, squeeze=False)
+        for axes in grid.flat[len(names) :]:
+            axes.remove()
+        _plot_curves(list(grid.flat), run)
         if keys:
             grid = panels[1].subplots(rows, min(len(keys), _COLUMNS), sharey=True, squeeze=False)
             for axes, key in zip(grid.flat, keys, strict=False):
-                _plot_against(axes, run, [trial for trial in scored if key in trial.params], key)
+                _plot_against(axes, run, key, key)
             for axes in grid.flat[len(keys) :]:
                 axes.set_visible(False)
     return figure
+
+
+def separate_charts(run: RunResult, names: Mapping[str, str] = {}) -> list[Figure]:
+    """The panels as figures that each fit a phone, for a web page. `names` are shown in place of keys."""
+    settings = [trial.params for trial in _scored(run)]
+    varied = [
+        key
+        for key in searched_keys(settings)
+        if any(own.get(key) != settings[0].get(key) for own in settings)
+    ]
+    curves = len(_curve_names(run))
+    with rc_context(_STYLE | _MARGINS):
+        figures = [Figure(figsize=(3.6, 2.7), layout="constrained") for _ in range(curves + len(varied))]
+        panels = [figure.subplots() for figure in figures]
+        _plot_curves(panels[:curves], run)
+        for axes, key in zip(panels[curves:], varied, strict=True):
+            _plot_against(axes, run, key, names.get(key, key))
+    return figures
+
+
+def _scored(run: RunResult) -> list[Trial]:
+    return [trial for trial in run.trials if can_win(trial) and trial.eval_loss is not None]
 
 
 def _kind(run: RunResult, trial: Trial) -> str:
@@ -77,7 +103,7 @@ def _curve_names(run: RunResult) -> list[str]:
     return ["loss", *(name for name in scores if run.data.eval_rows and name in score_names(run))]
 
 
-def _plot_curves(panel: SubFigure | Figure, run: RunResult) -> None:
+def _plot_curves(panels: list[Axes], run: RunResult) -> None:
     histories = {trial: state.history for trial, state in Journal(Folder(run.path)).trials.items()}
     if run.status != "finished":
         for trial_id, steps in read_live(Folder(run.path))[0].items():
@@ -85,12 +111,8 @@ def _plot_curves(panel: SubFigure | Figure, run: RunResult) -> None:
             histories[trial_id] = recorded + [record for record in steps if record["step"] > len(recorded)]
     # A diverged trial's curve would flatten all the others.
     shown = [trial for trial in run.trials if trial.status != "diverged" or not run.best]
-    names = _curve_names(run)
-    rows = math.ceil(len(names) / _COLUMNS)
-    grid = panel.subplots(rows, math.ceil(len(names) / rows), sharex=True, squeeze=False)
-    for axes in grid.flat[len(names) :]:
-        axes.remove()
-    for axes, name in zip(grid.flat, names, strict=False):
+    last_step = max((record["step"] for trial in shown for record in histories[trial.id]), default=1)
+    for axes, name in zip(panels, _curve_names(run), strict=False):
         first = scores_of(run.start or run.base).get(name)
         start = [] if first is None else [(0.0, first)]
         if run.start and (base := scores_of(run.base).get(name)) is not None:
@@ -102,6 +124,7 @@ def _plot_curves(panel: SubFigure | Figure, run: RunResult) -> None:
                 style = _TRIAL_STYLES[_kind(run, trial)]
                 axes.plot(*zip(*points, strict=True), marker=marker, ms=3, lw=1.3, **style)
         axes.set(title="Training loss" if name == "loss" else score_title(run, name), xlabel="step")
+        axes.set_xlim(-0.05 * last_step, 1.05 * last_step)
         axes.tick_params(labelbottom=True)
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
         axes.grid(alpha=0.25)
@@ -109,7 +132,7 @@ def _plot_curves(panel: SubFigure | Figure, run: RunResult) -> None:
     if len(kinds) > 1 and run.best:
         labels = [f"{run.best.id}, best" if kind == "best" else kind for kind in kinds]
         handles = [Line2D([], [], **_TRIAL_STYLES[kind]) for kind in kinds]
-        panel.get_axes()[0].legend(handles, labels, frameon=False)
+        panels[0].legend(handles, labels, frameon=False)
 
 
 def _points(history: list[StepRecord], name: str) -> list[tuple[float, Any]]:
@@ -120,7 +143,8 @@ def _points(history: list[StepRecord], name: str) -> list[tuple[float, Any]]:
     return [(window[-1][0], sum(value for _, value in window) / len(window)) for window in windows]
 
 
-def _plot_against(axes: Axes, run: RunResult, trials: list[Trial], key: str) -> None:
+def _plot_against(axes: Axes, run: RunResult, key: str, name: str) -> None:
+    trials = [trial for trial in _scored(run) if key in trial.params]
     values = [trial.params[key] for trial in trials]
     if all(type(value) in (int, float) for value in values):
         positions, distinct = values, sorted(set(values))
@@ -139,6 +163,6 @@ def _plot_against(axes: Axes, run: RunResult, trials: list[Trial], key: str) -> 
         axes.set_xticks(range(len(labels)), [label[:24] for label in labels], rotation=20, ha="right")
     for position, trial in zip(positions, trials, strict=True):
         axes.scatter(position, scores_of(trial)[run.metric], s=30, **_TRIAL_STYLES[_kind(run, trial)])
-    axes.set(title=f"{score_label(run.metric)} by {key}", xlabel=key)
+    axes.set(title=f"{score_label(run.metric)} by {name}", xlabel=name)
     axes.margins(0.12)
     axes.grid(alpha=0.25)
