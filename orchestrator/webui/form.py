@@ -7,7 +7,15 @@ from orchestrator.dataprep.image_detection import named_images
 from orchestrator.dataprep.sources import resolve_sources
 from orchestrator.preflight.column_guess import with_other_roles
 from orchestrator.specs import load_spec
-from orchestrator.webui.column_mapping import MAIN_ROLES, SHAPE_LABEL, DataFile, find_mapping, roles_of, shapes_of
+from orchestrator.webui.column_mapping import (
+    MAIN_ROLES,
+    SHAPE_LABEL,
+    ColumnMapping,
+    DataFile,
+    find_mapping,
+    roles_of,
+    shapes_of,
+)
 from orchestrator.webui.path_policy import PathPolicy
 from workers.data.readers import kind_of
 from workers.errors import InputError
@@ -103,7 +111,7 @@ def spec_tree(form: Form, policy: PathPolicy, keep_upload: bool = False) -> dict
     for place, image in named_images(spec, sources[0]) if spec.vision else []:
         policy.check_image(image, f"{file.path} {place}")
     if keep_upload:
-        tree["data"] |= replace(file, path=policy.persist(file.path)).section()
+        tree["data"]["train"] = replace(file, path=policy.persist(file.path)).section()["train"]
     return tree
 
 
@@ -132,8 +140,13 @@ def _thinking_switch(model: Model) -> dict[str, Any]:
 
 
 def _data(form: Form, file: DataFile) -> dict[str, Any]:
+    found = find_mapping(file, form.task)
+    columns, roles = _columns(form, found), roles_of(form.task, form.shape)
+    # A column whose role was emptied would be found again by its name.
+    emptied = [name for role, name in found.roles.items() if role in roles and not form.columns.get(role)]
+    file = replace(file, ignored=(*file.ignored, *(name for name in emptied if name not in columns.values())))
     chosen = {
-        "columns": _columns(form, file) or None,
+        "columns": columns or None,
         "system": form.system if (form.system or "").strip() else None,
         "bad_rows": "skip" if form.skip_bad_rows else None,
         "special_tokens": "allow" if form.allow_markers else None,
@@ -147,9 +160,9 @@ def _data(form: Form, file: DataFile) -> dict[str, Any]:
     }
 
 
-def _columns(form: Form, file: DataFile) -> dict[str, str]:
+def _columns(form: Form, found: ColumnMapping) -> dict[str, str]:
     """Returns `data.columns`. It lacks main roles that are detected, so that the others are too."""
-    found, roles = find_mapping(file, form.task), roles_of(form.task, form.shape)
+    roles = roles_of(form.task, form.shape)
     if form.shape not in shapes_of(form.task):
         raise InputError(f'"{form.shape}" is not a choice of “{SHAPE_LABEL}”. Choose one from its list.')
     chosen = {role: name for role in roles if (name := form.columns.get(role))}

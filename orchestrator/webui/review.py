@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from orchestrator import text
+from orchestrator.dataprep.meter import Report
 from orchestrator.dataprep.sources import resolve_run_sources
 from orchestrator.preflight import Check
 from orchestrator.preflight.preview import PreviewExample, preview
@@ -18,6 +19,7 @@ from orchestrator.specs import load_spec
 from orchestrator.webui import panels
 from orchestrator.webui.form import Form, spec_tree
 from orchestrator.webui.messages import page_message
+from orchestrator.webui.model_lock import MODEL_LOCK
 from orchestrator.webui.path_policy import PathPolicy
 from workers.data.example import ImageFile
 from workers.data.images.decode import decode, image_bytes
@@ -29,6 +31,7 @@ _MACROS: Any = load_template("review.html", __package__).module
 _EXAMPLES = 3
 _THUMBNAIL = (320, 160)
 _POLL_SECONDS = 1
+_CHECKING = "Checking every row"
 _UNEXPECTED = "The check failed unexpectedly. The cause is in the server's log."
 
 
@@ -63,12 +66,10 @@ def review_steps(form: Form, policy: PathPolicy) -> Iterator[Review]:
     yield review
     try:
         spec, sources = resolve_run_sources(load_spec(spec_tree(form, policy)))
-        from orchestrator.preflight.assemble import assemble  # which takes seconds to import
-
-        stages = ["Checking every row"]
+        stages = ["Waiting for the page's other work with a model" if MODEL_LOCK.locked() else _CHECKING]
         review = replace(review, examples=_examples(spec, sources, policy))
         with ThreadPoolExecutor(1) as thread:
-            checking = thread.submit(assemble, spec, sources, {}, stages.append)
+            checking = thread.submit(_check, spec, sources, stages.append)
             while not checking.done():
                 yield replace(review, message=message(f"{stages[-1]}…", policy))
                 wait([checking], _POLL_SECONDS)
@@ -86,6 +87,14 @@ def review_steps(form: Form, policy: PathPolicy) -> Iterator[Review]:
         verdict = message(f"Ready{warnings}. To train as shown here, press “Start”.", policy, "ready")
     findings = _findings(check, spec, policy)
     yield replace(review, message=verdict, findings=findings, is_done=True, has_passed=not check.error)
+
+
+def _check(spec: Spec, sources: list[Source], report: Report) -> Check:
+    from orchestrator.preflight.assemble import assemble  # which takes seconds to import
+
+    with MODEL_LOCK:
+        report(_CHECKING)
+        return assemble(spec, sources, {}, report)
 
 
 def message(words: str, policy: PathPolicy, kind: str = "note") -> str:

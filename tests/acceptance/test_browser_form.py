@@ -113,7 +113,9 @@ def test_a_late_bad_row_stops_start_until_it_is_skipped(tab, tmp_path):
 def test_long_rows_can_be_kept_or_dropped(tab, tiny, tmp_path):
     shutil.copytree(tiny(), tmp_path / "long")
     config = tmp_path / "long/config.json"
-    config.write_text(config.read_text().replace('"max_position_embeddings": ', '"max_position_embeddings": 9'))
+    config.write_text(
+        config.read_text().replace('"max_position_embeddings": ', '"max_position_embeddings": 9')
+    )
     field(tab, "Model").fill("long")
     long = [[f"long {number}", "red " * 2100] for number in range(9)]
     upload(tab, write_csv(tmp_path / "rows.csv", [["question", "answer"], *ROWS, *long]))

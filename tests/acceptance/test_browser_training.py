@@ -4,7 +4,9 @@ import csv
 import re
 import shutil
 import zipfile
+from pathlib import Path
 
+import openpyxl
 import pytest
 import yaml
 from peft import AutoPeftModelForCausalLM
@@ -15,13 +17,22 @@ from tests.support import local
 from tests.support import tiny as tiny_data
 from tests.support.browser import CHROMIUM, browser_tab, field, press, screenshot
 from tests.support.commands import is_loopback, sockets
-from tests.support.hub import WRITER
-from tests.support.new_run_form import choose, preview
+from tests.support.hub import READER, WRITER
+from tests.support.new_run_form import choose, dropdown, preview, start, upload
 from tests.support.processes import free_port
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on the PATH")]
 
 MARKUP = "<img src=x onerror=alert(1)> ${alert(2)} {{7*7}} **b**"
+
+
+def _hub_only(hub, folder, token):
+    return {
+        "HF_ENDPOINT": hub.url,
+        "HF_HUB_DISABLE_XET": "1",
+        "HF_HOME": str(folder / "hf"),
+        "HF_TOKEN": token,
+    }
 
 
 @pytest.fixture
@@ -31,12 +42,7 @@ def url(command, tiny, hub, tmp_path):
         csv.writer(file).writerows(
             [["<b>cue</b>", "words"], [MARKUP, "no"], *map(dict.values, tiny_data.rows(40))]
         )
-    hub_only = {
-        "HF_ENDPOINT": hub.url,
-        "HF_HUB_DISABLE_XET": "1",
-        "HF_HOME": str(tmp_path / "hf"),
-        "HF_TOKEN": "",
-    }
+    hub_only = _hub_only(hub, tmp_path, token="")
     server = command(
         "ui", "--port", port := free_port(), "--folder", "models", ORCHESTRATOR_LOGIN="ada:sesame", **hub_only
     )
@@ -114,3 +120,32 @@ def _use_the_adapter(tab, hub, folder):
     press(tab, "Push")
     expect(tab.locator("#exported")).to_contain_text("Pushed to")
     assert "model.safetensors" in hub.files("me/words")
+
+
+@pytest.mark.parametrize(("task", "label"), [("dpo", "DPO"), ("grpo", "GRPO"), ("pretrain", "pretraining")])
+def test_each_task_trains_a_hub_model_on_a_sheet_with_a_bad_row(command, tiny, hub, tmp_path, task, label):
+    hub.commit("team/base", {file.name: file.read_bytes() for file in Path(tiny()).iterdir()})
+    hub.tokens["team/base"] = READER  # so the run's process needs the server's token too
+    book = openpyxl.Workbook()
+    rows = [[*row.values(), "sun sun"] for row in tiny_data.rows(12)]
+    for sheet, own in ((book.active, rows[:3]), (book.create_sheet("wanted"), [*rows, ["", "yes", "no"]])):
+        for row in [["prompt", "chosen", "rejected"], *own]:
+            sheet.append(row)
+    book.save(tmp_path / "book.xlsx")
+    server = command("ui", "--port", port := free_port(), **_hub_only(hub, tmp_path, READER))
+    server.until(lambda: "The page is at" in server.stdout)
+    with browser_tab(f"http://127.0.0.1:{port}") as tab:
+        upload(tab, tmp_path / "book.xlsx")
+        choose(tab, "Sheet", "wanted")
+        expect(dropdown(tab, "Chosen column")).to_have_value("chosen")
+        choose(tab, "Task", label)
+        for name, value in {"Model": "team/base", "Epochs": "1", "Batch size": "4"}.items():
+            field(tab, name).fill(value)
+        preview(tab, "row 14")
+        field(tab, "Skip bad rows").check()
+        start(tab)
+        expect(tab.locator("#status .status")).to_have_text("finished")
+    run = orc.open_run(tmp_path / "runs/book")
+    assert orc.load_spec(tmp_path / "runs/book/spec.yaml").task == task
+    assert (run.data.rows_read, sum(run.data.dropped.values())) == (13, 1)
+    assert "Traceback" not in server.stderr, server.stderr

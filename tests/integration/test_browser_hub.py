@@ -18,7 +18,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="needs C
 AWAITED = "Your request to access this model is awaiting a review"
 
 
-def test_a_visitor_is_told_how_to_open_a_gated_model_and_how_to_push(hub, tiny, trained, tmp_path, monkeypatch):
+def test_a_visitor_is_told_how_to_open_a_gated_model_and_how_to_push(
+    hub, tiny, trained, tmp_path, monkeypatch
+):
     monkeypatch.setenv("GRADIO_TEMP_DIR", "")  # which the page sets
     hub.commit("team/base", {file.name: file.read_bytes() for file in Path(tiny()).iterdir()})
     hub.commit("me/open", {".gitattributes": ""})

@@ -85,7 +85,9 @@ def test_a_visitor_names_nothing_outside_the_folders(policy, tmp_path, change):
         spec_tree(replace(FORM, **{key: value.format(tmp=tmp_path) for key, value in change.items()}), policy)
 
 
-def test_a_visitor_names_no_template_file_no_function_and_no_run_outside_the_output(policy, trained, tmp_path):
+def test_a_visitor_names_no_template_file_no_function_and_no_run_outside_the_output(
+    policy, trained, tmp_path
+):
     assert "chat_template" not in spec_tree(replace(FORM, template="outside/rows.csv"), policy)["model"]
     with pytest.raises(orc.InputError, match="no such choice"):
         spec_tree(replace(FORM, task="grpo", reward="outside/rows.py:reward"), policy)
@@ -198,7 +200,9 @@ def test_the_form_finds_images_and_keeps_them_inside_the_folders(policy, seeing,
     for folder in ("inside", "outside"):
         noise(0).save(tmp_path / folder / "a.png")
     (file := tmp_path / "inside/shown.csv").write_text("picture,said\na.png,cat\n")
-    assert find_mapping(DataFile(file)).roles == find_mapping(DataFile(file), "classify").roles == form.columns
+    assert (
+        find_mapping(DataFile(file)).roles == find_mapping(DataFile(file), "classify").roles == form.columns
+    )
     assert spec_tree(form, policy)["data"]["columns"] == {"image": "picture", "completion": "said"}
     for name in (
         "../outside/a.png",

@@ -17,7 +17,9 @@ from tests.support import tiny as tiny_data
 
 ROWS, PAIR = tiny_data.rows(20), {"prompt": "prompt", "completion": "completion"}
 FORM = Form(model="tiny", path="rows.jsonl", columns=PAIR, rank=4, alpha=8, batch_size=2)
-SPEC_WORDS = re.compile(r"\b(data|model|train|lora|sweep|eval|objective|compute)\.[a-z]|\btask:|--[a-z]|\bspec\b")
+SPEC_WORDS = re.compile(
+    r"\b(data|model|train|lora|sweep|eval|objective|compute)\.[a-z]|\btask:|--[a-z]|\bspec\b"
+)
 THINKING = tiny_data.TEMPLATE.replace(
     "{{ m.content }}",
     "{% if enable_thinking and m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
