@@ -2,14 +2,14 @@
 
 import base64
 import re
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+import threading
+from collections.abc import Generator, Iterator
+from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from orchestrator import text
-from orchestrator.dataprep.meter import Report
 from orchestrator.dataprep.sources import resolve_run_sources
 from orchestrator.preflight import Check
 from orchestrator.preflight.preview import PreviewExample, preview
@@ -66,14 +66,8 @@ def review_steps(form: Form, policy: PathPolicy) -> Iterator[Review]:
     yield review
     try:
         spec, sources = resolve_run_sources(load_spec(spec_tree(form, policy)))
-        stages = ["Waiting for the page's other work with a model" if MODEL_LOCK.locked() else _CHECKING]
         review = replace(review, examples=_examples(spec, sources, policy))
-        with ThreadPoolExecutor(1) as thread:
-            checking = thread.submit(_check, spec, sources, stages.append)
-            while not checking.done():
-                yield replace(review, message=message(f"{stages[-1]}…", policy))
-                wait([checking], _POLL_SECONDS)
-        check = checking.result()
+        check = yield from _checking(review, spec, sources, policy)
     except OrchestratorError as error:
         yield replace(review, message=message(str(error), policy, "problem"), is_done=True)
         return
@@ -89,12 +83,34 @@ def review_steps(form: Form, policy: PathPolicy) -> Iterator[Review]:
     yield replace(review, message=verdict, findings=findings, is_done=True, has_passed=not check.error)
 
 
-def _check(spec: Spec, sources: list[Source], report: Report) -> Check:
-    from orchestrator.preflight.assemble import assemble  # which takes seconds to import
+def _checking(
+    review: Review, spec: Spec, sources: list[Source], policy: PathPolicy
+) -> Generator[Review, None, Check]:
+    """Checks in a thread, and yields its progress. If the visitor leaves, it ends at its next report."""
+    stages = ["Waiting for the page's other work with a model" if MODEL_LOCK.locked() else _CHECKING]
+    abandoned, thread = threading.Event(), ThreadPoolExecutor(1)
 
-    with MODEL_LOCK:
-        report(_CHECKING)
-        return assemble(spec, sources, {}, report)
+    def report(stage: str) -> None:
+        if abandoned.is_set():
+            raise CancelledError
+        stages.append(stage)
+
+    def check() -> Check:
+        from orchestrator.preflight.assemble import assemble  # which takes seconds to import
+
+        with MODEL_LOCK:
+            report(_CHECKING)
+            return assemble(spec, sources, {}, report)
+
+    outcome = thread.submit(check)
+    try:
+        while not outcome.done():
+            yield replace(review, message=message(f"{stages[-1]}…", policy))
+            wait([outcome], _POLL_SECONDS)
+    finally:
+        abandoned.set()
+        thread.shutdown(wait=False)  # Gradio closes a generator on the loop that serves every visitor
+    return outcome.result()
 
 
 def message(words: str, policy: PathPolicy, kind: str = "note") -> str:

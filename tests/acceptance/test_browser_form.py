@@ -1,16 +1,15 @@
 """The New run tab in a real browser, up to the press that would train."""
 
 import shutil
-import threading
 
 import openpyxl
 import pytest
 from playwright.sync_api import expect
 
 import orchestrator as orc
-from orchestrator.preflight import assemble
+from orchestrator.webui.model_lock import MODEL_LOCK
 from tests.support import tiny as tiny_data
-from tests.support.browser import CHROMIUM, browser_tab, check_state, field, press
+from tests.support.browser import CHROMIUM, browser_tab, check_state, field, press, screenshot
 from tests.support.new_run_form import choose, dropdown, preview, upload, write_csv
 from tests.support.processes import free_port
 
@@ -131,7 +130,7 @@ def test_long_rows_can_be_kept_or_dropped(tab, tiny, tmp_path):
     expect(tab.locator("#findings")).not_to_contain_text("Dropped")
 
 
-def test_a_review_is_shown_only_beside_the_inputs_that_it_is_of(tab, tmp_path, monkeypatch):
+def test_a_review_is_shown_only_beside_the_inputs_that_it_is_of(tab, tmp_path):
     file = write_csv(tmp_path / "rows.csv", [["question", "answer"], *ROWS])
     field(tab, "Or a file").fill("rows.csv")
     preview(tab)  # at once, before the columns have been read
@@ -159,18 +158,11 @@ def test_a_review_is_shown_only_beside_the_inputs_that_it_is_of(tab, tmp_path, m
     press(tab, "Start")
     expect(message).to_contain_text("line 62")
 
-    go_on, real = threading.Event(), assemble.assemble
-
-    def held(*arguments):
-        go_on.wait()
-        return real(*arguments)
-
-    monkeypatch.setattr(assemble, "assemble", held)
-    preview(tab, "Checking every row")
-    expect(start := tab.get_by_role("button", name="Start")).to_be_disabled()
-    check_state(tab, "checking")
-    field(tab, "Epochs").fill("2")
-    go_on.set()
+    with MODEL_LOCK:  # so the check ends after the change
+        preview(tab, "Waiting for the page's other work")
+        expect(start := tab.get_by_role("button", name="Start")).to_be_disabled()
+        screenshot(tab, "checking")
+        field(tab, "Epochs").fill("2")
     expect(start).to_be_enabled()
     expect(message).to_contain_text(STALE)
 

@@ -11,6 +11,7 @@ import pytest
 
 from orchestrator.webui.column_mapping import DataFile, find_mapping, keep_choices, propose_task
 from orchestrator.webui.form import Form, spec_tree
+from orchestrator.webui.model_lock import MODEL_LOCK
 from orchestrator.webui.path_policy import PathPolicy
 from orchestrator.webui.review import review_steps
 from tests.support import tiny as tiny_data
@@ -120,6 +121,15 @@ def test_a_review_is_of_one_form_and_one_version_of_its_file(policy, tmp_path):
     assert review.is_of(FORM, policy) and not review.is_of(replace(FORM, columns={}), policy)
     tiny_data.write_jsonl(tmp_path / "rows.jsonl", ROWS[1:])
     assert not review.is_of(FORM, policy)
+
+
+@pytest.mark.slow
+def test_a_visitor_who_leaves_does_not_wait_for_the_check(policy, tmp_path):
+    tiny_data.write_jsonl(tmp_path / "rows.jsonl", ROWS)
+    with MODEL_LOCK:
+        steps = review_steps(FORM, policy)
+        assert "Waiting" in next(step for step in steps if step.examples).message
+        steps.close()
 
 
 def test_an_uploaded_workbook_keeps_its_sheet_in_the_spec(policy):
