@@ -53,15 +53,15 @@ def _push(tab, hub):
     field(tab, "Repository").fill("me/open")
     push("needs a Hugging Face token")
     field(tab, "Token").fill(WRITER)
-    push("Tick “Merge into the base model”")
-    field(tab, "Merge into the base model").check()
     push("To push there, tick “Public”")
     screenshot(tab, "push-refused")
     field(tab, "Repository").fill("me/words")
     field(tab, "Token").fill(READER)
     push("Paste a token with write access under “Token”")
-    assert hub.messages == []
     field(tab, "Token").fill(WRITER)
+    push("Tick “Merge into the base model”")
+    field(tab, "Merge into the base model").check()
+    assert hub.messages == []
     push(f"Pushed to {hub.url}/me/words")
     screenshot(tab, "pushed")
     assert "model.safetensors" in hub.files("me/words") and "me/words" in hub.tokens  # so it is private
