@@ -193,14 +193,12 @@ class DataFields:
 def _notes_on_columns(
     chosen: dict[str, str | None], roles: dict[str, str], found: ColumnMapping
 ) -> list[str]:
-    notes = [
-        f'There is no column "{name}" here.' for name in chosen.values() if name not in (None, *found.names)
-    ]
-    how = "a guess" if found.is_guess else "chosen by name"
-    if not (kept := chosen.items() & roles.items()):
-        notes.append(f"The columns are {how}.")
+    if chosen.items() & roles.items():
+        gone = [f'"{name}"' for name in chosen.values() if name not in (None, *found.names)]
+        but = f", but this file has no column {' or '.join(gone)}" if gone else ""
+        notes = [f"The columns stay as they were{but}."]
     else:
-        notes.append(f"The columns stay as they were{'' if len(kept) == len(roles) else ', where they can'}.")
+        notes = [f"The columns are {'a guess' if found.is_guess else 'chosen by name'}."]
     if "image" in roles:
         notes.append(f"Images need a vision-language model, such as {DEFAULT_VISION_MODEL}.")
     return [*notes, "Check with “Preview”."]

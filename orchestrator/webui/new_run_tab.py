@@ -69,7 +69,9 @@ class NewRunTab:
         with gr.Row():
             fields["epochs"] = _number_or_auto("train.epochs")
             fields["batch_size"] = _whole_number("train.batch_size", train.batch_size)
-            fields["max_rows"] = _whole_number("data.max_rows", 0, " (0: all)")
+            fields["max_rows"] = gr.Number(
+                0, label=f"{LABELS['data.max_rows']} (0: all)", precision=0, min_width=150
+            )
         fields["name"] = gr.Textbox("", label="Name", placeholder="The data file's")
 
     def _lay_out_limits(self) -> None:
@@ -162,8 +164,8 @@ def _labels_in(block: Any) -> Iterator[str]:
 
 
 def _whole_number(key: str, value: int, unit: str = "") -> gr.Number:
-    return gr.Number(value, label=LABELS[key] + unit, precision=0, min_width=110)
+    return gr.Number(value, label=LABELS[key] + unit, precision=0, min_width=180 if unit else 110)
 
 
 def _number_or_auto(key: str, unit: str = "") -> gr.Textbox:
-    return gr.Textbox(AUTO, label=LABELS[key] + unit, min_width=110)
+    return gr.Textbox(AUTO, label=LABELS[key] + unit, min_width=180 if unit else 110)
