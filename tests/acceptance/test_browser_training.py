@@ -139,6 +139,8 @@ def test_each_task_trains_a_hub_model_on_a_sheet_with_a_bad_row(command, tiny, h
         choose(tab, "Sheet", "wanted")
         expect(dropdown(tab, "Chosen column")).to_have_value("chosen")
         choose(tab, "Task", label)
+        if task == "grpo":
+            choose(tab, "Answer column", "chosen")
         for name, value in {"Model": "team/base", "Epochs": "1", "Batch size": "4"}.items():
             field(tab, name).fill(value)
         preview(tab, "row 14")
