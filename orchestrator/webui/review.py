@@ -2,8 +2,9 @@
 
 import base64
 import re
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+import threading
+from collections.abc import Generator, Iterator
+from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -18,6 +19,7 @@ from orchestrator.specs import load_spec
 from orchestrator.webui import panels
 from orchestrator.webui.form import Form, spec_tree
 from orchestrator.webui.messages import page_message
+from orchestrator.webui.model_lock import MODEL_LOCK
 from orchestrator.webui.path_policy import PathPolicy
 from workers.data.example import ImageFile
 from workers.data.images.decode import decode, image_bytes
@@ -29,6 +31,7 @@ _MACROS: Any = load_template("review.html", __package__).module
 _EXAMPLES = 3
 _THUMBNAIL = (320, 160)
 _POLL_SECONDS = 1
+_CHECKING = "Checking every row"
 _UNEXPECTED = "The check failed unexpectedly. The cause is in the server's log."
 
 
@@ -63,16 +66,8 @@ def review_steps(form: Form, policy: PathPolicy) -> Iterator[Review]:
     yield review
     try:
         spec, sources = resolve_run_sources(load_spec(spec_tree(form, policy)))
-        from orchestrator.preflight.assemble import assemble  # which takes seconds to import
-
-        stages = ["Checking every row"]
         review = replace(review, examples=_examples(spec, sources, policy))
-        with ThreadPoolExecutor(1) as thread:
-            checking = thread.submit(assemble, spec, sources, {}, stages.append)
-            while not checking.done():
-                yield replace(review, message=message(f"{stages[-1]}…", policy))
-                wait([checking], _POLL_SECONDS)
-        check = checking.result()
+        check = yield from _checking(review, spec, sources, policy)
     except OrchestratorError as error:
         yield replace(review, message=message(str(error), policy, "problem"), is_done=True)
         return
@@ -86,6 +81,36 @@ def review_steps(form: Form, policy: PathPolicy) -> Iterator[Review]:
         verdict = message(f"Ready{warnings}. To train as shown here, press “Start”.", policy, "ready")
     findings = _findings(check, spec, policy)
     yield replace(review, message=verdict, findings=findings, is_done=True, has_passed=not check.error)
+
+
+def _checking(
+    review: Review, spec: Spec, sources: list[Source], policy: PathPolicy
+) -> Generator[Review, None, Check]:
+    """Checks in a thread, and yields its progress. If the visitor leaves, it ends at its next report."""
+    stages = ["Waiting for the page's other work with a model" if MODEL_LOCK.locked() else _CHECKING]
+    abandoned, thread = threading.Event(), ThreadPoolExecutor(1)
+
+    def report(stage: str) -> None:
+        if abandoned.is_set():
+            raise CancelledError
+        stages.append(stage)
+
+    def check() -> Check:
+        from orchestrator.preflight.assemble import assemble  # which takes seconds to import
+
+        with MODEL_LOCK:
+            report(_CHECKING)
+            return assemble(spec, sources, {}, report)
+
+    outcome = thread.submit(check)
+    try:
+        while not outcome.done():
+            yield replace(review, message=message(f"{stages[-1]}…", policy))
+            wait([outcome], _POLL_SECONDS)
+    finally:
+        abandoned.set()
+        thread.shutdown(wait=False)  # Gradio closes a generator on the loop that serves every visitor
+    return outcome.result()
 
 
 def message(words: str, policy: PathPolicy, kind: str = "note") -> str:

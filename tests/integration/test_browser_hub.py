@@ -18,7 +18,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="needs C
 AWAITED = "Your request to access this model is awaiting a review"
 
 
-def test_a_visitor_is_told_how_to_open_a_gated_model_and_how_to_push(hub, tiny, trained, tmp_path, monkeypatch):
+def test_a_visitor_is_told_how_to_open_a_gated_model_and_how_to_push(
+    hub, tiny, trained, tmp_path, monkeypatch
+):
     monkeypatch.setenv("GRADIO_TEMP_DIR", "")  # which the page sets
     hub.commit("team/base", {file.name: file.read_bytes() for file in Path(tiny()).iterdir()})
     hub.commit("me/open", {".gitattributes": ""})
@@ -51,15 +53,15 @@ def _push(tab, hub):
     field(tab, "Repository").fill("me/open")
     push("needs a Hugging Face token")
     field(tab, "Token").fill(WRITER)
-    push("Tick “Merge into the base model”")
-    field(tab, "Merge into the base model").check()
     push("To push there, tick “Public”")
     screenshot(tab, "push-refused")
     field(tab, "Repository").fill("me/words")
     field(tab, "Token").fill(READER)
     push("Paste a token with write access under “Token”")
-    assert hub.messages == []
     field(tab, "Token").fill(WRITER)
+    push("Tick “Merge into the base model”")
+    field(tab, "Merge into the base model").check()
+    assert hub.messages == []
     push(f"Pushed to {hub.url}/me/words")
     screenshot(tab, "pushed")
     assert "model.safetensors" in hub.files("me/words") and "me/words" in hub.tokens  # so it is private
