@@ -20,6 +20,7 @@ from orchestrator.inference.reports.evaluation import Evaluation, Score
 from orchestrator.inference.scored_rows import write_scored_rows
 from orchestrator.inference.scoring import RowScorer, interval
 from orchestrator.reporting.classes import classification_of
+from orchestrator.reporting.few_rows import distinct_prompts
 from orchestrator.sweep.bootstrap import Floats, bootstrap
 from workers.generation.metric_set import MetricSet
 from workers.model import precision
@@ -90,10 +91,11 @@ def _score(tables: dict[str, pa.Table], metric: str, scale: Callable[[Floats], F
     """Scores each model, and the tuned one's change from the others. Row 0 is the point estimate."""
     scores = scale(bootstrap(list(tables.values()), metric))
     columns = dict(zip(tables, scores.T, strict=True))
+    prompts = distinct_prompts(tables["tuned"], metric)
 
     def with_change(name: str) -> tuple[Interval | None, Interval | None]:
         if name not in columns:
             return None, None
-        return interval(columns[name]), interval(columns["tuned"] - columns[name])
+        return interval(columns[name], prompts), interval(columns["tuned"] - columns[name], prompts)
 
-    return Score(interval(columns["tuned"]), *with_change("base"), *with_change("start"))
+    return Score(interval(columns["tuned"], prompts), *with_change("base"), *with_change("start"))

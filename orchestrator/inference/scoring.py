@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from orchestrator.inference.eval_data import EvalData
-from orchestrator.inference.reports.base import Interval
+from orchestrator.inference.reports.base import Interval, RoughInterval
+from orchestrator.reporting.few_rows import FEWEST_PROMPTS
 from orchestrator.reporting.progress import counter
 from orchestrator.sweep.bootstrap import INTERVAL, Floats
 from workers.data.shards import SplitReader
@@ -93,7 +94,7 @@ class RowScorer:
         return answers
 
 
-def interval(scores: Floats) -> Interval:
+def interval(scores: Floats, prompts: int) -> Interval:
     """Takes a column of `bootstrap`: the point estimate, and then any resamples."""
     low, high = np.percentile(scores[1:], INTERVAL).tolist() if len(scores) > 1 else (None, None)
-    return Interval(float(scores[0]), low, high)
+    return (RoughInterval if prompts < FEWEST_PROMPTS else Interval)(float(scores[0]), low, high)

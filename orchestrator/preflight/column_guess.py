@@ -7,6 +7,7 @@ from orchestrator.dataprep.image_detection import first_rows, takes_images
 from orchestrator.specs import load_spec
 from workers.data.formats.column_names import OPTIONAL_NAMES, has_pairs
 from workers.data.formats.columns import UnknownColumns
+from workers.data.formats.dataset_type import SUPERVISED, DatasetType
 from workers.data.formats.left_out import left_out, left_out_error
 from workers.data.formats.meanings import IMAGE, RECORDING, REPLY, Meaning
 from workers.data.sources import Source, find_sources
@@ -66,9 +67,9 @@ def guess_other_columns(spec: Spec, sources: list[Source]) -> tuple[Spec, list[S
     return spec, sources, settings
 
 
-def with_other_roles(data: Data) -> dict[str, str]:
+def with_other_roles(data: Data, dataset_type: DatasetType = SUPERVISED) -> dict[str, str]:
     """Returns `data.columns`, with each well-known column that one of its free roles can read."""
-    source = find_sources(data)[0]
+    source = find_sources(data, dataset_type)[0]
     added: dict[str, str] = {}
     for _, name, meaning in _unread([source], has_vision=True):
         if _is_free(source, meaning):

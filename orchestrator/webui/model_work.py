@@ -16,6 +16,7 @@ import gradio as gr
 from orchestrator.inference import open_model
 from orchestrator.reporting.progress import Watcher
 from orchestrator.webui import panels
+from orchestrator.webui.model_lock import MODEL_LOCK
 from orchestrator.webui.panels import Updates
 from orchestrator.webui.path_policy import PathPolicy
 from orchestrator.webui.run_messages import run_message
@@ -31,7 +32,7 @@ class ModelMemory:
     """Has room for one model. The one that answered the last prompt stays until other work needs the room."""
 
     def __init__(self) -> None:
-        self.lock = threading.Lock()
+        self.lock = MODEL_LOCK
         self.model = lru_cache(maxsize=1)(lambda path, steps: open_model(path))
 
     @contextmanager

@@ -21,6 +21,7 @@ from orchestrator.inference.model_source import ModelSource, Overrides
 from orchestrator.inference.reports.comparison import Changes, Comparison, PairedScore
 from orchestrator.inference.scored_rows import Columns, score_columns_of, text_columns, write_columns
 from orchestrator.inference.scoring import interval
+from orchestrator.reporting.few_rows import distinct_prompts
 from orchestrator.sweep.bootstrap import bootstrap
 from workers.metrics.classification import ACCURACY, CONFIDENCE, MACRO_F1
 from workers.sections import LOSS
@@ -98,7 +99,7 @@ def _described(source: ModelSource) -> str:
 
 def _paired_score(tables: list[pa.Table], name: str) -> PairedScore:
     a, b = bootstrap(tables, LOSS if name in LOSSES else name).T
-    return PairedScore(interval(a), interval(b), interval(b - a))
+    return PairedScore(*(interval(scores, distinct_prompts(tables[0], name)) for scores in (a, b, b - a)))
 
 
 def _column(score: str) -> str:

@@ -2,12 +2,11 @@
 
 from orchestrator.inference.reports.base import Interval, format_interval
 from orchestrator.inference.reports.comparison import Verdict
+from orchestrator.reporting.few_rows import FEWEST_PROMPTS
 from orchestrator.reporting.formatting import score_label
 from orchestrator.text import counted
 from workers.spec import Goal
 
-# A bootstrap of fewer prompts gives intervals that are too narrow.
-_FEWEST_PROMPTS = 10
 # Five changes all go one way by chance once in 16 times, yet their interval would exclude 0.
 _FEWEST_CHANGES = 6
 
@@ -18,8 +17,8 @@ def verdict_of(goal: Goal, difference: Interval, prompts: int, changed: int, is_
     gap, more = f"B minus A is {format_interval(difference, '+')}", "Compare on more rows, with --data."
     if is_same:
         result, text = "tied", f"Tied, {by}: the two score the same on every row."
-    elif prompts < _FEWEST_PROMPTS or difference.low is None or difference.high is None:
-        cause = f"a verdict needs {_FEWEST_PROMPTS} distinct prompts, and these rows have {prompts}"
+    elif prompts < FEWEST_PROMPTS or difference.low is None or difference.high is None:
+        cause = f"a verdict needs {FEWEST_PROMPTS} distinct prompts, and these rows have {prompts}"
         result, text = "undecided", f"Undecided, {by}: {cause}. {more}"
     elif not changed or difference.low <= 0 <= difference.high:
         result, text = "tied", f"Tied, {by}: {gap}, which may be noise."

@@ -13,6 +13,7 @@ from orchestrator.inference.gguf.questions import Questions
 from orchestrator.inference.gguf.server import LlamaServer, serving
 from orchestrator.inference.reports.gguf import Answers, ChangedAnswer, GgufCheck, GgufScore
 from orchestrator.inference.scoring import interval
+from orchestrator.reporting.few_rows import distinct_prompts
 from orchestrator.reporting.progress import counter
 from orchestrator.sweep.bootstrap import bootstrap
 from workers.engine.ranks import Ranks
@@ -112,5 +113,6 @@ def _paired(trained: pa.Table, exported: pa.Table, names: list[str]) -> Answers:
     scores = {}
     for name in names:
         before, after = bootstrap([trained, exported], name).T
-        scores[name] = GgufScore(interval(before), interval(after), interval(after - before))
+        prompts = distinct_prompts(trained, name)
+        scores[name] = GgufScore(*(interval(found, prompts) for found in (before, after, after - before)))
     return Answers(1 - len(changed) / len(trained), scores, changed)

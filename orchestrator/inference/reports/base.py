@@ -18,6 +18,10 @@ class Interval:
     high: float | None
 
 
+class RoughInterval(Interval):
+    """One from too few prompts to mean anything. Text has only its value."""
+
+
 @dataclass(frozen=True)
 class Rows:
     source: str | None  # a file, or None for the run's held-out rows
@@ -46,8 +50,12 @@ def format_interval(interval: Interval | None, sign: str = "") -> str:
     if interval is None:
         return ""
     form = sign + next((form for bound, form in _FORMATS if abs(interval.value) < bound), ".2e")
-    span = "" if interval.low is None else f" ({interval.low:{form}} to {interval.high:{form}})"
+    span = f" ({interval.low:{form}} to {interval.high:{form}})" if has_span(interval) else ""
     return f"{interval.value:{form}}{span}"
+
+
+def has_span(interval: Interval) -> bool:
+    return interval.low is not None and not isinstance(interval, RoughInterval)
 
 
 def describe_rows(data: Rows) -> str:

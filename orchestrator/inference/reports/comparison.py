@@ -4,7 +4,14 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from orchestrator.inference.reports.base import Interval, Report, aligned, format_interval, written_lines
+from orchestrator.inference.reports.base import (
+    Interval,
+    Report,
+    aligned,
+    format_interval,
+    has_span,
+    written_lines,
+)
 from orchestrator.reporting.formatting import format_score, score_label
 from orchestrator.text import counted
 
@@ -62,7 +69,7 @@ class Comparison(Report):
     notes: list[str]
     output: str | None = None
 
-    def _lines(self) -> list[str]:
+    def score_table(self) -> list[list[str]]:
         scores = [["", "A", "B", "B minus A"]]
         for name, score in self.scores.items():
             cells = [
@@ -71,17 +78,22 @@ class Comparison(Report):
                 format_interval(score.difference, "+"),
             ]
             scores.append([score_label(name), *cells])
-        has_intervals = self.scores[self.verdict.metric].a.low is not None
+        return scores
+
+    def interval_lines(self) -> list[str]:
+        return ["In brackets are 95% intervals."] if has_span(self.scores[self.verdict.metric].a) else []
+
+    def _lines(self) -> list[str]:
         parts = [
-            [f"A: {self.a}", f"B: {self.b}", *self._row_lines(), *self.notes],
+            [f"A: {self.a}", f"B: {self.b}", *self.row_lines(), *self.notes],
             self._setting_lines(),
             self._change_lines(),
-            [*aligned(scores), *(["In brackets are 95% intervals."] if has_intervals else [])],
+            [*aligned(self.score_table()), *self.interval_lines()],
             [self.verdict.text, *written_lines(self.output, self.data.rows)],
         ]
         return "\n\n".join("\n".join(part) for part in parts).split("\n")
 
-    def _row_lines(self) -> list[str]:
+    def row_lines(self) -> list[str]:
         data = self.data
         rows = (
             f"{counted(data.rows, 'row')} of {data.source}"

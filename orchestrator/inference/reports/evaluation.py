@@ -9,10 +9,12 @@ from orchestrator.inference.reports.base import (
     aligned,
     describe_rows,
     format_interval,
+    has_span,
     left_out_lines,
     written_lines,
 )
 from orchestrator.reporting.classes import Classification
+from orchestrator.reporting.few_rows import NO_INTERVALS
 from orchestrator.reporting.formatting import score_label
 
 
@@ -46,12 +48,11 @@ class Evaluation(Report):
             cells = [format_interval(value) for value in (score.base, score.start, score.tuned)]
             cells += [format_interval(change, "+") for change in (score.change, score.change_from_start)]
             table.append([score_label(name), *filter(None, cells)])
-        note = "In brackets are 95% intervals."
-        if next(iter(self.scores.values())).tuned.low is None:
-            note = "Intervals need two distinct prompts or more."
-        elif has_base:
+        shown = [score.tuned for score in self.scores.values() if has_span(score.tuned)]
+        note = "In brackets are 95% intervals." if shown else NO_INTERVALS
+        if shown and has_base:
             note += " A change whose interval includes 0 may be noise."
-        if any(score.tuned.low == score.tuned.value == score.tuned.high for score in self.scores.values()):
+        if any(tuned.low == tuned.value == tuned.high for tuned in shown):
             note += "\nAn interval of no width means that these rows all scored alike. Other rows may not."
         heading = [f"{self.name}, on {describe_rows(self.data)}", *left_out_lines(self.data)]
         if self.missing_start:

@@ -11,6 +11,7 @@ from orchestrator.inference.reports.base import (
     aligned,
     describe_rows,
     format_interval,
+    has_span,
     left_out_lines,
 )
 from orchestrator.reporting.console import short_path
@@ -72,7 +73,7 @@ class GgufCheck:
         if self.data.unused:
             lines[-1] += " --rows sets how many are asked."
         lines += ["", *aligned(self.table(type_)), ""]
-        if any(score.change.low is not None for score in self.answers.scores.values()):
+        if any(has_span(score.change) for score in self.answers.scores.values()):
             lines.append("Beside the scores are 95% intervals.")
         if differing := self.data.rows - self.same_prompts:
             cause = f"llama.cpp renders or tokenizes {counted(differing, 'prompt')} differently from training"

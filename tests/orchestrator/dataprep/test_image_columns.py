@@ -6,7 +6,7 @@ import orchestrator as orc
 from orchestrator.driver.request import make_requests
 from orchestrator.jobs.bundle import Bundle
 from orchestrator.preflight.init_spec import write_initial_spec
-from orchestrator.webui.form import find_mapping
+from orchestrator.webui.column_mapping import DataFile, find_mapping
 from tests.support.previews import answers, refusal
 from tests.workers.data import test_images
 from tests.workers.data.test_images import ONE, ROW, asking
@@ -76,7 +76,7 @@ def test_a_guess_has_the_image_column_only_for_images_and_a_vision_model(tiny, s
         path, _ = write_initial_spec(str(file), name, tmp_path / f"{name == tiny()}.yaml")
         columns = orc.load_spec(path).data.columns
         assert (columns.prompt, columns.completion, columns.image) == ("title", "description", image)
-    assert find_mapping(file).image == expected
+    assert find_mapping(DataFile(file)).roles.get("image") == expected
 
 
 @pytest.mark.slow

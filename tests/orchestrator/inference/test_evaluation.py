@@ -49,7 +49,7 @@ def test_the_change_is_paired_and_an_interval_needs_two_prompts(tiny, tmp_path):
     assert loss.change.high - loss.change.low < (loss.tuned.high - loss.tuned.low) / 100
     single = orc.evaluate(run, rows=1)
     assert (single.data.rows, single.data.unused, single.scores["eval_loss"].tuned.low) == (1, 6, None)
-    assert "two distinct prompts" in repr(single)
+    assert "10 distinct prompts" in repr(single)
 
 
 @pytest.mark.slow

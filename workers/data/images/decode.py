@@ -4,7 +4,9 @@ import base64
 import hashlib
 import io
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from pathlib import PurePosixPath
@@ -23,6 +25,8 @@ INLINE = "data:"
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # Pillow would hand some others to outside programs
 _WEB = ("http://", "https://")
 _bad = partial(BadRow, "image")
+# Called before an image is fetched. The web page refuses those that a visitor may not name.
+IMAGE_GUARD: ContextVar[Callable[["ImageRef"], None]] = ContextVar("image_guard", default=lambda _: None)
 
 
 class Unreachable(InputError):
@@ -65,6 +69,7 @@ class ImageRef:
         return "/".join([folder, *parts])
 
     def fetch(self) -> ImageFile:
+        IMAGE_GUARD.get()(self)
         content = self._content()
         self._check_size(len(content))
         return ImageFile(hashlib.sha256(content).hexdigest(), content)

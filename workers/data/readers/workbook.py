@@ -6,6 +6,7 @@ import re
 import warnings
 import zipfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from decimal import ROUND_HALF_UP, Context, Decimal
 from typing import IO, Any
 
@@ -26,14 +27,26 @@ _EXACT = Context(prec=400, rounding=ROUND_HALF_UP)
 
 
 def read_workbook(path: str, options: ReaderOptions) -> Iterator[Record]:
+    with _open_book(path) as book:
+        sheet, start = _choose(path, book, options)
+        skip = table.find_header(start, options).at
+        rows = _rows(path, sheet, options.keeps_cells)
+        yield from table.records(path, rows, skip, options, ragged=True)
+
+
+def sheet_names(path: str) -> list[str]:
+    """Lists the sheets that are not hidden."""
+    with _open_book(path) as book:
+        return [sheet.title for sheet in book.worksheets if sheet.sheet_state == "visible"]
+
+
+@contextmanager
+def _open_book(path: str) -> Iterator[Any]:
     try:
         with opened(path) as raw:
             check_signature(path, raw.read(START_BYTES), WORKBOOK)
             _check_sizes(path, file := io.BufferedReader(raw, _READ_BYTES))
-            sheet, start = _choose(path, _load(file, data_only=True), options)
-            skip = table.find_header(start, options).at
-            rows = _rows(path, sheet, options.keeps_cells)
-            yield from table.records(path, rows, skip, options, ragged=True)
+            yield _load(file, data_only=True)
     except (zipfile.BadZipFile, KeyError, IndexError, ValueError, TypeError, SyntaxError) as error:
         fix = "Save it as .xlsx, with no password"
         raise InputError(f"{path} is not a readable workbook ({first_line(error)}). {fix}.") from None
