@@ -11,14 +11,17 @@ from rich.text import Text
 
 from orchestrator import text
 from orchestrator.dataprep.cache import DataSummary
+from orchestrator.filenames import IDENTITY
 from orchestrator.reporting import formatting
 from orchestrator.reporting.formatting import format_param, format_score
 from orchestrator.reporting.leaderboard import data_line, leaderboard, verdict
+from orchestrator.run_folder.folder import read_spec
 from orchestrator.run_folder.result import RunResult, scores_of
 from orchestrator.text import UNLIMITED, counted, printable
 from workers.data.sources import Source
+from workers.sections.sweep import is_tune_object
 from workers.spec import Spec
-from workers.storage import is_remote
+from workers.storage import Folder, is_remote
 
 _MAX_CHARS = 200  # of each part of a sample
 _MAX_NOTES = 5
@@ -113,9 +116,17 @@ def _next_steps(run: RunResult) -> list[str]:
     if run.registered_model:
         lines.append(f"Registered as {run.registered_model}")
     if run.status in ("interrupted", "failed"):
-        spec = "SPEC" if is_remote(run.path) else shlex.quote(str(short_path(Path(run.path, "spec.yaml"))))
-        lines.append(f"To resume: orchestrator run {spec}")
+        lines.append(f"To resume: {_resuming(run)}")
     return lines
+
+
+def _resuming(run: RunResult) -> str:
+    if is_remote(run.path):  # which this machine may be unable to read
+        return "orchestrator run SPEC"
+    sweep = read_spec(Folder(run.path)).sweep if Path(run.path, IDENTITY).exists() else None
+    if sweep and (is_tune_object(sweep.search) or is_tune_object(sweep.scheduler)):
+        return "call orchestrator.run again, with Ray Tune's objects"
+    return f"orchestrator run {shlex.quote(str(short_path(Path(run.path, 'spec.yaml'))))}"
 
 
 def print_runs(console: Console, runs: Sequence[RunResult]) -> None:

@@ -125,6 +125,7 @@ def test_tunes_objects_and_a_local_function_run_a_sweep_that_survives_a_failing_
     with pytest.raises(orc.RunError, match=r"Fails\.on_trial_result failed \(AssertionError: full"):
         run(Fails())
     stored = folder_of(spec()) / "spec.yaml"
+    assert "To resume: call orchestrator.run again" in repr(orc.open_run(stored.parent))
     with pytest.raises(orc.InputError, match=r"only Python can give.*search_alg=Listed"):
         session.run(stored)
     done = run(events := Events())
