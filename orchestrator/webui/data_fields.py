@@ -154,9 +154,9 @@ class DataFields:
         before = {chosen[role] for role in roles_of(task, shape) if role in MAIN_ROLES} - {None}
         found, proposed_task, notes = find_mapping(file, task), last.proposed_task, []
         if may_propose and not (before and before <= {*found.names}):
-            task = proposed_task = propose_task(file)
-            found = find_mapping(file, task)
-            notes += [f"The rows look made for task: {task}."] if task != DEFAULT_TASK.name else []
+            if (proposed_task := propose_task(file)) != task:
+                notes.append(f"The rows look made for task: {proposed_task}.")
+            task, found = proposed_task, find_mapping(file, proposed_task)
         was_chosen = shape in shapes_of(task) and len(shapes_of(last.task)) > 1
         shape = shape if was_chosen and chosen[shape] in found.names else found.shape
         # An empty field is a choice only if a column was proposed for it.

@@ -97,8 +97,7 @@ def spec_tree(form: Form, policy: PathPolicy, keep_upload: bool = False) -> dict
     file = replace(file, sheet=sheet or None, ignored=tuple(form.ignored or ()))
     name = (form.name or "").strip() or file.path.name.partition(".")[0][:80] or "run"
     tree: dict[str, Any] = {"name": name, "output": str(policy.output)}
-    if task is not DEFAULT_TASK:
-        tree["task"] = task.name
+    tree["task"] = task.name
     tree |= {"model": _model(form, policy), "data": _data(form, file)} | _training(form)
     if task.dataset_type.is_prompt_only:
         if form.reward not in REWARDS:  # any other could name a Python function

@@ -66,6 +66,7 @@ def test_a_run_that_learns_nothing_decays_early_and_its_spec_gives_the_same_adap
     assert_reproduced(session, run)
 
 
+@pytest.mark.acceptance
 def test_a_leader_that_overfits_is_decayed_from_its_best_checkpoint(session, job, tmp_path):
     # Learning which words occur helps on these rows, and learning their order does harm.
     rows = tiny_data.rows(6, start=26)

@@ -14,7 +14,7 @@ from tests.support.commands import eventually, everything_is_free
 from tests.support.finished import card_output
 from tests.support.tiny import WORDS, write_jsonl
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.acceptance
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +46,6 @@ def assert_eval_agrees(run):
     return scores
 
 
-@pytest.mark.acceptance
 def test_a_tokenizer_a_new_model_and_the_jobs_that_start_from_it(session, spec, tmp_path, capsys):
     rows = [{"text": f"{index} " + " ".join((WORDS * 2)[index % 11 :][:9])} for index in range(60)]
     orc.train_tokenizer(
@@ -102,7 +101,6 @@ def test_a_sweep_over_beta(session, spec, tmp_path):
     assert orc.benchmark(run, only="perplexity").data.tokens == 2 * run.data.eval_rows
 
 
-@pytest.mark.acceptance
 def test_rewards_that_see_the_rows_other_columns(session, spec, tmp_path):
     (tmp_path / "rewards.py").write_text(
         "def reward(completions, letter):\n    return list(map(str.count, completions, letter))"
@@ -123,7 +121,6 @@ def test_rewards_that_see_the_rows_other_columns(session, spec, tmp_path):
     assert orc.evaluate(run, overrides=moved).scores["reward"].tuned.value == run.best.metrics["reward"]
 
 
-@pytest.mark.acceptance
 def test_images_from_a_joined_model_to_a_sweep_on_it(session, spec, seeing, tmp_path):
     rows = tiny_vision.coloured(20)
     for index, row in enumerate(rows):

@@ -125,7 +125,9 @@ def test_tunes_objects_and_a_local_function_run_a_sweep_that_survives_a_failing_
     with pytest.raises(orc.RunError, match=r"Fails\.on_trial_result failed \(AssertionError: full"):
         run(Fails())
     stored = folder_of(spec()) / "spec.yaml"
-    assert "To resume: call orchestrator.run again" in repr(orc.open_run(stored.parent))
+    assert (
+        "To resume: call orchestrator.run" in CliRunner().invoke(app, ["status", str(stored.parent)]).stdout
+    )
     with pytest.raises(orc.InputError, match=r"only Python can give.*search_alg=Listed"):
         session.run(stored)
     done = run(events := Events())
@@ -201,6 +203,7 @@ def test_a_full_disk_ends_the_run_and_costs_no_trial(session, spec, small_disk, 
     assert local.identical(local.tensors(run.best.path), alone(job, {}, tmp_path / "alone", 60)[1])
 
 
+@pytest.mark.acceptance
 def test_shards_that_cannot_be_read_blame_no_trial(session, spec, tmp_path, monkeypatch, capsys):
     sweep = {"search": "grid", "scheduler": "none", "space": {"lora.r": [2, 3]}}
     job = spec({"sweep": sweep, "compute.groups": 1, "compute.max_failures": 1})
@@ -220,6 +223,7 @@ def test_shards_that_cannot_be_read_blame_no_trial(session, spec, tmp_path, monk
     assert [trial.status for trial in session.run(job).trials] == ["finished"] * 2
 
 
+@pytest.mark.acceptance
 def test_six_finished_trials_leave_their_weights_and_mlflows_copies_and_no_optimizer(session, spec, tmp_path):
     sweep = {"search": "grid", "scheduler": "none", "space": {"train.lr": [n / 500 for n in range(1, 7)]}}
     run = session.run(spec({"output": tmp_path, "sweep": sweep, "tracking.register": "six"}))
@@ -331,7 +335,7 @@ def server(tmp_path_factory):
         yield server
 
 
-@pytest.mark.parametrize("fault", ["hangs", "dies"])
+@pytest.mark.parametrize("fault", [pytest.param("hangs", marks=pytest.mark.acceptance), "dies"])
 def test_training_goes_on_without_its_mlflow_server_which_status_catches_up(
     session, spec, server, tiny, tmp_path, capsys, monkeypatch, fault
 ):
@@ -366,6 +370,7 @@ def test_training_goes_on_without_its_mlflow_server_which_status_catches_up(
     assert "MLflow" not in CliRunner().invoke(app, ["status", run.path]).stderr
 
 
+@pytest.mark.acceptance
 def test_a_ray_dataset_is_read_in_order(session, spec):
     rows = tiny_data.rows(40)
 

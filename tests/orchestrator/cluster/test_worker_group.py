@@ -12,7 +12,7 @@ from orchestrator.cluster.ray_compat import NoCleanerWithoutDashboard
 from orchestrator.cluster.worker_group import LoopbackConfig
 
 
-@pytest.mark.slow
+@pytest.mark.acceptance
 def test_two_ranks_meet_at_a_store_that_listens_on_loopback_alone(tmp_path):
     class Trainer(NoCleanerWithoutDashboard, TorchTrainer):
         pass

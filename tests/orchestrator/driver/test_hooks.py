@@ -270,7 +270,7 @@ def test_several_jobs_each_report_and_pause_once(server, broken_job):
 
 def test_sigterm_before_training_is_an_interruption(server, broken_job, monkeypatch):
     before = signal.getsignal(signal.SIGTERM)
-    monkeypatch.setattr(driver, "make_requests", lambda _: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr(driver, "make_requests", lambda *_: signal.raise_signal(signal.SIGTERM))
     with pytest.raises(KeyboardInterrupt):
         orc.run(broken_job(SPACE, WEBHOOK | {"when": ["interrupted"]}))
     assert [call.body["text"] for call in server.calls] == ["job was interrupted."]

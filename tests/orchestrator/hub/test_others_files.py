@@ -1,5 +1,6 @@
 """A push replaces and deletes only what an earlier push wrote."""
 
+import re
 import tarfile
 from pathlib import Path
 
@@ -133,7 +134,8 @@ def test_the_files_of_the_first_release_are_recognised(hub):
 def test_a_real_push_without_its_manifest_is_recognised_whole(trained, hub, capsys):
     orc.push(trained, REPO)
     newer = (MANIFEST, "generation_config.json")  # which a released adapter's push did not have
-    hub.commit(REPO, {name: content for name, content in hub.files(REPO).items() if name not in newer})
+    files = {name: content for name, content in hub.files(REPO).items() if name not in newer}
+    hub.commit(REPO, files | {"README.md": re.sub(rb"\| Caution .*\n", b"", files["README.md"])})  # likewise
     Repository(REPO, private=True).commit({}, "Upload nothing", keeping="")
     assert held(hub) == {}
     edit(hub, {"README.md": "Mine"})

@@ -1,7 +1,7 @@
 """Training on two real ranks equals training on one, under each strategy.
 
-A case is a check and its argument. This file runs the `REPRESENTATIVE` ones for each strategy, and
-tests/acceptance/test_two_workers.py runs the rest.
+A case is a check and its argument. `make test` runs the `REPRESENTATIVE` ones for each strategy, and
+`make acceptance` the rest.
 """
 
 import shutil
@@ -356,8 +356,8 @@ CASES = [
     (a_rank_that_runs_out_of_memory_redoes_its_micro_batches, ["memory"], ["ddp"]),  # ZeRO restarts, on Ray
 ]
 REPRESENTATIVE = {
-    "ddp": {"trials", "checkpoint", "memory", "new tokens", "grpo with kl", "a new connector"},
-    "zero2": {"trials", "checkpoint", "all weights in bf16", "dpo", "a new connector", "rollouts"},
+    "ddp": {"trials", "checkpoint", "memory", "new tokens", "grpo with kl"},
+    "zero2": {"trials", "checkpoint", "all weights in bf16", "dpo", "rollouts"},
     "zero3": {"trials", "dropout", "checkpoint", "tower", "a new connector", "all weights in bf16"},
 }
 

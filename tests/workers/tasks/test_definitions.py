@@ -72,5 +72,7 @@ def test_each_way_to_compare_a_task_is_found(source):
 
 def test_at_most_three_files_compare_a_tasks_name():
     files = [file for package in ("orchestrator", "workers") for file in (ROOT / package).rglob("*.py")]
+    # An import spells out what other tools do in each of their own tasks, which a new one of ours is not.
+    files = [file for file in files if file.parent != ROOT / "orchestrator/preflight/importing"]
     comparing = [str(file.relative_to(ROOT)) for file in files if compares_a_task(file.read_text("utf-8"))]
     assert files and len(comparing) <= 3, comparing
