@@ -57,7 +57,7 @@ class _Reading:
     """What the fields were last filled in from."""
 
     sources: tuple[object, ...] = ()  # the fields that name the file: as they came, and as they were left
-    task: str = DEFAULT_TASK.name
+    chosen_task: str = DEFAULT_TASK.name
     proposed_task: str = DEFAULT_TASK.name
     found: ColumnMapping | None = None
 
@@ -119,7 +119,7 @@ class DataFields:
         return self._read(values, may_propose=values[self.fields["task"]] == last.proposed_task)
 
     def _on_task(self, values: Updates) -> Any:
-        if values[self.fields["task"]] == values[self._reading].task:
+        if values[self.fields["task"]] == values[self._reading].chosen_task:
             return gr.skip()
         return self._read(values, may_propose=False)
 
@@ -141,7 +141,7 @@ class DataFields:
             has_file = given["upload"] or (given["path"] or "").strip()
             updates = self._for_task(task, given["shape"] if given["shape"] in shapes_of(task) else None)
             updates[self._note] = message(str(error), self._policy, "problem") if has_file else ""
-            updates[self._reading] = replace(last, task=task)
+            updates[self._reading] = replace(last, chosen_task=task)
         choices = [_AUTOMATIC, *sheets]
         updates[self.fields["sheet"]] = gr.update(choices=choices, value=sheet, visible=len(sheets) > 1)
         sources = self._source(values, given["sheet"]), self._source(values, sheet)
@@ -157,7 +157,7 @@ class DataFields:
             if (proposed_task := propose_task(file)) != task:
                 notes.append(f"The rows look made for task: {proposed_task}.")
             task, found = proposed_task, find_mapping(file, proposed_task)
-        was_chosen = shape in shapes_of(task) and len(shapes_of(last.task)) > 1
+        was_chosen = shape in shapes_of(task) and len(shapes_of(last.chosen_task)) > 1
         shape = shape if was_chosen and chosen[shape] in found.names else found.shape
         # An empty field is a choice only if a column was proposed for it.
         emptied = last.found.roles if last.found else {}

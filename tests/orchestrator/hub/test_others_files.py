@@ -135,7 +135,8 @@ def test_a_real_push_without_its_manifest_is_recognised_whole(trained, hub, caps
     orc.push(trained, REPO)
     newer = (MANIFEST, "generation_config.json")  # which a released adapter's push did not have
     files = {name: content for name, content in hub.files(REPO).items() if name not in newer}
-    hub.commit(REPO, files | {"README.md": re.sub(rb"\| Caution .*\n", b"", files["README.md"])})  # likewise
+    files["README.md"] = re.sub(rb"\| Caution .*\n", b"", files["README.md"])  # nor its card this row
+    hub.commit(REPO, files, "Upload job")
     Repository(REPO, private=True).commit({}, "Upload nothing", keeping="")
     assert held(hub) == {}
     edit(hub, {"README.md": "Mine"})

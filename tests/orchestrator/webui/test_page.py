@@ -246,4 +246,4 @@ def test_the_form_proposes_a_classifier_for_labels(policy, tmp_path, answers, is
     file = tmp_path / "inside/rows.csv"
     file.write_text("text,label\n" + "".join(f"row {n},{answer}\n" for n, answer in enumerate(answers)))
     task = spec_tree(replace(FORM, task=propose_task(DataFile(file))), policy).get("task")
-    assert task == ("classify" if is_proposed else None)
+    assert task == ("classify" if is_proposed else "sft")
