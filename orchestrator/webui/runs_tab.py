@@ -133,7 +133,8 @@ class RunsTab:
             damage = f"{name} is damaged, and cannot be shown ({first_line(error)})."
             text = str(error) if isinstance(error, OrchestratorError) else damage
             status = panels.message(text if names else "There are no runs yet. Start one under New run.")
-        now: dict[str, Any] = {"name": name, "names": names, "status": status}
+        # A new order alone is not sent, since it would move the runs in a list that is open.
+        now: dict[str, Any] = {"name": name, "names": sorted(names), "status": status}
         now |= {"log": current.log if current.is_the_pages else _NO_LOG, "spec": current.spec}
         best = current.run.best if current.run and current.weights else None
         now["winner"] = best and (best.id, best.steps)
