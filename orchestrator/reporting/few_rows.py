@@ -6,6 +6,7 @@ from dataclasses import replace
 import pyarrow as pa
 
 from orchestrator.run_folder.result import RunResult
+from orchestrator.sweep.bootstrap import resampling_units
 from workers.contract.checkpoint import SCORED_ROWS
 from workers.contract.eval_sets import scored_rows_file
 from workers.data.shards import read_table
@@ -19,9 +20,9 @@ NO_INTERVALS = f"Intervals need {FEWEST_PROMPTS} distinct prompts or more."
 
 
 def distinct_prompts(table: pa.Table, score: str) -> int:
-    """Counts what a bootstrap of this score resamples. A row with no prompt counts by itself."""
+    """Counts what a bootstrap of this score resamples."""
     scored = table.filter(table[score].is_valid()) if score in table.column_names else table
-    return len({prompt or row for row, prompt in enumerate(scored["prompt"].to_pylist())})
+    return len(set(resampling_units(scored)))
 
 
 def few_rows_note(run: RunResult) -> str | None:

@@ -62,17 +62,23 @@ def bootstrap(tables: list[pa.Table], metric: str, as_gaps: bool = False) -> Flo
     is_mean = metric != MACRO_F1 or metric in tables[0].column_names
     total, size = score_columns(tables[0].column_names, metric) if is_mean else ("answer", None)
     tables = [table.filter(table[total].is_valid()) for table in tables]  # a cut prompt has no metrics
-    units: dict[str | int, int] = {}
-    prompts = tables[0]["prompt"].to_pylist()
-    unit = [units.setdefault(prompt or row, len(units)) for row, prompt in enumerate(prompts)]
+    unit = resampling_units(tables[0])
+    units = len(set(unit))
     if not is_mean:
-        scores = _macro_f1s(tables, unit, len(units))
+        scores = _macro_f1s(tables, unit, units)
         return scores[:, 1:] - scores[:, :1] if as_gaps else scores
     totals = np.stack([np.bincount(unit, table[total].to_numpy()) for table in tables], 1)
     totals = totals[:, 1:] - totals[:, :1] if as_gaps else totals  # first, so that equal rows cancel exactly
     sizes = np.bincount(unit, tables[0][size].to_numpy() if size else None)
-    resamples = (drawn @ totals / (drawn @ sizes)[:, None] for drawn in _draws(len(units)))
+    resamples = (drawn @ totals / (drawn @ sizes)[:, None] for drawn in _draws(units))
     return np.vstack([totals.sum(0) / sizes.sum(), *resamples])
+
+
+def resampling_units(table: pa.Table) -> list[int]:
+    """Numbers each row by its prompt, in order of appearance. A row with no prompt is a unit by itself."""
+    units: dict[str | int, int] = {}
+    prompts = table["prompt"].to_pylist()
+    return [units.setdefault(prompt or row, len(units)) for row, prompt in enumerate(prompts)]
 
 
 def _macro_f1s(tables: list[pa.Table], unit: list[int], units: int) -> Floats:

@@ -32,12 +32,11 @@ class ModelMemory:
     """Has room for one model. The one that answered the last prompt stays until other work needs the room."""
 
     def __init__(self) -> None:
-        self.lock = MODEL_LOCK
         self.model = lru_cache(maxsize=1)(lambda path, steps: open_model(path))
 
     @contextmanager
     def emptied(self) -> Iterator[None]:
-        with self.lock:
+        with MODEL_LOCK:
             self.model.cache_clear()
             yield
 

@@ -16,6 +16,7 @@ from orchestrator.inference import export
 from orchestrator.webui import panels
 from orchestrator.webui.batch_panel import BatchPanel
 from orchestrator.webui.compare_panel import ComparePanel
+from orchestrator.webui.model_lock import MODEL_LOCK
 from orchestrator.webui.model_work import ModelMemory
 from orchestrator.webui.panels import Updates
 from orchestrator.webui.path_policy import PathPolicy
@@ -182,7 +183,7 @@ class RunsTab:
         images = [self._policy.upload(file) for file in uploads or [] if takes_images]
         if not (images or (prompt or "").strip()):
             raise InputError("The prompt is empty. Type one.")
-        with self._memory.lock:
+        with MODEL_LOCK:
             ask = partial(self._memory.model(best.path, best.steps).generate, prompt or "", images=images)
             return {self._base: ask(base=True), self._tuned: ask()}
 

@@ -22,7 +22,7 @@ from orchestrator.inference.reports.comparison import Changes, Comparison, Paire
 from orchestrator.inference.scored_rows import Columns, score_columns_of, text_columns, write_columns
 from orchestrator.inference.scoring import interval
 from orchestrator.reporting.few_rows import distinct_prompts
-from orchestrator.sweep.bootstrap import bootstrap
+from orchestrator.sweep.bootstrap import bootstrap, resampling_units
 from workers.metrics.classification import ACCURACY, CONFIDENCE, MACRO_F1
 from workers.sections import LOSS
 from workers.spec import Spec
@@ -64,7 +64,7 @@ def compare_sources(
     columns["better"] = ["B" if gain > 0 else "A" if gain < 0 else "" for gain in gains]
     changes = _changes(columns, judged, gains)
 
-    units = [prompt or row for row, prompt in enumerate(prompts.to_pylist())]
+    units = resampling_units(tables[0])
     scored = {unit for unit, score in zip(units, columns[f"a_{judged}"], strict=True) if score is not None}
     changed = {unit for unit, gain in zip(units, gains, strict=True) if gain}
     is_same = not changes.rows and not any(_change(score.a.value, score.b.value) for score in scores.values())
@@ -99,7 +99,8 @@ def _described(source: ModelSource) -> str:
 
 def _paired_score(tables: list[pa.Table], name: str) -> PairedScore:
     a, b = bootstrap(tables, LOSS if name in LOSSES else name).T
-    return PairedScore(*(interval(scores, distinct_prompts(tables[0], name)) for scores in (a, b, b - a)))
+    prompts = distinct_prompts(tables[0], name)
+    return PairedScore(*(interval(scores, prompts) for scores in (a, b, b - a)))
 
 
 def _column(score: str) -> str:
