@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 FORMAT = 1  # of the manifest
-_ENCODING_VERSION = 4  # raise this whenever the same input would give other shards
+_ENCODING_VERSION = 5  # raise this whenever the same input would give other shards
 SHARDS = ".shards"  # in the output folder
 _MANIFEST = "manifest.json"
 _TRAINED = "trained.parquet"  # hashes of the training rows

@@ -17,7 +17,7 @@ from orchestrator.run_folder.journal import Journal, TrialState
 from orchestrator.run_folder.result import RunResult, Sample, Scores, Trial, can_win
 from orchestrator.run_folder.trained_rows import copy_trained_rows
 from orchestrator.specs.yaml_file import yaml_text
-from workers.contract.checkpoint import SCORED_ROWS, WEIGHTS, Checkpoints
+from workers.contract.checkpoint import EARLIER_MESSAGES, SCORED_ROWS, WEIGHTS, Checkpoints
 from workers.contract.eval_sets import scored_rows_file
 from workers.contract.plan import Plan
 from workers.errors import StoreError
@@ -127,7 +127,10 @@ def summarize(run: Folder, spec: Spec, data: DataSummary, journal: Journal) -> R
     if not (best := next(filter(can_win, result.ranked()), None)):
         return result
     pairs = zip(journal.samples.get(None, []), journal.samples.get(best.id, []), strict=False)
-    samples = [Sample(old["prompt"], old["reference"], old["answer"], new["answer"]) for old, new in pairs]
+    samples = [
+        Sample(old["prompt"], old["reference"], old["answer"], new["answer"], old.get(EARLIER_MESSAGES, ""))
+        for old, new in pairs
+    ]
     return replace(result, best=best, samples=samples[: spec.eval.samples])
 
 

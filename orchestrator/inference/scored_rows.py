@@ -9,6 +9,7 @@ import pyarrow as pa
 from orchestrator.inference.eval_data import EvalData
 from orchestrator.inference.table_files import write_rows
 from orchestrator.reporting.progress import log_note
+from workers.contract.checkpoint import EARLIER_MESSAGES, earlier_messages_column
 from workers.data.example import Example
 from workers.model.pretrained import load_tokenizer
 from workers.spec import Spec
@@ -24,7 +25,7 @@ def score_columns_of(table: pa.Table, has_loss: bool) -> Columns:
         columns["loss"] = [
             nll / tokens for nll, tokens in zip(columns["nll"], columns["tokens"], strict=True)
         ]
-    others = {"prompt", "reference", "nll", "tokens", *(() if has_loss else ("loss",))}
+    others = {"prompt", EARLIER_MESSAGES, "reference", "nll", "tokens", *(() if has_loss else ("loss",))}
     return {name: columns[name] for name in (*_FIRST, *columns) if name in columns and name not in others}
 
 
@@ -35,17 +36,21 @@ def text_columns(examples: Iterable[Example], spec: Spec, data_name: str | None)
     def decode(ids: Any) -> str:
         return str(tokenizer.decode(ids.tolist(), skip_special_tokens=True))
 
-    columns: Columns = {name: [] for name in ("place", "prompt", "text", "reference", "rejected")}
+    names = ("place", EARLIER_MESSAGES, "prompt", "text", "reference", "rejected")
+    columns: Columns = {name: [] for name in names}
     for example in examples:
         last, place = example.sequences[-1], example.origin
         is_plain = not (last.reply_start or example.prompt)
         columns["place"].append(f"{data_name} {place.partition(' ')[2]}" if data_name and place else place)
+        columns[EARLIER_MESSAGES].append(example.earlier_messages)
         columns["prompt"].append(example.prompt)
         columns["text"].append(decode(last.ids) if is_plain else "")
         columns["reference"].append(example.reply)
         columns["rejected"].append(
             decode(last.ids[last.reply_start :]) if spec.dataset_type.takes_pairs else ""
         )
+    if not earlier_messages_column(columns[EARLIER_MESSAGES]):
+        del columns[EARLIER_MESSAGES]
     return {name: values for name, values in columns.items() if any(values)}
 
 

@@ -60,15 +60,20 @@ def print_run(console: Console, run: RunResult) -> None:
         table = Table.grid(padding=(0, 2))
         table.add_column(style="dim", no_wrap=True)
         table.add_column(overflow="fold")
-        for label, content in vars(sample).items():
-            if content or label != "reference":
-                line = printable(content.strip().replace("\n", " ↵ "))
+        if line := _one_line(sample.earlier_messages):  # its end leads to the prompt
+            table.add_row("earlier", line if len(line) <= _MAX_CHARS else "…" + line[1 - _MAX_CHARS :])
+        for label in ("prompt", "reference", "before", "after"):
+            if (line := _one_line(getattr(sample, label))) or label != "reference":
                 table.add_row(label, line if len(line) <= _MAX_CHARS else line[: _MAX_CHARS - 1] + "…")
         console.line()
         _print_trimmed(console, table)
     console.line()
     for line in verdict(run) + _overlap_lines(run.data) + _next_steps(run):
         console.print(printable(line), soft_wrap=True)
+
+
+def _one_line(content: str) -> str:
+    return printable(content.strip().replace("\n", " ↵ "))
 
 
 def as_text(run: RunResult) -> str:

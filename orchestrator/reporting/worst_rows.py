@@ -6,7 +6,7 @@ from typing import Any
 from orchestrator.dataprep.cache import ShardCache
 from orchestrator.reporting.formatting import format_score, score_label
 from orchestrator.run_folder.result import RunResult
-from workers.contract.checkpoint import SCORED_ROWS
+from workers.contract.checkpoint import EARLIER_MESSAGES, SCORED_ROWS
 from workers.data.example import Example
 from workers.data.shards import SplitReader, read_table
 from workers.sections import LOSS
@@ -61,7 +61,7 @@ def worst_rows(run: RunResult, spec: Spec) -> WorstRows | None:
 
 def _texts(run: RunResult, row: dict[str, Any], example: Example) -> dict[str, str]:
     reference = row.get("reference") or example.reply
-    texts = {"Prompt": row["prompt"], "Reference": reference}
+    texts = {"Earlier": row.get(EARLIER_MESSAGES), "Prompt": row["prompt"], "Reference": reference}
     if not (row["prompt"] or reference):
         texts = {"Text": _decoded(run, example)}
     shown = {label: text for label, text in texts.items() if text}

@@ -26,6 +26,7 @@ class Sample:
     reference: str
     before: str
     after: str
+    earlier_messages: str = ""  # before the prompt, unless all held-out rows have the same
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from orchestrator.run_folder.result import RunResult, ScoreDifference
-from workers.contract.checkpoint import SCORED_ROWS, score_columns
+from workers.contract.checkpoint import EARLIER_MESSAGES, SCORED_ROWS, score_columns
 from workers.contract.eval_sets import scored_rows_file
 from workers.data.shards import read_table
 from workers.metrics.classification import MACRO_F1, weighted_macro_f1
@@ -75,10 +75,14 @@ def bootstrap(tables: list[pa.Table], metric: str, as_gaps: bool = False) -> Flo
 
 
 def resampling_units(table: pa.Table) -> list[int]:
-    """Numbers each row by its prompt, in order of appearance. A row with no prompt is a unit by itself."""
-    units: dict[str | int, int] = {}
-    prompts = table["prompt"].to_pylist()
-    return [units.setdefault(prompt or row, len(units)) for row, prompt in enumerate(prompts)]
+    """Numbers each row by its prompt and the messages before it, in order of appearance.
+
+    A row with no prompt is a unit by itself.
+    """
+    units: dict[tuple[str, ...] | int, int] = {}
+    texts = [table[name].to_pylist() for name in ("prompt", EARLIER_MESSAGES) if name in table.column_names]
+    keys = (key if any(key) else row for row, key in enumerate(zip(*texts, strict=True)))
+    return [units.setdefault(key, len(units)) for key in keys]
 
 
 def _macro_f1s(tables: list[pa.Table], unit: list[int], units: int) -> Floats:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import astuple, dataclass, fields
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -49,7 +49,11 @@ def _send_spec(mirror: Mirror, text: str) -> None:
 
 def _table(samples: list[Sample]) -> str:
     """Returns what `log_table` would write. That call adds to an earlier table, and cannot replace it."""
-    return json.dumps({"columns": [each.name for each in fields(Sample)], "data": [*map(astuple, samples)]})
+    columns = ["prompt", "reference", "before", "after"]
+    if any(sample.earlier_messages for sample in samples):
+        columns.insert(0, "earlier_messages")
+    data = [[getattr(sample, name) for name in columns] for sample in samples]
+    return json.dumps({"columns": columns, "data": data})
 
 
 def _send_samples(mirror: Mirror, table: str) -> None:

@@ -17,6 +17,7 @@ FORMAT = 2
 WEIGHTS = "weights"
 OPTIMIZER = "optimizer.safetensors"
 SCORED_ROWS = "eval.parquet"
+EARLIER_MESSAGES = "earlier_messages"  # a column of `SCORED_ROWS`, where the rows differ in them
 _HISTORY = "history.json"
 _MANIFEST = "manifest.json"
 
@@ -26,6 +27,11 @@ def score_columns(columns: list[str], score: str) -> tuple[str, str | None]:
     if score != LOSS:
         return score, None
     return ("nll", "tokens") if "nll" in columns else ("loss", None)
+
+
+def earlier_messages_column(texts: list[str]) -> dict[str, list[str]]:
+    """Leaves out messages that all rows have, since those neither tell rows apart nor explain an answer."""
+    return {EARLIER_MESSAGES: texts} if len(set(texts)) > 1 else {}
 
 
 @dataclass(frozen=True)

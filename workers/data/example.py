@@ -62,6 +62,7 @@ class Example:
     reply: str = ""  # the last reply, as typed
     columns: dict[str, Any] = field(default_factory=dict)  # the row's other columns, and its completion
     origin: str = ""  # such as "train.csv line 41"
+    earlier_messages: str = ""  # those before the prompt, each after its role, but not `data.system`
     reference_logprobs: tuple[float, ...] = ()  # of each sequence under the reference model, if precomputed
 
     def __len__(self) -> int:

@@ -17,7 +17,7 @@ PICKLE = ".pkl"  # ends the file of a function that was given as a callable
 FUNCTION_FILES = (".py", PICKLE)
 # A metric's name becomes a key of metrics.jsonl, a column of eval.parquet and one of a run's DataFrame.
 _STEP_KEYS = {LOSS, "step", "loss", "lr", "grad_norm", "tokens", "seconds"}
-_EVAL_COLUMNS = {"prompt", "reference", "answer", "nll"}
+_EVAL_COLUMNS = {"prompt", "earlier_messages", "reference", "answer", "nll"}
 _TRIAL_COLUMNS = {"trial", "status", "steps", "parameters", "path", "gap_low", "gap_high", "tied"}
 
 

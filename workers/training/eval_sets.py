@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pyarrow as pa
 
+from workers.contract.checkpoint import earlier_messages_column
 from workers.contract.eval_sets import find_sets, scored_rows_file
 from workers.data.example import Example
 from workers.data.shards import SplitReader
@@ -67,7 +68,7 @@ def score_set(
     """
     packed = replace(runner, finite_rows=None)
     alone = replace(packed, limits=runner.limits.within(1))
-    scored = []
+    scored, earlier = [], []
     for start in range(0, reader.rows, _ROWS_AT_ONCE):
         examples = dict(enumerate(reader.take(range(start, min(start + _ROWS_AT_ONCE, reader.rows)))))
         long = {row for row, example in examples.items() if max(map(len, example.sequences)) > longest}
@@ -76,8 +77,9 @@ def score_set(
             {"prompt": example.prompt, "nll": nll[row], "tokens": example.trained_tokens}
             for row, example in examples.items()
         ]
+        earlier += [example.earlier_messages for example in examples.values()]
         advance(len(examples))
-    return pa.Table.from_pylist(scored)
+    return pa.table(pa.Table.from_pylist(scored).to_pydict() | earlier_messages_column(earlier))
 
 
 def _nll(runner: StepRunner, examples: dict[int, Example], rows: Iterable[int]) -> dict[int, float]:

@@ -7,7 +7,7 @@ from itertools import compress
 
 import pyarrow as pa
 
-from workers.contract.checkpoint import SCORED_ROWS, score_columns
+from workers.contract.checkpoint import SCORED_ROWS, earlier_messages_column, score_columns
 from workers.data.example import Example
 from workers.data.shards import SplitReader
 from workers.errors import InputError
@@ -49,7 +49,7 @@ class Evaluator:
 
         A row that was truncated before its last reply has a loss, and nulls for its metrics.
         """
-        tables = []
+        tables, earlier = [], []
         at_once = _LABELLED_ROWS_AT_ONCE if self._spec.dataset_type.has_labels else _ROWS_AT_ONCE
         for start in range(0, self.rows, at_once):
             examples = self._reader.take(range(start, min(start + at_once, self.rows)))
@@ -59,8 +59,11 @@ class Evaluator:
                 return {LOSS: None}, pa.table({})
             texts = {"prompt": [row.prompt for row in examples], "reference": [row.reply for row in examples]}
             tables.append(pa.table(texts | losses | metrics()))
+            earlier += [row.earlier_messages for row in examples]
             advance(len(examples))
         table = pa.concat_tables(tables, promote_options="default")
+        for name, column in earlier_messages_column(earlier).items():
+            table = table.append_column(name, [column])
         if self._spec.metrics and "answer" not in table.column_names:
             raise InputError(
                 f"{self._spec.metrics[0].key}: every held-out row is truncated before its last reply, "
@@ -73,12 +76,14 @@ class Evaluator:
         settings, by_prompt = self._spec.eval, {}
         for example in self._reader.take(range(min(self.rows, max(_ROWS_AT_ONCE, settings.samples)))):
             if self._generator.is_answerable(example):
-                by_prompt[example.prompt] = example
+                by_prompt[example.earlier_messages, example.prompt] = example
         examples = list(by_prompt.values())[: settings.samples]
+        earlier = earlier_messages_column([messages for messages, _ in by_prompt])
         completions = self._generator.generate(runner, examples, settings.generation.max_new_tokens)
         return [
             {"prompt": example.prompt, "reference": example.reply, "answer": completion.text}
-            for example, completion in zip(examples, completions, strict=True)
+            | {name: column[row] for name, column in earlier.items()}
+            for row, (example, completion) in enumerate(zip(examples, completions, strict=True))
         ]
 
     def _metrics(self, runner: StepRunner, examples: list[Example]) -> ScoreColumns:

@@ -23,6 +23,7 @@ from orchestrator.inference.scored_rows import Columns, score_columns_of, text_c
 from orchestrator.inference.scoring import interval
 from orchestrator.reporting.few_rows import distinct_prompts
 from orchestrator.sweep.bootstrap import bootstrap, resampling_units
+from workers.contract.checkpoint import EARLIER_MESSAGES
 from workers.metrics.classification import ACCURACY, CONFIDENCE, MACRO_F1
 from workers.sections import LOSS
 from workers.spec import Spec
@@ -52,9 +53,11 @@ def compare_sources(
     goal = deciding_goal(sides, scoring.names, metric)
     texts = _text_columns(paired, "data" if is_in_memory else None)
     # The rows of one prompt are resampled together, whichever format either model puts it in.
-    prompts = pa.array(texts.get("prompt", [""] * len(paired.rows)))
+    prompts = {name: texts.get(name, [""] * len(paired.rows)) for name in ("prompt", EARLIER_MESSAGES)}
     tables = [score_side(side, index, paired, scoring, overrides) for index, side in enumerate(sides)]
-    tables = [table.set_column(0, "prompt", prompts) for table in tables]
+    tables = [
+        pa.table(dict(zip(table.column_names, table.columns, strict=True)) | prompts) for table in tables
+    ]
 
     scores = {name: _paired_score(tables, name) for name in scoring.names}
     judged = ACCURACY if goal.metric == MACRO_F1 else _column(goal.metric)
@@ -118,6 +121,8 @@ def _text_columns(paired: PairedRows, data_name: str | None) -> Columns:
             min(pair, key=lambda text: (len(text), text))
             for pair in zip(a["prompt"], b["prompt"], strict=True)
         ]
+    if EARLIER_MESSAGES in b:
+        a.setdefault(EARLIER_MESSAGES, b[EARLIER_MESSAGES])
     if "text" in a:  # the whole of a document, and not its first block
         a["text"] = [text and (row[0].text or text) for text, row in zip(a["text"], paired.rows, strict=True)]
     if a.get("reference") != b.get("reference"):

@@ -134,7 +134,7 @@ class Comparison(Report):
 
 
 def _example(row: dict[str, Any], column: str) -> list[str]:
-    texts = ("prompt", "text", "reference", "a_reference", "b_reference")
+    texts = ("earlier_messages", "prompt", "text", "reference", "a_reference", "b_reference")
     table = [[f"  {name}", _one_line(row[name])] for name in texts if row.get(name)]
     for side in "ab":
         answer = _one_line(row.get(f"{side}_answer") or "")

@@ -33,8 +33,10 @@ _COLUMNS = {
     "image_counts": pa.list_(pa.int32()),
     "columns": pa.string(),
     "origin": pa.string(),
+    "earlier_messages": pa.string(),
 }
 SCHEMA = pa.schema(_COLUMNS)
+_TEXTS = ("prompt", "reply", "origin", "earlier_messages")
 
 
 def read_table(folder: Folder, name: str) -> pa.Table:
@@ -66,6 +68,7 @@ def to_row(example: Example) -> dict[str, Any]:
         "image_counts": [len(sequence.images) for sequence in example.sequences],
         "columns": json.dumps(example.columns),
         "origin": example.origin,
+        "earlier_messages": example.earlier_messages,
     }
 
 
@@ -78,8 +81,8 @@ def _from_row(shard: pa.Table, index: int, images: Folder) -> Example:
         files, counts = (ImageFile(name, images) for name in names), row["image_counts"].as_py()
         pairs = zip(sequences, counts, strict=True)
         sequences = tuple(replace(sequence, images=tuple(islice(files, count))) for sequence, count in pairs)
-    columns = json.loads(row["columns"].as_py())
-    return Example(sequences, row["prompt"].as_py(), row["reply"].as_py(), columns, row["origin"].as_py())
+    texts = {name: row[name].as_py() for name in _TEXTS if name in row}  # format 1 has no earlier messages
+    return Example(sequences, columns=json.loads(row["columns"].as_py()), **texts)
 
 
 @dataclass(frozen=True)

@@ -109,6 +109,7 @@ class Encoder:
             reply=reply,
             columns={name: cell for name, cell in row.items() if name not in inputs},
             origin=f"{PurePath(source.path).name} {record.place}".encode(errors="replace").decode(),
+            earlier_messages="" if isinstance(content, str) else _earlier_messages(content, self.data.system),
         )
         opening = [content] if isinstance(content, str) else content.opening
         group = hashed(self.data.seed, [image.name for image in sequences[-1].images[:1]] or opening)
@@ -180,10 +181,22 @@ def is_answerable(example: Example, dataset_type: DatasetType) -> bool:
 
 def labelled_prompt(content: Conversation) -> str:
     """Returns the prompt with its images by name, so that one question about two images is two prompts."""
-    prompt = content.prompt
-    for written in content.images[len(content.images) - prompt.count(SLOT) :]:
-        prompt = prompt.replace(SLOT, f"[image {ImageRef(written).label}] ", 1)
-    return prompt
+    return _labelled(content.prompt, content.images[len(content.images) - content.prompt.count(SLOT) :])
+
+
+def _earlier_messages(content: Conversation, default_system: str | None) -> str:
+    turns = [(message["role"], message["content"]) for message in content.messages]
+    prompt_at = max(at for at, (role, _) in enumerate(turns) if role == "user")
+    lines = [
+        f"{role}: {text}" for role, text in turns[:prompt_at] if (role, text) != ("system", default_system)
+    ]
+    return _labelled("\n".join(lines), content.images)
+
+
+def _labelled(text: str, images: list[str]) -> str:
+    for written in images[: text.count(SLOT)]:
+        text = text.replace(SLOT, f"[image {ImageRef(written).label}] ", 1)
+    return text
 
 
 def all_dropped_error(key: str, first: Dropped) -> InputError:
