@@ -77,7 +77,9 @@ class DataFields:
         fields = self.fields
         label = f"{LABELS['data.train']}: CSV, JSON, Parquet, xlsx or text"
         fields["upload"] = gr.File(label=label, height=170, elem_id="data")
-        fields["path"] = gr.Textbox("", label="Or a file on the server", placeholder="data/train.csv")
+        fields["path"] = gr.Textbox(
+            "", label="Or a file on the server", placeholder="data/train.csv", max_lines=1
+        )
         encodings = [(f"{name} ({label})", name) for name, label in ENCODINGS.items()]
         fields["encoding"] = _dropdown(LABELS["data.encoding"], encodings)
         fields["sheet"] = _dropdown(LABELS["data.train.sheet"], [_AUTOMATIC], visible=False)

@@ -93,7 +93,7 @@ _PHRASES = {
     r"try train\.max_steps: \d+": "raise {train.epochs}",
     r" To see whether more steps would help, set train\.eval_every\.": "",
     r" To search further, set sweep\.trials above \d+ and run again\.": "",
-    r"train\.epochs: auto gives": "auto under {train.epochs} gives",
+    r"train\.epochs: auto gives": "the automatic choice of {train.epochs} gives",
     r"set data\.overlong: drop or truncate": "change {data.overlong}",
     r", or shard the model across workers with compute\.strategy: zero3": ", or use a smaller model",
     r", or bf16 on a GPU that has it": "",

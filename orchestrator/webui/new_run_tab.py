@@ -39,7 +39,9 @@ class NewRunTab:
         with gr.Row():
             with gr.Column():
                 hint = "A Hugging Face id, or a folder on the server"
-                self._fields["model"] = gr.Textbox(DEFAULT_MODEL, label=LABELS["model.name"], info=hint)
+                self._fields["model"] = gr.Textbox(
+                    DEFAULT_MODEL, label=LABELS["model.name"], info=hint, max_lines=1
+                )
                 self._data = DataFields(policy)
                 self._fields |= self._data.fields
                 self._lay_out_template()
@@ -72,7 +74,7 @@ class NewRunTab:
             fields["max_rows"] = gr.Number(
                 0, label=f"{LABELS['data.max_rows']} (0: all)", precision=0, min_width=150
             )
-        fields["name"] = gr.Textbox("", label="Name", placeholder="The data file's")
+        fields["name"] = gr.Textbox("", label="Name", placeholder="By default, the data file's", max_lines=1)
 
     def _lay_out_limits(self) -> None:
         fields = self._fields

@@ -23,6 +23,8 @@ _PHRASES = {
     r"Name (a file|one)(.*?) with --data": r"Upload \1\2 under --data",
     r", with --data": ": upload a file under --data",
     r"that an earlier command had done": "that had been answered before",
+    r"Interrupted(?=\. Run the same command to resume)": "Stopped",
+    r"Run the same command to resume": "Press “{again}” to go on",
     r"Run the same command": "Press “{again}”",
     r"run the same command": "press “{again}”",
     r"The same command": "Pressing “{again}”",

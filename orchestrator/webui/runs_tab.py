@@ -13,7 +13,7 @@ from huggingface_hub import get_token
 
 from orchestrator.hub.pushing import push
 from orchestrator.inference import export
-from orchestrator.webui import panels
+from orchestrator.webui import panels, run_log
 from orchestrator.webui.batch_panel import BatchPanel
 from orchestrator.webui.compare_panel import ComparePanel
 from orchestrator.webui.model_lock import MODEL_LOCK
@@ -58,7 +58,7 @@ class RunsTab:
     def _lay_out_model_panel(self) -> None:
         gr.HTML("<h3>Try the tuned model</h3>")
         with gr.Row(elem_classes="beside"):
-            self._prompt = gr.Textbox(label="Prompt", scale=4)
+            self._prompt = gr.Textbox(label="Prompt", scale=4, min_width=300)
             self._compare = gr.Button("Compare answers", variant="primary")
         label = "Images for the prompt"
         self._images = gr.File(label=label, file_count="multiple", height=130, elem_id="images")
@@ -78,7 +78,7 @@ class RunsTab:
                 self._download = gr.Button("Prepare a download")
                 self._file = gr.File(label="Download", visible=False, interactive=False, elem_id="download")
             with gr.Column(), gr.Accordion("Push to the Hugging Face Hub", open=False):
-                self._repo = gr.Textbox(label="Repository", placeholder="owner/name")
+                self._repo = gr.Textbox(label="Repository", placeholder="owner/name", max_lines=1)
                 self._token = gr.Textbox(label="Token", type="password", info="By default, the server's")
                 self._public = gr.Checkbox(label="Public")
                 self._merge = gr.Checkbox(label="Merge into the base model")
@@ -131,9 +131,9 @@ class RunsTab:
             curves = panels.curves(current) if status != shown.get("status") else ""
         except (OrchestratorError, OSError, LookupError, ValueError) as error:
             current, curves = PageRun("", "", None, "", "", can_resume=False), ""
-            damage = f"{name} is damaged, and cannot be shown ({first_line(error)})."
+            damage = f"{name} is damaged ({first_line(error)}). Restore its folder, or start a new run."
             text = str(error) if isinstance(error, OrchestratorError) else damage
-            status = panels.message(text if names else "There are no runs yet. Start one under New run.")
+            status = panels.message(text if names else "There are no runs yet. Start one under “New run”.")
         # A new order alone is not sent, since it would move the runs in a list that is open.
         now: dict[str, Any] = {"name": name, "names": sorted(names), "status": status}
         now |= {"log": current.log if current.is_the_pages else _NO_LOG, "spec": current.spec}
@@ -148,6 +148,8 @@ class RunsTab:
         )
         changed = {key for key in now if now[key] != shown.get(key)}
         updates = {self._shown: now} | {self._panels[key]: now[key] for key in changed & self._panels.keys()}
+        if "log" in changed:
+            updates[self._log] = run_log.reworded(now["log"], self._reword)
         if "names" in changed:
             updates[self._choice] = gr.update(choices=names)
             others = [other for other in names if other != name]
@@ -197,7 +199,7 @@ class RunsTab:
 
     def _on_push(self, name: str | None, repo: str, token: str, public: bool, merge: bool) -> Updates:
         if not ((token or "").strip() or get_token()):
-            raise InputError("Pushing needs a Hugging Face token with write access. Paste one under Token.")
+            raise InputError("Pushing needs a Hugging Face token with write access. Paste one under “Token”.")
         run = self._processes.trained(name)
         with self._memory.emptied():
             url = push(run, (repo or "").strip(), private=not public, merge=merge, token=token)

@@ -127,3 +127,12 @@ def test_an_option_becomes_its_control_unless_it_is_in_the_users_text(tmp_path):
     text = f'{policy.transfers}/0a1b/a.csv: --column is "--sheet". Run the same command again.'
     reworded = run_message(text, policy, again="Go")
     assert reworded == 'a.csv: “Column to answer” is "--sheet". Press “Go” again.'
+
+
+def test_the_log_names_the_pages_controls_and_leaves_a_samples_text_alone(tmp_path):
+    advice = "Fill it in, or set data.bad_rows: skip."
+    sample = [f"prompt     {advice}", f"           {advice}", ""]
+    log = "\n".join([*sample, advice, "Interrupted. Run the same command to resume."])
+    shown = run_log.reworded(log, partial(run_message, policy=PathPolicy(tmp_path, (tmp_path,))))
+    reworded = ["Fill it in, or tick “Skip bad rows”.", "Stopped. Press “Resume” to go on."]
+    assert shown.split("\n") == [*sample, *reworded]
