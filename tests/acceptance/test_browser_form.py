@@ -9,8 +9,8 @@ from playwright.sync_api import expect
 import orchestrator as orc
 from orchestrator.webui.model_lock import MODEL_LOCK
 from tests.support import tiny as tiny_data
-from tests.support.browser import CHROMIUM, browser_tab, check_state, field, press, screenshot
-from tests.support.new_run_form import choose, dropdown, preview, upload, write_csv
+from tests.support.browser import CHROMIUM, browser_tab, check_state, choose, field, press, screenshot
+from tests.support.new_run_form import dropdown, preview, upload, write_csv
 from tests.support.processes import free_port
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on the PATH")]
@@ -77,7 +77,7 @@ def test_a_visitor_picks_a_workbooks_sheet(tab, tmp_path):
     expect(tab.locator("#file-note")).to_contain_text('book.xlsx has the sheets "Sheet", "<b>2025')
     expect(tab.locator("#file-note")).to_contain_text("Choose one under “Sheet”.")
     check_state(tab, "sheets")
-    choose(tab, "Sheet", "2025")
+    choose(tab, "Sheet", "<b>2025")
     expect_choices(tab, Prompt="question")
     preview(tab)
     expect(tab.locator("#findings")).to_contain_text("Read 40 rows")
@@ -183,16 +183,16 @@ def test_each_task_has_its_own_columns(tab, tmp_path):
     expect(tab.locator("#findings")).to_contain_text("11 labels")
     check_state(tab, "classify")
 
-    choose(tab, "Task", "GRPO")
+    choose(tab, "Task", "GRPO", exact=False)
     expect(dropdown(tab, "Reward")).to_be_visible()
     choose(tab, "Answer column", "(none)")
     preview(tab, "name it in “Answer column”")
-    choose(tab, "Reward", "valid JSON")
+    choose(tab, "Reward", "valid JSON", exact=False)
     preview(tab)
     expect(tab.locator(".example mark")).to_have_count(0)
     check_state(tab, "grpo")
 
-    choose(tab, "Task", "pretraining")
+    choose(tab, "Task", "pretraining", exact=False)
     expect_choices(tab, Text="text")
     preview(tab)
     expect(tab.locator("#findings")).to_contain_text("blocks")
@@ -200,7 +200,7 @@ def test_each_task_has_its_own_columns(tab, tmp_path):
     upload(tab, tmp_path / "pairs.csv")
     expect_choices(tab, Task="Continue text (pretraining)", Text="prompt")  # which the visitor chose
 
-    choose(tab, "Task", "SFT")
+    choose(tab, "Task", "SFT", exact=False)
     expect(dropdown(tab, "Prompt column")).to_be_visible()
     choose(tab, "Each row has", "a chat")
     preview(tab, "Choose the “Chat column”.")

@@ -15,10 +15,10 @@ from playwright.sync_api import expect
 import orchestrator as orc
 from tests.support import local
 from tests.support import tiny as tiny_data
-from tests.support.browser import CHROMIUM, browser_tab, field, press, screenshot
+from tests.support.browser import CHROMIUM, browser_tab, choose, field, press, screenshot
 from tests.support.commands import is_loopback, sockets
 from tests.support.hub import READER, WRITER
-from tests.support.new_run_form import choose, dropdown, preview, start, upload
+from tests.support.new_run_form import dropdown, preview, start, upload
 from tests.support.processes import free_port
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on the PATH")]
@@ -138,7 +138,7 @@ def test_each_task_trains_a_hub_model_on_a_sheet_with_a_bad_row(command, tiny, h
         upload(tab, tmp_path / "book.xlsx")
         choose(tab, "Sheet", "wanted")
         expect(dropdown(tab, "Chosen column")).to_have_value("chosen")
-        choose(tab, "Task", label)
+        choose(tab, "Task", label, exact=False)
         if task == "grpo":
             choose(tab, "Answer column", "chosen")
         for name, value in {"Model": "team/base", "Epochs": "1", "Batch size": "4"}.items():

@@ -54,9 +54,10 @@ def press(tab, name):
     tab.get_by_role("button", name=name, exact=True).click()
 
 
-def choose(tab, label, option):
+def choose(tab, label, option, exact=True):
+    expect(tab.get_by_role("option")).to_have_count(0)  # another list may still be fading out
     tab.get_by_label(label, exact=True).click()
-    tab.get_by_role("option", name=option, exact=True).click()
+    tab.get_by_role("option", name=option, exact=exact).click()
 
 
 def screenshot(tab, name):

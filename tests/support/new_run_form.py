@@ -26,11 +26,6 @@ def dropdown(tab, label):
     return tab.get_by_label(label, exact=True)
 
 
-def choose(tab, label, option):
-    dropdown(tab, label).click()
-    tab.get_by_role("option", name=option).click()
-
-
 def preview(tab, expected="Ready"):
     press(tab, "Preview")
     expect(tab.locator("#message")).to_contain_text(expected)
