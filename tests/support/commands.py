@@ -67,7 +67,11 @@ class OnTerminal(Command):
         self._showing.start()
 
     def _streams(self, out, err):
-        return {"preexec_fn": lambda: os.login_tty(self._tty), "pass_fds": [self._tty]}
+        return {"preexec_fn": self._log_in, "pass_fds": [self._tty]}
+
+    def _log_in(self):
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests themselves may run under nohup
+        os.login_tty(self._tty)
 
     def _show(self):
         with self._err.open("ab", buffering=0) as shown, suppress(OSError):
