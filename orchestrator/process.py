@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import io
+import logging
 import os
 import signal
 import sys
@@ -134,10 +135,21 @@ def diverted_output(log_path: Path) -> Iterator[TextIO]:
             stack.callback(os.dup2, saved, descriptor)
             os.dup2(log.fileno(), descriptor)
         stack.callback(_flush)
+        replaced = (sys.stdout, sys.stderr)
         # Logging handlers made meanwhile keep these streams, so they must outlive the log.
         stack.enter_context(contextlib.redirect_stdout(sys.__stdout__))
         stack.enter_context(contextlib.redirect_stderr(sys.__stderr__))
+        # Those of an earlier `import ray` hold a notebook's streams, which have no descriptor to move.
+        for handler in _rays_handlers():
+            if handler.stream in replaced and handler.stream is not sys.stderr:
+                stack.callback(handler.setStream, handler.setStream(sys.stderr))
         yield terminal
+
+
+def _rays_handlers() -> "set[logging.StreamHandler[Any]]":
+    names = [name for name in list(logging.root.manager.loggerDict) if name.partition(".")[0] == "ray"]
+    handlers = (handler for name in names for handler in logging.getLogger(name).handlers)
+    return {handler for handler in handlers if isinstance(handler, logging.StreamHandler)}
 
 
 def _flush() -> None:

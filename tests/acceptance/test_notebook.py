@@ -69,6 +69,9 @@ def test_tunes_objects_and_a_metric_from_a_cell_run_a_sweep_that_a_new_kernel_ex
             text = text.replace(old, new)
         notebook = nbformat.reads(text, as_version=4)
         NotebookClient(notebook, resources={"metadata": {"path": str(here)}}).execute()
+        assert not [
+            out.text for out in notebook.cells[-2].outputs if "Failed to fetch" in out.get("text", "")
+        ]
         return " ".join(shown(notebook.cells[-2], "text/html").split())  # whose lines are wrapped
 
     printed, run = execute(), orc.open_run(here / "runs/reminders-tuned")

@@ -46,3 +46,22 @@ def test_a_closed_terminal_asks_for_a_stop_except_under_nohup(handler, stops):
 def test_the_hub_client_reads_its_settings_only_after_a_command_has_turned_its_telemetry_off():
     code = "import sys, orchestrator.cli; print('huggingface_hub.constants' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+IN_A_NOTEBOOK = """
+import io, logging, pathlib, sys
+sys.stderr = cell = io.StringIO()
+import ray
+from orchestrator.process import diverted_output
+
+with diverted_output(pathlib.Path("ray.log")):
+    logging.getLogger("ray.tune").warning("during")
+logging.getLogger("ray.tune").warning("afterwards")
+print(cell.getvalue())
+"""
+
+
+def test_the_log_gets_rays_messages_though_a_notebook_imported_it_first(tmp_path):
+    shown = subprocess.check_output([sys.executable, "-c", IN_A_NOTEBOOK], cwd=tmp_path, text=True)
+    assert "afterwards" in shown and "during" not in shown
+    assert "during" in (tmp_path / "ray.log").read_text()
