@@ -29,7 +29,7 @@ class Page(AbstractContextManager["Page"]):
         self._closed.wait()
 
     def close(self) -> None:
-        """Stops the server. Runs that it started go on."""
+        """Stops the server, and waits for its work with a model to end. Runs that it started go on."""
         if not self._closed.is_set():
             self._closed.set()
             self._stop()

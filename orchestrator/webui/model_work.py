@@ -1,6 +1,7 @@
 """Work that loads a model in the server: one at a time, and with its progress if it is long."""
 
 import shutil
+import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
@@ -33,12 +34,21 @@ class ModelMemory:
 
     def __init__(self) -> None:
         self.model = lru_cache(maxsize=1)(lambda path, steps: open_model(path))
+        self.closing = threading.Event()
 
     @contextmanager
     def emptied(self) -> Iterator[None]:
         with MODEL_LOCK:
             self.model.cache_clear()
             yield
+
+    def close(self) -> None:
+        """Stops long work, and waits for any work: a thread that is in PyTorch at exit aborts the process."""
+        self.closing.set()
+        if MODEL_LOCK.locked():
+            print("Waiting for the page's work with a model to end.", file=sys.stderr)
+        with MODEL_LOCK:
+            self.model.cache_clear()
 
 
 class _Stopped(BaseException):
@@ -47,12 +57,13 @@ class _Stopped(BaseException):
 
 @dataclass
 class _Task:
+    closing: threading.Event
     stage: str = "Waiting for the page's other work with a model"
     must_stop: bool = False
     outcome: Future[Outcome] = field(default_factory=Future)
 
     def on_stage(self, stage: str) -> None:
-        if self.must_stop:
+        if self.must_stop or self.closing.is_set():
             raise _Stopped
         self.stage = stage
 
@@ -73,7 +84,7 @@ class LongWork:
         """`prepare` checks the inputs at once, and returns the work."""
 
         def follow(*values: Any) -> Iterator[Updates]:
-            task, file = _Task(), gr.update(value=None, visible=False)
+            task, file = _Task(self._memory.closing), gr.update(value=None, visible=False)
             try:
                 work = prepare(*values)
                 threading.Thread(target=self._do, args=(work, task), daemon=True).start()

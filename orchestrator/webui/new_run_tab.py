@@ -1,5 +1,6 @@
 """The tab that starts a run."""
 
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -32,8 +33,8 @@ li { margin: 2px 0; overflow-wrap: anywhere; }
 
 
 class NewRunTab:
-    def __init__(self, policy: PathPolicy, processes: RunProcesses) -> None:
-        self._policy, self._processes = policy, processes
+    def __init__(self, policy: PathPolicy, processes: RunProcesses, closing: threading.Event) -> None:
+        self._policy, self._processes, self._closing = policy, processes, closing
         self._fields: dict[str, Any] = {}  # by the names in `Form`
         self._review = gr.State()
         with gr.Row():
@@ -136,7 +137,7 @@ class NewRunTab:
         )
 
     def _preview(self, values: Updates) -> Iterator[Updates]:
-        for review in review_steps(self._form(values), self._policy):
+        for review in review_steps(self._form(values), self._policy, self._closing):
             yield {self._review: review}
 
     def _show_review(self, values: Updates) -> tuple[Any, ...]:

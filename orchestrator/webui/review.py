@@ -60,14 +60,14 @@ def file_version(policy: PathPolicy, upload: str | None, path: str) -> object:
     return status.st_size, status.st_mtime_ns
 
 
-def review_steps(form: Form, policy: PathPolicy) -> Iterator[Review]:
+def review_steps(form: Form, policy: PathPolicy, closing: threading.Event) -> Iterator[Review]:
     """Yields the review as it grows: the examples come at once, and the check may take minutes."""
     review = Review(form, file_version(policy, form.upload, form.path), message("Reading the data…", policy))
     yield review
     try:
         spec, sources = resolve_run_sources(load_spec(spec_tree(form, policy)))
         review = replace(review, examples=_examples(spec, sources, policy))
-        check = yield from _checking(review, spec, sources, policy)
+        check = yield from _checking(review, spec, sources, policy, closing)
     except OrchestratorError as error:
         yield replace(review, message=message(str(error), policy, "problem"), is_done=True)
         return
@@ -84,14 +84,17 @@ def review_steps(form: Form, policy: PathPolicy) -> Iterator[Review]:
 
 
 def _checking(
-    review: Review, spec: Spec, sources: list[Source], policy: PathPolicy
+    review: Review, spec: Spec, sources: list[Source], policy: PathPolicy, closing: threading.Event
 ) -> Generator[Review, None, Check]:
-    """Checks in a thread, and yields its progress. If the visitor leaves, it ends at its next report."""
+    """Checks in a thread, and yields its progress.
+
+    If the visitor leaves or the page is closing, it ends at its next report.
+    """
     stages = ["Waiting for the page's other work with a model" if MODEL_LOCK.locked() else _CHECKING]
     abandoned, thread = threading.Event(), ThreadPoolExecutor(1)
 
     def report(stage: str) -> None:
-        if abandoned.is_set():
+        if abandoned.is_set() or closing.is_set():
             raise CancelledError
         stages.append(stage)
 

@@ -29,9 +29,9 @@ _NO_LOG = "A command started this run, so its log went to that terminal."
 
 
 class RunsTab:
-    def __init__(self, policy: PathPolicy, processes: RunProcesses) -> None:
+    def __init__(self, policy: PathPolicy, processes: RunProcesses, memory: ModelMemory) -> None:
         self._policy, self._processes = policy, processes
-        self._memory, self._reword = ModelMemory(), partial(run_message, policy=policy)
+        self._memory, self._reword = memory, partial(run_message, policy=policy)
         self._shown = gr.State({})  # what this tab shows, so that only what has changed is sent
         self._refresh_request = gr.State()  # a new value refreshes the tab before the timer does
         with gr.Row(elem_classes="beside"):
@@ -49,7 +49,6 @@ class RunsTab:
             hint = "Its settings, for the command line"
             self._spec = gr.Textbox(label="Spec", info=hint, elem_id="spec", scale=2, **box)
         self._optional = [self._cancel, self._resume, self._model_panel, self._images, texts]
-        self._panels = {"status": self._status, "log": self._log, "spec": self._spec}
         self._per_run = [self._message, self._base, self._tuned, self._generated, self._exported]
         self._per_run += [self._batch.work.result, self._comparison.work.result]
         self._files = [self._file, self._batch.work.file, self._comparison.work.file]
@@ -90,7 +89,7 @@ class RunsTab:
         # Only this event writes the live panels, and the browser runs it one call at a time. With a second
         # writer, the browser could apply updates in another order than `_shown` records, and stay wrong.
         due = [gr.Timer(_POLL_SECONDS).tick, self._refresh_request.change]
-        live = [choice, self._shown, *self._panels.values(), self._curves, *self._optional]
+        live = [choice, self._shown, self._status, self._log, self._spec, self._curves, *self._optional]
         live += [self._mistakes, self._comparison.other]
         gr.on(due, self._refresh, [choice, self._shown], live, trigger_mode="always_last", **quiet)
         choice.input(self.show, choice, self.outputs, **quiet)
@@ -147,7 +146,9 @@ class RunsTab:
             bool(current.spec),
         )
         changed = {key for key in now if now[key] != shown.get(key)}
-        updates = {self._shown: now} | {self._panels[key]: now[key] for key in changed & self._panels.keys()}
+        updates: Updates = {self._shown: now}
+        if "spec" in changed:
+            updates[self._spec] = current.spec
         if "log" in changed:
             updates[self._log] = run_log.reworded(now["log"], self._reword)
         if "names" in changed:
@@ -157,7 +158,7 @@ class RunsTab:
         if "winner" in changed and best:
             updates[self._mistakes] = self._mistakes_of(current)
         if "status" in changed:
-            updates[self._curves] = curves
+            updates |= {self._status: status, self._curves: curves}
         if "visible" in changed:
             for component, is_visible in zip(self._optional, now["visible"], strict=True):
                 updates[component] = gr.update(visible=is_visible)

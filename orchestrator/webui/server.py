@@ -11,6 +11,7 @@ from starlette.middleware import Middleware
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from orchestrator.webui.model_work import ModelMemory
 from orchestrator.webui.new_run_tab import NewRunTab
 from orchestrator.webui.panels import Updates
 from orchestrator.webui.path_policy import PathPolicy
@@ -81,7 +82,8 @@ def serve(
     address = f"[{host}]" if ":" in host else host
     guard = Middleware(RouteGuard, hosts=() if login else (*_LOOPBACK_NAMES, address))
     theme = gr.themes.Default(font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"])
-    page, templates = _build_page(policy), resources.files(__package__) / "templates"
+    memory = ModelMemory()
+    page, templates = _build_page(policy, memory), resources.files(__package__) / "templates"
     page.launch(
         server_name=address,
         server_port=port,
@@ -100,20 +102,21 @@ def serve(
 
     def stop() -> None:
         page.close(verbose=False)
+        memory.close()
         shutil.rmtree(policy.transfers, ignore_errors=True)
 
     return f"http://{address}:{port}", stop
 
 
-def _build_page(policy: PathPolicy) -> gr.Blocks:
+def _build_page(policy: PathPolicy, memory: ModelMemory) -> gr.Blocks:
     processes = RunProcesses(policy)
     with gr.Blocks(title=_TITLE, analytics_enabled=False) as page:
         gr.HTML(f"<h1>{_TITLE}</h1>")
         with gr.Tabs() as tabs:
             with gr.Tab("New run", id="new"):
-                new_run = NewRunTab(policy, processes)
+                new_run = NewRunTab(policy, processes, memory.closing)
             with gr.Tab("Runs", id="runs", render_children=True):
-                runs = RunsTab(policy, processes)
+                runs = RunsTab(policy, processes, memory)
 
         def show_run(name: str) -> Updates:
             return runs.show(name) | {tabs: gr.update(selected="runs")}

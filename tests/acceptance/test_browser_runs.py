@@ -4,6 +4,7 @@ import csv
 import json
 import re
 import shutil
+import signal
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -279,6 +280,23 @@ def test_answering_shows_its_progress_and_goes_on_after_a_stop(visit, train, tmp
         expect(result).to_contain_text("Going on after the")
         with download(tab, "answers-file").open() as file:
             assert [row[:1] for row in csv.reader(file)][1:] == prompts
+
+
+def test_ctrl_c_while_a_file_is_answered_ends_the_server_cleanly(command, train, tmp_path):
+    train("words")
+    prompts = [[f"{number} one"] for number in range(40_000)]
+    server = command("ui", "--port", port := free_port())
+    server.until(lambda: "The page is at" in server.stdout)
+    with browser_tab(f"http://127.0.0.1:{port}") as tab:
+        tab.get_by_role("tab", name="Runs").click()
+        tab.get_by_text("Answer a whole file").click()
+        upload(tab, "prompts", write_csv(tmp_path / "many.csv", [["prompt"], *prompts]))
+        press(tab, "Answer every row")
+        expect(tab.locator("#answers")).to_contain_text(re.compile(r"Answering: [1-9]"))
+        server.process.send_signal(signal.SIGINT)
+        server.finish(130)
+    assert server.stderr.endswith("Stopped. Any run that was started goes on.\n")
+    assert not list(tmp_path.rglob("many-answered.csv"))
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,8 @@ import html
 import json
 import re
 import shutil
+import threading
+from concurrent.futures import CancelledError
 from dataclasses import replace
 
 import openpyxl
@@ -36,7 +38,7 @@ def policy(tiny, tmp_path):
 
 def reviewed(policy, form):
     """Returns the last review, and its words."""
-    *_, review = review_steps(form, policy)
+    *_, review = review_steps(form, policy, threading.Event())
     return review, html.unescape(re.sub("<.*?>", "", review.message + review.findings))
 
 
@@ -117,7 +119,7 @@ def test_a_fault_names_a_control_that_fixes_it(policy, tmp_path, rows, changes, 
 
 def test_a_review_is_of_one_form_and_one_version_of_its_file(policy, tmp_path):
     tiny_data.write_jsonl(tmp_path / "rows.jsonl", ROWS)
-    review = next(review_steps(FORM, policy))
+    review = next(review_steps(FORM, policy, threading.Event()))
     assert review.is_of(FORM, policy) and not review.is_of(replace(FORM, columns={}), policy)
     tiny_data.write_jsonl(tmp_path / "rows.jsonl", ROWS[1:])
     assert not review.is_of(FORM, policy)
@@ -127,9 +129,17 @@ def test_a_review_is_of_one_form_and_one_version_of_its_file(policy, tmp_path):
 def test_a_visitor_who_leaves_does_not_wait_for_the_check(policy, tmp_path):
     tiny_data.write_jsonl(tmp_path / "rows.jsonl", ROWS)
     with MODEL_LOCK:
-        steps = review_steps(FORM, policy)
+        steps = review_steps(FORM, policy, threading.Event())
         assert "Waiting" in next(step for step in steps if step.examples).message
         steps.close()
+
+
+@pytest.mark.slow
+def test_a_closing_page_ends_its_check(policy, tmp_path):
+    tiny_data.write_jsonl(tmp_path / "rows.jsonl", ROWS)
+    (closing := threading.Event()).set()
+    with pytest.raises(CancelledError):
+        list(review_steps(FORM, policy, closing))
 
 
 def test_an_uploaded_workbook_keeps_its_sheet_in_the_spec(policy):
