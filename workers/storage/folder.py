@@ -30,6 +30,9 @@ def is_remote(path: str) -> bool:
 @contextmanager
 def _filesystem(path: str) -> Iterator[tuple[fs.FileSystem, str]]:
     """Yields a file system and the path in it. An outage is no `OSError`, so none takes it for damage."""
+    if "\0" in path:
+        fix = "In YAML, put single quotes around text that has a backslash"
+        raise InputError(f"{path!r} has a NUL character, which no path may have. {fix}.")
     if not is_remote(path):
         yield fs.LocalFileSystem(), path
         return

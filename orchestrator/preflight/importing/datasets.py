@@ -1,5 +1,6 @@
 """Turns the arguments of `datasets.load_dataset` into a spec's entries, and sets which rows are used."""
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -72,7 +73,8 @@ def _on_disk(draft: Draft, path: str, files: list[str], split: str) -> list[str]
         split, split
     )
     for folder in (Path(path), Path(path, "data")):
-        inside = sorted(folder.iterdir()) if folder.is_dir() else []
+        is_folder = os.path.isdir(folder)  # noqa: PTH112 (Path raises on a name that is too long)
+        inside = sorted(folder.glob("[!.]*")) if is_folder else []
         named = [file for file in inside if re.search(rf"(?<![a-z])({word})(?![a-z])", file.name)]
         if found := [str(file) for file in named if kind_of(str(file)) or file.is_dir()]:
             return found

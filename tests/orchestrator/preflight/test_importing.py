@@ -276,3 +276,17 @@ def test_extras_that_this_machine_lacks_are_named_and_stop_no_import(theirs, tmp
     assert sum("pip install" in note for note in done.notes) == 3
     spec = orc.load_spec(done.path)
     assert (spec.model.quantization, spec.tracking.wandb_project) == ("nf4", "mine")
+
+
+def test_a_folders_hidden_files_are_not_taken_for_its_split(theirs, tmp_path):
+    (folder := tmp_path / "project/splits").mkdir()
+    for name in ("train.jsonl", "._train.jsonl", "test.jsonl"):
+        write_jsonl(folder / name, CHATS)
+    (entry,) = imported(theirs("trl", dataset_name="splits")).data.train
+    assert entry.path == str(folder / "train.jsonl")
+
+
+@pytest.mark.parametrize(("path", "cause"), [("x" * 300, "name too long"), ("data\0_rows.jsonl", "a NUL")])
+def test_a_path_that_no_file_can_have_is_named_as_the_cause(theirs, path, cause):
+    with pytest.raises(orc.InputError, match=cause):
+        resolve_sources(imported(theirs("trl", dataset_name=path)))
