@@ -6,10 +6,13 @@ from pathlib import Path
 import pytest
 
 import orchestrator as orc
+from orchestrator.run_folder.live_metrics import read_live
 from tests.integration.replay import alone, assert_mirrored, metrics
 from tests.support import local
 from tests.support.commands import meanwhile
+from tests.support.paced import Paced
 from tests.support.processes import fresh_process_loss
+from workers.storage import Folder
 
 
 @pytest.fixture(scope="module")
@@ -41,14 +44,17 @@ def test_a_zero3_sweep_on_two_workers_equals_each_trial_alone_on_one(zero3, tmp_
     assert loss == pytest.approx(run.best.eval_loss, rel=1e-5)
 
 
-def test_two_trials_on_two_workers_are_two_mlflow_runs_across_a_restart(zero3):
+def test_two_trials_on_two_workers_are_two_mlflow_runs_across_a_restart(zero3, tiny, tmp_path):
     session, spec = zero3
-    spec = orc.load_spec(spec, {"name": "restarted", "train.max_steps": 16, "train.batch_size": 2})
+    paced = Paced(tiny(), tmp_path)
+    settings = {"name": "restarted", "model": paced.model, "train.max_steps": 16, "train.batch_size": 2}
+    spec = orc.load_spec(spec, settings)
     folder = Path(spec.output, "restarted")
     with (
-        meanwhile((folder / "trials/t002").exists, lambda: orc.cancel(folder)),
+        meanwhile(lambda: read_live(Folder(str(folder)))[0].get("t002"), lambda: orc.cancel(folder)),
         pytest.raises(orc.RunError, match="was cancelled"),
     ):
         session.run(spec)
     assert [trial.status for trial in orc.open_run(folder).trials] == ["finished", "running"]
+    paced.release()
     assert_mirrored(session.run(spec), f"sqlite:///{spec.output}/mlflow.db")
